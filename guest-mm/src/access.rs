@@ -1,0 +1,70 @@
+//! A device's checked and guarded view of guest memory.
+
+use std::cell::RefCell;
+
+use smallvec::SmallVec;
+use vm_memory::guest_memory::GuestMemorySliceIterator;
+use vm_memory::{
+    GuestAddress, GuestMemory, GuestMemoryBackend, GuestMemoryError, GuestMemoryResult, GuestRegionCollection,
+    Permissions,
+};
+
+use crate::gate::Pass;
+use crate::space::Core;
+use crate::{ArenaId, ByteSize, Extent, Gfn, HostRegion, PageRange};
+
+/// Guest memory behind `vm-memory`'s [`GuestMemory`] and [`Bytes`](vm_memory::Bytes).
+///
+/// An access outside plugged memory, or a write to protected memory, is an error. Every range that
+/// passes the check stays plugged, with the same permissions, until this guard is dropped. So take
+/// one per request, and drop it before changing the map.
+pub struct Access<'s> {
+    core: &'s Core,
+    arena: ArenaId,
+    /// Each hold, and whether its range is known to be writable.
+    held: RefCell<SmallVec<[(Pass<'s>, bool); 4]>>,
+}
+
+impl<'s> Access<'s> {
+    pub(crate) fn new(core: &'s Core, arena: ArenaId) -> Self {
+        Self { core, arena, held: RefCell::default() }
+    }
+
+    fn hold(&self, at: GuestAddress, count: usize, access: Permissions) -> Option<()> {
+        if count == 0 {
+            return Some(());
+        }
+        let pages = PageRange::covering(at.into(), ByteSize::new(count as u64)).ok()?;
+        let mut held = self.held.borrow_mut();
+        if held.iter().any(|(pass, writable)| pass.range().covers(pages) && (*writable || !access.has_write())) {
+            return Some(());
+        }
+        let pass = self.core.gate.hold(pages);
+        let (mut next, mut writable) = (pages.start, true);
+        while next < pages.end {
+            let (range, extent) = self.core.index.query(self.arena, Gfn(next))?;
+            writable &= extent != Extent::ReadOnly;
+            next = range.end;
+        }
+        (writable || !access.has_write()).then(|| held.push((pass, writable)))
+    }
+}
+
+impl GuestMemory for Access<'_> {
+    type PhysicalMemory = GuestRegionCollection<HostRegion>;
+    type Bitmap = ();
+
+    fn check_range(&self, at: GuestAddress, count: usize, access: Permissions) -> bool {
+        self.hold(at, count, access).is_some()
+    }
+
+    fn get_slices<'a>(
+        &'a self,
+        at: GuestAddress,
+        count: usize,
+        access: Permissions,
+    ) -> GuestMemoryResult<impl GuestMemorySliceIterator<'a, ()>> {
+        self.hold(at, count, access).ok_or(GuestMemoryError::InvalidGuestAddress(at))?;
+        Ok(GuestMemoryBackend::get_slices(&self.core.host.memory, at, count))
+    }
+}

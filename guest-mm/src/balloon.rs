@@ -1,0 +1,124 @@
+//! Inflate, deflate and free page reports.
+//!
+//! The page table's `ballooned` bits are the truth. A block whose bits are all set is also an
+//! [`Extent::Ballooned`], and stops being one with its first deflated page.
+
+use smallvec::SmallVec;
+
+use crate::addr::BlockId;
+use crate::index::Guard;
+use crate::table::{Mask, PageTable};
+use crate::{Arena, Error, Extent, Gfn, PageRange, shootdown};
+
+/// The pages of `block` that are plugged and writable.
+fn writable(guard: &Guard<'_, Extent>, block: BlockId) -> Mask {
+    guard
+        .intervals(block.range())
+        .filter(|(_, extent)| **extent != Extent::ReadOnly)
+        .fold(Mask::NONE, |mask, (range, _)| mask | Mask::of(block, range))
+}
+
+/// Turns the ballooned extents in `range` back into RAM.
+fn unfold(guard: &mut Guard<'_, Extent>, range: PageRange) {
+    let ballooned = guard.intervals(range).filter(|(_, extent)| **extent == Extent::Ballooned);
+    for range in ballooned.map(|(range, _)| range).collect::<SmallVec<[_; 2]>>() {
+        guard.map(range, Some(Extent::Ram));
+    }
+}
+
+impl Arena<'_> {
+    /// Puts pages, in any order, into the balloon, and defers their discard. The guest must not use
+    /// them again before [`Self::deflate`] has returned.
+    ///
+    /// Returns how many distinct pages it left alone because they are not writable memory.
+    pub fn inflate(self, pages: &[Gfn]) -> u64 {
+        let _mode = self.core.modes.local_write(self.id);
+        let mut refused = 0;
+        for (block, asked) in Mask::group(pages) {
+            let mut guard = self.core.index.lock(self.id, block.range());
+            let mask = asked & writable(&guard, block);
+            refused += (asked & !mask).count();
+            let mut whole = false;
+            if mask.any() {
+                self.give_back(block, |pages| {
+                    pages.ballooned |= mask;
+                    whole = (pages.ballooned & !pages.protected).is_full();
+                    mask
+                });
+            }
+            if whole {
+                guard.map(block.range(), Some(Extent::Ballooned));
+            }
+        }
+        refused
+    }
+
+    /// Takes pages out of the balloon, with unspecified contents. From its return on, no discard
+    /// touches them. Pages that are not in the balloon are left as they are.
+    pub fn deflate(self, pages: &[Gfn]) {
+        let _mode = self.core.modes.local_write(self.id);
+        for (block, mask) in Mask::group(pages) {
+            let mut guard = self.core.index.lock(self.id, block.range());
+            if (self.core.table.read(block).0.ballooned & mask).any() {
+                unfold(&mut guard, block.range());
+                self.deflate_block(block, mask);
+            }
+        }
+    }
+
+    /// The caller holds the two-level lock in global write mode.
+    pub(crate) fn deflate_all(self) {
+        let all = self.core.layout.extent();
+        let mut guard = self.core.index.lock(self.id, all);
+        unfold(&mut guard, all);
+        self.core.table.existing(all).for_each(|(block, mask)| self.deflate_block(block, mask));
+    }
+
+    fn deflate_block(self, block: BlockId, mask: Mask) {
+        let mut taken = Mask::NONE;
+        // The bits go first, so that no new bridge can keep the wait below going.
+        self.core.table.update(self.id, block, |pages, _| {
+            taken = pages.ballooned & mask;
+            pages.ballooned &= !mask;
+        });
+        if taken.any() {
+            self.take_back(block, taken);
+        }
+    }
+
+    /// Discards pages before it returns, for memory that the guest may reuse without asking: free
+    /// page reports, and a balloon without `MUST_TELL_HOST`. They stay RAM, and read as zeros.
+    ///
+    /// Returns how many pages it left alone because they are not writable memory.
+    pub fn discard(self, ranges: &[PageRange]) -> Result<u64, Error> {
+        let (mut blocks, mut accepted) = (Vec::new(), 0);
+        let inside = self
+            .core
+            .layout
+            .regions
+            .iter()
+            .flat_map(|region| ranges.iter().filter_map(|range| range.intersect(region.range)));
+        for range in inside {
+            let _mode = self.core.modes.local_write(self.id);
+            let guard = self.core.index.lock(self.id, range);
+            for (range, _) in guard.intervals(range).filter(|(_, extent)| **extent != Extent::ReadOnly) {
+                accepted += range.pages();
+                self.for_each_backed_block(range, |block, mask| {
+                    self.give_back(block, |_| mask);
+                    blocks.push(block);
+                });
+            }
+        }
+        shootdown::drain_blocks(self.core, blocks)?;
+        Ok(ranges.iter().map(|range| range.pages()).sum::<u64>() - accepted)
+    }
+
+    /// Visits the blocks of `range` in which the host may back a page.
+    pub(crate) fn for_each_backed_block(self, range: PageRange, mut visit: impl FnMut(BlockId, Mask)) {
+        if self.core.managed() {
+            self.core.table.existing(range).for_each(|(block, mask)| visit(block, mask));
+        } else {
+            PageTable::all(range).for_each(|(block, mask)| visit(block, mask));
+        }
+    }
+}

@@ -1,0 +1,127 @@
+//! How to build an address space.
+
+use std::num::NonZeroUsize;
+use std::time::Duration;
+
+use crate::addr::BLOCK_PAGES;
+use crate::{ByteSize, Error, FaultScope, Features, PageRange};
+
+/// The page table's directory is flat, which costs 128 KiB per TiB below the highest region.
+const ADDRESS_LIMIT: u64 = 1 << 46;
+
+/// Who fills a page on first touch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Paging {
+    /// Pager threads in this process, through userfaultfd.
+    Managed,
+    /// The host kernel. Unplugged memory is then inaccessible only in empty slots, and write
+    /// protection is refused.
+    Kernel,
+}
+
+/// What a region is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum RegionKind {
+    /// Plugged from the start.
+    Ram,
+    /// Unplugged at the start.
+    Hotplug {
+        /// Kernel paging makes the region inaccessible in pieces of this size, when they are
+        /// empty. A multiple of 2 MiB.
+        slot: ByteSize,
+    },
+    /// Unplugged at the start, and handed out by [`Arena::alloc`](crate::Arena::alloc). Half of it
+    /// is divided among the arenas, and the rest is shared. There is at most one.
+    Pool,
+}
+
+/// A part of the guest-physical address space that can hold memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Region {
+    /// Starts on a 2 MiB boundary and ends below 64 TiB.
+    pub range: PageRange,
+    /// What it is for.
+    pub kind: RegionKind,
+}
+
+/// The settings of an [`AddressSpace`](crate::AddressSpace).
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Config {
+    /// At least one; ascending and disjoint.
+    pub regions: Vec<Region>,
+    /// One for each vCPU, and for each other thread that changes the map.
+    pub arenas: NonZeroUsize,
+    /// `None` takes managed paging where the host allows it, and kernel paging elsewhere.
+    pub paging: Option<Paging>,
+    /// The number of pager shards. `None` takes one per arena, and at most one per host core.
+    pub pager_threads: Option<NonZeroUsize>,
+    /// Whose faults the pagers must catch.
+    pub fault_scope: FaultScope,
+    /// The host features that may be used, if the host has them.
+    pub features: Features,
+    /// The most memory that may be plugged at once, [`RegionKind::Ram`] included.
+    pub plug_limit: Option<ByteSize>,
+    /// The reclaimer drains when this much is pending. 64 MiB by default.
+    pub drain_budget: ByteSize,
+    /// The reclaimer drains when a discard has been pending this long. One second by default.
+    pub drain_age: Duration,
+    /// How long a lock waits for a device to let go of its range. Five seconds by default.
+    pub access_wait: Duration,
+}
+
+impl Config {
+    /// The default settings for these regions.
+    pub fn new(regions: Vec<Region>, arenas: NonZeroUsize) -> Self {
+        Self {
+            regions,
+            arenas,
+            paging: None,
+            pager_threads: None,
+            fault_scope: FaultScope::default(),
+            features: Features::ALL,
+            plug_limit: None,
+            drain_budget: ByteSize::from_mib(64),
+            drain_age: Duration::from_secs(1),
+            access_wait: Duration::from_secs(5),
+        }
+    }
+
+    /// The default number of pager shards for so many vCPUs.
+    pub fn default_pager_threads(vcpus: NonZeroUsize) -> NonZeroUsize {
+        vcpus.min(std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN))
+    }
+
+    pub(crate) fn shards(&self) -> usize {
+        self.pager_threads.unwrap_or_else(|| Self::default_pager_threads(self.arenas)).get()
+    }
+
+    pub(crate) fn validate(&self) -> Result<(), Error> {
+        let refuse = |flaw: String| Err(Error::Config(flaw));
+        if self.regions.is_empty() {
+            return refuse("there is no region".into());
+        }
+        if !self.regions.is_sorted_by(|a, b| a.range.end <= b.range.start) {
+            return refuse("the regions overlap or are not in ascending order".into());
+        }
+        if self.regions.iter().filter(|region| region.kind == RegionKind::Pool).count() > 1 {
+            return refuse("there is more than one pool".into());
+        }
+        for Region { range, kind } in &self.regions {
+            if !range.start.is_multiple_of(BLOCK_PAGES) {
+                return refuse(format!("{range} does not start on a 2 MiB boundary"));
+            }
+            if range.end().get() > ADDRESS_LIMIT {
+                return refuse(format!("{range} ends above {}", ByteSize::new(ADDRESS_LIMIT)));
+            }
+            if let RegionKind::Hotplug { slot } = kind
+                && (*slot == ByteSize::ZERO || !slot.bytes().is_multiple_of(ByteSize::BLOCK.bytes()))
+            {
+                return refuse(format!("a slot of {slot} is no multiple of 2 MiB"));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,168 @@
+//! Transactions: plug, unplug and protect inside a locked range.
+
+use smallvec::SmallVec;
+
+use crate::addr::BlockId;
+use crate::gate::Pass;
+use crate::host::Protection;
+use crate::index::Guard;
+use crate::table::{Mask, PageTable};
+use crate::{Arena, ByteSize, Error, Extent, PageRange, two_level};
+
+/// An exclusive lock on a range of guest memory, and the changes that need it.
+///
+/// Faults on plugged memory and queries go on beside it. While a thread has a cursor it must call
+/// nothing else of the address space that waits: no other change, no [`Access`](crate::Access),
+/// and no reclaim.
+pub struct Cursor<'s> {
+    arena: Arena<'s>,
+    // Released in this order.
+    guard: Guard<'s, Extent>,
+    _mode: two_level::Write<'s>,
+    _closure: Option<Pass<'s>>,
+}
+
+impl<'s> Cursor<'s> {
+    pub(crate) fn new(
+        arena: Arena<'s>,
+        guard: Guard<'s, Extent>,
+        mode: two_level::Write<'s>,
+        closure: Option<Pass<'s>>,
+    ) -> Self {
+        Self { arena, guard, _mode: mode, _closure: closure }
+    }
+
+    /// The locked range.
+    pub fn range(&self) -> PageRange {
+        self.guard.range()
+    }
+
+    /// The extents in the locked range, ascending and cut to it.
+    pub fn extents(&self) -> impl Iterator<Item = (PageRange, Extent)> {
+        self.guard.intervals(self.range()).map(|(range, &extent)| (range, extent))
+    }
+
+    /// How much of the locked range is plugged.
+    pub fn plugged(&self) -> ByteSize {
+        self.extents().map(|(range, _)| range.size()).sum()
+    }
+
+    fn extents_in(&self, range: PageRange) -> Result<SmallVec<[(PageRange, Extent); 4]>, Error> {
+        if !self.range().covers(range) {
+            return Err(Error::OutOfBounds(range));
+        }
+        Ok(self.guard.intervals(range).map(|(range, &extent)| (range, extent)).collect())
+    }
+
+    pub(crate) fn require_plugged(&self, range: PageRange) -> Result<(), Error> {
+        let extents = self.extents_in(range)?;
+        let gap = range.gaps(extents.iter().map(|extent| extent.0)).next();
+        gap.map_or(Ok(()), |gap| Err(Error::NotPlugged(gap)))
+    }
+
+    /// Makes an unplugged range RAM, with unspecified contents: a pending discard is cancelled, and
+    /// a running one is waited for.
+    pub fn plug(&mut self, range: PageRange) -> Result<(), Error> {
+        let Arena { core, id } = self.arena;
+        if let Some(&(taken, _)) = self.extents_in(range)?.first() {
+            return Err(Error::Plugged(taken));
+        }
+        if !core.plugged.try_add(id, range.pages()) {
+            return Err(Error::OverLimit(range.size()));
+        }
+        // The bars go before the range shows as RAM, because from then on a device may touch it.
+        self.open_up(range).inspect_err(|_| core.plugged.sub(id, range.pages()))?;
+        // It shows as RAM before the take-back, because from then on no bridge can claim it.
+        self.guard.map(range, Some(Extent::Ram));
+        for (block, mask) in core.table.existing(range) {
+            self.arena.take_back(block, mask);
+        }
+        Ok(())
+    }
+
+    fn open_up(&self, range: PageRange) -> Result<(), Error> {
+        let core = self.arena.core;
+        if core.managed() {
+            self.unbar(range, core.host.features.poison)
+        } else {
+            core.layout.slots(range).map_or(Ok(()), |slots| core.host.protect(slots, Protection::ReadWrite))
+        }
+    }
+
+    /// Undoes what the pagers did to refuse faults. They bar pages only under the range lock.
+    fn unbar(&self, range: PageRange, poisoned: bool) -> Result<(), Error> {
+        let Arena { core, id } = self.arena;
+        for (block, mask) in core.table.existing(range) {
+            let barred = core.table.read(block).0.barred & mask;
+            if !barred.any() {
+                continue;
+            }
+            for pages in barred.ranges(block) {
+                if poisoned {
+                    core.host.discard(&[pages])?;
+                } else {
+                    core.host.protect(pages, Protection::ReadWrite)?;
+                }
+            }
+            core.table.update(id, block, |pages, _| pages.barred &= !barred);
+        }
+        Ok(())
+    }
+
+    /// Takes away whatever memory is in `range`. The map changes now, and the discard is deferred.
+    pub fn unplug(&mut self, range: PageRange) -> Result<(), Error> {
+        let Arena { core, id } = self.arena;
+        let extents = self.extents_in(range)?;
+        for &(pages, _) in extents.iter().filter(|extent| extent.1 == Extent::ReadOnly) {
+            self.unprotect(pages)?;
+        }
+        self.guard.map(range, None);
+        for (pages, _) in extents {
+            core.plugged.sub(id, pages.pages());
+            self.arena.for_each_backed_block(pages, |block, mask| {
+                self.arena.give_back(block, |pages| {
+                    pages.ballooned &= !mask;
+                    mask
+                });
+            });
+        }
+        Ok(())
+    }
+
+    /// Makes writes to a plugged range fail. Needs managed paging.
+    pub fn protect(&mut self, range: PageRange) -> Result<(), Error> {
+        let core = self.arena.core;
+        if !core.managed() {
+            return Err(Error::Unsupported("write protection needs managed paging"));
+        }
+        if !core.host.features.write_protect {
+            return Err(Error::Unsupported("this host's userfaultfd has no write protection"));
+        }
+        self.require_plugged(range)?;
+        self.guard.map(range, Some(Extent::ReadOnly));
+        PageTable::all(range).for_each(|(block, mask)| self.mark_protected(block, mask, true));
+        core.host.write_protect(range, true)
+    }
+
+    /// Allows writes to a plugged range again.
+    pub fn unprotect(&mut self, range: PageRange) -> Result<(), Error> {
+        self.require_plugged(range)?;
+        for (pages, _) in self.extents_in(range)?.into_iter().filter(|extent| extent.1 == Extent::ReadOnly) {
+            self.unbar(pages, false)?;
+            PageTable::all(pages).for_each(|(block, mask)| self.mark_protected(block, mask, false));
+            self.arena.core.host.write_protect(pages, false)?;
+            self.guard.map(pages, Some(Extent::Ram));
+        }
+        Ok(())
+    }
+
+    /// Waits out fills, which install the protection that they saw, and spans, which clear it (I11).
+    fn mark_protected(&self, block: BlockId, mask: Mask, on: bool) {
+        self.arena.core.table.update_when(
+            self.arena.id,
+            block,
+            |pages, flags| !flags.in_span && !(pages.filling & mask).any(),
+            |pages, _| pages.protected = if on { pages.protected | mask } else { pages.protected & !mask },
+        );
+    }
+}

@@ -1,0 +1,57 @@
+//! What can go wrong.
+
+use std::io;
+
+use crate::{ByteSize, PageRange};
+
+/// Why an address space cannot be built, or an operation on it was refused.
+///
+/// Apart from [`Error::Host`], a refused operation has changed nothing.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The [`Config`](crate::Config) breaks one of its documented rules.
+    #[error("invalid memory layout: {0}")]
+    Config(String),
+    /// Managed paging was demanded, and the host refuses it.
+    #[error("managed paging needs a userfaultfd, and none can be opened")]
+    NoUserfaultfd(#[source] io::Error),
+    /// The range does not lie within one region, or within the cursor's range.
+    #[error("{0} is out of bounds")]
+    OutOfBounds(PageRange),
+    /// The operation needs a range with no memory in it.
+    #[error("{0} is already plugged")]
+    Plugged(PageRange),
+    /// The operation needs memory in all of its range.
+    #[error("{0} is not plugged")]
+    NotPlugged(PageRange),
+    /// No pool has a free range of this size.
+    #[error("no free range of {0} is left")]
+    Exhausted(ByteSize),
+    /// Plugging this much more would pass [`Config::plug_limit`](crate::Config::plug_limit).
+    #[error("{0} more would pass the limit on plugged memory")]
+    OverLimit(ByteSize),
+    /// An [`Access`](crate::Access) held part of the range for the whole wait.
+    #[error("a device is still using {0}")]
+    InUse(PageRange),
+    /// The paging mode or the host cannot honour the request.
+    #[error("{0}")]
+    Unsupported(&'static str),
+    /// A system call on guest memory failed. The guest's data is intact, but the VM should stop.
+    #[error("cannot {action} {pages}")]
+    Host {
+        /// What was tried.
+        action: &'static str,
+        /// On which pages.
+        pages: PageRange,
+        /// The host's reason.
+        source: io::Error,
+    },
+    /// A pager or the reclaimer cannot start or cannot go on.
+    #[error("a memory thread failed")]
+    Thread(#[source] io::Error),
+}
+
+pub(crate) fn host_call(action: &'static str, pages: PageRange) -> impl FnOnce(io::Error) -> Error {
+    move |source| Error::Host { action, pages, source }
+}

@@ -1,0 +1,104 @@
+//! What the host kernel can do, found by trying it.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+
+use rustix::process::{PidfdFlags, getpid, pidfd_open};
+
+use super::mapping::{Advice, BLOCK, Mapping, PAGE, discard_vectored};
+use super::uffd::{FEATURE_MOVE, FEATURE_POISON, FEATURE_WRITE_PROTECT, FaultScope, Uffd};
+
+/// The optional host features. Each has a fallback, named here.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Features {
+    /// userfaultfd write protection. Without it `protect` is refused, and each scrap costs a
+    /// shootdown of its own.
+    pub write_protect: bool,
+    /// `UFFDIO_MOVE`. Without it, dense memory is filled by copying small pages.
+    pub move_pages: bool,
+    /// Transparent huge pages on advice. Without them, the same.
+    pub huge_pages: bool,
+    /// `UFFDIO_POISON`. Without it, an unplugged page that was touched is barred with `mprotect`.
+    pub poison: bool,
+    /// `process_madvise` discards. Without them, each range takes a system call.
+    pub vectored_discard: bool,
+    /// Discarding a whole block frees its page table. Without that, a block that once held small
+    /// pages never gets a huge one.
+    pub frees_page_tables: bool,
+}
+
+impl Features {
+    /// Everything.
+    pub const ALL: Self = Self::uniform(true);
+    /// Nothing, which selects every fallback.
+    pub const NONE: Self = Self::uniform(false);
+
+    const fn uniform(on: bool) -> Self {
+        Self {
+            write_protect: on,
+            move_pages: on,
+            huge_pages: on,
+            poison: on,
+            vectored_discard: on,
+            frees_page_tables: on,
+        }
+    }
+
+    /// What this host offers.
+    pub fn probe() -> Self {
+        Self::ALL.offered()
+    }
+
+    /// Those of these features that this host offers.
+    pub(crate) fn offered(self) -> Self {
+        let uffd = Uffd::open(FaultScope::User).or_else(|_| Uffd::open(FaultScope::Kernel));
+        let uffd = uffd.map_or(0, |uffd| uffd.features);
+        let works = |probe: fn() -> io::Result<bool>| probe().unwrap_or(false);
+        Self {
+            write_protect: self.write_protect && uffd & FEATURE_WRITE_PROTECT != 0,
+            move_pages: self.move_pages && uffd & FEATURE_MOVE != 0,
+            poison: self.poison && uffd & FEATURE_POISON != 0,
+            huge_pages: self.huge_pages && works(|| takes_huge_page(false)),
+            frees_page_tables: self.frees_page_tables && works(|| takes_huge_page(true)),
+            vectored_discard: self.vectored_discard && works(discards_vectored),
+        }
+    }
+
+    pub(crate) fn huge_frames(self) -> bool {
+        self.move_pages && self.huge_pages
+    }
+}
+
+/// Checks that this process may use managed paging.
+///
+/// # Errors
+/// Why a userfaultfd for faults of this `scope` cannot be opened.
+pub fn probe_userfaultfd(scope: FaultScope) -> io::Result<()> {
+    Uffd::open(scope).map(drop)
+}
+
+pub(super) fn own_pidfd() -> io::Result<OwnedFd> {
+    Ok(pidfd_open(getpid(), PidfdFlags::empty())?)
+}
+
+/// Whether touching one page of an empty block brings in all of it.
+fn takes_huge_page(after_small_page: bool) -> io::Result<bool> {
+    let mapping = Mapping::new(BLOCK)?;
+    let (block, page) = (mapping.all(), mapping.all().part(0, PAGE));
+    if after_small_page {
+        block.advise(Advice::SmallPages)?;
+        page.advise(Advice::PopulateWrite)?;
+        block.advise(Advice::DontNeed)?;
+    }
+    block.advise(Advice::HugePages)?;
+    page.advise(Advice::PopulateWrite)?;
+    Ok(block.pages_in_core()? == (BLOCK / PAGE) as u64)
+}
+
+fn discards_vectored() -> io::Result<bool> {
+    let mapping = Mapping::new(PAGE)?;
+    mapping.all().advise(Advice::PopulateWrite)?;
+    discard_vectored(own_pidfd()?.as_fd(), &[mapping.all()])?;
+    Ok(mapping.all().pages_in_core()? == 0)
+}

@@ -1,0 +1,164 @@
+//! Anonymous host memory, and the system calls that act on it.
+
+// Wraps mmap, madvise, mprotect and mincore.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+use vm_memory::VolatileSlice;
+
+use crate::ByteSize;
+
+pub(crate) const PAGE: usize = ByteSize::PAGE.bytes() as usize;
+pub(crate) const BLOCK: usize = ByteSize::BLOCK.bytes() as usize;
+
+/// Private anonymous memory that starts on a 2 MiB boundary, reserves no swap, and is left out of
+/// forks and core dumps. No Rust reference ever covers it.
+#[derive(Debug)]
+pub(crate) struct Mapping {
+    reserved: usize,
+    len: usize,
+}
+
+impl Mapping {
+    pub(crate) fn new(len: usize) -> io::Result<Self> {
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+        // SAFETY: a new mapping at an address that the kernel picks affects no other memory.
+        let reserved = unsafe { libc::mmap(std::ptr::null_mut(), len + BLOCK, libc::PROT_NONE, flags, -1, 0) };
+        if reserved == libc::MAP_FAILED {
+            return Err(io::Error::last_os_error());
+        }
+        let mapping = Self { reserved: reserved.expose_provenance(), len };
+        let all = mapping.all();
+        all.protect(Protection::ReadWrite)?;
+        all.advise(Advice::DontFork)?;
+        all.advise(Advice::DontDump)?;
+        Ok(mapping)
+    }
+
+    pub(crate) fn all(&self) -> Span<'_> {
+        let address = self.reserved.next_multiple_of(BLOCK);
+        Span { address, len: self.len, _mapping: std::marker::PhantomData }
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: this is the range that `new` mapped, and every `Span` borrows `self`.
+        unsafe { libc::munmap(self.reserved as *mut _, self.len + BLOCK) };
+    }
+}
+
+#[derive(Clone, Copy)]
+#[repr(i32)]
+pub(crate) enum Advice {
+    DontNeed = libc::MADV_DONTNEED,
+    DontFork = libc::MADV_DONTFORK,
+    DontDump = libc::MADV_DONTDUMP,
+    HugePages = libc::MADV_HUGEPAGE,
+    SmallPages = libc::MADV_NOHUGEPAGE,
+    /// On part of a huge page, splits it at once.
+    Cold = libc::MADV_COLD,
+    PopulateRead = libc::MADV_POPULATE_READ,
+    PopulateWrite = libc::MADV_POPULATE_WRITE,
+}
+
+#[derive(Clone, Copy)]
+#[repr(i32)]
+pub(crate) enum Protection {
+    None = libc::PROT_NONE,
+    Read = libc::PROT_READ,
+    ReadWrite = libc::PROT_READ | libc::PROT_WRITE,
+}
+
+/// A part of a live [`Mapping`].
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Span<'m> {
+    address: usize,
+    len: usize,
+    _mapping: std::marker::PhantomData<&'m Mapping>,
+}
+
+fn check(result: libc::c_int) -> io::Result<()> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
+impl<'m> Span<'m> {
+    pub(crate) fn address(self) -> usize {
+        self.address
+    }
+
+    pub(crate) fn len(self) -> usize {
+        self.len
+    }
+
+    pub(crate) fn as_ptr(self) -> *mut u8 {
+        std::ptr::with_exposed_provenance_mut(self.address)
+    }
+
+    pub(crate) fn part(self, offset: usize, len: usize) -> Self {
+        assert!(offset <= self.len && len <= self.len - offset, "outside the mapping");
+        Self { address: self.address + offset, len, ..self }
+    }
+
+    pub(crate) fn after(self, offset: usize) -> Self {
+        self.part(offset, self.len - offset)
+    }
+
+    pub(crate) fn volatile(self) -> VolatileSlice<'m> {
+        // SAFETY: the span is mapped for 'm, and all access to it is volatile or the kernel's.
+        unsafe { VolatileSlice::new(self.as_ptr(), self.len) }
+    }
+
+    pub(crate) fn advise(self, advice: Advice) -> io::Result<()> {
+        // SAFETY: the span lies in a mapping of ours that no reference covers, so its contents
+        // may change or vanish at any time.
+        check(unsafe { libc::madvise(self.as_ptr().cast(), self.len, advice as i32) })
+    }
+
+    pub(crate) fn protect(self, protection: Protection) -> io::Result<()> {
+        // SAFETY: as in `advise`. An access that the protection forbids raises a signal.
+        check(unsafe { libc::mprotect(self.as_ptr().cast(), self.len, protection as i32) })
+    }
+
+    /// Calls `found` with the index of each page that the host has in memory.
+    pub(crate) fn for_each_in_core(self, mut found: impl FnMut(usize)) -> io::Result<()> {
+        let mut flags = [0u8; 8192];
+        for first in (0..self.len / PAGE).step_by(flags.len()) {
+            let count = flags.len().min(self.len / PAGE - first);
+            let part = self.part(first * PAGE, count * PAGE);
+            // SAFETY: `flags` has a byte for each page of `part`, which is mapped.
+            check(unsafe { libc::mincore(part.as_ptr().cast(), part.len, flags.as_mut_ptr()) })?;
+            (0..count).filter(|&page| flags[page] & 1 == 1).for_each(|page| found(first + page));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn pages_in_core(self) -> io::Result<u64> {
+        let mut count = 0;
+        self.for_each_in_core(|_| count += 1)?;
+        Ok(count)
+    }
+}
+
+/// Discards spans with one system call per 1,024. `process` is a pidfd of this process.
+pub(crate) fn discard_vectored(process: BorrowedFd<'_>, spans: &[Span<'_>]) -> io::Result<()> {
+    for batch in spans.chunks(libc::UIO_MAXIOV as usize) {
+        let iovec = |span: &Span<'_>| libc::iovec { iov_base: span.as_ptr().cast(), iov_len: span.len };
+        let vector: Vec<_> = batch.iter().map(iovec).collect();
+        let (fd, advice) = (process.as_raw_fd(), Advice::DontNeed as i32);
+        // SAFETY: `vector` is as long as stated, and each entry is as in `Span::advise`.
+        let done = unsafe { libc::syscall(libc::SYS_process_madvise, fd, vector.as_ptr(), vector.len(), advice, 0) };
+        // The call stops short at 2 GiB, or at an error that a plain call will then name.
+        let mut done = usize::try_from(done).map_err(|_| io::Error::last_os_error())?;
+        for span in batch {
+            let skipped = done.min(span.len);
+            done -= skipped;
+            if skipped < span.len {
+                span.after(skipped).advise(Advice::DontNeed)?;
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,151 @@
+//! The host's side of guest memory: mappings, userfaultfds and discards. It holds no page state.
+
+mod features;
+mod mapping;
+mod region;
+mod uffd;
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+
+use vm_memory::{GuestMemoryBackend, GuestRegionCollection};
+
+pub use features::{Features, probe_userfaultfd};
+pub(crate) use mapping::{Advice, BLOCK, Mapping, PAGE, Protection, Span};
+pub use region::HostRegion;
+pub use uffd::FaultScope;
+pub(crate) use uffd::{Partial, Uffd};
+
+use crate::addr::{BlockId, overlapping};
+use crate::error::{Error, host_call};
+use crate::table::Mask;
+use crate::{Config, Gfn, PageRange, Paging, layout};
+
+pub(crate) struct Host {
+    pub(crate) memory: GuestRegionCollection<HostRegion>,
+    pub(crate) paging: Paging,
+    /// Why kernel paging was chosen when nobody asked for it.
+    pub(crate) fallback: Option<io::Error>,
+    pub(crate) features: Features,
+    /// One per pager shard. Kernel paging has at most one, which only drops spans from the EPT.
+    pub(crate) uffds: Vec<Uffd>,
+    /// Ascending. Each is one host mapping, and stripe `i` belongs to shard `i % shards`.
+    stripes: Vec<PageRange>,
+    /// Present where discards can be vectored.
+    pidfd: Option<OwnedFd>,
+}
+
+impl Host {
+    pub(crate) fn new(config: &Config) -> Result<Self, Error> {
+        let mut features = config.features.offered();
+        let open = |scope, count| (0..count).map(|_| Uffd::open(scope)).collect::<io::Result<Vec<_>>>();
+        let managed = (config.paging != Some(Paging::Kernel)).then(|| open(config.fault_scope, config.shards()));
+        let (paging, uffds, fallback) = match managed {
+            Some(Ok(uffds)) => (Paging::Managed, uffds, None),
+            Some(Err(cause)) if config.paging.is_some() => return Err(Error::NoUserfaultfd(cause)),
+            refused => {
+                // It will never see a fault, so the unprivileged kind will do.
+                let uffds = open(FaultScope::User, features.write_protect.into()).unwrap_or_default();
+                features.write_protect = !uffds.is_empty();
+                (Paging::Kernel, uffds, refused.and_then(Result::err))
+            }
+        };
+
+        let managed = paging == Paging::Managed;
+        let mut regions = Vec::new();
+        for range in config.regions.iter().map(|region| region.range) {
+            let mapping = Mapping::new(range.size().bytes() as usize).map_err(host_call("map", range))?;
+            if managed && features.huge_frames() {
+                mapping.all().advise(Advice::HugePages).map_err(host_call("advise", range))?;
+            } else {
+                // Fails only where the kernel has no huge pages, which is the wish anyway.
+                let _ = mapping.all().advise(Advice::SmallPages);
+            }
+            regions.push(HostRegion { range, mapping });
+        }
+        let host = Self {
+            memory: GuestRegionCollection::from_regions(regions).expect("the regions were validated"),
+            paging,
+            fallback,
+            features,
+            stripes: layout::stripes(&config.regions, uffds.len()),
+            uffds,
+            pidfd: features.vectored_discard.then(features::own_pidfd).and_then(Result::ok),
+        };
+        if !host.uffds.is_empty() {
+            for &stripe in &host.stripes {
+                host.uffd(stripe.first())
+                    .register(host.span(stripe), managed, features.write_protect)
+                    .map_err(host_call("register", stripe))?;
+            }
+        }
+        Ok(host)
+    }
+
+    /// The host memory behind `pages`, which must lie in one region.
+    pub(crate) fn span(&self, pages: PageRange) -> Span<'_> {
+        let region = self.memory.find_region(pages.start().into());
+        region.expect("the pages lie in a region").span(pages)
+    }
+
+    pub(crate) fn page_at(&self, host_address: usize) -> Option<Gfn> {
+        self.memory.iter().find_map(|region| region.page_at(host_address))
+    }
+
+    fn stripe_index(&self, page: Gfn) -> usize {
+        overlapping(&self.stripes, page.range()).start
+    }
+
+    /// The stripe of a page that lies in a region.
+    pub(crate) fn stripe(&self, page: Gfn) -> PageRange {
+        self.stripes[self.stripe_index(page)]
+    }
+
+    /// The pages of `block` that lie in a region.
+    pub(crate) fn clip(&self, block: BlockId) -> PageRange {
+        let block = block.range();
+        PageRange::raw(block.start, block.end.min(self.stripe(block.first()).end))
+    }
+
+    pub(crate) fn uffd(&self, page: Gfn) -> &Uffd {
+        &self.uffds[self.stripe_index(page) % self.uffds.len()]
+    }
+
+    /// Wakes the faults that wait on `pages` of one stripe.
+    pub(crate) fn wake(&self, pages: PageRange) -> Result<(), Error> {
+        self.uffd(pages.first()).wake(self.span(pages)).map_err(host_call("wake the faults on", pages))
+    }
+
+    pub(crate) fn write_protect(&self, pages: PageRange, on: bool) -> Result<(), Error> {
+        let stripes = self.stripes[overlapping(&self.stripes, pages)].iter();
+        stripes.filter_map(|stripe| stripe.intersect(pages)).try_for_each(|part| {
+            let result = self.uffd(part.first()).write_protect(self.span(part), on);
+            result.map_err(host_call("change the write protection of", part))
+        })
+    }
+
+    pub(crate) fn protect(&self, pages: PageRange, protection: Protection) -> Result<(), Error> {
+        self.span(pages).protect(protection).map_err(host_call("change the protection of", pages))
+    }
+
+    /// Gives the memory behind `ranges` back to the host.
+    pub(crate) fn discard(&self, ranges: &[PageRange]) -> Result<(), Error> {
+        if let Some(pidfd) = self.pidfd.as_ref().filter(|_| ranges.len() > 1) {
+            let spans: Vec<_> = ranges.iter().map(|&range| self.span(range)).collect();
+            if mapping::discard_vectored(pidfd.as_fd(), &spans).is_ok() {
+                return Ok(());
+            }
+            // The plain calls below either succeed or name the range that fails.
+        }
+        ranges
+            .iter()
+            .try_for_each(|&range| self.span(range).advise(Advice::DontNeed).map_err(host_call("discard", range)))
+    }
+
+    /// The pages of `block` that the host has in memory.
+    pub(crate) fn in_core(&self, block: BlockId) -> Result<Mask, Error> {
+        let (pages, mut mask) = (self.clip(block), Mask::NONE);
+        self.span(pages).for_each_in_core(|page| mask.insert(page)).map_err(host_call("inspect", pages))?;
+        Ok(mask)
+    }
+}

@@ -1,0 +1,156 @@
+//! The userfaultfd calls that the pager needs.
+
+// Wraps ioctls.
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd};
+
+use vmm_sys_util::ioctl::{_IOC_READ, _IOC_WRITE, ioctl_expr};
+
+use super::mapping::Span;
+
+const MAGIC: u32 = 0xaa;
+const USER_MODE_ONLY: libc::c_int = 1;
+const MESSAGE_BYTES: usize = 32;
+const EVENT_PAGEFAULT: u8 = 0x12;
+const FAULT_FLAG_WP: u64 = 1 << 1;
+
+pub(super) const FEATURE_WRITE_PROTECT: u64 = 1 << 0;
+pub(super) const FEATURE_POISON: u64 = 1 << 14;
+pub(super) const FEATURE_MOVE: u64 = 1 << 16;
+
+/// The requests. The kernel's argument for each is a row of 64-bit words.
+#[derive(Clone, Copy)]
+enum Request {
+    Register = 0x00,
+    Wake = 0x02,
+    Copy = 0x03,
+    Move = 0x05,
+    WriteProtect = 0x06,
+    Poison = 0x08,
+    Api = 0x3f,
+}
+
+/// Whose faults a descriptor must catch.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum FaultScope {
+    /// Also those that the kernel takes, as KVM's are. Needs a permission on most hosts.
+    #[default]
+    Kernel,
+    /// Only those of plain threads. Needs no permission, and is useless under KVM.
+    User,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Message {
+    pub(crate) address: usize,
+    pub(crate) write_protected: bool,
+}
+
+/// A fill that stopped early.
+#[derive(Debug)]
+pub(crate) struct Partial {
+    /// Bytes installed before it stopped.
+    pub(crate) done: usize,
+    pub(crate) error: io::Error,
+}
+
+#[derive(Debug)]
+pub(crate) struct Uffd {
+    file: File,
+    /// What the kernel supports.
+    pub(super) features: u64,
+}
+
+impl Uffd {
+    pub(crate) fn open(scope: FaultScope) -> io::Result<Self> {
+        let scope = if scope == FaultScope::User { USER_MODE_ONLY } else { 0 };
+        let flags = libc::O_CLOEXEC | libc::O_NONBLOCK | scope;
+        let device = File::options().read(true).write(true).open("/dev/userfaultfd");
+        // SAFETY: USERFAULTFD_IOC_NEW takes the flags by value and touches no memory.
+        let mut fd = device.map_or(-1, |device| unsafe { libc::ioctl(device.as_raw_fd(), (MAGIC << 8) as _, flags) });
+        if fd < 0 {
+            // SAFETY: as above.
+            fd = unsafe { libc::syscall(libc::SYS_userfaultfd, flags) } as libc::c_int;
+        }
+        if fd < 0 {
+            return Err(io::Error::last_os_error());
+        }
+        // SAFETY: the descriptor is new and ours alone.
+        let mut uffd = Self { file: unsafe { File::from_raw_fd(fd) }, features: 0 };
+        // Asks for no events: the ioctls that are used here need no opt-in.
+        let mut api = [MAGIC.into(), 0, 0];
+        uffd.call(Request::Api, &mut api)?;
+        uffd.features = api[1];
+        Ok(uffd)
+    }
+
+    fn call<const WORDS: usize>(&self, request: Request, words: &mut [u64; WORDS]) -> io::Result<()> {
+        let direction = if matches!(request, Request::Wake) { _IOC_READ } else { _IOC_READ | _IOC_WRITE };
+        let number = ioctl_expr(direction, MAGIC, request as u32, size_of_val(words) as u32);
+        // SAFETY: (1) the request number encodes the size of `words`, so the kernel refuses a
+        // mismatch; (2) every address in it comes from a `Span`, which no reference covers.
+        if unsafe { libc::ioctl(self.file.as_raw_fd(), number as _, words.as_mut_ptr()) } < 0 {
+            return Err(io::Error::last_os_error());
+        }
+        Ok(())
+    }
+
+    pub(crate) fn register(&self, span: Span<'_>, missing: bool, write_protect: bool) -> io::Result<()> {
+        let mode = u64::from(missing) | u64::from(write_protect) << 1;
+        self.call(Request::Register, &mut [span.address() as u64, span.len() as u64, mode, 0])
+    }
+
+    pub(crate) fn wake(&self, span: Span<'_>) -> io::Result<()> {
+        self.call(Request::Wake, &mut [span.address() as u64, span.len() as u64])
+    }
+
+    /// Sets or clears write protection. Either way the kernel drops the span from the EPT.
+    pub(crate) fn write_protect(&self, span: Span<'_>, on: bool) -> io::Result<()> {
+        self.call(Request::WriteProtect, &mut [span.address() as u64, span.len() as u64, on.into()])
+    }
+
+    /// Makes a real access to an absent page raise SIGBUS, and wakes its waiters.
+    pub(crate) fn poison(&self, span: Span<'_>) -> io::Result<()> {
+        self.call(Request::Poison, &mut [span.address() as u64, span.len() as u64, 0, 0])
+    }
+
+    /// Fills `to` with a copy of the start of `from`, and wakes what it fills.
+    pub(crate) fn copy(&self, to: Span<'_>, from: Span<'_>, protected: bool) -> Result<(), Partial> {
+        self.fill(Request::Copy, to, from, u64::from(protected) << 1)
+    }
+
+    /// Fills `to` with the very pages at the start of `from`, and wakes what it fills.
+    pub(crate) fn move_in(&self, to: Span<'_>, from: Span<'_>) -> Result<(), Partial> {
+        self.fill(Request::Move, to, from, 0)
+    }
+
+    fn fill(&self, request: Request, to: Span<'_>, from: Span<'_>, mode: u64) -> Result<(), Partial> {
+        let from = from.part(0, to.len());
+        let mut words = [to.address() as u64, from.address() as u64, to.len() as u64, mode, 0];
+        // The last word comes back as a length, or as a negative error number.
+        self.call(request, &mut words).map_err(|error| Partial { done: (words[4] as i64).max(0) as usize, error })
+    }
+
+    /// Appends the faults that wait, up to a small batch. Does not block.
+    pub(crate) fn read(&self, into: &mut Vec<Message>) -> io::Result<()> {
+        let mut buffer = [[0u8; MESSAGE_BYTES]; 16];
+        let bytes = match (&self.file).read(buffer.as_flattened_mut()) {
+            Err(error) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => 0,
+            other => other?,
+        };
+        for message in buffer[..bytes / MESSAGE_BYTES].iter().filter(|m| m[0] == EVENT_PAGEFAULT) {
+            let word = |index: usize| u64::from_ne_bytes(message.as_chunks().0[index]);
+            into.push(Message { address: word(2) as usize, write_protected: word(1) & FAULT_FLAG_WP != 0 });
+        }
+        Ok(())
+    }
+}
+
+impl AsFd for Uffd {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}

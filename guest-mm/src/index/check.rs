@@ -1,0 +1,52 @@
+//! The structural check.
+
+use super::node::{INVALIDATED, LOCKED, MAX_HEIGHT};
+use super::{IntervalSkiplist, level};
+use crate::ArenaId;
+
+/// How many nodes a well-formed skiplist has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Census {
+    /// One per interval.
+    pub linked: usize,
+    /// Unlinked, and waiting for their grace period or for reuse.
+    pub retired: usize,
+}
+
+impl<V: Clone + Eq> IntervalSkiplist<V> {
+    /// Checks order, merging, levels, flags and that no node leaked. Call it while nobody writes.
+    ///
+    /// # Errors
+    /// A description of the first flaw.
+    pub fn check(&self) -> Result<Census, String> {
+        let pin = self.collector.pin(ArenaId(0));
+        let mut linked = 0;
+        for section in &self.sections {
+            let separator = section.separator(&pin);
+            let nodes: Vec<_> = level(separator, 0).collect();
+            linked += nodes.len();
+            if let Some(node) = nodes.iter().find(|node| !section.range.covers(node.range())) {
+                return Err(format!("{} leaves its section", node.range()));
+            }
+            for (a, b) in nodes.iter().zip(nodes.iter().skip(1)) {
+                if a.end > b.start || (a.end == b.start && a.value == b.value) {
+                    return Err(format!("{} and {} overlap or should be one", a.range(), b.range()));
+                }
+            }
+            for at in 0..MAX_HEIGHT {
+                let tall = nodes.iter().filter(|node| usize::from(node.height) > at);
+                if !tall.clone().map(|n| n.as_ptr()).eq(level(separator, at).map(|n| n.as_ptr())) {
+                    return Err(format!("level {at} of {} has the wrong nodes", section.range));
+                }
+                if tall.chain([&separator]).any(|node| node.link(at).has(LOCKED | INVALIDATED)) {
+                    return Err(format!("a flag is left on level {at} of {}", section.range));
+                }
+            }
+        }
+        match self.collector.census() {
+            (expected, retired) if expected == linked as isize => Ok(Census { linked, retired }),
+            (expected, _) => Err(format!("{linked} nodes are linked, but {expected} are alive")),
+        }
+    }
+}

@@ -1,0 +1,200 @@
+//! The concurrent interval skiplist of Kim et al., "Scalable Address Spaces using Concurrent
+//! Interval Skiplist" (SOSP 2025).
+//!
+//! The key space is cut into *sections*, each led by a permanent separator node. No interval spans
+//! two sections. Separators never change, so a sorted array stands in for the levels that would
+//! link them, and an operation in one section reads no link of another.
+//!
+//! Threads: any number may call anything.
+//! Lock order: nodes in ascending order, across sections too.
+//! Guarantee: guards of overlapping ranges exist one after the other. A Query never waits, and
+//! returns what the page held at some moment during the call.
+
+// Hands out references to separators and frees the nodes at the end.
+#![allow(unsafe_code)]
+
+mod check;
+mod epoch;
+mod guard;
+mod levels;
+mod node;
+
+use std::hash::{BuildHasher, RandomState};
+use std::ptr::NonNull;
+
+pub use check::Census;
+pub use guard::Guard;
+
+use crate::addr::overlapping;
+use crate::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use crate::{ArenaId, Gfn, PageRange};
+use epoch::{Collector, Pin};
+use node::{MAX_HEIGHT, Node, NodeRef};
+
+#[repr(align(128))]
+struct Section<V> {
+    separator: Node<V>,
+    range: PageRange,
+    /// Where Alloc starts to look. Relaxed: a stale hint only lengthens the search.
+    hint: AtomicU64,
+}
+
+impl<V> Section<V> {
+    fn separator<'p>(&'p self, _pin: &'p Pin<'_, V>) -> NodeRef<'p, V> {
+        // SAFETY: the result borrows the pin.
+        unsafe { self.separator_unbound() }
+    }
+
+    /// # Safety
+    /// The result, and all reached through it, may be used only while the list is pinned.
+    unsafe fn separator_unbound(&self) -> NodeRef<'_, V> {
+        // SAFETY: the separator lives as long as `self`, and the caller's pin covers the rest.
+        unsafe { NodeRef::new(NonNull::from(&self.separator)) }
+    }
+
+    fn freed_at(&self, page: u64) {
+        if page < self.hint.load(Relaxed) {
+            self.hint.store(page, Relaxed);
+        }
+    }
+
+    /// The first `pages` free pages in `within`, as seen without a lock.
+    fn find_gap(&self, pin: &Pin<'_, V>, within: PageRange, pages: u64) -> Option<PageRange> {
+        let mut start = within.start;
+        let mut next = levels::seek(self.separator(pin), |node| node.end <= start).1;
+        loop {
+            let end = start.checked_add(pages).filter(|&end| end <= within.end)?;
+            match next {
+                Some(node) if node.start < end => {
+                    (start, next) = (start.max(node.end), node.link(0).node());
+                }
+                _ => return Some(PageRange::raw(start, end)),
+            }
+        }
+    }
+}
+
+/// A map from page ranges to values, in which work on disjoint ranges runs in parallel.
+///
+/// Every method panics if it is given an [`ArenaId`] beyond the number of arenas.
+pub struct IntervalSkiplist<V> {
+    /// The sections' ranges, apart from the sections so that finding one reads no written line.
+    bounds: Box<[PageRange]>,
+    sections: Box<[Section<V>]>,
+    collector: Collector<V>,
+    seed: u64,
+    /// Values are shared between threads and dropped on any of them.
+    _values: std::marker::PhantomData<std::sync::Arc<V>>,
+}
+
+impl<V: Clone + Eq> IntervalSkiplist<V> {
+    /// An empty map over these sections, for use from `arenas` arenas.
+    ///
+    /// # Panics
+    /// If the sections are not ascending and disjoint.
+    pub fn new(sections: &[PageRange], arenas: usize) -> Self {
+        assert!(sections.is_sorted_by(|a, b| a.end <= b.start), "sections overlap or are unsorted");
+        let section = |&range: &PageRange| Section {
+            separator: Node::separator(range.start),
+            range,
+            hint: AtomicU64::new(range.start),
+        };
+        Self {
+            bounds: sections.into(),
+            sections: sections.iter().map(section).collect(),
+            collector: Collector::new(arenas),
+            seed: RandomState::new().hash_one(0),
+            _values: std::marker::PhantomData,
+        }
+    }
+
+    /// The interval that holds `page`, and its value. Lock-free.
+    pub fn query(&self, arena: ArenaId, page: Gfn) -> Option<(PageRange, V)> {
+        self.first_from(arena, page).filter(|(range, _)| range.contains(page))
+    }
+
+    /// The interval that holds `page`, or else the next one in its section. Lock-free.
+    pub fn first_from(&self, arena: ArenaId, page: Gfn) -> Option<(PageRange, V)> {
+        let section = self.sections[overlapping(&self.bounds, page.range())].first()?;
+        let pin = self.collector.pin(arena);
+        let node = levels::seek(section.separator(&pin), |node| node.end <= page.0).1?;
+        Some((node.range(), node.value().clone()))
+    }
+
+    /// Finds and locks the intervals and gaps of `range` in one traversal.
+    pub fn lock(&self, arena: ArenaId, range: PageRange) -> Guard<'_, V> {
+        Guard::lock(self, arena, range)
+    }
+
+    /// Gives all of `range` this value, or none.
+    pub fn map(&self, arena: ArenaId, range: PageRange, value: Option<V>) {
+        self.lock(arena, range).map(range, value);
+    }
+
+    /// Maps `pages` free pages of one section, somewhere in `within`, to `value`.
+    pub fn alloc(&self, arena: ArenaId, within: PageRange, pages: u64, value: V) -> Option<PageRange> {
+        let mut guard = self.lock_gap(arena, within, pages)?;
+        guard.map(guard.range(), Some(value));
+        Some(guard.range())
+    }
+
+    /// The first half of Alloc: finds `pages` free pages in `within` and locks them. The search
+    /// starts at each section's hint, which follows allocations and moves back when pages are freed.
+    pub fn lock_gap(&self, arena: ArenaId, within: PageRange, pages: u64) -> Option<Guard<'_, V>> {
+        if pages == 0 {
+            return None;
+        }
+        self.sections[overlapping(&self.bounds, within)].iter().find_map(|section| {
+            let within = within.intersect(section.range)?;
+            loop {
+                let pin = self.collector.pin(arena);
+                let gap = PageRange::between(section.hint.load(Relaxed).max(within.start), within.end)
+                    .and_then(|rest| section.find_gap(&pin, rest, pages))
+                    .or_else(|| section.find_gap(&pin, within, pages))?;
+                let guard = self.lock(arena, gap);
+                if guard.intervals(gap).next().is_none() {
+                    section.hint.store(gap.end, Relaxed);
+                    return Some(guard);
+                }
+            }
+        })
+    }
+
+    /// Every interval in ascending order, without a lock: consistent only while nobody writes.
+    pub fn intervals(&self, arena: ArenaId) -> Vec<(PageRange, V)> {
+        let pin = self.collector.pin(arena);
+        self.sections
+            .iter()
+            .flat_map(|section| level(section.separator(&pin), 0))
+            .map(|node| (node.range(), node.value().clone()))
+            .collect()
+    }
+
+    /// A height from a keyed hash of the start, which needs no state and which a guest that picks
+    /// the addresses cannot predict. The mixer is SplitMix64's.
+    fn height_at(&self, start: u64) -> u8 {
+        let mut hash = start.wrapping_mul(0x9e37_79b9_7f4a_7c15) ^ self.seed;
+        hash = (hash ^ hash >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        hash = (hash ^ hash >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+        (1 + hash.leading_zeros() / 2).min(MAX_HEIGHT as u32) as u8
+    }
+}
+
+/// The nodes after `separator` on one level.
+fn level<V>(separator: NodeRef<'_, V>, level: usize) -> impl Iterator<Item = NodeRef<'_, V>> {
+    std::iter::successors(separator.link(level).node(), move |node| node.link(level).node())
+}
+
+impl<V> Drop for IntervalSkiplist<V> {
+    fn drop(&mut self) {
+        for section in &self.sections {
+            // SAFETY: `&mut self` excludes everyone who could unlink a node.
+            let mut next = unsafe { section.separator_unbound() }.link(0).node();
+            while let Some(node) = next {
+                next = node.link(0).node();
+                // SAFETY: a linked node came from a `Box`, is in no bag, and is visited once.
+                drop(unsafe { Box::from_raw(node.as_ptr().as_ptr()) });
+            }
+        }
+    }
+}

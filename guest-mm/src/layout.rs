@@ -1,0 +1,69 @@
+//! How regions are cut up: into sections for the index, and into stripes for the pagers.
+
+use crate::addr::BLOCK_PAGES;
+use crate::{ArenaId, ByteSize, Gfn, PageRange, Region, RegionKind};
+
+/// The least size of a stripe, and of a section outside the pool.
+const MIN_PIECE: u64 = ByteSize::from_mib(32).pages();
+/// Each stripe is a host mapping of its own, so their number is kept to about this.
+const MAX_STRIPES: u64 = 1000;
+
+pub(crate) struct Layout {
+    pub(crate) regions: Vec<Region>,
+    /// The ranges between separators, ascending. All start on a block boundary.
+    pub(crate) sections: Vec<PageRange>,
+    /// Each arena's own part of the pool. Empty if the pool is too small to divide.
+    private: Vec<PageRange>,
+    shared: Option<PageRange>,
+}
+
+impl Layout {
+    pub(crate) fn new(regions: &[Region], arenas: usize) -> Self {
+        let mut layout = Self { regions: regions.into(), sections: Vec::new(), private: Vec::new(), shared: None };
+        for &Region { range, kind } in regions {
+            if kind == RegionKind::Pool {
+                let each = range.pages() / 2 / arenas as u64 / BLOCK_PAGES * BLOCK_PAGES;
+                if each > 0 {
+                    layout.private = range.chunks(each).take(arenas).collect();
+                }
+                layout.shared = range.gaps(layout.private.iter().copied()).next();
+                layout.sections.extend(layout.private.iter().chain(&layout.shared));
+            } else {
+                let each = range.pages().div_ceil(arenas as u64).next_multiple_of(BLOCK_PAGES);
+                layout.sections.extend(range.chunks(each.max(MIN_PIECE)));
+            }
+        }
+        layout
+    }
+
+    /// From the start of the first region to the end of the last.
+    pub(crate) fn extent(&self) -> PageRange {
+        PageRange::raw(self.sections[0].start, self.sections[self.sections.len() - 1].end)
+    }
+
+    pub(crate) fn region(&self, page: Gfn) -> Option<&Region> {
+        self.regions.iter().find(|region| region.range.contains(page))
+    }
+
+    /// Where `arena` allocates, in order of preference.
+    pub(crate) fn pools(&self, arena: ArenaId) -> impl Iterator<Item = PageRange> {
+        self.private.get(arena.0).copied().into_iter().chain(self.shared)
+    }
+
+    /// The whole hotplug slots that `pages` of one region touch.
+    pub(crate) fn slots(&self, pages: PageRange) -> Option<PageRange> {
+        let &Region { range, kind: RegionKind::Hotplug { slot } } = self.region(pages.first())? else {
+            return None;
+        };
+        let first = (pages.start - range.start) / slot.pages() * slot.pages();
+        let end = (pages.end - range.start).next_multiple_of(slot.pages());
+        PageRange::raw(range.start + first, range.start + end).intersect(range)
+    }
+}
+
+/// The stripes, ascending. With a single shard each region is one stripe.
+pub(crate) fn stripes(regions: &[Region], shards: usize) -> Vec<PageRange> {
+    let total: u64 = regions.iter().map(|region| region.range.pages()).sum();
+    let each = if shards > 1 { total.div_ceil(MAX_STRIPES).next_multiple_of(MIN_PIECE) } else { total };
+    regions.iter().flat_map(|region| region.range.chunks(each)).collect()
+}

@@ -1,0 +1,75 @@
+//! A guest-physical address space for virtual machine monitors, in which page faults, balloon and
+//! hotplug run side by side. It knows nothing of KVM or of devices.
+//!
+//! ```
+//! use guest_mm::{AddressSpace, ArenaId, ByteSize, Config, Gpa, PageRange, Region, RegionKind};
+//! use std::num::NonZeroUsize;
+//! use vm_memory::Bytes;
+//!
+//! let ram = PageRange::new(Gpa::new(0), ByteSize::from_mib(64))?;
+//! let config = Config::new(vec![Region { range: ram, kind: RegionKind::Ram }], NonZeroUsize::MIN);
+//! let space = AddressSpace::new(&config, |error| eprintln!("stop the guest: {error}"))?;
+//!
+//! let arena = space.arena(ArenaId(0));
+//! arena.access().write_obj(42u64, ram.start().into())?;
+//! arena.inflate(&[ram.first()]); // Returns at once; the discard is deferred.
+//! space.reclaim()?;
+//! assert_eq!(space.host_resident()?, ByteSize::ZERO);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! # The parts
+//!
+//! | To | Use |
+//! |---|---|
+//! | give KVM its memory slots, or load a kernel | [`AddressSpace::host_memory`] |
+//! | touch guest memory from a device | [`Arena::access`] |
+//! | plug, unplug, allocate, protect | [`Arena`], or [`Cursor`] for several steps under one lock |
+//! | run a balloon | [`Arena::inflate`], [`Arena::deflate`], [`Arena::discard`] |
+//! | get the memory back now | [`AddressSpace::reclaim`] |
+//! | use the interval skiplist alone | [`index`] |
+//!
+//! # Contract
+//!
+//! Threads: the callers', one pager per shard, and one reclaimer.
+//!
+//! Lock order: the gate that keeps devices out of a range, the two-level lock, ranges of the index
+//! (ascending), one block of the page table, a shootdown log. Nobody touches guest memory while
+//! holding anything that a pager or the reclaimer needs.
+//!
+//! Guarantees: a page that the guest owns never changes under it. A discard is deferred only where
+//! the guest must ask before reuse, and asking cancels it or waits for it. A fill that was claimed
+//! before a discard never lands after it. Every fault is answered.
+
+mod access;
+mod addr;
+mod arena;
+mod balloon;
+mod config;
+mod counter;
+mod cursor;
+mod error;
+mod gate;
+mod host;
+pub mod index;
+mod layout;
+mod pager;
+mod shootdown;
+mod space;
+mod stats;
+mod sync;
+mod table;
+mod two_level;
+
+#[cfg(test)]
+mod races;
+
+pub use access::Access;
+pub use addr::{ArenaId, ByteSize, Gfn, Gpa, PageRange, RangeError};
+pub use arena::Arena;
+pub use config::{Config, Paging, Region, RegionKind};
+pub use cursor::Cursor;
+pub use error::Error;
+pub use host::{FaultScope, Features, HostRegion, probe_userfaultfd};
+pub use space::{AddressSpace, Extent};
+pub use stats::Stats;

@@ -1,0 +1,215 @@
+//! Serving one fault, in steps.
+//!
+//! First with no lock of the address space: claim the pages in the page table, check under that
+//! claim that the extent stands, fill, publish. Only a fault that must be refused goes on to take
+//! LR and the range lock, which keep a plug or an unprotect from crossing the refusal.
+
+use super::install::install;
+use super::stock::Stock;
+use super::window::{self, Stream};
+use crate::addr::{BLOCK_PAGES, BlockId};
+use crate::error::host_call;
+use crate::host::{BLOCK, Mapping, Protection};
+use crate::space::Core;
+use crate::stats::Event;
+use crate::table::{Flags, Mask, Pages};
+use crate::{ArenaId, Error, Gfn, PageRange};
+
+/// Pages that a pager has claimed. No discard starts on them until they are published (I3).
+#[must_use = "the pages stay claimed until they are filled"]
+#[derive(Debug)]
+pub(crate) struct Fill {
+    pub(crate) pages: PageRange,
+    protected: bool,
+    huge: bool,
+}
+
+#[derive(Debug)]
+pub(crate) enum Step {
+    Fill(Fill),
+    /// The page is busy, and whoever has claimed it will wake the fault.
+    Parked,
+    /// The page is there; the message is out of date.
+    Stale,
+    /// The access is not allowed.
+    Forbidden,
+}
+
+/// One shard's means of serving faults.
+pub(crate) struct Pager<'c> {
+    core: &'c Core,
+    arena: ArenaId,
+    zeros: Mapping,
+    pub(super) stock: Stock<'c>,
+}
+
+impl<'c> Pager<'c> {
+    pub(crate) fn new(core: &'c Core, shard: usize, zeros: Mapping) -> Self {
+        let arena = core.pager_arena(shard);
+        Self { core, arena, zeros, stock: Stock::new(&core.stocked, arena) }
+    }
+
+    pub(crate) fn serve(&mut self, page: Gfn, write_protected: bool) -> Result<(), Error> {
+        let core = self.core;
+        core.events.add(self.arena, Event::Fault, 1);
+        let mut step = if write_protected { self.judge_write(page) } else { self.claim(page) };
+        if matches!(step, Step::Forbidden) {
+            let _mode = core.modes.local_read(self.arena);
+            let _range = core.index.lock(self.arena, page.range());
+            step = if write_protected { self.judge_write(page) } else { self.claim(page) };
+            if matches!(step, Step::Forbidden) {
+                return self.bar(page, write_protected);
+            }
+        }
+        match step {
+            Step::Fill(fill) => self.fill(fill),
+            Step::Parked => {
+                core.events.add(self.arena, Event::ParkedFault, 1);
+                Ok(())
+            }
+            Step::Stale | Step::Forbidden => core.host.wake(page.range()),
+        }
+    }
+
+    fn judge_write(&self, page: Gfn) -> Step {
+        let protected = self.core.table.read(page.block()).0.protected.has(page.offset());
+        if protected { Step::Forbidden } else { Step::Stale }
+    }
+
+    pub(crate) fn claim(&mut self, page: Gfn) -> Step {
+        let (core, block, offset) = (self.core, page.block(), page.offset());
+        let stream = Stream::detect(&core.table, page);
+        let mut step = core.table.update(self.arena, block, |pages, flags| {
+            if pages.busy().has(offset) {
+                flags.parked = true;
+                return Step::Parked;
+            }
+            let Some((extent, _)) = core.index.query(self.arena, page) else {
+                return if pages.resident.has(offset) { Step::Stale } else { Step::Forbidden };
+            };
+            let protected = pages.protected.has(offset);
+            let alike = if protected { pages.protected } else { !pages.protected };
+            let free = pages.vacant() & !pages.ballooned & alike & Mask::of(block, extent);
+            // A page that is not free is filled alone. If it is resident already, the copy finds
+            // that out, or else restores the zeros that the host dropped on splitting a huge page.
+            let (offsets, huge) = match stream {
+                Some(stream) if free.is_full() => {
+                    flags.streak = stream.streak;
+                    (0..BLOCK_PAGES as usize, !protected && self.takes_huge_frame(flags))
+                }
+                _ => (window::small(offset, pages.resident, free), false),
+            };
+            Self::mark(pages, flags, Mask::span(offsets.clone()), huge);
+            Step::Fill(Fill { pages: block.pages(offsets), protected, huge })
+        });
+        if let (Step::Fill(fill @ Fill { huge: true, .. }), Some(stream)) = (&mut step, stream) {
+            let stripe = core.host.stripe(page);
+            for ahead in 1..self.stock.offer(stream.frames()) as u8 {
+                let block = BlockId(block.0 + u64::from(ahead));
+                if !stripe.covers(block.range()) || !self.claim_ahead(block, stream.streak.saturating_add(ahead)) {
+                    break;
+                }
+                fill.pages.end += BLOCK_PAGES;
+            }
+        }
+        step
+    }
+
+    fn takes_huge_frame(&self, flags: &Flags) -> bool {
+        self.core.host.features.huge_frames() && !flags.has_host_table
+    }
+
+    fn claim_ahead(&self, block: BlockId, streak: u8) -> bool {
+        self.core.table.update(self.arena, block, |pages, flags| {
+            let extent = self.core.index.query(self.arena, block.range().first());
+            let fits = *pages == Pages::default()
+                && self.takes_huge_frame(flags)
+                && extent.is_some_and(|(extent, _)| extent.covers(block.range()));
+            if fits {
+                flags.streak = streak;
+                Self::mark(pages, flags, Mask::ALL, true);
+            }
+            fits
+        })
+    }
+
+    fn mark(pages: &mut Pages, flags: &mut Flags, mask: Mask, huge: bool) {
+        pages.resident |= mask;
+        pages.filling |= mask;
+        flags.huge |= huge;
+        flags.has_host_table |= !flags.huge;
+    }
+
+    /// Fills the pages with zeros and publishes them. If that fails they stay marked as resident,
+    /// which overstates the count and is put right by the next fault on them.
+    pub(crate) fn fill(&mut self, fill: Fill) -> Result<(), Error> {
+        let core = self.core;
+        let moved = fill.huge && self.move_frames(fill.pages);
+        let mut result = if moved { Ok(()) } else { self.copy_zeros(&fill) };
+        for block in fill.pages.blocks() {
+            let parked = core.table.update(self.arena, block, |pages, flags| {
+                pages.filling &= !Mask::of(block, fill.pages);
+                flags.has_host_table |= fill.huge && !moved;
+                std::mem::take(&mut flags.parked)
+            });
+            if parked {
+                result = result.and(core.host.wake(core.host.clip(block)));
+            }
+        }
+        result
+    }
+
+    /// MOVE may report an error after moving pages, so any failure is left to a copy, which skips
+    /// the pages that are there.
+    fn move_frames(&mut self, pages: PageRange) -> bool {
+        let (host, count) = (&self.core.host, pages.pages() / BLOCK_PAGES);
+        let frames = self.stock.take(count as usize);
+        let moved = frames.is_some_and(|frames| host.uffd(pages.first()).move_in(host.span(pages), frames).is_ok());
+        if moved {
+            self.core.events.add(self.arena, Event::HugeFrame, count);
+        } else {
+            self.stock.empty();
+        }
+        moved
+    }
+
+    fn copy_zeros(&self, fill: &Fill) -> Result<(), Error> {
+        let host = &self.core.host;
+        let (uffd, to) = (host.uffd(fill.pages.first()), host.span(fill.pages));
+        let copy = |offset, len: usize| uffd.copy(to.part(offset, len), self.zeros.all(), fill.protected);
+        let mut skipped = false;
+        for start in (0..to.len()).step_by(BLOCK) {
+            let done = install(BLOCK.min(to.len() - start), |offset, len| copy(start + offset, len));
+            skipped |= done.map_err(host_call("fill", fill.pages))?;
+        }
+        if skipped { host.wake(fill.pages) } else { Ok(()) }
+    }
+
+    /// Arranges that a real access raises a signal, and lets the fault go on to find that out. The
+    /// message alone proves nothing: it may be stale, or come from a KVM worker, which always writes.
+    fn bar(&self, page: Gfn, write_protected: bool) -> Result<(), Error> {
+        let (core, pages) = (self.core, page.range());
+        core.events.add(self.arena, Event::RefusedFault, 1);
+        *core.last_refused.lock() = Some(page.gpa());
+        // A bridge would wipe the poison out again, so a running one ends first.
+        core.table.update_when(
+            self.arena,
+            page.block(),
+            |state, _| !state.discarding.has(page.offset()),
+            |state, flags| {
+                state.barred.insert(page.offset());
+                flags.has_host_table = true;
+            },
+        );
+        if write_protected {
+            core.host.protect(pages, Protection::Read)?;
+        } else if !core.host.features.poison {
+            core.host.protect(pages, Protection::None)?;
+        } else if let Err(error) = core.host.uffd(page).poison(core.host.span(pages))
+            && !matches!(error.raw_os_error(), Some(libc::EEXIST | libc::EAGAIN))
+        {
+            return Err(host_call("poison", pages)(error));
+        }
+        core.host.wake(pages)
+    }
+}

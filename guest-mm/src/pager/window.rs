@@ -1,0 +1,57 @@
+//! How much to fill for one fault. The page table is the only memory that this has, so the faults
+//! of many vCPUs may interleave in any way.
+
+use std::ops::Range;
+
+use crate::addr::BLOCK_PAGES;
+use crate::table::{Mask, PageTable};
+use crate::{Gfn, addr::BlockId};
+
+const LAST: usize = BLOCK_PAGES as usize - 1;
+/// The most huge frames that one fault brings in.
+pub(super) const MAX_FRAMES: usize = 8;
+
+/// The small pages to fill for a fault at `offset`: one for a scattered touch, more along a run of
+/// resident pages, and more where the block is dense. They are a run of `free` that holds `offset`.
+pub(super) fn small(offset: usize, resident: Mask, free: Mask) -> Range<usize> {
+    let run =
+        |at: Option<usize>| at.filter(|&at| at <= LAST).and_then(|at| resident.run_at(at)).map_or(0, |run| run.len());
+    let (below, above) = (run(offset.checked_sub(1)), run(Some(offset + 1)));
+    let aligned = match resident.count() {
+        0..64 => 1,
+        64..192 => 4,
+        _ => 16,
+    };
+    let base = offset / aligned * aligned;
+    let start = base.min((offset + 1).saturating_sub(above));
+    let end = (base + aligned).max(offset + below);
+    let wanted = Mask::span(start..end.min(LAST + 1));
+    (free & wanted).run_at(offset).unwrap_or(offset..offset + 1)
+}
+
+/// Evidence that a fault is a stream entering a new block.
+#[derive(Clone, Copy)]
+pub(super) struct Stream {
+    /// How many full blocks lie behind it, ascending.
+    pub(super) streak: u8,
+}
+
+impl Stream {
+    /// A stream enters a block at either end, close to a block that is full. Linux hands out pairs
+    /// of blocks in descending order, so close means up to two away.
+    pub(super) fn detect(table: &PageTable, page: Gfn) -> Option<Self> {
+        if ![0, LAST].contains(&page.offset()) {
+            return None;
+        }
+        [-1, 1, 2, -2].into_iter().find_map(|distance| {
+            let (pages, flags) = table.read(BlockId(page.block().0.checked_add_signed(distance)?));
+            let streak = if distance == -1 { flags.streak.saturating_add(1) } else { 0 };
+            pages.resident.is_full().then_some(Self { streak })
+        })
+    }
+
+    /// Runs ahead by an eighth of the way so far, which bounds the waste when the stream ends.
+    pub(super) fn frames(self) -> usize {
+        (1 + usize::from(self.streak) / 8).min(MAX_FRAMES)
+    }
+}

@@ -1,0 +1,214 @@
+//! The races behind the invariants, each forced into its worst order. No pager or reclaimer thread
+//! runs here: the tests take those steps themselves.
+
+use std::num::NonZeroUsize;
+use std::thread::{Scope, ScopedJoinHandle, scope, sleep};
+use std::time::Duration;
+
+use vm_memory::Bytes;
+
+use crate::addr::BlockId;
+use crate::pager::{self, Pager, Step};
+use crate::shootdown::{Batch, drain_all};
+use crate::space::Core;
+use crate::stats::Event;
+use crate::{Arena, ArenaId, Config, FaultScope, Gfn, PageRange, Paging, Region, RegionKind};
+
+const PAGE: Gfn = Gfn(100);
+
+fn core() -> Core {
+    let ram = Region { range: PageRange::raw(0, 8192), kind: RegionKind::Ram };
+    let mut config = Config::new(vec![ram], NonZeroUsize::MIN);
+    (config.paging, config.fault_scope) = (Some(Paging::Managed), FaultScope::User);
+    Core::new(&config, Box::new(|error| panic!("{error}"))).unwrap()
+}
+
+fn parts(core: &Core) -> (Arena<'_>, Pager<'_>) {
+    (Arena::new(core, ArenaId(0)), Pager::new(core, 0, pager::zeros().unwrap()))
+}
+
+fn in_core(core: &Core, page: Gfn) -> bool {
+    core.host.in_core(page.block()).unwrap().has(page.offset())
+}
+
+/// Starts `work` and checks that it does not finish by itself. A slow machine can only make this
+/// miss a fault, never invent one.
+fn blocked<'s, T: Send + 's>(
+    scope: &'s Scope<'s, '_>,
+    work: impl FnOnce() -> T + Send + 's,
+) -> ScopedJoinHandle<'s, T> {
+    let thread = scope.spawn(work);
+    sleep(Duration::from_millis(100));
+    assert!(!thread.is_finished(), "it did not wait");
+    thread
+}
+
+fn next_fault(core: &Core) -> Gfn {
+    let mut messages = Vec::new();
+    for _ in 0..20_000 {
+        core.host.uffds[0].read(&mut messages).unwrap();
+        if let Some(message) = messages.first() {
+            return core.host.page_at(message.address).unwrap();
+        }
+        sleep(Duration::from_millis(1));
+    }
+    panic!("no fault arrived");
+}
+
+#[test]
+fn i3_a_fill_claimed_before_a_discard_lands_before_it() {
+    let give_backs: [fn(Arena<'_>); 3] = [
+        |arena| assert_eq!(arena.inflate(&[PAGE]), 0),
+        |arena| arena.unplug(PAGE.range()).unwrap(),
+        |arena| assert_eq!(arena.discard(&[PAGE.range()]).unwrap(), 0),
+    ];
+    for give_back in give_backs {
+        let core = core();
+        let (arena, mut pager) = parts(&core);
+        let Step::Fill(fill) = pager.claim(PAGE) else { panic!("no fill") };
+        scope(|scope| {
+            let _discard = blocked(scope, || {
+                give_back(arena);
+                drain_all(&core).unwrap();
+            });
+            pager.fill(fill).unwrap();
+        });
+        assert!(!in_core(&core, PAGE));
+        assert_eq!(core.table.resident.sum(), 0);
+    }
+}
+
+#[test]
+fn i6_a_lone_fault_that_races_a_discard_is_parked_and_woken() {
+    let core = core();
+    let (arena, mut pager) = parts(&core);
+    let neighbour = Gfn(PAGE.0 + 1);
+    pager.serve(PAGE, false).unwrap();
+    arena.inflate(&[PAGE, neighbour]);
+    // The neighbour was never resident, so it is claimed as a bridge and a touch faults.
+    let batch = Batch::claim(&core, &[PAGE.block()], true);
+    scope(|scope| {
+        let toucher = scope.spawn(|| core.host.memory.read_obj::<u64>(neighbour.gpa().into()).unwrap());
+        pager.serve(next_fault(&core), false).unwrap();
+        assert_eq!(core.events.sum(Event::ParkedFault), 1);
+        batch.discard().unwrap();
+        pager.serve(next_fault(&core), false).unwrap();
+        assert_eq!(toucher.join().unwrap(), 0);
+    });
+}
+
+#[test]
+fn i2_deflate_waits_for_a_running_discard_or_bridge() {
+    for page in [PAGE, Gfn(PAGE.0 + 1)] {
+        let core = core();
+        let (arena, mut pager) = parts(&core);
+        pager.serve(PAGE, false).unwrap();
+        arena.inflate(&[PAGE, page]);
+        let batch = Batch::claim(&core, &[PAGE.block()], true);
+        scope(|scope| {
+            let _deflate = blocked(scope, || arena.deflate(&[page]));
+            batch.discard().unwrap();
+        });
+        assert_eq!(core.table.read(page.block()).0.discarding.count(), 0);
+    }
+}
+
+#[test]
+fn i2_plug_waits_for_a_bridge_over_blocks_that_were_never_touched() {
+    let core = core();
+    let (arena, mut pager) = parts(&core);
+    pager.serve(PAGE, false).unwrap();
+    pager.serve(Gfn(PAGE.0 + 4 * 512), false).unwrap();
+    arena.unplug(PageRange::raw(0, 5 * 512)).unwrap();
+    let batch = Batch::claim(&core, &[BlockId(0), BlockId(4)], true);
+    scope(|scope| {
+        let _plug = blocked(scope, || arena.plug(BlockId(2).range()).unwrap());
+        batch.discard().unwrap();
+    });
+    assert_eq!(core.events.sum(Event::Issued), 1);
+}
+
+#[test]
+fn i2_memory_that_the_guest_owns_is_never_bridged() {
+    let core = core();
+    let (arena, mut pager) = parts(&core);
+    let (before, after) = (Gfn(PAGE.0 - 2), Gfn(PAGE.0 + 2));
+    [before, after].into_iter().for_each(|page| pager.serve(page, false).unwrap());
+    arena.inflate(&[before, after]);
+    let batch = Batch::claim(&core, &[PAGE.block()], true);
+    assert_eq!(core.table.read(PAGE.block()).0.discarding.count(), 2);
+    batch.discard().unwrap();
+}
+
+#[test]
+fn i5_a_fault_message_alone_does_no_harm() {
+    let core = core();
+    let (arena, mut pager) = parts(&core);
+    arena.unplug(PAGE.range()).unwrap();
+    pager.serve(PAGE, false).unwrap();
+    assert_eq!(*core.last_refused.lock(), Some(PAGE.gpa()));
+    assert!(!in_core(&core, PAGE));
+
+    arena.plug(PAGE.range()).unwrap();
+    pager.serve(PAGE, false).unwrap();
+    arena.protect(PAGE.range()).unwrap();
+    pager.serve(PAGE, true).unwrap();
+    assert_eq!(core.events.sum(Event::RefusedFault), 2);
+    assert_eq!(arena.access().read_obj::<u64>(PAGE.gpa().into()).unwrap(), 0);
+
+    arena.unprotect(PAGE.range()).unwrap();
+    arena.access().write_obj(7u64, PAGE.gpa().into()).unwrap();
+}
+
+#[test]
+fn a_stale_message_leaves_a_resident_page_as_it_is() {
+    let core = core();
+    let (arena, mut pager) = parts(&core);
+    pager.serve(PAGE, false).unwrap();
+    arena.access().write_obj(7u64, PAGE.gpa().into()).unwrap();
+    pager.serve(PAGE, false).unwrap();
+    pager.serve(PAGE, true).unwrap();
+    assert_eq!(arena.access().read_obj::<u64>(PAGE.gpa().into()).unwrap(), 7);
+    assert_eq!(core.table.resident.sum(), 1);
+}
+
+#[test]
+fn a_huge_fill_that_the_kernel_cuts_short_is_completed() {
+    let core = core();
+    let (arena, mut pager) = parts(&core);
+    (0..512).for_each(|page| pager.serve(Gfn(page), false).unwrap());
+    // A page that the table does not know of stops both MOVE and COPY half way.
+    let (stray, zeros) = (Gfn(512 + 200), pager::zeros().unwrap());
+    core.host.uffds[0].copy(core.host.span(stray.range()), zeros.all(), false).unwrap();
+    arena.access().write_obj(7u64, stray.gpa().into()).unwrap();
+
+    pager.serve(Gfn(512), false).unwrap();
+    assert!(core.host.in_core(BlockId(1)).unwrap().is_full());
+    assert_eq!(core.table.resident.sum(), 1024);
+    assert_eq!(arena.access().read_obj::<u64>(stray.gpa().into()).unwrap(), 7);
+}
+
+#[test]
+fn i6_a_fill_that_fails_names_its_cause_and_releases_its_claim() {
+    let core = core();
+    let (_, mut pager) = parts(&core);
+    let unreadable = pager::zeros().unwrap();
+    unreadable.all().protect(crate::host::Protection::None).unwrap();
+    let error = Pager::new(&core, 0, unreadable).serve(PAGE, false).unwrap_err();
+    assert_eq!(error.to_string(), "cannot fill 0x64000..0x65000");
+    pager.serve(PAGE, false).unwrap();
+    assert!(in_core(&core, PAGE));
+}
+
+#[test]
+fn i11_protection_does_not_change_while_a_span_runs() {
+    let core = core();
+    let (arena, _) = parts(&core);
+    let set_span = |on| core.table.update(ArenaId(0), PAGE.block(), |_, flags| flags.in_span = on);
+    set_span(true);
+    scope(|scope| {
+        let _protect = blocked(scope, || arena.protect(PAGE.range()).unwrap());
+        set_span(false);
+    });
+    assert!(core.table.read(PAGE.block()).0.protected.has(PAGE.offset()));
+}

@@ -1,0 +1,277 @@
+//! A drain: claim, bridge, drop spans, split, discard, release.
+
+use super::log::Entry;
+use super::plan::{self, Cost, REFAULTS_PER_SHOOTDOWN};
+use crate::addr::{BLOCK_PAGES, BlockId};
+use crate::error::host_call;
+use crate::host::{Advice, Protection};
+use crate::space::Core;
+use crate::stats::Event;
+use crate::table::{Flags, Mask, Pages};
+use crate::{Error, Gfn, PageRange};
+
+/// Blocks claimed at a time, which bounds how long a take-back or a fault can wait.
+const BATCH_BLOCKS: usize = 256;
+/// The widest gap that is bridged or spanned.
+const MAX_GAP_BLOCKS: u64 = REFAULTS_PER_SHOOTDOWN;
+
+/// Does every discard that was pending at the call.
+pub(crate) fn drain_all(core: &Core) -> Result<(), Error> {
+    drain_logs(core, |_| false)
+}
+
+/// Empties the logs, except for each one's newest entry if that `can_wait`.
+pub(super) fn drain_logs(core: &Core, can_wait: impl Fn(&Entry) -> bool) -> Result<(), Error> {
+    drain(core, true, || {
+        let mut blocks = Vec::new();
+        for log in &core.shootdowns.logs {
+            // Only a drain removes entries, so these are still the first ones after the check.
+            let mut entries = log.lock().clone();
+            entries.pop_if(|newest| can_wait(newest));
+            log.lock().drain(..entries.len());
+            blocks.extend(entries.iter().map(|entry| entry.block));
+        }
+        blocks
+    })
+}
+
+/// Does the pending discards of these blocks, and leaves their log entries to find nothing.
+pub(crate) fn drain_blocks(core: &Core, blocks: Vec<BlockId>) -> Result<(), Error> {
+    drain(core, false, || blocks)
+}
+
+fn drain(core: &Core, from_logs: bool, blocks: impl FnOnce() -> Vec<BlockId>) -> Result<(), Error> {
+    let draining = core.shootdowns.draining.lock();
+    let mut blocks = blocks();
+    blocks.sort_unstable();
+    blocks.dedup();
+    let stripe = |block: &BlockId| core.host.stripe(block.range().first());
+    let mut result = Ok(());
+    for batch in blocks.chunk_by(|a, b| stripe(a) == stripe(b)).flat_map(|all| all.chunks(BATCH_BLOCKS)) {
+        // Goes on after a failure: no entry may be dropped with its discard still to come.
+        result = result.and(Batch::claim(core, batch, from_logs).discard());
+    }
+    drop(draining);
+    result.and_then(|()| seal_empty_slots(core, &blocks))
+}
+
+/// Kernel paging cannot refuse a fault, so it makes whole slots inaccessible once they are empty.
+fn seal_empty_slots(core: &Core, blocks: &[BlockId]) -> Result<(), Error> {
+    if core.managed() {
+        return Ok(());
+    }
+    let mut slots: Vec<_> = blocks.iter().filter_map(|&block| core.layout.slots(core.host.clip(block))).collect();
+    slots.dedup();
+    let _mode = core.modes.local_read(core.drain_arena());
+    slots.into_iter().try_for_each(|slot| {
+        let guard = core.index.lock(core.drain_arena(), slot);
+        if guard.intervals(slot).next().is_some() { Ok(()) } else { core.host.protect(slot, Protection::None) }
+    })
+}
+
+/// The pages of one block that a drain has claimed.
+struct Claim {
+    block: BlockId,
+    /// The pending pages and the bridges around them.
+    mask: Mask,
+    pending: Mask,
+    /// The block's state when it was claimed.
+    resident: Mask,
+    huge: bool,
+    protected: bool,
+}
+
+impl Claim {
+    fn needs_split(&self) -> bool {
+        self.huge && !self.mask.is_full()
+    }
+}
+
+/// Claims in one stripe, ascending. No fill, take-back or other discard touches their pages.
+#[must_use = "the pages stay claimed until they are discarded"]
+pub(crate) struct Batch<'c> {
+    core: &'c Core,
+    claims: Vec<Claim>,
+}
+
+impl<'c> Batch<'c> {
+    pub(crate) fn claim(core: &'c Core, blocks: &[BlockId], from_logs: bool) -> Self {
+        let mut batch = Self { core, claims: Vec::new() };
+        for &block in blocks {
+            // I3: a fill that began before the give-back lands before the discard starts.
+            let filled = |pages: &Pages, _: &Flags| !(pages.pending & pages.filling).any();
+            let claim = core.table.update_when(core.drain_arena(), block, filled, |pages, flags| {
+                flags.logged &= !from_logs;
+                pages.pending.any().then(|| {
+                    let runs = (pages.pending | batch.bridgeable(block, pages)).runs().map(Mask::span);
+                    let mask = runs.filter(|&run| (run & pages.pending).any()).fold(Mask::NONE, |a, b| a | b);
+                    Self::take(block, mask, pages, flags)
+                })
+            });
+            if let Some(claim) = claim {
+                batch.bridge_up_to(&claim);
+                batch.claims.push(claim);
+            }
+        }
+        batch
+    }
+
+    fn take(block: BlockId, mask: Mask, pages: &mut Pages, flags: &Flags) -> Claim {
+        pages.discarding |= mask;
+        let (pending, resident) = (pages.pending & mask, pages.resident);
+        Claim { block, mask, pending, resident, huge: flags.huge, protected: pages.protected.any() }
+    }
+
+    /// The pages that the guest has given back and must ask for (I2), and that are empty already.
+    /// Call it under the block's lock.
+    fn bridgeable(&self, block: BlockId, pages: &Pages) -> Mask {
+        let (core, range) = (self.core, self.core.host.clip(block));
+        let mut given_back = pages.ballooned;
+        let mut next = range.start;
+        while next < range.end {
+            let extent = core.index.first_from(core.drain_arena(), Gfn(next)).map(|found| found.0);
+            let (gap_end, end) = extent.map_or((range.end, range.end), |at| (at.start, at.end));
+            if let Some(gap) = PageRange::between(next, gap_end.min(range.end)) {
+                given_back |= Mask::of(block, gap);
+            }
+            next = end;
+        }
+        given_back & pages.vacant()
+    }
+
+    /// Claims the whole blocks between the last claim and `next`, if that joins their runs.
+    fn bridge_up_to(&mut self, next: &Claim) {
+        let Some(last) = self.claims.last() else { return };
+        let between = last.block.0 + 1..next.block.0;
+        if !last.mask.has(BLOCK_PAGES as usize - 1) || !next.mask.has(0) || between.end - between.start > MAX_GAP_BLOCKS
+        {
+            return;
+        }
+        for block in between.map(BlockId) {
+            let claim = self.core.table.update(self.core.drain_arena(), block, |pages, flags| {
+                self.bridgeable(block, pages).is_full().then(|| Self::take(block, Mask::ALL, pages, flags))
+            });
+            // A bridge that stops short is discarded all the same, which costs nothing.
+            let Some(claim) = claim else { return };
+            self.claims.push(claim);
+        }
+    }
+
+    /// Gives the claimed pages to the host, and releases the claims whatever happens.
+    pub(crate) fn discard(mut self) -> Result<(), Error> {
+        let discarded = self.tear_down();
+        let mut woken = Ok(());
+        for claim in &self.claims {
+            woken = woken.and(self.release(claim, discarded.is_ok()));
+        }
+        discarded.and(woken)
+    }
+
+    fn tear_down(&mut self) -> Result<(), Error> {
+        let (core, arena) = (self.core, self.core.drain_arena());
+        if !core.managed() {
+            for claim in &mut self.claims {
+                claim.resident = core.host.in_core(claim.block)?;
+            }
+        }
+        let (ranges, costs) = self.merge();
+        let mut issued: u64 = costs.iter().map(|cost| cost.shootdowns).sum();
+        for (span, refaults) in plan::spans(&costs) {
+            if self.drop_from_ept(self.claims[span.start].block, self.claims[span.end - 1].block)? {
+                issued -= costs[span].iter().map(|cost| cost.shootdowns).sum::<u64>() - 1;
+                core.events.add(arena, Event::SpanRefault, refaults);
+            }
+        }
+        // A discard alone would leave the rest of a huge page to a deferred split, and free nothing.
+        for claim in self.claims.iter().filter(|claim| claim.needs_split()) {
+            let scrap = claim.mask.ranges(claim.block).next().expect("a claim has pages").first().range();
+            core.host.span(scrap).advise(Advice::Cold).map_err(host_call("split the huge page at", scrap))?;
+        }
+        core.host.discard(&ranges)?;
+        core.events.add(arena, Event::Issued, issued);
+        let freed = self.claims.iter().map(|claim| (claim.resident & claim.pending).count()).sum();
+        core.events.add(arena, Event::PageFreed, freed);
+        Ok(())
+    }
+
+    /// The claims as maximal ranges, and what each block would cost without a span.
+    fn merge(&self) -> (Vec<PageRange>, Vec<Cost>) {
+        let (mut ranges, mut costs) = (Vec::<PageRange>::new(), Vec::new());
+        let mut previous = None;
+        for claim in &self.claims {
+            let known = ranges.len();
+            for range in claim.mask.ranges(claim.block) {
+                match ranges.last_mut() {
+                    Some(last) if last.end == range.start => last.end = range.end,
+                    _ => ranges.push(range),
+                }
+            }
+            let may_span = self.core.host.features.write_protect && !claim.protected;
+            // A split drops the whole block from the EPT anyway, so its scraps are then free.
+            let (shootdowns, refaults) = if claim.needs_split() {
+                (1, 0)
+            } else {
+                ((ranges.len() - known) as u64, (claim.resident & !claim.mask).count())
+            };
+            costs.push(Cost {
+                shootdowns,
+                refaults: may_span.then_some(refaults),
+                refaults_before: previous.and_then(|previous| self.live_between(previous, claim.block)),
+            });
+            previous = Some(claim.block);
+        }
+        (ranges, costs)
+    }
+
+    /// The EPT entries that a span would drop between two blocks, if it may cross there.
+    fn live_between(&self, from: BlockId, to: BlockId) -> Option<u64> {
+        if to.0 - from.0 > MAX_GAP_BLOCKS {
+            return None;
+        }
+        let live = |block| match self.core.table.read(block) {
+            (pages, _) if pages.protected.any() => None,
+            (_, flags) if flags.huge => Some(1),
+            (pages, _) if self.core.managed() => Some(pages.resident.count()),
+            _ => Some(self.core.host.in_core(block).ok()?.count()),
+        };
+        (from.0 + 1..to.0).map(BlockId).map(live).sum()
+    }
+
+    /// Drops the blocks from `first` to `last` from the EPT with one shootdown, by clearing a write
+    /// protection that they do not have. Declines if one of them has gained it meanwhile (I11).
+    fn drop_from_ept(&self, first: BlockId, last: BlockId) -> Result<bool, Error> {
+        let (core, arena) = (self.core, self.core.drain_arena());
+        let span = PageRange::raw(first.range().start, core.host.clip(last).end);
+        let enter = |&block: &BlockId| {
+            core.table.update(arena, block, |pages, flags| {
+                flags.in_span = !pages.protected.any();
+                flags.in_span
+            })
+        };
+        let entered = span.blocks().take_while(enter).count();
+        let whole = entered == span.blocks().count();
+        let result = if whole { core.host.write_protect(span, false) } else { Ok(()) };
+        for block in span.blocks().take(entered) {
+            core.table.update(arena, block, |_, flags| flags.in_span = false);
+        }
+        result.map(|()| whole)
+    }
+
+    /// After a failure the pages stay resident, and stop being pending: the guest may have been
+    /// told that it can use them.
+    fn release(&self, claim: &Claim, discarded: bool) -> Result<(), Error> {
+        let core = self.core;
+        let parked = core.table.update(core.drain_arena(), claim.block, |pages, flags| {
+            pages.discarding &= !claim.mask;
+            pages.pending &= !claim.mask;
+            if discarded {
+                pages.resident &= !claim.mask;
+                flags.has_host_table |= claim.needs_split();
+                flags.has_host_table &= !(claim.mask.is_full() && core.host.features.frees_page_tables);
+                (flags.huge, flags.streak) = (false, 0);
+            }
+            std::mem::take(&mut flags.parked)
+        });
+        if parked { core.host.wake(core.host.clip(claim.block)) } else { Ok(()) }
+    }
+}

@@ -1,0 +1,113 @@
+//! The per-arena logs, and the two operations that feed them.
+
+use std::time::{Duration, Instant};
+
+use crate::addr::BlockId;
+use crate::stats::Event;
+use crate::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use crate::sync::{CachePadded, Condvar, Mutex};
+use crate::table::{Mask, Pages};
+use crate::{Arena, Config};
+
+#[derive(Clone, Copy)]
+pub(super) struct Entry {
+    pub(super) block: BlockId,
+    pub(super) since: Instant,
+}
+
+/// Why the reclaimer should look up, in rising order of weight.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Alarm {
+    #[default]
+    None,
+    /// A log has its first entry, so there may be a new deadline.
+    Logged,
+    OverBudget,
+    Urgent,
+    Stop,
+}
+
+pub(crate) struct Shootdowns {
+    /// Each with its oldest entry first.
+    pub(super) logs: Box<[CachePadded<Mutex<Vec<Entry>>>]>,
+    pub(super) draining: CachePadded<Mutex<()>>,
+    pub(super) alarm: CachePadded<(Mutex<Alarm>, Condvar)>,
+    /// Spares the arenas the alarm's lock once it is raised. Relaxed: a stale value costs one
+    /// needless alarm, or leaves the drain to the next give-back or the deadline.
+    pub(super) over_budget: CachePadded<AtomicBool>,
+    budget_pages: u64,
+    pub(super) max_age: Duration,
+}
+
+impl Shootdowns {
+    pub(crate) fn new(config: &Config) -> Self {
+        Self {
+            logs: (0..config.arenas.get()).map(|_| CachePadded::default()).collect(),
+            draining: CachePadded::default(),
+            alarm: CachePadded::default(),
+            over_budget: CachePadded::default(),
+            budget_pages: config.drain_budget.pages(),
+            max_age: config.drain_age,
+        }
+    }
+
+    pub(crate) fn urge(&self) {
+        self.raise(Alarm::Urgent);
+    }
+
+    pub(crate) fn stop(&self) {
+        self.raise(Alarm::Stop);
+    }
+
+    fn raise(&self, alarm: Alarm) {
+        let mut raised = self.alarm.0.lock();
+        *raised = alarm.max(*raised);
+        self.alarm.1.notify_one();
+    }
+}
+
+impl Arena<'_> {
+    /// Logs the discard of the pages that `choose` picks under the block's lock. Pages that were
+    /// never resident cost nothing.
+    pub(crate) fn give_back(self, block: BlockId, choose: impl FnOnce(&mut Pages) -> Mask) {
+        let Self { core, id } = self;
+        let shootdowns = &core.shootdowns;
+        let fresh = core.table.update(id, block, |pages, flags| {
+            let backed = if core.managed() { pages.resident } else { Mask::ALL };
+            let fresh = choose(pages) & backed & !pages.pending;
+            pages.pending |= fresh;
+            // Under the block's lock, so that whoever finds `logged` set can rely on the entry.
+            if fresh.any() && !std::mem::replace(&mut flags.logged, true) {
+                let mut log = shootdowns.logs[id.0].lock();
+                log.push(Entry { block, since: Instant::now() });
+                if log.len() == 1 {
+                    shootdowns.raise(Alarm::Logged);
+                }
+            }
+            fresh
+        });
+        core.events.add(id, Event::Asked, fresh.run_count());
+        if fresh.any()
+            && core.table.pending.upper_bound() >= shootdowns.budget_pages
+            && !shootdowns.over_budget.load(Relaxed)
+        {
+            shootdowns.over_budget.store(true, Relaxed);
+            shootdowns.raise(Alarm::OverBudget);
+        }
+    }
+
+    /// Cancels the pending discards of these pages, and waits for the running ones.
+    pub(crate) fn take_back(self, block: BlockId, mask: Mask) {
+        let cancelled = self.core.table.update_when(
+            self.id,
+            block,
+            |pages, _| !(pages.discarding & mask).any(),
+            |pages, _| {
+                let cancelled = pages.pending & mask;
+                pages.pending &= !mask;
+                cancelled
+            },
+        );
+        self.core.events.add(self.id, Event::Cancelled, cancelled.run_count());
+    }
+}

@@ -1,0 +1,255 @@
+//! The address space: its parts, its threads, and the operations on the whole of it.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use rustix::event::{EventfdFlags, eventfd};
+use vm_memory::{GuestMemoryBackend, GuestRegionCollection};
+
+use crate::counter::Counter;
+use crate::error::host_call;
+use crate::gate::Gate;
+use crate::host::{Host, PAGE, Protection};
+use crate::index::IntervalSkiplist;
+use crate::layout::Layout;
+use crate::shootdown::{self, Shootdowns};
+use crate::stats::{Event, Events};
+use crate::sync::Mutex;
+use crate::table::PageTable;
+use crate::two_level::TwoLevelLock;
+use crate::{
+    Arena, ArenaId, ByteSize, Config, Error, Features, Gpa, HostRegion, PageRange, Paging, RegionKind, Stats, pager,
+};
+
+/// What a plugged range is. An unplugged range has no extent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Extent {
+    /// Memory that reads as zeros until it is written. Single pages of it may be in the balloon.
+    Ram,
+    /// The same, protected against writes.
+    ReadOnly,
+    /// Memory that went into the balloon as whole 2 MiB blocks.
+    Ballooned,
+}
+
+/// What the callers and the threads share.
+pub(crate) struct Core {
+    pub(crate) layout: Layout,
+    pub(crate) host: Host,
+    pub(crate) index: IntervalSkiplist<Extent>,
+    pub(crate) table: PageTable,
+    pub(crate) modes: TwoLevelLock,
+    pub(crate) gate: Gate,
+    pub(crate) shootdowns: Shootdowns,
+    pub(crate) plugged: Counter,
+    pub(crate) stocked: Counter,
+    pub(crate) events: Events,
+    pub(crate) last_refused: Mutex<Option<Gpa>>,
+    pub(crate) access_wait: Duration,
+    /// The callers' arenas. After them come one for each pager and one for whoever drains.
+    pub(crate) arenas: usize,
+    pub(crate) on_failure: Box<dyn Fn(Error) + Send + Sync>,
+}
+
+impl Core {
+    pub(crate) fn new(config: &Config, on_failure: Box<dyn Fn(Error) + Send + Sync>) -> Result<Self, Error> {
+        config.validate()?;
+        let host = Host::new(config)?;
+        let arenas = config.arenas.get();
+        let all = arenas + host.uffds.len() + 1;
+        let layout = Layout::new(&config.regions, arenas);
+        let core = Self {
+            index: IntervalSkiplist::new(&layout.sections, all),
+            table: PageTable::new(layout.extent(), all, config.drain_budget),
+            modes: TwoLevelLock::new(all),
+            gate: Gate::new(&layout.sections),
+            shootdowns: Shootdowns::new(config),
+            plugged: Counter::limited(arenas, config.plug_limit.unwrap_or(ByteSize::new(u64::MAX)).pages()),
+            stocked: Counter::unlimited(all, 0),
+            events: Events::new(all),
+            last_refused: Mutex::default(),
+            access_wait: config.access_wait,
+            layout,
+            host,
+            arenas,
+            on_failure,
+        };
+        for region in &config.regions {
+            match region.kind {
+                RegionKind::Ram => Arena::new(&core, ArenaId(0)).plug(region.range)?,
+                RegionKind::Hotplug { .. } if !core.managed() => core.host.protect(region.range, Protection::None)?,
+                _ => {}
+            }
+        }
+        Ok(core)
+    }
+
+    pub(crate) fn managed(&self) -> bool {
+        self.host.paging == Paging::Managed
+    }
+
+    pub(crate) fn pager_arena(&self, shard: usize) -> ArenaId {
+        ArenaId(self.arenas + shard)
+    }
+
+    pub(crate) fn drain_arena(&self) -> ArenaId {
+        self.pager_arena(self.host.uffds.len())
+    }
+}
+
+/// A guest's physical memory, with the threads that fill and reclaim it.
+///
+/// Changes go through an [`Arena`]. Dropping the space stops the threads and unmaps the memory.
+pub struct AddressSpace {
+    core: Arc<Core>,
+    stop: Arc<OwnedFd>,
+    threads: Vec<JoinHandle<()>>,
+}
+
+impl AddressSpace {
+    /// Maps the regions and starts the threads.
+    ///
+    /// A pager or the reclaimer calls `on_failure` when the host fails it. No data is lost, and a
+    /// fault that could not be served is tried again, but the owner should stop the guest.
+    pub fn new(config: &Config, on_failure: impl Fn(Error) + Send + Sync + 'static) -> Result<Self, Error> {
+        let mut space = Self {
+            core: Arc::new(Core::new(config, Box::new(on_failure))?),
+            stop: Arc::new(eventfd(0, EventfdFlags::CLOEXEC).map_err(|errno| Error::Thread(errno.into()))?),
+            threads: Vec::new(),
+        };
+        space.spawn("reclaimer".into(), shootdown::run_reclaimer)?;
+        for shard in 0..space.pager_threads() {
+            let (stop, zeros) = (space.stop.clone(), pager::zeros().map_err(Error::Thread)?);
+            space.spawn(format!("pager {shard}"), move |core| pager::run(core, shard, zeros, stop.as_fd()))?;
+        }
+        Ok(space)
+    }
+
+    fn spawn(&mut self, name: String, body: impl FnOnce(&Core) + Send + 'static) -> Result<(), Error> {
+        let core = self.core.clone();
+        let thread = std::thread::Builder::new().name(name).spawn(move || body(&core));
+        self.threads.push(thread.map_err(Error::Thread)?);
+        Ok(())
+    }
+
+    /// The handle through which one thread at a time best reads and changes the map.
+    ///
+    /// # Panics
+    /// If there are not that many arenas.
+    pub fn arena(&self, id: ArenaId) -> Arena<'_> {
+        assert!(id.0 < self.core.arenas, "arena {} of {}", id.0, self.core.arenas);
+        Arena::new(&self.core, id)
+    }
+
+    /// The raw host mappings, for KVM's memory slots and for loaders that run before the guest.
+    ///
+    /// Nothing is checked: touching an unplugged page or writing a protected one raises `SIGBUS`
+    /// or `SIGSEGV`. Devices use [`Arena::access`].
+    pub fn host_memory(&self) -> &GuestRegionCollection<HostRegion> {
+        &self.core.host.memory
+    }
+
+    /// The guest address behind a host address, such as that of a `SIGBUS`. Takes no lock.
+    pub fn guest_address(&self, host_address: usize) -> Option<Gpa> {
+        let page = self.core.host.page_at(host_address)?;
+        Some(Gpa::new(page.gpa().get() + (host_address % PAGE) as u64))
+    }
+
+    /// The page that a pager last refused, for signals and errors that carry no address.
+    pub fn last_refused(&self) -> Option<Gpa> {
+        *self.core.last_refused.lock()
+    }
+
+    /// The paging mode in use.
+    pub fn paging(&self) -> Paging {
+        self.core.host.paging
+    }
+
+    /// Why managed paging is not in use, if the choice was left open.
+    pub fn fallback_cause(&self) -> Option<&io::Error> {
+        self.core.host.fallback.as_ref()
+    }
+
+    /// The number of pager shards; none with kernel paging.
+    pub fn pager_threads(&self) -> usize {
+        if self.core.managed() { self.core.host.uffds.len() } else { 0 }
+    }
+
+    /// The host features that were both allowed and found.
+    pub fn features(&self) -> Features {
+        self.core.host.features
+    }
+
+    /// Does every pending discard now, and returns what was freed during the call.
+    pub fn reclaim(&self) -> Result<ByteSize, Error> {
+        let before = self.core.events.sum(Event::PageFreed);
+        shootdown::drain_all(&self.core)?;
+        Ok(ByteSize::from_pages(self.core.events.sum(Event::PageFreed) - before))
+    }
+
+    /// Asks the reclaimer to do every pending discard, and returns at once.
+    pub fn reclaim_soon(&self) {
+        self.core.shootdowns.urge();
+    }
+
+    /// Makes every ballooned page RAM again, as a reset of the balloon device demands.
+    pub fn reset_balloon(&self) {
+        let _all = self.core.modes.global_write();
+        Arena::new(&self.core, ArenaId(0)).deflate_all();
+    }
+
+    /// Every extent, ascending, as they all stood at one moment.
+    pub fn extents(&self) -> Vec<(PageRange, Extent)> {
+        let _all = self.core.modes.global_read();
+        self.core.index.intervals(ArenaId(0))
+    }
+
+    /// What the host kernel says that it backs. Takes time in proportion to the regions' size.
+    pub fn host_resident(&self) -> Result<ByteSize, Error> {
+        let in_core = |range| self.core.host.span(range).pages_in_core().map_err(host_call("inspect", range));
+        self.host_memory().iter().map(|region| in_core(region.range()).map(ByteSize::from_pages)).sum()
+    }
+
+    /// The memory that the page table takes.
+    pub fn page_table_size(&self) -> ByteSize {
+        self.core.table.footprint()
+    }
+
+    /// The current figures. Kernel paging asks the host, as [`Self::host_resident`] does.
+    pub fn stats(&self) -> Result<Stats, Error> {
+        let core = &*self.core;
+        let size = |counter: &Counter| ByteSize::from_pages(counter.sum());
+        let count = |event| core.events.sum(event);
+        Ok(Stats {
+            plugged: size(&core.plugged),
+            ballooned: size(&core.table.ballooned),
+            resident: if core.managed() { size(&core.table.resident) } else { self.host_resident()? },
+            pending: size(&core.table.pending),
+            stocked: size(&core.stocked),
+            freed: ByteSize::from_pages(count(Event::PageFreed)),
+            faults: count(Event::Fault),
+            parked_faults: count(Event::ParkedFault),
+            refused_faults: count(Event::RefusedFault),
+            huge_frames: count(Event::HugeFrame),
+            shootdowns_asked: count(Event::Asked),
+            shootdowns_cancelled: count(Event::Cancelled),
+            shootdowns_issued: count(Event::Issued),
+            span_refaults: count(Event::SpanRefault),
+        })
+    }
+}
+
+impl Drop for AddressSpace {
+    fn drop(&mut self) {
+        self.core.shootdowns.stop();
+        rustix::io::write(&self.stop, &1u64.to_ne_bytes()).expect("an eventfd takes its first write");
+        for thread in self.threads.drain(..) {
+            // A panic there has been reported already.
+            let _ = thread.join();
+        }
+    }
+}

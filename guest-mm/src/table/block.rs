@@ -1,0 +1,95 @@
+//! The state of the 512 pages of one block, and its folded form.
+
+use super::Mask;
+
+/// One bit per page for each state. A page with no bit is absent.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Pages {
+    /// The host backs it, or a pager is about to make it so. Kernel paging never sets this.
+    pub(crate) resident: Mask,
+    /// Claimed by a pager. Implies `resident`.
+    pub(crate) filling: Mask,
+    /// Given back, and to be discarded unless it is taken back first.
+    pub(crate) pending: Mask,
+    /// Claimed by a drain, as a pending page or as a bridge. Excludes `filling`.
+    pub(crate) discarding: Mask,
+    /// In the balloon of a guest that must ask before reuse.
+    pub(crate) ballooned: Mask,
+    /// Write-protected. Fills keep to it, and spans avoid it.
+    pub(crate) protected: Mask,
+    /// Set up in the host so that a forbidden access raises a signal.
+    pub(crate) barred: Mask,
+}
+
+impl Pages {
+    pub(crate) fn busy(&self) -> Mask {
+        self.filling | self.discarding
+    }
+
+    /// Absent, and nobody is working on it.
+    pub(crate) fn vacant(&self) -> Mask {
+        !(self.resident | self.pending | self.discarding | self.barred)
+    }
+
+    fn planes(&mut self) -> [&mut Mask; 7] {
+        let Self { resident, filling, pending, discarding, ballooned, protected, barred } = self;
+        [resident, filling, pending, discarding, ballooned, protected, barred]
+    }
+}
+
+/// What is known about a block as a whole.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Flags {
+    /// A shootdown log has an entry for it.
+    pub(crate) logged: bool,
+    /// A fault waits for a busy page here; whoever ends that work wakes it.
+    pub(crate) parked: bool,
+    /// It is being dropped from the EPT as part of a span, so protection must not change.
+    pub(crate) in_span: bool,
+    /// One huge page backs it.
+    pub(crate) huge: bool,
+    /// The host has a last-level page table here, which would split a huge frame moved in.
+    pub(crate) has_host_table: bool,
+    /// How many blocks a stream had filled before it reached this one.
+    pub(crate) streak: u8,
+}
+
+/// [`Pages`] as stored: one bit per state where all pages agree.
+pub(super) enum Stored {
+    Folded(u8),
+    Unfolded(Box<Pages>),
+}
+
+impl Default for Stored {
+    fn default() -> Self {
+        Self::Folded(0)
+    }
+}
+
+impl Stored {
+    pub(super) fn load(&self) -> Pages {
+        match self {
+            Self::Unfolded(pages) => **pages,
+            Self::Folded(bits) => {
+                let mut pages = Pages::default();
+                for (bit, plane) in pages.planes().into_iter().enumerate() {
+                    if bits >> bit & 1 == 1 {
+                        *plane = Mask::ALL;
+                    }
+                }
+                pages
+            }
+        }
+    }
+
+    pub(super) fn store(&mut self, pages: &mut Pages) {
+        let folded = pages.planes().into_iter().enumerate().try_fold(0, |bits, (bit, plane)| {
+            (plane.is_full() || !plane.any()).then(|| bits | u8::from(plane.any()) << bit)
+        });
+        match (folded, &mut *self) {
+            (Some(bits), _) => *self = Self::Folded(bits),
+            (None, Self::Unfolded(stored)) => **stored = *pages,
+            (None, Self::Folded(_)) => *self = Self::Unfolded(Box::new(*pages)),
+        }
+    }
+}

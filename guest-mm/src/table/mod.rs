@@ -1,0 +1,135 @@
+//! The page table: what state each page is in, allocated on first use and folded per 2 MiB.
+//!
+//! Threads: all. Each block has a lock that is held for bit operations only, never across a system
+//! call or a touch of guest memory. Slow work is announced by a claim (`filling`, `discarding`).
+//! Lock order: one block at a time; under it only a shootdown log and lock-free queries.
+//! Guarantee: the counters follow the bits, because both change in the same critical section.
+//!
+//! Whoever changes the index does so first and visits [`PageTable::existing`] blocks afterwards.
+//! Whoever claims pages takes the block's lock first and queries the index under it. So a claim
+//! either sees the change, or is seen by the one who made it.
+
+mod block;
+mod mask;
+
+pub(crate) use block::{Flags, Pages};
+pub(crate) use mask::Mask;
+
+use crate::addr::{BLOCK_PAGES, BlockId};
+use crate::counter::Counter;
+use crate::sync::atomic::{Ordering, fence};
+use crate::sync::{Condvar, Mutex, OnceLock};
+use crate::{ArenaId, ByteSize, PageRange};
+use block::Stored;
+
+/// Blocks that are allocated together: 128 MiB of guest memory in 4 KiB of table.
+const CHUNK_BLOCKS: u64 = 64;
+
+#[derive(Default)]
+#[repr(align(64))]
+struct Slot {
+    state: Mutex<(Stored, Flags)>,
+    changed: Condvar,
+}
+
+type Chunk = [Slot; CHUNK_BLOCKS as usize];
+
+pub(crate) struct PageTable {
+    chunks: Box<[OnceLock<Box<Chunk>>]>,
+    pub(crate) resident: Counter,
+    pub(crate) pending: Counter,
+    pub(crate) ballooned: Counter,
+}
+
+impl PageTable {
+    /// A table for the pages of `extent` and below.
+    pub(crate) fn new(extent: PageRange, arenas: usize, pending_budget: ByteSize) -> Self {
+        let chunks = extent.end.div_ceil(CHUNK_BLOCKS * BLOCK_PAGES);
+        Self {
+            chunks: (0..chunks).map(|_| OnceLock::new()).collect(),
+            resident: Counter::unlimited(arenas, u32::MAX.into()),
+            pending: Counter::unlimited(arenas, pending_budget.pages()),
+            ballooned: Counter::unlimited(arenas, u32::MAX.into()),
+        }
+    }
+
+    /// Changes a block under its lock.
+    pub(crate) fn update<R>(
+        &self,
+        arena: ArenaId,
+        block: BlockId,
+        change: impl FnOnce(&mut Pages, &mut Flags) -> R,
+    ) -> R {
+        self.update_when(arena, block, |_, _| true, change)
+    }
+
+    /// Waits until a block is `ready`, and changes it in the same critical section.
+    pub(crate) fn update_when<R>(
+        &self,
+        arena: ArenaId,
+        block: BlockId,
+        ready: impl Fn(&Pages, &Flags) -> bool,
+        change: impl FnOnce(&mut Pages, &mut Flags) -> R,
+    ) -> R {
+        let chunk = self.chunks[(block.0 / CHUNK_BLOCKS) as usize]
+            .get_or_init(|| Box::new(std::array::from_fn(|_| Slot::default())));
+        // Against the fence in `existing`: either that sees this chunk, or a query in `change`
+        // sees what was swapped into the index before it.
+        fence(Ordering::SeqCst);
+        let slot = &chunk[(block.0 % CHUNK_BLOCKS) as usize];
+        let mut state = slot.state.lock();
+        let mut before = state.0.load();
+        while !ready(&before, &state.1) {
+            slot.changed.wait(&mut state);
+            before = state.0.load();
+        }
+        let mut pages = before;
+        let result = change(&mut pages, &mut state.1);
+        for (counter, before, after) in [
+            (&self.resident, &before.resident, &pages.resident),
+            (&self.pending, &before.pending, &pages.pending),
+            (&self.ballooned, &before.ballooned, &pages.ballooned),
+        ] {
+            if before != after {
+                counter.track(arena, before.count(), after.count());
+            }
+        }
+        state.0.store(&mut pages);
+        slot.changed.notify_all();
+        result
+    }
+
+    /// A copy of a block's state. Any block may be asked for.
+    pub(crate) fn read(&self, block: BlockId) -> (Pages, Flags) {
+        let chunk = self.chunks.get((block.0 / CHUNK_BLOCKS) as usize).and_then(OnceLock::get);
+        chunk.map_or_else(Default::default, |chunk| {
+            let state = chunk[(block.0 % CHUNK_BLOCKS) as usize].state.lock();
+            (state.0.load(), state.1)
+        })
+    }
+
+    /// The blocks of `range` that may hold any state, each with its share of the range.
+    pub(crate) fn existing(&self, range: PageRange) -> impl Iterator<Item = (BlockId, Mask)> {
+        fence(Ordering::SeqCst); // See `update_when`.
+        let pages = CHUNK_BLOCKS * BLOCK_PAGES;
+        (range.start / pages..range.end.div_ceil(pages))
+            .filter(|&chunk| self.chunks[chunk as usize].get().is_some())
+            .filter_map(move |chunk| PageRange::raw(chunk * pages, (chunk + 1) * pages).intersect(range))
+            .flat_map(Self::all)
+    }
+
+    /// Every block of `range`, each with its share of the range.
+    pub(crate) fn all(range: PageRange) -> impl Iterator<Item = (BlockId, Mask)> {
+        range.blocks().map(move |block| (block, Mask::of(block, range)))
+    }
+
+    /// The memory that the table takes.
+    pub(crate) fn footprint(&self) -> ByteSize {
+        let slots = self.chunks.iter().filter_map(OnceLock::get).flat_map(|chunk| chunk.iter());
+        let blocks = slots.map(|slot| match slot.state.lock().0 {
+            Stored::Folded(_) => size_of::<Slot>(),
+            Stored::Unfolded(_) => size_of::<Slot>() + size_of::<Pages>(),
+        });
+        ByteSize::new((size_of_val(&*self.chunks) + blocks.sum::<usize>()) as u64)
+    }
+}
