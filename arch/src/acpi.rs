@@ -1,0 +1,116 @@
+//! ACPI tables for a hardware-reduced machine: processors, interrupts, devices, reset and power-off.
+
+use acpi_tables::fadt::{FADTBuilder, Flags};
+use acpi_tables::gas::{AccessSize, AddressSpace, GAS};
+use acpi_tables::madt::{EnabledStatus, IoApic, LocalInterruptController, MADT, ProcessorLocalApic};
+use acpi_tables::rsdp::Rsdp;
+use acpi_tables::sdt::Sdt;
+use acpi_tables::xsdt::XSDT;
+use acpi_tables::{Aml, aml};
+
+use crate::Topology;
+use crate::layout::{self, Irq, VirtioSlot};
+
+const OEM: [u8; 6] = *b"BELLOW";
+const TABLE: [u8; 8] = *b"BELLOWS ";
+const HEADER_BYTES: u32 = 36;
+
+/// All tables, as they lie at [`layout::ACPI`].
+pub(crate) fn tables(topology: Topology, virtio: &[VirtioSlot]) -> Vec<u8> {
+    let mut image = vec![0; Rsdp::len()];
+    let mut place = |table: &dyn Aml| {
+        image.resize(image.len().next_multiple_of(16), 0);
+        let at = layout::ACPI.0 + image.len() as u64;
+        table.to_aml_bytes(&mut image);
+        at
+    };
+    let dsdt = place(&dsdt(virtio));
+    let mut xsdt = XSDT::new(OEM, TABLE, 1);
+    xsdt.add_entry(place(&fadt(dsdt)));
+    xsdt.add_entry(place(&madt(topology)));
+    let root = bytes(&Rsdp::new(OEM, place(&xsdt)));
+    image[..root.len()].copy_from_slice(&root);
+    image
+}
+
+fn bytes(item: &dyn Aml) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    item.to_aml_bytes(&mut bytes);
+    bytes
+}
+
+fn fadt(dsdt: u64) -> impl Aml {
+    const NO_VGA: u16 = 1 << 2;
+    const NO_CMOS_CLOCK: u16 = 1 << 5;
+    let port = |port: u16| GAS::new(AddressSpace::SystemIo, 8, 0, AccessSize::ByteAccess, port.into());
+    let flags = [Flags::HwReducedAcpi, Flags::ResetRegSup, Flags::PwrButton, Flags::SlpButton];
+    let mut fadt = flags.into_iter().fold(FADTBuilder::new(OEM, TABLE, 1).dsdt_64(dsdt), FADTBuilder::flag);
+    fadt.iapc_boot_arch = (NO_VGA | NO_CMOS_CLOCK).into();
+    (fadt.reset_reg, fadt.reset_value) = (port(layout::RESET_PORT), layout::RESET_COMMAND);
+    (fadt.sleep_control_reg, fadt.sleep_status_reg) = (port(layout::SLEEP_PORT), port(layout::SLEEP_PORT));
+    fadt.finalize()
+}
+
+fn madt(topology: Topology) -> Sdt {
+    const LOCAL_X2APIC: [u8; 4] = [9, 16, 0, 0];
+    // The crate's own table has no x2APIC entry, so only its header is used.
+    let header = bytes(&MADT::new(OEM, TABLE, 1, LocalInterruptController::Address(layout::LOCAL_APIC)));
+    let mut madt = Sdt::new(*b"APIC", HEADER_BYTES, 6, OEM, TABLE, 1);
+    madt.append_slice(&header[HEADER_BYTES as usize..]);
+    for id in topology.vcpus().map(|vcpu| vcpu.get()) {
+        if id < Topology::BROADCAST_ID {
+            madt.append_slice(&bytes(&ProcessorLocalApic::new(id as u8, id as u8, EnabledStatus::Enabled)));
+        } else {
+            let enabled = (EnabledStatus::Enabled as u32).to_le_bytes();
+            madt.append_slice([LOCAL_X2APIC, id.to_le_bytes(), enabled, id.to_le_bytes()].as_flattened());
+        }
+    }
+    madt.append_slice(&bytes(&IoApic::new(0, layout::IO_APIC, 0)));
+    madt
+}
+
+fn dsdt(virtio: &[VirtioSlot]) -> Sdt {
+    let mut dsdt = Sdt::new(*b"DSDT", HEADER_BYTES, 2, OEM, TABLE, 1);
+    let ports = layout::SERIAL_PORTS;
+    let registers = aml::IO::new(ports.start, ports.start, 1, ports.len() as u8);
+    dsdt.append_slice(&device("COM1", &aml::EISAName::new("PNP0501"), 0, &registers, layout::SERIAL_IRQ));
+    for (index, slot) in virtio.iter().enumerate() {
+        let registers = aml::Memory32Fixed::new(true, slot.address().0 as u32, VirtioSlot::SIZE as u32);
+        dsdt.append_slice(&device(&format!("V{index:03}"), &"LNRO0005", index, &registers, slot.irq()));
+    }
+    dsdt.append_slice(&bytes(&aml::Name::new("_S5_".into(), &aml::Package::new(vec![&layout::SLEEP_TYPE_OFF]))));
+    dsdt
+}
+
+fn device(name: &str, hardware_id: &dyn Aml, unit: usize, registers: &dyn Aml, irq: Irq) -> Vec<u8> {
+    let edge = aml::Interrupt::new(true, true, false, false, irq.get());
+    bytes(&aml::Device::new(
+        format!("\\_SB_.{name}").as_str().into(),
+        vec![
+            &aml::Name::new("_HID".into(), hardware_id),
+            &aml::Name::new("_UID".into(), &unit),
+            &aml::Name::new("_CRS".into(), &aml::ResourceTemplate::new(vec![registers, &edge])),
+        ],
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_largest_machine_fits_and_every_table_sums_to_zero() {
+        let image = tables(Topology::new(256, false).unwrap(), &VirtioSlot::all().collect::<Vec<_>>());
+        assert!(layout::ACPI.0 + image.len() as u64 <= layout::FIRMWARE.end);
+        let sum = |bytes: &[u8]| bytes.iter().fold(0u8, |sum, byte| sum.wrapping_add(*byte));
+        assert_eq!(sum(&image[..Rsdp::len()]), 0);
+        let (mut at, mut names) = (Rsdp::len().next_multiple_of(16), Vec::new());
+        while at < image.len() {
+            let length = u32::from_le_bytes(image[at + 4..at + 8].try_into().unwrap()) as usize;
+            assert_eq!(sum(&image[at..at + length]), 0);
+            names.push(&image[at..at + 4]);
+            at = (at + length).next_multiple_of(16);
+        }
+        assert_eq!(names, [b"DSDT", b"FACP", b"APIC", b"XSDT"]);
+    }
+}

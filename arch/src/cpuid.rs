@@ -1,0 +1,101 @@
+//! What each vCPU says about itself.
+
+use std::ops::Range;
+
+use kvm_bindings::{KVM_CPUID_FLAG_SIGNIFCANT_INDEX, kvm_cpuid_entry2 as Leaf};
+
+use crate::{Topology, VcpuId};
+
+const TOPOLOGY_LEAVES: [u32; 2] = [0xb, 0x1f];
+
+fn set(register: &mut u32, bits: Range<u32>, value: u32) {
+    let mask = u32::MAX >> (32 - bits.len()) << bits.start;
+    *register = *register & !mask | value.min(mask >> bits.start) << bits.start;
+}
+
+/// The leaves of one vCPU: what KVM supports, with the guest's topology in place of the host's, and
+/// with neither nested virtualization nor performance counters.
+pub fn for_vcpu(supported: &[Leaf], topology: Topology, vcpu: VcpuId) -> Vec<Leaf> {
+    let (id, siblings) = (vcpu.get(), topology.threads_per_core());
+    let ids = 1 << topology.id_bits();
+    let mut leaves = Vec::new();
+    for mut leaf in supported.iter().copied() {
+        match leaf.function {
+            1 => {
+                set(&mut leaf.ebx, 16..24, ids);
+                set(&mut leaf.ebx, 24..32, id);
+                set(&mut leaf.ecx, 5..6, 0); // VMX
+                set(&mut leaf.ecx, 15..16, 0); // Performance capabilities
+                set(&mut leaf.ecx, 24..25, 1); // TSC deadline timer, which KVM's APIC always has
+                set(&mut leaf.ecx, 31..32, 1); // Hypervisor
+                set(&mut leaf.edx, 28..29, (ids > 1).into());
+            }
+            // Caches, as Intel and as AMD list them. The socket shares the third level.
+            4 | 0x8000_001d if leaf.eax & 0x1f != 0 => {
+                let sharers = if leaf.eax >> 5 & 7 < 3 { siblings } else { ids };
+                set(&mut leaf.eax, 14..26, sharers - 1);
+                if leaf.function == 4 {
+                    set(&mut leaf.eax, 26..32, ids / siblings - 1);
+                }
+            }
+            0xa | 0x8000_0022 => (leaf.eax, leaf.ebx, leaf.ecx, leaf.edx) = (0, 0, 0, 0),
+            function if TOPOLOGY_LEAVES.contains(&function) => {
+                if leaf.index == 0 {
+                    leaves.extend(levels(function, topology, vcpu));
+                }
+                continue;
+            }
+            0x8000_0001 => {
+                set(&mut leaf.ecx, 2..3, 0); // SVM
+                set(&mut leaf.ecx, 23..24, 0); // Core performance counters
+            }
+            0x8000_0008 => {
+                set(&mut leaf.ecx, 0..8, topology.threads() - 1);
+                set(&mut leaf.ecx, 12..16, topology.id_bits());
+            }
+            0x8000_001e => (leaf.eax, leaf.ebx, leaf.ecx) = (id, ((siblings - 1) << 8) | (id / siblings), 0),
+            _ => {}
+        }
+        leaves.push(leaf);
+    }
+    leaves
+}
+
+/// Threads, cores, and the end of the list.
+fn levels(function: u32, topology: Topology, vcpu: VcpuId) -> impl Iterator<Item = Leaf> {
+    let siblings = topology.threads_per_core();
+    let levels = [(1, siblings.ilog2(), siblings), (2, topology.id_bits(), topology.threads()), (0, 0, 0)];
+    (0..).zip(levels).map(move |(index, (kind, shift, threads))| Leaf {
+        function,
+        index,
+        flags: KVM_CPUID_FLAG_SIGNIFCANT_INDEX,
+        eax: shift,
+        ebx: threads,
+        ecx: kind << 8 | index,
+        edx: vcpu.get(),
+        ..Leaf::default()
+    })
+}
+
+/// The bits of a guest-physical address that KVM can map.
+pub fn physical_address_bits(supported: &[Leaf]) -> u32 {
+    supported.iter().find(|leaf| leaf.function == 0x8000_0008).map_or(36, |leaf| match leaf.eax >> 16 & 0xff {
+        0 => leaf.eax & 0xff,
+        mappable => mappable,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_last_of_256_vcpus_knows_its_place() {
+        let supported = [1, 0xb].map(|function| Leaf { function, ecx: 1 << 5, ..Leaf::default() });
+        let topology = Topology::new(256, true).unwrap();
+        let leaves = for_vcpu(&supported, topology, topology.vcpus().last().unwrap());
+        assert_eq!((leaves[0].ebx, leaves[0].ecx), (0xffff_0000, 0x8100_0000));
+        let levels: Vec<_> = leaves[1..].iter().map(|leaf| (leaf.eax, leaf.ebx, leaf.ecx, leaf.edx)).collect();
+        assert_eq!(levels, [(1, 2, 0x100, 255), (8, 256, 0x201, 255), (0, 0, 2, 255)]);
+    }
+}

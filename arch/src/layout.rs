@@ -1,0 +1,100 @@
+//! Where things are: addresses, I/O ports and interrupt lines.
+
+use std::ops::Range;
+
+use vm_memory::GuestAddress;
+
+const GIB: u64 = 1 << 30;
+
+pub(crate) const GDT: GuestAddress = GuestAddress(0x500);
+/// Linux's `boot_params`, or PVH's start info.
+pub(crate) const BOOT_INFO: GuestAddress = GuestAddress(0x6000);
+pub(crate) const PVH_MODULES: GuestAddress = GuestAddress(0x6100);
+pub(crate) const PVH_MEMORY_MAP: GuestAddress = GuestAddress(0x6200);
+pub(crate) const STACK_TOP: GuestAddress = GuestAddress(0x8ff0);
+/// Six pages that map the first 4 GiB to themselves.
+pub(crate) const PAGE_TABLES: GuestAddress = GuestAddress(0x9000);
+pub(crate) const COMMAND_LINE: GuestAddress = GuestAddress(0x2_0000);
+/// What a PC keeps for its firmware. It is backed, but the guest is told that it is reserved.
+pub(crate) const FIRMWARE: Range<u64> = 0x9_fc00..0x10_0000;
+/// The ACPI tables, root pointer first, where a guest that searches for it looks.
+pub(crate) const ACPI: GuestAddress = GuestAddress(0xe_0000);
+/// Every kernel can reach an initrd that ends below this.
+pub(crate) const INITRD_LIMIT: u64 = 2 * GIB;
+
+/// Addresses that are devices and never memory.
+pub const DEVICE_GAP: Range<u64> = 3 * GIB..4 * GIB;
+pub(crate) const IO_APIC: u32 = 0xfec0_0000;
+pub(crate) const LOCAL_APIC: u32 = 0xfee0_0000;
+/// Three pages that KVM needs on Intel processors.
+pub const KVM_TSS: GuestAddress = GuestAddress(0xfffb_d000);
+/// The largest unit in which Linux adds memory, and so the alignment of a hotplug region.
+pub const HOTPLUG_ALIGNMENT: u64 = 2 * GIB;
+
+/// The first serial port's registers.
+pub const SERIAL_PORTS: Range<u16> = 0x3f8..0x400;
+/// Its interrupt line.
+pub const SERIAL_IRQ: Irq = Irq(4);
+/// The keyboard controller's command port, which is also ACPI's reset register.
+pub const RESET_PORT: u16 = 0x64;
+/// The command that resets the machine.
+pub const RESET_COMMAND: u8 = 0xfe;
+/// ACPI's sleep control and status register.
+pub const SLEEP_PORT: u16 = 0x600;
+pub(crate) const SLEEP_TYPE_OFF: u8 = 5;
+/// The sleep type for "off", with the enable bit.
+pub const POWER_OFF_COMMAND: u8 = SLEEP_TYPE_OFF << 2 | 1 << 5;
+
+/// An input of the I/O APIC.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Irq(u32);
+
+impl Irq {
+    /// The line's number.
+    pub const fn get(self) -> u32 {
+        self.0
+    }
+}
+
+/// The place of one virtio-mmio device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct VirtioSlot(u32);
+
+impl VirtioSlot {
+    /// The bytes of registers in each.
+    pub const SIZE: u64 = 0x1000;
+    const IRQS: Range<u32> = 5..24;
+
+    /// Every slot, in the order in which the guest finds them.
+    pub fn all() -> impl Iterator<Item = Self> {
+        (0..Self::IRQS.len() as u32).map(Self)
+    }
+
+    /// Where its registers start. The gap's first page is left free, as Firecracker leaves it.
+    pub fn address(self) -> GuestAddress {
+        GuestAddress(DEVICE_GAP.start + Self::SIZE * u64::from(self.0 + 1))
+    }
+
+    /// Its interrupt line.
+    pub fn irq(self) -> Irq {
+        Irq(Self::IRQS.start + self.0)
+    }
+}
+
+/// Where so many bytes of boot memory lie: below the device gap, and what is left above it.
+pub fn ram(bytes: u64) -> Vec<Range<u64>> {
+    let low = bytes.min(DEVICE_GAP.start);
+    let ranges = [0..low, DEVICE_GAP.end..DEVICE_GAP.end.saturating_add(bytes - low)];
+    ranges.into_iter().filter(|range| !range.is_empty()).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ram_steps_over_the_device_gap() {
+        assert_eq!(ram(3 * GIB), vec![0..3 * GIB; 1]);
+        assert_eq!(ram(5 * GIB), [0..3 * GIB, 4 * GIB..6 * GIB]);
+    }
+}

@@ -1,0 +1,14 @@
+//! The x86_64 machine that a Bellows guest sees. Everything here computes bytes and register
+//! values; nothing holds a KVM handle.
+
+mod acpi;
+mod boot;
+pub mod cpuid;
+mod kernel;
+pub mod layout;
+pub mod registers;
+mod topology;
+
+pub use boot::{BootError, BootPlan, Entry, Machine};
+pub use kernel::{Kernel, KernelError};
+pub use topology::{Topology, TopologyError, VcpuId};

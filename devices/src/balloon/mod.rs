@@ -1,0 +1,200 @@
+//! virtio-balloon: the guest hands pages over on request, reports free ones, and sends statistics.
+//!
+//! Threads: one for inflate, deflate and statistics, which must see the guest's requests in its
+//! order, and one for free page reports, which wait for their discards.
+
+mod pages;
+mod reporting;
+mod size;
+mod statistics;
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use guest_mm::ByteSize;
+use parking_lot::Mutex;
+use virtio_bindings::virtio_ids::VIRTIO_ID_BALLOON;
+
+pub use statistics::Statistics;
+
+use crate::complaint::complain;
+use crate::virtio::{Device, Features, Interrupt, Memory, Virtqueue, Worker};
+use size::Size;
+
+const MUST_TELL_HOST: u32 = 0;
+const STATISTICS: u32 = 1;
+const DEFLATE_ON_OOM: u32 = 2;
+const PAGE_POISON: u32 = 4;
+const REPORTING: u32 = 5;
+
+/// Offsets in the configuration space, whose four fields have 32 bits each.
+const TARGET_AT: usize = 0;
+const ACTUAL_AT: usize = 4;
+const POISON_AT: usize = 12;
+
+/// What a balloon offers its driver.
+#[derive(Clone, Default)]
+#[non_exhaustive]
+pub struct Options {
+    /// The size to ask for from the start.
+    pub target: ByteSize,
+    /// Lets the guest take pages back rather than kill a process.
+    pub deflate_on_oom: bool,
+    /// How often to ask for statistics, if at all.
+    pub statistics_interval: Option<Duration>,
+    /// Turns free page reporting on, and gives its thread an arena.
+    pub reporting: Option<Memory>,
+}
+
+/// What the registers, the threads and the owner share.
+#[derive(Default)]
+struct State {
+    size: Size,
+    /// Present while the driver is up.
+    features: Option<Features>,
+    /// What the guest fills free pages with, and expects to find in reported ones.
+    poison: u32,
+    statistics_interval: Option<Duration>,
+    statistics: Statistics,
+}
+
+/// The balloon device.
+pub struct Balloon {
+    offered: Features,
+    state: Arc<Mutex<State>>,
+    interrupt: Arc<Interrupt>,
+    memory: Memory,
+    pages: Worker,
+    reporting: Option<Worker>,
+}
+
+impl Balloon {
+    /// The largest target that the device can express.
+    pub const MAX_TARGET: ByteSize = ByteSize::from_pages(u32::MAX as u64);
+
+    /// Starts the threads.
+    pub fn new(options: Options, memory: Memory, interrupt: Arc<Interrupt>) -> io::Result<Self> {
+        let offered = Features::default()
+            .with(MUST_TELL_HOST, true)
+            .with(PAGE_POISON, true)
+            .with(STATISTICS, options.statistics_interval.is_some())
+            .with(DEFLATE_ON_OOM, options.deflate_on_oom)
+            .with(REPORTING, options.reporting.is_some());
+        let size = Size::new(options.target);
+        let state = State { size, statistics_interval: options.statistics_interval, ..State::default() };
+        Ok(Self {
+            offered,
+            state: Arc::new(Mutex::new(state)),
+            interrupt,
+            pages: Worker::spawn("balloon".into(), memory.clone())?,
+            reporting: options.reporting.map(|memory| Worker::spawn("page reports".into(), memory)).transpose()?,
+            memory,
+        })
+    }
+
+    fn workers(&self) -> impl Iterator<Item = &Worker> {
+        std::iter::once(&self.pages).chain(&self.reporting)
+    }
+
+    /// Whether the guest's driver is up.
+    pub fn is_driven(&self) -> bool {
+        self.state.lock().features.is_some()
+    }
+
+    /// Asks the guest for a size, of at most [`Self::MAX_TARGET`].
+    pub fn set_target(&self, target: ByteSize) {
+        self.state.lock().size.request(target);
+        self.interrupt.config_changed();
+    }
+
+    /// The size that was asked for.
+    pub fn target(&self) -> ByteSize {
+        self.state.lock().size.requested()
+    }
+
+    /// The size that the guest says it has reached.
+    pub fn actual(&self) -> ByteSize {
+        self.state.lock().size.actual()
+    }
+
+    /// Changes how often statistics are asked for. Has no effect if they were not offered.
+    pub fn set_statistics_interval(&self, interval: Duration) {
+        self.state.lock().statistics_interval = Some(interval);
+        self.pages.wake();
+    }
+
+    /// The guest's latest figures.
+    pub fn statistics(&self) -> Statistics {
+        self.state.lock().statistics
+    }
+}
+
+impl Device for Balloon {
+    fn kind(&self) -> u32 {
+        VIRTIO_ID_BALLOON
+    }
+
+    fn features(&self) -> Features {
+        self.offered
+    }
+
+    fn queue_count(&self, features: Features) -> usize {
+        2 + usize::from(features.has(STATISTICS)) + usize::from(features.has(REPORTING))
+    }
+
+    fn config(&self) -> Vec<u8> {
+        let state = self.state.lock();
+        [state.size.shown, state.size.actual, 0, state.poison].map(u32::to_le_bytes).concat()
+    }
+
+    fn config_read(&self, offset: usize, config: &[u8]) {
+        if let (TARGET_AT, Some(&target)) = (offset, config.first_chunk()) {
+            self.state.lock().size.seen = u32::from_le_bytes(target);
+        }
+    }
+
+    fn write_config(&self, offset: usize, data: &[u8]) {
+        let Ok(value) = data.try_into().map(u32::from_le_bytes) else { return };
+        let mut state = self.state.lock();
+        match offset {
+            ACTUAL_AT => {
+                let may_yield = state.features.is_some_and(|features| features.has(DEFLATE_ON_OOM));
+                if state.size.report(value, may_yield) {
+                    complain!("balloon: the guest ran out of memory, so it stays at {}", state.size.actual());
+                }
+                if state.size.is_reached() {
+                    self.memory.space().reclaim_soon();
+                }
+            }
+            POISON_AT => state.poison = value,
+            _ => {}
+        }
+    }
+
+    fn start(&self, features: Features, mut queues: Vec<Virtqueue>) {
+        self.state.lock().features = Some(features);
+        // Linux numbers only the queues that it uses, so reports come last whatever is before them.
+        if let Some(worker) = self.reporting.as_ref().filter(|_| features.has(REPORTING)) {
+            let job = reporting::Reports { state: self.state.clone(), poisons: features.has(PAGE_POISON) };
+            worker.start(job, queues.split_off(queues.len() - 1));
+        }
+        self.pages.start(pages::Pages::new(self.state.clone(), features.has(MUST_TELL_HOST)), queues);
+    }
+
+    fn reset(&self) {
+        self.workers().for_each(Worker::stop);
+        let mut state = self.state.lock();
+        let (size, statistics_interval) = (Size::new(state.size.requested()), state.statistics_interval);
+        let was_driven =
+            std::mem::replace(&mut *state, State { size, statistics_interval, ..State::default() }).features;
+        drop(state);
+        if was_driven.is_some() {
+            self.memory.space().reset_balloon();
+        }
+    }
+
+    fn set_paused(&self, paused: bool) {
+        self.workers().for_each(|worker| worker.set_paused(paused));
+    }
+}

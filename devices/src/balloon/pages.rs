@@ -1,0 +1,80 @@
+//! The inflate and deflate queues.
+
+use std::sync::Arc;
+
+use guest_mm::{ByteSize, Gfn, PageRange};
+use parking_lot::Mutex;
+
+use super::State;
+use super::statistics::Poller;
+use crate::complaint::complain;
+use crate::virtio::{Fault, Job, Memory, Progress, Request, Virtqueue};
+
+/// The longest list of page numbers that is read. Linux sends 1 KiB.
+const LONGEST: ByteSize = ByteSize::new(64 << 10);
+
+pub(super) struct Pages {
+    /// Whether the guest deflates a page before it uses it again. Only then may a discard wait (I2).
+    tells_host: bool,
+    statistics: Poller,
+}
+
+fn page_numbers(bytes: &[u8]) -> Vec<Gfn> {
+    bytes.as_chunks().0.iter().map(|&number| u32::from_le_bytes(number).into()).collect()
+}
+
+/// The pages as ascending runs.
+fn runs(mut pages: Vec<Gfn>) -> Vec<PageRange> {
+    pages.sort_unstable();
+    pages.dedup();
+    let range = |run: &[Gfn]| PageRange::new(run[0].gpa(), ByteSize::from_pages(run.len() as u64));
+    pages.chunk_by(|a, b| a.get() + 1 == b.get()).map(|run| range(run).expect("32-bit page numbers fit")).collect()
+}
+
+impl Pages {
+    pub(super) fn new(state: Arc<Mutex<State>>, tells_host: bool) -> Self {
+        Self { tells_host, statistics: Poller::new(state) }
+    }
+
+    fn inflate(&self, memory: &Memory, request: &Request) {
+        let pages = match request.read(memory.arena(), LONGEST) {
+            Ok(bytes) => page_numbers(&bytes),
+            Err(flaw) => return complain!("balloon: ignored an inflate request: {flaw}"),
+        };
+        let refused =
+            if self.tells_host { Ok(memory.arena().inflate(&pages)) } else { memory.arena().discard(&runs(pages)) };
+        match refused {
+            Ok(0) => {}
+            Ok(refused) => complain!("balloon: ignored {refused} pages that are not the guest's to give"),
+            Err(error) => memory.fail(error),
+        }
+    }
+
+    fn deflate(&self, memory: &Memory, request: &Request) {
+        match request.read(memory.arena(), LONGEST) {
+            Ok(bytes) => memory.arena().deflate(&page_numbers(&bytes)),
+            Err(flaw) => {
+                // The guest is about to use some pages, and there is no telling which (I1).
+                complain!("balloon: gave every page back for a deflate request: {flaw}");
+                memory.space().reset_balloon();
+            }
+        }
+    }
+}
+
+impl Job for Pages {
+    fn step(&mut self, memory: &Memory, queues: &mut [Virtqueue]) -> Result<Progress, Fault> {
+        let mut progress = match queues.get_mut(2) {
+            Some(queue) => self.statistics.step(memory.arena(), queue)?,
+            None => Progress::Idle(None),
+        };
+        for (queue, serve) in queues.iter_mut().zip([Self::inflate, Self::deflate]) {
+            if let Some(request) = queue.pop(memory.arena())? {
+                serve(self, memory, &request);
+                queue.complete(memory.arena(), request, 0)?;
+                progress = Progress::Busy;
+            }
+        }
+        Ok(progress)
+    }
+}

@@ -1,0 +1,82 @@
+//! The statistics queue. The device keeps the guest's one buffer, and returns it to ask for more.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use guest_mm::{Arena, ByteSize};
+use parking_lot::Mutex;
+
+use super::State;
+use crate::complaint::complain;
+use crate::virtio::{Fault, Progress, Request, Virtqueue};
+
+/// By tag, as Firecracker's API names them.
+const NAMES: [&str; 16] = [
+    "swap_in",
+    "swap_out",
+    "major_faults",
+    "minor_faults",
+    "free_memory",
+    "total_memory",
+    "available_memory",
+    "disk_caches",
+    "hugetlb_allocations",
+    "hugetlb_failures",
+    "oom_kill",
+    "alloc_stall",
+    "async_scan",
+    "direct_scan",
+    "async_reclaim",
+    "direct_reclaim",
+];
+
+/// What the guest says about its memory. Amounts are bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Statistics([Option<u64>; NAMES.len()]);
+
+impl Statistics {
+    /// The figures that the guest has sent, by name.
+    pub fn iter(&self) -> impl Iterator<Item = (&'static str, u64)> {
+        NAMES.into_iter().zip(self.0).filter_map(|(name, value)| Some((name, value?)))
+    }
+
+    /// Takes entries of a 16-bit tag and a 64-bit value. A newer guest's tags are passed over.
+    fn update(&mut self, bytes: &[u8]) {
+        for &[low, high, value @ ..] in bytes.as_chunks::<10>().0 {
+            if let Some(figure) = self.0.get_mut(usize::from(u16::from_le_bytes([low, high]))) {
+                *figure = Some(u64::from_le_bytes(value));
+            }
+        }
+    }
+}
+
+pub(super) struct Poller {
+    state: Arc<Mutex<State>>,
+    /// The buffer, and when it came.
+    held: Option<(Request, Instant)>,
+}
+
+impl Poller {
+    pub(super) fn new(state: Arc<Mutex<State>>) -> Self {
+        Self { state, held: None }
+    }
+
+    pub(super) fn step(&mut self, arena: Arena<'_>, queue: &mut Virtqueue) -> Result<Progress, Fault> {
+        if let Some(request) = queue.pop(arena)? {
+            match request.read(arena, ByteSize::PAGE) {
+                Ok(bytes) => self.state.lock().statistics.update(&bytes),
+                Err(flaw) => complain!("balloon: ignored a statistics buffer: {flaw}"),
+            }
+            if let Some((surplus, _)) = self.held.replace((request, Instant::now())) {
+                queue.complete(arena, surplus, 0)?;
+            }
+            return Ok(Progress::Busy);
+        }
+        let interval = self.state.lock().statistics_interval;
+        let due = self.held.as_ref().zip(interval).and_then(|((_, since), interval)| since.checked_add(interval));
+        match self.held.take_if(|_| due.is_some_and(|due| due <= Instant::now())) {
+            Some((request, _)) => queue.complete(arena, request, 0).map(|()| Progress::Busy),
+            None => Ok(Progress::Idle(due)),
+        }
+    }
+}

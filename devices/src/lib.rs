@@ -1,0 +1,18 @@
+//! The devices of a Bellows guest. They know guest memory through `guest-mm` and interrupts as
+//! eventfds, and hold no KVM handle, so their tests need only a fake driver.
+//!
+//! Threads: registers are served on the vCPU that touches them. Each kind of queue work has a
+//! thread and an arena of its own, so the balloon, free page reports and every hotplug device run
+//! side by side, and none of them holds up the API.
+
+pub mod balloon;
+mod bus;
+mod complaint;
+pub mod mem;
+mod output;
+mod serial;
+pub mod virtio;
+
+pub use bus::{Bus, Registers};
+pub use output::Output;
+pub use serial::Serial;

@@ -1,0 +1,91 @@
+//! virtio-mem: a region in which the guest plugs and unplugs blocks until it has the size asked for.
+//!
+//! Threads: one per device. Which blocks are plugged is known to the address space alone.
+
+mod group;
+mod requests;
+
+use std::io;
+use std::sync::Arc;
+
+use guest_mm::{ByteSize, PageRange};
+use parking_lot::Mutex;
+use virtio_bindings::virtio_ids::VIRTIO_ID_MEM;
+
+pub use group::{Hotplug, split};
+
+use crate::virtio::{Device, Features, Interrupt, Memory, Virtqueue, Worker};
+
+const UNPLUGGED_INACCESSIBLE: u32 = 1;
+
+#[derive(Default)]
+struct State {
+    requested: ByteSize,
+    plugged: ByteSize,
+    driven: bool,
+}
+
+/// One virtio-mem device.
+pub struct Mem {
+    region: PageRange,
+    block: ByteSize,
+    state: Arc<Mutex<State>>,
+    interrupt: Arc<Interrupt>,
+    worker: Worker,
+}
+
+impl Mem {
+    /// Starts the thread. `region` is an unplugged region of the address space, and `block` a power
+    /// of two that divides its address and size.
+    pub fn new(region: PageRange, block: ByteSize, memory: Memory, interrupt: Arc<Interrupt>) -> io::Result<Self> {
+        let worker = Worker::spawn(format!("mem {}G", region.start().get() >> 30), memory)?;
+        Ok(Self { region, block, state: Arc::default(), interrupt, worker })
+    }
+
+    fn request(&self, size: ByteSize) {
+        self.state.lock().requested = size;
+        self.interrupt.config_changed();
+    }
+}
+
+impl Device for Mem {
+    fn kind(&self) -> u32 {
+        VIRTIO_ID_MEM
+    }
+
+    fn features(&self) -> Features {
+        Features::default().with(UNPLUGGED_INACCESSIBLE, true)
+    }
+
+    /// A guest that may read unplugged memory would be stopped for it (I5).
+    fn required_features(&self) -> Features {
+        self.features()
+    }
+
+    fn queue_count(&self, _: Features) -> usize {
+        1
+    }
+
+    fn config(&self) -> Vec<u8> {
+        let (state, node, size) = (self.state.lock(), 0, self.region.size().bytes());
+        let (start, usable) = (self.region.start().get(), size);
+        let fields = [self.block.bytes(), node, start, size, usable, state.plugged.bytes(), state.requested.bytes()];
+        fields.map(u64::to_le_bytes).concat()
+    }
+
+    fn start(&self, _: Features, queues: Vec<Virtqueue>) {
+        self.state.lock().driven = true;
+        self.worker
+            .start(requests::Requests { region: self.region, block: self.block, state: self.state.clone() }, queues);
+    }
+
+    /// Plugged blocks stay plugged, with their contents.
+    fn reset(&self) {
+        self.worker.stop();
+        self.state.lock().driven = false;
+    }
+
+    fn set_paused(&self, paused: bool) {
+        self.worker.set_paused(paused);
+    }
+}

@@ -1,0 +1,92 @@
+//! Carries a guest's output, which comes a byte or a word at a time, to the host in batches.
+
+use std::io::{self, Write};
+use std::sync::Arc;
+
+use parking_lot::{Condvar, Mutex};
+
+/// The most that waits for the host. Beyond it the writing vCPU waits, and nothing is lost.
+const CAPACITY: usize = 64 << 10;
+
+#[derive(Default)]
+struct State {
+    waiting: Vec<u8>,
+    writing: bool,
+    closed: bool,
+}
+
+#[derive(Default)]
+struct Shared {
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+/// A bounded buffer, and a thread that empties it into a sink.
+pub struct Output(Arc<Shared>);
+
+impl Output {
+    /// Starts the thread. If the sink fails, `on_error` hears of it and later output is dropped.
+    pub fn new(
+        mut sink: impl Write + Send + 'static,
+        on_error: impl FnOnce(io::Error) + Send + 'static,
+    ) -> io::Result<Self> {
+        let output = Self(Arc::default());
+        let shared = output.0.clone();
+        std::thread::Builder::new().name("output".into()).spawn(move || {
+            if let Err(error) = shared.drain_into(&mut sink) {
+                on_error(error);
+            }
+            *shared.state.lock() = State { closed: true, ..State::default() };
+            shared.changed.notify_all();
+        })?;
+        Ok(output)
+    }
+
+    /// Appends `bytes`, and waits first if the buffer is full.
+    pub fn push(&self, bytes: &[u8]) {
+        let mut state = self.0.state.lock();
+        self.0.changed.wait_while(&mut state, |state| state.waiting.len() >= CAPACITY && !state.closed);
+        if !state.closed {
+            state.waiting.extend_from_slice(bytes);
+            self.0.changed.notify_all();
+        }
+    }
+
+    /// Waits until the sink has taken everything so far.
+    pub fn flush(&self) {
+        self.0.changed.wait_while(&mut self.0.state.lock(), |state| state.writing || !state.waiting.is_empty());
+    }
+
+    /// Takes no more, and releases whoever waits to push. What is buffered still reaches the sink.
+    pub fn close(&self) {
+        self.0.state.lock().closed = true;
+        self.0.changed.notify_all();
+    }
+}
+
+impl Drop for Output {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
+
+impl Shared {
+    fn drain_into(&self, sink: &mut impl Write) -> io::Result<()> {
+        let mut batch = Vec::new();
+        loop {
+            let mut state = self.state.lock();
+            state.writing = false;
+            self.changed.notify_all();
+            self.changed.wait_while(&mut state, |state| state.waiting.is_empty() && !state.closed);
+            if state.waiting.is_empty() {
+                return Ok(());
+            }
+            batch.clear();
+            std::mem::swap(&mut batch, &mut state.waiting);
+            state.writing = true;
+            drop(state);
+            self.changed.notify_all();
+            sink.write_all(&batch).and_then(|()| sink.flush())?;
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! A 16550A serial port whose input is held back until the guest listens.
+
+use std::collections::VecDeque;
+use std::io;
+use std::sync::Arc;
+
+use parking_lot::{Condvar, Mutex};
+use vm_superio::Trigger;
+use vm_superio::serial::NoEvents;
+use vmm_sys_util::eventfd::EventFd;
+
+use crate::{Output, Registers};
+
+/// The most input that waits for the guest. Beyond it the sender waits.
+const CAPACITY: usize = 4096;
+
+struct Line(EventFd);
+
+impl Trigger for Line {
+    type E = io::Error;
+
+    fn trigger(&self) -> io::Result<()> {
+        self.0.write(1)
+    }
+}
+
+struct Port {
+    /// Writes into a vector, so that no wait for the host happens under the lock.
+    uart: vm_superio::Serial<Line, NoEvents, Vec<u8>>,
+    input: VecDeque<u8>,
+}
+
+/// The guest's console.
+pub struct Serial {
+    port: Mutex<Port>,
+    room: Condvar,
+    output: Arc<Output>,
+}
+
+impl Serial {
+    /// Writing to `interrupt` must raise the port's line.
+    pub fn new(interrupt: EventFd, output: Arc<Output>) -> Self {
+        let port = Port { uart: vm_superio::Serial::new(Line(interrupt), Vec::new()), input: VecDeque::new() };
+        Self { port: Mutex::new(port), room: Condvar::new(), output }
+    }
+
+    /// Types `bytes`. Waits while much earlier input is still unread.
+    pub fn send(&self, bytes: &[u8]) {
+        let mut port = self.port.lock();
+        self.room.wait_while(&mut port, |port| port.input.len() >= CAPACITY);
+        port.input.extend(bytes);
+        self.feed(&mut port);
+    }
+
+    /// Types `bytes` unless that would mean a wait, and says whether it did.
+    pub fn try_send(&self, bytes: &[u8]) -> bool {
+        let mut port = self.port.lock();
+        let fits = port.input.len() < CAPACITY;
+        if fits {
+            port.input.extend(bytes);
+            self.feed(&mut port);
+        }
+        fits
+    }
+
+    /// Refills the FIFO, but only once the driver has opened the port: while it probes and starts
+    /// the port, it throws away what is there.
+    fn feed(&self, Port { uart, input }: &mut Port) {
+        const INTERRUPT_ENABLE: u8 = 1;
+        const LINE_CONTROL: u8 = 3;
+        const MODEM_CONTROL: u8 = 4;
+        if input.is_empty() {
+            return;
+        }
+        let divisor_latched = uart.read(LINE_CONTROL) & 0x80 != 0;
+        let wants_interrupts = uart.read(INTERRUPT_ENABLE) & 1 != 0;
+        let requests_to_send = uart.read(MODEM_CONTROL) & 2 != 0;
+        if !divisor_latched && wants_interrupts && requests_to_send {
+            let room = uart.fifo_capacity();
+            // A full FIFO is no error here, and the bytes are in even if the interrupt failed.
+            let _ = uart.enqueue_raw_bytes(input.as_slices().0);
+            input.drain(..room - uart.fifo_capacity());
+            self.room.notify_all();
+        }
+    }
+}
+
+impl Registers for Serial {
+    fn read(&self, offset: u64, data: &mut [u8]) {
+        let mut port = self.port.lock();
+        if let [byte] = data {
+            *byte = port.uart.read(offset as u8);
+            self.feed(&mut port);
+        }
+    }
+
+    fn write(&self, offset: u64, data: &[u8]) {
+        let &[byte] = data else { return };
+        let mut port = self.port.lock();
+        // Fails only if the eventfd is full, and then an interrupt is on its way already.
+        let _ = port.uart.write(offset as u8, byte);
+        self.feed(&mut port);
+        let sent = port.uart.writer_mut().pop();
+        drop(port);
+        if let Some(byte) = sent {
+            self.output.push(&[byte]);
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! What all virtio devices share: the transport knows registers, and a device knows queues.
+
+mod interrupt;
+mod mmio;
+mod queue;
+mod worker;
+
+use std::sync::Arc;
+
+use guest_mm::{AddressSpace, Arena, ArenaId};
+
+pub use interrupt::Interrupt;
+pub use mmio::Mmio;
+pub use queue::Virtqueue;
+pub(crate) use queue::{BadRequest, Fault, Request};
+pub(crate) use worker::{Job, Progress, Worker};
+
+/// Feature bits, of the device and of virtio as a whole.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Features(pub u64);
+
+impl Features {
+    /// Whether `bit` is set.
+    pub fn has(self, bit: u32) -> bool {
+        self.0 >> bit & 1 != 0
+    }
+
+    /// These, and `bit` if it is `wanted`.
+    pub fn with(self, bit: u32, wanted: bool) -> Self {
+        Self(self.0 | u64::from(wanted) << bit)
+    }
+}
+
+/// A virtio device, as its transport sees it.
+pub trait Device: Send + Sync {
+    /// The device type of the virtio specification.
+    fn kind(&self) -> u32;
+    /// The device's own features.
+    fn features(&self) -> Features;
+    /// Those without which it does not work.
+    fn required_features(&self) -> Features {
+        Features::default()
+    }
+    /// How many queues a driver that took `features` must set up.
+    fn queue_count(&self, features: Features) -> usize;
+    /// The configuration space.
+    fn config(&self) -> Vec<u8>;
+    /// Hears that the driver has read from `offset` on in `config`.
+    fn config_read(&self, _offset: usize, _config: &[u8]) {}
+    /// Takes a write to the configuration space.
+    fn write_config(&self, _offset: usize, _data: &[u8]) {}
+    /// Starts serving the queues.
+    fn start(&self, features: Features, queues: Vec<Virtqueue>);
+    /// Stops serving them. When this returns, no request is in progress.
+    fn reset(&self);
+    /// Holds back or resumes all queue work. When this returns, no request is in progress.
+    fn set_paused(&self, paused: bool);
+}
+
+/// One thread's way into guest memory.
+#[derive(Clone)]
+pub struct Memory {
+    space: Arc<AddressSpace>,
+    arena: ArenaId,
+    on_failure: Arc<dyn Fn(guest_mm::Error) + Send + Sync>,
+}
+
+impl Memory {
+    /// The device calls `on_failure` when the host fails it, and the owner should stop the guest.
+    pub fn new(
+        space: Arc<AddressSpace>,
+        arena: ArenaId,
+        on_failure: impl Fn(guest_mm::Error) + Send + Sync + 'static,
+    ) -> Self {
+        Self { space, arena, on_failure: Arc::new(on_failure) }
+    }
+
+    pub(crate) fn space(&self) -> &AddressSpace {
+        &self.space
+    }
+
+    pub(crate) fn arena(&self) -> Arena<'_> {
+        self.space.arena(self.arena)
+    }
+
+    pub(crate) fn fail(&self, error: guest_mm::Error) {
+        (self.on_failure)(error);
+    }
+}

@@ -1,0 +1,55 @@
+//! The serial port loses no byte in either direction.
+
+use std::io::Read;
+use std::sync::{Arc, mpsc};
+
+use bellows_devices::{Output, Registers, Serial};
+use vmm_sys_util::eventfd::{EFD_NONBLOCK, EventFd};
+
+fn serial(output: Output) -> Serial {
+    Serial::new(EventFd::new(EFD_NONBLOCK).unwrap(), Arc::new(output))
+}
+
+fn receive(serial: &Serial) -> Option<u8> {
+    let (mut status, mut byte) = ([0], [0]);
+    serial.read(5, &mut status);
+    (status[0] & 1 != 0).then(|| {
+        serial.read(0, &mut byte);
+        byte[0]
+    })
+}
+
+#[test]
+fn input_waits_until_the_driver_has_opened_the_port() {
+    let serial = serial(Output::new(std::io::sink(), drop).unwrap());
+    let typed: Vec<u8> = (0..=255).cycle().take(1000).collect();
+    serial.send(&typed);
+    serial.write(1, &[1]);
+    assert_eq!(receive(&serial), None);
+    serial.write(4, &[0x0b]);
+    assert_eq!(std::iter::from_fn(|| receive(&serial)).collect::<Vec<_>>(), typed);
+}
+
+#[test]
+fn output_waits_for_a_slow_reader() {
+    let (mut reader, writer) = std::io::pipe().unwrap();
+    let serial = serial(Output::new(writer, |error| panic!("{error}")).unwrap());
+    let sent: Vec<u8> = (0..251).cycle().take(400_000).collect();
+    let mut received = Vec::new();
+    std::thread::scope(|scope| {
+        let sent = &sent;
+        scope.spawn(move || sent.iter().for_each(|&byte| serial.write(0, &[byte])));
+        std::thread::sleep(std::time::Duration::from_millis(300));
+        reader.read_to_end(&mut received).unwrap();
+    });
+    assert!(received == sent);
+}
+
+#[test]
+fn a_reader_that_leaves_is_reported_and_holds_nothing_up() {
+    let (writer, (report, reported)) = (std::io::pipe().unwrap().1, mpsc::channel());
+    let output = Output::new(writer, move |error| report.send(error.kind()).unwrap()).unwrap();
+    (0..1000).for_each(|_| output.push(&[0; 1000]));
+    output.flush();
+    assert_eq!(reported.recv(), Ok(std::io::ErrorKind::BrokenPipe));
+}

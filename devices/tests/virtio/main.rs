@@ -1,0 +1,66 @@
+//! The virtio devices under a fake driver, on a real address space.
+
+mod balloon;
+mod driver;
+mod mem;
+mod transport;
+
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bellows_devices::virtio::Memory;
+use guest_mm::{AddressSpace, ArenaId, ByteSize, Config, FaultScope, Gpa, PageRange, Paging, Region, RegionKind};
+use vm_memory::Bytes;
+
+const MIB: u64 = 1 << 20;
+/// RAM above this is the tests' to play with. The driver lives below.
+const FREE: u64 = 16 * MIB;
+const HOTPLUG: u64 = 4096 * MIB;
+
+fn range(at: u64, bytes: u64) -> PageRange {
+    PageRange::new(Gpa::new(at), ByteSize::new(bytes)).unwrap()
+}
+
+/// 64 MiB of RAM and 256 MiB of hotplug memory, with no drain until one is asked for.
+#[derive(Clone)]
+struct Guest(Arc<AddressSpace>);
+
+impl Guest {
+    fn new() -> Self {
+        let hotplug = RegionKind::Hotplug { slot: ByteSize::from_mib(128) };
+        let regions = [(range(0, 64 * MIB), RegionKind::Ram), (range(HOTPLUG, 256 * MIB), hotplug)];
+        let regions = regions.map(|(range, kind)| Region { range, kind });
+        let mut config = Config::new(regions.into(), NonZeroUsize::new(3).unwrap());
+        (config.paging, config.fault_scope) = (Some(Paging::Managed), FaultScope::User);
+        (config.drain_age, config.drain_budget) = (Duration::from_secs(3600), ByteSize::from_mib(1024));
+        Self(Arc::new(AddressSpace::new(&config, |error| panic!("{error}")).unwrap()))
+    }
+
+    fn memory(&self, arena: usize) -> Memory {
+        Memory::new(self.0.clone(), ArenaId(arena), |error| panic!("{error}"))
+    }
+
+    fn write(&self, at: u64, bytes: &[u8]) {
+        self.0.arena(ArenaId(0)).access().write_slice(bytes, Gpa::new(at).into()).unwrap();
+    }
+
+    fn read<const N: usize>(&self, at: u64) -> [u8; N] {
+        let mut bytes = [0; N];
+        self.0.arena(ArenaId(0)).access().read_slice(&mut bytes, Gpa::new(at).into()).unwrap();
+        bytes
+    }
+
+    fn stats(&self) -> guest_mm::Stats {
+        self.0.stats().unwrap()
+    }
+}
+
+#[track_caller]
+fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !holds() {
+        assert!(start.elapsed() < Duration::from_secs(30), "never happened: {what}");
+        std::thread::sleep(Duration::from_micros(200));
+    }
+}
