@@ -1,0 +1,108 @@
+//! Process 1: mounts, modules, one command, and the end of the guest.
+
+use core::ffi::CStr;
+
+use crate::job::Job;
+use crate::protocol::{self, MODULE_LIST};
+use crate::relay::{self, Outputs};
+use crate::runtime::{Text, complain, shown, strings};
+use crate::sys::{self, Fd, Ports};
+
+enum End {
+    Exited(u8),
+    PowerOff,
+    Reboot,
+}
+
+pub fn run() -> ! {
+    mount_everything();
+    load_modules();
+    sys::set_host_name("bellows");
+    let given = Job::given();
+    let claim = |_| Ports::claim(protocol::PORTS).expect("the kernel must allow ioperm (CONFIG_X86_IOPL_IOPERM)");
+    let (ports, job) = (given.as_ref().map(claim), given.unwrap_or_default());
+
+    // The session is ours and not the command's, whose end would hang up on its last output.
+    sys::new_session();
+    let terminal = Fd::open(c"/dev/ttyS0", sys::READ_WRITE).expect("the kernel must have a serial port");
+    let signals = Fd::signals().expect("the kernel must have signalfd");
+    let (streams, mut outputs) = match ports.filter(|_| job.on_pipes) {
+        Some(ports) => relay::start(ports, terminal).expect("the kernel must have pipes"),
+        None => {
+            let _ = terminal.control().and_then(|()| terminal.set_window(job.rows, job.columns));
+            ([terminal; 3], Outputs::NONE)
+        }
+    };
+    ports.inspect(|ports| ports.write(protocol::STARTED, &[1]));
+    let Some(child) = sys::fork().expect("there must be memory for one process") else { job.become_command(streams) };
+    if job.on_pipes {
+        streams.into_iter().for_each(Fd::close);
+    }
+
+    let end = supervise(child, signals, &mut outputs);
+    sys::signal_group(1, sys::SIGKILL);
+    outputs.finish();
+    terminal.drain();
+    sys::sync();
+    if let (End::Exited(status), Some(ports)) = (&end, ports) {
+        ports.write(protocol::EXITED, &[*status]);
+        // The monitor ends the guest now, and the kernel's farewell is no part of the output.
+        loop {
+            sys::wait_for_input([Fd::NONE]);
+        }
+    }
+    sys::shut_down(matches!(end, End::Reboot))
+}
+
+fn mount_everything() {
+    // Without a size, /tmp would stay at half of the boot memory however much is plugged.
+    let mounts = [
+        (c"devtmpfs", c"/dev", c""),
+        (c"devpts", c"/dev/pts", c""),
+        (c"proc", c"/proc", c""),
+        (c"sysfs", c"/sys", c""),
+        (c"tmpfs", c"/tmp", c"size=0"),
+    ];
+    for (kind, path, options) in mounts {
+        sys::make_folder(path);
+        if let Err(error) = sys::mount(kind, path, options) {
+            complain(format_args!("bellows: cannot mount {}: {error:?}", shown(path)));
+        }
+    }
+}
+
+/// An initrd that was made for another kernel has no list for this one.
+fn load_modules() {
+    let release = sys::release();
+    let release = shown(CStr::from_bytes_until_nul(&release).unwrap_or_default());
+    let list = sys::map_file(Text::new(format_args!("/lib/modules/{release}/{MODULE_LIST}")).as_c_str());
+    for path in strings(list.unwrap_or_default()) {
+        let loaded = Fd::open(path, sys::READ_ONLY).and_then(|file| (file.load_module(), file.close()).0);
+        if let Some(error) = loaded.err().filter(|&error| error != sys::EXISTS) {
+            complain(format_args!("bellows: cannot load {}: {error:?}", shown(path)));
+        }
+    }
+}
+
+fn supervise(child: usize, signals: Fd, outputs: &mut Outputs) -> End {
+    const STOPPED: i32 = 0x7f;
+    loop {
+        outputs.relay_until(signals);
+        let mut record = [0; 128];
+        let _ = signals.read(&mut record);
+        // These are how busybox's halt, poweroff and reboot ask.
+        match usize::from(record[0]) {
+            sys::SIGUSR1 | sys::SIGUSR2 => return End::PowerOff,
+            sys::SIGTERM => return End::Reboot,
+            _ => {}
+        }
+        while let Some((id, status)) = sys::reap() {
+            match status & 0x7f {
+                _ if id != child => {}
+                STOPPED => sys::signal_group(child, sys::SIGCONT),
+                0 => return End::Exited((status >> 8) as u8),
+                signal => return End::Exited(128 + signal as u8),
+            }
+        }
+    }
+}

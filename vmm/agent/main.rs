@@ -1,0 +1,22 @@
+//! The program that Bellows puts into a guest. As process 1 it sets the system up and runs the
+//! user's command; under any other id it is `pattern`, which fills and checks memory.
+//!
+//! It uses no C library, so it builds wherever Rust does and runs in any initrd.
+
+#![no_std]
+#![no_main]
+#![deny(clippy::undocumented_unsafe_blocks)]
+
+mod init;
+mod job;
+mod pattern;
+mod protocol;
+mod relay;
+mod runtime;
+mod sys;
+
+use core::ffi::CStr;
+
+fn main(arguments: &mut dyn Iterator<Item = &'static CStr>) -> u8 {
+    if sys::is_init() { init::run() } else { pattern::run(arguments) }
+}

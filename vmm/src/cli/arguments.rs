@@ -1,0 +1,185 @@
+//! The flags and subcommands. Their comments are the help text.
+
+use std::ffi::OsString;
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+
+use clap::error::ErrorKind;
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueHint};
+use guest_mm::ByteSize;
+
+use super::{BAD_ARGUMENTS, size};
+use crate::Host;
+use crate::config::Paging;
+use crate::process::{self, Level};
+
+/// A KVM microVM monitor whose guest memory grows and shrinks live.
+///
+/// With a command it is a tool for people. With flags alone it behaves as Firecracker does.
+#[derive(Parser)]
+#[command(name = "bellows", version)]
+pub(super) struct Arguments {
+    #[command(subcommand)]
+    pub(super) command: Option<Command>,
+    #[command(flatten, next_help_heading = "Firecracker's flags")]
+    pub(super) serve: Serve,
+    /// Where guests run
+    #[arg(long, global = true, value_enum, default_value_t, help_heading = "Options")]
+    pub(super) host: Host,
+}
+
+#[derive(Args)]
+pub(super) struct Serve {
+    /// The socket on which to serve the API
+    #[arg(long, value_name = "PATH", default_value = "/run/firecracker.socket")]
+    pub(super) api_sock: PathBuf,
+    /// Boot at once, from this JSON file
+    #[arg(long, value_name = "PATH")]
+    pub(super) config_file: Option<PathBuf>,
+    /// Serve no API
+    #[arg(long, requires = "config_file")]
+    pub(super) no_api: bool,
+    /// The VM's name in the API and the log
+    #[arg(long, default_value = "anonymous-instance", value_parser = id)]
+    pub(super) id: String,
+    /// Log to this file or FIFO instead of standard output
+    #[arg(long, value_name = "PATH")]
+    pub(super) log_path: Option<PathBuf>,
+    /// How much to log
+    #[arg(long, value_enum, ignore_case = true, default_value = "info")]
+    pub(super) level: Level,
+}
+
+#[derive(Subcommand)]
+pub(super) enum Command {
+    /// Boot a guest, and give a shell in it or run a command
+    Run(Run),
+    /// Grow or shrink a running guest
+    Resize {
+        /// The new size, such as 2G or 384M
+        #[arg(value_parser = size::parse)]
+        size: ByteSize,
+        #[command(flatten)]
+        vm: Selector,
+    },
+    /// Show the memory of running guests
+    Status {
+        #[command(flatten)]
+        vm: Selector,
+        /// Print one JSON object for each guest
+        #[arg(long)]
+        json: bool,
+    },
+    /// Boot Linux, and grow and shrink it while it checks its data
+    Demo,
+    /// Say what this machine offers, and how to get what is missing
+    Doctor,
+    /// Prepare the default guest, and print the paths of its kernel and initrd
+    Guest,
+    /// Run any command on an emulated host that has KVM
+    Emulate(Emulate),
+    #[command(hide = true)]
+    EmulatedRelay { port: PathBuf },
+}
+
+#[derive(Args)]
+pub(super) struct Run {
+    /// An ELF kernel or a bzImage [default: Debian's cloud kernel]
+    #[arg(long, value_name = "PATH")]
+    pub(super) kernel: Option<PathBuf>,
+    /// Without a COMMAND, its own init runs [default: busybox]
+    #[arg(long, value_name = "PATH")]
+    pub(super) initrd: Option<PathBuf>,
+    /// Added to the kernel's command line
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub(super) boot_args: Option<String>,
+    /// The number of vCPUs, up to 256
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    pub(super) cpus: u32,
+    /// Memory at boot
+    #[arg(long, value_name = "SIZE", default_value = "512M", value_parser = size::parse)]
+    pub(super) memory: ByteSize,
+    /// The most that `resize` can give it, in steps of 128M above --memory [default: four times --memory]
+    #[arg(long, value_name = "SIZE", value_parser = size::parse)]
+    pub(super) max_memory: Option<ByteSize>,
+    /// Who fills a page on first touch
+    #[arg(long, value_enum, default_value_t)]
+    pub(super) paging: Paging,
+    /// The number of pager shards [default: one per vCPU, at most one per core]
+    #[arg(long, value_name = "N")]
+    pub(super) pager_threads: Option<NonZeroUsize>,
+    /// How many devices share the memory above --memory, up to 8 [default: 1]
+    #[arg(long, value_name = "N")]
+    pub(super) hotplug_devices: Option<NonZeroUsize>,
+    /// The name by which `resize` and `status` know it [default: vm1, vm2 and so on]
+    #[arg(long, value_parser = id)]
+    pub(super) id: Option<String>,
+    /// Serve the API at this path
+    #[arg(long, value_name = "PATH")]
+    pub(super) api_sock: Option<PathBuf>,
+    /// Run this instead of a shell, and exit with its status
+    #[arg(last = true, value_name = "COMMAND")]
+    pub(super) command: Vec<OsString>,
+}
+
+/// Which running VM is meant.
+#[derive(Args)]
+#[group(multiple = false)]
+pub(super) struct Selector {
+    /// The guest's name, if several are running
+    #[arg(long, value_parser = id)]
+    pub(super) id: Option<String>,
+    /// The API socket of any Bellows process
+    #[arg(long, value_name = "PATH")]
+    pub(super) api_sock: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub(super) struct Emulate {
+    /// The emulated host's CPUs. With more than one, QEMU can lose a guest
+    #[arg(long, value_name = "N", default_value = "1")]
+    pub(super) cpus: NonZeroUsize,
+    /// The emulated host's memory [default: 8G, or three quarters of this machine's]
+    #[arg(long, value_name = "SIZE", value_parser = size::parse)]
+    pub(super) memory: Option<ByteSize>,
+    /// The command and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
+    pub(super) command: Vec<OsString>,
+}
+
+fn id(text: &str) -> Result<String, &'static str> {
+    let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_".contains(&byte);
+    let valid = (1..=64).contains(&text.len()) && text.bytes().all(allowed);
+    if valid { Ok(text.into()) } else { Err("use 1 to 64 letters, digits, hyphens and underscores") }
+}
+
+impl Arguments {
+    /// Ends the process with help, or with one line about a mistake.
+    pub(super) fn of_process() -> Self {
+        let words: Vec<_> = std::env::args_os().collect();
+        // Firecracker needs no flag at all, but a person who types the bare name wants help.
+        let stands_in = words.first().is_some_and(|name| Path::new(name).ends_with("firecracker"));
+        let words = if words.len() < 2 && !stands_in { vec!["bellows".into(), "-h".into()] } else { words };
+        Self::parse_words(words).unwrap_or_else(|error| {
+            if !error.use_stderr() {
+                error.exit();
+            }
+            let text = error.to_string();
+            let parts = text.split("\n\n").filter(|part| !part.starts_with("Usage:") && !part.starts_with("For more"));
+            let parts: Vec<_> = parts.map(|part| part.split_whitespace().collect::<Vec<_>>().join(" ")).collect();
+            process::notice(format_args!("{}; see --help", parts.join("; ").trim_start_matches("error: ")));
+            process::exit(BAD_ARGUMENTS)
+        })
+    }
+
+    fn parse_words(words: Vec<OsString>) -> Result<Self, clap::Error> {
+        let mut command = Self::command();
+        let matches = command.try_get_matches_from_mut(words)?;
+        let given = |id: &str| matches.value_source(id) == Some(clap::parser::ValueSource::CommandLine);
+        let stray = command.get_arguments().find(|flag| !flag.is_global_set() && given(flag.get_id().as_str()));
+        if let Some((flag, name)) = stray.and_then(clap::Arg::get_long).zip(matches.subcommand_name()) {
+            return Err(clap::Error::raw(ErrorKind::ArgumentConflict, format!("--{flag} cannot come before `{name}`")));
+        }
+        Self::from_arg_matches(&matches)
+    }
+}

@@ -1,0 +1,48 @@
+//! Passes standard input to a guest.
+
+use std::io::{IsTerminal, Read};
+use std::sync::Arc;
+
+use crate::process::terminal::Input;
+use crate::{Vm, process};
+
+/// Ctrl-]
+const ESCAPE: u8 = 0x1d;
+/// The exit status of a VM that its user has stopped.
+const STOPPED: u8 = 130;
+
+/// Calls `deliver` with each piece of input, on a thread, and with an empty one at its end.
+pub(super) fn read_input(raw: bool, mut deliver: impl FnMut(&[u8]) + Send + 'static) -> std::io::Result<()> {
+    let reader = std::thread::Builder::new().name("input".into()).spawn(move || {
+        let (mut input, mut buffer) = (Input::new(raw), [0; 4096]);
+        while let Ok(count @ 1..) = input.read(&mut buffer) {
+            deliver(&buffer[..count]);
+        }
+        deliver(&[]);
+    });
+    reader.map(drop)
+}
+
+/// Makes standard input the serial console's. On a terminal every key goes to the guest, Ctrl-C
+/// included, except that Ctrl-] and then q stops the VM.
+pub(super) fn attach(vm: Arc<Vm>) -> std::io::Result<()> {
+    if !std::io::stdin().is_terminal() {
+        return read_input(false, move |bytes| vm.send_input(bytes));
+    }
+    // Keys wait here, so that the escape works even if the guest reads nothing.
+    let (typed, keys) = std::sync::mpsc::channel::<Vec<u8>>();
+    std::thread::Builder::new().name("keys".into()).spawn(move || keys.iter().for_each(|keys| vm.send_input(&keys)))?;
+    let mut escaped = false;
+    read_input(true, move |bytes| {
+        let mut keys = Vec::new();
+        for &key in bytes {
+            match (std::mem::take(&mut escaped), key) {
+                (false, ESCAPE) => escaped = true,
+                (true, b'q') => process::exit(STOPPED),
+                (true, ESCAPE) | (false, _) => keys.push(key),
+                (true, _) => keys.extend([ESCAPE, key]),
+            }
+        }
+        let _ = typed.send(keys);
+    })
+}

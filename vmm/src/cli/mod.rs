@@ -1,0 +1,75 @@
+//! The command line.
+
+mod arguments;
+mod console;
+mod demo;
+mod doctor;
+mod placement;
+mod registry;
+mod resize;
+mod run;
+mod serve;
+mod size;
+mod status;
+
+use std::io::Write;
+
+use anyhow::Result;
+
+use crate::config::ConfigError;
+use crate::error::one_line;
+use crate::guest::Images;
+use crate::{Error, emulate, process};
+use arguments::{Arguments, Command};
+
+// Firecracker's exit codes.
+const FAILED: u8 = 1;
+const BAD_CONFIG: u8 = 152;
+const BAD_ARGUMENTS: u8 = 153;
+
+/// Does what the process's arguments say, and ends the process.
+pub fn main() -> ! {
+    let arguments = Arguments::of_process();
+    let status = process::init().map_err(Into::into).and_then(|()| dispatch(arguments)).unwrap_or_else(|error| {
+        process::terminal::restore();
+        process::notice(one_line(&*error));
+        let is_config = error.is::<ConfigError>() || matches!(error.downcast_ref(), Some(Error::Config(_)));
+        if is_config { BAD_CONFIG } else { FAILED }
+    });
+    process::exit(status)
+}
+
+/// Returns the exit status.
+fn dispatch(Arguments { command, serve, host }: Arguments) -> Result<u8> {
+    let Some(command) = command else { return serve::serve(serve, host) };
+    process::log_for_people();
+    match command {
+        Command::Run(arguments) => run::run(arguments, host),
+        Command::Resize { size, vm } => resize::resize(&vm.find()?, size),
+        Command::Status { vm, json } => status::status(&vm, json),
+        Command::Demo => demo::demo(host),
+        Command::Doctor => doctor::doctor(host),
+        Command::Guest => {
+            let Images { kernel, bzimage, initrd } = Images::prepare()?;
+            let [kernel, bzimage, initrd] = [&kernel, &bzimage, &initrd].map(|path| path.to_string_lossy());
+            print(format_args!("{:#}", serde_json::json!({ "kernel": kernel, "bzimage": bzimage, "initrd": initrd })));
+            Ok(0)
+        }
+        Command::Emulate(arguments) => placement::emulate(arguments),
+        Command::EmulatedRelay { port } => emulate::relay(&port),
+    }
+}
+
+/// One line of output.
+fn print(line: impl std::fmt::Display) {
+    writeln!(std::io::stdout(), "{line}").unwrap_or_else(output_failed);
+}
+
+/// Ends the process, quietly if the reader has merely seen enough.
+fn output_failed(error: std::io::Error) {
+    if error.kind() == std::io::ErrorKind::BrokenPipe {
+        process::die_of(libc::SIGPIPE);
+    }
+    process::notice(format_args!("cannot write the output: {error}"));
+    process::exit(FAILED)
+}

@@ -1,0 +1,48 @@
+//! Moves a command that needs a guest to the emulated host, where it must.
+
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use guest_mm::ByteSize;
+
+use super::arguments::Emulate;
+use crate::emulate::{self, Assets, HostSize};
+use crate::guest::Images;
+use crate::{Host, kvm, process};
+
+/// Why guests cannot run in this process, if they cannot.
+pub(super) fn reason_to_move(host: Host) -> Option<&'static str> {
+    match host {
+        _ if emulate::is_inside() => None,
+        Host::Emulated => Some("--host says so"),
+        Host::Auto if !kvm::has_hardware_virtualization() => Some("this processor shows neither vmx nor svm"),
+        Host::Auto | Host::Kvm => None,
+    }
+}
+
+/// Runs this process's own command line again on an emulated host, with room for a guest of `size`.
+/// The command uses `paths`.
+pub(super) fn move_over<'a>(
+    reason: &str,
+    size: Option<ByteSize>,
+    paths: impl IntoIterator<Item = &'a Path>,
+) -> Result<u8> {
+    for path in paths {
+        let own = ["/dev", "/proc", "/sys"].iter().any(|folder| path.starts_with(folder));
+        let same = ["/dev/shm", "/dev/null", "/dev/stdout", "/dev/stderr"].iter().any(|file| path.starts_with(file));
+        ensure!(!own || same, "{path:?} cannot be reached from the emulated host ({reason}): use an ordinary file");
+    }
+    process::notice(format_args!("running on the emulated host, since {reason}; times here are an emulator's"));
+    let command = [std::env::current_exe()?.into()].into_iter().chain(std::env::args_os().skip(1));
+    emulate::run(command.collect(), HostSize::for_guest(size))
+}
+
+pub(super) fn emulate(Emulate { cpus, memory, command }: Emulate) -> Result<u8> {
+    ensure!(!emulate::is_inside(), "this is the emulated host already: run the command directly");
+    ensure!(memory.is_none_or(|size| size.mib() >= 512), "the emulated host needs more memory: give it at least 512M");
+    ensure!(cpus.get() <= 64, "the emulated host cannot have {cpus} CPUs: choose 1 to 64");
+    // The command may want the default guest, and has no network there.
+    Assets::prepare()?;
+    Images::prepare()?;
+    emulate::run(command, HostSize { cpus, memory: memory.unwrap_or(HostSize::for_guest(None).memory) })
+}

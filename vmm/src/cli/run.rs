@@ -1,0 +1,128 @@
+//! `bellows run`: a shell or a command in a guest.
+
+use std::io::{self, IsTerminal};
+use std::sync::{Arc, mpsc};
+
+use anyhow::Result;
+use guest_mm::ByteSize;
+
+use super::arguments::Run;
+use super::{console, output_failed, placement, registry};
+use crate::api::{self, Monitor};
+use crate::config::{BalloonConfig, ConfigError, HotplugConfig, VmConfig};
+use crate::guest::{BOOT_ARGS, Ending, Images, Job, Streams};
+use crate::process::{self, terminal};
+use crate::{Exit, Host, Options, Vm};
+
+/// The exit status when the guest ends without one from its command.
+const NO_STATUS: u8 = 125;
+
+impl Run {
+    fn config(&self) -> Result<VmConfig> {
+        let most = self.max_memory.unwrap_or(ByteSize::new(self.memory.bytes().saturating_mul(4)));
+        if most < self.memory {
+            let flaw = format!("--max-memory {most} is less than --memory {}: raise it, or leave it out", self.memory);
+            return Err(ConfigError::Value(flaw).into());
+        }
+        let mut config = VmConfig::default();
+        (config.machine.vcpu_count, config.machine.mem_size_mib) = (self.cpus, self.memory.mib());
+        let above = most.saturating_sub(self.memory).mib().next_multiple_of(HotplugConfig::MIN_SLOT_MIB);
+        config.hotplug = (above > 0).then(|| HotplugConfig::new(above));
+        config.balloon = Some(BalloonConfig {
+            deflate_on_oom: true,
+            free_page_reporting: true,
+            stats_polling_interval_s: 2,
+            ..BalloonConfig::default()
+        });
+        let memory = &mut config.memory;
+        (memory.paging, memory.pager_threads, memory.hotplug_devices) =
+            (self.paging, self.pager_threads, self.hotplug_devices);
+        config.check()?;
+
+        let source = &mut config.boot_source;
+        source.boot_args = Some(format!("{BOOT_ARGS} {}", self.boot_args.as_deref().unwrap_or_default()));
+        source.initrd_path = self.initrd.clone();
+        source.kernel_image_path =
+            self.kernel.clone().map_or_else(|| Images::prepare().map(|images| images.kernel), Ok)?;
+        if source.initrd_path.is_none() {
+            // A wrong kernel is reported before anything is downloaded for it.
+            source.plan(u64::MAX, Vec::new())?;
+            source.initrd_path = Some(Images::prepare()?.initrd);
+        }
+        config.plan(Vec::new())?;
+        Ok(config)
+    }
+}
+
+pub(super) fn run(arguments: Run, host: Host) -> Result<u8> {
+    let config = arguments.config()?;
+    if let Some(reason) = placement::reason_to_move(host) {
+        arguments.id.as_deref().map(registry::check_free).transpose()?;
+        arguments.api_sock.as_deref().map(api::check_free).transpose()?;
+        let paths = config.boot_source.paths().chain(arguments.api_sock.as_deref());
+        return placement::move_over(reason, Some(config.max_size()), paths);
+    }
+    let (id, listener) = registry::enter(arguments.id, arguments.api_sock.as_deref())?;
+    if terminal::is_interactive() && arguments.command.is_empty() {
+        process::notice(format_args!("starting {id}; Ctrl-] and then q stops it"));
+    }
+    let serve = |vm: &Arc<Vm>| listener.serve(Monitor::of(id, vm.clone()));
+    if arguments.initrd.is_some() && arguments.command.is_empty() {
+        run_own_init(&config, host, serve)
+    } else {
+        run_job(&config, host, arguments.command, serve)
+    }
+}
+
+fn run_own_init(config: &VmConfig, host: Host, serve: impl FnOnce(&Arc<Vm>) -> io::Result<()>) -> Result<u8> {
+    let (exited, exit) = mpsc::channel();
+    let mut options = Options::new(io::stdout(), move |exit| _ = exited.send(exit));
+    (options.host, options.on_console_error) = (host, output_failed);
+    let vm = Arc::new(Vm::start(config, options)?);
+    serve(&vm).and_then(|()| console::attach(vm.clone()))?;
+    let exit = exit.recv()?;
+    vm.flush_console();
+    if let Exit::Failed(error) = exit { Err(error.into()) } else { Ok(0) }
+}
+
+fn run_job(
+    config: &VmConfig,
+    host: Host,
+    command: Vec<std::ffi::OsString>,
+    serve: impl FnOnce(&Arc<Vm>) -> io::Result<()>,
+) -> Result<u8> {
+    let is_shell = command.is_empty();
+    let command = if is_shell { vec!["sh".into()] } else { command };
+    let on_terminal = terminal::is_interactive() && (is_shell || io::stderr().is_terminal());
+    let (session, ending) = if on_terminal {
+        Job { command, streams: Streams::Terminal(terminal::window_size()) }.start(
+            config,
+            host,
+            io::stdout(),
+            output_failed,
+        )?
+    } else {
+        let streams = Streams::Pipes { stdout: Box::new(io::stdout()), stderr: Box::new(io::stderr()) };
+        Job { command, streams }.start(config, host, io::stderr(), output_failed)?
+    };
+    serve(&session.vm)?;
+    let fed = session.clone();
+    if on_terminal { console::attach(fed.vm) } else { console::read_input(false, move |bytes| fed.send(bytes)) }?;
+
+    let ending = ending.recv()?;
+    session.flush();
+    terminal::restore();
+    let flaw = match ending {
+        Ending::Status(status) => return Ok(status),
+        Ending::Guest { exit: Exit::Failed(error), .. } => return Err(error.into()),
+        Ending::Guest { command_started: false, .. } => {
+            "the guest ended while it booted: give it more --memory, or see why with --boot-args loglevel=7"
+        }
+        Ending::Guest { exit: Exit::Reboot, .. } if !is_shell => {
+            "the guest rebooted or crashed before the command ended"
+        }
+        Ending::Guest { .. } => return Ok(0),
+    };
+    process::notice(flaw);
+    Ok(NO_STATUS)
+}

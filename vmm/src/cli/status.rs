@@ -1,0 +1,62 @@
+//! `bellows status`.
+
+use anyhow::Result;
+use guest_mm::ByteSize;
+use serde_json::{Value, json};
+
+use super::arguments::Selector;
+use super::print;
+use crate::MemoryReport;
+
+pub(super) fn status(selector: &Selector, as_json: bool) -> Result<u8> {
+    for (_, api) in selector.all()? {
+        let (about, config, memory): (Value, Value, MemoryReport) =
+            (api.get("/")?, api.get("/vm/config")?, api.get("/memory")?);
+        if as_json {
+            print(
+                json!({ "id": about["id"], "state": about["state"], "api_sock": api.0.to_string_lossy(), "memory": memory }),
+            );
+        } else {
+            let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+            let (state, vcpus) = (text(&about["state"]).to_lowercase(), &config["machine-config"]["vcpu_count"]);
+            print(format_args!(
+                "{}: {state}, vCPUs: {vcpus}, paging: {}",
+                text(&about["id"]),
+                text(&json!(memory.paging))
+            ));
+            for (name, value) in rows(&config, &memory).into_iter().chain([("API", api.0.display().to_string())]) {
+                print(format_args!("  {name:<11} {value}"));
+            }
+        }
+    }
+    Ok(0)
+}
+
+fn rows(config: &Value, memory: &MemoryReport) -> Vec<(&'static str, String)> {
+    let (size, mib) = (ByteSize::new, |value: &Value| ByteSize::from_mib(value.as_u64().unwrap_or(0)));
+    let boot = mib(&config["machine-config"]["mem_size_mib"]);
+    let most = boot.saturating_add(mib(&config["memory-hotplug"]["total_size_mib"]));
+    let mut guest = format!("{} (boots with {boot}, at most {most})", size(memory.guest_bytes));
+    if memory.guest_bytes != memory.target_bytes {
+        let left = size(memory.guest_bytes.abs_diff(memory.target_bytes));
+        guest += &format!(", resizing to {} with {left} to go", size(memory.target_bytes));
+    } else if !memory.drivers_ready {
+        guest += ", drivers not up yet";
+    }
+    let MemoryReport { shootdowns_asked: asked, shootdowns_cancelled: cancelled, shootdowns_issued: issued, .. } =
+        memory;
+    vec![
+        ("guest", guest),
+        ("balloon", size(memory.ballooned_bytes).to_string()),
+        (
+            "resident",
+            format!(
+                "{}, of which {} is about to be freed",
+                size(memory.resident_bytes),
+                size(memory.pending_bytes.min(memory.resident_bytes))
+            ),
+        ),
+        ("faults", memory.faults.to_string()),
+        ("shootdowns", format!("{asked} asked for, {cancelled} cancelled, {issued} issued")),
+    ]
+}

@@ -1,0 +1,23 @@
+//! The emulated host: Debian's kernel with real KVM, on a processor that QEMU emulates.
+//!
+//! It mounts this machine's root over 9p, so a command there sees the same files and its writes land
+//! here. The same `bellows` binary runs on it as the *relay*, which starts the command and carries
+//! whatever a file system cannot: input, output, the terminal, signals, sockets and FIFOs. All of
+//! that shares one virtio-serial port.
+
+mod assets;
+mod inside;
+mod mux;
+mod outside;
+mod protocol;
+mod qemu;
+mod relay;
+
+pub(crate) use assets::Assets;
+pub(crate) use inside::{is_inside, listen, open_log};
+pub(crate) use outside::run;
+pub(crate) use qemu::HostSize;
+pub(crate) use relay::relay;
+
+/// The exit status when the emulated host itself fails.
+pub(crate) const HOST_FAILED: u8 = 125;

@@ -1,0 +1,142 @@
+//! This machine's side: it stands in for the command, and does what that wishes done out here.
+
+use std::ffi::OsString;
+use std::io::{self, IsTerminal, Write};
+use std::path::Path;
+use std::sync::{Arc, mpsc};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use rustix::fs::Mode;
+
+use super::mux::{Mux, Side, Stream};
+use super::protocol::{Grant, Order, Outcome, Task, Wish, pump, receive, send, splice};
+use super::qemu::Qemu;
+use super::{Assets, HOST_FAILED, HostSize};
+use crate::process::terminal::{self, Input};
+use crate::{api, folders, process};
+
+const BOOT_PATIENCE: Duration = Duration::from_secs(300);
+/// So many requests to end are passed on. The next one ends the emulated host, which may be stuck.
+const POLITE_REQUESTS: usize = 2;
+
+/// Runs `command` on an emulated host, and ends the process as that ends.
+pub(crate) fn run(command: Vec<OsString>, size: HostSize) -> Result<u8> {
+    let (task, assets) = (task(command)?, Assets::prepare()?);
+    let (qemu, link) = Qemu::start(&assets, size)?;
+    let (mux, opened) = Mux::new(Side::Outside, link.try_clone()?, link);
+    let outcome =
+        opened.recv_timeout(BOOT_PATIENCE).map_err(io::Error::other).and_then(|job| attend(&task, &mux, job, opened));
+    let last_words = qemu.last_words();
+    match outcome {
+        Ok(Outcome::Exited(status)) => Ok(status),
+        Ok(Outcome::Killed(signal @ (libc::SIGINT | libc::SIGTERM))) => process::die_of(signal),
+        Ok(Outcome::Killed(libc::SIGKILL)) if last_words.contains("Out of memory") => {
+            let advice = "give it more with `bellows emulate --memory SIZE -- COMMAND`";
+            process::notice(format_args!("the emulated host ran out of its {} of memory: {advice}", size.memory));
+            Ok(HOST_FAILED)
+        }
+        Ok(Outcome::Killed(signal)) => Ok(128 + signal as u8),
+        Err(_) => {
+            terminal::restore();
+            let _ = io::stderr().write_all(last_words.as_bytes());
+            process::notice("the emulated host went down, which is no failure of the command: run it again");
+            Ok(HOST_FAILED)
+        }
+    }
+}
+
+fn task(command: Vec<OsString>) -> Result<Task> {
+    // The command is root there, and would pick other folders by itself.
+    let folders = [(folders::CACHE_VARIABLE, folders::cache()?), (folders::RUNTIME_VARIABLE, folders::runtime()?)];
+    let umask = rustix::process::umask(Mode::empty());
+    rustix::process::umask(umask);
+    Ok(Task {
+        command,
+        environment: std::env::vars_os().chain(folders.map(|(name, path)| (name.into(), path.into()))).collect(),
+        folder: std::env::current_dir().context("the current folder is gone (change to another)")?.into(),
+        umask: umask.bits(),
+        terminal: terminal::is_interactive().then(terminal::window_size),
+        errors_on_terminal: io::stderr().is_terminal(),
+    })
+}
+
+fn attend(
+    task: &Task,
+    mux: &Arc<Mux>,
+    (reports, mut orders): Stream,
+    opened: mpsc::Receiver<Stream>,
+) -> io::Result<Outcome> {
+    send(&mut orders, task)?;
+    let ((_, stdin), (stdout, _), (stderr, _)) = (mux.open()?, mux.open()?, mux.open()?);
+    let raw = task.terminal.is_some();
+    thread::spawn(move || pump(Input::new(raw), stdin));
+    let outputs = [thread::spawn(|| pump(stdout, io::stdout())), thread::spawn(|| pump(stderr, io::stderr()))];
+
+    // Orders go through a thread of their own, so that a stuck host cannot keep a signal from acting.
+    let ((order, ordered), mut requests) = (mpsc::channel(), 0);
+    thread::spawn(move || ordered.into_iter().try_for_each(|order: Order| send(&mut orders, &order)));
+    process::intercept_signals(move |signal| {
+        requests += usize::from([libc::SIGINT, libc::SIGTERM, libc::SIGHUP].contains(&signal));
+        let wanted =
+            if signal == libc::SIGWINCH { Order::Resize(terminal::window_size()) } else { Order::Signal(signal) };
+        requests <= POLITE_REQUESTS && order.send(wanted).is_ok()
+    });
+    let mux = mux.clone();
+    thread::spawn(move || {
+        for stream in opened {
+            let mux = mux.clone();
+            thread::spawn(move || grant(&mux, stream));
+        }
+    });
+
+    let outcome = receive(reports);
+    process::intercept_signals(|_| false);
+    outputs.into_iter().for_each(|thread| _ = thread.join());
+    outcome
+}
+
+/// Ends its stream only when the wish has been seen through, which the relay waits for.
+fn grant(mux: &Arc<Mux>, (mut receiver, mut sender): Stream) -> io::Result<()> {
+    fn answer<T>(to: impl Write, result: Result<T>) -> io::Result<T> {
+        let grant: Grant = result.as_ref().map(drop).map_err(|error| format!("{error:#}"));
+        send(to, &grant).and(result.map_err(io::Error::other))
+    }
+    match receive(&mut receiver)? {
+        Wish::Log(path) => {
+            let mut fifo = answer(&mut sender, process::open_log(Path::new(&path)))?;
+            pump(receiver, Lossy(&mut fifo));
+        }
+        Wish::Listen { path, inner } => {
+            let listener =
+                answer(&mut sender, process::create_temporary(path.clone().into(), || api::bind(path.as_ref())))?;
+            let (acceptor, mux) = (listener.try_clone()?, mux.clone());
+            thread::spawn(move || {
+                for client in acceptor.incoming().map_while(Result::ok) {
+                    let Ok(mut stream) = mux.open() else { return };
+                    if send(&mut stream.1, &inner).is_ok() {
+                        thread::spawn(move || splice(&client, stream));
+                    }
+                }
+            });
+            pump(receiver, io::sink());
+            process::remove_temporary(path.as_ref());
+            rustix::net::shutdown(&listener, rustix::net::Shutdown::Both)?;
+        }
+    }
+    Ok(())
+}
+
+/// Drops what does not fit, as a log does.
+struct Lossy<W>(W);
+
+impl<W: Write> Write for Lossy<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        Ok(self.0.write(bytes).unwrap_or(bytes.len()))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,89 @@
+//! What the two sides say to each other. Both are the same binary, so nothing here has a version.
+//!
+//! The relay opens the first stream, which carries a [`Task`], then [`Order`]s and one [`Outcome`].
+//! The outside opens the next three, for input, output and errors. Any later stream starts with a
+//! [`Wish`] from the inside, or from the outside with the path of the socket to connect it to.
+
+use std::ffi::OsString;
+use std::io::{self, Read, Write};
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::mux::Stream;
+use crate::process::terminal::WindowSize;
+
+/// Set on the emulated host, to the socket on which the relay takes wishes.
+pub(super) const RELAY_VARIABLE: &str = "BELLOWS_EMULATED";
+
+#[derive(Deserialize, Serialize)]
+pub(super) struct Task {
+    pub(super) command: Vec<OsString>,
+    pub(super) environment: Vec<(OsString, OsString)>,
+    pub(super) folder: OsString,
+    pub(super) umask: u32,
+    /// Gives the command a terminal for its input and output.
+    pub(super) terminal: Option<WindowSize>,
+    pub(super) errors_on_terminal: bool,
+}
+
+#[derive(Deserialize, Serialize)]
+pub(super) enum Order {
+    Signal(i32),
+    Resize(WindowSize),
+}
+
+#[derive(Deserialize, Serialize)]
+pub(super) enum Outcome {
+    Exited(u8),
+    Killed(i32),
+}
+
+/// Answered with a [`Grant`], and lasts until its stream ends.
+#[derive(Deserialize, Serialize)]
+pub(super) enum Wish {
+    /// Listen at `path` outside, and connect whoever comes to `inner`.
+    Listen { path: OsString, inner: OsString },
+    /// Copy the rest of the stream into this FIFO outside.
+    Log(OsString),
+}
+
+pub(super) type Grant = Result<(), String>;
+
+pub(super) fn send(mut to: impl Write, message: &impl Serialize) -> io::Result<()> {
+    let json = serde_json::to_vec(message)?;
+    to.write_all(&[&(json.len() as u32).to_le_bytes()[..], &json].concat())
+}
+
+pub(super) fn receive<T: DeserializeOwned>(mut from: impl Read) -> io::Result<T> {
+    let (mut length, mut json) = ([0; 4], Vec::new());
+    from.read_exact(&mut length)?;
+    from.take(u32::from_le_bytes(length).into()).read_to_end(&mut json)?;
+    Ok(serde_json::from_slice(&json)?)
+}
+
+/// Copies until either end gives up, and holds nothing back in a buffer.
+pub(super) fn pump(mut from: impl Read, mut to: impl Write) {
+    let mut buffer = vec![0; 16 << 10];
+    loop {
+        match from.read(&mut buffer) {
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Ok(count @ 1..) if to.write_all(&buffer[..count]).and_then(|()| to.flush()).is_ok() => {}
+            _ => return,
+        }
+    }
+}
+
+/// Joins a socket and a stream in both directions, until both have ended.
+pub(super) fn splice(socket: &UnixStream, (receiver, sender): Stream) {
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            pump(receiver, socket);
+            socket.shutdown(Shutdown::Write)
+        });
+        pump(socket, sender);
+        let _ = socket.shutdown(Shutdown::Read);
+    });
+}

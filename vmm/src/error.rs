@@ -1,0 +1,64 @@
+//! Why a VM cannot start, refuses a request, or stops.
+
+use std::io;
+
+use guest_mm::{ByteSize, Gpa};
+
+use crate::GateError;
+use crate::config::ConfigError;
+
+/// A refused request has changed nothing.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The configuration, or a file that it names, is wrong.
+    #[error(transparent)]
+    Config(#[from] ConfigError),
+    /// KVM cannot be used here.
+    #[error(transparent)]
+    Gate(#[from] GateError),
+    /// The host's processor cannot address all of the guest's memory.
+    #[error("the guest's memory would end at {end}, and this processor reaches {limit}: give it less")]
+    Unaddressable {
+        /// The top of the guest's memory.
+        end: ByteSize,
+        /// The top of what KVM can map.
+        limit: ByteSize,
+    },
+    /// The address space failed.
+    #[error(transparent)]
+    Memory(#[from] guest_mm::Error),
+    /// A call to KVM or to the host kernel failed.
+    #[error("cannot {action}")]
+    Host {
+        /// What was tried.
+        action: &'static str,
+        /// The host's reason.
+        source: io::Error,
+    },
+    /// The request needs a device that the VM was started without.
+    #[error("the VM has no {0}: configure it before boot")]
+    NoDevice(&'static str),
+    /// The request needs the guest's help.
+    #[error("the guest has not started its {0} driver: wait for it to boot, or load the driver")]
+    NoDriver(&'static str),
+    /// A vCPU did not come to a halt.
+    #[error("a vCPU cannot pause, most likely because nothing reads the console: the VM runs on")]
+    Busy,
+    /// The guest used memory that it does not have.
+    #[error("the guest touched memory at {0} that is unplugged or protected")]
+    Forbidden(Gpa),
+    /// KVM cannot go on with a vCPU.
+    #[error("vCPU {0} stopped with {1}")]
+    Vcpu(u32, String),
+}
+
+pub(crate) fn host_call<E: Into<io::Error>>(action: &'static str) -> impl FnOnce(E) -> Error {
+    move |source| Error::Host { action, source: source.into() }
+}
+
+/// An error and its causes, on one line.
+pub(crate) fn one_line(error: &(dyn std::error::Error + 'static)) -> String {
+    let causes = std::iter::successors(Some(error), |error| error.source());
+    causes.map(ToString::to_string).collect::<Vec<_>>().join(": ").replace('\n', " ")
+}

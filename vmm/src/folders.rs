@@ -1,0 +1,65 @@
+//! Where Bellows keeps its files.
+
+use std::fs::{self, DirBuilder, File};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+pub(crate) const CACHE_VARIABLE: &str = "BELLOWS_CACHE_DIR";
+pub(crate) const RUNTIME_VARIABLE: &str = "BELLOWS_RUNTIME_DIR";
+
+fn variable(name: &str) -> Option<PathBuf> {
+    std::env::var_os(name).and_then(|value| std::path::absolute(value).ok())
+}
+
+/// Holds the default guest and the emulated host. It may not exist yet.
+pub(crate) fn cache() -> Result<PathBuf> {
+    let by_default = || variable("XDG_CACHE_HOME").or_else(|| Some(std::env::home_dir()?.join(".cache")));
+    let folder = variable(CACHE_VARIABLE).or_else(|| Some(by_default()?.join("bellows")));
+    folder.with_context(|| format!("there is no home folder for the cache: set {CACHE_VARIABLE}"))
+}
+
+/// Holds a socket for each VM of `bellows run`.
+pub(crate) fn runtime() -> Result<PathBuf> {
+    let (chosen, user) = (variable(RUNTIME_VARIABLE), rustix::process::geteuid().as_raw());
+    let session = variable("XDG_RUNTIME_DIR").filter(|folder| folder.metadata().is_ok_and(|found| found.uid() == user));
+    let by_default = || session.map_or_else(|| format!("/tmp/bellows-{user}").into(), |folder| folder.join("bellows"));
+    let folder = chosen.clone().unwrap_or_else(by_default);
+    let made = DirBuilder::new().recursive(true).mode(0o700).create(&folder).and_then(|()| folder.symlink_metadata());
+    let found =
+        made.with_context(|| format!("cannot create {folder:?} (set {RUNTIME_VARIABLE} to use another folder)"))?;
+    ensure!(
+        chosen.is_some() || (found.uid() == user && found.mode() & 0o077 == 0),
+        "{folder:?} is not private to you: remove it, or set {RUNTIME_VARIABLE}"
+    );
+    Ok(folder)
+}
+
+/// Returns the cache's entry `name`, and has `build` make it first if it is missing. `build` gets an
+/// empty folder to fill and one for scratch. The entry appears whole or not at all.
+pub(crate) fn cached(name: &str, build: impl FnOnce(&Path, &Path) -> Result<()>) -> Result<PathBuf> {
+    let cache = cache()?;
+    let (entry, work) = (cache.join(name), cache.join("unfinished"));
+    if entry.exists() {
+        return Ok(entry);
+    }
+    let unwritable = || format!("cannot write to {cache:?} (set {CACHE_VARIABLE} to use another folder)");
+    let lock = fs::create_dir_all(&cache).and_then(|()| File::create(cache.join("lock"))).with_context(unwritable)?;
+    if lock.try_lock().is_err() {
+        crate::process::notice("waiting for another process that fills the cache");
+        lock.lock().with_context(unwritable)?;
+    }
+    if !entry.exists() {
+        let _ = fs::remove_dir_all(&work);
+        let (result, scratch) = (work.join("result"), work.join("scratch"));
+        fs::create_dir_all(&result).and_then(|()| fs::create_dir(&scratch)).with_context(unwritable)?;
+        let built = build(&result, &scratch).and_then(|()| {
+            rustix::fs::syncfs(&lock)?;
+            fs::rename(&result, &entry).with_context(unwritable)
+        });
+        let _ = fs::remove_dir_all(&work);
+        built?;
+    }
+    Ok(entry)
+}

@@ -1,0 +1,84 @@
+//! The default guest: Debian's cloud kernel, and an initrd of busybox, drivers and the agent.
+
+use std::fs::{self, File};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow};
+use bellows_arch::Kernel;
+
+use super::protocol::MODULE_LIST;
+use super::{AGENT, AGENT_PATH, Archive};
+use crate::debian::{Apt, System};
+use crate::{folders, process};
+
+/// The cache's entry. Its number changes with its contents.
+const ENTRY: &str = "guest-1";
+/// In the order in which they load.
+const MODULES: [&str; 3] = ["virtio_mmio", "virtio_balloon", "virtio_mem"];
+
+pub(crate) struct Images {
+    /// ELF, which starts sooner.
+    pub(crate) kernel: PathBuf,
+    pub(crate) bzimage: PathBuf,
+    pub(crate) initrd: PathBuf,
+}
+
+impl Images {
+    pub(crate) fn are_cached() -> bool {
+        folders::cache().is_ok_and(|cache| cache.join(ENTRY).exists())
+    }
+
+    /// Downloads them the first time.
+    pub(crate) fn prepare() -> Result<Self> {
+        let base = folders::cached(ENTRY, download).map_err(|error| {
+            anyhow!("cannot prepare the default guest: {error:#}; pass your own with --kernel VMLINUX --initrd INITRD")
+        })?;
+        // Each build of the agent has its own initrd, so that several versions can share a cache.
+        let mut hasher = DefaultHasher::new();
+        (ENTRY, AGENT).hash(&mut hasher);
+        let initrd = folders::cached(&format!("initrd-{:016x}", hasher.finish()), |folder, _| {
+            let mut agent = Archive::default();
+            agent.file(AGENT_PATH, AGENT);
+            ["/init", "/bin/pattern"].into_iter().for_each(|path| agent.link(path, AGENT_PATH));
+            Ok(fs::write(folder.join("initrd"), [fs::read(base.join("base.cpio"))?, agent.finish()].concat())?)
+        });
+        Ok(Self { kernel: base.join("vmlinux"), bzimage: base.join("bzImage"), initrd: initrd?.join("initrd") })
+    }
+}
+
+fn download(folder: &Path, scratch: &Path) -> Result<()> {
+    let apt = Apt::new(scratch)?;
+    process::notice("preparing the default guest, which is done once");
+    let system = apt.unpack_system("cloud-amd64")?;
+    fs::copy(system.bzimage(), folder.join("bzImage"))?;
+    let packed = Kernel::new(File::open(system.bzimage())?)?.payload()?.context("the kernel is no bzImage")?;
+    let mut elf =
+        ruzstd::decoding::StreamingDecoder::new(packed.as_slice()).context("the kernel is not packed with zstd")?;
+    io::copy(&mut elf, &mut File::create(folder.join("vmlinux"))?)?;
+    Ok(fs::write(folder.join("base.cpio"), base_initrd(&system)?)?)
+}
+
+fn base_initrd(system: &System) -> Result<Vec<u8>> {
+    let mut archive = Archive::default();
+    archive.file("/bin/busybox", &fs::read(system.busybox()?)?);
+    for applet in
+        String::from_utf8(system.run_busybox(&["--list".as_ref()])?)?.lines().filter(|&name| name != "busybox")
+    {
+        archive.link(&format!("/bin/{applet}"), "busybox");
+    }
+    archive.file("/etc/passwd", b"root::0:0:root:/root:/bin/sh\n");
+    archive.file("/etc/group", b"root::0:\n");
+    archive.folder("root");
+    let (modules, mut list) = (format!("/lib/modules/{}", system.release), String::new());
+    for name in MODULES {
+        if let Some(module) = system.module(name)? {
+            let path = format!("{modules}/{name}.ko");
+            archive.file(&path, &module);
+            list += &(path + "\0");
+        }
+    }
+    archive.file(&format!("{modules}/{MODULE_LIST}"), list.as_bytes());
+    Ok(archive.finish())
+}

@@ -1,0 +1,107 @@
+//! Runs one command in a guest. The agent is laid over whatever initrd the guest has, and is its init.
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, mpsc};
+
+use anyhow::Result;
+use bellows_devices::Output;
+
+use super::ports::Ports;
+use super::{AGENT, AGENT_PATH, Archive, protocol};
+use crate::config::VmConfig;
+use crate::process::terminal::WindowSize;
+use crate::{Error, Exit, Host, Options, Vm};
+
+/// Unplugging is dependable only if plugged memory holds nothing that cannot move.
+pub(crate) const BOOT_ARGS: &str = "console=ttyS0 quiet reboot=k panic=-1 pci=off swiotlb=noforce 8250.nr_uarts=1 \
+                                    memhp_default_state=online_movable";
+
+/// Where a command's input and output go.
+pub(crate) enum Streams {
+    /// It runs on the serial console, which is a terminal of this size.
+    Terminal(WindowSize),
+    /// It gets pipes, and the console carries the kernel's messages alone.
+    Pipes { stdout: Box<dyn Write + Send>, stderr: Box<dyn Write + Send> },
+}
+
+pub(crate) struct Job {
+    pub(crate) command: Vec<OsString>,
+    pub(crate) streams: Streams,
+}
+
+pub(crate) enum Ending {
+    Status(u8),
+    /// The guest ended before the command did.
+    Guest {
+        exit: Exit,
+        command_started: bool,
+    },
+}
+
+impl Job {
+    fn overlay(&self) -> Vec<u8> {
+        let (mode, size, term) = match self.streams {
+            Streams::Terminal(size) => (protocol::ON_TERMINAL, size, std::env::var("TERM").unwrap_or("linux".into())),
+            Streams::Pipes { .. } => (protocol::ON_PIPES, WindowSize::default(), "dumb".into()),
+        };
+        let mut job = format!("{mode}\0{}\0{}\0TERM={term}\0", size.rows, size.columns).into_bytes();
+        job.extend(self.command.iter().flat_map(|word| word.as_bytes().iter().chain(&[0])));
+        let mut archive = Archive::default();
+        archive.file(AGENT_PATH, AGENT);
+        archive.file(&protocol::JOB_FILE.to_string_lossy(), &job);
+        archive.finish()
+    }
+
+    /// Boots `config` with the agent as its init. `on_output_error` hears of a sink that fails.
+    pub(crate) fn start(
+        self,
+        config: &VmConfig,
+        host: Host,
+        console: impl Write + Send + 'static,
+        on_output_error: fn(io::Error),
+    ) -> Result<(Session, mpsc::Receiver<Ending>), Error> {
+        let overlay = self.overlay();
+        let output = |sink| Output::new(sink, on_output_error).map_err(crate::error::host_call("start a thread"));
+        let outputs = match self.streams {
+            Streams::Terminal(_) => None,
+            Streams::Pipes { stdout, stderr } => Some([output(stdout)?, output(stderr)?]),
+        };
+        let (ended, ending) = mpsc::channel();
+        let ports = Arc::new(Ports::new(outputs, ended.clone()));
+        let watched = ports.clone();
+        let on_exit = move |exit| _ = ended.send(Ending::Guest { exit, command_started: watched.started.load(SeqCst) });
+        let mut options = Options::new(console, on_exit);
+        (options.host, options.overlay, options.on_console_error) = (host, overlay, on_output_error);
+        options.ports = Some((protocol::PORTS, ports.clone()));
+
+        let mut config = config.clone();
+        let given = config.boot_source.boot_args.unwrap_or_default();
+        config.boot_source.boot_args = Some(format!("rdinit={AGENT_PATH} {given}"));
+        let vm = Arc::new(Vm::start(&config, options)?);
+        ports.doorbell.get_or_init(|| vm.serial().clone());
+        Ok((Session { vm, ports }, ending))
+    }
+}
+
+/// A guest that runs a job.
+#[derive(Clone)]
+pub(crate) struct Session {
+    pub(crate) vm: Arc<Vm>,
+    ports: Arc<Ports>,
+}
+
+impl Session {
+    /// Feeds the input pipe. No bytes mean its end.
+    pub(crate) fn send(&self, bytes: &[u8]) {
+        self.ports.send(bytes);
+    }
+
+    /// Waits until all output so far has been written.
+    pub(crate) fn flush(&self) {
+        self.ports.outputs.iter().flatten().for_each(Output::flush);
+        self.vm.flush_console();
+    }
+}

@@ -1,0 +1,16 @@
+//! The default guest, and running a command in a guest.
+
+mod archive;
+mod images;
+mod job;
+mod ports;
+#[path = "../../agent/protocol.rs"]
+mod protocol;
+
+pub(crate) use archive::Archive;
+pub(crate) use images::Images;
+pub(crate) use job::{BOOT_ARGS, Ending, Job, Session, Streams};
+
+/// The program in `agent/`, as the build script compiled it.
+const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/agent"));
+const AGENT_PATH: &str = "/.bellows/init";

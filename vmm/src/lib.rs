@@ -1,0 +1,44 @@
+//! Bellows, a KVM microVM monitor whose guest memory is elastic and scales with the vCPU count.
+//!
+//! ```no_run
+//! use bellows_vmm::config::{BalloonConfig, VmConfig};
+//! use bellows_vmm::{ByteSize, Options, Vm};
+//!
+//! let mut config = VmConfig::default();
+//! config.boot_source.kernel_image_path = "vmlinux".into();
+//! config.boot_source.boot_args = Some("console=ttyS0".into());
+//! config.machine.mem_size_mib = 512;
+//! config.balloon = Some(BalloonConfig::default());
+//!
+//! let (exited, exit) = std::sync::mpsc::channel();
+//! let vm = Vm::start(&config, Options::new(std::io::stdout(), move |how| _ = exited.send(how)))?;
+//! while !vm.memory()?.drivers_ready {
+//!     std::thread::sleep(std::time::Duration::from_millis(10));
+//! }
+//! vm.set_balloon(ByteSize::from_mib(256))?;
+//! println!("{:?}", exit.recv()?);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! Starting a VM takes over `SIGRTMIN`, which interrupts vCPUs, and puts a handler in front of the
+//! process's own for `SIGBUS`.
+
+#[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
+compile_error!("Bellows runs on x86_64 Linux only");
+
+mod api;
+pub mod cli;
+pub mod config;
+mod debian;
+mod emulate;
+mod error;
+mod folders;
+mod guest;
+mod kvm;
+mod process;
+mod vm;
+
+pub use error::Error;
+pub use guest_mm::{ByteSize, Gpa};
+pub use kvm::{GateError, Host, KvmCounts};
+pub use vm::{Exit, MemoryReport, Options, Vm};

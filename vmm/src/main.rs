@@ -1,0 +1,5 @@
+//! The `bellows` command.
+
+fn main() {
+    bellows_vmm::cli::main()
+}

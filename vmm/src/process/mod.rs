@@ -1,0 +1,65 @@
+//! What belongs to the process as a whole: its terminal, its signals, its messages and its end.
+//! Only the command line uses this; the library leaves all of it to its caller.
+
+mod child;
+mod log;
+mod progress;
+mod signals;
+pub(crate) mod terminal;
+
+use std::io::Write;
+use std::path::PathBuf;
+
+use parking_lot::Mutex;
+
+pub(crate) use child::{lead_session, tie};
+pub(crate) use log::{Level, log_for_people, log_like_firecracker, open_log};
+pub(crate) use progress::Progress;
+pub(crate) use signals::{die_of, intercept_signals};
+
+/// Also held for good by whichever thread ends the process, so that only one does.
+static LEFTOVERS: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+
+/// From here on, every end of the process that it can notice restores the terminal.
+pub(crate) fn init() -> std::io::Result<()> {
+    let report = std::panic::take_hook();
+    // A VM cannot go on without any one of its threads.
+    std::panic::set_hook(Box::new(move |panic| {
+        terminal::restore();
+        report(panic);
+        exit(1)
+    }));
+    signals::watch()
+}
+
+/// One line for the user, apart from the program's output.
+pub(crate) fn notice(message: impl std::fmt::Display) {
+    let _ = std::io::stderr().write_all(format!("bellows: {message}\n").as_bytes());
+}
+
+/// Creates a file such as a socket, and has it removed when the process ends.
+pub(crate) fn create_temporary<T, E>(path: PathBuf, create: impl FnOnce() -> Result<T, E>) -> Result<T, E> {
+    let mut leftovers = LEFTOVERS.lock();
+    create().inspect(|_| leftovers.push(path))
+}
+
+/// Removes such a file early.
+pub(crate) fn remove_temporary(path: &std::path::Path) {
+    for path in LEFTOVERS.lock().extract_if(.., |leftover| leftover == path) {
+        let _ = std::fs::remove_file(path);
+    }
+}
+
+fn clean_up() {
+    let leftovers = LEFTOVERS.lock();
+    terminal::restore();
+    for path in leftovers.iter() {
+        let _ = std::fs::remove_file(path);
+    }
+    std::mem::forget(leftovers);
+}
+
+pub(crate) fn exit(code: u8) -> ! {
+    clean_up();
+    std::process::exit(code.into())
+}

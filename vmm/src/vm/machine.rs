@@ -1,0 +1,92 @@
+//! Creates the VM and its vCPUs in KVM.
+
+use std::io;
+
+use bellows_arch::{Entry, Topology, VcpuId, cpuid, layout, registers};
+use guest_mm::{AddressSpace, ByteSize, Region};
+use kvm_bindings::*;
+use kvm_ioctls::{Kvm, VcpuFd, VmFd};
+use vm_memory::GuestMemoryBackend;
+
+use crate::Error;
+use crate::error::host_call;
+
+pub(super) struct Machine {
+    pub(super) fd: VmFd,
+    supported: CpuId,
+    topology: Topology,
+}
+
+impl Machine {
+    pub(super) fn new(kvm: &Kvm, topology: Topology, regions: &[Region]) -> Result<Self, Error> {
+        let supported = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).map_err(host_call("read KVM's CPUID"))?;
+        let limit = ByteSize::new(1 << cpuid::physical_address_bits(supported.as_slice()));
+        let end = ByteSize::new(regions.last().map_or(0, |region| region.range.end().get()));
+        if end > limit {
+            return Err(Error::Unaddressable { end, limit });
+        }
+        let fd = loop {
+            match kvm.create_vm() {
+                Err(error) if error.errno() == libc::EINTR => {}
+                result => break result.map_err(host_call("create a VM"))?,
+            }
+        };
+        Ok(Self { fd, supported, topology })
+    }
+
+    /// One memory slot for each region, plugged or not: deleting a slot would empty the whole EPT.
+    #[allow(unsafe_code)]
+    pub(super) fn add_memory(&self, space: &AddressSpace) -> Result<(), Error> {
+        for (slot, region) in (0..).zip(space.host_memory().iter()) {
+            let slot = kvm_userspace_memory_region {
+                slot,
+                flags: 0,
+                guest_phys_addr: region.range().start().get(),
+                memory_size: region.range().size().bytes(),
+                userspace_addr: region.as_ptr() as u64,
+            };
+            // SAFETY: the regions are disjoint and mapped, and no Rust reference covers them. Only a
+            // running vCPU makes KVM write there, and each one's thread keeps the space alive.
+            unsafe { self.fd.set_user_memory_region(slot) }.map_err(host_call("give KVM the guest's memory"))?;
+        }
+        Ok(())
+    }
+
+    /// The interrupt controllers and the timer, all inside KVM.
+    pub(super) fn add_chipset(&self) -> Result<(), Error> {
+        self.fd.set_tss_address(layout::KVM_TSS.0 as usize).map_err(host_call("place KVM's task state"))?;
+        self.fd.create_irq_chip().map_err(host_call("create the interrupt controllers"))?;
+        let timer = kvm_pit_config { flags: KVM_PIT_SPEAKER_DUMMY, ..Default::default() };
+        self.fd.create_pit2(timer).map_err(host_call("create the timer"))?;
+        if self.topology.needs_x2apic() {
+            let flags = KVM_X2APIC_API_USE_32BIT_IDS | KVM_X2APIC_API_DISABLE_BROADCAST_QUIRK;
+            let cap = kvm_enable_cap { cap: KVM_CAP_X2APIC_API, args: [flags.into(), 0, 0, 0], ..Default::default() };
+            self.fd.enable_cap(&cap).map_err(host_call("address 256 vCPUs"))?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn add_vcpus(&self, entry: Entry) -> Result<Vec<VcpuFd>, Error> {
+        let add = |id| self.add_vcpu(id, entry).map_err(host_call("create a vCPU"));
+        self.topology.vcpus().map(add).collect()
+    }
+
+    fn add_vcpu(&self, id: VcpuId, entry: Entry) -> io::Result<VcpuFd> {
+        let vcpu = self.fd.create_vcpu(id.get().into())?;
+        let leaves = cpuid::for_vcpu(self.supported.as_slice(), self.topology, id);
+        vcpu.set_cpuid2(&CpuId::from_entries(&leaves).map_err(io::Error::other)?)?;
+        let msrs = registers::boot_msrs();
+        if let Some(refused) = msrs.get(vcpu.set_msrs(&Msrs::from_entries(&msrs).map_err(io::Error::other)?)?) {
+            return Err(io::Error::other(format!("KVM refuses MSR {:#x}", refused.index)));
+        }
+        let mut special = vcpu.get_sregs()?;
+        if self.topology.needs_x2apic() {
+            registers::enable_x2apic(&mut special);
+        }
+        if id == VcpuId::BOOT {
+            vcpu.set_regs(&registers::enter(entry, &mut special))?;
+        }
+        vcpu.set_sregs(&special)?;
+        Ok(vcpu)
+    }
+}

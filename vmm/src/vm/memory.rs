@@ -1,0 +1,71 @@
+//! Lays a configuration's memory out, and builds the address space.
+
+use std::sync::Arc;
+
+use bellows_arch::{Topology, layout};
+use bellows_devices::mem::split;
+use bellows_devices::virtio::Memory;
+use guest_mm::{AddressSpace, ArenaId, ByteSize, Gpa, PageRange, Region, RegionKind};
+
+use super::Exit;
+use super::control::Control;
+use crate::Error;
+use crate::config::{Paging, VmConfig};
+
+/// Boot memory, and above it one region for each hotplug device. The config must have been checked.
+pub(super) fn regions(config: &VmConfig) -> Vec<Region> {
+    let range = |at, size| PageRange::new(Gpa::new(at), size).expect("the sizes were checked");
+    let ram = layout::ram(config.boot_size().bytes());
+    let mut next = ram.iter().map(|ram| ram.end).fold(layout::DEVICE_GAP.end, u64::max);
+    let mut regions: Vec<_> = ram
+        .into_iter()
+        .map(|ram| Region { range: range(ram.start, ByteSize::new(ram.end - ram.start)), kind: RegionKind::Ram })
+        .collect();
+    if let Some(hotplug) = config.hotplug {
+        let slot = ByteSize::from_mib(hotplug.slot_size_mib);
+        for size in split(ByteSize::from_mib(hotplug.total_size_mib), slot, config.hotplug_devices()) {
+            let range = range(next.next_multiple_of(layout::HOTPLUG_ALIGNMENT), size);
+            regions.push(Region { range, kind: RegionKind::Hotplug { slot } });
+            next = range.end().get();
+        }
+    }
+    regions
+}
+
+/// The address space, and the arenas that are left for device threads after the vCPUs' own.
+pub(super) struct Arenas {
+    pub(super) space: Arc<AddressSpace>,
+    free: std::ops::Range<usize>,
+    control: Arc<Control>,
+}
+
+fn stop_on_failure(control: &Arc<Control>) -> impl Fn(guest_mm::Error) + Send + Sync + 'static {
+    let control = control.clone();
+    move |error| control.end(Exit::Failed(error.into()))
+}
+
+impl Arenas {
+    pub(super) fn new(config: &VmConfig, topology: Topology, control: &Arc<Control>) -> Result<Self, Error> {
+        let balloon_threads = config.balloon.map_or(0, |balloon| 1 + usize::from(balloon.free_page_reporting));
+        let hotplug_threads = config.hotplug.map_or(0, |_| config.hotplug_devices().get());
+        let arenas = topology.count().saturating_add(balloon_threads + hotplug_threads);
+        let mut settings = guest_mm::Config::new(regions(config), arenas);
+        settings.paging = match config.memory.paging {
+            Paging::Auto => None,
+            Paging::Managed => Some(guest_mm::Paging::Managed),
+            Paging::Kernel => Some(guest_mm::Paging::Kernel),
+        };
+        let by_default = || guest_mm::Config::default_pager_threads(topology.count());
+        settings.pager_threads = Some(config.memory.pager_threads.unwrap_or_else(by_default));
+        let space = AddressSpace::new(&settings, stop_on_failure(control))?;
+        if let Some(cause) = space.fallback_cause() {
+            tracing::warn!("using kernel paging, since no userfaultfd can be opened: {cause}; see `bellows doctor`");
+        }
+        Ok(Self { space: Arc::new(space), free: topology.count().get()..arenas.get(), control: control.clone() })
+    }
+
+    pub(super) fn next(&mut self) -> Memory {
+        let arena = ArenaId(self.free.next().expect("every device thread was counted"));
+        Memory::new(self.space.clone(), arena, stop_on_failure(&self.control))
+    }
+}

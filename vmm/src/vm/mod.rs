@@ -1,0 +1,205 @@
+//! A running VM.
+
+mod control;
+mod devices;
+mod kick;
+mod machine;
+mod memory;
+mod power;
+mod report;
+mod start;
+mod vcpu;
+
+use std::io::Write;
+use std::num::NonZeroU16;
+use std::ops::Range;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use bellows_devices::balloon::{Balloon, Statistics};
+use bellows_devices::mem::Hotplug;
+use bellows_devices::{Output, Registers, Serial};
+use guest_mm::{AddressSpace, ByteSize};
+use parking_lot::Mutex;
+
+pub use report::MemoryReport;
+
+use crate::config::{BalloonConfig, ConfigError, VmConfig};
+use crate::kvm::Counters;
+use crate::{Error, Host};
+use control::Control;
+use devices::Devices;
+
+/// How a VM ended.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Exit {
+    /// The guest switched itself off.
+    PowerOff,
+    /// The guest reset the machine, or faulted so badly that the processor did.
+    Reboot,
+    /// The monitor stopped it.
+    Failed(Error),
+}
+
+/// How a VM is tied to its process.
+pub struct Options {
+    /// Decides whether `/dev/kvm` may be opened. A library never moves to the emulated host.
+    pub host: Host,
+    console: Box<dyn Write + Send>,
+    on_exit: Box<dyn FnOnce(Exit) + Send>,
+    /// An archive to append to the initrd.
+    pub(crate) overlay: Vec<u8>,
+    /// A further device, and its ports.
+    pub(crate) ports: Option<(Range<u16>, Arc<dyn Registers>)>,
+    pub(crate) on_console_error: fn(std::io::Error),
+}
+
+impl Options {
+    /// The serial port's output goes to `console`. `on_exit` is called once, on one of the VM's
+    /// threads, so it must neither drop the VM nor wait for that.
+    pub fn new(console: impl Write + Send + 'static, on_exit: impl FnOnce(Exit) + Send + 'static) -> Self {
+        Self {
+            host: Host::Auto,
+            console: Box::new(console),
+            on_exit: Box::new(on_exit),
+            overlay: Vec::new(),
+            ports: None,
+            on_console_error: |error| tracing::warn!("the guest's console output is dropped from here on: {error}"),
+        }
+    }
+}
+
+/// A guest with its threads. Dropping it stops the guest at once.
+pub struct Vm {
+    /// Kept current. Its lock also orders the requests that change something.
+    config: Mutex<VmConfig>,
+    control: Arc<Control>,
+    vcpus: Vec<JoinHandle<()>>,
+    console: Arc<Output>,
+    devices: Devices,
+    counters: Option<Counters>,
+    // KVM lets go of the memory before that is unmapped.
+    _machine: kvm_ioctls::VmFd,
+    space: Arc<AddressSpace>,
+}
+
+impl Vm {
+    /// The configuration, with the changes made since boot.
+    pub fn config(&self) -> VmConfig {
+        self.config.lock().clone()
+    }
+
+    /// Halts the vCPUs and the devices. Pending discards go on.
+    pub fn pause(&self) -> Result<(), Error> {
+        let _order = self.config.lock();
+        self.control.pause()?;
+        self.devices.set_paused(true);
+        Ok(())
+    }
+
+    /// Undoes [`Self::pause`].
+    pub fn resume(&self) {
+        let _order = self.config.lock();
+        self.devices.set_paused(false);
+        self.control.resume();
+    }
+
+    /// Whether the VM is paused.
+    pub fn is_paused(&self) -> bool {
+        self.control.is_paused()
+    }
+
+    /// Types on the serial console. Waits while much earlier input is unread.
+    pub fn send_input(&self, bytes: &[u8]) {
+        self.devices.serial.send(bytes);
+    }
+
+    /// Waits until the console's output so far has been written.
+    pub fn flush_console(&self) {
+        self.console.flush();
+    }
+
+    pub(crate) fn serial(&self) -> &Arc<Serial> {
+        &self.devices.serial
+    }
+
+    pub(crate) fn balloon(&self) -> Result<&Balloon, Error> {
+        self.devices.balloon.as_deref().ok_or(Error::NoDevice("balloon"))
+    }
+
+    pub(crate) fn hotplug(&self) -> Result<&Hotplug, Error> {
+        self.devices.hotplug.as_ref().ok_or(Error::NoDevice("hotplug memory"))
+    }
+
+    /// Asks the guest to make its balloon this large, rounded down to MiB, and returns at once.
+    pub fn set_balloon(&self, size: ByteSize) -> Result<(), Error> {
+        let (balloon, mut config) = (self.balloon()?, self.config.lock());
+        let mut changed = config.clone();
+        changed.balloon = changed.balloon.map(|balloon| BalloonConfig { amount_mib: size.mib(), ..balloon });
+        changed.check()?;
+        if !balloon.is_driven() {
+            return Err(Error::NoDriver("virtio_balloon"));
+        }
+        balloon.set_target(ByteSize::from_mib(size.mib()));
+        *config = changed;
+        Ok(())
+    }
+
+    /// The guest's latest balloon statistics.
+    pub fn balloon_statistics(&self) -> Result<Statistics, Error> {
+        let statistics = self.balloon()?.statistics();
+        let enabled = self.config.lock().balloon.is_some_and(|balloon| balloon.stats_polling_interval_s > 0);
+        if enabled { Ok(statistics) } else { Err(Error::NoDevice("balloon statistics (stats_polling_interval_s)")) }
+    }
+
+    /// Changes how many seconds pass between balloon statistics. Zero means that there are none,
+    /// and that cannot change after boot.
+    pub fn set_statistics_interval(&self, seconds: u16) -> Result<(), Error> {
+        let (balloon, mut config) = (self.balloon()?, self.config.lock());
+        let interval = &mut config.balloon.as_mut().expect("the device has its section").stats_polling_interval_s;
+        if (*interval == 0) != (seconds == 0) {
+            return Err(ConfigError::Value("balloon statistics cannot be switched on or off after boot".into()).into());
+        }
+        *interval = seconds;
+        statistics_interval(seconds).inspect(|&interval| balloon.set_statistics_interval(interval));
+        Ok(())
+    }
+
+    /// Asks the guest to have this much hotplug memory, and returns at once.
+    pub fn set_hotplug(&self, size: ByteSize) -> Result<(), Error> {
+        let (hotplug, config) = (self.hotplug()?, self.config.lock());
+        config.hotplug.expect("the device has its section").check_request(size)?;
+        if !hotplug.is_driven() {
+            return Err(Error::NoDriver("virtio_mem"));
+        }
+        hotplug.request(size);
+        Ok(())
+    }
+
+    /// Does every pending discard now, and returns what that freed.
+    pub fn reclaim(&self) -> Result<ByteSize, Error> {
+        Ok(self.space.reclaim()?)
+    }
+
+    /// The guest memory that the host kernel says it backs. Takes time in proportion to its size.
+    pub fn host_resident(&self) -> Result<ByteSize, Error> {
+        Ok(self.space.host_resident()?)
+    }
+}
+
+fn statistics_interval(seconds: u16) -> Option<Duration> {
+    NonZeroU16::new(seconds).map(|seconds| Duration::from_secs(seconds.get().into()))
+}
+
+impl Drop for Vm {
+    fn drop(&mut self) {
+        self.control.stop();
+        self.console.close();
+        for thread in self.vcpus.drain(..) {
+            // A panic there has been reported already.
+            let _ = thread.join();
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! The figures of `GET /memory`.
+
+use std::num::NonZeroUsize;
+
+use guest_mm::ByteSize;
+use serde::{Deserialize, Serialize};
+
+use super::Vm;
+use crate::config::{Index, Paging};
+use crate::{Error, KvmCounts};
+
+/// A reading of a VM's memory. The figures agree with each other only at rest.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct MemoryReport {
+    /// The structure that maps guest-physical ranges.
+    pub index: Index,
+    /// The mode in use, which is `Auto` only before boot.
+    pub paging: Paging,
+    /// The pager shards, if there are any.
+    pub pager_threads: Option<NonZeroUsize>,
+    /// The virtio-mem devices, if there are any.
+    pub hotplug_devices: Option<NonZeroUsize>,
+    /// Whether the guest drives its balloon and every hotplug device.
+    pub drivers_ready: bool,
+    /// What the guest can use: plugged memory without the balloon.
+    pub guest_bytes: u64,
+    /// What that will be when the guest has done what it was asked.
+    pub target_bytes: u64,
+    /// Boot memory and plugged hotplug memory.
+    pub plugged_bytes: u64,
+    /// The balloon's size, as the guest states it.
+    pub ballooned_bytes: u64,
+    /// Guest memory that the host backs.
+    pub resident_bytes: u64,
+    /// Given back and acknowledged, but not yet freed.
+    pub pending_bytes: u64,
+    /// Zeroed huge frames that the pagers keep ready.
+    pub stocked_bytes: u64,
+    /// All that has gone back to the host.
+    pub freed_bytes: u64,
+    /// Faults that reached a pager.
+    pub faults: u64,
+    /// Faults on unplugged or protected memory.
+    pub refused_faults: u64,
+    /// Huge frames moved in.
+    pub huge_frames: u64,
+    /// Runs of backed pages given back: the shootdowns that discarding at once would have cost.
+    pub shootdowns_asked: u64,
+    /// Runs that were taken back before their discard.
+    pub shootdowns_cancelled: u64,
+    /// Teardowns of the host mapping that may have cost a shootdown.
+    pub shootdowns_issued: u64,
+    /// Live EPT entries that were dropped to save shootdowns.
+    pub span_refaults: u64,
+    /// KVM's own counts, where the host has them.
+    pub kvm: Option<KvmCounts>,
+}
+
+impl Vm {
+    /// Reads the memory figures.
+    pub fn memory(&self) -> Result<MemoryReport, Error> {
+        let (config, stats) = (self.config(), self.space.stats()?);
+        let (balloon, hotplug) = (self.balloon().ok(), self.hotplug().ok());
+        let (ballooned, balloon_target) =
+            balloon.map(|balloon| (balloon.actual(), balloon.target())).unwrap_or_default();
+        let requested = hotplug.map_or(ByteSize::ZERO, |hotplug| hotplug.requested());
+        Ok(MemoryReport {
+            index: config.memory.index,
+            paging: if self.space.paging() == guest_mm::Paging::Kernel { Paging::Kernel } else { Paging::Managed },
+            pager_threads: NonZeroUsize::new(self.space.pager_threads()),
+            hotplug_devices: hotplug.map(|_| config.hotplug_devices()),
+            drivers_ready: balloon.is_none_or(|it| it.is_driven()) && hotplug.is_none_or(|it| it.is_driven()),
+            guest_bytes: stats.plugged.saturating_sub(ballooned).bytes(),
+            target_bytes: config.boot_size().saturating_add(requested).saturating_sub(balloon_target).bytes(),
+            plugged_bytes: stats.plugged.bytes(),
+            ballooned_bytes: ballooned.bytes(),
+            resident_bytes: stats.resident.bytes(),
+            pending_bytes: stats.pending.bytes(),
+            stocked_bytes: stats.stocked.bytes(),
+            freed_bytes: stats.freed.bytes(),
+            faults: stats.faults,
+            refused_faults: stats.refused_faults,
+            huge_frames: stats.huge_frames,
+            shootdowns_asked: stats.shootdowns_asked,
+            shootdowns_cancelled: stats.shootdowns_cancelled,
+            shootdowns_issued: stats.shootdowns_issued,
+            span_refaults: stats.span_refaults,
+            kvm: self.counters.as_ref().and_then(|counters| counters.read()),
+        })
+    }
+}
