@@ -16,7 +16,7 @@ use crate::process::terminal::WindowSize;
 use crate::{Error, Exit, Host, Options, Vm};
 
 /// Unplugging is dependable only if plugged memory holds nothing that cannot move.
-pub(crate) const BOOT_ARGS: &str = "console=ttyS0 quiet reboot=k panic=-1 pci=off swiotlb=noforce 8250.nr_uarts=1 \
+pub(crate) const BOOT_ARGS: &str = "console=ttyS0 loglevel=3 reboot=k panic=-1 pci=off swiotlb=noforce 8250.nr_uarts=1 \
                                     memhp_default_state=online_movable";
 
 /// Where a command's input and output go.

@@ -1,0 +1,137 @@
+//! The API before and after boot.
+
+use std::io::Write;
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use bellows_tests::{Api, Process};
+use serde_json::{Value, json};
+
+use crate::lab::{Guest, bellows, boot_source, config, scratch};
+
+crate::tests![a_guest_is_configured_and_started_through_the_api, a_paused_guest_stands_still_and_goes_on];
+
+/// Each call must get a 400 that says so much, and change nothing.
+#[track_caller]
+fn refuses(api: &Api, calls: &[(&str, &str, &str)]) {
+    let state = || (api.get("/"), api.get("/vm/config"), api.figure("target_bytes"));
+    let before = state();
+    for (route, body, cause) in calls {
+        let (status, reply) = api.call(route, body);
+        let says_so = reply["fault_message"].as_str().is_some_and(|message| message.contains(cause));
+        assert!(status == 400 && says_so, "{route} {body}: {status} {reply}");
+        assert_eq!(state(), before, "{route} {body}");
+    }
+}
+
+const START: &str = r#"{"action_type": "InstanceStart"}"#;
+
+fn a_guest_is_configured_and_started_through_the_api() {
+    let folder = scratch();
+    let (socket, log) = (folder.path().join("api"), folder.path().join("log"));
+    // A socket that nobody listens on is no obstacle.
+    drop(std::os::unix::net::UnixListener::bind(&socket).unwrap());
+    let mut console = Process::spawn(bellows(&folder, "--api-sock api --id first --log-path log --level Debug"));
+    let api = Api::connect(&socket);
+    let mut stalled = UnixStream::connect(&socket).unwrap();
+    stalled.write_all(b"PUT /actions HTTP/1.1\r\nContent-Length: 99\r\n\r\n{").unwrap();
+    assert_eq!(bellows(&folder, "--api-sock api").output().unwrap().status.code(), Some(1));
+
+    let about = json!({ "app_name": "Bellows", "id": "first", "state": "Not started", "vmm_version": "1.17.0" });
+    assert_eq!((api.get("/"), &api.get("/version")["firecracker_version"]), (about, &json!("1.17.0")));
+    let machine =
+        json!({ "vcpu_count": 1, "mem_size_mib": 128, "smt": false, "track_dirty_pages": false, "huge_pages": "None" });
+    assert_eq!(api.get("/machine-config"), machine);
+    refuses(&api, BEFORE_BOOT);
+    assert_eq!(Api::connect(&socket).call("PUT /boot-source", &" ".repeat(51_201)).0, 400);
+
+    api.send("PUT /boot-source", boot_source(""));
+    api.send("PUT /machine-config", json!({ "vcpu_count": 2, "mem_size_mib": 20 }));
+    refuses(&api, &[("PUT /actions", START, "give it more memory")]);
+    api.send("PATCH /machine-config", json!({ "mem_size_mib": 192 }));
+    api.send("PUT /balloon", json!({ "amount_mib": 16, "deflate_on_oom": true }));
+    refuses(&api, &[("PATCH /machine-config", r#"{"mem_size_mib": 8}"#, "larger than the guest's memory")]);
+    api.send("PUT /hotplug/memory", json!({ "total_size_mib": 256, "block_size_mib": 4 }));
+    api.send("PUT /memory", json!({ "index": "skiplist", "pager_threads": 3, "hotplug_devices": 2 }));
+    api.send("PUT /actions", json!({ "action_type": "InstanceStart" }));
+    refuses(&api, &[("PATCH /hotplug/memory", r#"{"requested_size_mib": 4}"#, "virtio_mem driver")]);
+
+    console.quieten_shell();
+    let mut guest = Guest { console, api, folder };
+    assert_eq!(guest.shell("nproc"), "2");
+    refuses(&guest.api, AFTER_BOOT);
+    guest.ask_hotplug(132);
+    guest.settle();
+    let sizes = [("total", 256), ("block", 4), ("slot", 128), ("plugged", 132), ("requested", 132)];
+    let sizes: Value = sizes.into_iter().map(|(name, mib)| (format!("{name}_size_mib"), mib)).collect();
+    assert_eq!(guest.api.get("/hotplug/memory"), sizes);
+    let memory = guest.api.get("/memory");
+    let shown = ["paging", "pager_threads", "guest_bytes"].map(|name| memory[name].clone());
+    assert_eq!(shown, [json!("managed"), json!(3), json!((192 + 132 - 16) << 20)]);
+    assert_eq!(guest.api.call("PUT /memory/reclaim", ""), (200, json!({ "freed_bytes": 0 })));
+    assert!(std::fs::read_to_string(log).unwrap().contains("[first:api] PUT /actions: 204"));
+}
+
+const BEFORE_BOOT: &[(&str, &str, &str)] = &[
+    ("GET /nothing", "", "GET /nothing"),
+    ("DELETE /machine-config", "", "DELETE /machine-config"),
+    ("PUT /drives/root", "{}", "does not support /drives"),
+    ("PUT /actions", START, "no kernel"),
+    ("PUT /actions", r#"{"action_type": "Explode"}"#, "Explode"),
+    ("PUT /boot-source", r#"{"kernel_image_path": "/absent"}"#, "/absent"),
+    ("PUT /boot-source", r#"{"kernel_image_path": "/etc/passwd"}"#, "not a kernel"),
+    ("PUT /machine-config", "", "JSON object"),
+    ("PUT /machine-config", "[2, 256]", "JSON object"),
+    ("PUT /machine-config", r#"{"vcpu_count": 2}"#, "mem_size_mib"),
+    ("PUT /machine-config", r#"{"vcpu_count": 2, "mem_size_mib": 256} x"#, "trailing"),
+    ("PUT /machine-config", r#"{"vcpu_count": 257, "mem_size_mib": 256}"#, "1 to 256"),
+    ("PATCH /machine-config", r#"{"vcpu_count": 2, "mem_size_mib": -1}"#, "mem_size_mib"),
+    ("PATCH /machine-config", r#"{"vcpu_count": 2, "colour": "red"}"#, "colour"),
+    ("PATCH /machine-config", r#"{"huge_pages": "2M"}"#, "huge_pages"),
+    ("PATCH /machine-config", "{}", "nothing to change"),
+    ("GET /balloon", "", "no balloon"),
+    ("PUT /balloon", r#"{"amount_mib": 129, "deflate_on_oom": true}"#, "larger"),
+    ("PUT /balloon", r#"{"amount_mib": 0, "deflate_on_oom": true, "free_page_hinting": true}"#, "free_page_hinting"),
+    ("PUT /hotplug/memory", r#"{"total_size_mib": 100}"#, "slot size"),
+    ("PUT /memory", r#"{"paging": "magic"}"#, "magic"),
+    ("PATCH /balloon", r#"{"amount_mib": 1}"#, "before the VM starts"),
+    ("PATCH /vm", r#"{"state": "Paused"}"#, "before the VM starts"),
+    ("PUT /memory/reclaim", "", "before the VM starts"),
+];
+
+const AFTER_BOOT: &[(&str, &str, &str)] = &[
+    ("PUT /actions", START, "already"),
+    ("PUT /machine-config", r#"{"vcpu_count": 1, "mem_size_mib": 256}"#, "after the VM has started"),
+    ("PUT /memory", "{}", "after the VM has started"),
+    ("PATCH /balloon", r#"{"amount_mib": 449}"#, "larger"),
+    ("PATCH /balloon", r#"{"amount_mib": 1, "deflate_on_oom": false}"#, "deflate_on_oom"),
+    ("GET /balloon/statistics", "", "stats_polling_interval_s"),
+    ("PATCH /balloon/statistics", r#"{"stats_polling_interval_s": 1}"#, "on or off"),
+    ("PATCH /hotplug/memory", r#"{"requested_size_mib": 2}"#, "multiple of 4"),
+    ("PATCH /hotplug/memory", r#"{"requested_size_mib": 260}"#, "up to 256"),
+    ("PATCH /vm", r#"{"state": "Asleep"}"#, "Asleep"),
+];
+
+fn a_paused_guest_stands_still_and_goes_on() {
+    let mut guest = Guest::boot(&crate::lab::with_balloon(config(2, 192)));
+    guest.shell("pattern fill /tmp/data 16; { while :; do :; done & }");
+    let set_state = |guest: &Guest, state: &str| guest.api.send("PATCH /vm", json!({ "state": state }));
+    for state in ["Resumed", "Paused"].repeat(20).into_iter().chain(["Paused"]) {
+        set_state(&guest, state);
+    }
+    guest.ask_balloon(32);
+    guest.console.send("pattern fill /tmp/more 16\n");
+    let stands = || {
+        (
+            guest.api.get("/")["state"].clone(),
+            guest.api.get("/memory")["kvm"].clone(),
+            guest.api.figure("ballooned_bytes"),
+        )
+    };
+    let before = stands();
+    std::thread::sleep(Duration::from_secs(2));
+    assert_eq!((stands(), before.0.as_str(), before.2), (before.clone(), Some("Paused"), 0));
+    set_state(&guest, "Resumed");
+    guest.settle();
+    guest.shell("pattern check /tmp/data 16 && pattern check /tmp/more 16");
+}

@@ -1,0 +1,86 @@
+//! `bellows run` on a host that has KVM.
+
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Command, Stdio};
+
+use bellows_tests::{Api, Process, Terminal, eventually};
+use rustix::process::Signal;
+use tempfile::TempDir;
+
+use crate::lab::{bellows, scratch, shelved};
+
+crate::tests![
+    a_command_that_cannot_finish_says_why,
+    a_reader_that_leaves_ends_the_command,
+    the_terminal_is_restored_on_every_exit,
+    several_guests_are_told_apart,
+];
+
+fn run(folder: &TempDir, rest: &str) -> Command {
+    let (kernel, initrd) = (shelved("kernel"), shelved("initrd"));
+    bellows(folder, &format!("run --kernel {} --initrd {} --memory 160M {rest}", kernel.display(), initrd.display()))
+}
+
+fn a_command_that_cannot_finish_says_why() {
+    let folder = scratch();
+    for (rest, status, says) in
+        [("-- absent", 127, "no command \"absent\""), ("-- reboot -f", 125, "before the command ended")]
+    {
+        let done = run(&folder, rest).stdin(Stdio::null()).output().unwrap();
+        let errors = String::from_utf8_lossy(&done.stderr);
+        assert!(done.status.code() == Some(status) && errors.contains(says), "{}: {errors}", done.status);
+        assert!(done.stdout.is_empty());
+    }
+}
+
+fn a_reader_that_leaves_ends_the_command() {
+    let folder = scratch();
+    let mut child = run(&folder, "-- yes").stdin(Stdio::null()).stdout(Stdio::piped()).spawn().unwrap();
+    std::io::Read::read_exact(&mut child.stdout.take().unwrap(), &mut [0; 100]).unwrap();
+    assert_eq!(child.wait().unwrap().signal(), Some(Signal::PIPE.as_raw()));
+}
+
+fn the_terminal_is_restored_on_every_exit() {
+    let folder = scratch();
+    let ends_with = |end: &dyn Fn(&mut Process)| {
+        let (terminal, mut process) = Terminal::spawn(&run(&folder, "--id only"));
+        eventually("the terminal is raw", || !terminal.is_as_found());
+        end(&mut process);
+        let status = process.wait();
+        assert!(terminal.is_as_found(), "after {status}");
+        status.code().or(status.signal().map(|signal| -signal)).unwrap()
+    };
+    let signals = [
+        (Signal::SEGV, 150),
+        (Signal::BUS, 149),
+        (Signal::ABORT, -6),
+        (Signal::HUP, 156),
+        (Signal::INT, -2),
+        (Signal::TERM, -15),
+    ];
+    for (signal, status) in signals {
+        assert_eq!(ends_with(&|process| process.signal(signal)), status);
+    }
+    assert_eq!(ends_with(&|process| process.send("\x1dq")), 130);
+    assert_eq!(ends_with(&|process| process.send("poweroff -f\n")), 0);
+    assert!(std::fs::read_dir(&folder).unwrap().next().is_none());
+}
+
+fn several_guests_are_told_apart() {
+    let folder = scratch();
+    let _first = Process::spawn(run(&folder, "--api-sock chosen"));
+    assert_eq!(Api::connect(&folder.path().join("vm1.sock")).get("/")["id"], "vm1");
+    let _second = Process::spawn(run(&folder, "--max-memory 160M"));
+    Api::connect(&folder.path().join("vm2.sock"));
+    let say = |words| bellows(&folder, words).output().map(|done| [done.stdout, done.stderr].concat()).unwrap();
+    let cases = [
+        ("status", "vm2: running"),
+        ("resize 200M", "choose one of vm1, vm2"),
+        ("resize 200M --id vm2", "at most 160 MiB"),
+        ("resize 200M --api-sock chosen", "160 MiB -> 200 MiB"),
+    ];
+    for (words, part) in cases {
+        let said = String::from_utf8(say(words)).unwrap();
+        assert!(said.contains(part), "{words}: {said}");
+    }
+}

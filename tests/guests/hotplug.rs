@@ -1,0 +1,72 @@
+//! Linux's own virtio-mem driver, alone and beside everything else.
+
+use serde_json::{Value, json};
+
+use crate::lab::{Guest, MIB, config, with_balloon};
+
+crate::tests![
+    i1_data_holds_while_faults_balloon_and_hotplug_race,
+    i1_data_holds_in_that_race_under_kernel_paging,
+    i5_touching_unplugged_memory_stops_the_vm,
+    i5_touching_an_empty_slot_stops_the_vm_under_kernel_paging,
+];
+
+fn elastic(vcpus: u32, paging: &str) -> Value {
+    let mut config = with_balloon(config(vcpus, 256));
+    config["memory-hotplug"] = json!({ "total_size_mib": 384 });
+    config["memory"] = json!({ "paging": paging, "pager_threads": 3, "hotplug_devices": 3 });
+    config
+}
+
+/// Every vCPU writes and checks fresh memory throughout. Nothing may stall, and no page may change.
+fn race(vcpus: u32, paging: &str) {
+    let mut guest = Guest::boot(&elastic(vcpus, paging));
+    guest.ask_hotplug(384);
+    guest.reach_target();
+    assert_eq!(guest.shell("dmesg | grep -c 'virtio_mem.*requested size: 0x8000000'"), "3");
+    guest.shell("pattern fill /tmp/kept 48");
+    guest.shell(
+        "churn() { until [ -e /tmp/stop ]; do f=/tmp/churn$1; taskset -c $1 pattern fill $f 6 && \
+         pattern check $f 6 && rm $f && echo >>/tmp/rounds || touch /tmp/failed; done; }",
+    );
+    guest.shell("for n in $(seq 0 $(($(nproc) - 1))); do churn $n & done");
+    for (plugged, balloon) in [(0, 48), (384, 0), (130, 128), (258, 16), (0, 64)] {
+        guest.ask_balloon(balloon);
+        guest.ask_hotplug(plugged);
+        guest.reach_target();
+    }
+    guest.shell("touch /tmp/stop; wait; [ -s /tmp/rounds ] && [ ! -e /tmp/failed ] && pattern check /tmp/kept 48");
+    guest.settle();
+    assert_eq!(guest.api.figure("refused_faults"), 0);
+    assert!(guest.api.figure("freed_bytes") > 64 * MIB && guest.api.figure("resident_bytes") <= 192 * MIB);
+}
+
+fn i1_data_holds_while_faults_balloon_and_hotplug_race() {
+    race(4, "managed");
+}
+
+fn i1_data_holds_in_that_race_under_kernel_paging() {
+    race(2, "kernel");
+}
+
+fn touch_unplugged(paging: &str) {
+    let mut guest = Guest::boot(&elastic(1, paging));
+    guest.ask_hotplug(128);
+    guest.reach_target();
+    guest.shell("pattern fill /tmp/scratch 120 && rm /tmp/scratch");
+    guest.ask_hotplug(0);
+    guest.settle();
+    assert_eq!(guest.api.call("PUT /memory/reclaim", "").0, 200);
+    // The driver guards its region against /dev/mem.
+    guest.console.send("rmmod virtio_mem && devmem 0x104567000\n");
+    guest.console.expect("the guest touched memory at 0x104567000 that is unplugged");
+    assert_eq!(guest.console.wait().code(), Some(1));
+}
+
+fn i5_touching_unplugged_memory_stops_the_vm() {
+    touch_unplugged("managed");
+}
+
+fn i5_touching_an_empty_slot_stops_the_vm_under_kernel_paging() {
+    touch_unplugged("kernel");
+}

@@ -1,0 +1,116 @@
+//! What is refused on this machine, before any guest or emulator starts.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use bellows_tests::default_guest;
+use serde_json::json;
+
+const BELLOWS: &str = env!("CARGO_BIN_EXE_bellows-under-test");
+
+fn bellows(folder: &Path, words: &str) -> Command {
+    let mut command = Command::new(BELLOWS);
+    command.current_dir(folder).env("BELLOWS_RUNTIME_DIR", folder).args(["--host", "emulated"]).args(words.split(' '));
+    command
+}
+
+#[track_caller]
+fn refused(command: &mut Command, status: i32, says: &[&str]) {
+    let done = command.output().unwrap();
+    let error = String::from_utf8(done.stderr).unwrap();
+    assert_eq!((done.status.code(), error.lines().count()), (Some(status), 1), "{command:?} said: {error}");
+    assert!(says.iter().all(|part| error.contains(part)), "{command:?} does not say {says:?}: {error}");
+}
+
+#[test]
+fn a_mistake_gets_one_line_with_its_cause_and_its_fix() {
+    let (folder, [kernel, bzimage, initrd]) = (tempfile::tempdir().unwrap(), default_guest(BELLOWS.as_ref()));
+    let write = |name: &str, content: &[u8]| fs::write(folder.path().join(name), content).unwrap();
+    let source = json!({ "kernel_image_path": kernel });
+    write("text", &[b'x'; 5000]);
+    write("half", &fs::read(bzimage).unwrap()[..1 << 20]);
+    write("initrd", &fs::read(initrd).unwrap());
+    write("good.json", json!({ "boot-source": source }).to_string().as_bytes());
+    write("drive.json", json!({ "boot-source": source, "drives": [{}] }).to_string().as_bytes());
+    write("typo.json", json!({ "boot-source": source, "machine-config": { "vcpus": 1 } }).to_string().as_bytes());
+    write("comma.json", b"{\n\"boot-source\": {\"kernel_image_path\": \"k\",}}");
+    write("wide.json", b"\xff\xfe{\0}\0");
+    write("empty.json", b"{}");
+    let cases: [(&str, i32, &[&str]); 26] = [
+        ("run --kernel absent", 152, &["\"absent\"", "No such file", "check the path"]),
+        ("run --kernel .", 152, &["not a regular file"]),
+        ("run --kernel text", 152, &["not a kernel image", "vmlinux or a bzImage"]),
+        ("run --kernel initrd", 152, &["perhaps an initrd"]),
+        ("run --kernel half", 152, &["cut short", "again"]),
+        ("run --initrd absent", 152, &["initrd \"absent\""]),
+        ("run --memory 16M", 152, &["has 16 MiB", "more memory"]),
+        ("run --memory 512", 153, &["--memory", "a number and a unit"]),
+        ("run --memory 1G --max-memory 512M", 152, &["less than --memory", "raise it"]),
+        ("run --memory 100T", 152, &["choose 1 to"]),
+        ("run --cpus 257", 152, &["257", "1 to 256"]),
+        ("run --cpu 2", 153, &["'--cpu'", "'--cpus'"]),
+        ("run --api-sock text", 1, &["a file of that name exists", "another path"]),
+        ("--id early run", 153, &["--id cannot come before `run`"]),
+        ("--no-api", 153, &["--config-file"]),
+        ("--level loud", 153, &["'loud'", "debug"]),
+        ("--api-sock absent/socket", 1, &["No such file", "another path"]),
+        ("--config-file absent.json", 152, &["config file \"absent.json\""]),
+        ("--config-file drive.json", 152, &["does not support drives"]),
+        ("--config-file typo.json", 152, &["`vcpus`", "`vcpu_count`"]),
+        ("--config-file comma.json", 152, &["trailing comma at line 2"]),
+        ("--config-file wide.json", 152, &["not UTF-8"]),
+        ("--config-file empty.json", 152, &["missing field `boot-source`"]),
+        ("--config-file good.json --no-api --log-path absent/log", 1, &["cannot log", "--log-path"]),
+        ("status", 1, &["no VM is running", "bellows run"]),
+        ("resize 1G --api-sock absent", 1, &["no VM answers at \"absent\""]),
+    ];
+    for (words, status, says) in cases {
+        refused(&mut bellows(folder.path(), words), status, says);
+    }
+    assert_eq!(fs::read(folder.path().join("text")).unwrap(), [b'x'; 5000]);
+}
+
+#[test]
+fn without_apt_it_says_what_to_pass() {
+    let folder = tempfile::tempdir().unwrap();
+    let without_apt = |words| {
+        let mut command = bellows(folder.path(), words);
+        command.env("PATH", folder.path()).env("BELLOWS_CACHE_DIR", folder.path());
+        command
+    };
+    refused(&mut without_apt("run"), 1, &["no apt", "--kernel", "--initrd"]);
+    let doctor = without_apt("doctor").output().unwrap();
+    let report = String::from_utf8(doctor.stdout).unwrap();
+    assert!(report.contains("missing default guest") && report.contains("No guest can run"), "{report}");
+    assert_eq!(doctor.status.code(), Some(1));
+}
+
+/// `doctor` goes through the gate as a VM does, but starts no guest even if the gate were broken.
+#[test]
+fn the_gate_follows_the_processor() {
+    let flags = fs::read_to_string("/proc/cpuinfo").unwrap();
+    let hardware = flags.split_whitespace().any(|flag| ["vmx", "svm"].contains(&flag));
+    let report = String::from_utf8(Command::new(BELLOWS).arg("doctor").output().unwrap().stdout).unwrap();
+    assert_eq!(report.contains("neither vmx nor svm"), !hardware, "{report}");
+    assert_eq!(report.contains("Guests will run on the emulated host"), !hardware, "{report}");
+}
+
+/// clippy keeps other code from KVM's constructors, and this keeps it from the path.
+#[test]
+fn only_the_gate_knows_how_to_open_kvm() {
+    fn search(folder: &Path, found: &mut Vec<String>) {
+        for path in fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
+            if path.is_dir() {
+                search(&path, found);
+            } else if ["Kvm::", "\"/dev/kvm"].iter().any(|way| fs::read_to_string(&path).unwrap().contains(way)) {
+                found.push(path.file_name().unwrap().to_string_lossy().into());
+            }
+        }
+    }
+    let mut found = Vec::new();
+    for package in ["arch", "devices", "guest-mm", "vmm"] {
+        search(&Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(package).join("src"), &mut found);
+    }
+    assert_eq!(found, ["gate.rs"]);
+}

@@ -1,0 +1,32 @@
+//! What the whole-product tests share: a process to talk to, and an API client.
+
+mod api;
+mod process;
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+pub use api::Api;
+pub use process::{Process, Terminal};
+
+/// How long anything may take before it counts as stalled. It is no speed target.
+pub const PATIENCE: Duration = Duration::from_secs(400);
+
+/// Polls until `holds` says so.
+#[track_caller]
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !holds() {
+        assert!(start.elapsed() < PATIENCE, "never happened: {what}");
+        std::thread::sleep(Duration::from_millis(100));
+    }
+}
+
+/// The default guest's `kernel`, `bzimage` and `initrd`, which `bellows` downloads if need be.
+pub fn default_guest(bellows: &Path) -> [PathBuf; 3] {
+    let done = Command::new(bellows).arg("guest").stderr(Stdio::inherit()).output().unwrap();
+    assert!(done.status.success(), "the default guest cannot be prepared");
+    let paths: serde_json::Value = serde_json::from_slice(&done.stdout).unwrap();
+    ["kernel", "bzimage", "initrd"].map(|name| paths[name].as_str().unwrap().into())
+}
