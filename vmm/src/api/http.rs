@@ -5,7 +5,7 @@
 
 use std::convert::Infallible;
 use std::io;
-use std::os::unix::net::UnixListener;
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,18 +18,25 @@ use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use serde_json::{Value, json};
 
-use super::{Monitor, routes};
+use super::{Listener, Monitor, routes};
 use crate::error::one_line;
 
 /// Firecracker's limit.
 const LONGEST_BODY: usize = 51_200;
 
-pub(super) fn spawn(listener: UnixListener, monitor: Arc<Monitor>) -> io::Result<()> {
+/// Serves the API until the process ends.
+pub(crate) fn serve(listeners: impl IntoIterator<Item = Listener>, monitor: &Arc<Monitor>) -> io::Result<()> {
     let mut runtime = tokio::runtime::Builder::new_current_thread();
     let runtime = runtime.enable_all().max_blocking_threads(16).thread_name("api call").build()?;
-    listener.set_nonblocking(true)?;
-    let listener = runtime.block_on(async { tokio::net::UnixListener::from_std(listener) })?;
-    std::thread::Builder::new().name("api".into()).spawn(move || runtime.block_on(accept(listener, monitor))).map(drop)
+    for Listener(listener) in listeners {
+        let _context = runtime.enter();
+        listener.set_nonblocking(true)?;
+        runtime.spawn(accept(tokio::net::UnixListener::from_std(listener)?, monitor.clone()));
+    }
+    std::thread::Builder::new()
+        .name("api".into())
+        .spawn(move || runtime.block_on(std::future::pending::<()>()))
+        .map(drop)
 }
 
 async fn accept(listener: tokio::net::UnixListener, monitor: Arc<Monitor>) {

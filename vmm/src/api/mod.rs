@@ -8,9 +8,9 @@ mod socket;
 
 use std::os::unix::net::UnixListener;
 use std::path::Path;
-use std::sync::Arc;
 
 pub(crate) use client::Client;
+pub(crate) use http::serve;
 pub(crate) use monitor::Monitor;
 pub(crate) use socket::{InUse, bind, check_free};
 
@@ -20,9 +20,5 @@ pub(crate) struct Listener(UnixListener);
 impl Listener {
     pub(crate) fn new(path: &Path) -> anyhow::Result<Self> {
         crate::emulate::listen(path).map(Self)
-    }
-
-    pub(crate) fn serve(self, monitor: Arc<Monitor>) -> std::io::Result<()> {
-        http::spawn(self.0, monitor)
     }
 }

@@ -114,7 +114,7 @@ pub(super) struct Run {
     /// The name by which `resize` and `status` know it [default: vm1, vm2 and so on]
     #[arg(long, value_parser = id)]
     pub(super) id: Option<String>,
-    /// Serve the API at this path
+    /// Serve the API at this path too
     #[arg(long, value_name = "PATH")]
     pub(super) api_sock: Option<PathBuf>,
     /// Run this instead of a shell, and exit with its status

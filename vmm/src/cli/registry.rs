@@ -1,14 +1,17 @@
-//! How `resize` and `status` find the VMs of `bellows run`: each has a socket, or a link to one, named
+//! How `resize` and `status` find the VMs of `bellows run`: each has an API socket that is named
 //! after it in the runtime folder.
 
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, anyhow, ensure};
 
 use super::arguments::Selector;
-use crate::api::{Client, Listener};
-use crate::{folders, process};
+use crate::api::{Client, InUse, Listener};
+use crate::folders;
+
+/// The highest default name.
+const MOST: u32 = 9999;
 
 fn entry(id: &str) -> Result<PathBuf> {
     Ok(folders::runtime()?.join(format!("{id}.sock")))
@@ -18,44 +21,23 @@ fn is_live(entry: &Path) -> bool {
     UnixStream::connect(entry).is_ok()
 }
 
+fn taken(id: &str) -> anyhow::Error {
+    anyhow!("a VM named {id} is running already: choose another --id")
+}
+
 pub(super) fn check_free(id: &str) -> Result<()> {
-    ensure!(!is_live(&entry(id)?), "a VM named {id} is running already: choose another --id");
-    Ok(())
+    if is_live(&entry(id)?) { Err(taken(id)) } else { Ok(()) }
 }
 
 /// Takes a name, by default the first free one, and listens under it until the process ends.
-pub(super) fn enter(id: Option<String>, socket: Option<&Path>) -> Result<(String, Listener)> {
-    let elsewhere =
-        socket.map(|socket| anyhow::Ok((Listener::new(socket)?, std::path::absolute(socket)?))).transpose()?;
-    let names = id.clone().map_or_else(|| (1..10_000).map(|number| format!("vm{number}")).collect(), |id| vec![id]);
-    for name in names {
-        let path = entry(&name)?;
-        let taken = match &elsewhere {
-            None => match Listener::new(&path) {
-                Ok(listener) => return Ok((name, listener)),
-                Err(error) => error,
-            },
-            Some((_, target)) => match link(&path, target) {
-                Ok(()) => return Ok((name, elsewhere.expect("it was matched").0)),
-                Err(error) => error,
-            },
-        };
-        // Only a name that is in use is a reason to try the next.
-        if !taken.is::<crate::api::InUse>() {
-            return Err(taken);
+pub(super) fn enter(id: Option<String>) -> Result<(String, Listener)> {
+    for name in id.clone().map_or_else(|| (1..=MOST).map(|number| format!("vm{number}")).collect(), |id| vec![id]) {
+        match Listener::new(&entry(&name)?) {
+            Err(error) if error.is::<InUse>() => {}
+            result => return result.map(|listener| (name, listener)),
         }
     }
-    bail!("a VM named {} is running already: choose another --id", id.as_deref().unwrap_or("like any default"))
-}
-
-fn link(path: &Path, target: &Path) -> Result<()> {
-    // A link to our own socket is left over from an earlier VM that used the same one.
-    if is_live(path) && std::fs::read_link(path).ok().as_deref() != Some(target) {
-        return Err(crate::api::InUse(path.into()).into());
-    }
-    let _ = std::fs::remove_file(path);
-    process::create_temporary(path.into(), || std::os::unix::fs::symlink(target, path))
-        .with_context(|| format!("cannot create {path:?}"))
+    Err(taken(&id.unwrap_or(format!("vm{MOST}"))))
 }
 
 /// The names of the running VMs, sorted.

@@ -8,7 +8,7 @@ use guest_mm::ByteSize;
 
 use super::arguments::Run;
 use super::{console, output_failed, placement, registry};
-use crate::api::{self, Monitor};
+use crate::api::{self, Listener, Monitor};
 use crate::config::{BalloonConfig, ConfigError, HotplugConfig, VmConfig};
 use crate::guest::{BOOT_ARGS, Ending, Images, Job, Streams};
 use crate::process::{self, terminal};
@@ -62,11 +62,12 @@ pub(super) fn run(arguments: Run, host: Host) -> Result<u8> {
         let paths = config.boot_source.paths().chain(arguments.api_sock.as_deref());
         return placement::move_over(reason, Some(config.max_size()), paths);
     }
-    let (id, listener) = registry::enter(arguments.id, arguments.api_sock.as_deref())?;
+    let chosen = arguments.api_sock.as_deref().map(Listener::new).transpose()?;
+    let (id, named) = registry::enter(arguments.id)?;
     if terminal::is_interactive() && arguments.command.is_empty() {
         process::notice(format_args!("starting {id}; Ctrl-] and then q stops it"));
     }
-    let serve = |vm: &Arc<Vm>| listener.serve(Monitor::of(id, vm.clone()));
+    let serve = |vm: &Arc<Vm>| api::serve(chosen.into_iter().chain([named]), &Monitor::of(id, vm.clone()));
     if arguments.initrd.is_some() && arguments.command.is_empty() {
         run_own_init(&config, host, serve)
     } else {

@@ -43,7 +43,7 @@ pub(super) fn serve(arguments: Serve, host: Host) -> Result<u8> {
     if starts_at_once {
         monitor.start()?;
     }
-    listener.map(|listener| listener.serve(monitor.clone())).transpose()?;
+    listener.map(|listener| api::serve([listener], &monitor)).transpose()?;
     let exit = exit.recv()?;
     monitor.vm()?.flush_console();
     match exit {

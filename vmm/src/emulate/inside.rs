@@ -2,13 +2,14 @@
 //! too, and do the plain thing anywhere else.
 
 use std::io::Write;
-use std::os::unix::fs::FileTypeExt;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use anyhow::{Context, Result, anyhow};
 
-use super::protocol::{Grant, RELAY_VARIABLE, Wish, receive, send};
+use super::protocol::{Grant, RELAY_VARIABLE, Refusal, Wish, receive, send};
 use crate::{api, process};
 
 fn relay() -> Option<PathBuf> {
@@ -22,22 +23,27 @@ pub(crate) fn is_inside() -> bool {
 
 /// The relay and the absolute path, if `path` is in one of the outside's folders.
 fn shared(path: &Path) -> Option<(PathBuf, PathBuf)> {
-    const NINE_P: i64 = 0x0102_1997;
+    let device = |path: &Path| path.metadata().ok().map(|found| found.dev());
     let (relay, path) = (relay()?, std::path::absolute(path).ok()?);
-    (rustix::fs::statfs(path.parent()?).ok()?.f_type == NINE_P).then_some((relay, path))
+    (device(path.parent()?)? == device("/".as_ref())?).then_some((relay, path))
 }
 
 /// The wish holds while the connection is open.
 fn wish(relay: &Path, wish: &Wish) -> Result<UnixStream> {
     let connection = UnixStream::connect(relay).context("cannot reach the emulated host's relay")?;
     send(&connection, wish)?;
-    receive::<Grant>(&connection)?.map(|()| connection).map_err(|refusal| anyhow!(refusal))
+    match receive::<Grant>(&connection)? {
+        Ok(()) => Ok(connection),
+        Err(Refusal::InUse(path)) => Err(api::InUse(path.into()).into()),
+        Err(Refusal::Other(cause)) => Err(anyhow!(cause)),
+    }
 }
 
 /// Listens at `path` until the process ends.
 pub(crate) fn listen(path: &Path) -> Result<UnixListener> {
     let Some((relay, path)) = shared(path) else { return process::create_temporary(path.into(), || api::bind(path)) };
-    let inner = relay.with_file_name(format!("api-{}", std::process::id()));
+    static NEXT: AtomicU32 = AtomicU32::new(0);
+    let inner = relay.with_file_name(format!("api-{}-{}", std::process::id(), NEXT.fetch_add(1, Relaxed)));
     let listener = api::bind(&inner)?;
     std::mem::forget(wish(&relay, &Wish::Listen { path: path.into(), inner: inner.into() })?);
     Ok(listener)

@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 use rustix::fs::Mode;
 
 use super::mux::{Mux, Side, Stream};
-use super::protocol::{Grant, Order, Outcome, Task, Wish, pump, receive, send, splice};
+use super::protocol::{Grant, Order, Outcome, Refusal, Task, Wish, pump, receive, send, splice};
 use super::qemu::Qemu;
 use super::{Assets, HOST_FAILED, HostSize};
 use crate::process::terminal::{self, Input};
@@ -100,7 +100,10 @@ fn attend(
 /// Ends its stream only when the wish has been seen through, which the relay waits for.
 fn grant(mux: &Arc<Mux>, (mut receiver, mut sender): Stream) -> io::Result<()> {
     fn answer<T>(to: impl Write, result: Result<T>) -> io::Result<T> {
-        let grant: Grant = result.as_ref().map(drop).map_err(|error| format!("{error:#}"));
+        let grant: Grant = result.as_ref().map(drop).map_err(|error| match error.downcast_ref() {
+            Some(api::InUse(path)) => Refusal::InUse(path.into()),
+            None => Refusal::Other(format!("{error:#}")),
+        });
         send(to, &grant).and(result.map_err(io::Error::other))
     }
     match receive(&mut receiver)? {

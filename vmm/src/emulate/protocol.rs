@@ -50,7 +50,14 @@ pub(super) enum Wish {
     Log(OsString),
 }
 
-pub(super) type Grant = Result<(), String>;
+pub(super) type Grant = Result<(), Refusal>;
+
+#[derive(Deserialize, Serialize)]
+pub(super) enum Refusal {
+    /// Another process listens at this path.
+    InUse(OsString),
+    Other(String),
+}
 
 pub(super) fn send(mut to: impl Write, message: &impl Serialize) -> io::Result<()> {
     let json = serde_json::to_vec(message)?;

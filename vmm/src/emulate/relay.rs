@@ -19,7 +19,7 @@ use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 use rustix::termios::{Winsize, tcsetwinsize};
 
 use super::mux::{Mux, Receiver, Side};
-use super::protocol::{Grant, Order, Outcome, RELAY_VARIABLE, Task, Wish, pump, receive, send, splice};
+use super::protocol::{Grant, Order, Outcome, RELAY_VARIABLE, Refusal, Task, Wish, pump, receive, send, splice};
 use crate::process::{self, terminal::WindowSize};
 
 /// Exists on the emulated host alone.
@@ -133,7 +133,8 @@ fn pass_on(mux: &Arc<Mux>, client: &UnixStream) -> io::Result<()> {
     // The outside's socket is a dead file in here, so the real one is laid over it.
     let mut covered = None;
     if let (Ok(()), Wish::Listen { path, inner }) = (&grant, &wish) {
-        grant = mount_bind(inner, path).map_err(|errno| format!("cannot share the API socket {path:?}: {errno}"));
+        grant = mount_bind(inner, path)
+            .map_err(|errno| Refusal::Other(format!("cannot share the API socket {path:?}: {errno}")));
         covered = grant.is_ok().then_some((path, inner));
     }
     if send(client, &grant).is_ok() && grant.is_ok() {
