@@ -14,7 +14,7 @@ use crate::process::Progress;
 
 const POLL: Duration = Duration::from_millis(100);
 /// How long a guest may go without getting any closer.
-const STALL: Duration = Duration::from_secs(20);
+const STALL: Duration = Duration::from_secs(30);
 const BOOT: Duration = Duration::from_secs(120);
 
 /// What the two devices are asked for.
@@ -59,15 +59,22 @@ impl Guest<'_> {
         self.hotplug.map_or(Ok(()), ask)
     }
 
-    /// Waits until `distance` is zero. Returns the last report if it stops falling for `patience`.
-    fn wait(&self, patience: Duration, distance: impl Fn(&MemoryReport) -> u64) -> Result<Result<(), MemoryReport>> {
-        let (mut best, mut since) = (u64::MAX, Instant::now());
+    /// Waits until `distance` is zero. While that does not fall, it calls `nudge` once at half of
+    /// `patience`, and at its end gives up and returns the last report.
+    fn wait(
+        &self,
+        patience: Duration,
+        nudge: impl Fn() -> Result<()>,
+        distance: impl Fn(&MemoryReport) -> u64,
+    ) -> Result<Result<(), MemoryReport>> {
+        let (mut best, mut since, mut nudged) = (u64::MAX, Instant::now(), false);
         loop {
             let report = self.api.get("/memory")?;
             match distance(&report) {
                 0 => return Ok(Ok(())),
-                closer if closer < best => (best, since) = (closer, Instant::now()),
+                closer if closer < best => (best, since, nudged) = (closer, Instant::now(), false),
                 _ if since.elapsed() > patience => return Ok(Err(report)),
+                _ if since.elapsed() > patience / 2 && !std::mem::replace(&mut nudged, true) => nudge()?,
                 _ => {}
             }
             std::thread::sleep(POLL);
@@ -81,17 +88,23 @@ impl Guest<'_> {
         for step in [Setting { balloon: small, ..from }, Setting { balloon: small, ..to }, to] {
             self.ask_balloon(step.balloon).and_then(|()| self.ask_hotplug(step.plugged))?;
             let plugged = self.boot.saturating_add(step.plugged).bytes();
-            let arrived = self.wait(STALL, |now| {
-                show(now);
-                // On the way, only too large a balloon is in the way.
-                let balloon = step.balloon.bytes();
-                let balloon = if step == to {
-                    now.ballooned_bytes.abs_diff(balloon)
-                } else {
-                    now.ballooned_bytes.saturating_sub(balloon)
-                };
-                now.plugged_bytes.abs_diff(plugged) + balloon
-            })?;
+            // After meeting a busy page, Linux puts an unplug off for a minute or more unless it is asked
+            // again. Asking often would keep breaking its attempts off.
+            let arrived = self.wait(
+                STALL,
+                || self.ask_hotplug(step.plugged),
+                |now| {
+                    show(now);
+                    // On the way, only too large a balloon is in the way.
+                    let balloon = step.balloon.bytes();
+                    let balloon = if step == to {
+                        now.ballooned_bytes.abs_diff(balloon)
+                    } else {
+                        now.ballooned_bytes.saturating_sub(balloon)
+                    };
+                    now.plugged_bytes.abs_diff(plugged) + balloon
+                },
+            )?;
             if arrived.is_err() {
                 return Ok(arrived);
             }
@@ -111,7 +124,7 @@ pub(super) fn resize(api: &Client, size: ByteSize) -> Result<u8> {
 
     let progress = Progress::new(&format!("resizing to {size}"));
     progress.say("waiting for the guest's drivers".into());
-    let ready = guest.wait(BOOT, |now| (!now.drivers_ready).into())?;
+    let ready = guest.wait(BOOT, || Ok(()), |now| (!now.drivers_ready).into())?;
     ensure!(ready.is_ok(), "the guest does not drive its memory devices: load virtio_balloon and virtio_mem in it");
     let before: MemoryReport = api.get("/memory")?;
     let was = ByteSize::new(before.guest_bytes);

@@ -15,9 +15,10 @@ use crate::config::VmConfig;
 use crate::process::terminal::WindowSize;
 use crate::{Error, Exit, Host, Options, Vm};
 
-/// Unplugging is dependable only if plugged memory holds nothing that cannot move.
+/// Unplugging is dependable only if plugged memory holds nothing that cannot move. A kernel that
+/// zeroes what it allocates touches every page just before it gives that back.
 pub(crate) const BOOT_ARGS: &str = "console=ttyS0 loglevel=3 reboot=k panic=-1 pci=off swiotlb=noforce 8250.nr_uarts=1 \
-                                    memhp_default_state=online_movable";
+                                    memhp_default_state=online_movable init_on_alloc=0";
 
 /// Where a command's input and output go.
 pub(crate) enum Streams {

@@ -1,18 +1,18 @@
 //! Creates the VM and its vCPUs in KVM.
 
 use std::io;
+use std::sync::Arc;
 
 use bellows_arch::{Entry, Topology, VcpuId, cpuid, layout, registers};
-use guest_mm::{AddressSpace, ByteSize, Region};
+use guest_mm::{ByteSize, Region};
 use kvm_bindings::*;
 use kvm_ioctls::{Kvm, VcpuFd, VmFd};
-use vm_memory::GuestMemoryBackend;
 
 use crate::Error;
 use crate::error::host_call;
 
 pub(super) struct Machine {
-    pub(super) fd: VmFd,
+    pub(super) fd: Arc<VmFd>,
     supported: CpuId,
     topology: Topology,
 }
@@ -31,25 +31,7 @@ impl Machine {
                 result => break result.map_err(host_call("create a VM"))?,
             }
         };
-        Ok(Self { fd, supported, topology })
-    }
-
-    /// One memory slot for each region, plugged or not: deleting a slot would empty the whole EPT.
-    #[allow(unsafe_code)]
-    pub(super) fn add_memory(&self, space: &AddressSpace) -> Result<(), Error> {
-        for (slot, region) in (0..).zip(space.host_memory().iter()) {
-            let slot = kvm_userspace_memory_region {
-                slot,
-                flags: 0,
-                guest_phys_addr: region.range().start().get(),
-                memory_size: region.range().size().bytes(),
-                userspace_addr: region.as_ptr() as u64,
-            };
-            // SAFETY: the regions are disjoint and mapped, and no Rust reference covers them. Only a
-            // running vCPU makes KVM write there, and each one's thread keeps the space alive.
-            unsafe { self.fd.set_user_memory_region(slot) }.map_err(host_call("give KVM the guest's memory"))?;
-        }
-        Ok(())
+        Ok(Self { fd: Arc::new(fd), supported, topology })
     }
 
     /// The interrupt controllers and the timer, all inside KVM.

@@ -7,6 +7,7 @@ mod machine;
 mod memory;
 mod power;
 mod report;
+mod slots;
 mod start;
 mod vcpu;
 
@@ -81,7 +82,7 @@ pub struct Vm {
     devices: Devices,
     counters: Option<Counters>,
     // KVM lets go of the memory before that is unmapped.
-    _machine: kvm_ioctls::VmFd,
+    _machine: Arc<kvm_ioctls::VmFd>,
     space: Arc<AddressSpace>,
 }
 

@@ -10,7 +10,7 @@ use super::devices::Wiring;
 use super::machine::Machine;
 use super::memory::{self, Arenas};
 use super::vcpu::Board;
-use super::{Options, Vm};
+use super::{Options, Vm, slots};
 use crate::Error;
 use crate::config::{ConfigError, VmConfig};
 use crate::error::host_call;
@@ -24,7 +24,7 @@ impl Vm {
         let control = Arc::new(Control::new(options.on_exit));
         let mut arenas = Arenas::new(config, topology, &control)?;
         // Memory goes first: with the chipset in place, each new slot waits for a grace period.
-        machine.add_memory(&arenas.space)?;
+        slots::map_all(&machine.fd, &arenas.space).map_err(host_call("give KVM the guest's memory"))?;
         machine.add_chipset()?;
 
         let console = Output::new(options.console, options.on_console_error).map_err(host_call("start a thread"))?;
@@ -37,8 +37,13 @@ impl Vm {
         let space = arenas.space;
         let tables = bellows_arch::Machine { topology, virtio: &devices.slots() };
         let vcpus = machine.add_vcpus(plan.load(space.host_memory(), tables).map_err(ConfigError::from)?)?;
-        let board =
-            Arc::new(Board { ports: wiring.ports, mmio: wiring.mmio, control: control.clone(), space: space.clone() });
+        let board = Arc::new(Board {
+            ports: wiring.ports,
+            mmio: wiring.mmio,
+            control: control.clone(),
+            machine: machine.fd.clone(),
+            space: space.clone(),
+        });
         let mut vm = Self {
             config: Mutex::new(config.clone()),
             control,

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use bellows_devices::Bus;
 use guest_mm::{AddressSpace, Gpa};
-use kvm_ioctls::{VcpuExit, VcpuFd};
+use kvm_ioctls::{VcpuExit, VcpuFd, VmFd};
 use vm_memory::{GuestAddress, GuestMemoryBackend};
 
-use super::Exit;
 use super::control::Control;
 use super::kick::Interruptible;
+use super::{Exit, slots};
 use crate::Error;
 use crate::error::host_call;
 
@@ -18,6 +18,7 @@ pub(super) struct Board {
     pub(super) ports: Bus,
     pub(super) mmio: Bus,
     pub(super) control: Arc<Control>,
+    pub(super) machine: Arc<VmFd>,
     pub(super) space: Arc<AddressSpace>,
 }
 
@@ -61,10 +62,14 @@ impl Board {
                     let failed = || Error::Vcpu(number, format!("a memory error at host address {address:#x}"));
                     break self.space.guest_address(address).map_or_else(failed, Error::Forbidden);
                 }
-                Err(error) => match self.space.last_refused().filter(|_| error.errno() == libc::EFAULT) {
-                    Some(address) => break Error::Forbidden(address),
-                    None => break host_call("run a vCPU")(error),
-                },
+                Err(error) if error.errno() == libc::EFAULT => {
+                    let on_exit = self.control.stop()?;
+                    let address = slots::locate_fault(&self.machine, &self.space, vcpu).or(self.space.last_refused());
+                    let unknown = || host_call("map memory that the guest touched, which may be unplugged")(error);
+                    on_exit(Exit::Failed(address.map_or_else(unknown, Error::Forbidden)));
+                    return None;
+                }
+                Err(error) => break host_call("run a vCPU")(error),
             }
         };
         Some(Exit::Failed(error))
