@@ -14,5 +14,5 @@ mod serial;
 pub mod virtio;
 
 pub use bus::{Bus, Registers};
-pub use output::Output;
+pub use output::{Output, Overflow};
 pub use serial::Serial;

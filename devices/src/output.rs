@@ -2,11 +2,23 @@
 
 use std::io::{self, Write};
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 
-/// The most that waits for the host. Beyond it the writing vCPU waits, and nothing is lost.
+/// The most that waits for the host.
 const CAPACITY: usize = 64 << 10;
+/// How long a flush waits where output may be dropped.
+const LAST_CHANCE: Duration = Duration::from_secs(1);
+
+/// What happens when the sink does not keep up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Overflow {
+    /// The writer waits, and nothing is lost.
+    Wait,
+    /// The writer goes on, and what does not fit is lost.
+    Drop,
+}
 
 #[derive(Default)]
 struct State {
@@ -22,15 +34,16 @@ struct Shared {
 }
 
 /// A bounded buffer, and a thread that empties it into a sink.
-pub struct Output(Arc<Shared>);
+pub struct Output(Arc<Shared>, Overflow);
 
 impl Output {
     /// Starts the thread. If the sink fails, `on_error` hears of it and later output is dropped.
     pub fn new(
         mut sink: impl Write + Send + 'static,
+        overflow: Overflow,
         on_error: impl FnOnce(io::Error) + Send + 'static,
     ) -> io::Result<Self> {
-        let output = Self(Arc::default());
+        let output = Self(Arc::default(), overflow);
         let shared = output.0.clone();
         std::thread::Builder::new().name("output".into()).spawn(move || {
             if let Err(error) = shared.drain_into(&mut sink) {
@@ -42,19 +55,24 @@ impl Output {
         Ok(output)
     }
 
-    /// Appends `bytes`, and waits first if the buffer is full.
+    /// Appends `bytes`, whole or not at all.
     pub fn push(&self, bytes: &[u8]) {
-        let mut state = self.0.state.lock();
-        self.0.changed.wait_while(&mut state, |state| state.waiting.len() >= CAPACITY && !state.closed);
-        if !state.closed {
+        let (mut state, is_full) = (self.0.state.lock(), |state: &State| state.waiting.len() >= CAPACITY);
+        self.0.changed.wait_while(&mut state, |state| self.1 == Overflow::Wait && is_full(state) && !state.closed);
+        if !state.closed && !is_full(&state) {
             state.waiting.extend_from_slice(bytes);
             self.0.changed.notify_all();
         }
     }
 
-    /// Waits until the sink has taken everything so far.
+    /// Waits until the sink has taken everything so far, or only briefly if output may be dropped.
     pub fn flush(&self) {
-        self.0.changed.wait_while(&mut self.0.state.lock(), |state| state.writing || !state.waiting.is_empty());
+        let (mut state, is_busy) =
+            (self.0.state.lock(), |state: &mut State| state.writing || !state.waiting.is_empty());
+        match self.1 {
+            Overflow::Wait => self.0.changed.wait_while(&mut state, is_busy),
+            Overflow::Drop => _ = self.0.changed.wait_while_for(&mut state, is_busy, LAST_CHANCE),
+        }
     }
 
     /// Takes no more, and releases whoever waits to push. What is buffered still reaches the sink.

@@ -1,9 +1,9 @@
-//! The serial port loses no byte in either direction.
+//! The serial port, and the buffer behind it.
 
 use std::io::Read;
 use std::sync::{Arc, mpsc};
 
-use bellows_devices::{Output, Registers, Serial};
+use bellows_devices::{Output, Overflow, Registers, Serial};
 use vmm_sys_util::eventfd::{EFD_NONBLOCK, EventFd};
 
 fn serial(output: Output) -> Serial {
@@ -21,7 +21,7 @@ fn receive(serial: &Serial) -> Option<u8> {
 
 #[test]
 fn input_waits_until_the_driver_has_opened_the_port() {
-    let serial = serial(Output::new(std::io::sink(), drop).unwrap());
+    let serial = serial(Output::new(std::io::sink(), Overflow::Wait, drop).unwrap());
     let typed: Vec<u8> = (0..=255).cycle().take(1000).collect();
     serial.send(&typed);
     serial.write(1, &[1]);
@@ -33,7 +33,7 @@ fn input_waits_until_the_driver_has_opened_the_port() {
 #[test]
 fn output_waits_for_a_slow_reader() {
     let (mut reader, writer) = std::io::pipe().unwrap();
-    let serial = serial(Output::new(writer, |error| panic!("{error}")).unwrap());
+    let serial = serial(Output::new(writer, Overflow::Wait, |error| panic!("{error}")).unwrap());
     let sent: Vec<u8> = (0..251).cycle().take(400_000).collect();
     let mut received = Vec::new();
     std::thread::scope(|scope| {
@@ -48,8 +48,19 @@ fn output_waits_for_a_slow_reader() {
 #[test]
 fn a_reader_that_leaves_is_reported_and_holds_nothing_up() {
     let (writer, (report, reported)) = (std::io::pipe().unwrap().1, mpsc::channel());
-    let output = Output::new(writer, move |error| report.send(error.kind()).unwrap()).unwrap();
+    let output = Output::new(writer, Overflow::Wait, move |error| report.send(error.kind()).unwrap()).unwrap();
     (0..1000).for_each(|_| output.push(&[0; 1000]));
     output.flush();
     assert_eq!(reported.recv(), Ok(std::io::ErrorKind::BrokenPipe));
+}
+
+#[test]
+fn i9_output_that_may_be_dropped_never_waits_and_stays_bounded() {
+    let (mut reader, writer) = std::io::pipe().unwrap();
+    let output = Output::new(writer, Overflow::Drop, |error| panic!("{error}")).unwrap();
+    (0..100_000).for_each(|_| output.push(&[0; 100]));
+    output.flush();
+    drop(output);
+    let kept = reader.read_to_end(&mut Vec::new()).unwrap();
+    assert!((64 << 10..1 << 20).contains(&kept) && kept.is_multiple_of(100), "{kept}");
 }

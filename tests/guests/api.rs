@@ -2,14 +2,19 @@
 
 use std::io::Write;
 use std::os::unix::net::UnixStream;
+use std::process::Stdio;
 use std::time::Duration;
 
-use bellows_tests::{Api, Process};
+use bellows_tests::{Api, Process, eventually};
 use serde_json::{Value, json};
 
 use crate::lab::{Guest, bellows, boot_source, config, scratch};
 
-crate::tests![a_guest_is_configured_and_started_through_the_api, a_paused_guest_stands_still_and_goes_on];
+crate::tests![
+    a_guest_is_configured_and_started_through_the_api,
+    a_paused_guest_stands_still_and_goes_on,
+    i9_an_unread_console_holds_up_neither_the_guest_nor_the_api
+];
 
 /// Each call must get a 400 that says so much, and change nothing.
 #[track_caller]
@@ -69,7 +74,7 @@ fn a_guest_is_configured_and_started_through_the_api() {
     let shown = ["paging", "pager_threads", "guest_bytes"].map(|name| memory[name].clone());
     assert_eq!(shown, [json!("managed"), json!(3), json!((192 + 132 - 16) << 20)]);
     assert_eq!(guest.api.call("PUT /memory/reclaim", ""), (200, json!({ "freed_bytes": 0 })));
-    assert!(std::fs::read_to_string(log).unwrap().contains("[first:api] PUT /actions: 204"));
+    eventually("the log has it", || std::fs::read_to_string(&log).unwrap().contains("[first:api] PUT /actions: 204"));
 }
 
 const BEFORE_BOOT: &[(&str, &str, &str)] = &[
@@ -134,4 +139,19 @@ fn a_paused_guest_stands_still_and_goes_on() {
     set_state(&guest, "Resumed");
     guest.settle();
     guest.shell("pattern check /tmp/data 16 && pattern check /tmp/more 16");
+}
+
+fn i9_an_unread_console_holds_up_neither_the_guest_nor_the_api() {
+    let (folder, (_unread, full)) = (scratch(), std::io::pipe().unwrap());
+    let filler = full.try_clone().unwrap();
+    std::thread::spawn(move || std::io::copy(&mut std::io::repeat(0), &mut &filler));
+    std::fs::write(folder.path().join("config"), config(1, 160).to_string()).unwrap();
+    let mut command = bellows(&folder, "--api-sock api --config-file config");
+    let mut child = command.stdin(Stdio::piped()).stdout(full).spawn().unwrap();
+    let api = Api::connect(&folder.path().join("api"));
+    // Each refusal is logged, and together they are more than the log keeps.
+    (0..100).for_each(|_| assert_eq!(api.call(&format!("GET /{}", "x".repeat(1000)), "").0, 400));
+    child.stdin.take().unwrap().write_all(b"seq 15000; poweroff -f\n").unwrap();
+    eventually("the guest ends", || child.try_wait().unwrap().is_some());
+    assert!(child.wait().unwrap().success());
 }

@@ -4,6 +4,7 @@ use std::io;
 use std::sync::{Arc, mpsc};
 
 use anyhow::Result;
+use bellows_devices::Overflow;
 
 use super::arguments::Serve;
 use super::{console, placement};
@@ -18,7 +19,7 @@ pub(super) fn serve(arguments: Serve, host: Host) -> Result<u8> {
     let (socket, moving) = ((!no_api).then_some(api_sock), placement::reason_to_move(host));
     let log = log_path.as_deref().map(emulate::open_log).transpose()?.unwrap_or_else(|| Box::new(io::stdout()));
     // A process that moves leaves the logging to the one that it becomes.
-    process::log_like_firecracker(id.clone(), if moving.is_some() { Level::Off } else { level }, log);
+    process::log_like_firecracker(id.clone(), if moving.is_some() { Level::Off } else { level }, log)?;
     let config = config_file.as_deref().map(VmConfig::from_file).transpose()?;
     config.as_ref().map(|config| config.plan(Vec::new())).transpose()?;
 
@@ -33,7 +34,8 @@ pub(super) fn serve(arguments: Serve, host: Host) -> Result<u8> {
     let monitor = Monitor::new(id, config.unwrap_or_default(), move |config| {
         let exited = exited.clone();
         let mut options = Options::new(io::stdout(), move |exit| _ = exited.send(exit));
-        options.host = host;
+        // As under Firecracker, a guest runs on although nobody reads its console.
+        (options.host, options.console_overflow) = (host, Overflow::Drop);
         let vm = Arc::new(Vm::start(config, options)?);
         console::attach(vm.clone())?;
         tracing::info!("the guest has started");

@@ -18,6 +18,7 @@ use crate::process::terminal::{self, Input};
 use crate::{api, folders, process};
 
 const BOOT_PATIENCE: Duration = Duration::from_secs(300);
+const LAST_OUTPUT: Duration = Duration::from_secs(2);
 /// So many requests to end are passed on. The next one ends the emulated host, which may be stuck.
 const POLITE_REQUESTS: usize = 2;
 
@@ -72,7 +73,17 @@ fn attend(
     let ((_, stdin), (stdout, _), (stderr, _)) = (mux.open()?, mux.open()?, mux.open()?);
     let raw = task.terminal.is_some();
     thread::spawn(move || pump(Input::new(raw), stdin));
-    let outputs = [thread::spawn(|| pump(stdout, io::stdout())), thread::spawn(|| pump(stderr, io::stderr()))];
+    // The channel closes when both have passed everything on.
+    let (writing, written) = mpsc::channel::<()>();
+    let also_writing = writing.clone();
+    thread::spawn(move || {
+        pump(stdout, io::stdout());
+        drop(writing);
+    });
+    thread::spawn(move || {
+        pump(stderr, io::stderr());
+        drop(also_writing);
+    });
 
     // Orders go through a thread of their own, so that a stuck host cannot keep a signal from acting.
     let ((order, ordered), mut requests) = (mpsc::channel(), 0);
@@ -93,7 +104,8 @@ fn attend(
 
     let outcome = receive(reports);
     process::intercept_signals(|_| false);
-    outputs.into_iter().for_each(|thread| _ = thread.join());
+    // A killed command would not have waited for a reader either.
+    let _ = written.recv_timeout(if matches!(outcome, Ok(Outcome::Exited(_))) { Duration::MAX } else { LAST_OUTPUT });
     outcome
 }
 
@@ -108,8 +120,8 @@ fn grant(mux: &Arc<Mux>, (mut receiver, mut sender): Stream) -> io::Result<()> {
     }
     match receive(&mut receiver)? {
         Wish::Log(path) => {
-            let mut fifo = answer(&mut sender, process::open_log(Path::new(&path)))?;
-            pump(receiver, Lossy(&mut fifo));
+            let fifo = answer(&mut sender, process::open_log(Path::new(&path)))?;
+            pump(receiver, process::Lossy(fifo));
         }
         Wish::Listen { path, inner } => {
             let listener =
@@ -129,17 +141,4 @@ fn grant(mux: &Arc<Mux>, (mut receiver, mut sender): Stream) -> io::Result<()> {
         }
     }
     Ok(())
-}
-
-/// Drops what does not fit, as a log does.
-struct Lossy<W>(W);
-
-impl<W: Write> Write for Lossy<W> {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        Ok(self.0.write(bytes).unwrap_or(bytes.len()))
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
 }

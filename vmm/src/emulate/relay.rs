@@ -64,10 +64,11 @@ pub(crate) fn relay(port: &Path) -> Result<u8> {
             let terminal = task.terminal.map(|_| terminal);
             thread::spawn(move || obey(orders, group, terminal));
             thread::spawn(|| pump(stdin, feed));
-            let pumps = [thread::spawn(|| pump(output, stdout)), thread::spawn(|| pump(errors, stderr))];
+            thread::spawn(|| pump(output, stdout));
+            thread::spawn(|| pump(errors, stderr));
             let status = child.wait()?;
             let _ = kill_process_group(Pid::INIT, Signal::KILL);
-            pumps.into_iter().for_each(|thread| _ = thread.join());
+
             drop(WISHING.write());
             status.signal().map_or(Outcome::Exited(status.code().unwrap_or(0) as u8), Outcome::Killed)
         }

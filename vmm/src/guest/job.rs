@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, mpsc};
 
 use anyhow::Result;
-use bellows_devices::Output;
+use bellows_devices::{Output, Overflow};
 
 use super::ports::Ports;
 use super::{AGENT, AGENT_PATH, Archive, protocol};
@@ -65,7 +65,9 @@ impl Job {
         on_output_error: fn(io::Error),
     ) -> Result<(Session, mpsc::Receiver<Ending>), Error> {
         let overlay = self.overlay();
-        let output = |sink| Output::new(sink, on_output_error).map_err(crate::error::host_call("start a thread"));
+        let output = |sink| {
+            Output::new(sink, Overflow::Wait, on_output_error).map_err(crate::error::host_call("start a thread"))
+        };
         let outputs = match self.streams {
             Streams::Terminal(_) => None,
             Streams::Pipes { stdout, stderr } => Some([output(stdout)?, output(stderr)?]),

@@ -5,10 +5,11 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
-use std::sync::Mutex;
+use std::sync::{Mutex, OnceLock};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
+use bellows_devices::{Output, Overflow};
 use tracing::level_filters::LevelFilter;
 use tracing::{Event, Subscriber};
 use tracing_subscriber::fmt::format::Writer;
@@ -52,7 +53,42 @@ pub(crate) fn log_for_people() {
     install(LevelFilter::WARN, io::stderr(), || "bellows:".into());
 }
 
-pub(crate) fn log_like_firecracker(id: String, level: Level, sink: impl Write + Send + 'static) {
+/// Lines wait here, so that a log that nobody reads holds up no thread.
+static QUEUE: OnceLock<Output> = OnceLock::new();
+
+struct Queued(&'static Output);
+
+impl Write for Queued {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        self.0.push(line);
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Drops what does not fit, as a full FIFO demands.
+pub(crate) struct Lossy<W>(pub(crate) W);
+
+impl<W: Write> Write for Lossy<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        Ok(self.0.write(bytes).unwrap_or(bytes.len()))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush().or(Ok(()))
+    }
+}
+
+pub(super) fn flush() {
+    QUEUE.get().inspect(|queue| queue.flush());
+}
+
+pub(crate) fn log_like_firecracker(id: String, level: Level, sink: impl Write + Send + 'static) -> io::Result<()> {
+    let queue = Output::new(Lossy(sink), Overflow::Drop, drop)?;
+    let sink = Queued(QUEUE.get_or_init(|| queue));
     let level = match level {
         Level::Off => LevelFilter::OFF,
         Level::Error => LevelFilter::ERROR,
@@ -62,6 +98,7 @@ pub(crate) fn log_like_firecracker(id: String, level: Level, sink: impl Write + 
         Level::Trace => LevelFilter::TRACE,
     };
     install(level, sink, move || format!("{} [{id}:{}]", local_time(), std::thread::current().name().unwrap_or("-")));
+    Ok(())
 }
 
 /// Opens a file or a FIFO. A FIFO needs no reader yet, and drops lines when it is full.

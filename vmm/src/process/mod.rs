@@ -13,7 +13,7 @@ use std::path::PathBuf;
 use parking_lot::Mutex;
 
 pub(crate) use child::{lead_session, tie};
-pub(crate) use log::{Level, log_for_people, log_like_firecracker, open_log};
+pub(crate) use log::{Level, Lossy, log_for_people, log_like_firecracker, open_log};
 pub(crate) use progress::Progress;
 pub(crate) use signals::{die_of, intercept_signals};
 
@@ -56,6 +56,7 @@ fn clean_up() {
     for path in leftovers.iter() {
         let _ = std::fs::remove_file(path);
     }
+    log::flush();
     std::mem::forget(leftovers);
 }
 

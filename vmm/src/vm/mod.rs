@@ -20,7 +20,7 @@ use std::time::Duration;
 
 use bellows_devices::balloon::{Balloon, Statistics};
 use bellows_devices::mem::Hotplug;
-use bellows_devices::{Output, Registers, Serial};
+use bellows_devices::{Output, Overflow, Registers, Serial};
 use guest_mm::{AddressSpace, ByteSize};
 use parking_lot::Mutex;
 
@@ -54,12 +54,13 @@ pub struct Options {
     pub(crate) overlay: Vec<u8>,
     /// A further device, and its ports.
     pub(crate) ports: Option<(Range<u16>, Arc<dyn Registers>)>,
+    pub(crate) console_overflow: Overflow,
     pub(crate) on_console_error: fn(std::io::Error),
 }
 
 impl Options {
-    /// The serial port's output goes to `console`. `on_exit` is called once, on one of the VM's
-    /// threads, so it must neither drop the VM nor wait for that.
+    /// The serial port's output goes to `console`, and the guest waits for it. `on_exit` is called
+    /// once, on one of the VM's threads, so it must neither drop the VM nor wait for that.
     pub fn new(console: impl Write + Send + 'static, on_exit: impl FnOnce(Exit) + Send + 'static) -> Self {
         Self {
             host: Host::Auto,
@@ -67,6 +68,7 @@ impl Options {
             on_exit: Box::new(on_exit),
             overlay: Vec::new(),
             ports: None,
+            console_overflow: Overflow::Wait,
             on_console_error: |error| tracing::warn!("the guest's console output is dropped from here on: {error}"),
         }
     }

@@ -27,7 +27,8 @@ impl Vm {
         slots::map_all(&machine.fd, &arenas.space).map_err(host_call("give KVM the guest's memory"))?;
         machine.add_chipset()?;
 
-        let console = Output::new(options.console, options.on_console_error).map_err(host_call("start a thread"))?;
+        let console = Output::new(options.console, options.console_overflow, options.on_console_error)
+            .map_err(host_call("start a thread"))?;
         let (console, mut wiring) = (Arc::new(console), Wiring::new(&machine.fd, &control));
         let devices = wiring.build(config, &mut arenas, console.clone()).map_err(host_call("set up the devices"))?;
         if let Some((ports, device)) = options.ports {
