@@ -7,7 +7,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, Stdio};
 
 use bellows_tests::{Api, Process, Terminal, default_guest, eventually};
-use rustix::process::Signal;
+use rustix::process::{Pid, Resource, Rlimit, Signal, prlimit};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -89,9 +89,7 @@ fn a_shell_takes_ctrl_c_and_is_resized_from_another_terminal() {
     let status: Value = serde_json::from_str(&desk.ask("status --json").1).unwrap();
     assert_eq!((&status["id"], &status["memory"]["guest_bytes"]), (&json!("vm1"), &json!(191 << 20)));
     assert!(desk.ask("status").1.contains("191 MiB (boots with 256 MiB, at most 1 GiB)"));
-    for (words, cause) in
-        [("resize 2G", "at most 1 GiB"), ("resize 8M", "goes back to 191 MiB"), ("run --id vm1", "already")]
-    {
+    for (words, cause) in [("resize 2G", "at most 1 GiB"), ("resize 8M", "has only"), ("run --id vm1", "already")] {
         let (done, said) = desk.ask(words);
         assert!(!done && said.contains(cause), "{said}");
     }
@@ -142,6 +140,33 @@ fn any_command_has_kvm_our_files_and_our_signals() {
     assert_eq!(written(), "from outside");
     process.signal(Signal::INT);
     assert_eq!((process.wait().code(), written().as_str()), (Some(9), "from outsidelate\n"));
+}
+
+#[test]
+fn output_that_cannot_be_written_is_an_error() {
+    let full = fs::File::create("/dev/full").unwrap();
+    let desk = Desk::new();
+    let done = desk.bellows("emulate --memory 512M -- echo lost").stdout(full).output().unwrap();
+    let errors = String::from_utf8(done.stderr).unwrap();
+    assert!(done.status.code() == Some(1) && errors.contains("No space left"), "{errors}");
+}
+
+#[test]
+fn a_socket_in_a_deep_folder_outlasts_a_lack_of_descriptors() {
+    let desk = Desk::new();
+    let deep = desk.0.path().join("d".repeat(120));
+    fs::create_dir(&deep).unwrap();
+    std::os::unix::fs::symlink(&deep, desk.0.path().join("short")).unwrap();
+    let mut command = desk.bellows("--api-sock api");
+    command.current_dir(&deep);
+    let (vm, socket) = (Process::spawn(command), desk.0.path().join("short/api"));
+    Api::connect(&socket).get("/");
+    let limit = Rlimit { current: Some(32), maximum: Some(32) };
+    prlimit(Pid::from_raw(vm.id() as i32), Resource::Nofile, limit).unwrap();
+    let crowd: Vec<_> = (0..64).map(|_| Api::connect(&socket)).collect();
+    eventually("it has no descriptor left", || fs::exists(format!("/proc/{}/fd/31", vm.id())).unwrap());
+    drop(crowd);
+    assert_eq!(Api::connect(&socket).get("/")["state"], "Not started");
 }
 
 #[test]

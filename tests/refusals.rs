@@ -37,7 +37,7 @@ fn a_mistake_gets_one_line_with_its_cause_and_its_fix() {
     write("comma.json", b"{\n\"boot-source\": {\"kernel_image_path\": \"k\",}}");
     write("wide.json", b"\xff\xfe{\0}\0");
     write("empty.json", b"{}");
-    let cases: [(&str, i32, &[&str]); 26] = [
+    let cases: [(&str, i32, &[&str]); 27] = [
         ("run --kernel absent", 152, &["\"absent\"", "No such file", "check the path"]),
         ("run --kernel .", 152, &["not a regular file"]),
         ("run --kernel text", 152, &["not a kernel image", "vmlinux or a bzImage"]),
@@ -49,6 +49,7 @@ fn a_mistake_gets_one_line_with_its_cause_and_its_fix() {
         ("run --memory 1G --max-memory 512M", 152, &["less than --memory", "raise it"]),
         ("run --memory 100T", 152, &["choose 1 to"]),
         ("run --cpus 257", 152, &["257", "1 to 256"]),
+        ("run ls", 153, &["'ls'", "put `--` before"]),
         ("run --cpu 2", 153, &["'--cpu'", "'--cpus'"]),
         ("run --api-sock text", 1, &["a file of that name exists", "another path"]),
         ("--id early run", 153, &["--id cannot come before `run`"]),

@@ -6,6 +6,10 @@ use vm_memory::GuestAddress;
 
 const GIB: u64 = 1 << 30;
 
+/// Where a guest tells the firmware what kind of reset it wants.
+pub const RESET_FLAG: GuestAddress = GuestAddress(0x472);
+/// The flag's value for a warm reset.
+pub const WARM_RESET: u16 = 0x1234;
 pub(crate) const GDT: GuestAddress = GuestAddress(0x500);
 /// Linux's `boot_params`, or PVH's start info.
 pub(crate) const BOOT_INFO: GuestAddress = GuestAddress(0x6000);

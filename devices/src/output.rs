@@ -8,6 +8,8 @@ use parking_lot::{Condvar, Mutex};
 
 /// The most that waits for the host.
 const CAPACITY: usize = 64 << 10;
+/// The pause after each write, so that a stream does not wake the thread for every byte.
+const GATHER: Duration = Duration::from_millis(5);
 /// How long a flush waits where output may be dropped.
 const LAST_CHANCE: Duration = Duration::from_secs(1);
 
@@ -93,8 +95,6 @@ impl Shared {
         let mut batch = Vec::new();
         loop {
             let mut state = self.state.lock();
-            state.writing = false;
-            self.changed.notify_all();
             self.changed.wait_while(&mut state, |state| state.waiting.is_empty() && !state.closed);
             if state.waiting.is_empty() {
                 return Ok(());
@@ -105,6 +105,9 @@ impl Shared {
             drop(state);
             self.changed.notify_all();
             sink.write_all(&batch).and_then(|()| sink.flush())?;
+            self.state.lock().writing = false;
+            self.changed.notify_all();
+            std::thread::sleep(GATHER);
         }
     }
 }

@@ -7,13 +7,15 @@ use bellows_tests::{Api, Process, Terminal, eventually};
 use rustix::process::Signal;
 use tempfile::TempDir;
 
-use crate::lab::{bellows, scratch, shelved};
+use crate::lab::{Guest, MIB, bellows, config, scratch, shelved, with_balloon};
 
 crate::tests![
     a_command_that_cannot_finish_says_why,
     a_reader_that_leaves_ends_the_command,
     the_terminal_is_restored_on_every_exit,
     several_guests_are_told_apart,
+    a_shell_outlasts_a_lack_of_memory_and_reports_a_panic,
+    a_resize_that_fails_or_is_interrupted_goes_back,
 ];
 
 fn run(folder: &TempDir, rest: &str) -> Command {
@@ -23,9 +25,11 @@ fn run(folder: &TempDir, rest: &str) -> Command {
 
 fn a_command_that_cannot_finish_says_why() {
     let folder = scratch();
-    for (rest, status, says) in
-        [("-- absent", 127, "no command \"absent\""), ("-- reboot -f", 125, "before the command ended")]
-    {
+    for (rest, status, says) in [
+        ("-- absent", 127, "no command \"absent\""),
+        ("-- poweroff -f", 125, "before the command ended"),
+        ("-- pattern fill /tmp/all 200", 137, "ran out of memory"),
+    ] {
         let done = run(&folder, rest).stdin(Stdio::null()).output().unwrap();
         let errors = String::from_utf8_lossy(&done.stderr);
         assert!(done.status.code() == Some(status) && errors.contains(says), "{}: {errors}", done.status);
@@ -62,7 +66,7 @@ fn the_terminal_is_restored_on_every_exit() {
         assert_eq!(ends_with(&|process| process.signal(signal)), status);
     }
     assert_eq!(ends_with(&|process| process.send("\x1dq")), 130);
-    assert_eq!(ends_with(&|process| process.send("poweroff -f\n")), 0);
+    assert_eq!(ends_with(&|process| process.send("reboot -f\n")), 0);
     assert!(std::fs::read_dir(&folder).unwrap().next().is_none());
 }
 
@@ -83,4 +87,38 @@ fn several_guests_are_told_apart() {
         let said = String::from_utf8(say(words)).unwrap();
         assert!(said.contains(part), "{words}: {said}");
     }
+}
+
+fn a_shell_outlasts_a_lack_of_memory_and_reports_a_panic() {
+    let folder = scratch();
+    let (_terminal, mut shell) = Terminal::spawn(&run(&folder, "-- sh"));
+    shell.quieten_shell();
+    shell.shell("pattern fill /tmp/kept 8");
+    shell.send("exec pattern fill /tmp/all 200\n");
+    shell.expect("ran out of memory");
+    shell.quieten_shell();
+    shell.shell("rm /tmp/all && pattern check /tmp/kept 8");
+    shell.send("echo c >/proc/sysrq-trigger\n");
+    shell.expect("kernel has panicked");
+    assert_eq!(shell.wait().code(), Some(125));
+}
+
+/// This guest sends no statistics, so nothing tells `resize` beforehand that the size is too small.
+fn a_resize_that_fails_or_is_interrupted_goes_back() {
+    let mut config = with_balloon(config(1, 160));
+    config["balloon"]["deflate_on_oom"] = true.into();
+    let mut guest = Guest::boot(&config);
+    guest.shell("pattern fill /tmp/data 16");
+    for interrupted in [true, false] {
+        let mut resize = Process::spawn(bellows(&guest.folder, "resize 8M --api-sock api"));
+        eventually("the balloon grows", || guest.api.figure("ballooned_bytes") > 0);
+        if interrupted {
+            resize.signal(Signal::INT);
+        }
+        resize.expect(if interrupted { "interrupted" } else { "got no further" });
+        resize.expect("is back at 160 MiB");
+        assert!(!resize.wait().success());
+        assert_eq!(["guest_bytes", "target_bytes"].map(|name| guest.api.figure(name)), [160 * MIB; 2]);
+    }
+    guest.shell("pattern check /tmp/data 16");
 }

@@ -8,6 +8,10 @@ use crate::relay::{self, Outputs};
 use crate::runtime::{Text, complain, shown, strings};
 use crate::sys::{self, Fd, Ports};
 
+/// Files keep their memory through an OOM kill, so this much is held back for the next shell.
+const RESERVE: usize = 8 << 20;
+const KILLED: u8 = 128 + sys::SIGKILL as u8;
+
 enum End {
     Exited(u8),
     PowerOff,
@@ -34,12 +38,34 @@ pub fn run() -> ! {
         }
     };
     ports.inspect(|ports| ports.write(protocol::STARTED, &[1]));
-    let Some(child) = sys::fork().expect("there must be memory for one process") else { job.become_command(streams) };
-    if job.on_pipes {
-        streams.into_iter().for_each(Fd::close);
-    }
-
-    let end = supervise(child, signals, &mut outputs);
+    let mut reserve = job.is_interactive_shell().then(|| Fd::reserve(RESERVE).ok()).flatten();
+    let end = loop {
+        let kills = oom_kills();
+        let Some(child) = sys::fork().expect("there must be memory for one process") else {
+            job.become_command(streams)
+        };
+        if job.on_pipes {
+            streams.into_iter().for_each(Fd::close);
+        }
+        let end = supervise(child, signals, &mut outputs);
+        if !matches!(end, End::Exited(KILLED)) {
+            break end;
+        }
+        reserve.take().into_iter().for_each(Fd::close);
+        if oom_kills() == kills {
+            break end;
+        }
+        if !job.is_interactive_shell() {
+            complain(format_args!(
+                "bellows: the guest ran out of memory: give it more with --memory or `bellows resize`"
+            ));
+            break end;
+        }
+        // The guest's files would end with it, so it stays.
+        complain(format_args!(
+            "\nbellows: the guest ran out of memory and lost its shell: delete files, or `bellows resize` it"
+        ));
+    };
     sys::signal_group(1, sys::SIGKILL);
     outputs.finish();
     terminal.drain();
@@ -82,6 +108,15 @@ fn load_modules() {
             complain(format_args!("bellows: cannot load {}: {error:?}", shown(path)));
         }
     }
+}
+
+fn oom_kills() -> Option<u64> {
+    let (file, mut text, mut len) = (Fd::open(c"/proc/vmstat", sys::READ_ONLY).ok()?, [0; 8192], 0);
+    while let Ok(count @ 1..) = file.read(&mut text[len..]) {
+        len += count;
+    }
+    file.close();
+    str::from_utf8(&text[..len]).ok()?.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
 }
 
 fn supervise(child: usize, signals: Fd, outputs: &mut Outputs) -> End {

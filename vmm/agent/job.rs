@@ -41,6 +41,10 @@ impl Job {
         Some(Self { on_pipes, rows, columns, term, words: rest })
     }
 
+    pub fn is_interactive_shell(&self) -> bool {
+        !self.on_pipes && self.words == Self::default().words
+    }
+
     /// Fails with a shell's statuses: 127 for a command that is not there, and 126 otherwise.
     pub fn become_command(&self, streams: [Fd; 3]) -> ! {
         sys::new_group();

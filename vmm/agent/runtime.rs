@@ -87,9 +87,16 @@ unsafe extern "C" fn memset(to: *mut u8, byte: i32, len: usize) -> *mut u8 {
 }
 
 #[unsafe(no_mangle)]
+unsafe extern "C" fn memcmp(a: *const u8, b: *const u8, len: usize) -> i32 {
+    // SAFETY: the caller vouches for both ranges.
+    let difference = |at| unsafe { i32::from(a.add(at).read_volatile()) - i32::from(b.add(at).read_volatile()) };
+    (0..len).map(difference).find(|&difference| difference != 0).unwrap_or(0)
+}
+
+#[unsafe(no_mangle)]
 unsafe extern "C" fn bcmp(a: *const u8, b: *const u8, len: usize) -> i32 {
     // SAFETY: the caller vouches for both ranges.
-    (0..len).any(|at| unsafe { a.add(at).read_volatile() != b.add(at).read_volatile() }).into()
+    unsafe { memcmp(a, b, len) }
 }
 
 #[unsafe(no_mangle)]

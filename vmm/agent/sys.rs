@@ -91,6 +91,12 @@ impl Fd {
         call!(285, self.0, 3, bytes.start, bytes.end - bytes.start).map(drop)
     }
 
+    /// Takes memory that is freed when the descriptor is closed. Nothing touches it.
+    pub fn reserve(bytes: usize) -> Result<Self> {
+        let file = call!(319, c"reserve".as_ptr(), 1)?;
+        call!(285, file, 0, 0, bytes).map(|_| Self(file as i32))
+    }
+
     pub fn load_module(self) -> Result {
         call!(313, self.0, c"".as_ptr(), 0).map(drop)
     }

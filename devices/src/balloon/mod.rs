@@ -57,6 +57,8 @@ struct State {
     poison: u32,
     statistics_interval: Option<Duration>,
     statistics: Statistics,
+    /// Ask for them now, whatever the interval.
+    statistics_wanted: bool,
 }
 
 /// The balloon device.
@@ -113,14 +115,20 @@ impl Balloon {
         self.state.lock().size.requested()
     }
 
+    /// The size that the guest works towards: less than the target once it has run out of memory.
+    pub fn goal(&self) -> ByteSize {
+        ByteSize::from_pages(self.state.lock().size.shown.into())
+    }
+
     /// The size that the guest says it has reached.
     pub fn actual(&self) -> ByteSize {
         self.state.lock().size.actual()
     }
 
-    /// Changes how often statistics are asked for. Has no effect if they were not offered.
+    /// Asks for statistics now, and this often from then on. Has no effect if they were not offered.
     pub fn set_statistics_interval(&self, interval: Duration) {
-        self.state.lock().statistics_interval = Some(interval);
+        let mut state = self.state.lock();
+        (state.statistics_interval, state.statistics_wanted) = (Some(interval), true);
         self.pages.wake();
     }
 
@@ -161,7 +169,7 @@ impl Device for Balloon {
             ACTUAL_AT => {
                 let may_yield = state.features.is_some_and(|features| features.has(DEFLATE_ON_OOM));
                 if state.size.report(value, may_yield) {
-                    complain!("balloon: the guest ran out of memory, so it stays at {}", state.size.actual());
+                    complain!("the guest ran out of memory, and takes some back from its balloon");
                 }
                 if state.size.is_reached() {
                     self.memory.space().reclaim_soon();

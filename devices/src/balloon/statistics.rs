@@ -1,7 +1,7 @@
 //! The statistics queue. The device keeps the guest's one buffer, and returns it to ask for more.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use guest_mm::{Arena, ByteSize};
 use parking_lot::Mutex;
@@ -32,18 +32,27 @@ const NAMES: [&str; 16] = [
 
 /// What the guest says about its memory. Amounts are bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Statistics([Option<u64>; NAMES.len()]);
+pub struct Statistics {
+    figures: [Option<u64>; NAMES.len()],
+    received: Option<Instant>,
+}
 
 impl Statistics {
     /// The figures that the guest has sent, by name.
     pub fn iter(&self) -> impl Iterator<Item = (&'static str, u64)> {
-        NAMES.into_iter().zip(self.0).filter_map(|(name, value)| Some((name, value?)))
+        NAMES.into_iter().zip(self.figures).filter_map(|(name, value)| Some((name, value?)))
+    }
+
+    /// How long ago they came, if any have.
+    pub fn age(&self) -> Option<Duration> {
+        self.received.map(|at| at.elapsed())
     }
 
     /// Takes entries of a 16-bit tag and a 64-bit value. A newer guest's tags are passed over.
     fn update(&mut self, bytes: &[u8]) {
+        self.received = Some(Instant::now());
         for &[low, high, value @ ..] in bytes.as_chunks::<10>().0 {
-            if let Some(figure) = self.0.get_mut(usize::from(u16::from_le_bytes([low, high]))) {
+            if let Some(figure) = self.figures.get_mut(usize::from(u16::from_le_bytes([low, high]))) {
                 *figure = Some(u64::from_le_bytes(value));
             }
         }
@@ -72,7 +81,10 @@ impl Poller {
             }
             return Ok(Progress::Busy);
         }
-        let interval = self.state.lock().statistics_interval;
+        let mut state = self.state.lock();
+        let interval =
+            if std::mem::take(&mut state.statistics_wanted) { Some(Duration::ZERO) } else { state.statistics_interval };
+        drop(state);
         let due = self.held.as_ref().zip(interval).and_then(|((_, since), interval)| since.checked_add(interval));
         match self.held.take_if(|_| due.is_some_and(|due| due <= Instant::now())) {
             Some((request, _)) => queue.complete(arena, request, 0).map(|()| Progress::Busy),

@@ -124,8 +124,12 @@ fn statistics_are_read_and_asked_for_again() {
     driver.submit(2, &[(SCRATCH, 30, 0)]);
     eventually("the figures arrive", || device.statistics().iter().eq([("free_memory", 123), ("oom_kill", 2)]));
     assert!(!driver.is_answered(2));
+    device.set_statistics_interval(Duration::from_secs(3600));
+    eventually("the buffer comes back at once", || driver.is_answered(2));
     device.set_statistics_interval(Duration::from_millis(1));
-    eventually("the buffer comes back", || driver.is_answered(2));
+    for _ in 0..3 {
+        driver.call(2, &[(SCRATCH, 30, 0)]);
+    }
 }
 
 #[test]
@@ -134,7 +138,7 @@ fn the_target_follows_a_guest_that_is_out_of_memory_and_no_other() {
     device.set_target(ByteSize::from_pages(1000));
     assert_eq!(driver.get(TARGET), 1000);
     [768, 512].into_iter().for_each(|actual| driver.set(ACTUAL, actual));
-    assert_eq!((driver.get(TARGET), device.target().pages()), (512, 1000));
+    assert_eq!((driver.get(TARGET), device.goal().pages(), device.target().pages()), (512, 512, 1000));
 
     // It deflates as it was told to, and has not yet seen that the target has risen again.
     device.set_target(ByteSize::ZERO);

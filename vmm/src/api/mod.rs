@@ -12,7 +12,7 @@ use std::path::Path;
 pub(crate) use client::Client;
 pub(crate) use http::serve;
 pub(crate) use monitor::Monitor;
-pub(crate) use socket::{InUse, bind, check_free};
+pub(crate) use socket::{InUse, LONGEST_PATH, bind, check_free};
 
 /// An API socket, which is removed when the process ends. Clients wait until it is served.
 pub(crate) struct Listener(UnixListener);

@@ -9,7 +9,7 @@ use anyhow::{Result, anyhow, bail};
 use rustix::fs::{Access, Mode, access, fchmod};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
-const LONGEST_PATH: usize = 107;
+pub(crate) const LONGEST_PATH: usize = 107;
 
 #[derive(Debug, thiserror::Error)]
 #[error("another process listens at {0:?}: stop it, or choose another path with --api-sock")]

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
-use clap::error::ErrorKind;
+use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueHint};
 use guest_mm::ByteSize;
 
@@ -160,6 +160,7 @@ impl Arguments {
         // Firecracker needs no flag at all, but a person who types the bare name wants help.
         let stands_in = words.first().is_some_and(|name| Path::new(name).ends_with("firecracker"));
         let words = if words.len() < 2 && !stands_in { vec!["bellows".into(), "-h".into()] } else { words };
+        let runs = words.iter().any(|word| word == "run");
         Self::parse_words(words).unwrap_or_else(|error| {
             if !error.use_stderr() {
                 error.exit();
@@ -167,7 +168,10 @@ impl Arguments {
             let text = error.to_string();
             let parts = text.split("\n\n").filter(|part| !part.starts_with("Usage:") && !part.starts_with("For more"));
             let parts: Vec<_> = parts.map(|part| part.split_whitespace().collect::<Vec<_>>().join(" ")).collect();
-            process::notice(format_args!("{}; see --help", parts.join("; ").trim_start_matches("error: ")));
+            let stray_word = matches!(error.get(ContextKind::InvalidArg), Some(ContextValue::String(word)) if !word.starts_with('-'));
+let is_command = runs && stray_word && error.kind() == ErrorKind::UnknownArgument;
+let fix = if is_command { "put `--` before the guest's command" } else { "see --help" };
+process::notice(format_args!("{}; {fix}", parts.join("; ").trim_start_matches("error: ")));
             process::exit(BAD_ARGUMENTS)
         })
     }

@@ -23,6 +23,11 @@ pub(super) fn read_input(raw: bool, mut deliver: impl FnMut(&[u8]) + Send + 'sta
     reader.map(drop)
 }
 
+/// Tells the user how to get the terminal back.
+pub(super) fn announce(id: &str) {
+    process::notice(format_args!("this terminal is now the console of {id}; Ctrl-] and then q stops it"));
+}
+
 /// Makes standard input the serial console's. On a terminal every key goes to the guest, Ctrl-C
 /// included, except that Ctrl-] and then q stops the VM.
 pub(super) fn attach(vm: Arc<Vm>) -> std::io::Result<()> {

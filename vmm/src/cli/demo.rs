@@ -101,8 +101,7 @@ impl Demo {
         self.settle()?;
         self.report("deflate")?;
         self.keep("third", 128)?;
-        // A discard that the deflate had failed to cancel would strike now.
-        vm.reclaim()?;
+
         self.report("fill 128 MiB of what came back")
     }
 

@@ -19,7 +19,8 @@ use anyhow::Result;
 use crate::config::ConfigError;
 use crate::error::one_line;
 use crate::guest::Images;
-use crate::{Error, emulate, process};
+use crate::process::{self, output_failed};
+use crate::{Error, emulate};
 use arguments::{Arguments, Command};
 
 // Firecracker's exit codes.
@@ -63,13 +64,4 @@ fn dispatch(Arguments { command, serve, host }: Arguments) -> Result<u8> {
 /// One line of output.
 fn print(line: impl std::fmt::Display) {
     writeln!(std::io::stdout(), "{line}").unwrap_or_else(output_failed);
-}
-
-/// Ends the process, quietly if the reader has merely seen enough.
-fn output_failed(error: std::io::Error) {
-    if error.kind() == std::io::ErrorKind::BrokenPipe {
-        process::die_of(libc::SIGPIPE);
-    }
-    process::notice(format_args!("cannot write the output: {error}"));
-    process::exit(FAILED)
 }

@@ -1,5 +1,6 @@
 //! `bellows resize`: one size, made of hotplug above the boot memory and the balloon below it.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
@@ -9,13 +10,16 @@ use serde_json::{Value, json};
 use super::print;
 use crate::MemoryReport;
 use crate::api::Client;
-use crate::config::{HotplugConfig, MachineConfig};
-use crate::process::Progress;
+use crate::config::{BalloonConfig, HotplugConfig, MachineConfig};
+use crate::process::{self, Progress};
 
 const POLL: Duration = Duration::from_millis(100);
 /// How long a guest may go without getting any closer.
 const STALL: Duration = Duration::from_secs(30);
 const BOOT: Duration = Duration::from_secs(120);
+
+/// Set by Ctrl-C, and cleared by the wait that it ends. Relaxed: it stands alone.
+static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
 /// What the two devices are asked for.
 #[derive(Clone, Copy, PartialEq)]
@@ -24,14 +28,25 @@ struct Setting {
     balloon: ByteSize,
 }
 
+#[derive(PartialEq)]
+enum Outcome {
+    Arrived,
+    Stuck,
+    Interrupted,
+}
+
 struct Guest<'a> {
     api: &'a Client,
     boot: ByteSize,
     hotplug: Option<HotplugConfig>,
-    has_balloon: bool,
+    balloon: Option<BalloonConfig>,
 }
 
 impl Guest<'_> {
+    fn size(&self) -> Result<ByteSize> {
+        self.api.get("/memory").map(|now: MemoryReport| ByteSize::new(now.guest_bytes))
+    }
+
     fn setting_for(&self, size: ByteSize) -> Result<Setting> {
         let (total, block) = self.hotplug.map_or((0, 1), |hotplug| (hotplug.total_size_mib, hotplug.block_size_mib));
         let most = self.boot.saturating_add(ByteSize::from_mib(total));
@@ -42,16 +57,40 @@ impl Guest<'_> {
         let plugged = ByteSize::from_mib(size.saturating_sub(self.boot).mib().next_multiple_of(block));
         let balloon = self.boot.saturating_add(plugged).saturating_sub(size);
         ensure!(
-            self.has_balloon || balloon == ByteSize::ZERO,
+            self.balloon.is_some() || balloon == ByteSize::ZERO,
             "this VM has no balloon: choose {} or more, in steps of {block} MiB",
             self.boot
         );
         Ok(Setting { plugged, balloon })
     }
 
+    /// Refuses to squeeze a guest that says it cannot spare `amount`.
+    fn check_spare(&self, amount: ByteSize, unplugged: ByteSize) -> Result<()> {
+        let interval = self.balloon.map_or(0, |balloon| balloon.stats_polling_interval_s);
+        if interval == 0 || amount == ByteSize::ZERO {
+            return Ok(());
+        }
+        // Setting the interval, even to what it is, asks the guest for new figures.
+        let asked = Instant::now();
+        self.api.call("PATCH", "/balloon/statistics", &json!({ "stats_polling_interval_s": interval }))?;
+        let is_fresh =
+            |now: &MemoryReport| now.statistics_age_ms.is_some_and(|age| u128::from(age) < asked.elapsed().as_millis());
+        let answered = self.wait(STALL, || Ok(()), |now| (!is_fresh(now)).into())? == Outcome::Arrived;
+        ensure!(answered, "the guest does not say how much memory it can spare: try again when it is less busy");
+        let available = self.api.get::<Value>("/balloon/statistics")?["available_memory"].as_u64();
+        // Unplugging also frees the descriptors of its pages.
+        let spare = ByteSize::new(available.unwrap_or(u64::MAX).saturating_add(unplugged.bytes() / 64));
+        ensure!(
+            amount <= spare,
+            "that would take {amount}, and the guest has only {} MiB to spare: free memory in it, or choose a larger size",
+            spare.mib()
+        );
+        Ok(())
+    }
+
     fn ask_balloon(&self, size: ByteSize) -> Result<()> {
-        let ask = || self.api.call("PATCH", "/balloon", &json!({ "amount_mib": size.mib() })).map(drop);
-        if self.has_balloon { ask() } else { Ok(()) }
+        let ask = |_| self.api.call("PATCH", "/balloon", &json!({ "amount_mib": size.mib() })).map(drop);
+        self.balloon.map_or(Ok(()), ask)
     }
 
     fn ask_hotplug(&self, size: ByteSize) -> Result<()> {
@@ -60,91 +99,92 @@ impl Guest<'_> {
     }
 
     /// Waits until `distance` is zero. While that does not fall, it calls `nudge` once at half of
-    /// `patience`, and at its end gives up and returns the last report.
+    /// `patience`, and gives up at its end.
     fn wait(
         &self,
         patience: Duration,
         nudge: impl Fn() -> Result<()>,
         distance: impl Fn(&MemoryReport) -> u64,
-    ) -> Result<Result<(), MemoryReport>> {
+    ) -> Result<Outcome> {
         let (mut best, mut since, mut nudged) = (u64::MAX, Instant::now(), false);
-        loop {
-            let report = self.api.get("/memory")?;
-            match distance(&report) {
-                0 => return Ok(Ok(())),
+        while !INTERRUPTED.swap(false, Relaxed) {
+            match distance(&self.api.get("/memory")?) {
+                0 => return Ok(Outcome::Arrived),
                 closer if closer < best => (best, since, nudged) = (closer, Instant::now(), false),
-                _ if since.elapsed() > patience => return Ok(Err(report)),
+                _ if since.elapsed() > patience => return Ok(Outcome::Stuck),
                 _ if since.elapsed() > patience / 2 && !std::mem::replace(&mut nudged, true) => nudge()?,
                 _ => {}
             }
             std::thread::sleep(POLL);
         }
+        Ok(Outcome::Interrupted)
     }
 
     /// Deflates first, since plugging needs memory, and inflates last, so that the balloon takes no
     /// page that is about to be unplugged.
-    fn go_to(&self, from: Setting, to: Setting, show: impl Fn(&MemoryReport)) -> Result<Result<(), MemoryReport>> {
-        let small = from.balloon.min(to.balloon);
-        for step in [Setting { balloon: small, ..from }, Setting { balloon: small, ..to }, to] {
+    fn go_to(&self, to: Setting, title: &str) -> Result<Outcome> {
+        let (progress, from) = (Progress::new(title), self.api.get::<MemoryReport>("/memory")?);
+        let goal = self.boot.saturating_add(to.plugged).saturating_sub(to.balloon).bytes();
+        let plugged = ByteSize::new(from.plugged_bytes).saturating_sub(self.boot);
+        let balloon = ByteSize::from_mib(ByteSize::new(from.ballooned_bytes).mib()).min(to.balloon);
+        for step in [Setting { plugged, balloon }, Setting { balloon, ..to }, to] {
             self.ask_balloon(step.balloon).and_then(|()| self.ask_hotplug(step.plugged))?;
-            let plugged = self.boot.saturating_add(step.plugged).bytes();
-            // After meeting a busy page, Linux puts an unplug off for a minute or more unless it is asked
-            // again. Asking often would keep breaking its attempts off.
-            let arrived = self.wait(
-                STALL,
-                || self.ask_hotplug(step.plugged),
-                |now| {
-                    show(now);
-                    // On the way, only too large a balloon is in the way.
-                    let balloon = step.balloon.bytes();
-                    let balloon = if step == to {
-                        now.ballooned_bytes.abs_diff(balloon)
-                    } else {
-                        now.ballooned_bytes.saturating_sub(balloon)
-                    };
-                    now.plugged_bytes.abs_diff(plugged) + balloon
-                },
-            )?;
-            if arrived.is_err() {
-                return Ok(arrived);
+            let (plugged, balloon) = (self.boot.saturating_add(step.plugged).bytes(), step.balloon.bytes());
+            let distance = |now: &MemoryReport| {
+                progress
+                    .set(1.0 - now.guest_bytes.abs_diff(goal) as f64 / from.guest_bytes.abs_diff(goal).max(1) as f64);
+                progress.say(format!("now {}", ByteSize::new(now.guest_bytes)));
+                // Until the last step, a balloon that is too small does no harm.
+                let lacking = if step == to { balloon.saturating_sub(now.ballooned_bytes) } else { 0 };
+                now.plugged_bytes.abs_diff(plugged) + now.ballooned_bytes.saturating_sub(balloon) + lacking
+            };
+            // After meeting a busy page, Linux puts an unplug off for a minute or more unless it is
+            // asked again. Asking often would keep breaking its attempts off.
+            match self.wait(STALL, || self.ask_hotplug(step.plugged), distance)? {
+                Outcome::Arrived => {}
+                other => return Ok(other),
             }
         }
-        Ok(Ok(()))
+        Ok(Outcome::Arrived)
     }
 }
 
 pub(super) fn resize(api: &Client, size: ByteSize) -> Result<u8> {
     let state = api.get::<Value>("/")?["state"].as_str().unwrap_or_default().to_lowercase();
     ensure!(state == "running", "the VM is {state}: a guest must run to change its size");
-    let config: Value = api.get("/vm/config")?;
-    let boot = ByteSize::from_mib(api.get::<MachineConfig>("/machine-config")?.mem_size_mib);
-    let hotplug = serde_json::from_value(config["memory-hotplug"].clone())?;
-    let guest = Guest { api, boot, hotplug, has_balloon: !config["balloon"].is_null() };
+    let mut config: Value = api.get("/vm/config")?;
+    let guest = Guest {
+        api,
+        boot: ByteSize::from_mib(api.get::<MachineConfig>("/machine-config")?.mem_size_mib),
+        hotplug: serde_json::from_value(config["memory-hotplug"].take())?,
+        balloon: serde_json::from_value(config["balloon"].take())?,
+    };
     let wanted = guest.setting_for(size)?;
-
-    let progress = Progress::new(&format!("resizing to {size}"));
-    progress.say("waiting for the guest's drivers".into());
-    let ready = guest.wait(BOOT, || Ok(()), |now| (!now.drivers_ready).into())?;
-    ensure!(ready.is_ok(), "the guest does not drive its memory devices: load virtio_balloon and virtio_mem in it");
+    if !api.get::<MemoryReport>("/memory")?.drivers_ready {
+        let _progress = Progress::new("waiting for the guest's drivers");
+        let ready = guest.wait(BOOT, || Ok(()), |now| (!now.drivers_ready).into())? == Outcome::Arrived;
+        ensure!(ready, "the guest does not drive its memory devices: load virtio_balloon and virtio_mem in it");
+    }
     let before: MemoryReport = api.get("/memory")?;
     let was = ByteSize::new(before.guest_bytes);
-    let current = Setting {
-        plugged: ByteSize::new(before.plugged_bytes).saturating_sub(boot),
-        balloon: ByteSize::from_mib(ByteSize::new(before.ballooned_bytes).mib()),
-    };
-    let arrived = guest.go_to(current, wanted, |now| {
-        progress.set(
-            1.0 - now.guest_bytes.abs_diff(size.bytes()) as f64 / was.bytes().abs_diff(size.bytes()).max(1) as f64,
-        );
-        progress.say(format!("now {}", ByteSize::new(now.guest_bytes)));
-    })?;
-    if let Err(stuck) = arrived {
-        guest.ask_balloon(current.balloon).and_then(|()| guest.ask_hotplug(current.plugged))?;
+    let earlier = guest.setting_for(ByteSize::from_mib(was.bytes().div_ceil(1 << 20)))?;
+    guest.check_spare(was.saturating_sub(size), earlier.plugged.saturating_sub(wanted.plugged))?;
+
+    process::intercept_signals(|signal| {
+        [libc::SIGINT, libc::SIGTERM].contains(&signal) && !INTERRUPTED.swap(true, Relaxed)
+    });
+    let outcome = guest.go_to(wanted, &format!("resizing to {size}"))?;
+    if outcome != Outcome::Arrived {
+        let reached = guest.size()?;
+        let end = match guest.go_to(earlier, &format!("going back to {was}"))? {
+            Outcome::Arrived => format!("is back at {was}"),
+            _ => format!("now has {}", guest.size()?),
+        };
+        ensure!(outcome == Outcome::Stuck, "interrupted at {reached}; the guest {end}");
         let fix = if size < was { "free memory in it, or choose a larger size" } else { "give it more boot memory" };
-        bail!("the guest got no further than {}, so it goes back to {was}: {fix}", ByteSize::new(stuck.guest_bytes));
+        bail!("the guest got no further than {reached}, and {end}: {fix}");
     }
     api.call("PUT", "/memory/reclaim", &Value::Null)?;
-    drop(progress);
     let resident = [before, api.get("/memory")?].map(|report| ByteSize::new(report.resident_bytes));
     print(format_args!("guest {was} -> {size}; resident on the host {} -> {}", resident[0], resident[1]));
     Ok(0)

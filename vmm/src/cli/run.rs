@@ -9,7 +9,7 @@ use guest_mm::ByteSize;
 use super::arguments::Run;
 use super::{console, output_failed, placement, registry};
 use crate::api::{self, Listener, Monitor};
-use crate::config::{BalloonConfig, ConfigError, HotplugConfig, VmConfig};
+use crate::config::{BalloonConfig, ConfigError, HotplugConfig, MAX_MIB, VmConfig};
 use crate::guest::{BOOT_ARGS, Ending, Images, Job, Streams};
 use crate::process::{self, terminal};
 use crate::{Exit, Host, Options, Vm};
@@ -17,9 +17,13 @@ use crate::{Exit, Host, Options, Vm};
 /// The exit status when the guest ends without one from its command.
 const NO_STATUS: u8 = 125;
 
+/// At this many times its boot size, a guest spends a quarter of that on page descriptors.
+const SAFE_GROWTH: u64 = 16;
+
 impl Run {
     fn config(&self) -> Result<VmConfig> {
-        let most = self.max_memory.unwrap_or(ByteSize::new(self.memory.bytes().saturating_mul(4)));
+        let by_default = ByteSize::from_mib(self.memory.mib().saturating_mul(4).min(MAX_MIB)).max(self.memory);
+        let most = self.max_memory.unwrap_or(by_default);
         if most < self.memory {
             let flaw = format!("--max-memory {most} is less than --memory {}: raise it, or leave it out", self.memory);
             return Err(ConfigError::Value(flaw).into());
@@ -63,9 +67,14 @@ pub(super) fn run(arguments: Run, host: Host) -> Result<u8> {
         return placement::move_over(reason, Some(config.max_size()), paths);
     }
     let chosen = arguments.api_sock.as_deref().map(Listener::new).transpose()?;
+    if config.max_size().mib() > config.boot_size().mib() * SAFE_GROWTH + HotplugConfig::MIN_SLOT_MIB {
+        tracing::warn!(
+            "Linux keeps track of plugged memory in boot memory, and may not grow past {SAFE_GROWTH} times --memory"
+        );
+    }
     let (id, named) = registry::enter(arguments.id)?;
     if terminal::is_interactive() && arguments.command.is_empty() {
-        process::notice(format_args!("starting {id}; Ctrl-] and then q stops it"));
+        console::announce(&id);
     }
     let serve = |vm: &Arc<Vm>| api::serve(chosen.into_iter().chain([named]), &Monitor::of(id, vm.clone()));
     if arguments.initrd.is_some() && arguments.command.is_empty() {
@@ -83,7 +92,7 @@ fn run_own_init(config: &VmConfig, host: Host, serve: impl FnOnce(&Arc<Vm>) -> i
     serve(&vm).and_then(|()| console::attach(vm.clone()))?;
     let exit = exit.recv()?;
     vm.flush_console();
-    if let Exit::Failed(error) = exit { Err(error.into()) } else { Ok(0) }
+    conclude(&vm, exit, None)
 }
 
 fn run_job(
@@ -112,18 +121,25 @@ fn run_job(
 
     let ending = ending.recv()?;
     session.flush();
+    match ending {
+        Ending::Status(status) => Ok(status),
+        Ending::Guest { exit, command_started: false } => conclude(&session.vm, exit, Some("before its init started")),
+        Ending::Guest { exit, .. } => conclude(&session.vm, exit, (!is_shell).then_some("before the command ended")),
+    }
+}
+
+/// The exit status for a guest that has ended by itself, perhaps `too_early`.
+fn conclude(vm: &Vm, exit: Exit, too_early: Option<&str>) -> Result<u8> {
     terminal::restore();
-    let flaw = match ending {
-        Ending::Status(status) => return Ok(status),
-        Ending::Guest { exit: Exit::Failed(error), .. } => return Err(error.into()),
-        Ending::Guest { command_started: false, .. } => {
-            "the guest ended while it booted: give it more --memory, or see why with --boot-args loglevel=7"
+    match (exit, too_early) {
+        (Exit::Failed(error), _) => return Err(error.into()),
+        (Exit::Reboot, _) if vm.reset_was_warm() => {
+            process::notice("the guest's kernel has panicked: its reason is above")
         }
-        Ending::Guest { exit: Exit::Reboot, .. } if !is_shell => {
-            "the guest rebooted or crashed before the command ended"
+        (_, Some(when)) => {
+            process::notice(format_args!("the guest shut down {when}; --boot-args loglevel=7 shows more"))
         }
-        Ending::Guest { .. } => return Ok(0),
-    };
-    process::notice(flaw);
+        (_, None) => return Ok(0),
+    }
     Ok(NO_STATUS)
 }

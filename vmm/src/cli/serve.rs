@@ -31,12 +31,15 @@ pub(super) fn serve(arguments: Serve, host: Host) -> Result<u8> {
     }
 
     let ((exited, exit), starts_at_once) = (mpsc::channel(), config.is_some());
-    let monitor = Monitor::new(id, config.unwrap_or_default(), move |config| {
+    let monitor = Monitor::new(id.clone(), config.unwrap_or_default(), move |config| {
         let exited = exited.clone();
         let mut options = Options::new(io::stdout(), move |exit| _ = exited.send(exit));
         // As under Firecracker, a guest runs on although nobody reads its console.
         (options.host, options.console_overflow) = (host, Overflow::Drop);
         let vm = Arc::new(Vm::start(config, options)?);
+        if process::terminal::is_interactive() {
+            console::announce(&id);
+        }
         console::attach(vm.clone())?;
         tracing::info!("the guest has started");
         Ok(vm)

@@ -5,31 +5,36 @@ use guest_mm::ByteSize;
 use serde_json::{Value, json};
 
 use super::arguments::Selector;
-use super::print;
-use crate::MemoryReport;
+use super::{FAILED, print};
+use crate::api::Client;
+use crate::error::one_line;
+use crate::{MemoryReport, process};
 
+/// A VM that does not answer keeps no other from being shown.
 pub(super) fn status(selector: &Selector, as_json: bool) -> Result<u8> {
-    for (_, api) in selector.all()? {
-        let (about, config, memory): (Value, Value, MemoryReport) =
-            (api.get("/")?, api.get("/vm/config")?, api.get("/memory")?);
-        if as_json {
-            print(
-                json!({ "id": about["id"], "state": about["state"], "api_sock": api.0.to_string_lossy(), "memory": memory }),
-            );
-        } else {
-            let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
-            let (state, vcpus) = (text(&about["state"]).to_lowercase(), &config["machine-config"]["vcpu_count"]);
-            print(format_args!(
-                "{}: {state}, vCPUs: {vcpus}, paging: {}",
-                text(&about["id"]),
-                text(&json!(memory.paging))
-            ));
-            for (name, value) in rows(&config, &memory).into_iter().chain([("API", api.0.display().to_string())]) {
-                print(format_args!("  {name:<11} {value}"));
-            }
-        }
+    let failures = selector.all()?.into_iter().filter_map(|(_, api)| show(&api, as_json).err());
+    Ok(failures.fold(0, |_, error| {
+        process::notice(one_line(&*error));
+        FAILED
+    }))
+}
+
+fn show(api: &Client, as_json: bool) -> Result<()> {
+    let (about, config, memory): (Value, Value, MemoryReport) =
+        (api.get("/")?, api.get("/vm/config")?, api.get("/memory")?);
+    if as_json {
+        print(
+            json!({ "id": about["id"], "state": about["state"], "api_sock": api.0.to_string_lossy(), "memory": memory }),
+        );
+        return Ok(());
     }
-    Ok(0)
+    let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+    let (state, vcpus) = (text(&about["state"]).to_lowercase(), &config["machine-config"]["vcpu_count"]);
+    print(format_args!("{}: {state}, vCPUs: {vcpus}, paging: {}", text(&about["id"]), text(&json!(memory.paging))));
+    for (name, value) in rows(&config, &memory).into_iter().chain([("API", api.0.display().to_string())]) {
+        print(format_args!("  {name:<11} {value}"));
+    }
+    Ok(())
 }
 
 fn rows(config: &Value, memory: &MemoryReport) -> Vec<(&'static str, String)> {

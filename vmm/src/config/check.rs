@@ -8,7 +8,7 @@ use guest_mm::ByteSize;
 use super::{ConfigError, HotplugConfig, HugePages, VmConfig};
 
 /// For boot and for hotplug memory, each. One KVM memory slot holds less than twice this.
-const MAX_MIB: u64 = 4 << 20;
+pub(crate) const MAX_MIB: u64 = 4 << 20;
 const MAX_HOTPLUG_DEVICES: usize = 8;
 /// Linux adds memory in pieces of at most this size, and a region is aligned to no more.
 const MAX_BLOCK_MIB: u64 = bellows_arch::layout::HOTPLUG_ALIGNMENT >> 20;

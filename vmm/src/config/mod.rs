@@ -11,6 +11,7 @@ use std::path::PathBuf;
 
 use guest_mm::ByteSize;
 
+pub(crate) use check::MAX_MIB;
 pub(crate) use file::from_json;
 pub use sections::*;
 

@@ -1,7 +1,10 @@
 //! This machine's side: it stands in for the command, and does what that wishes done out here.
 
 use std::ffi::OsString;
+use std::fs::File;
 use std::io::{self, IsTerminal, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixListener;
 use std::path::Path;
 use std::sync::{Arc, mpsc};
 use std::thread;
@@ -10,8 +13,8 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use rustix::fs::Mode;
 
-use super::mux::{Mux, Side, Stream};
-use super::protocol::{Grant, Order, Outcome, Refusal, Task, Wish, pump, receive, send, splice};
+use super::mux::{Mux, Receiver, Side, Stream};
+use super::protocol::{Grant, Order, Outcome, Refusal, Task, Wish, pump, receive, send, serve_each, splice, try_pump};
 use super::qemu::Qemu;
 use super::{Assets, HOST_FAILED, HostSize};
 use crate::process::terminal::{self, Input};
@@ -75,15 +78,8 @@ fn attend(
     thread::spawn(move || pump(Input::new(raw), stdin));
     // The channel closes when both have passed everything on.
     let (writing, written) = mpsc::channel::<()>();
-    let also_writing = writing.clone();
-    thread::spawn(move || {
-        pump(stdout, io::stdout());
-        drop(writing);
-    });
-    thread::spawn(move || {
-        pump(stderr, io::stderr());
-        drop(also_writing);
-    });
+    pass_output(stdout, io::stdout(), writing.clone());
+    pass_output(stderr, io::stderr(), writing);
 
     // Orders go through a thread of their own, so that a stuck host cannot keep a signal from acting.
     let ((order, ordered), mut requests) = (mpsc::channel(), 0);
@@ -109,6 +105,17 @@ fn attend(
     outcome
 }
 
+/// The command learns of a reader that has left as it would out here. Any other failure it cannot
+/// learn of, since its write has long succeeded.
+fn pass_output(from: Receiver, to: impl Write + Send + 'static, writing: mpsc::Sender<()>) {
+    thread::spawn(move || {
+        if let Some(error) = try_pump(from, to).err().filter(|error| error.kind() != io::ErrorKind::BrokenPipe) {
+            process::output_failed(error);
+        }
+        drop(writing);
+    });
+}
+
 /// Ends its stream only when the wish has been seen through, which the relay waits for.
 fn grant(mux: &Arc<Mux>, (mut receiver, mut sender): Stream) -> io::Result<()> {
     fn answer<T>(to: impl Write, result: Result<T>) -> io::Result<T> {
@@ -125,15 +132,10 @@ fn grant(mux: &Arc<Mux>, (mut receiver, mut sender): Stream) -> io::Result<()> {
         }
         Wish::Listen { path, inner } => {
             let listener =
-                answer(&mut sender, process::create_temporary(path.clone().into(), || api::bind(path.as_ref())))?;
-            let (acceptor, mux) = (listener.try_clone()?, mux.clone());
-            thread::spawn(move || {
-                for client in acceptor.incoming().map_while(Result::ok) {
-                    let Ok(mut stream) = mux.open() else { return };
-                    if send(&mut stream.1, &inner).is_ok() {
-                        thread::spawn(move || splice(&client, stream));
-                    }
-                }
+                answer(&mut sender, process::create_temporary(path.clone().into(), || bind_deep(path.as_ref())))?;
+            let mux = mux.clone();
+            serve_each(listener.try_clone()?, move |client| {
+                let _ = mux.open().and_then(|mut stream| send(&mut stream.1, &inner).map(|()| splice(&client, stream)));
             });
             pump(receiver, io::sink());
             process::remove_temporary(path.as_ref());
@@ -141,4 +143,15 @@ fn grant(mux: &Arc<Mux>, (mut receiver, mut sender): Stream) -> io::Result<()> {
         }
     }
     Ok(())
+}
+
+/// A path that was short and relative inside may be too long for a socket once it is absolute.
+fn bind_deep(path: &Path) -> Result<UnixListener> {
+    match path.parent().zip(path.file_name()).filter(|_| path.as_os_str().len() > api::LONGEST_PATH) {
+        Some((folder, name)) => {
+            let folder = File::open(folder)?;
+            api::bind(&Path::new("/proc/self/fd").join(folder.as_raw_fd().to_string()).join(name))
+        }
+        None => api::bind(path),
+    }
 }

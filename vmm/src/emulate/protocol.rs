@@ -7,7 +7,8 @@
 use std::ffi::OsString;
 use std::io::{self, Read, Write};
 use std::net::Shutdown;
-use std::os::unix::net::UnixStream;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -71,16 +72,35 @@ pub(super) fn receive<T: DeserializeOwned>(mut from: impl Read) -> io::Result<T>
     Ok(serde_json::from_slice(&json)?)
 }
 
-/// Copies until either end gives up, and holds nothing back in a buffer.
-pub(super) fn pump(mut from: impl Read, mut to: impl Write) {
+/// Copies until the input ends, and holds nothing back in a buffer. Only a write can fail.
+pub(super) fn try_pump(mut from: impl Read, mut to: impl Write) -> io::Result<()> {
     let mut buffer = vec![0; 16 << 10];
     loop {
         match from.read(&mut buffer) {
             Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-            Ok(count @ 1..) if to.write_all(&buffer[..count]).and_then(|()| to.flush()).is_ok() => {}
-            _ => return,
+            Ok(count @ 1..) => to.write_all(&buffer[..count]).and_then(|()| to.flush())?,
+            _ => return Ok(()),
         }
     }
+}
+
+/// The same, where a write fails only because its reader has left.
+pub(super) fn pump(from: impl Read, to: impl Write) {
+    let _ = try_pump(from, to);
+}
+
+/// Gives each client a thread, until the listener is shut down. A lack of descriptors passes.
+pub(super) fn serve_each(listener: UnixListener, serve: impl Fn(UnixStream) + Clone + Send + 'static) {
+    std::thread::spawn(move || {
+        for client in listener.incoming() {
+            let serve = serve.clone();
+            match client.and_then(|client| std::thread::Builder::new().spawn(move || serve(client))) {
+                Err(error) if error.kind() == io::ErrorKind::InvalidInput => return,
+                Err(_) => std::thread::sleep(Duration::from_millis(100)),
+                Ok(_) => {}
+            }
+        }
+    });
 }
 
 /// Joins a socket and a stream in both directions, until both have ended.

@@ -19,7 +19,9 @@ use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 use rustix::termios::{Winsize, tcsetwinsize};
 
 use super::mux::{Mux, Receiver, Side};
-use super::protocol::{Grant, Order, Outcome, RELAY_VARIABLE, Refusal, Task, Wish, pump, receive, send, splice};
+use super::protocol::{
+    Grant, Order, Outcome, RELAY_VARIABLE, Refusal, Task, Wish, pump, receive, send, serve_each, splice,
+};
 use crate::process::{self, terminal::WindowSize};
 
 /// Exists on the emulated host alone.
@@ -39,13 +41,7 @@ pub(crate) fn relay(port: &Path) -> Result<u8> {
     let task: Task = receive(&mut orders)?;
     let ((stdin, _), (_, stdout), (_, mut stderr)) = (opened.recv()?, opened.recv()?, opened.recv()?);
 
-    let wishes = UnixListener::bind(WISHES)?;
-    thread::spawn(move || {
-        for client in wishes.incoming().map_while(Result::ok) {
-            let mux = mux.clone();
-            thread::spawn(move || pass_on(&mux, &client));
-        }
-    });
+    serve_each(UnixListener::bind(WISHES)?, move |client| _ = pass_on(&mux, &client));
     thread::spawn(move || {
         for mut stream in opened {
             thread::spawn(move || {

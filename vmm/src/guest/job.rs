@@ -15,10 +15,15 @@ use crate::config::VmConfig;
 use crate::process::terminal::WindowSize;
 use crate::{Error, Exit, Host, Options, Vm};
 
-/// Unplugging is dependable only if plugged memory holds nothing that cannot move. A kernel that
-/// zeroes what it allocates touches every page just before it gives that back.
-pub(crate) const BOOT_ARGS: &str = "console=ttyS0 loglevel=3 reboot=k panic=-1 pci=off swiotlb=noforce 8250.nr_uarts=1 \
-                                    memhp_default_state=online_movable init_on_alloc=0";
+pub(crate) const BOOT_ARGS: &str = concat!(
+    "console=ttyS0 loglevel=3 pci=off swiotlb=noforce 8250.nr_uarts=1 ",
+    // A panic ends the guest at once, and is the only thing that resets it warm.
+    "panic=-1 reboot=k,panic_warm ",
+    // Unplugging is dependable only if plugged memory holds nothing that cannot move.
+    "memhp_default_state=online_movable ",
+    // A kernel that zeroes what it allocates touches every page just before it gives that back.
+    "init_on_alloc=0",
+);
 
 /// Where a command's input and output go.
 pub(crate) enum Streams {

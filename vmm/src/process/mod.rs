@@ -64,3 +64,12 @@ pub(crate) fn exit(code: u8) -> ! {
     clean_up();
     std::process::exit(code.into())
 }
+
+/// Ends the process, quietly if the reader has merely seen enough.
+pub(crate) fn output_failed(error: std::io::Error) {
+    if error.kind() == std::io::ErrorKind::BrokenPipe {
+        die_of(libc::SIGPIPE);
+    }
+    notice(format_args!("cannot write the output: {error}"));
+    exit(1)
+}

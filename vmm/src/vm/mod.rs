@@ -18,11 +18,13 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use bellows_arch::layout;
 use bellows_devices::balloon::{Balloon, Statistics};
 use bellows_devices::mem::Hotplug;
 use bellows_devices::{Output, Overflow, Registers, Serial};
-use guest_mm::{AddressSpace, ByteSize};
+use guest_mm::{AddressSpace, ArenaId, ByteSize};
 use parking_lot::Mutex;
+use vm_memory::Bytes;
 
 pub use report::MemoryReport;
 
@@ -122,6 +124,15 @@ impl Vm {
     /// Waits until the console's output so far has been written.
     pub fn flush_console(&self) {
         self.console.flush();
+    }
+
+    /// After [`Exit::Reboot`], whether the guest asked for a warm reset.
+    pub(crate) fn reset_was_warm(&self) -> bool {
+        self.space
+            .arena(ArenaId(0))
+            .access()
+            .read_obj(layout::RESET_FLAG)
+            .is_ok_and(|flag: u16| flag == layout::WARM_RESET)
     }
 
     pub(crate) fn serial(&self) -> &Arc<Serial> {

@@ -32,6 +32,8 @@ pub struct MemoryReport {
     pub plugged_bytes: u64,
     /// The balloon's size, as the guest states it.
     pub ballooned_bytes: u64,
+    /// How old the guest's balloon statistics are, if it has sent any.
+    pub statistics_age_ms: Option<u64>,
     /// Guest memory that the host backs.
     pub resident_bytes: u64,
     /// Given back and acknowledged, but not yet freed.
@@ -63,8 +65,7 @@ impl Vm {
     pub fn memory(&self) -> Result<MemoryReport, Error> {
         let (config, stats) = (self.config(), self.space.stats()?);
         let (balloon, hotplug) = (self.balloon().ok(), self.hotplug().ok());
-        let (ballooned, balloon_target) =
-            balloon.map(|balloon| (balloon.actual(), balloon.target())).unwrap_or_default();
+        let (ballooned, balloon_target) = balloon.map(|balloon| (balloon.actual(), balloon.goal())).unwrap_or_default();
         let requested = hotplug.map_or(ByteSize::ZERO, |hotplug| hotplug.requested());
         Ok(MemoryReport {
             index: config.memory.index,
@@ -76,6 +77,7 @@ impl Vm {
             target_bytes: config.boot_size().saturating_add(requested).saturating_sub(balloon_target).bytes(),
             plugged_bytes: stats.plugged.bytes(),
             ballooned_bytes: ballooned.bytes(),
+            statistics_age_ms: balloon.and_then(|it| it.statistics().age()).map(|age| age.as_millis() as u64),
             resident_bytes: stats.resident.bytes(),
             pending_bytes: stats.pending.bytes(),
             stocked_bytes: stats.stocked.bytes(),
