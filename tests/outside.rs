@@ -142,6 +142,16 @@ fn any_command_has_kvm_our_files_and_our_signals() {
     assert_eq!((process.wait().code(), written().as_str()), (Some(9), "from outsidelate\n"));
 }
 
+/// They are what revives a host whose timer interrupt QEMU has lost.
+#[test]
+fn an_idle_emulated_host_keeps_getting_interrupts() {
+    let desk = Desk::new();
+    let mut command = desk.bellows("emulate --memory 512M -- sh -c");
+    command
+        .arg("count() { grep -- -input /proc/interrupts; }; before=$(count); sleep 5; [ \"$(count)\" != \"$before\" ]");
+    assert!(command.stdin(Stdio::null()).status().unwrap().success());
+}
+
 #[test]
 fn output_that_cannot_be_written_is_an_error() {
     let full = fs::File::create("/dev/full").unwrap();

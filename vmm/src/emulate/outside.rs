@@ -21,6 +21,9 @@ use crate::process::terminal::{self, Input};
 use crate::{api, folders, process};
 
 const BOOT_PATIENCE: Duration = Duration::from_secs(300);
+/// Under a nested guest that exits often, QEMU now and then loses the host's timer interrupt, and
+/// the host stands still until any other interrupt arrives. So one does, this often.
+const PULSE: Duration = Duration::from_millis(200);
 const LAST_OUTPUT: Duration = Duration::from_secs(2);
 /// So many requests to end are passed on. The next one ends the emulated host, which may be stuck.
 const POLITE_REQUESTS: usize = 2;
@@ -83,7 +86,18 @@ fn attend(
 
     // Orders go through a thread of their own, so that a stuck host cannot keep a signal from acting.
     let ((order, ordered), mut requests) = (mpsc::channel(), 0);
-    thread::spawn(move || ordered.into_iter().try_for_each(|order: Order| send(&mut orders, &order)));
+    thread::spawn(move || {
+        loop {
+            let order = match ordered.recv_timeout(PULSE) {
+                Ok(order) => order,
+                Err(mpsc::RecvTimeoutError::Timeout) => Order::Pulse,
+                Err(mpsc::RecvTimeoutError::Disconnected) => return,
+            };
+            if send(&mut orders, &order).is_err() {
+                return;
+            }
+        }
+    });
     process::intercept_signals(move |signal| {
         requests += usize::from([libc::SIGINT, libc::SIGTERM, libc::SIGHUP].contains(&signal));
         let wanted =

@@ -34,6 +34,8 @@ pub(super) struct Task {
 pub(super) enum Order {
     Signal(i32),
     Resize(WindowSize),
+    /// Asks for nothing. The interrupt that brings it is the point.
+    Pulse,
 }
 
 #[derive(Deserialize, Serialize)]

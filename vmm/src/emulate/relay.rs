@@ -116,6 +116,7 @@ fn obey(mut orders: Receiver, group: Pid, terminal: Option<File>) {
     while let Ok(order) = receive(&mut orders) {
         match order {
             Order::Signal(signal) => _ = Signal::from_named_raw(signal).map(|signal| kill_process_group(group, signal)),
+            Order::Pulse => {}
             Order::Resize(size) => _ = terminal.as_ref().map(|terminal| resize(terminal, size)),
         }
     }
