@@ -147,8 +147,10 @@ fn any_command_has_kvm_our_files_and_our_signals() {
 fn an_idle_emulated_host_keeps_getting_interrupts() {
     let desk = Desk::new();
     let mut command = desk.bellows("emulate --memory 512M -- sh -c");
-    command
-        .arg("count() { grep -- -input /proc/interrupts; }; before=$(count); sleep 5; [ \"$(count)\" != \"$before\" ]");
+    command.arg(
+        "count() { awk '/-virtqueues/ {print $2}' /proc/interrupts; }
+                 before=$(count); sleep 5; [ $(($(count) - before)) -ge 10 ]",
+    );
     assert!(command.stdin(Stdio::null()).status().unwrap().success());
 }
 
