@@ -69,7 +69,7 @@ pub(super) fn route(monitor: &Monitor, method: &str, path: &str, body: &[u8]) ->
         ("PUT", "/boot-source") => monitor.configure(|config| {
             config.boot_source = from_json::<BootSource>(body)?;
             // The memory size may still change, so whether the images fit is for the start to say.
-            Ok(config.boot_source.plan(u64::MAX, Vec::new()).map(drop)?)
+            Ok(config.boot_source.check()?)
         })?,
         ("PUT", "/machine-config") => put(monitor, body, |config, section| config.machine = section)?,
         ("PUT", "/balloon") => put(monitor, body, |config, section| config.balloon = Some(section))?,

@@ -18,7 +18,7 @@ fn line(name: &str, found: Result<impl AsRef<str>, String>) -> bool {
 
 pub(super) fn doctor(host: Host) -> Result<u8> {
     let kvm =
-        host.open_kvm().map(|kvm| format!("up to {} vCPUs", kvm.get_max_vcpus().min(256))).map_err(
+        host.open_kvm().map(|kvm| format!("up to {} vCPUs", kvm.get_max_vcpus().min(bellows_arch::Topology::MAX_VCPUS as usize))).map_err(
             |error| match error {
                 GateError::NoVirtualization => {
                     "the processor shows neither vmx nor svm: turn on virtualization in the firmware, or nested \

@@ -31,7 +31,8 @@ pub(super) fn check_free(id: &str) -> Result<()> {
 
 /// Takes a name, by default the first free one, and listens under it until the process ends.
 pub(super) fn enter(id: Option<String>) -> Result<(String, Listener)> {
-    for name in id.clone().map_or_else(|| (1..=MOST).map(|number| format!("vm{number}")).collect(), |id| vec![id]) {
+    let defaults = (1..=MOST).take_while(|_| id.is_none()).map(|number| format!("vm{number}"));
+    for name in id.clone().into_iter().chain(defaults) {
         match Listener::new(&entry(&name)?) {
             Err(error) if error.is::<InUse>() => {}
             result => return result.map(|listener| (name, listener)),

@@ -46,12 +46,15 @@ impl Run {
         let source = &mut config.boot_source;
         source.boot_args = Some(format!("{BOOT_ARGS} {}", self.boot_args.as_deref().unwrap_or_default()));
         source.initrd_path = self.initrd.clone();
-        source.kernel_image_path =
-            self.kernel.clone().map_or_else(|| Images::prepare().map(|images| images.kernel), Ok)?;
-        if source.initrd_path.is_none() {
+        if let Some(kernel) = &self.kernel {
             // A wrong kernel is reported before anything is downloaded for it.
-            source.plan(u64::MAX, Vec::new())?;
-            source.initrd_path = Some(Images::prepare()?.initrd);
+            source.kernel_image_path = kernel.clone();
+            source.check()?;
+        }
+        if self.kernel.is_none() || self.initrd.is_none() {
+            let default = Images::prepare()?;
+            source.kernel_image_path = self.kernel.clone().unwrap_or(default.kernel);
+            source.initrd_path.get_or_insert(default.initrd);
         }
         config.plan(Vec::new())?;
         Ok(config)

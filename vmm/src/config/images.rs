@@ -26,8 +26,13 @@ impl BootSource {
         [self.kernel_image_path.as_path()].into_iter().chain(self.initrd_path.as_deref())
     }
 
+    /// Checks the images alone, whatever memory the guest will have.
+    pub(crate) fn check(&self) -> Result<(), ConfigError> {
+        self.plan(u64::MAX, Vec::new()).map(drop)
+    }
+
     /// Checks the images against `ram_bytes` of memory. `overlay` is appended to the initrd.
-    pub(crate) fn plan(&self, ram_bytes: u64, overlay: Vec<u8>) -> Result<BootPlan, ConfigError> {
+    fn plan(&self, ram_bytes: u64, overlay: Vec<u8>) -> Result<BootPlan, ConfigError> {
         let path = &self.kernel_image_path;
         if path.as_os_str().is_empty() {
             return Err(ConfigError::Value("there is no kernel to boot: set kernel_image_path in boot-source".into()));
