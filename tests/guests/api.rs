@@ -129,7 +129,8 @@ fn a_paused_guest_stands_still_and_goes_on() {
     let stands = || {
         (
             guest.api.get("/")["state"].clone(),
-            guest.api.get("/memory")["kvm"].clone(),
+            // Flushes prove nothing: the host's khugepaged causes them in a paused guest too.
+            guest.api.get("/memory")["kvm"]["ept_faults"].as_u64().unwrap(),
             guest.api.figure("ballooned_bytes"),
         )
     };
