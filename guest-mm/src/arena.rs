@@ -53,7 +53,9 @@ impl<'s> Arena<'s> {
     pub fn unplug(self, range: PageRange) -> Result<(), Error> {
         let mut cursor = self.lock(range)?;
         cursor.require_plugged(range)?;
-        cursor.unplug(range)
+        cursor.unplug(range)?;
+        drop(cursor);
+        self.drain_if_eager(range.blocks())
     }
 
     /// [`Cursor::protect`] as a transaction of its own.

@@ -32,7 +32,7 @@ impl Arena<'_> {
     ///
     /// Returns how many distinct pages it left alone because they are not writable memory.
     pub fn inflate(self, pages: &[Gfn]) -> u64 {
-        let _mode = self.core.modes.local_write(self.id);
+        let mode = self.core.modes.local_write(self.id);
         let mut refused = 0;
         for (block, asked) in Mask::group(pages) {
             let mut guard = self.core.index.lock(self.id, block.range());
@@ -50,6 +50,8 @@ impl Arena<'_> {
                 guard.map(block.range(), Some(Extent::Ballooned));
             }
         }
+        drop(mode);
+        self.drain_if_eager(pages.iter().map(|page| page.block())).unwrap_or_else(&self.core.on_failure);
         refused
     }
 

@@ -46,6 +46,37 @@ pub struct Region {
     pub kind: RegionKind,
 }
 
+/// What makes an address space scale. Switch one off only to measure what it buys.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Mechanisms {
+    /// Each arena allocates in a part of the pool of its own. Otherwise all search the whole pool.
+    pub arenas: bool,
+    /// Regions are cut into sections of the index. Otherwise each region is one list.
+    pub separators: bool,
+    /// Arenas count in batches. Otherwise every change goes to one shared word.
+    pub scalable_counter: bool,
+    /// Faults take no lock of the map. Otherwise each takes LR and the range lock.
+    pub lock_free_faults: bool,
+    /// Discards are deferred. Otherwise [`Arena::unplug`](crate::Arena::unplug) and
+    /// [`Arena::inflate`](crate::Arena::inflate) do theirs before they return.
+    pub lazy_shootdowns: bool,
+    /// Each arena has its own part of the two-level lock. Otherwise that is one global lock.
+    pub local_locks: bool,
+}
+
+impl Mechanisms {
+    /// The default.
+    pub const ALL: Self = Self {
+        arenas: true,
+        separators: true,
+        scalable_counter: true,
+        lock_free_faults: true,
+        lazy_shootdowns: true,
+        local_locks: true,
+    };
+}
+
 /// The settings of an [`AddressSpace`](crate::AddressSpace).
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -70,6 +101,8 @@ pub struct Config {
     pub drain_age: Duration,
     /// How long a lock waits for a device to let go of its range. Five seconds by default.
     pub access_wait: Duration,
+    /// All of them by default.
+    pub mechanisms: Mechanisms,
 }
 
 impl Config {
@@ -86,6 +119,7 @@ impl Config {
             drain_budget: ByteSize::from_mib(64),
             drain_age: Duration::from_secs(1),
             access_wait: Duration::from_secs(5),
+            mechanisms: Mechanisms::ALL,
         }
     }
 

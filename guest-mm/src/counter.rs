@@ -33,6 +33,11 @@ impl Counter {
         }
     }
 
+    /// Without batches, every change goes to the shared word.
+    pub(crate) fn batched(self, on: bool) -> Self {
+        Self { batch: if on { self.batch } else { 0 }, ..self }
+    }
+
     /// Adds `amount`, unless that would pass the limit.
     #[must_use]
     pub(crate) fn try_add(&self, arena: ArenaId, amount: u64) -> bool {

@@ -1,7 +1,7 @@
 //! How regions are cut up: into sections for the index, and into stripes for the pagers.
 
 use crate::addr::BLOCK_PAGES;
-use crate::{ArenaId, ByteSize, Gfn, PageRange, Region, RegionKind};
+use crate::{ArenaId, ByteSize, Config, Gfn, PageRange, Region, RegionKind};
 
 /// The least size of a stripe, and of a section outside the pool.
 const MIN_PIECE: u64 = ByteSize::from_mib(32).pages();
@@ -18,9 +18,10 @@ pub(crate) struct Layout {
 }
 
 impl Layout {
-    pub(crate) fn new(regions: &[Region], arenas: usize) -> Self {
-        let mut layout = Self { regions: regions.into(), sections: Vec::new(), private: Vec::new(), shared: None };
-        for &Region { range, kind } in regions {
+    pub(crate) fn new(config: &Config) -> Self {
+        let (arenas, regions) = (config.arenas.get(), config.regions.clone());
+        let mut layout = Self { regions, sections: Vec::new(), private: Vec::new(), shared: None };
+        for &Region { range, kind } in &config.regions {
             if kind == RegionKind::Pool {
                 let each = range.pages() / 2 / arenas as u64 / BLOCK_PAGES * BLOCK_PAGES;
                 if each > 0 {
@@ -28,10 +29,16 @@ impl Layout {
                 }
                 layout.shared = range.gaps(layout.private.iter().copied()).next();
                 layout.sections.extend(layout.private.iter().chain(&layout.shared));
+                if !config.mechanisms.arenas {
+                    (layout.private, layout.shared) = (Vec::new(), Some(range));
+                }
             } else {
                 let each = range.pages().div_ceil(arenas as u64).next_multiple_of(BLOCK_PAGES);
                 layout.sections.extend(range.chunks(each.max(MIN_PIECE)));
             }
+        }
+        if !config.mechanisms.separators {
+            layout.sections = config.regions.iter().map(|region| region.range).collect();
         }
         layout
     }

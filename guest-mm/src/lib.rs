@@ -27,6 +27,7 @@
 //! | plug, unplug, allocate, protect | [`Arena`], or [`Cursor`] for several steps under one lock |
 //! | run a balloon | [`Arena::inflate`], [`Arena::deflate`], [`Arena::discard`] |
 //! | get the memory back now | [`AddressSpace::reclaim`] |
+//! | check the books against the host | [`AddressSpace::audit`] |
 //! | use the interval skiplist alone | [`index`] |
 //!
 //! # Contract
@@ -44,6 +45,7 @@
 mod access;
 mod addr;
 mod arena;
+mod audit;
 mod balloon;
 mod config;
 mod counter;
@@ -54,11 +56,14 @@ mod host;
 pub mod index;
 mod layout;
 mod pager;
+mod sabotage;
 mod shootdown;
 mod space;
 mod stats;
 mod sync;
 mod table;
+#[cfg(traced)]
+pub mod trace;
 mod two_level;
 
 #[cfg(test)]
@@ -67,7 +72,8 @@ mod races;
 pub use access::Access;
 pub use addr::{ArenaId, ByteSize, Gfn, Gpa, PageRange, RangeError};
 pub use arena::Arena;
-pub use config::{Config, Paging, Region, RegionKind};
+pub use audit::Flaw;
+pub use config::{Config, Mechanisms, Paging, Region, RegionKind};
 pub use cursor::Cursor;
 pub use error::Error;
 pub use host::{FaultScope, Features, HostRegion, probe_userfaultfd};

@@ -1,6 +1,7 @@
 //! The races behind the invariants, each forced into its worst order. No pager or reclaimer thread
 //! runs here: the tests take those steps themselves.
 
+use std::io::Write;
 use std::num::NonZeroUsize;
 use std::thread::{Scope, ScopedJoinHandle, scope, sleep};
 use std::time::Duration;
@@ -211,4 +212,31 @@ fn i11_protection_does_not_change_while_a_span_runs() {
         set_span(false);
     });
     assert!(core.table.read(PAGE.block()).0.protected.has(PAGE.offset()));
+}
+
+#[test]
+fn a_block_that_the_host_made_huge_is_split_for_a_scrap() {
+    let splits = || {
+        let figures = std::fs::read_to_string("/proc/vmstat").unwrap();
+        figures.lines().find_map(|line| line.strip_prefix("thp_split_page ")?.parse::<u64>().ok()).unwrap()
+    };
+    let core = core();
+    if !core.host.features.huge_frames() {
+        // Past the harness, which would hide it.
+        return std::io::stderr().write_all(b"SKIPPED: this host gives guests no huge pages\n").unwrap();
+    }
+    let (arena, mut pager) = parts(&core);
+    let blocks = (0..16).map(BlockId);
+    for block in blocks.clone() {
+        // Starting in the middle keeps it from looking like a stream.
+        let pages = block.range().iter().skip(1).chain([block.range().first()]);
+        pages.for_each(|page| pager.serve(page, false).unwrap());
+        core.host.span(block.range()).advise(crate::host::Advice::Collapse).unwrap();
+    }
+    // The count is the whole host's, so other work can only make this miss a fault.
+    let before = splits();
+    arena.inflate(&blocks.map(|block| block.range().first()).collect::<Vec<_>>());
+    drain_all(&core).unwrap();
+    assert_eq!(core.events.sum(Event::HugeFrame), 0);
+    assert!(splits() - before >= 16);
 }

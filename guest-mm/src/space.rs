@@ -21,7 +21,8 @@ use crate::sync::Mutex;
 use crate::table::PageTable;
 use crate::two_level::TwoLevelLock;
 use crate::{
-    Arena, ArenaId, ByteSize, Config, Error, Features, Gpa, HostRegion, PageRange, Paging, RegionKind, Stats, pager,
+    Arena, ArenaId, ByteSize, Config, Error, Features, Gpa, HostRegion, Mechanisms, PageRange, Paging, RegionKind,
+    Stats, pager,
 };
 
 /// What a plugged range is. An unplugged range has no extent.
@@ -50,6 +51,7 @@ pub(crate) struct Core {
     pub(crate) events: Events,
     pub(crate) last_refused: Mutex<Option<Gpa>>,
     pub(crate) access_wait: Duration,
+    pub(crate) mechanisms: Mechanisms,
     /// The callers' arenas. After them come one for each pager and one for whoever drains.
     pub(crate) arenas: usize,
     pub(crate) on_failure: Box<dyn Fn(Error) + Send + Sync>,
@@ -61,18 +63,20 @@ impl Core {
         let host = Host::new(config)?;
         let arenas = config.arenas.get();
         let all = arenas + host.uffds.len() + 1;
-        let layout = Layout::new(&config.regions, arenas);
+        let layout = Layout::new(config);
+        let batches = |counter: Counter| counter.batched(config.mechanisms.scalable_counter);
         let core = Self {
             index: IntervalSkiplist::new(&layout.sections, all),
-            table: PageTable::new(layout.extent(), all, config.drain_budget),
-            modes: TwoLevelLock::new(all),
+            table: PageTable::new(layout.extent(), all, config),
+            modes: TwoLevelLock::new(if config.mechanisms.local_locks { all } else { 1 }),
             gate: Gate::new(&layout.sections),
             shootdowns: Shootdowns::new(config),
-            plugged: Counter::limited(arenas, config.plug_limit.unwrap_or(ByteSize::new(u64::MAX)).pages()),
+            plugged: batches(Counter::limited(arenas, config.plug_limit.unwrap_or(ByteSize::new(u64::MAX)).pages())),
             stocked: Counter::unlimited(all, 0),
             events: Events::new(all),
             last_refused: Mutex::default(),
             access_wait: config.access_wait,
+            mechanisms: config.mechanisms,
             layout,
             host,
             arenas,
@@ -105,7 +109,7 @@ impl Core {
 ///
 /// Changes go through an [`Arena`]. Dropping the space stops the threads and unmaps the memory.
 pub struct AddressSpace {
-    core: Arc<Core>,
+    pub(crate) core: Arc<Core>,
     stop: Arc<OwnedFd>,
     threads: Vec<JoinHandle<()>>,
 }
@@ -239,6 +243,7 @@ impl AddressSpace {
             shootdowns_cancelled: count(Event::Cancelled),
             shootdowns_issued: count(Event::Issued),
             span_refaults: count(Event::SpanRefault),
+            drain_time: Duration::from_nanos(count(Event::DrainNanosecond)),
         })
     }
 }

@@ -1,5 +1,7 @@
 //! Counts of what an address space holds and has done.
 
+use std::time::Duration;
+
 use crate::sync::CachePadded;
 use crate::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use crate::{ArenaId, ByteSize};
@@ -38,6 +40,8 @@ pub struct Stats {
     pub shootdowns_issued: u64,
     /// Live EPT entries that were dropped with a span: at most so many refaults are its price.
     pub span_refaults: u64,
+    /// How long drains have taken, on the reclaimer or on a caller that needed the result.
+    pub drain_time: Duration,
 }
 
 #[derive(Clone, Copy)]
@@ -50,6 +54,7 @@ pub(crate) enum Event {
     Cancelled,
     Issued,
     SpanRefault,
+    DrainNanosecond,
     PageFreed,
 }
 

@@ -21,12 +21,17 @@ impl TwoLevelLock {
         Self((0..arenas).map(|_| CachePadded::default()).collect())
     }
 
+    /// A lock of one part serves every arena.
+    fn part(&self, arena: ArenaId) -> &RwLock<()> {
+        &self.0[arena.0.min(self.0.len() - 1)]
+    }
+
     pub(crate) fn local_read(&self, arena: ArenaId) -> Read<'_> {
-        self.0[arena.0].read()
+        self.part(arena).read()
     }
 
     pub(crate) fn local_write(&self, arena: ArenaId) -> Write<'_> {
-        self.0[arena.0].write()
+        self.part(arena).write()
     }
 
     pub(crate) fn global_read(&self) -> Vec<Read<'_>> {

@@ -60,6 +60,9 @@ pub(crate) enum Advice {
     SmallPages = libc::MADV_NOHUGEPAGE,
     /// On part of a huge page, splits it at once.
     Cold = libc::MADV_COLD,
+    /// What khugepaged does, at once.
+    #[cfg(test)]
+    Collapse = 25,
     PopulateRead = libc::MADV_POPULATE_READ,
     PopulateWrite = libc::MADV_POPULATE_WRITE,
 }

@@ -14,7 +14,7 @@ use std::ptr::NonNull;
 use super::node::{Node, NodeRef};
 use crate::ArenaId;
 use crate::sync::atomic::{AtomicU64, AtomicUsize, Ordering, fence};
-use crate::sync::{CachePadded, Mutex};
+use crate::sync::{CachePadded, Mutex, note_write};
 
 const BATCH: usize = if cfg!(any(test, miri)) { 8 } else { 512 };
 
@@ -48,6 +48,7 @@ impl<V> Bags<V> {
     fn catch_up(&mut self, epoch: u64) {
         for _ in 0..epoch.saturating_sub(self.epoch).min(2) {
             for node in &mut self.previous {
+                note_write(node.0.as_ptr());
                 // SAFETY: two epochs have passed, so no pin can reach the node.
                 unsafe { node.0.as_mut() }.value = None;
             }
@@ -137,6 +138,7 @@ impl<'c, V> Pin<'c, V> {
             }
             None => NonNull::from(Box::leak(Box::new(node))),
         };
+        note_write(pointer.as_ptr());
         // SAFETY: the node can be retired no earlier than now, so this pin protects it.
         unsafe { NodeRef::new(pointer) }
     }

@@ -61,6 +61,7 @@ impl<'a, V> Window<'a, V> {
 /// thread must not take a second guard while it has one.
 pub struct Guard<'a, V> {
     list: &'a IntervalSkiplist<V>,
+    arena: ArenaId,
     range: PageRange,
     windows: SmallVec<[Window<'a, V>; 1]>,
     /// Protects every `NodeRef` in `windows`; none of them leaves the guard.
@@ -75,7 +76,7 @@ impl<'a, V: Clone + Eq> Guard<'a, V> {
             // SAFETY: the guard keeps the pin for as long as it keeps the window.
             .map(|section| Window::lock(section, unsafe { section.separator_unbound() }, range))
             .collect();
-        Self { list, range, windows, pin }
+        Self { list, arena, range, windows, pin }
     }
 
     /// The locked range.
@@ -139,7 +140,7 @@ impl<'a, V: Clone + Eq> Guard<'a, V> {
             }
         }
         if covered < range.pages() {
-            window.section.freed_at(range.start);
+            self.list.hints[self.arena.0].freed(window.section.range, range.start);
         }
 
         // Nodes that would be copied unchanged stay as they are.

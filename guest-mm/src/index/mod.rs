@@ -13,6 +13,7 @@
 // Hands out references to separators and frees the nodes at the end.
 #![allow(unsafe_code)]
 
+mod alloc;
 mod check;
 mod epoch;
 mod guard;
@@ -26,8 +27,9 @@ pub use check::Census;
 pub use guard::Guard;
 
 use crate::addr::overlapping;
-use crate::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use crate::sync::CachePadded;
 use crate::{ArenaId, Gfn, PageRange};
+use alloc::Hints;
 use epoch::{Collector, Pin};
 use node::{MAX_HEIGHT, Node, NodeRef};
 
@@ -35,8 +37,6 @@ use node::{MAX_HEIGHT, Node, NodeRef};
 struct Section<V> {
     separator: Node<V>,
     range: PageRange,
-    /// Where Alloc starts to look. Relaxed: a stale hint only lengthens the search.
-    hint: AtomicU64,
 }
 
 impl<V> Section<V> {
@@ -51,27 +51,6 @@ impl<V> Section<V> {
         // SAFETY: the separator lives as long as `self`, and the caller's pin covers the rest.
         unsafe { NodeRef::new(NonNull::from(&self.separator)) }
     }
-
-    fn freed_at(&self, page: u64) {
-        if page < self.hint.load(Relaxed) {
-            self.hint.store(page, Relaxed);
-        }
-    }
-
-    /// The first `pages` free pages in `within`, as seen without a lock.
-    fn find_gap(&self, pin: &Pin<'_, V>, within: PageRange, pages: u64) -> Option<PageRange> {
-        let mut start = within.start;
-        let mut next = levels::seek(self.separator(pin), |node| node.end <= start).1;
-        loop {
-            let end = start.checked_add(pages).filter(|&end| end <= within.end)?;
-            match next {
-                Some(node) if node.start < end => {
-                    (start, next) = (start.max(node.end), node.link(0).node());
-                }
-                _ => return Some(PageRange::raw(start, end)),
-            }
-        }
-    }
 }
 
 /// A map from page ranges to values, in which work on disjoint ranges runs in parallel.
@@ -82,6 +61,8 @@ pub struct IntervalSkiplist<V> {
     bounds: Box<[PageRange]>,
     sections: Box<[Section<V>]>,
     collector: Collector<V>,
+    /// One for each arena.
+    hints: Box<[CachePadded<Hints>]>,
     seed: u64,
     /// Values are shared between threads and dropped on any of them.
     _values: std::marker::PhantomData<std::sync::Arc<V>>,
@@ -94,15 +75,12 @@ impl<V: Clone + Eq> IntervalSkiplist<V> {
     /// If the sections are not ascending and disjoint.
     pub fn new(sections: &[PageRange], arenas: usize) -> Self {
         assert!(sections.is_sorted_by(|a, b| a.end <= b.start), "sections overlap or are unsorted");
-        let section = |&range: &PageRange| Section {
-            separator: Node::separator(range.start),
-            range,
-            hint: AtomicU64::new(range.start),
-        };
+        let section = |&range: &PageRange| Section { separator: Node::separator(range.start), range };
         Self {
             bounds: sections.into(),
             sections: sections.iter().map(section).collect(),
             collector: Collector::new(arenas),
+            hints: (0..arenas).map(|_| CachePadded::default()).collect(),
             seed: RandomState::new().hash_one(0),
             _values: std::marker::PhantomData,
         }
@@ -129,35 +107,6 @@ impl<V: Clone + Eq> IntervalSkiplist<V> {
     /// Gives all of `range` this value, or none.
     pub fn map(&self, arena: ArenaId, range: PageRange, value: Option<V>) {
         self.lock(arena, range).map(range, value);
-    }
-
-    /// Maps `pages` free pages of one section, somewhere in `within`, to `value`.
-    pub fn alloc(&self, arena: ArenaId, within: PageRange, pages: u64, value: V) -> Option<PageRange> {
-        let mut guard = self.lock_gap(arena, within, pages)?;
-        guard.map(guard.range(), Some(value));
-        Some(guard.range())
-    }
-
-    /// The first half of Alloc: finds `pages` free pages in `within` and locks them. The search
-    /// starts at each section's hint, which follows allocations and moves back when pages are freed.
-    pub fn lock_gap(&self, arena: ArenaId, within: PageRange, pages: u64) -> Option<Guard<'_, V>> {
-        if pages == 0 {
-            return None;
-        }
-        self.sections[overlapping(&self.bounds, within)].iter().find_map(|section| {
-            let within = within.intersect(section.range)?;
-            loop {
-                let pin = self.collector.pin(arena);
-                let gap = PageRange::between(section.hint.load(Relaxed).max(within.start), within.end)
-                    .and_then(|rest| section.find_gap(&pin, rest, pages))
-                    .or_else(|| section.find_gap(&pin, within, pages))?;
-                let guard = self.lock(arena, gap);
-                if guard.intervals(gap).next().is_none() {
-                    section.hint.store(gap.end, Relaxed);
-                    return Some(guard);
-                }
-            }
-        })
     }
 
     /// Every interval in ascending order, without a lock: consistent only while nobody writes.

@@ -8,6 +8,7 @@ use std::ptr::NonNull;
 
 use crate::PageRange;
 use crate::sync::atomic::{AtomicPtr, Ordering};
+use crate::sync::note_read;
 
 /// With a quarter of the nodes reaching each next level, enough for 16 million in a section.
 pub(super) const MAX_HEIGHT: usize = 12;
@@ -69,6 +70,7 @@ impl<'p, V> NodeRef<'p, V> {
     }
 
     pub(super) fn get(self) -> &'p Node<V> {
+        note_read(self.0.cast::<u64>().as_ptr());
         // SAFETY: `new` promises that the node is allocated for 'p, and a node is written through
         // `&mut` only before it is linked and after its grace period.
         unsafe { self.0.as_ref() }

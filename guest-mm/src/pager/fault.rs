@@ -10,6 +10,7 @@ use super::window::{self, Stream};
 use crate::addr::{BLOCK_PAGES, BlockId};
 use crate::error::host_call;
 use crate::host::{BLOCK, Mapping, Protection};
+use crate::sabotage::Sabotage;
 use crate::space::Core;
 use crate::stats::Event;
 use crate::table::{Flags, Mask, Pages};
@@ -50,16 +51,21 @@ impl<'c> Pager<'c> {
     }
 
     pub(crate) fn serve(&mut self, page: Gfn, write_protected: bool) -> Result<(), Error> {
-        let core = self.core;
-        core.events.add(self.arena, Event::Fault, 1);
-        let mut step = if write_protected { self.judge_write(page) } else { self.claim(page) };
+        let (core, arena) = (self.core, self.arena);
+        core.events.add(arena, Event::Fault, 1);
+        let mut judge = || if write_protected { self.judge_write(page) } else { self.claim(page) };
+        let lock = |arena| (core.modes.local_read(arena), core.index.lock(arena, page.range()));
+        let mut locks = (!core.mechanisms.lock_free_faults).then(|| lock(arena));
+        let mut step = judge();
+        if matches!(step, Step::Forbidden) && locks.is_none() {
+            locks = Some(lock(arena));
+            step = judge();
+        }
         if matches!(step, Step::Forbidden) {
-            let _mode = core.modes.local_read(self.arena);
-            let _range = core.index.lock(self.arena, page.range());
-            step = if write_protected { self.judge_write(page) } else { self.claim(page) };
-            if matches!(step, Step::Forbidden) {
-                return self.bar(page, write_protected);
-            }
+            return self.bar(page, write_protected);
+        }
+        if core.mechanisms.lock_free_faults {
+            drop(locks);
         }
         match step {
             Step::Fill(fill) => self.fill(fill),
@@ -144,6 +150,7 @@ impl<'c> Pager<'c> {
     /// which overstates the count and is put right by the next fault on them.
     pub(crate) fn fill(&mut self, fill: Fill) -> Result<(), Error> {
         let core = self.core;
+        Sabotage::I3.dawdle();
         let moved = fill.huge && self.move_frames(fill.pages);
         let mut result = if moved { Ok(()) } else { self.copy_zeros(&fill) };
         for block in fill.pages.blocks() {

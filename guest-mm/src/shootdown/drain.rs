@@ -1,10 +1,13 @@
 //! A drain: claim, bridge, drop spans, split, discard, release.
 
+use std::time::Instant;
+
 use super::log::Entry;
 use super::plan::{self, Cost, REFAULTS_PER_SHOOTDOWN};
 use crate::addr::{BLOCK_PAGES, BlockId};
 use crate::error::host_call;
 use crate::host::{Advice, Protection};
+use crate::sabotage::Sabotage;
 use crate::space::Core;
 use crate::stats::Event;
 use crate::table::{Flags, Mask, Pages};
@@ -42,7 +45,7 @@ pub(crate) fn drain_blocks(core: &Core, blocks: Vec<BlockId>) -> Result<(), Erro
 
 fn drain(core: &Core, from_logs: bool, blocks: impl FnOnce() -> Vec<BlockId>) -> Result<(), Error> {
     let draining = core.shootdowns.draining.lock();
-    let mut blocks = blocks();
+    let (start, mut blocks) = (Instant::now(), blocks());
     blocks.sort_unstable();
     blocks.dedup();
     let stripe = |block: &BlockId| core.host.stripe(block.range().first());
@@ -51,6 +54,7 @@ fn drain(core: &Core, from_logs: bool, blocks: impl FnOnce() -> Vec<BlockId>) ->
         // Goes on after a failure: no entry may be dropped with its discard still to come.
         result = result.and(Batch::claim(core, batch, from_logs).discard());
     }
+    core.events.add(core.drain_arena(), Event::DrainNanosecond, start.elapsed().as_nanos() as u64);
     drop(draining);
     result.and_then(|()| seal_empty_slots(core, &blocks))
 }
@@ -85,6 +89,11 @@ impl Claim {
     fn needs_split(&self) -> bool {
         self.huge && !self.mask.is_full()
     }
+
+    /// khugepaged may have made a huge page of any block that is full, and tells nobody.
+    fn may_need_split(&self) -> bool {
+        (self.huge || self.resident.is_full()) && !self.mask.is_full()
+    }
 }
 
 /// Claims in one stripe, ascending. No fill, take-back or other discard touches their pages.
@@ -99,7 +108,7 @@ impl<'c> Batch<'c> {
         let mut batch = Self { core, claims: Vec::new() };
         for &block in blocks {
             // I3: a fill that began before the give-back lands before the discard starts.
-            let filled = |pages: &Pages, _: &Flags| !(pages.pending & pages.filling).any();
+            let filled = |pages: &Pages, _: &Flags| !(pages.pending & pages.filling).any() || Sabotage::I3.is_on();
             let claim = core.table.update_when(core.drain_arena(), block, filled, |pages, flags| {
                 flags.logged &= !from_logs;
                 pages.pending.any().then(|| {
@@ -183,7 +192,8 @@ impl<'c> Batch<'c> {
             }
         }
         // A discard alone would leave the rest of a huge page to a deferred split, and free nothing.
-        for claim in self.claims.iter().filter(|claim| claim.needs_split()) {
+        let advised = core.managed() && core.host.features.huge_frames();
+        for claim in self.claims.iter().filter(|claim| advised && claim.may_need_split()) {
             let scrap = claim.mask.ranges(claim.block).next().expect("a claim has pages").first().range();
             core.host.span(scrap).advise(Advice::Cold).map_err(host_call("split the huge page at", scrap))?;
         }

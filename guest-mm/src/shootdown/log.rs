@@ -3,11 +3,12 @@
 use std::time::{Duration, Instant};
 
 use crate::addr::BlockId;
+use crate::sabotage::Sabotage;
 use crate::stats::Event;
 use crate::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use crate::sync::{CachePadded, Condvar, Mutex};
 use crate::table::{Mask, Pages};
-use crate::{Arena, Config};
+use crate::{Arena, Config, Error};
 
 #[derive(Clone, Copy)]
 pub(super) struct Entry {
@@ -96,8 +97,22 @@ impl Arena<'_> {
         }
     }
 
+    /// Without lazy shootdowns, does what is pending in these blocks. The caller holds no lock.
+    pub(crate) fn drain_if_eager(self, blocks: impl Iterator<Item = BlockId>) -> Result<(), Error> {
+        if self.core.mechanisms.lazy_shootdowns {
+            return Ok(());
+        }
+        let mut blocks: Vec<_> = blocks.collect();
+        blocks.dedup();
+        blocks.retain(|&block| self.core.table.read(block).0.pending.any());
+        if blocks.is_empty() { Ok(()) } else { super::drain_blocks(self.core, blocks) }
+    }
+
     /// Cancels the pending discards of these pages, and waits for the running ones.
     pub(crate) fn take_back(self, block: BlockId, mask: Mask) {
+        if Sabotage::I2.is_on() {
+            return;
+        }
         let cancelled = self.core.table.update_when(
             self.id,
             block,

@@ -19,7 +19,7 @@ use crate::addr::{BLOCK_PAGES, BlockId};
 use crate::counter::Counter;
 use crate::sync::atomic::{Ordering, fence};
 use crate::sync::{Condvar, Mutex, OnceLock};
-use crate::{ArenaId, ByteSize, PageRange};
+use crate::{ArenaId, ByteSize, Config, PageRange};
 use block::Stored;
 
 /// Blocks that are allocated together: 128 MiB of guest memory in 4 KiB of table.
@@ -43,13 +43,14 @@ pub(crate) struct PageTable {
 
 impl PageTable {
     /// A table for the pages of `extent` and below.
-    pub(crate) fn new(extent: PageRange, arenas: usize, pending_budget: ByteSize) -> Self {
+    pub(crate) fn new(extent: PageRange, arenas: usize, config: &Config) -> Self {
         let chunks = extent.end.div_ceil(CHUNK_BLOCKS * BLOCK_PAGES);
+        let counter = |scale| Counter::unlimited(arenas, scale).batched(config.mechanisms.scalable_counter);
         Self {
             chunks: (0..chunks).map(|_| OnceLock::new()).collect(),
-            resident: Counter::unlimited(arenas, u32::MAX.into()),
-            pending: Counter::unlimited(arenas, pending_budget.pages()),
-            ballooned: Counter::unlimited(arenas, u32::MAX.into()),
+            resident: counter(u32::MAX.into()),
+            pending: counter(config.drain_budget.pages()),
+            ballooned: counter(u32::MAX.into()),
         }
     }
 

@@ -1,0 +1,86 @@
+//! Checks the books: the index, the page table, the counters and the host's own figures.
+
+use crate::addr::BlockId;
+use crate::space::Core;
+use crate::sync::Backoff;
+use crate::table::{Mask, Pages};
+use crate::{AddressSpace, ArenaId, ByteSize, Error, Gpa};
+
+/// A disagreement that [`AddressSpace::audit`] found.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Flaw {
+    /// The page concerned, if it is about one.
+    pub at: Option<Gpa>,
+    /// What disagrees.
+    pub what: String,
+}
+
+impl AddressSpace {
+    /// Does every pending discard, and then compares what the space believes with what the host
+    /// backs, page by page. Nobody may touch or change guest memory meanwhile.
+    ///
+    /// A page that the host has swapped out counts as a flaw.
+    pub fn audit(&self) -> Result<Option<Flaw>, Error> {
+        self.reclaim()?;
+        let core = &*self.core;
+        let _all = core.modes.global_write();
+        if let Err(what) = core.index.check() {
+            return Ok(Some(Flaw { at: None, what }));
+        }
+        // A fault message that is out of date can still be served now, and make the sums lag.
+        loop {
+            let before = core.table.resident.sum();
+            let flaw = compare(core)?;
+            if flaw.is_none() || core.table.resident.sum() == before {
+                return Ok(flaw);
+            }
+        }
+    }
+}
+
+fn compare(core: &Core) -> Result<Option<Flaw>, Error> {
+    let extents = core.index.intervals(ArenaId(0));
+    let (mut resident, mut ballooned) = (0, 0);
+    for block in core.layout.regions.iter().flat_map(|region| region.range.blocks()) {
+        let (pages, backed) = settled(core, block)?;
+        let later = extents.iter().skip(extents.partition_point(|(range, _)| range.end <= block.range().start));
+        let plugged = later
+            .take_while(|(range, _)| range.start < block.range().end)
+            .fold(Mask::NONE, |mask, &(range, _)| mask | Mask::of(block, range));
+        let known = if core.managed() { pages.resident } else { backed };
+        let rules = [
+            (backed & !known, "the host backs a page that counts as absent"),
+            (known & !backed, "the host does not back a page that counts as resident"),
+            (backed & !plugged, "the host backs an unplugged page"),
+            (pages.pending, "a page is still to be discarded after a drain"),
+            (pages.ballooned & !plugged, "an unplugged page is in the balloon"),
+        ];
+        if let Some((at, what)) = rules.into_iter().find_map(|(mask, what)| Some((mask.ranges(block).next()?, what))) {
+            return Ok(Some(Flaw { at: Some(at.start()), what: what.into() }));
+        }
+        (resident, ballooned) = (resident + pages.resident.count(), ballooned + pages.ballooned.count());
+    }
+    let sums = [
+        ("plugged", &core.plugged, extents.iter().map(|(range, _)| range.pages()).sum()),
+        ("resident", &core.table.resident, resident),
+        ("ballooned", &core.table.ballooned, ballooned),
+        ("pending", &core.table.pending, 0),
+    ];
+    Ok(sums.into_iter().find(|(_, counter, pages)| counter.sum() != *pages).map(|(name, counter, pages)| {
+        let [counted, found] = [counter.sum(), pages].map(|pages| ByteSize::from_pages(pages).bytes());
+        Flaw { at: None, what: format!("{counted} bytes are counted as {name}, and {found} are") }
+    }))
+}
+
+/// A block's state and the pages that the host backs, at a moment when no fill is running.
+fn settled(core: &Core, block: BlockId) -> Result<(Pages, Mask), Error> {
+    let backoff = Backoff::default();
+    loop {
+        let (pages, backed) = (core.table.read(block).0, core.host.in_core(block)?);
+        if !pages.busy().any() && core.table.read(block).0 == pages {
+            return Ok((pages, backed));
+        }
+        backoff.wait();
+    }
+}

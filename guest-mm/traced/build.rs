@@ -1,0 +1,6 @@
+//! Selects the instrumented primitives.
+
+fn main() {
+    println!("cargo::rustc-cfg=traced");
+    println!("cargo::rerun-if-changed=build.rs");
+}
