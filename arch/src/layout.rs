@@ -49,6 +49,9 @@ pub(crate) const SLEEP_TYPE_OFF: u8 = 5;
 /// The sleep type for "off", with the enable bit.
 pub const POWER_OFF_COMMAND: u8 = SLEEP_TYPE_OFF << 2 | 1 << 5;
 
+/// The doorbell of arena calls. Each vCPU has its own behind these ports.
+pub const ARENA_CALL_PORTS: Range<u16> = 0x630..0x634;
+
 /// An input of the I/O APIC.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Irq(u32);

@@ -12,7 +12,7 @@ pub trait Registers: Send + Sync {
 }
 
 /// One address space of devices. It is fixed before the vCPUs start, so they share no lock.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Bus {
     devices: Vec<(Range<u64>, Arc<dyn Registers>)>,
 }

@@ -5,14 +5,18 @@
 //! thread and an arena of its own, so the balloon, free page reports and every hotplug device run
 //! side by side, and none of them holds up the API.
 
+pub mod arena_calls;
 pub mod balloon;
 mod bus;
 mod complaint;
 pub mod mem;
+mod memory;
+mod observer;
 mod output;
 mod serial;
 pub mod virtio;
 
 pub use bus::{Bus, Registers};
+pub use observer::{Observer, Operation};
 pub use output::{Output, Overflow};
 pub use serial::Serial;

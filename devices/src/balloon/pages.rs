@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use guest_mm::{ByteSize, Gfn, PageRange};
+use guest_mm::{Arena, ByteSize, Gfn, PageRange};
 use parking_lot::Mutex;
 
 use super::State;
 use super::statistics::Poller;
+use crate::Operation;
 use crate::complaint::complain;
 use crate::virtio::{Fault, Job, Memory, Progress, Request, Virtqueue};
 
@@ -24,7 +25,8 @@ fn page_numbers(bytes: &[u8]) -> Vec<Gfn> {
 }
 
 /// The pages as ascending runs.
-fn runs(mut pages: Vec<Gfn>) -> Vec<PageRange> {
+fn runs(pages: &[Gfn]) -> Vec<PageRange> {
+    let mut pages = pages.to_vec();
     pages.sort_unstable();
     pages.dedup();
     let range = |run: &[Gfn]| PageRange::new(run[0].gpa(), ByteSize::from_pages(run.len() as u64));
@@ -41,9 +43,9 @@ impl Pages {
             Ok(bytes) => page_numbers(&bytes),
             Err(flaw) => return complain!("balloon: ignored an inflate request: {flaw}"),
         };
-        let refused =
-            if self.tells_host { Ok(memory.arena().inflate(&pages)) } else { memory.arena().discard(&runs(pages)) };
-        match refused {
+        let inflate =
+            |arena: Arena<'_>| if self.tells_host { Ok(arena.inflate(&pages)) } else { arena.discard(&runs(&pages)) };
+        match memory.observe(Operation::Inflate, inflate, |_| runs(&pages)) {
             Ok(0) => {}
             Ok(refused) => complain!("balloon: ignored {refused} pages that are not the guest's to give"),
             Err(error) => memory.fail(error),
@@ -52,7 +54,10 @@ impl Pages {
 
     fn deflate(&self, memory: &Memory, request: &Request) {
         match request.read(memory.arena(), LONGEST) {
-            Ok(bytes) => memory.arena().deflate(&page_numbers(&bytes)),
+            Ok(bytes) => {
+                let pages = page_numbers(&bytes);
+                memory.observe(Operation::Deflate, |arena| arena.deflate(&pages), |()| runs(&pages));
+            }
             Err(flaw) => {
                 // The guest is about to use some pages, and there is no telling which (I1).
                 complain!("balloon: gave every page back for a deflate request: {flaw}");

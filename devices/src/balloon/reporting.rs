@@ -7,6 +7,7 @@ use guest_mm::PageRange;
 use parking_lot::Mutex;
 
 use super::State;
+use crate::Operation;
 use crate::complaint::complain;
 use crate::virtio::{Fault, Job, Memory, Progress, Request, Virtqueue};
 
@@ -27,7 +28,7 @@ impl Reports {
         };
         // Part of a page is never taken for the whole.
         let ranges: Vec<_> = buffers.iter().filter_map(|buffer| PageRange::new(buffer.at, buffer.size).ok()).collect();
-        match memory.arena().discard(&ranges) {
+        match memory.observe(Operation::Report, |arena| arena.discard(&ranges), |_| ranges.clone()) {
             Ok(0) if ranges.len() == buffers.len() => {}
             Ok(_) => complain!("balloon: ignored reported ranges that are not whole pages of the guest's memory"),
             Err(error) => memory.fail(error),

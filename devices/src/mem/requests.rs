@@ -6,6 +6,7 @@ use guest_mm::{ByteSize, Error, Gpa, PageRange};
 use parking_lot::Mutex;
 
 use super::State;
+use crate::Operation;
 use crate::complaint::complain;
 use crate::virtio::{BadRequest, Fault, Job, Memory, Progress, Request, Virtqueue};
 
@@ -93,18 +94,19 @@ impl Requests {
         }
         // A plug may wait for a discard, and the API must not wait with it.
         drop(state);
-        memory.arena().plug(range)?;
+        memory.change(Operation::Plug, |arena| arena.plug(range).map(|()| range))?;
         self.state.lock().plugged = plugged;
         Ok(Reply::Done)
     }
 
     fn unplug(&self, memory: &Memory, range: PageRange) -> Result<Reply, Error> {
-        memory.arena().unplug(range)?;
+        memory.change(Operation::Unplug, |arena| arena.unplug(range).map(|()| range))?;
         Ok(self.unplugged(memory, range.size()))
     }
 
     fn unplug_all(&self, memory: &Memory) -> Result<Reply, Error> {
-        memory.arena().lock(self.region)?.unplug(self.region)?;
+        let all = self.region;
+        memory.change(Operation::Unplug, |arena| arena.lock(all)?.unplug(all).map(|()| all))?;
         Ok(self.unplugged(memory, self.region.size()))
     }
 

@@ -5,10 +5,7 @@ mod mmio;
 mod queue;
 mod worker;
 
-use std::sync::Arc;
-
-use guest_mm::{AddressSpace, Arena, ArenaId};
-
+pub use crate::memory::Memory;
 pub use interrupt::Interrupt;
 pub use mmio::Mmio;
 pub use queue::Virtqueue;
@@ -55,35 +52,4 @@ pub trait Device: Send + Sync {
     fn reset(&self);
     /// Holds back or resumes all queue work. When this returns, no request is in progress.
     fn set_paused(&self, paused: bool);
-}
-
-/// One thread's way into guest memory.
-#[derive(Clone)]
-pub struct Memory {
-    space: Arc<AddressSpace>,
-    arena: ArenaId,
-    on_failure: Arc<dyn Fn(guest_mm::Error) + Send + Sync>,
-}
-
-impl Memory {
-    /// The device calls `on_failure` when the host fails it, and the owner should stop the guest.
-    pub fn new(
-        space: Arc<AddressSpace>,
-        arena: ArenaId,
-        on_failure: impl Fn(guest_mm::Error) + Send + Sync + 'static,
-    ) -> Self {
-        Self { space, arena, on_failure: Arc::new(on_failure) }
-    }
-
-    pub(crate) fn space(&self) -> &AddressSpace {
-        &self.space
-    }
-
-    pub(crate) fn arena(&self) -> Arena<'_> {
-        self.space.arena(self.arena)
-    }
-
-    pub(crate) fn fail(&self, error: guest_mm::Error) {
-        (self.on_failure)(error);
-    }
 }

@@ -151,8 +151,15 @@ fn get(monitor: &Monitor, path: &str) -> Result<Value> {
         "/memory" => match monitor.vm() {
             Ok(vm) => json!(vm.memory()?),
             Err(_) => {
-                let MemoryConfig { index, paging, pager_threads, hotplug_devices } = monitor.config().memory;
-                json!(MemoryReport { index, paging, pager_threads, hotplug_devices, ..MemoryReport::default() })
+                let MemoryConfig { index, paging, pager_threads, hotplug_devices, pool_mib } = monitor.config().memory;
+                json!(MemoryReport {
+                    index,
+                    paging,
+                    pager_threads,
+                    hotplug_devices,
+                    pool_mib,
+                    ..MemoryReport::default()
+                })
             }
         },
         _ => return Err(unknown("GET", path)),

@@ -17,17 +17,17 @@ fn line(name: &str, found: Result<impl AsRef<str>, String>) -> bool {
 }
 
 pub(super) fn doctor(host: Host) -> Result<u8> {
-    let kvm =
-        host.open_kvm().map(|kvm| format!("up to {} vCPUs", kvm.get_max_vcpus().min(bellows_arch::Topology::MAX_VCPUS as usize))).map_err(
-            |error| match error {
-                GateError::NoVirtualization => {
-                    "the processor shows neither vmx nor svm: turn on virtualization in the firmware, or nested \
+    let kvm = host
+        .open_kvm()
+        .map(|kvm| format!("up to {} vCPUs", kvm.get_max_vcpus().min(bellows_arch::Topology::MAX_VCPUS as usize)))
+        .map_err(|error| match error {
+            GateError::NoVirtualization => {
+                "the processor shows neither vmx nor svm: turn on virtualization in the firmware, or nested \
              virtualization for this VM"
-                        .into()
-                }
-                error => error.to_string(),
-            },
-        );
+                    .into()
+            }
+            error => error.to_string(),
+        });
     let has_kvm = line("hardware KVM", kvm);
 
     let paging = guest_mm::probe_userfaultfd(FaultScope::Kernel).map(|()| "Bellows fills guest memory itself");

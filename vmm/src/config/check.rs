@@ -7,7 +7,7 @@ use guest_mm::ByteSize;
 
 use super::{ConfigError, HotplugConfig, HugePages, VmConfig};
 
-/// For boot and for hotplug memory, each. One KVM memory slot holds less than twice this.
+/// For boot memory, hotplug memory and the pool, each. One KVM memory slot holds less than twice this.
 pub(crate) const MAX_MIB: u64 = 4 << 20;
 const MAX_HOTPLUG_DEVICES: usize = 8;
 /// Linux adds memory in pieces of at most this size, and a region is aligned to no more.
@@ -31,6 +31,7 @@ impl VmConfig {
     pub fn check(&self) -> Result<(), ConfigError> {
         self.topology()?;
         check_size("boot memory (mem_size_mib)", self.machine.mem_size_mib)?;
+        self.memory.pool_mib.map_or(Ok(()), |mib| check_size("the pool (pool_mib)", mib))?;
         let unsupported = [
             (self.machine.track_dirty_pages, "track_dirty_pages"),
             (self.machine.huge_pages != HugePages::None, "huge_pages"),

@@ -124,6 +124,9 @@ pub struct MemoryConfig {
     pub pager_threads: Option<NonZeroUsize>,
     /// How many virtio-mem devices share the hotplug memory. By default one.
     pub hotplug_devices: Option<NonZeroUsize>,
+    /// The size of the pool from which arena calls allocate. Without it there is no such device.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pool_mib: Option<u64>,
 }
 
 /// The structure that maps guest-physical ranges.

@@ -13,7 +13,7 @@ use kvm_ioctls::{IoEventAddress, VmFd};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
 use super::control::Control;
-use super::memory::{self, Arenas};
+use super::memory::Arenas;
 use super::power::Switch;
 use super::{Exit, statistics_interval};
 use crate::config::VmConfig;
@@ -95,7 +95,8 @@ impl<'a> Wiring<'a> {
         });
         let hotplug = config.hotplug.map(|section| {
             let block = ByteSize::from_mib(section.block_size_mib);
-            let regions = memory::regions(config).into_iter().filter(|region| region.kind != RegionKind::Ram);
+            let regions =
+                arenas.regions.clone().into_iter().filter(|region| matches!(region.kind, RegionKind::Hotplug { .. }));
             let devices = regions.map(|region| self.attach(|line| Mem::new(region.range, block, arenas.next(), line)));
             io::Result::Ok(Hotplug::new(devices.collect::<io::Result<_>>()?, ByteSize::from_mib(section.slot_size_mib)))
         });

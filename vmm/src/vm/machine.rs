@@ -11,6 +11,14 @@ use kvm_ioctls::{Kvm, VcpuFd, VmFd};
 use crate::Error;
 use crate::error::host_call;
 
+/// Which vCPUs begin at the kernel's entry.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Starters {
+    /// The others wait for it to start them, as on a PC.
+    First,
+    All,
+}
+
 pub(super) struct Machine {
     pub(super) fd: Arc<VmFd>,
     supported: CpuId,
@@ -48,12 +56,13 @@ impl Machine {
         Ok(())
     }
 
-    pub(super) fn add_vcpus(&self, entry: Entry) -> Result<Vec<VcpuFd>, Error> {
-        let add = |id| self.add_vcpu(id, entry).map_err(host_call("create a vCPU"));
+    pub(super) fn add_vcpus(&self, entry: Entry, starters: Starters) -> Result<Vec<VcpuFd>, Error> {
+        let entry = |id| (id == VcpuId::BOOT || starters == Starters::All).then_some(entry);
+        let add = |id| self.add_vcpu(id, entry(id)).map_err(host_call("create a vCPU"));
         self.topology.vcpus().map(add).collect()
     }
 
-    fn add_vcpu(&self, id: VcpuId, entry: Entry) -> io::Result<VcpuFd> {
+    fn add_vcpu(&self, id: VcpuId, entry: Option<Entry>) -> io::Result<VcpuFd> {
         let vcpu = self.fd.create_vcpu(id.get().into())?;
         let leaves = cpuid::for_vcpu(self.supported.as_slice(), self.topology, id);
         vcpu.set_cpuid2(&CpuId::from_entries(&leaves).map_err(io::Error::other)?)?;
@@ -65,8 +74,9 @@ impl Machine {
         if self.topology.needs_x2apic() {
             registers::enable_x2apic(&mut special);
         }
-        if id == VcpuId::BOOT {
+        if let Some(entry) = entry {
             vcpu.set_regs(&registers::enter(entry, &mut special))?;
+            vcpu.set_mp_state(kvm_mp_state { mp_state: KVM_MP_STATE_RUNNABLE })?;
         }
         vcpu.set_sregs(&special)?;
         Ok(vcpu)

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use bellows_arch::{Topology, layout};
+use bellows_arch::layout;
+use bellows_devices::Observer;
+use bellows_devices::arena_calls::ArenaCalls;
 use bellows_devices::mem::split;
 use bellows_devices::virtio::Memory;
 use guest_mm::{AddressSpace, ArenaId, ByteSize, Gpa, PageRange, Region, RegionKind};
@@ -12,7 +14,8 @@ use super::control::Control;
 use crate::Error;
 use crate::config::{Paging, VmConfig};
 
-/// Boot memory, and above it one region for each hotplug device. The config must have been checked.
+/// Boot memory, and above it one region for each hotplug device, and then the pool. The config must
+/// have been checked.
 pub(super) fn regions(config: &VmConfig) -> Vec<Region> {
     let range = |at, size| PageRange::new(Gpa::new(at), size).expect("the sizes were checked");
     let ram = layout::ram(config.boot_size().bytes());
@@ -29,14 +32,27 @@ pub(super) fn regions(config: &VmConfig) -> Vec<Region> {
             next = range.end().get();
         }
     }
+    if let Some(mib) = config.memory.pool_mib {
+        let range = range(next.next_multiple_of(layout::HOTPLUG_ALIGNMENT), ByteSize::from_mib(mib));
+        regions.push(Region { range, kind: RegionKind::Pool });
+    }
     regions
+}
+
+/// What a stress run or a benchmark changes about a VM's memory.
+#[derive(Default)]
+pub(crate) struct Instruments {
+    pub(crate) adjust: Option<Box<dyn FnOnce(&mut guest_mm::Config) + Send>>,
+    pub(crate) observer: Option<Arc<dyn Observer>>,
 }
 
 /// The address space, and the arenas that are left for device threads after the vCPUs' own.
 pub(super) struct Arenas {
     pub(super) space: Arc<AddressSpace>,
+    pub(super) regions: Vec<Region>,
     free: std::ops::Range<usize>,
     control: Arc<Control>,
+    observer: Option<Arc<dyn Observer>>,
 }
 
 fn stop_on_failure(control: &Arc<Control>) -> impl Fn(guest_mm::Error) + Send + Sync + 'static {
@@ -45,11 +61,17 @@ fn stop_on_failure(control: &Arc<Control>) -> impl Fn(guest_mm::Error) + Send + 
 }
 
 impl Arenas {
-    pub(super) fn new(config: &VmConfig, topology: Topology, control: &Arc<Control>) -> Result<Self, Error> {
+    pub(super) fn new(
+        config: &VmConfig,
+        regions: Vec<Region>,
+        instruments: Instruments,
+        control: &Arc<Control>,
+    ) -> Result<Self, Error> {
+        let topology = config.topology()?;
         let balloon_threads = config.balloon.map_or(0, |balloon| 1 + usize::from(balloon.free_page_reporting));
         let hotplug_threads = config.hotplug.map_or(0, |_| config.hotplug_devices().get());
         let arenas = topology.count().saturating_add(balloon_threads + hotplug_threads);
-        let mut settings = guest_mm::Config::new(regions(config), arenas);
+        let mut settings = guest_mm::Config::new(regions, arenas);
         settings.paging = match config.memory.paging {
             Paging::Auto => None,
             Paging::Managed => Some(guest_mm::Paging::Managed),
@@ -57,15 +79,35 @@ impl Arenas {
         };
         let by_default = || guest_mm::Config::default_pager_threads(topology.count());
         settings.pager_threads = Some(config.memory.pager_threads.unwrap_or_else(by_default));
+        if let Some(adjust) = instruments.adjust {
+            adjust(&mut settings);
+        }
         let space = AddressSpace::new(&settings, stop_on_failure(control))?;
         if let Some(cause) = space.fallback_cause() {
             tracing::warn!("using kernel paging, since no userfaultfd can be opened: {cause}; see `bellows doctor`");
         }
-        Ok(Self { space: Arc::new(space), free: topology.count().get()..arenas.get(), control: control.clone() })
+        Ok(Self {
+            space: Arc::new(space),
+            regions: settings.regions,
+            free: topology.count().get()..arenas.get(),
+            control: control.clone(),
+            observer: instruments.observer,
+        })
+    }
+
+    fn memory(&self, arena: usize) -> Memory {
+        Memory::new(self.space.clone(), ArenaId(arena), stop_on_failure(&self.control))
+            .observed_by(self.observer.clone())
     }
 
     pub(super) fn next(&mut self) -> Memory {
-        let arena = ArenaId(self.free.next().expect("every device thread was counted"));
-        Memory::new(self.space.clone(), arena, stop_on_failure(&self.control))
+        let arena = self.free.next().expect("every device thread was counted");
+        self.memory(arena)
+    }
+
+    /// A vCPU's own doorbell, if there is a pool.
+    pub(super) fn calls(&self, vcpu: u32) -> Option<ArenaCalls> {
+        let pool = self.regions.iter().find(|region| region.kind == RegionKind::Pool)?;
+        Some(ArenaCalls::new(self.memory(vcpu as usize), self.regions[0].range, pool.range))
     }
 }

@@ -26,7 +26,9 @@ use guest_mm::{AddressSpace, ArenaId, ByteSize};
 use parking_lot::Mutex;
 use vm_memory::Bytes;
 
+pub(crate) use memory::Instruments;
 pub use report::MemoryReport;
+pub(crate) use vcpu::{Bound, Vcpu};
 
 use crate::config::{BalloonConfig, ConfigError, VmConfig};
 use crate::kvm::Counters;
@@ -56,6 +58,7 @@ pub struct Options {
     pub(crate) overlay: Vec<u8>,
     /// A further device, and its ports.
     pub(crate) ports: Option<(Range<u16>, Arc<dyn Registers>)>,
+    pub(crate) instruments: Instruments,
     pub(crate) console_overflow: Overflow,
     pub(crate) on_console_error: fn(std::io::Error),
 }
@@ -70,6 +73,7 @@ impl Options {
             on_exit: Box::new(on_exit),
             overlay: Vec::new(),
             ports: None,
+            instruments: Instruments::default(),
             console_overflow: Overflow::Wait,
             on_console_error: |error| tracing::warn!("the guest's console output is dropped from here on: {error}"),
         }
@@ -133,6 +137,10 @@ impl Vm {
             .access()
             .read_obj(layout::RESET_FLAG)
             .is_ok_and(|flag: u16| flag == layout::WARM_RESET)
+    }
+
+    pub(crate) fn space(&self) -> &Arc<AddressSpace> {
+        &self.space
     }
 
     pub(crate) fn serial(&self) -> &Arc<Serial> {

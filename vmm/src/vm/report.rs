@@ -22,13 +22,15 @@ pub struct MemoryReport {
     pub pager_threads: Option<NonZeroUsize>,
     /// The virtio-mem devices, if there are any.
     pub hotplug_devices: Option<NonZeroUsize>,
+    /// The pool of arena calls, if there is one.
+    pub pool_mib: Option<u64>,
     /// Whether the guest drives its balloon and every hotplug device.
     pub drivers_ready: bool,
     /// What the guest can use: plugged memory without the balloon.
     pub guest_bytes: u64,
     /// What that will be when the guest has done what it was asked.
     pub target_bytes: u64,
-    /// Boot memory and plugged hotplug memory.
+    /// Boot memory, plugged hotplug memory, and what is allocated of the pool.
     pub plugged_bytes: u64,
     /// The balloon's size, as the guest states it.
     pub ballooned_bytes: u64,
@@ -67,14 +69,18 @@ impl Vm {
         let (balloon, hotplug) = (self.balloon().ok(), self.hotplug().ok());
         let (ballooned, balloon_target) = balloon.map(|balloon| (balloon.actual(), balloon.goal())).unwrap_or_default();
         let requested = hotplug.map_or(ByteSize::ZERO, |hotplug| hotplug.requested());
+        let others = config.boot_size().saturating_add(hotplug.map_or(ByteSize::ZERO, |hotplug| hotplug.plugged()));
+        let allocated = config.memory.pool_mib.map_or(ByteSize::ZERO, |_| stats.plugged.saturating_sub(others));
+        let wanted: ByteSize = [config.boot_size(), requested, allocated].into_iter().sum();
         Ok(MemoryReport {
             index: config.memory.index,
             paging: if self.space.paging() == guest_mm::Paging::Kernel { Paging::Kernel } else { Paging::Managed },
             pager_threads: NonZeroUsize::new(self.space.pager_threads()),
             hotplug_devices: hotplug.map(|_| config.hotplug_devices()),
+            pool_mib: config.memory.pool_mib,
             drivers_ready: balloon.is_none_or(|it| it.is_driven()) && hotplug.is_none_or(|it| it.is_driven()),
             guest_bytes: stats.plugged.saturating_sub(ballooned).bytes(),
-            target_bytes: config.boot_size().saturating_add(requested).saturating_sub(balloon_target).bytes(),
+            target_bytes: wanted.saturating_sub(balloon_target).bytes(),
             plugged_bytes: stats.plugged.bytes(),
             ballooned_bytes: ballooned.bytes(),
             statistics_age_ms: balloon.and_then(|it| it.statistics().age()).map(|age| age.as_millis() as u64),

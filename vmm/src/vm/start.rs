@@ -2,14 +2,15 @@
 
 use std::sync::Arc;
 
+use bellows_arch::layout;
 use bellows_devices::Output;
 use parking_lot::Mutex;
 
 use super::control::Control;
 use super::devices::Wiring;
-use super::machine::Machine;
+use super::machine::{Machine, Starters};
 use super::memory::{self, Arenas};
-use super::vcpu::Board;
+use super::vcpu::{Board, Vcpu};
 use super::{Options, Vm, slots};
 use crate::Error;
 use crate::config::{ConfigError, VmConfig};
@@ -19,10 +20,26 @@ use crate::kvm::Counters;
 impl Vm {
     /// Boots a guest. After an error no instruction of it has run, and nothing is left behind.
     pub fn start(config: &VmConfig, options: Options) -> Result<Self, Error> {
-        let (plan, topology) = (config.plan(options.overlay)?, config.topology()?);
-        let machine = Machine::new(&options.host.open_kvm()?, topology, &memory::regions(config))?;
+        let (mut vm, vcpus) = Self::assemble(config, options, Starters::First)?;
+        for vcpu in vcpus {
+            let thread = std::thread::Builder::new().name(format!("vcpu {}", vcpu.number)).spawn(|| vcpu.bind().run());
+            vm.vcpus.push(thread.map_err(host_call("start a vCPU's thread"))?);
+        }
+        vm.control.resume();
+        Ok(vm)
+    }
+
+    /// A VM whose vCPUs all begin at the entry, and run only when the caller's own threads run them.
+    /// It cannot be paused.
+    pub(crate) fn with_loose_vcpus(config: &VmConfig, options: Options) -> Result<(Self, Vec<Vcpu>), Error> {
+        Self::assemble(config, options, Starters::All).inspect(|(vm, _)| vm.control.resume())
+    }
+
+    fn assemble(config: &VmConfig, options: Options, starters: Starters) -> Result<(Self, Vec<Vcpu>), Error> {
+        let (plan, topology, regions) = (config.plan(options.overlay)?, config.topology()?, memory::regions(config));
+        let machine = Machine::new(&options.host.open_kvm()?, topology, &regions)?;
         let control = Arc::new(Control::new(options.on_exit));
-        let mut arenas = Arenas::new(config, topology, &control)?;
+        let mut arenas = Arenas::new(config, regions, options.instruments, &control)?;
         // Memory goes first: with the chipset in place, each new slot waits for a grace period.
         slots::map_all(&machine.fd, &arenas.space).map_err(host_call("give KVM the guest's memory"))?;
         machine.add_chipset()?;
@@ -35,33 +52,34 @@ impl Vm {
             wiring.ports.insert(ports, device);
         }
 
-        let space = arenas.space;
+        let space = arenas.space.clone();
         let tables = bellows_arch::Machine { topology, virtio: &devices.slots() };
-        let vcpus = machine.add_vcpus(plan.load(space.host_memory(), tables).map_err(ConfigError::from)?)?;
+        let fds = machine.add_vcpus(plan.load(space.host_memory(), tables).map_err(ConfigError::from)?, starters)?;
         let board = Arc::new(Board {
-            ports: wiring.ports,
             mmio: wiring.mmio,
             control: control.clone(),
             machine: machine.fd.clone(),
             space: space.clone(),
         });
-        let mut vm = Self {
+        let counters = Counters::open(&machine.fd, &fds);
+        let vcpu = |(number, fd)| {
+            let mut ports = wiring.ports.clone();
+            if let Some(calls) = arenas.calls(number) {
+                ports.insert(layout::ARENA_CALL_PORTS, Arc::new(calls));
+            }
+            Vcpu { number, fd, ports, board: board.clone() }
+        };
+        let vcpus = (0..).zip(fds).map(vcpu).collect();
+        let vm = Self {
             config: Mutex::new(config.clone()),
             control,
             vcpus: Vec::new(),
             console,
             devices,
-            counters: Counters::open(&machine.fd, &vcpus),
+            counters,
             _machine: machine.fd,
             space,
         };
-        for (number, fd) in (0..).zip(vcpus) {
-            let board = board.clone();
-            let thread =
-                std::thread::Builder::new().name(format!("vcpu {number}")).spawn(move || board.run(number, fd));
-            vm.vcpus.push(thread.map_err(host_call("start a vCPU's thread"))?);
-        }
-        vm.control.resume();
-        Ok(vm)
+        Ok((vm, vcpus))
     }
 }

@@ -8,47 +8,88 @@ use kvm_ioctls::{VcpuExit, VcpuFd, VmFd};
 use vm_memory::{GuestAddress, GuestMemoryBackend};
 
 use super::control::Control;
-use super::kick::Interruptible;
+use super::kick::{Interruptible, Kicker};
 use super::{Exit, slots};
 use crate::Error;
 use crate::error::host_call;
 
 /// What all vCPUs share.
 pub(super) struct Board {
-    pub(super) ports: Bus,
     pub(super) mmio: Bus,
     pub(super) control: Arc<Control>,
     pub(super) machine: Arc<VmFd>,
     pub(super) space: Arc<AddressSpace>,
 }
 
-impl Board {
-    pub(super) fn run(&self, number: u32, fd: VcpuFd) {
-        let (mut vcpu, kicker) = Interruptible::new(fd);
+/// A vCPU, before and after it is bound to a thread.
+pub(crate) struct Vcpu<Fd = VcpuFd> {
+    pub(super) number: u32,
+    pub(super) fd: Fd,
+    /// Its own, since some devices exist once for each vCPU.
+    pub(super) ports: Bus,
+    pub(super) board: Arc<Board>,
+}
+
+pub(crate) struct Bound(Interruptible, Kicker);
+
+/// Why a vCPU has left the guest for more than a device.
+enum Pause {
+    Kicked,
+    Ended(Exit),
+    /// It wrote this byte to the port that the caller watches.
+    Signalled(u8),
+}
+
+impl Vcpu {
+    pub(crate) fn bind(self) -> Vcpu<Bound> {
+        let Self { number, fd, ports, board } = self;
+        let (fd, kicker) = Interruptible::new(fd);
+        Vcpu { number, fd: Bound(fd, kicker), ports, board }
+    }
+}
+
+impl Vcpu<Bound> {
+    pub(super) fn run(mut self) {
+        if self.obey() {
+            self.run_until(None);
+        }
+    }
+
+    /// Whether the VM runs. Once that was so, a stop kicks this thread.
+    pub(crate) fn obey(&self) -> bool {
         // The guest's watchdog is told of a pause. That fails while it has no clock to be told by.
-        while self.control.obey(number, kicker, || _ = vcpu.fd().kvmclock_ctrl()) {
-            if let Some(exit) = self.run_until_kicked(number, &mut vcpu) {
-                self.control.end(exit);
+        self.board.control.obey(self.number, self.fd.1, || _ = self.fd.0.fd().kvmclock_ctrl())
+    }
+
+    /// Runs the guest until it writes a byte to `port`, or until the VM ends.
+    pub(crate) fn run_until(&mut self, port: Option<u16>) -> Option<u8> {
+        loop {
+            match self.enter(port) {
+                Pause::Signalled(byte) => return Some(byte),
+                Pause::Ended(exit) => self.board.control.end(exit),
+                Pause::Kicked => {}
+            }
+            if !self.obey() {
+                return None;
             }
         }
     }
 
-    fn is_memory(&self, address: u64) -> bool {
-        self.space.host_memory().address_in_range(GuestAddress(address))
-    }
-
-    fn run_until_kicked(&self, number: u32, vcpu: &mut Interruptible) -> Option<Exit> {
+    fn enter(&mut self, watched: Option<u16>) -> Pause {
+        let (board, number, vcpu) = (&*self.board, self.number, &mut self.fd.0);
+        let is_memory = |address| board.space.host_memory().address_in_range(GuestAddress(address));
         let error = loop {
             match vcpu.run() {
+                Ok(VcpuExit::IoOut(port, &[byte])) if Some(port) == watched => return Pause::Signalled(byte),
                 Ok(VcpuExit::IoIn(port, data)) => self.ports.read(port.into(), data),
                 Ok(VcpuExit::IoOut(port, data)) => self.ports.write(port.into(), data),
                 // KVM emulates an access that it cannot map, and then takes the page for a device.
-                Ok(VcpuExit::MmioRead(address, _)) | Ok(VcpuExit::MmioWrite(address, _)) if self.is_memory(address) => {
+                Ok(VcpuExit::MmioRead(address, _)) | Ok(VcpuExit::MmioWrite(address, _)) if is_memory(address) => {
                     break Error::Forbidden(Gpa::new(address));
                 }
-                Ok(VcpuExit::MmioRead(address, data)) => self.mmio.read(address, data),
-                Ok(VcpuExit::MmioWrite(address, data)) => self.mmio.write(address, data),
-                Ok(VcpuExit::Shutdown) => return Some(Exit::Reboot),
+                Ok(VcpuExit::MmioRead(address, data)) => board.mmio.read(address, data),
+                Ok(VcpuExit::MmioWrite(address, data)) => board.mmio.write(address, data),
+                Ok(VcpuExit::Shutdown) => return Pause::Ended(Exit::Reboot),
                 Ok(VcpuExit::MemoryFault { gpa, .. }) => break Error::Forbidden(Gpa::new(gpa)),
                 Ok(exit) => {
                     let exit = format!("{exit:x?}");
@@ -58,20 +99,21 @@ impl Board {
                 // The vCPU has been started by another.
                 Err(error) if error.errno() == libc::EAGAIN => {}
                 Err(error) if error.errno() == libc::EINTR => {
-                    let address = vcpu.acknowledge()?;
+                    let Some(address) = vcpu.acknowledge() else { return Pause::Kicked };
                     let failed = || Error::Vcpu(number, format!("a memory error at host address {address:#x}"));
-                    break self.space.guest_address(address).map_or_else(failed, Error::Forbidden);
+                    break board.space.guest_address(address).map_or_else(failed, Error::Forbidden);
                 }
                 Err(error) if error.errno() == libc::EFAULT => {
-                    let on_exit = self.control.stop()?;
-                    let address = slots::locate_fault(&self.machine, &self.space, vcpu).or(self.space.last_refused());
+                    let Some(on_exit) = board.control.stop() else { return Pause::Kicked };
+                    let address =
+                        slots::locate_fault(&board.machine, &board.space, vcpu).or(board.space.last_refused());
                     let unknown = || host_call("map memory that the guest touched, which may be unplugged")(error);
                     on_exit(Exit::Failed(address.map_or_else(unknown, Error::Forbidden)));
-                    return None;
+                    return Pause::Kicked;
                 }
                 Err(error) => break host_call("run a vCPU")(error),
             }
         };
-        Some(Exit::Failed(error))
+        Pause::Ended(Exit::Failed(error))
     }
 }
