@@ -7,6 +7,7 @@
 #![no_main]
 #![deny(clippy::undocumented_unsafe_blocks)]
 
+mod churn;
 mod init;
 mod job;
 mod pattern;
@@ -18,5 +19,9 @@ mod sys;
 use core::ffi::CStr;
 
 fn main(arguments: &mut dyn Iterator<Item = &'static CStr>) -> u8 {
-    if sys::is_init() { init::run() } else { pattern::run(arguments) }
+    if sys::is_init() {
+        return init::run();
+    }
+    let mut arguments = arguments.peekable();
+    if arguments.next_if_eq(&c"churn").is_some() { churn::run(&mut arguments) } else { pattern::run(&mut arguments) }
 }

@@ -11,7 +11,7 @@ const USAGE: &str = "usage: pattern fill|check|thin|check-thin FILE MIB\n\
 const PAGE: u64 = 4096;
 const CHUNK: usize = 64 << 10;
 
-fn mix(value: u64) -> u64 {
+pub fn mix(value: u64) -> u64 {
     let value = (value ^ value >> 31).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     (value ^ value >> 29).wrapping_mul(0xbf58_476d_1ce4_e5b9)
 }

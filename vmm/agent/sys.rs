@@ -3,6 +3,7 @@
 use core::arch::asm;
 use core::ffi::{CStr, c_char};
 use core::ops::Range;
+use core::sync::atomic::AtomicU64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Errno(pub usize);
@@ -47,6 +48,7 @@ unsafe fn syscall(number: usize, [a, b, c, d, e, f]: [usize; 6]) -> Result<usize
 pub struct Fd(i32);
 
 impl Fd {
+    pub const STDOUT: Self = Self(1);
     pub const STDERR: Self = Self(2);
     /// `wait_for_input` passes this one over.
     pub const NONE: Self = Self(-1);
@@ -74,6 +76,10 @@ impl Fd {
 
     pub fn read(self, buffer: &mut [u8]) -> Result<usize> {
         call!(0, self.0, buffer.as_mut_ptr(), buffer.len())
+    }
+
+    pub fn read_at(self, buffer: &mut [u8], offset: usize) -> Result<usize> {
+        call!(17, self.0, buffer.as_mut_ptr(), buffer.len(), offset)
     }
 
     pub fn write_all(self, mut bytes: &[u8]) -> Result {
@@ -154,6 +160,38 @@ pub fn pointers(count: usize) -> Result<&'static mut [*const c_char]> {
     let start = call!(9, 0, count * 8, 3, 0x22, -1isize, 0)?;
     // SAFETY: the mapping is new, zeroed, large enough and never undone.
     Ok(unsafe { core::slice::from_raw_parts_mut(start as *mut _, count) })
+}
+
+/// Anonymous memory, which goes back to the kernel when this is dropped.
+pub struct Words(&'static [AtomicU64]);
+
+impl Words {
+    pub fn new(bytes: usize) -> Result<Self> {
+        let start = call!(9, 0, bytes, 3, 0x22, -1isize, 0)?;
+        // SAFETY: the mapping is new and large enough, and `get` lends it out no longer than it lasts.
+        Ok(Self(unsafe { core::slice::from_raw_parts(start as *const _, bytes / 8) }))
+    }
+
+    pub fn get(&self) -> &[AtomicU64] {
+        self.0
+    }
+}
+
+impl Drop for Words {
+    fn drop(&mut self) {
+        let _ = call!(11, self.0.as_ptr(), size_of_val(self.0));
+    }
+}
+
+/// Nanoseconds since boot.
+pub fn now() -> u64 {
+    let mut time = [0u64; 2];
+    let _ = call!(228, 1, time.as_mut_ptr());
+    time[0] * 1_000_000_000 + time[1]
+}
+
+pub fn sleep(milliseconds: u64) {
+    let _ = call!(7, 0, 0, milliseconds);
 }
 
 pub fn make_folder(path: &CStr) {

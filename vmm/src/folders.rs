@@ -1,10 +1,13 @@
 //! Where Bellows keeps its files.
 
 use std::fs::{self, DirBuilder, File};
+use std::io::Write;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use rustix::fs::{MemfdFlags, memfd_create};
 
 pub(crate) const CACHE_VARIABLE: &str = "BELLOWS_CACHE_DIR";
 pub(crate) const RUNTIME_VARIABLE: &str = "BELLOWS_RUNTIME_DIR";
@@ -62,4 +65,12 @@ pub(crate) fn cached(name: &str, build: impl FnOnce(&Path, &Path) -> Result<()>)
         built?;
     }
     Ok(entry)
+}
+
+/// A file that needs no clearing up, and a name by which another process can open it.
+pub(crate) fn unnamed(content: &[u8]) -> Result<(File, String)> {
+    let mut file = File::from(memfd_create("bellows", MemfdFlags::CLOEXEC)?);
+    file.write_all(content)?;
+    let name = format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd());
+    Ok((file, name))
 }

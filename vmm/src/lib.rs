@@ -35,6 +35,7 @@ mod error;
 mod folders;
 mod guest;
 mod kvm;
+mod lab;
 mod process;
 mod vm;
 

@@ -1,6 +1,6 @@
 //! Calls the API of another process.
 
-use std::io::{Read, Write};
+use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -26,22 +26,33 @@ impl Client {
             "{method} {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Length: {}\r\n\r\n{body}",
             body.len()
         );
-        let exchange = || {
-            let (mut stream, mut reply) = (UnixStream::connect(&self.0)?, Vec::new());
-            stream.set_read_timeout(Some(PATIENCE))?;
-            stream.write_all(request.as_bytes())?;
-            stream.read_to_end(&mut reply).map(|_| reply)
+        let reply = self.exchange(&request).with_context(|| format!("no VM answers at {:?}", self.0))?;
+        let Some((code, body)) = reply else {
+            bail!("no VM answers at {:?}: it has ended, or this is no API socket", self.0)
         };
-        let reply = exchange().with_context(|| format!("no VM answers at {:?}", self.0))?;
-        let mut headers = [httparse::EMPTY_HEADER; 16];
-        let mut head = httparse::Response::new(&mut headers);
-        let Ok(httparse::Status::Complete(length)) = head.parse(&reply) else {
-            bail!("no VM answers at {:?}: it has ended, or this is no API socket", self.0);
-        };
-        let body = serde_json::from_slice(&reply[length..]).unwrap_or(Value::Null);
-        match head.code {
-            Some(200 | 204) => Ok(body),
+        match code {
+            200 | 204 => Ok(body),
             _ => bail!("{}", body["fault_message"].as_str().unwrap_or("the call was refused")),
         }
+    }
+
+    /// Reads no further than the reply, since Firecracker leaves the connection open.
+    fn exchange(&self, request: &str) -> io::Result<Option<(u16, Value)>> {
+        let (mut stream, mut reply, mut chunk) = (UnixStream::connect(&self.0)?, Vec::new(), [0; 4096]);
+        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.write_all(request.as_bytes())?;
+        while let count @ 1.. = stream.read(&mut chunk)? {
+            reply.extend(&chunk[..count]);
+            let mut headers = [httparse::EMPTY_HEADER; 16];
+            let mut head = httparse::Response::new(&mut headers);
+            let Ok(parsed) = head.parse(&reply) else { break };
+            let httparse::Status::Complete(start) = parsed else { continue };
+            let length = head.headers.iter().find(|header| header.name.eq_ignore_ascii_case("content-length"));
+            let length = length.and_then(|header| str::from_utf8(header.value).ok()?.parse().ok()).unwrap_or(0);
+            if let Some(body) = reply[start..].get(..length) {
+                return Ok(head.code.map(|code| (code, serde_json::from_slice(body).unwrap_or(Value::Null))));
+            }
+        }
+        Ok(None)
     }
 }

@@ -8,7 +8,7 @@ use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueHint};
 use guest_mm::ByteSize;
 
-use super::{BAD_ARGUMENTS, size};
+use super::{BAD_ARGUMENTS, bench, size, stress};
 use crate::Host;
 use crate::config::Paging;
 use crate::process::{self, Level};
@@ -72,6 +72,11 @@ pub(super) enum Command {
     },
     /// Boot Linux, and grow and shrink it while it checks its data
     Demo,
+    /// Race faults, balloon, hotplug and arena calls at random, and check every page
+    Stress(stress::Flags),
+    /// Measure how guest memory scales with the vCPU count
+    #[command(after_long_help = bench::catalogue())]
+    Bench(bench::Flags),
     /// Say what this machine offers, and how to get what is missing
     Doctor,
     /// Prepare the default guest, and print the paths of its kernel and initrd
@@ -80,6 +85,8 @@ pub(super) enum Command {
     Emulate(Emulate),
     #[command(hide = true)]
     EmulatedRelay { port: PathBuf },
+    #[command(hide = true)]
+    MetadataFootprint,
 }
 
 #[derive(Args)]
@@ -168,10 +175,11 @@ impl Arguments {
             let text = error.to_string();
             let parts = text.split("\n\n").filter(|part| !part.starts_with("Usage:") && !part.starts_with("For more"));
             let parts: Vec<_> = parts.map(|part| part.split_whitespace().collect::<Vec<_>>().join(" ")).collect();
-            let stray_word = matches!(error.get(ContextKind::InvalidArg), Some(ContextValue::String(word)) if !word.starts_with('-'));
-let is_command = runs && stray_word && error.kind() == ErrorKind::UnknownArgument;
-let fix = if is_command { "put `--` before the guest's command" } else { "see --help" };
-process::notice(format_args!("{}; {fix}", parts.join("; ").trim_start_matches("error: ")));
+            let culprit = error.get(ContextKind::InvalidArg);
+            let stray_word = matches!(culprit, Some(ContextValue::String(word)) if !word.starts_with('-'));
+            let is_command = runs && stray_word && error.kind() == ErrorKind::UnknownArgument;
+            let fix = if is_command { "put `--` before the guest's command" } else { "see --help" };
+            process::notice(format_args!("{}; {fix}", parts.join("; ").trim_start_matches("error: ")));
             process::exit(BAD_ARGUMENTS)
         })
     }

@@ -6,12 +6,12 @@ use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
-use guest_mm::{ByteSize, FaultScope};
+use guest_mm::ByteSize;
 
 use super::{output_failed, placement, print};
 use crate::config::{BalloonConfig, HotplugConfig, Paging, VmConfig};
-use crate::guest::{BOOT_ARGS, Ending, Images, Job, Session, Streams};
-use crate::{Exit, Host, MemoryReport, emulate};
+use crate::guest::{Ending, Images, Job, Session, Streams};
+use crate::{Exit, Host, MemoryReport, lab};
 
 const VCPUS: u32 = 4;
 const BOOT_MIB: u64 = 384;
@@ -21,24 +21,17 @@ const BALLOON_MIB: u64 = 160;
 const PATIENCE: Duration = Duration::from_secs(300);
 
 pub(super) fn demo(host: Host) -> Result<u8> {
-    let images = Images::prepare()?;
-    let mut config = VmConfig::default();
-    (config.boot_source.kernel_image_path, config.boot_source.initrd_path) = (images.kernel, Some(images.initrd));
-    config.boot_source.boot_args = Some(BOOT_ARGS.into());
+    let mut config = VmConfig { boot_source: Images::prepare()?.boot_source(), ..VmConfig::default() };
     (config.machine.vcpu_count, config.machine.mem_size_mib) = (VCPUS, BOOT_MIB);
     (config.balloon, config.hotplug) = (Some(BalloonConfig::default()), Some(HotplugConfig::new(PLUG_MIB)));
     config.memory.paging = Paging::Managed;
     (config.memory.pager_threads, config.memory.hotplug_devices) = (NonZeroUsize::new(2), NonZeroUsize::new(2));
 
-    // The demo needs no privilege, so it also moves where KVM or userfaultfd would take one.
-    let lacking = || host.open_kvm().is_err() || guest_mm::probe_userfaultfd(FaultScope::Kernel).is_err();
-    let unprivileged = || host == Host::Auto && !emulate::is_inside() && lacking();
-    let reason = placement::reason_to_move(host);
-    if let Some(reason) = reason.or_else(|| unprivileged().then_some("you may not use KVM or userfaultfd here")) {
+    if let Some(reason) = placement::reason_to_move_unprivileged(host) {
         return placement::move_over(reason, Some(config.max_size()), []);
     }
 
-    let kind = if emulate::is_inside() { "emulated" } else { "hardware KVM" };
+    let kind = lab::guest_kind();
     print(format_args!("Linux on {VCPUS} vCPUs, with managed paging and two hotplug devices. Figures: {kind}.\n"));
     print(format_args!("{:<30}{:>22}{:>27}", "", "MiB", "shootdowns"));
     print(row(["step", "guest", "resident", "faults", "asked", "issued", "data", "seconds"].map(String::from)));
@@ -70,7 +63,7 @@ impl Demo {
         let streams = Streams::Pipes { stdout: Box::new(writer), stderr: Box::new(io::stderr()) };
         let last = (Instant::now(), MemoryReport::default());
         let (session, ending) =
-            Job { command: vec!["sh".into()], streams }.start(config, host, io::stderr(), output_failed)?;
+            Job::new(vec!["sh".into()], streams).start(config, host, io::stderr(), output_failed)?;
         Ok(Self { session, statuses, ending, kept: Vec::new(), last })
     }
 

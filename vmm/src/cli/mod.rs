@@ -1,6 +1,7 @@
 //! The command line.
 
 mod arguments;
+mod bench;
 mod console;
 mod demo;
 mod doctor;
@@ -8,9 +9,11 @@ mod placement;
 mod registry;
 mod resize;
 mod run;
+mod seconds;
 mod serve;
 mod size;
 mod status;
+mod stress;
 
 use std::io::Write;
 
@@ -48,6 +51,12 @@ fn dispatch(Arguments { command, serve, host }: Arguments) -> Result<u8> {
         Command::Run(arguments) => run::run(arguments, host),
         Command::Resize { size, vm } => resize::resize(&vm.find()?, size),
         Command::Status { vm, json } => status::status(&vm, json),
+        Command::Stress(arguments) => stress::stress(&arguments, host),
+        Command::Bench(arguments) => bench::bench(&arguments, host),
+        Command::MetadataFootprint => {
+            print(bellows_workloads::bench::metadata_footprint()?.bytes());
+            Ok(0)
+        }
         Command::Demo => demo::demo(host),
         Command::Doctor => doctor::doctor(host),
         Command::Guest => {
@@ -59,6 +68,12 @@ fn dispatch(Arguments { command, serve, host }: Arguments) -> Result<u8> {
         Command::Emulate(arguments) => placement::emulate(arguments),
         Command::EmulatedRelay { port } => emulate::relay(&port),
     }
+}
+
+/// Ends the process as clap does, for flags that are wrong only together.
+fn refuse_arguments(flaw: impl std::fmt::Display) -> ! {
+    process::notice(flaw);
+    process::exit(BAD_ARGUMENTS)
 }
 
 /// One line of output.

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use guest_mm::ByteSize;
+use guest_mm::{ByteSize, FaultScope};
 
 use super::arguments::Emulate;
 use crate::emulate::{self, Assets, HostSize};
@@ -18,6 +18,13 @@ pub(super) fn reason_to_move(host: Host) -> Option<&'static str> {
         Host::Auto if !kvm::has_hardware_virtualization() => Some("this processor shows neither vmx nor svm"),
         Host::Auto | Host::Kvm => None,
     }
+}
+
+/// The same for a command that needs managed paging, and must work without any privilege.
+pub(super) fn reason_to_move_unprivileged(host: Host) -> Option<&'static str> {
+    let lacking = || host.open_kvm().is_err() || guest_mm::probe_userfaultfd(FaultScope::Kernel).is_err();
+    let unprivileged = || host == Host::Auto && !emulate::is_inside() && lacking();
+    reason_to_move(host).or_else(|| unprivileged().then_some("you may not use KVM or userfaultfd here"))
 }
 
 /// Runs this process's own command line again on an emulated host, with room for a guest of `size`.

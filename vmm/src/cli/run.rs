@@ -108,7 +108,7 @@ fn run_job(
     let command = if is_shell { vec!["sh".into()] } else { command };
     let on_terminal = terminal::is_interactive() && (is_shell || io::stderr().is_terminal());
     let (session, ending) = if on_terminal {
-        Job { command, streams: Streams::Terminal(terminal::window_size()) }.start(
+        Job::new(command, Streams::Terminal(terminal::window_size())).start(
             config,
             host,
             io::stdout(),
@@ -116,7 +116,7 @@ fn run_job(
         )?
     } else {
         let streams = Streams::Pipes { stdout: Box::new(io::stdout()), stderr: Box::new(io::stderr()) };
-        Job { command, streams }.start(config, host, io::stderr(), output_failed)?
+        Job::new(command, streams).start(config, host, io::stderr(), output_failed)?
     };
     serve(&session.vm)?;
     let fed = session.clone();

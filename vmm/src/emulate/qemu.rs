@@ -1,18 +1,18 @@
 //! Starts the emulator.
 
 use std::fs::File;
-use std::io::{Read, Seek, Write};
+use std::io::{Read, Seek};
 use std::num::NonZeroUsize;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command};
 
 use anyhow::{Context, Result};
 use guest_mm::ByteSize;
-use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::Assets;
+use crate::folders::unnamed;
 use crate::process;
 
 const BOOT_ARGS: &str = "console=ttyS0 quiet panic=-1 mitigations=off transparent_hugepage=madvise";
@@ -40,14 +40,6 @@ pub(super) struct Qemu {
     /// QEMU's own messages, and the emulated host's console.
     log: File,
     _initrd: File,
-}
-
-/// A file that needs no clearing up, and a name by which another process can open it.
-fn unnamed(content: &[u8]) -> Result<(File, String)> {
-    let mut file = File::from(memfd_create("bellows", MemfdFlags::CLOEXEC)?);
-    file.write_all(content)?;
-    let name = format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd());
-    Ok((file, name))
 }
 
 impl Qemu {

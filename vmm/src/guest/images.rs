@@ -9,7 +9,8 @@ use anyhow::{Context, Result, anyhow};
 use bellows_arch::Kernel;
 
 use super::protocol::MODULE_LIST;
-use super::{AGENT, AGENT_PATH, Archive};
+use super::{AGENT, AGENT_PATH, Archive, BOOT_ARGS};
+use crate::config::BootSource;
 use crate::debian::{Apt, System};
 use crate::{folders, process};
 
@@ -28,6 +29,10 @@ pub(crate) struct Images {
 impl Images {
     pub(crate) fn are_cached() -> bool {
         folders::cache().is_ok_and(|cache| cache.join(ENTRY).exists())
+    }
+
+    pub(crate) fn boot_source(self) -> BootSource {
+        BootSource { kernel_image_path: self.kernel, initrd_path: Some(self.initrd), boot_args: Some(BOOT_ARGS.into()) }
     }
 
     /// Downloads them the first time.

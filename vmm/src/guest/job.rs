@@ -13,6 +13,7 @@ use super::ports::Ports;
 use super::{AGENT, AGENT_PATH, Archive, protocol};
 use crate::config::VmConfig;
 use crate::process::terminal::WindowSize;
+use crate::vm::Instruments;
 use crate::{Error, Exit, Host, Options, Vm};
 
 pub(crate) const BOOT_ARGS: &str = concat!(
@@ -36,6 +37,7 @@ pub(crate) enum Streams {
 pub(crate) struct Job {
     pub(crate) command: Vec<OsString>,
     pub(crate) streams: Streams,
+    pub(crate) instruments: Instruments,
 }
 
 pub(crate) enum Ending {
@@ -48,6 +50,9 @@ pub(crate) enum Ending {
 }
 
 impl Job {
+    pub(crate) fn new(command: Vec<OsString>, streams: Streams) -> Self {
+        Self { command, streams, instruments: Instruments::default() }
+    }
     fn overlay(&self) -> Vec<u8> {
         let (mode, size, term) = match self.streams {
             Streams::Terminal(size) => (protocol::ON_TERMINAL, size, std::env::var("TERM").unwrap_or("linux".into())),
@@ -83,6 +88,7 @@ impl Job {
         let on_exit = move |exit| _ = ended.send(Ending::Guest { exit, command_started: watched.started.load(SeqCst) });
         let mut options = Options::new(console, on_exit);
         (options.host, options.overlay, options.on_console_error) = (host, overlay, on_output_error);
+        options.instruments = self.instruments;
         options.ports = Some((protocol::PORTS, ports.clone()));
 
         let mut config = config.clone();

@@ -20,6 +20,17 @@ impl Progress {
         Self(bar.with_prefix(title.to_owned()).with_finish(ProgressFinish::AndClear))
     }
 
+    /// For work whose length is not known. It never wakes a thread, which would disturb a benchmark.
+    pub(crate) fn endless(title: &str) -> Self {
+        let style = ProgressStyle::with_template("measuring {prefix}").expect("the template is valid");
+        let bar = ProgressBar::no_length().with_style(style).with_prefix(title.to_owned());
+        if bar.is_hidden() {
+            super::notice(format_args!("measuring {title}"));
+        }
+        bar.tick();
+        Self(bar.with_finish(ProgressFinish::AndClear))
+    }
+
     pub(crate) fn set(&self, fraction: f64) {
         self.0.set_position((fraction * STEPS as f64) as u64);
     }

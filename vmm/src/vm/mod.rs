@@ -28,7 +28,7 @@ use vm_memory::Bytes;
 
 pub(crate) use memory::Instruments;
 pub use report::MemoryReport;
-pub(crate) use vcpu::{Bound, Vcpu};
+pub(crate) use vcpu::Vcpu;
 
 use crate::config::{BalloonConfig, ConfigError, VmConfig};
 use crate::kvm::Counters;

@@ -1,0 +1,75 @@
+//! The rows that need a guest, here or on the emulated host.
+
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, anyhow};
+use bellows_arch::Topology;
+use bellows_workloads::bench::{Benchmark, Document, Method, Row, Settings};
+
+use super::Report;
+use crate::lab::scenarios::Scenarios;
+use crate::vm::Instruments;
+use crate::{Host, lab, process};
+
+pub(super) struct Guests<'a> {
+    pub(super) entries: Vec<&'static Benchmark>,
+    pub(super) settings: &'a Settings,
+    pub(super) peer: Option<PathBuf>,
+}
+
+impl Guests<'_> {
+    fn vcpus(&self) -> impl Iterator<Item = usize> {
+        self.settings.vcpus.iter().copied().filter(|&count| count <= Topology::MAX_VCPUS as usize)
+    }
+
+    pub(super) fn run_here(&self, host: Host, report: &mut Report) {
+        let hire = |vcpus, mechanisms| {
+            let adjust = Box::new(move |config: &mut guest_mm::Config| config.mechanisms = mechanisms);
+            lab::builtin::start(vcpus, host, Instruments { adjust: Some(adjust), observer: None }, |_| {})
+        };
+        for &&Benchmark { name, method, .. } in &self.entries {
+            let Method::Sweep(sweep) = method else { continue };
+            for vcpus in self.vcpus() {
+                let work = || sweep.in_a_guest(self.settings, name, lab::guest_kind(), vcpus, &hire);
+                report.measure(&format!("{name} on {vcpus} vCPUs of the built-in guest"), work);
+            }
+        }
+        let wanted = |row: &Row| self.entries.iter().any(|entry| entry.name == row.benchmark());
+        let scenarios = || Scenarios::new(self.settings, host, self.peer.as_deref());
+        if self.entries.iter().any(|entry| matches!(entry.method, Method::IdleLinux)) {
+            report.measure("an idle Linux guest", || Ok(scenarios()?.idle()?.into_iter().filter(wanted).collect()));
+        }
+        if self.entries.iter().any(|entry| matches!(entry.method, Method::BusyLinux)) {
+            report.measure("a Linux guest that resizes", || {
+                Ok(scenarios()?.busy()?.into_iter().filter(wanted).collect())
+            });
+        }
+    }
+
+    /// Only these rows move: native and traced work stays here.
+    pub(super) fn run_on_the_emulated_host(&self, reason: &str, report: &mut Report) {
+        process::notice(format_args!(
+            "the guests run on the emulated host, since {reason}; their times are an emulator's"
+        ));
+        let rows = self.fetch().map(|document| {
+            // The other process has shown them.
+            report.document.errors.extend(document.errors);
+            document.rows
+        });
+        report.add("the emulated host", rows);
+    }
+
+    fn fetch(&self) -> Result<Document> {
+        let (Settings { repeat, seconds, variants, .. }, program) = (self.settings, std::env::current_exe()?);
+        let mut command = Command::new(&program);
+        process::tie(&mut command).args(["emulate", "--"]).arg(&program).args(["bench", "--json", "--guest=builtin"]);
+        command.args(self.entries.iter().map(|entry| entry.name));
+        command.args([format!("--repeat={repeat}"), format!("--seconds={seconds}"), "--variants=none".into()]);
+        command.args(variants.iter().map(|variant| format!("--variants={}", variant.name())));
+        command.args(self.vcpus().map(|count| format!("--vcpus={count}")));
+        command.args(self.peer.iter().flat_map(|peer| ["--peer".as_ref(), peer.as_os_str()]));
+        let done = command.stderr(Stdio::inherit()).output().context("cannot start it")?;
+        serde_json::from_slice(&done.stdout).map_err(|_| anyhow!("it ended with no figures ({})", done.status))
+    }
+}

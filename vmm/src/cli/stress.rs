@@ -1,0 +1,87 @@
+//! `bellows stress`.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use bellows_arch::Topology;
+use bellows_workloads::stress::{self, ARENA_CALLS, Action, Run, Settings, VIRTIO};
+use bellows_workloads::{Kind, cores};
+use clap::{Args, ValueEnum, value_parser};
+
+use super::{FAILED, placement, print, seconds};
+use crate::process::Progress;
+use crate::{Host, lab};
+
+#[derive(Args)]
+pub(super) struct Flags {
+    /// Who plays the vCPUs
+    #[arg(long, value_enum, default_value_t)]
+    guest: Guest,
+    /// The number of vCPUs, up to 256 [default: one per core, and at least 4]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=i64::from(Topology::MAX_VCPUS)))]
+    cpus: Option<u32>,
+    /// How long to run [default: 10, and 60 for Linux]
+    #[arg(long, value_name = "S", value_parser = seconds::parse)]
+    seconds: Option<Duration>,
+    /// For the random choices [default: a new one]
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
+    /// Print the report as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
+enum Guest {
+    /// A bare-metal program that makes arena calls
+    #[default]
+    Builtin,
+    /// Linux, with its balloon and virtio-mem drivers
+    Linux,
+    /// Host threads that do both, with no KVM
+    Native,
+}
+
+pub(super) fn stress(flags: &Flags, host: Host) -> Result<u8> {
+    let (guest, most) = (flags.guest, Topology::MAX_VCPUS as usize);
+    let kind = if guest == Guest::Native { lab::thread_kind() } else { lab::guest_kind() };
+    let cpus = flags.cpus.map_or_else(|| cores().clamp(4, most), |cpus| cpus as usize);
+    let linux = (guest == Guest::Linux).then(|| lab::linux_stress::config(cpus, kind)).transpose()?;
+    if let Some(reason) = (guest != Guest::Native).then(|| placement::reason_to_move_unprivileged(host)).flatten() {
+        return placement::move_over(reason, None, []);
+    }
+    let duration = flags.seconds.unwrap_or(Duration::from_secs(if linux.is_some() { 60 } else { 10 }));
+    // Small enough to type, and to survive as a number in JSON.
+    let seed = flags.seed.unwrap_or_else(|| fastrand::u32(..).into());
+    let patience = Duration::from_secs(if kind == Kind::Emulated { 180 } else { 30 });
+    let (run, watch) = Run::new(Settings { cpus, duration, seed, kind, patience });
+
+    let progress = Progress::new(&format!("stressing {cpus} vCPUs for {duration:?} with seed {seed}"));
+    let (name, operations) = if let Some(config) = linux {
+        lab::linux_stress::start(&run, &config, host)?;
+        ("linux", VIRTIO.to_vec())
+    } else if guest == Guest::Builtin {
+        let (instruments, watched) = (lab::stress_instruments(&run), run.clone());
+        stress::start_builtin(
+            &run,
+            lab::builtin::start(cpus, host, instruments, move |exit| watched.fail(lab::untimely(exit)))?,
+        );
+        ("builtin", ARENA_CALLS.to_vec())
+    } else {
+        stress::start_native(&run)?;
+        ("native", [VIRTIO, ARENA_CALLS].concat())
+    };
+    let required: Vec<_> =
+        [Action::Write, Action::Check].into_iter().chain(operations.into_iter().map(Action::Device)).collect();
+    let report = watch.finish(name, &required, |fraction, done| {
+        progress.set(fraction);
+        progress.say(format!("{done} operations"));
+    });
+    drop(progress);
+    if flags.json {
+        print(serde_json::to_string_pretty(&report)?)
+    } else {
+        print(&report)
+    }
+    Ok(if report.passed { 0 } else { FAILED })
+}

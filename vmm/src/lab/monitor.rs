@@ -1,0 +1,152 @@
+//! A monitor in another process, ours or a peer, driven only through Firecracker's API and the console.
+
+use std::fs;
+use std::io::{Read, Write};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use guest_mm::ByteSize;
+use serde_json::{Value, json};
+
+use crate::api::Client;
+use crate::process;
+
+/// The longest that one step may take, on a busy emulator.
+const PATIENCE: Duration = Duration::from_secs(300);
+const POLL: Duration = Duration::from_millis(20);
+
+/// A program, and the arguments that come before Firecracker's.
+pub(super) struct Program(pub(super) PathBuf, pub(super) Vec<&'static str>);
+
+/// Killed when dropped.
+pub(super) struct Monitor {
+    child: Child,
+    pub(super) api: Client,
+    console: mpsc::Receiver<Vec<u8>>,
+    unread: String,
+}
+
+/// What a process keeps in memory, split at the guest's boundary.
+pub(super) struct Footprint {
+    pub(super) guest: ByteSize,
+    /// The rest that is the process's alone.
+    pub(super) anonymous: ByteSize,
+    /// That and the code, which monitors share.
+    pub(super) resident: ByteSize,
+}
+
+impl Monitor {
+    /// Starts it, and waits for its API.
+    pub(super) fn start(Program(program, arguments): &Program, socket: &Path) -> Result<Self> {
+        let ((mut reader, writer), (chunks, console)) = (std::io::pipe()?, mpsc::channel());
+        let child = process::create_temporary(socket.into(), || {
+            let mut command = Command::new(program);
+            process::tie(&mut command).args(arguments).arg("--api-sock").arg(socket).stdin(Stdio::piped());
+            command.stdout(writer.try_clone()?).stderr(writer).spawn()
+        });
+        let child = child.with_context(|| format!("cannot start {program:?}"))?;
+        let mut monitor = Self { child, api: Client(socket.into()), console, unread: String::new() };
+        std::thread::Builder::new().spawn(move || {
+            let mut chunk = [0; 4096];
+            while let Ok(count @ 1..) = reader.read(&mut chunk) {
+                let _ = chunks.send(chunk[..count].to_vec());
+            }
+        })?;
+        let since = Instant::now();
+        monitor.until("its API", |monitor| {
+            let answer = monitor.api.get::<Value>("/");
+            if since.elapsed() > PATIENCE / 10 { answer.map(|_| true) } else { Ok(answer.is_ok()) }
+        })?;
+        Ok(monitor)
+    }
+
+    pub(super) fn send(&self, route: &str, body: Value) -> Result<()> {
+        let (method, path) = route.split_once(' ').expect("a route has a method");
+        self.api.call(method, path, &body).map(drop).with_context(|| route.to_owned())
+    }
+
+    /// Takes in what the console says within `time`.
+    fn listen(&mut self, time: Duration, awaited: &str) -> Result<()> {
+        match self.console.recv_timeout(time) {
+            Ok(chunk) => self.unread += &String::from_utf8_lossy(&chunk),
+            Err(mpsc::RecvTimeoutError::Timeout) => {}
+            Err(_) => {
+                let lines: Vec<_> = self.unread.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
+                bail!(
+                    "it ended before {awaited}, and its last words were {:?}",
+                    &lines[lines.len().saturating_sub(3)..]
+                );
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn until(&mut self, awaited: &str, mut holds: impl FnMut(&mut Self) -> Result<bool>) -> Result<()> {
+        let since = Instant::now();
+        while !holds(self)? {
+            ensure!(since.elapsed() < PATIENCE, "{awaited} did not come within {PATIENCE:?}");
+            self.listen(POLL, awaited)?;
+        }
+        Ok(())
+    }
+
+    /// Returns what came before `text`.
+    fn expect(&mut self, text: &str) -> Result<String> {
+        self.until(&format!("{text:?} on the console"), |monitor| Ok(monitor.unread.contains(text)))?;
+        let unread = std::mem::take(&mut self.unread);
+        let (before, after) = unread.split_once(text).expect("it is there");
+        self.unread = after.into();
+        Ok(before.into())
+    }
+
+    /// Returns the time until the shell's prompt.
+    pub(super) fn boot(&mut self) -> Result<Duration> {
+        let start = Instant::now();
+        self.send("PUT /actions", json!({ "action_type": "InstanceStart" }))?;
+        self.expect("/ # ")?;
+        let took = start.elapsed();
+        self.shell("stty -echo; PS1=").map(|()| took)
+    }
+
+    pub(super) fn shell(&mut self, line: &str) -> Result<()> {
+        // The quotes keep an echo of the line from looking like its result.
+        let input = self.child.stdin.as_mut().expect("it is a pipe");
+        input.write_all(format!("{line}; echo \"<sta\"\"tus>$?.\"\n").as_bytes())?;
+        let output = self.expect("<status>")?;
+        ensure!(self.expect(".")? == "0", "`{line}` failed in the guest: {}", output.trim());
+        Ok(())
+    }
+
+    /// The guest's memory must be one mapping, of this size.
+    pub(super) fn footprint(&self, guest: ByteSize) -> Result<Footprint> {
+        let maps = fs::read_to_string(format!("/proc/{}/smaps", self.child.id()))?;
+        let column = |name: &str| {
+            let sizes =
+                maps.lines().filter_map(|line| line.strip_prefix(name)?.trim_end_matches("kB").trim().parse().ok());
+            sizes.map(|kib: u64| ByteSize::new(kib << 10)).collect::<Vec<_>>()
+        };
+        let [sizes, resident, anonymous] = ["Size:", "Rss:", "Anonymous:"].map(column);
+        let candidates = (0..sizes.len()).filter(|&mapping| sizes[mapping] == guest);
+        let found = candidates.max_by_key(|&mapping| resident[mapping]).context("no mapping has the guest's size")?;
+        let others = |column: &[ByteSize]| column.iter().copied().sum::<ByteSize>().saturating_sub(column[found]);
+        Ok(Footprint { guest: resident[found], anonymous: others(&anonymous), resident: others(&resident) })
+    }
+
+    /// KVM's count, where debugfs can be read.
+    pub(super) fn shootdowns(&self) -> Option<u64> {
+        let prefix = format!("{}-", self.child.id());
+        let ours = |entry: &fs::DirEntry| entry.file_name().to_string_lossy().starts_with(&prefix);
+        let folder = fs::read_dir("/sys/kernel/debug/kvm").ok()?.flatten().find(ours)?.path();
+        fs::read_to_string(folder.join("remote_tlb_flush_requests")).ok()?.trim().parse().ok()
+    }
+}
+
+impl Drop for Monitor {
+    fn drop(&mut self) {
+        let _ = self.child.kill().and_then(|()| self.child.wait());
+        process::remove_temporary(&self.api.0);
+    }
+}

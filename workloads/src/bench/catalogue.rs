@@ -1,0 +1,166 @@
+//! Every benchmark: its name, its work, and its target.
+
+use anyhow::Result;
+
+use super::{MAX_VCPUS, Row, Settings, Sweep, growth, index, memory, sweep, traced};
+use crate::program::Script;
+
+/// How a benchmark is run.
+#[derive(Clone, Copy)]
+pub enum Method {
+    /// In this process, with its own vCPU counts. It gets its name.
+    Fixed(fn(&Settings, &str) -> Result<Vec<Row>>),
+    /// Over the vCPU counts of the settings.
+    Sweep(Sweep),
+    /// By [`metadata_footprint`](super::metadata_footprint), in a fresh process.
+    Metadata,
+    /// By the monitor, on an idle Linux guest.
+    IdleLinux,
+    /// By the monitor, on a Linux guest that grows and shrinks.
+    BusyLinux,
+}
+
+/// An entry of the catalogue.
+#[derive(Clone, Copy)]
+pub struct Benchmark {
+    /// What the user calls it.
+    pub name: &'static str,
+    /// What it does, for the help and the page.
+    pub work: &'static str,
+    /// How.
+    pub method: Method,
+}
+
+const fn fixed(name: &'static str, work: &'static str, run: fn(&Settings, &str) -> Result<Vec<Row>>) -> Benchmark {
+    Benchmark { name, work, method: Method::Fixed(run) }
+}
+
+const fn swept(name: &'static str, work: &'static str, script: Script, steps: u64) -> Benchmark {
+    Benchmark { name, work, method: Method::Sweep(Sweep(script, steps)) }
+}
+
+const fn other(name: &'static str, work: &'static str, method: Method) -> Benchmark {
+    Benchmark { name, work, method }
+}
+
+/// In the order in which they run.
+pub const CATALOGUE: &[Benchmark] = &[
+    fixed(
+        "map-2t",
+        "The index alone: two threads map and unmap, each among 1,000 extents of its own",
+        |settings, name| Ok(vec![index::map(settings, name, 2)?.at_least(3.0)]),
+    ),
+    fixed(
+        "alloc-2t",
+        "The index alone: two threads each replace one of their 64 allocations of 1 to 16 pages",
+        |settings, name| Ok(vec![index::alloc(settings, name)?.at_least(3.0)]),
+    ),
+    fixed(
+        "query-contended",
+        "The index alone: random queries among 100,000 extents, beside a busy writer there",
+        |settings, name| Ok(vec![index::query(settings, name)?.at_least(3.0)]),
+    ),
+    fixed("map-1t", "The index alone: one thread maps and unmaps among 1,000 extents", |settings, name| {
+        Ok(vec![index::map(settings, name, 1)?.at_least(0.6)])
+    }),
+    fixed(
+        "scaling-2t",
+        "Alloc, Map and the unmapping of both, on two arenas of one address space",
+        |settings, name| Ok(vec![sweep::scaling(settings, name)?.at_least(0.9)]),
+    ),
+    fixed(
+        "shared-lines-512",
+        "The work of scaling-2t on 512 vCPUs: cache lines that move between them",
+        |settings, name| {
+            let mut rows = traced::shared_lines(settings, name, MAX_VCPUS)?;
+            rows[0] = rows[0].clone().at_most(0.01);
+            Ok(rows)
+        },
+    ),
+    fixed(
+        "first-touch",
+        "One thread writes to each page of a fresh 2 GiB in order; zeroing is included",
+        memory::first_touch,
+    ),
+    fixed(
+        "inflate-ack",
+        "A balloon request of 256 random resident pages of 512 MiB, until it is acknowledged",
+        |settings, name| Ok(vec![memory::inflate_ack(settings, name)?.at_least(10.0)]),
+    ),
+    fixed(
+        "reclaim-scattered",
+        "256 MiB of such requests, no two pages adjacent, until all is freed",
+        |settings, name| Ok(vec![memory::reclaim_scattered(settings, name)?.at_least(4.0)]),
+    ),
+    other(
+        "metadata-1t",
+        "The memory that an address space for 256 vCPUs takes, with 1 TiB plugged and untouched",
+        Method::Metadata,
+    ),
+    fixed(
+        "growth",
+        "Query, map and Alloc from 1,000 to 1,000,000 extents: cache lines touched, and time",
+        growth::rows,
+    ),
+    fixed("shared-lines", "The curve that leads to shared-lines-512", |settings, name| {
+        let counts = [2, 8, 32, 128, MAX_VCPUS].into_iter().map(|vcpus| traced::shared_lines(settings, name, vcpus));
+        Ok(counts.collect::<Result<Vec<_>>>()?.concat())
+    }),
+    swept("alloc", "Allocate 4 KiB (Kim et al.)", Script::Alloc, 1024),
+    swept("alloc-fault-modify", "Allocate 2 MiB, write to each page, free (Kim et al.)", Script::AllocFaultModify, 32),
+    swept("local", "Allocate 4 KiB, write, free (RadixVM)", Script::Local, 1024),
+    swept("pipeline", "Allocate 4 KiB and write; the next vCPU writes and frees (RadixVM)", Script::Pipeline, 512),
+    swept(
+        "global",
+        "Each vCPU maps 64 KiB, all write to all of it, and unmap; counts pages written (RadixVM)",
+        Script::Global,
+        96,
+    ),
+    swept("map-low", "Map 16 KiB at random in a range of the vCPU's own (CortenMM)", Script::MapLow, 1024),
+    swept("map-high", "Map 16 KiB at random in a range that all share (CortenMM)", Script::MapHigh, 1024),
+    swept(
+        "map-fault-low",
+        "Map 16 KiB and write to it, in a range of the vCPU's own (CortenMM)",
+        Script::MapFaultLow,
+        256,
+    ),
+    swept("map-fault-high", "Map 16 KiB and write to it, in a shared range (CortenMM)", Script::MapFaultHigh, 256),
+    swept("unmap-low", "Unmap 16 KiB of backed pages, in a range of the vCPU's own (CortenMM)", Script::UnmapLow, 512),
+    swept("unmap-high", "Unmap 16 KiB of backed pages, in a shared range (CortenMM)", Script::UnmapHigh, 512),
+    swept(
+        "fault-low",
+        "Write to 16 KiB of unbacked pages, in a range of the vCPU's own (CortenMM)",
+        Script::FaultLow,
+        256,
+    ),
+    swept("fault-high", "Write to 16 KiB of unbacked pages, in a shared range (CortenMM)", Script::FaultHigh, 256),
+    swept("balloon", "Inflate 256 scattered pages, deflate them, and write to them", Script::Balloon, 32),
+    swept(
+        "hotplug",
+        "Plug a 2 MiB block, write to each page, and unplug it; 16 blocks take turns",
+        Script::Hotplug,
+        32,
+    ),
+    other(
+        "idle-overhead",
+        "The monitor's anonymous memory outside the guest's: Linux, 1 vCPU, 128 MiB, idle",
+        Method::IdleLinux,
+    ),
+    other(
+        "idle-resident",
+        "What the host backs of that guest's memory, beside kernel paging with 4 KiB pages",
+        Method::IdleLinux,
+    ),
+    other("boot-time", "From the start request to the shell's prompt: Linux, 2 vCPUs, 256 MiB", Method::BusyLinux),
+    other(
+        "inflate",
+        "That guest's balloon takes 128 MiB, mostly between live pages, until it is freed",
+        Method::BusyLinux,
+    ),
+    other("api-latency", "The 99th percentile of GET /balloon/statistics during that inflate", Method::BusyLinux),
+    other(
+        "unplug",
+        "That guest gives up 256 MiB of hotplug memory that it has used, until it is freed",
+        Method::BusyLinux,
+    ),
+];

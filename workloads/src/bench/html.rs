@@ -1,0 +1,137 @@
+//! The report as one page that needs nothing else.
+
+use std::fmt::Write;
+
+use anyhow::Result;
+
+use super::chart::{Curve, Point, svg};
+use super::table::COLUMNS;
+use super::{CATALOGUE, Document, Method, Row, table_notes};
+
+const HEAD: &str = include_str!("head.html");
+const METHOD: &str = include_str!("method.html");
+
+fn escape(text: &str) -> String {
+    text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
+}
+
+fn work(row: &Row) -> &'static str {
+    CATALOGUE.iter().find(|entry| entry.name == row.benchmark()).map_or("", |entry| entry.work)
+}
+
+/// Where a row lies on its curve, if it is on one.
+fn position(row: &Row) -> Option<(&'static str, f64)> {
+    let swept = |entry: &super::Benchmark| entry.name == row.benchmark() && matches!(entry.method, Method::Sweep(_));
+    match row.details.get("extents") {
+        Some(&extents) => Some(("extents", extents)),
+        None => {
+            (row.benchmark() == "shared-lines" || CATALOGUE.iter().any(swept)).then_some(("vCPUs", row.vcpus as f64))
+        }
+    }
+}
+
+/// The items with equal keys together, in the order in which the keys first appear.
+fn grouped<'r, Key: PartialEq>(
+    rows: impl IntoIterator<Item = &'r Row>,
+    key: impl Fn(&'r Row) -> Key,
+) -> Vec<Vec<&'r Row>> {
+    let mut groups = Vec::<Vec<&Row>>::new();
+    for row in rows {
+        match groups.iter_mut().find(|group| key(group[0]) == key(row)) {
+            Some(group) => group.push(row),
+            None => groups.push(vec![row]),
+        }
+    }
+    groups
+}
+
+fn curves(rows: &[&Row]) -> Vec<Curve> {
+    let series = grouped(rows.iter().copied(), |row| &row.name);
+    let point = |row: &Row, y, samples: &[f64]| {
+        Some(Point { x: position(row)?.1, y, samples: samples.into(), oversubscribed: row.oversubscribed })
+    };
+    let mut curves = Vec::from_iter(series.iter().map(|rows| Curve {
+        name: rows[0].name.split_once('/').filter(|_| series.len() > 1).map_or("Bellows", |parts| parts.1).into(),
+        is_baseline: false,
+        points: rows.iter().filter_map(|row| point(row, row.value, &row.samples)).collect(),
+    }));
+    curves.extend(rows[0].baseline_name.as_ref().map(|name| Curve {
+        name: format!("baseline: {name}"),
+        is_baseline: true,
+        points: series[0].iter().filter_map(|row| point(row, row.baseline?, &row.baseline_samples)).collect(),
+    }));
+    curves
+}
+
+fn table(page: &mut String, rows: &[&Row]) -> Result<()> {
+    writeln!(page, "<div class=scroll><table><tr>{}</tr>", COLUMNS.map(|title| format!("<th>{title}</th>")).concat())?;
+    for row in rows {
+        let lost = row.met == Some(false) || (row.met.is_none() && row.ratio.is_some_and(|ratio| ratio < 1.0));
+        let cells = row.cells().map(|cell| format!("<td>{}</td>", escape(&cell))).concat();
+        writeln!(page, "<tr{}>{cells}</tr>", if lost { " class=lost" } else { "" })?;
+    }
+    Ok(writeln!(page, "</table></div>")?)
+}
+
+fn figure(page: &mut String, rows: &[&Row], title: &str, x_title: &str) -> Result<()> {
+    let (first, curves) = (rows[0], curves(rows));
+    let better = format!("{:?} is better", first.better);
+    writeln!(page, "<figure><h3>{} <span class=kind>{}</span></h3>", escape(title), first.kind)?;
+    writeln!(page, "<p>{}. {better}.</p>{}<figcaption>", escape(work(first)), svg(&curves, x_title, &first.unit)?)?;
+    for (position, curve) in curves.iter().enumerate() {
+        let (plotters::style::RGBColor(red, green, blue), name) = (curve.colour(position), escape(&curve.name));
+        let line = if curve.is_baseline { "dashed" } else { "solid" };
+        writeln!(page, "<span><i style=\"border-top: 3px {line} rgb({red},{green},{blue})\"></i>{name}</span>")?;
+    }
+    Ok(writeln!(page, "</figcaption></figure>")?)
+}
+
+/// The page.
+pub fn html(document: &Document) -> Result<String> {
+    let Document { version, optimized, command, settings, host, rows, errors } = document;
+    let mut page = format!("{HEAD}<h1>Bellows {}: benchmarks</h1>\n", escape(version));
+    writeln!(page, "<p>{}<br><code>{}</code></p>", escape(&host.to_string()), escape(command))?;
+    let unoptimized = (!optimized).then(|| "This is a debug build, so its times mean little.".to_owned());
+    for warning in unoptimized.iter().chain(errors) {
+        writeln!(page, "<p class=lost>{}</p>", escape(warning))?;
+    }
+    let (swept, single): (Vec<_>, Vec<_>) = rows.iter().partition(|row| position(row).is_some());
+    if !single.is_empty() {
+        page += "<h2>Single figures</h2>\n";
+        table(&mut page, &single)?;
+    }
+    if !swept.is_empty() {
+        page += "<h2>Curves</h2>\n<p>A point is a median, and its bar spans the runs. A hollow point had more threads than cores.</p>\n<div class=charts>\n";
+        // Each operation of `growth` has a baseline of its own, and so a chart.
+        let title =
+            |row: &Row| String::from(if row.details.contains_key("extents") { &row.name } else { row.benchmark() });
+        for rows in grouped(swept.iter().copied(), |row| (title(row), row.kind)) {
+            figure(&mut page, &rows, &title(rows[0]), position(rows[0]).unwrap_or_default().0)?;
+        }
+        page += "</div>\n<details><summary>The figures of the curves, with faults and the reclaimer's load</summary>\n";
+        table(&mut page, &swept)?;
+        page += "</details>\n";
+    }
+    let pinned = if settings.pin {
+        "bound to processors, socket by socket and second threads of a core last"
+    } else {
+        "left to the scheduler"
+    };
+    writeln!(
+        page,
+        "<h2>Method</h2>\n<p>Runs for each figure: {}. Each lasts at least {} s, unless its work is fixed. vCPU threads were {pinned}.</p>",
+        settings.repeat, settings.seconds
+    )?;
+    page += METHOD;
+    let works =
+        grouped(single, Row::benchmark).into_iter().map(|rows| format!("{}: {}.", rows[0].benchmark(), work(rows[0])));
+    let items = works.chain(table_notes(rows)).map(|note| format!("<li>{}</li>\n", escape(&note)));
+    writeln!(page, "<ul>\n{}</ul>", items.collect::<String>())?;
+    writeln!(
+        page,
+        "<h2>Machine</h2>\n<p>{}.</p><p>Kernel features: {}.</p>",
+        escape(&host.to_string()),
+        escape(&host.features)
+    )?;
+    Ok(page + "</body></html>\n")
+}

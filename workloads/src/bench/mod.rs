@@ -1,0 +1,77 @@
+//! Benchmarks. Every figure is the median of runs that take turns with those of its baseline.
+
+mod catalogue;
+mod chart;
+mod contest;
+mod growth;
+mod host;
+mod html;
+mod index;
+mod memory;
+mod rounds;
+mod row;
+pub mod structures;
+mod sweep;
+mod table;
+mod traced;
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+pub use catalogue::{Benchmark, CATALOGUE, Method};
+pub use contest::{Contender, Sample, contest};
+pub use host::Machine;
+pub use html::html;
+pub use memory::metadata_footprint;
+pub use row::{Better, Row};
+pub use sweep::{Sweep, Variant};
+pub use table::{TABLE_HEAD, table_notes};
+
+use crate::Kind;
+
+/// The most vCPUs of a native or traced run.
+pub const MAX_VCPUS: usize = guest_mm_traced::trace::MAX_VCPUS;
+
+/// What the user chooses.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Settings {
+    /// The counts that sweeps go through, ascending.
+    pub vcpus: Vec<usize>,
+    /// The runs behind each figure.
+    pub repeat: usize,
+    /// The least length of a run whose work is not fixed.
+    pub seconds: f64,
+    /// Whether each thread is bound to a processor.
+    pub pin: bool,
+    /// What sweeps compare with the full design.
+    pub variants: Vec<Variant>,
+    /// What runs of host threads are labelled.
+    #[serde(skip, default = "native")]
+    pub host_kind: Kind,
+}
+
+fn native() -> Kind {
+    Kind::Native
+}
+
+impl Settings {
+    fn duration(&self) -> Duration {
+        Duration::from_secs_f64(self.seconds)
+    }
+}
+
+/// What `--json` prints, and what the page is made from.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[allow(missing_docs)]
+pub struct Document {
+    pub version: String,
+    /// Whether it was built without debug assertions, as `--release` does.
+    pub optimized: bool,
+    pub command: String,
+    pub settings: Settings,
+    pub host: Machine,
+    pub rows: Vec<Row>,
+    /// Why rows that were asked for are missing.
+    pub errors: Vec<String>,
+}

@@ -1,0 +1,203 @@
+//! The index and its rivals behind one trait, and the steps that are measured on them. Positions
+//! are page numbers.
+
+use std::hint::black_box;
+use std::ops::Range;
+
+use crossbeam_utils::CachePadded;
+use rangemap::RangeMap;
+
+/// The pages of each thread's own range.
+pub const SECTION: u64 = 1 << 25;
+/// A standing extent starts every so many pages, and has two.
+pub const PITCH: u64 = 8;
+
+/// A map from page ranges to values, for several threads.
+pub trait Structure: Sync {
+    /// Gives the pages this value, or none.
+    fn map(&self, thread: usize, pages: Range<u64>, value: Option<u32>);
+    /// The value of a page.
+    fn query(&self, thread: usize, page: u64) -> Option<u32>;
+    /// Maps so many free pages, and returns the first.
+    fn alloc(&self, thread: usize, pages: u64) -> u64;
+}
+
+macro_rules! skiplist {
+    ($(#[$doc:meta])* $name:ident, $mm:ident) => {
+        $(#[$doc])*
+        pub struct $name($mm::index::IntervalSkiplist<u32>);
+
+        impl $name {
+            fn range(pages: Range<u64>) -> $mm::PageRange {
+                let (at, size) = ($mm::Gpa::new(pages.start << 12), $mm::ByteSize::from_pages(pages.end - pages.start));
+                $mm::PageRange::new(at, size).expect("the range is not empty")
+            }
+
+            fn section(thread: usize) -> $mm::PageRange {
+                Self::range(thread as u64 * SECTION..(thread as u64 + 1) * SECTION)
+            }
+
+            /// With a section and an arena for each thread.
+            pub fn new(threads: usize) -> Self {
+                Self($mm::index::IntervalSkiplist::new(&Vec::from_iter((0..threads).map(Self::section)), threads))
+            }
+        }
+
+        impl Structure for $name {
+            fn map(&self, thread: usize, pages: Range<u64>, value: Option<u32>) {
+                self.0.map($mm::ArenaId(thread), Self::range(pages), value);
+            }
+
+            fn query(&self, thread: usize, page: u64) -> Option<u32> {
+                self.0.query($mm::ArenaId(thread), $mm::Gpa::new(page << 12).gfn()).map(|found| found.1)
+            }
+
+            fn alloc(&self, thread: usize, pages: u64) -> u64 {
+                self.0.alloc($mm::ArenaId(thread), Self::section(thread), pages, 0).expect("there is room").first().get()
+            }
+        }
+    };
+}
+
+skiplist!(
+    /// The concurrent interval skiplist.
+    Skiplist, guest_mm
+);
+skiplist!(
+    /// The same on instrumented atomics.
+    TracedSkiplist, guest_mm_traced
+);
+
+type Tree = RangeMap<u64, u32>;
+
+/// A B-tree of ranges under one lock, with first fit.
+#[derive(Default)]
+pub struct Locked<Lock>(CachePadded<Lock>);
+
+macro_rules! locked {
+    ($lock:ty, |$it:ident| $read:expr, $write:expr) => {
+        impl Structure for Locked<$lock> {
+            fn map(&self, _: usize, pages: Range<u64>, value: Option<u32>) {
+                let $it = &self.0;
+                match value {
+                    Some(value) => $write.insert(pages, value),
+                    None => $write.remove(pages),
+                }
+            }
+
+            fn query(&self, _: usize, page: u64) -> Option<u32> {
+                let $it = &self.0;
+                $read.get(&page).copied()
+            }
+
+            fn alloc(&self, _: usize, pages: u64) -> u64 {
+                let $it = &self.0;
+                let mut tree = $write;
+                let start =
+                    tree.gaps(&(0..u64::MAX)).find(|gap| gap.end - gap.start >= pages).expect("there is room").start;
+                tree.insert(start..start + pages, 0);
+                start
+            }
+        }
+    };
+}
+
+locked!(std::sync::Mutex<Tree>, |lock| lock.lock().expect("no holder panics"), lock.lock().expect("no holder panics"));
+locked!(
+    std::sync::RwLock<Tree>,
+    |lock| lock.read().expect("no holder panics"),
+    lock.write().expect("no holder panics")
+);
+locked!(parking_lot::Mutex<Tree>, |lock| lock.lock(), lock.lock());
+locked!(parking_lot::RwLock<Tree>, |lock| lock.read(), lock.write());
+
+/// Makes an empty structure for so many threads.
+pub type Maker = fn(usize) -> Box<dyn Structure>;
+
+/// The skiplist, and then `rangemap` under each kind of lock.
+pub const CONTENDERS: [(&str, Maker); 5] = [
+    ("skiplist", |threads| Box::new(Skiplist::new(threads))),
+    ("rangemap under std's Mutex", |_| Box::new(Locked::<std::sync::Mutex<Tree>>::default())),
+    ("rangemap under std's RwLock", |_| Box::new(Locked::<std::sync::RwLock<Tree>>::default())),
+    ("rangemap under parking_lot's Mutex", |_| Box::new(Locked::<parking_lot::Mutex<Tree>>::default())),
+    ("rangemap under parking_lot's RwLock", |_| Box::new(Locked::<parking_lot::RwLock<Tree>>::default())),
+];
+
+/// One thread's work on so many standing extents in one section.
+#[derive(Clone, Copy)]
+pub struct Work<'s> {
+    /// What it works on.
+    pub structure: &'s dyn Structure,
+    /// Who works.
+    pub thread: usize,
+    /// Whose section it works in.
+    pub section: usize,
+    /// How many stand there.
+    pub extents: u64,
+}
+
+impl<'s> Work<'s> {
+    fn extent(self, number: u64) -> u64 {
+        self.section as u64 * SECTION + number * PITCH
+    }
+
+    fn random_extents(self) -> impl FnMut() -> u64 {
+        let mut rng = fastrand::Rng::with_seed(self.thread as u64);
+        move || self.extent(rng.u64(..self.extents))
+    }
+
+    /// Maps the standing extents, in an order as random as a guest's.
+    pub fn populate(self) -> Self {
+        let mut starts: Vec<_> = (0..self.extents).map(|number| self.extent(number)).collect();
+        fastrand::Rng::with_seed(0).shuffle(&mut starts);
+        starts.into_iter().for_each(|start| self.structure.map(self.thread, start..start + 2, Some(0)));
+        self
+    }
+
+    /// A step of one operation: queries a random extent.
+    pub fn query(self) -> impl FnMut() + 's {
+        let mut extent = self.random_extents();
+        move || assert!(black_box(self.structure.query(self.thread, extent())).is_some())
+    }
+
+    /// A step of two operations: maps two pages in a random gap, and unmaps them.
+    pub fn map(self) -> impl FnMut() + 's {
+        let mut extent = self.random_extents();
+        move || {
+            let start = extent() + PITCH / 2;
+            self.structure.map(self.thread, start..start + 2, Some(0));
+            self.structure.map(self.thread, start..start + 2, None);
+        }
+    }
+
+    /// A step of two operations: frees a random one of 64 allocations, and allocates 1 to 16 pages.
+    pub fn alloc(self) -> impl FnMut() + 's {
+        let alloc = move |rng: &mut fastrand::Rng| {
+            let pages = rng.u64(1..=16);
+            let start = self.structure.alloc(self.thread, pages);
+            start..start + pages
+        };
+        let mut rng = fastrand::Rng::with_seed(self.thread as u64);
+        let mut held: Vec<_> = (0..64).map(|_| alloc(&mut rng)).collect();
+        move || {
+            let victim = rng.usize(..held.len());
+            self.structure.map(self.thread, held[victim].clone(), None);
+            held[victim] = alloc(&mut rng);
+        }
+    }
+
+    /// A step of three operations: unmaps a random gap, allocates more than any gap holds, and frees
+    /// that. A search that went back to what was freed would pass half of all extents.
+    pub fn alloc_past_holes(self) -> impl FnMut() + 's {
+        let mut extent = self.random_extents();
+        let mut step = move || {
+            let hole = extent() + PITCH / 2;
+            self.structure.map(self.thread, hole..hole + 1, None);
+            let start = self.structure.alloc(self.thread, PITCH);
+            self.structure.map(self.thread, start..start + PITCH, None);
+        };
+        // The first Alloc has no hint yet.
+        step();
+        step
+    }
+}

@@ -1,0 +1,128 @@
+//! A workload over the vCPU counts, with each mechanism switched off in turn.
+
+use anyhow::Result;
+use guest_mm::Mechanisms;
+use serde::{Deserialize, Serialize};
+
+use super::index::RATE;
+use super::{Contender, Row, Settings, contest, rounds};
+use crate::Kind;
+use crate::crew::{Crew, kernel, native};
+use crate::program::Script;
+
+/// The design without one of its mechanisms.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "kebab-case")]
+#[allow(missing_docs)]
+pub enum Variant {
+    NoArenas,
+    NoSeparators,
+    NoScalableCounter,
+    NoLockFreeFaults,
+    NoLazyShootdowns,
+    /// One reader-writer lock around the whole space, which faults take too.
+    GlobalLock,
+}
+
+impl Variant {
+    /// Every one.
+    pub const ALL: [Self; 6] = [
+        Self::NoArenas,
+        Self::NoSeparators,
+        Self::NoScalableCounter,
+        Self::NoLockFreeFaults,
+        Self::NoLazyShootdowns,
+        Self::GlobalLock,
+    ];
+
+    /// What follows the slash in a row's name.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::NoArenas => "no-arenas",
+            Self::NoSeparators => "no-separators",
+            Self::NoScalableCounter => "no-scalable-counter",
+            Self::NoLockFreeFaults => "no-lock-free-faults",
+            Self::NoLazyShootdowns => "no-lazy-shootdowns",
+            Self::GlobalLock => "global-lock",
+        }
+    }
+
+    pub(super) fn mechanisms(self) -> Mechanisms {
+        let mut on = Mechanisms::ALL;
+        match self {
+            Self::NoArenas => on.arenas = false,
+            Self::NoSeparators => on.separators = false,
+            Self::NoScalableCounter => on.scalable_counter = false,
+            Self::NoLockFreeFaults => on.lock_free_faults = false,
+            Self::NoLazyShootdowns => on.lazy_shootdowns = false,
+            Self::GlobalLock => (on.local_locks, on.lock_free_faults) = (false, false),
+        }
+        on
+    }
+}
+
+/// A script, and the steps in a round of it.
+#[derive(Clone, Copy, Debug)]
+pub struct Sweep(pub(super) Script, pub(super) u64);
+
+type Hire<'a> = &'a dyn Fn(usize, Mechanisms) -> Result<Crew>;
+
+impl Sweep {
+    /// Whether the built-in guest can run it, which has no balloon.
+    pub fn fits_a_guest(self) -> bool {
+        self.0 != Script::Balloon
+    }
+
+    /// On host threads, beside the same work on the host kernel's own `mmap` and `munmap`.
+    pub fn on_threads(self, settings: &Settings, name: &str, vcpus: usize) -> Result<Vec<Row>> {
+        let baseline = ("the host kernel's mmap", &(|vcpus, _| kernel::crew(vcpus)) as Hire<'_>);
+        self.rows(settings, name, (settings.host_kind, vcpus), &native::crew, baseline)
+    }
+
+    /// On the crews that `hire` starts, beside one with a global lock.
+    pub fn in_a_guest(
+        self,
+        settings: &Settings,
+        name: &str,
+        kind: Kind,
+        vcpus: usize,
+        hire: Hire<'_>,
+    ) -> Result<Vec<Row>> {
+        // An emulator takes a hundred times as long. Three steps make one turn of `Script::Global`.
+        let steps = if kind == Kind::Emulated { (self.1 / 16).next_multiple_of(3).max(6) } else { self.1 };
+        let baseline = ("a global lock", &(|vcpus, _| hire(vcpus, Variant::GlobalLock.mechanisms())) as Hire<'_>);
+        Self(self.0, steps).rows(settings, name, (kind, vcpus), hire, baseline)
+    }
+
+    fn rows(
+        self,
+        settings: &Settings,
+        name: &str,
+        (kind, vcpus): (Kind, usize),
+        hire: Hire<'_>,
+        baseline: (&str, Hire<'_>),
+    ) -> Result<Vec<Row>> {
+        let variants =
+            settings.variants.iter().map(|variant| (format!("{name}/{}", variant.name()), variant.mechanisms()));
+        let (names, designs): (Vec<_>, Vec<_>) = [(name.into(), Mechanisms::ALL)].into_iter().chain(variants).unzip();
+        let crews = designs.into_iter().map(|on| (hire, on)).chain([(baseline.1, Mechanisms::ALL)]);
+        let contenders = crews.map(|(hire, on)| -> Contender<'_> {
+            Box::new(move || rounds::run(settings, hire(vcpus, on)?, self.0, self.1))
+        });
+        let samples = contest(settings.repeat, contenders.collect())?;
+        let row = |(name, ours): (&String, &Vec<_>)| {
+            Row::new(name, kind, vcpus, RATE, ours).against([(baseline.0, &samples[names.len()])])
+        };
+        Ok(names.iter().zip(&samples).map(row).collect())
+    }
+}
+
+/// Two arenas of one space, beside two spaces.
+pub(super) fn scaling(settings: &Settings, name: &str) -> Result<Row> {
+    let run = |crew| rounds::run(settings, crew, Script::Cycle, 1024);
+    let samples = contest(
+        settings.repeat,
+        vec![Box::new(|| run(native::crew(2, Mechanisms::ALL)?)), Box::new(|| run(native::apart(2)?))],
+    )?;
+    Ok(Row::new(name, settings.host_kind, 2, RATE, &samples[0]).against([("two separate spaces", &samples[1])]))
+}

@@ -1,0 +1,164 @@
+//! Stress runs: players that race at random, an auditor that brings them to rest now and then, and
+//! a watch on all of them.
+//!
+//! A seed fixes what each player would like to do, but not how the players interleave.
+
+mod driver;
+mod ledger;
+mod native;
+mod player;
+mod pool;
+mod report;
+mod trap;
+mod virtio;
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use guest_mm::{AddressSpace, ByteSize, Config};
+
+pub use ledger::{Action, Ledger};
+pub use native::start_native;
+pub use player::{ARENA_CALLS, VIRTIO, start_builtin};
+pub use report::{Failure, Figures, Report};
+
+use crate::Kind;
+
+/// How often the watch looks up.
+const TICK: Duration = Duration::from_millis(100);
+
+/// What the user chooses.
+#[derive(Clone, Copy, Debug)]
+pub struct Settings {
+    /// The number of vCPUs.
+    pub cpus: usize,
+    /// How long new work is begun.
+    pub duration: Duration,
+    /// For every random choice.
+    pub seed: u64,
+    /// Where it runs.
+    pub kind: Kind,
+    /// How long one operation may take before it counts as stalled.
+    pub patience: Duration,
+}
+
+/// Makes drains small and frequent, so that they race with everything else.
+pub fn hasten_drains(config: &mut Config) {
+    (config.drain_age, config.drain_budget) = (Duration::from_millis(10), ByteSize::from_mib(4));
+    // Several shards even on one core.
+    config.pager_threads = config.pager_threads.max(std::num::NonZeroUsize::new(2));
+}
+
+/// What the threads of one run share.
+pub struct Run {
+    /// As given.
+    pub settings: Settings,
+    /// What has been done, and what is awaited.
+    pub ledger: Arc<Ledger>,
+    over: AtomicBool,
+    threads: parking_lot::Mutex<usize>,
+    ends: mpsc::Sender<Result<(), Failure>>,
+}
+
+/// The caller's end of a run.
+pub struct Watch {
+    run: Arc<Run>,
+    ends: mpsc::Receiver<Result<(), Failure>>,
+}
+
+impl Run {
+    /// A run with no threads yet.
+    pub fn new(settings: Settings) -> (Arc<Self>, Watch) {
+        let (ends, receiver) = mpsc::channel();
+        let (over, threads) = Default::default();
+        let run = Arc::new(Self { settings, ledger: Arc::new(Ledger::new(settings.cpus)), over, threads, ends });
+        (run.clone(), Watch { run, ends: receiver })
+    }
+
+    /// Whether it is time to finish.
+    pub fn is_over(&self) -> bool {
+        self.over.load(Relaxed)
+    }
+
+    /// Sleeps, but not past the end of the run. Says whether that is still to come.
+    pub fn pause(&self, time: Duration) -> bool {
+        let start = Instant::now();
+        while let Some(rest) = time.checked_sub(start.elapsed()).filter(|_| !self.is_over()) {
+            std::thread::sleep(rest.min(Duration::from_millis(50)));
+        }
+        !self.is_over()
+    }
+
+    /// Random choices of their own for each `stream`.
+    pub fn rng(&self, stream: usize) -> fastrand::Rng {
+        fastrand::Rng::with_seed(fastrand::Rng::with_seed(self.settings.seed).u64(..) ^ stream as u64).fork()
+    }
+
+    /// Adds a thread, for which the run waits. Nobody joins it, so it may be stuck when the run fails.
+    pub fn spawn(self: &Arc<Self>, name: String, body: impl FnOnce(&Self) -> Result<(), Failure> + Send + 'static) {
+        *self.threads.lock() += 1;
+        let run = self.clone();
+        if let Err(error) = std::thread::Builder::new().name(name).spawn(move || _ = run.ends.send(body(&run))) {
+            self.fail(Failure::new(None, format!("cannot start a thread: {error}")));
+        }
+    }
+
+    /// Ends the run.
+    pub fn fail(&self, failure: Failure) {
+        // Only the first failure has a listener.
+        let _ = self.ends.send(Err(failure));
+    }
+
+    /// Holds the books of a space at rest against the host's, and against the sizes that the guest
+    /// believes to be plugged and ballooned, where those are known.
+    pub fn audit(&self, space: &AddressSpace, believed: [Option<ByteSize>; 2]) -> Result<(), Failure> {
+        if let Some(flaw) = space.audit()? {
+            return Err(Failure::new(flaw.at, format!("at rest, {}", flaw.what)));
+        }
+        let stats = space.stats()?;
+        for ((name, counted), believed) in
+            [("plugged", stats.plugged), ("ballooned", stats.ballooned)].into_iter().zip(believed)
+        {
+            if let Some(believed) = believed.filter(|&believed| believed != counted) {
+                let [counted, believed] = [counted, believed].map(ByteSize::bytes);
+                return Err(Failure::new(
+                    None,
+                    format!("at rest, {counted} bytes count as {name}, and the guest has {believed}"),
+                ));
+            }
+        }
+        self.ledger.audited(stats);
+        Ok(())
+    }
+}
+
+impl Watch {
+    /// Waits for the end. Each of `required` must have run by then. `progress` hears the fraction of
+    /// the time that has passed, and the operations so far.
+    pub fn finish(self, guest: &'static str, required: &[Action], progress: impl Fn(f64, u64)) -> Report {
+        let (run, start, mut ended) = (&*self.run, Instant::now(), 0);
+
+        let failure = loop {
+            let left = run.settings.duration.checked_sub(start.elapsed());
+            run.over.store(left.is_none(), Relaxed);
+            match self.ends.recv_timeout(left.map_or(TICK, |left| left.min(TICK))) {
+                Ok(Err(failure)) => break Some(failure),
+                Ok(Ok(())) => ended += 1,
+                Err(_) => {}
+            }
+            if ended == *run.threads.lock() {
+                break run.ledger.missing(required);
+            }
+            if let Some(stall) = run.ledger.stall(run.settings.patience) {
+                break Some(stall);
+            }
+            progress(start.elapsed().div_duration_f64(run.settings.duration).min(1.0), run.ledger.operations());
+        };
+        run.over.store(true, Relaxed);
+        Report::new(guest, run, start.elapsed(), required, failure)
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,60 @@
+//! The checks that no broken invariant sets off.
+
+use bellows_devices::Operation;
+use guest_mm::{ArenaId, Gpa, Mechanisms};
+
+use super::*;
+use crate::crew::native;
+use crate::program::Span;
+
+fn run() -> (Arc<Run>, Watch) {
+    let (duration, patience) = (Duration::from_millis(50), Duration::from_millis(200));
+    Run::new(Settings { cpus: 1, duration, seed: 7, kind: Kind::Native, patience })
+}
+
+#[test]
+fn a_stall_fails_the_run_with_the_history_of_its_page() {
+    let (run, watch) = run();
+    let (_never, ever) = mpsc::channel::<()>();
+    run.spawn("stuck".into(), move |run| {
+        for (start, action) in [(0x5000, Action::Write), (0x6000, Action::Check)] {
+            run.ledger.record(0, action, vec![native::range(Span { start, pages: 1 })], Duration::ZERO);
+        }
+        run.ledger.awaits(0, "a page", Some(Gpa::new(0x5008)));
+        Ok(ever.recv()?)
+    });
+    let text = watch.finish("native", &[], |_, _| {}).to_string();
+    assert!(text.contains("FAILED: stalled: vCPU 0 has waited") && text.contains("--seed 7"), "{text}");
+    assert!(text.contains("write     0x5000..0x6000 by vCPU 0") && !text.contains("check"), "{text}");
+}
+
+#[test]
+fn an_operation_that_never_ran_fails_the_run() {
+    let (run, watch) = run();
+    run.spawn("lazy".into(), |run| {
+        run.ledger.record(0, Action::Check, Vec::new(), Duration::ZERO);
+        Ok(())
+    });
+    let report = watch.finish("native", &[Action::Check, Action::Device(Operation::Unplug)], |_, _| {});
+    assert!(!report.passed && report.failure.unwrap().cause.starts_with("never ran: unplug;"));
+}
+
+#[test]
+fn a_size_that_the_guest_does_not_believe_fails_the_audit() {
+    let space = native::crew(1, Mechanisms::ALL).unwrap().space.unwrap();
+    let (run, sizes) = (run().0, [ByteSize::new(crate::program::RAM), ByteSize::ZERO].map(Some));
+    run.audit(&space, sizes).unwrap();
+    space.arena(ArenaId(0)).inflate(&[9.into()]);
+    assert!(run.audit(&space, sizes).unwrap_err().cause.contains("4096 bytes count as ballooned"));
+}
+
+#[test]
+fn a_refused_access_fails_the_run_with_its_address() {
+    let ((run, watch), space) = (run(), native::crew(1, Mechanisms::ALL).unwrap().space.unwrap());
+    trap::set(&run, &space).unwrap();
+    run.spawn("stray".into(), move |_| {
+        native::page(&space, 0x1_0000_3000)[1].store(1, Relaxed);
+        Ok(())
+    });
+    assert_eq!(watch.finish("native", &[], |_, _| {}).failure.unwrap().address, Some(Gpa::new(0x1_0000_3008)));
+}

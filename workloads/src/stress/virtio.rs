@@ -1,0 +1,111 @@
+//! Random balloon and hotplug requests, about memory that one vCPU owns.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::Failure;
+use super::driver::Drivers;
+use super::player::Hand;
+use crate::program::Span;
+
+enum State {
+    /// It holds the pattern of this stamp, but for the pages that are in the balloon.
+    Plugged {
+        stamp: u64,
+        ballooned: Vec<bool>,
+    },
+    Unplugged,
+}
+
+impl State {
+    fn holding(stamp: u64) -> Self {
+        Self::Plugged { stamp, ballooned: Vec::new() }
+    }
+}
+
+pub(super) struct Plot {
+    span: Span,
+    /// The hotplug device whose block it is.
+    device: Option<usize>,
+    state: State,
+}
+
+/// The runs of `span` whose flag is `wanted`. No flags stand for none being set.
+fn runs(span: Span, flags: &[bool], wanted: bool) -> Vec<Span> {
+    if flags.is_empty() {
+        return Vec::from_iter((!wanted).then_some(span));
+    }
+    let mut end = 0;
+    let all = flags.chunk_by(|a, b| a == b).map(|run| {
+        end += run.len() as u64;
+        (run[0], span.part(end - run.len() as u64, run.len() as u64))
+    });
+    all.filter_map(|(flag, run)| (flag == wanted).then_some(run)).collect()
+}
+
+impl Plot {
+    pub(super) fn new(span: Span, device: Option<usize>) -> Self {
+        Self { span, device, state: if device.is_some() { State::Unplugged } else { State::holding(0) } }
+    }
+
+    fn check(&self, hand: &mut Hand<'_>) -> Result<(), Failure> {
+        let State::Plugged { stamp, ballooned } = &self.state else { return Ok(()) };
+        runs(self.span, ballooned, false).into_iter().try_for_each(|run| hand.check(run, *stamp))
+    }
+
+    fn step(&mut self, hand: &mut Hand<'_>, drivers: &Drivers) -> Result<(), Failure> {
+        let span = self.span;
+        // Zeros are often left unread, so that pages are also given back while a neighbour's fault
+        // is filling them.
+        if !matches!(self.state, State::Plugged { stamp: 0, .. }) || hand.rng.bool() {
+            self.check(hand)?;
+        }
+        hand.awaits("a virtio request", span);
+        match (&mut self.state, self.device, hand.rng.u8(..8)) {
+            (State::Unplugged, device, _) => {
+                drivers.plug(device.expect("only blocks are unplugged"), span, true)?;
+                hand.table.plugged.fetch_add(span.pages, Relaxed);
+                self.state = State::holding(hand.write(span)?);
+            }
+            (State::Plugged { stamp, ballooned }, ..) if !ballooned.is_empty() => {
+                let taken = runs(span, &std::mem::take(ballooned), true);
+                hand.table.ballooned.fetch_sub(drivers.balloon(&taken, false, &mut hand.rng)?, Relaxed);
+                taken.into_iter().try_for_each(|run| hand.restore(run, *stamp))?;
+            }
+            (_, Some(device), 0..=2) => {
+                drivers.plug(device, span, false)?;
+                hand.table.plugged.fetch_sub(span.pages, Relaxed);
+                self.state = State::Unplugged;
+            }
+            (State::Plugged { ballooned, .. }, _, 0..4) => {
+                let share = [0.05, 0.5, 1.0][hand.rng.usize(..3)];
+                *ballooned = (0..span.pages).map(|_| hand.rng.f32() < share).collect();
+                let given = drivers.balloon(&runs(span, ballooned, true), true, &mut hand.rng)?;
+                hand.table.ballooned.fetch_add(given, Relaxed);
+            }
+            (_, _, 4..6) => {
+                drivers.report(span)?;
+                self.state = State::holding(0);
+            }
+            _ => self.state = State::holding(hand.write(span)?),
+        }
+        Ok(())
+    }
+}
+
+/// All that one vCPU owns outside the pool.
+pub(super) struct Estate {
+    pub(super) plots: Vec<Plot>,
+    pub(super) drivers: Arc<Drivers>,
+}
+
+impl Estate {
+    pub(super) fn step(&mut self, hand: &mut Hand<'_>) -> Result<(), Failure> {
+        let plot = hand.rng.usize(..self.plots.len());
+        self.plots[plot].step(hand, &self.drivers)
+    }
+
+    pub(super) fn check_all(&self, hand: &mut Hand<'_>) -> Result<(), Failure> {
+        self.plots.iter().try_for_each(|plot| plot.check(hand))
+    }
+}
