@@ -50,7 +50,8 @@ pub struct Region {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Mechanisms {
-    /// Each arena allocates in a part of the pool of its own. Otherwise all search the whole pool.
+    /// Each arena allocates in a part of the pool of its own. Otherwise all search the whole pool,
+    /// from the same hints.
     pub arenas: bool,
     /// Regions are cut into sections of the index. Otherwise each region is one list.
     pub separators: bool,

@@ -1,7 +1,7 @@
 //! The one source of synchronization primitives, so that a tracer or a model checker can replace them.
 
 pub(crate) use crossbeam_utils::CachePadded;
-pub(crate) use parking_lot::{Condvar, RwLockReadGuard, RwLockWriteGuard};
+pub(crate) use parking_lot::{Condvar, MutexGuard, RwLockReadGuard, RwLockWriteGuard};
 pub(crate) use std::sync::OnceLock;
 
 #[cfg(traced)]

@@ -5,13 +5,14 @@
 //! each interval once per lap, however many small holes lie behind it.
 
 use super::epoch::Pin;
-use super::{Guard, IntervalSkiplist, levels};
-use crate::addr::overlapping;
+use super::guard::Gap;
+use super::{Guard, IntervalSkiplist};
+
 use crate::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use crate::{ArenaId, Gfn, PageRange};
 
 /// The intervals that a glance passes.
-const GLANCE: usize = 4;
+const GLANCE: usize = 8;
 
 /// Relaxed throughout: a stale hint only lengthens the search.
 #[derive(Default)]
@@ -45,43 +46,58 @@ impl<V: Clone + Eq> IntervalSkiplist<V> {
             return None;
         }
         loop {
-            let gap = self.choose_gap(arena, within, pages)?;
-            let guard = self.lock(arena, gap);
-            if guard.intervals(gap).next().is_none() {
+            let guard =
+                Guard::lock_found(self, arena, |list, pin| list.choose_gap(pin, self.hints(arena), within, pages))?;
+            if guard.is_vacant() {
                 return Some(guard);
             }
         }
     }
 
-    fn choose_gap(&self, arena: ArenaId, within: PageRange, pages: u64) -> Option<PageRange> {
-        let (pin, hints) = (self.collector.pin(arena), &self.hints[arena.0]);
+    fn choose_gap<'p>(
+        &'p self,
+        pin: &'p Pin<'_, V>,
+        hints: &Hints,
+        within: PageRange,
+        pages: u64,
+    ) -> Option<Gap<'p, V>> {
         let rest = |hint: &AtomicU64| {
             let from = hint.load(Relaxed);
             within.contains(Gfn(from)).then(|| PageRange::raw(from, within.end))
         };
         if let Some(rest) = rest(&hints.freed) {
-            let found = self.find_gap(&pin, rest, pages, GLANCE);
-            hints.freed.store(found.map_or_else(|stop| stop, |gap| gap.end), Relaxed);
+            let found = self.find_gap(pin, rest, pages, GLANCE);
+            hints.freed.store(found.as_ref().map_or_else(|&stop| stop, |gap| gap.range.end), Relaxed);
             if let Ok(gap) = found {
                 return Some(gap);
             }
         }
-        let search = |range| self.find_gap(&pin, range, pages, usize::MAX).ok();
+        let search = |range| self.find_gap(pin, range, pages, usize::MAX).ok();
         let gap = rest(&hints.frontier).and_then(search).or_else(|| search(within))?;
-        hints.frontier.store(gap.end, Relaxed);
+        hints.frontier.store(gap.range.end, Relaxed);
         Some(gap)
     }
 
     /// The first `pages` free pages in `within`, as seen without a lock, or else where the search
     /// stopped. It passes at most `patience` intervals.
-    fn find_gap(&self, pin: &Pin<'_, V>, within: PageRange, pages: u64, mut patience: usize) -> Result<PageRange, u64> {
-        for section in &self.sections[overlapping(&self.bounds, within.first().range()).start..] {
-            let Some(PageRange { mut start, end: limit }) = within.intersect(section.range) else { break };
-            let mut next = levels::seek(section.separator(pin), |node| node.end <= start).1;
+    fn find_gap<'p>(
+        &'p self,
+        pin: &'p Pin<'_, V>,
+        within: PageRange,
+        pages: u64,
+        mut patience: usize,
+    ) -> Result<Gap<'p, V>, u64> {
+        for section in self.bounds.partition_point(|bounds| bounds.end <= within.start)..self.bounds.len() {
+            let Some(PageRange { mut start, end: limit }) = within.intersect(self.bounds[section]) else { break };
+            let mut pred = self.sections[section].view(pin).last_ending_before(start);
+            let mut last = pred;
             while let Some(end) = start.checked_add(pages).filter(|&end| end <= limit) {
-                let Some(node) = next.filter(|node| node.start < end) else { return Ok(PageRange::raw(start, end)) };
+                let Some(node) = last.link(0).node().filter(|node| node.start < end) else {
+                    return Ok(Gap { range: PageRange::raw(start, end), section, pred });
+                };
                 patience = patience.checked_sub(1).ok_or(start)?;
-                (start, next) = (start.max(node.end), node.link(0).node());
+                start = start.max(node.end);
+                (pred, last) = (if last.end < start { last } else { pred }, node);
             }
         }
         Err(within.end)

@@ -1,5 +1,7 @@
 //! The structural check.
 
+use std::collections::HashSet;
+
 use super::node::{INVALIDATED, LOCKED, MAX_HEIGHT};
 use super::{IntervalSkiplist, level};
 use crate::ArenaId;
@@ -15,7 +17,7 @@ pub struct Census {
 }
 
 impl<V: Clone + Eq> IntervalSkiplist<V> {
-    /// Checks order, merging, levels, flags and that no node leaked. Call it while nobody writes.
+    /// Checks order, merging, levels, shortcuts, flags and that no node leaked. Call it while nobody writes.
     ///
     /// # Errors
     /// A description of the first flaw.
@@ -23,7 +25,7 @@ impl<V: Clone + Eq> IntervalSkiplist<V> {
         let pin = self.collector.pin(ArenaId(0));
         let mut linked = 0;
         for section in &self.sections {
-            let separator = section.separator(&pin);
+            let separator = section.view(&pin).separator;
             let nodes: Vec<_> = level(separator, 0).collect();
             linked += nodes.len();
             if let Some(node) = nodes.iter().find(|node| !section.range.covers(node.range())) {
@@ -33,6 +35,10 @@ impl<V: Clone + Eq> IntervalSkiplist<V> {
                 if a.end > b.start || (a.end == b.start && a.value == b.value) {
                     return Err(format!("{} and {} overlap or should be one", a.range(), b.range()));
                 }
+            }
+            let addresses: HashSet<_> = nodes.iter().map(|node| node.as_ptr()).collect();
+            if section.shortcuts.entries().any(|entry| !addresses.contains(&entry)) {
+                return Err(format!("a shortcut of {} leads to no linked node", section.range));
             }
             for at in 0..MAX_HEIGHT {
                 let tall = nodes.iter().filter(|node| usize::from(node.height) > at);

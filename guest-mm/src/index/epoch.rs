@@ -12,9 +12,9 @@
 use std::ptr::NonNull;
 
 use super::node::{Node, NodeRef};
-use crate::ArenaId;
 use crate::sync::atomic::{AtomicU64, AtomicUsize, Ordering, fence};
-use crate::sync::{CachePadded, Mutex, note_write};
+use crate::sync::{CachePadded, Mutex, MutexGuard, note_write};
+use crate::{ArenaId, PageRange};
 
 const BATCH: usize = if cfg!(any(test, miri)) { 8 } else { 512 };
 
@@ -26,7 +26,7 @@ unsafe impl<V: Send> Send for Unlinked<V> {}
 
 impl<V> Drop for Unlinked<V> {
     fn drop(&mut self) {
-        // SAFETY: the node came from a `Box` in `Pin::allocate`. Bags drop their nodes only after
+        // SAFETY: the node came from a `Box` in `OpenBags::allocate`. Bags drop their nodes only after
         // the grace period, or with the collector, which no pin outlives.
         drop(unsafe { Box::from_raw(self.0.as_ptr()) });
     }
@@ -46,9 +46,9 @@ struct Bags<V> {
 
 impl<V> Bags<V> {
     fn catch_up(&mut self, epoch: u64) {
-        for _ in 0..epoch.saturating_sub(self.epoch).min(2) {
-            for node in &mut self.previous {
-                note_write(node.0.as_ptr());
+        for _ in 0..(epoch - self.epoch).min(2) {
+            for node in self.previous.iter_mut().filter(|_| std::mem::needs_drop::<V>()) {
+                note_write(node.0.cast::<u64>().as_ptr());
                 // SAFETY: two epochs have passed, so no pin can reach the node.
                 unsafe { node.0.as_mut() }.value = None;
             }
@@ -56,7 +56,7 @@ impl<V> Bags<V> {
             self.spare.truncate(2 * BATCH);
             std::mem::swap(&mut self.previous, &mut self.current);
         }
-        self.epoch = self.epoch.max(epoch);
+        self.epoch = epoch;
     }
 }
 
@@ -122,39 +122,52 @@ pub(super) struct Pin<'c, V> {
 }
 
 impl<'c, V> Pin<'c, V> {
-    /// Allocates a node, which the caller must link.
+    pub(super) fn bags(&self) -> OpenBags<'c, V> {
+        OpenBags { collector: self.collector, bags: self.local.bags.lock() }
+    }
+}
+
+/// An arena's nodes, for the length of one swap.
+pub(super) struct OpenBags<'c, V> {
+    collector: &'c Collector<V>,
+    bags: MutexGuard<'c, Bags<V>>,
+}
+
+impl<'c, V> OpenBags<'c, V> {
+    /// Allocates a node, whose links the caller must set, and which it must link.
     ///
     /// # Safety
-    /// The result must not be used once this pin is dropped.
-    pub(super) unsafe fn allocate(&self, node: Node<V>) -> NodeRef<'c, V> {
-        let mut bags = self.local.bags.lock();
-        bags.balance += 1;
-        let pointer = match bags.spare.pop() {
-            Some(spare) => {
-                let mut pointer = std::mem::ManuallyDrop::new(spare).0;
-                // SAFETY: a spare node is past its grace period, so this is the only reference.
-                *unsafe { pointer.as_mut() } = node;
-                pointer
-            }
-            None => NonNull::from(Box::leak(Box::new(node))),
+    /// The result must not be used once the pin that opened the bags is dropped.
+    pub(super) unsafe fn allocate(&mut self, range: PageRange, value: V, height: u8) -> NodeRef<'c, V> {
+        self.bags.balance += 1;
+        let mut pointer = match self.bags.spare.pop() {
+            Some(spare) => std::mem::ManuallyDrop::new(spare).0,
+            None => NonNull::from(Box::leak(Box::new(Node::separator(0)))),
         };
-        note_write(pointer.as_ptr());
-        // SAFETY: the node can be retired no earlier than now, so this pin protects it.
+        note_write(pointer.cast::<u64>().as_ptr());
+        // SAFETY: the node is new or past its grace period, so this is the only reference.
+        let node = unsafe { pointer.as_mut() };
+        (node.start, node.end, node.value, node.height) = (range.start, range.end, Some(value), height);
+        // SAFETY: the node can be retired no earlier than now, so the pin protects it.
         unsafe { NodeRef::new(pointer) }
     }
 
     /// # Safety
     /// The nodes must come from [`Self::allocate`], be unlinked at every level, and not have been
     /// retired before.
-    pub(super) unsafe fn retire(&self, nodes: &[NodeRef<'c, V>]) {
+    pub(super) unsafe fn retire(&mut self, nodes: &[NodeRef<'c, V>]) {
+        if nodes.is_empty() {
+            return;
+        }
         // Orders the unlinking before the load: a pin of any later epoch cannot find the nodes.
         fence(Ordering::SeqCst);
-        let epoch = self.collector.epoch.load(Ordering::SeqCst);
-        let mut bags = self.local.bags.lock();
-        bags.catch_up(epoch);
+        let (bags, epoch) = (&mut *self.bags, self.collector.epoch.load(Ordering::SeqCst));
+        if epoch > bags.epoch {
+            bags.catch_up(epoch);
+        }
         bags.balance -= nodes.len() as isize;
         let batches = bags.current.len() / BATCH;
-        bags.current.extend(nodes.iter().map(|node| Unlinked(node.as_ptr())));
+        nodes.iter().for_each(|node| bags.current.push(Unlinked(node.as_ptr())));
         if bags.current.len() / BATCH > batches {
             self.collector.try_advance(epoch);
         }

@@ -1,38 +1,35 @@
-//! Lock, Swap and Unlock.
+//! Lock and Unlock.
 
-// Allocates and retires nodes.
+// Keeps nodes for as long as it keeps their pin.
 #![allow(unsafe_code)]
 
-use smallvec::SmallVec;
-
 use super::epoch::Pin;
-use super::node::{INVALIDATED, LOCKED, Link, Node, NodeRef};
-use super::{IntervalSkiplist, Section, levels};
+use super::node::{INVALIDATED, LOCKED, NodeRef};
+use super::section::{Section, View};
+use super::{IntervalSkiplist, swap};
 use crate::addr::overlapping;
 use crate::sync::Backoff;
 use crate::{ArenaId, PageRange};
 
-type Nodes<'a, V> = SmallVec<[NodeRef<'a, V>; 6]>;
-
-/// The locked nodes of one section.
-struct Window<'a, V> {
-    section: &'a Section<V>,
-    separator: NodeRef<'a, V>,
-    /// A predecessor, then every node that overlaps or touches the range. Nodes that only touch
-    /// it are included so that a swap can merge with them.
-    nodes: Nodes<'a, V>,
+/// The locked nodes of one section: a predecessor, then every node that overlaps or touches the
+/// range. Nodes that only touch it are included so that a swap can merge with them. Nobody else
+/// changes their links, so the list itself says which they are.
+pub(super) struct Window<'a, V> {
+    pub(super) view: View<'a, V>,
+    pub(super) pred: NodeRef<'a, V>,
+    /// The end of the range.
+    end: u64,
 }
 
 impl<'a, V> Window<'a, V> {
-    fn lock(section: &'a Section<V>, separator: NodeRef<'a, V>, range: PageRange) -> Self {
-        let before = |node: &Node<V>| node.end < range.start;
+    /// Starts at `pred`, which is the separator or ends before the range, and returns the real one.
+    fn lock(view: View<'a, V>, mut pred: NodeRef<'a, V>, range: PageRange) -> NodeRef<'a, V> {
         let backoff = Backoff::default();
-        let mut pred = levels::seek(separator, before).0;
         let mut link = loop {
             let link = pred.link(0);
             if link.has(INVALIDATED) {
-                pred = levels::seek(separator, before).0;
-            } else if let Some(closer) = link.node().filter(|node| before(node)) {
+                pred = view.last_ending_before(range.start);
+            } else if let Some(closer) = link.node().filter(|node| node.end < range.start) {
                 pred = closer;
             } else if link.has(LOCKED) {
                 backoff.wait();
@@ -40,8 +37,6 @@ impl<'a, V> Window<'a, V> {
                 break link;
             }
         };
-        let mut nodes = Nodes::new();
-        nodes.push(pred);
         // Swapping a node out needs the lock of the one before it, so none of these is invalid.
         while let Some(node) = link.node().filter(|node| node.start <= range.end) {
             link = node.link(0);
@@ -49,10 +44,37 @@ impl<'a, V> Window<'a, V> {
                 backoff.wait();
                 link = node.link(0);
             }
-            nodes.push(node);
         }
-        Self { section, separator, nodes }
+        if let Some(table) = view.section.shortcuts.table().filter(|_| pred.value.is_some()) {
+            table.enter(None, pred);
+        }
+        pred
     }
+
+    fn after(&self, node: NodeRef<'a, V>) -> Option<NodeRef<'a, V>> {
+        node.link(0).node().filter(|next| next.start <= self.end)
+    }
+
+    fn nodes(self) -> impl Iterator<Item = NodeRef<'a, V>> {
+        std::iter::successors(self.after(self.pred), move |&node| self.after(node))
+    }
+
+    fn unlock(self) {
+        let mut next = Some(self.pred);
+        while let Some(node) = next {
+            next = self.after(node);
+            node.set_link(0, node.link(0).with(0));
+        }
+    }
+}
+
+/// Pages that looked free.
+pub(super) struct Gap<'p, V> {
+    pub(super) range: PageRange,
+    /// The position of its section.
+    pub(super) section: usize,
+    /// That section's separator, or a node of it that ends before the range.
+    pub(super) pred: NodeRef<'p, V>,
 }
 
 /// An exclusive lock on a range of an [`IntervalSkiplist`]. Dropping it is the Unlock operation.
@@ -63,20 +85,45 @@ pub struct Guard<'a, V> {
     list: &'a IntervalSkiplist<V>,
     arena: ArenaId,
     range: PageRange,
-    windows: SmallVec<[Window<'a, V>; 1]>,
-    /// Protects every `NodeRef` in `windows`; none of them leaves the guard.
+    sections: &'a [Section<V>],
+    /// The predecessor in the first section. In each later one it is the separator.
+    pred: Option<NodeRef<'a, V>>,
+    /// Protects every `NodeRef`; none of them leaves the guard.
     pin: Pin<'a, V>,
+}
+
+impl<'a, V> Guard<'a, V> {
+    fn window(&self, position: usize) -> Window<'a, V> {
+        // SAFETY: no window outlives the guard, which has the pin.
+        let view = unsafe { self.sections[position].view_unbound() };
+        Window { view, pred: self.pred.filter(|_| position == 0).unwrap_or(view.separator), end: self.range.end }
+    }
 }
 
 impl<'a, V: Clone + Eq> Guard<'a, V> {
     pub(super) fn lock(list: &'a IntervalSkiplist<V>, arena: ArenaId, range: PageRange) -> Self {
         let pin = list.collector.pin(arena);
-        let windows = list.sections[overlapping(&list.bounds, range)]
-            .iter()
-            // SAFETY: the guard keeps the pin for as long as it keeps the window.
-            .map(|section| Window::lock(section, unsafe { section.separator_unbound() }, range))
-            .collect();
-        Self { list, arena, range, windows, pin }
+        let (sections, mut pred) = (&list.sections[overlapping(&list.bounds, range)], None);
+        for section in sections {
+            // SAFETY: the guard keeps the pin for as long as it keeps the node.
+            let view = unsafe { section.view_unbound() };
+            pred.get_or_insert(Window::lock(view, view.last_ending_before(range.start), range));
+        }
+        Self { list, arena, range, sections, pred, pin }
+    }
+
+    /// Locks what `find` finds, with no second search.
+    pub(super) fn lock_found(
+        list: &'a IntervalSkiplist<V>,
+        arena: ArenaId,
+        find: impl for<'p> FnOnce(&'p IntervalSkiplist<V>, &'p Pin<'a, V>) -> Option<Gap<'p, V>>,
+    ) -> Option<Self> {
+        let pin = list.collector.pin(arena);
+        let Gap { range, section, pred } = find(list, &pin)?;
+        let sections = &list.sections[section..=section];
+        // SAFETY: both were reached under the pin, which the guard keeps for as long as the node.
+        let (view, pred) = unsafe { (sections[0].view_unbound(), NodeRef::new(pred.as_ptr())) };
+        Some(Self { list, arena, range, sections, pred: Some(Window::lock(view, pred, range)), pin })
     }
 
     /// The locked range.
@@ -84,13 +131,18 @@ impl<'a, V: Clone + Eq> Guard<'a, V> {
         self.range
     }
 
+    /// Whether nothing is mapped in the locked range.
+    pub(super) fn is_vacant(&self) -> bool {
+        let vacant = |window: Window<'a, V>| window.nodes().all(|node| node.range().intersect(self.range).is_none());
+        (0..self.sections.len()).all(|position| vacant(self.window(position)))
+    }
+
     /// The intervals in ascending order, cut to the locked range and to `within`.
     pub fn intervals(&self, within: PageRange) -> impl Iterator<Item = (PageRange, &V)> {
         let within = within.intersect(self.range);
-        self.windows
-            .iter()
-            .flat_map(|window| &window.nodes[1..])
-            .filter_map(move |node| Some((node.range().intersect(within?)?, node.value())))
+        (0..self.sections.len())
+            .flat_map(|position| self.window(position).nodes())
+            .filter_map(move |node| Some((node.range().intersect(within?)?, node.get().value())))
     }
 
     /// Gives all of `range` this value, or none.
@@ -113,87 +165,19 @@ impl<'a, V: Clone + Eq> Guard<'a, V> {
                 && intervals.is_sorted_by(|a, b| a.0.end <= b.0.start),
             "intervals must be ascending, disjoint and inside {range}"
         );
-        for index in 0..self.windows.len() {
-            if let Some(range) = range.intersect(self.windows[index].section.range) {
-                self.swap_in_section(index, range, intervals);
+        for (position, section) in self.sections.iter().enumerate() {
+            if let Some(range) = range.intersect(section.range) {
+                let leaves_gap = swap::swap(self.list, &self.pin, self.window(position), range, intervals);
+                if leaves_gap {
+                    self.list.hints(self.arena).freed(section.range, range.start);
+                }
             }
         }
-    }
-
-    fn swap_in_section(&mut self, index: usize, range: PageRange, intervals: &[(PageRange, V)]) {
-        let window = &self.windows[index];
-        let nodes = &window.nodes[1..];
-        let mut first = nodes.partition_point(|node| node.end < range.start);
-        let mut last = nodes.partition_point(|node| node.start <= range.end);
-        let old = &nodes[first..last];
-
-        let left =
-            old.first().and_then(|node| Some((PageRange::between(node.start, range.start)?, node.get().value())));
-        let right = old.last().and_then(|node| Some((PageRange::between(range.end, node.end)?, node.get().value())));
-        let inside = intervals.iter().filter_map(|(at, value)| Some((at.intersect(range)?, value)));
-        let mut merged = SmallVec::<[(PageRange, &V); 4]>::new();
-        let mut covered = 0;
-        for (at, value) in left.into_iter().chain(inside.inspect(|i| covered += i.0.pages())).chain(right) {
-            match merged.last_mut() {
-                Some(last) if last.0.end == at.start && last.1 == value => last.0.end = at.end,
-                _ => merged.push((at, value)),
-            }
-        }
-        if covered < range.pages() {
-            self.list.hints[self.arena.0].freed(window.section.range, range.start);
-        }
-
-        // Nodes that would be copied unchanged stay as they are.
-        let same = |node: &Node<V>, new: &(PageRange, &V)| (node.range(), node.value()) == *new;
-        let mut new = &merged[..];
-        while first < last && new.first().is_some_and(|new| same(&nodes[first], new)) {
-            (first, new) = (first + 1, &new[1..]);
-        }
-        while first < last && new.last().is_some_and(|new| same(&nodes[last - 1], new)) {
-            (last, new) = (last - 1, &new[..new.len() - 1]);
-        }
-        let new: Nodes<'a, V> = new
-            .iter()
-            .map(|&(at, value)| Node::new(at, value.clone(), self.list.height_at(at.start)))
-            // SAFETY: the nodes go into the window, which the pin outlives.
-            .map(|node| unsafe { self.pin.allocate(node) })
-            .collect();
-        drop(merged);
-        self.replace(index, first + 1..last + 1, &new);
-    }
-
-    /// The read-copy-update step. The new nodes are born locked, so the guard keeps its range.
-    fn replace(&mut self, index: usize, at: std::ops::Range<usize>, new: &[NodeRef<'a, V>]) {
-        let window = &mut self.windows[index];
-        let (pred, old) = (window.nodes[at.start - 1], &window.nodes[at.clone()]);
-        if old.is_empty() && new.is_empty() {
-            return;
-        }
-        levels::lower(window.separator, old);
-        let mut chain = window.nodes[at.end - 1].link(0);
-        for &node in new.iter().rev() {
-            node.set_link(0, chain);
-            chain = Link::to(Some(node)).with(LOCKED);
-        }
-        pred.set_link(0, chain); // The linearization point.
-        for node in old {
-            node.set_link(0, node.link(0).with(INVALIDATED));
-        }
-        levels::raise(window.separator, new);
-        if !old.is_empty() {
-            // SAFETY: `lower` and the commit unlinked them, only the holder of their locks gets
-            // here, and they leave the window below.
-            unsafe { self.pin.retire(old) };
-        }
-        window.nodes.drain(at.clone());
-        window.nodes.insert_from_slice(at.start, new);
     }
 }
 
 impl<V> Drop for Guard<'_, V> {
     fn drop(&mut self) {
-        for node in self.windows.iter().flat_map(|window| window.nodes.iter().rev()) {
-            node.set_link(0, node.link(0).with(0));
-        }
+        (0..self.sections.len()).for_each(|position| self.window(position).unlock());
     }
 }

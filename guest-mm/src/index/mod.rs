@@ -10,7 +10,7 @@
 //! Guarantee: guards of overlapping ranges exist one after the other. A Query never waits, and
 //! returns what the page held at some moment during the call.
 
-// Hands out references to separators and frees the nodes at the end.
+// Frees the nodes at the end.
 #![allow(unsafe_code)]
 
 mod alloc;
@@ -19,9 +19,11 @@ mod epoch;
 mod guard;
 mod levels;
 mod node;
+mod section;
+mod shortcuts;
+mod swap;
 
 use std::hash::{BuildHasher, RandomState};
-use std::ptr::NonNull;
 
 pub use check::Census;
 pub use guard::Guard;
@@ -30,28 +32,9 @@ use crate::addr::overlapping;
 use crate::sync::CachePadded;
 use crate::{ArenaId, Gfn, PageRange};
 use alloc::Hints;
-use epoch::{Collector, Pin};
-use node::{MAX_HEIGHT, Node, NodeRef};
-
-#[repr(align(128))]
-struct Section<V> {
-    separator: Node<V>,
-    range: PageRange,
-}
-
-impl<V> Section<V> {
-    fn separator<'p>(&'p self, _pin: &'p Pin<'_, V>) -> NodeRef<'p, V> {
-        // SAFETY: the result borrows the pin.
-        unsafe { self.separator_unbound() }
-    }
-
-    /// # Safety
-    /// The result, and all reached through it, may be used only while the list is pinned.
-    unsafe fn separator_unbound(&self) -> NodeRef<'_, V> {
-        // SAFETY: the separator lives as long as `self`, and the caller's pin covers the rest.
-        unsafe { NodeRef::new(NonNull::from(&self.separator)) }
-    }
-}
+use epoch::Collector;
+use node::{MAX_HEIGHT, NodeRef};
+use section::Section;
 
 /// A map from page ranges to values, in which work on disjoint ranges runs in parallel.
 ///
@@ -75,15 +58,26 @@ impl<V: Clone + Eq> IntervalSkiplist<V> {
     /// If the sections are not ascending and disjoint.
     pub fn new(sections: &[PageRange], arenas: usize) -> Self {
         assert!(sections.is_sorted_by(|a, b| a.end <= b.start), "sections overlap or are unsorted");
-        let section = |&range: &PageRange| Section { separator: Node::separator(range.start), range };
         Self {
             bounds: sections.into(),
-            sections: sections.iter().map(section).collect(),
+            sections: sections.iter().copied().map(Section::new).collect(),
             collector: Collector::new(arenas),
             hints: (0..arenas).map(|_| CachePadded::default()).collect(),
             seed: RandomState::new().hash_one(0),
             _values: std::marker::PhantomData,
         }
+    }
+
+    /// Makes all arenas allocate from the same hints.
+    pub(crate) fn with_shared_hints(mut self, shared: bool) -> Self {
+        if shared {
+            self.hints = Box::new([CachePadded::default()]);
+        }
+        self
+    }
+
+    fn hints(&self, arena: ArenaId) -> &Hints {
+        &self.hints[arena.0.min(self.hints.len() - 1)]
     }
 
     /// The interval that holds `page`, and its value. Lock-free.
@@ -95,7 +89,7 @@ impl<V: Clone + Eq> IntervalSkiplist<V> {
     pub fn first_from(&self, arena: ArenaId, page: Gfn) -> Option<(PageRange, V)> {
         let section = self.sections[overlapping(&self.bounds, page.range())].first()?;
         let pin = self.collector.pin(arena);
-        let node = levels::seek(section.separator(&pin), |node| node.end <= page.0).1?;
+        let node = section.view(&pin).first_from(page.0)?;
         Some((node.range(), node.value().clone()))
     }
 
@@ -114,7 +108,7 @@ impl<V: Clone + Eq> IntervalSkiplist<V> {
         let pin = self.collector.pin(arena);
         self.sections
             .iter()
-            .flat_map(|section| level(section.separator(&pin), 0))
+            .flat_map(|section| level(section.view(&pin).separator, 0))
             .map(|node| (node.range(), node.value().clone()))
             .collect()
     }
@@ -125,7 +119,7 @@ impl<V: Clone + Eq> IntervalSkiplist<V> {
         let mut hash = start.wrapping_mul(0x9e37_79b9_7f4a_7c15) ^ self.seed;
         hash = (hash ^ hash >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
         hash = (hash ^ hash >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-        (1 + hash.leading_zeros() / 2).min(MAX_HEIGHT as u32) as u8
+        (1 + hash.leading_zeros() / 3).min(MAX_HEIGHT as u32) as u8
     }
 }
 
@@ -138,7 +132,7 @@ impl<V> Drop for IntervalSkiplist<V> {
     fn drop(&mut self) {
         for section in &self.sections {
             // SAFETY: `&mut self` excludes everyone who could unlink a node.
-            let mut next = unsafe { section.separator_unbound() }.link(0).node();
+            let mut next = unsafe { section.view_unbound() }.separator.link(0).node();
             while let Some(node) = next {
                 next = node.link(0).node();
                 // SAFETY: a linked node came from a `Box`, is in no bag, and is visited once.

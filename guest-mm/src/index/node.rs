@@ -10,8 +10,9 @@ use crate::PageRange;
 use crate::sync::atomic::{AtomicPtr, Ordering};
 use crate::sync::note_read;
 
-/// With a quarter of the nodes reaching each next level, enough for 16 million in a section.
-pub(super) const MAX_HEIGHT: usize = 12;
+/// With an eighth of the nodes reaching each next level, enough for 16 million in a section. Fewer
+/// tall nodes make a search from the top longer, and a swap cheaper.
+pub(super) const MAX_HEIGHT: usize = 8;
 
 /// Level 0: the node and the gap after it belong to a [`super::Guard`].
 pub(super) const LOCKED: usize = 1;
@@ -33,10 +34,6 @@ pub(super) struct Node<V> {
 }
 
 impl<V> Node<V> {
-    pub(super) fn new(range: PageRange, value: V, height: u8) -> Self {
-        Self { start: range.start, end: range.end, value: Some(value), height, next: Default::default() }
-    }
-
     /// The empty, permanent node at the start of a section.
     pub(super) fn separator(at: u64) -> Self {
         Self { start: at, end: at, value: None, height: MAX_HEIGHT as u8, next: Default::default() }
