@@ -87,7 +87,7 @@ fn i6_a_lone_fault_that_races_a_discard_is_parked_and_woken() {
     pager.serve(PAGE, false).unwrap();
     arena.inflate(&[PAGE, neighbour]);
     // The neighbour was never resident, so it is claimed as a bridge and a touch faults.
-    let batch = Batch::claim(&core, &[PAGE.block()], true);
+    let batch = Batch::claim(&core, &mut &[PAGE.block()][..], true);
     scope(|scope| {
         let toucher = scope.spawn(|| core.host.memory.read_obj::<u64>(neighbour.gpa().into()).unwrap());
         pager.serve(next_fault(&core), false).unwrap();
@@ -105,7 +105,7 @@ fn i2_deflate_waits_for_a_running_discard_or_bridge() {
         let (arena, mut pager) = parts(&core);
         pager.serve(PAGE, false).unwrap();
         arena.inflate(&[PAGE, page]);
-        let batch = Batch::claim(&core, &[PAGE.block()], true);
+        let batch = Batch::claim(&core, &mut &[PAGE.block()][..], true);
         scope(|scope| {
             let _deflate = blocked(scope, || arena.deflate(&[page]));
             batch.discard().unwrap();
@@ -121,7 +121,7 @@ fn i2_plug_waits_for_a_bridge_over_blocks_that_were_never_touched() {
     pager.serve(PAGE, false).unwrap();
     pager.serve(Gfn(PAGE.0 + 4 * 512), false).unwrap();
     arena.unplug(PageRange::raw(0, 5 * 512)).unwrap();
-    let batch = Batch::claim(&core, &[BlockId(0), BlockId(4)], true);
+    let batch = Batch::claim(&core, &mut &[BlockId(0), BlockId(4)][..], true);
     scope(|scope| {
         let _plug = blocked(scope, || arena.plug(BlockId(2).range()).unwrap());
         batch.discard().unwrap();
@@ -136,7 +136,7 @@ fn i2_memory_that_the_guest_owns_is_never_bridged() {
     let (before, after) = (Gfn(PAGE.0 - 2), Gfn(PAGE.0 + 2));
     [before, after].into_iter().for_each(|page| pager.serve(page, false).unwrap());
     arena.inflate(&[before, after]);
-    let batch = Batch::claim(&core, &[PAGE.block()], true);
+    let batch = Batch::claim(&core, &mut &[PAGE.block()][..], true);
     assert_eq!(core.table.read(PAGE.block()).0.discarding.count(), 2);
     batch.discard().unwrap();
 }

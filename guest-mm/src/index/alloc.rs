@@ -1,33 +1,28 @@
 //! Alloc: finding a gap from an arena's hints, and locking it.
 //!
-//! An arena first glances at what it has freed, since taking that back absorbs a discard. Then it
-//! goes on from its frontier, and only at the end of the range starts over. So the search passes
-//! each interval once per lap, however many small holes lie behind it.
+//! An arena first tries the gap in which it last freed something, since taking that back absorbs a
+//! discard. Otherwise it goes on from its frontier, and only at the end of the range starts over. So
+//! the search passes each interval once per lap, however many small holes lie behind it.
 
 use super::epoch::Pin;
 use super::guard::Gap;
 use super::{Guard, IntervalSkiplist};
 
 use crate::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use crate::{ArenaId, Gfn, PageRange};
+use crate::{ArenaId, PageRange};
 
-/// The intervals that a glance passes.
-const GLANCE: usize = 8;
-
-/// Relaxed throughout: a stale hint only lengthens the search.
+/// Relaxed throughout: a hint that is stale or torn only lengthens the search.
 #[derive(Default)]
 pub(super) struct Hints {
-    /// The lowest page that was freed in one section, and not looked at since.
-    freed: AtomicU64,
+    /// The start and the end of what is left of that gap.
+    freed: [AtomicU64; 2],
     frontier: AtomicU64,
 }
 
 impl Hints {
-    pub(super) fn freed(&self, section: PageRange, page: u64) {
-        let known = self.freed.load(Relaxed);
-        if page < known || !section.contains(Gfn(known)) {
-            self.freed.store(page, Relaxed);
-        }
+    pub(super) fn freed(&self, gap: PageRange) {
+        self.freed[0].store(gap.start, Relaxed);
+        self.freed[1].store(gap.end, Relaxed);
     }
 }
 
@@ -61,45 +56,36 @@ impl<V: Clone + Eq> IntervalSkiplist<V> {
         within: PageRange,
         pages: u64,
     ) -> Option<Gap<'p, V>> {
-        let rest = |hint: &AtomicU64| {
-            let from = hint.load(Relaxed);
-            within.contains(Gfn(from)).then(|| PageRange::raw(from, within.end))
-        };
-        if let Some(rest) = rest(&hints.freed) {
-            let found = self.find_gap(pin, rest, pages, GLANCE);
-            hints.freed.store(found.as_ref().map_or_else(|&stop| stop, |gap| gap.range.end), Relaxed);
-            if let Ok(gap) = found {
-                return Some(gap);
+        let search = |range: Option<PageRange>| self.find_gap(pin, range?.intersect(within)?, pages);
+        let [start, end] = [0, 1].map(|side| hints.freed[side].load(Relaxed));
+        if end.saturating_sub(start) >= pages {
+            let found = search(PageRange::between(start, end));
+            hints.freed[0].store(found.as_ref().map_or(end, |gap| gap.range.end), Relaxed);
+            if found.is_some() {
+                return found;
             }
         }
-        let search = |range| self.find_gap(pin, range, pages, usize::MAX).ok();
-        let gap = rest(&hints.frontier).and_then(search).or_else(|| search(within))?;
+        let gap =
+            search(PageRange::between(hints.frontier.load(Relaxed), within.end)).or_else(|| search(Some(within)))?;
         hints.frontier.store(gap.range.end, Relaxed);
         Some(gap)
     }
 
-    /// The first `pages` free pages in `within`, as seen without a lock, or else where the search
-    /// stopped. It passes at most `patience` intervals.
-    fn find_gap<'p>(
-        &'p self,
-        pin: &'p Pin<'_, V>,
-        within: PageRange,
-        pages: u64,
-        mut patience: usize,
-    ) -> Result<Gap<'p, V>, u64> {
+    /// The first `pages` free pages in `within`, as seen without a lock.
+    fn find_gap<'p>(&'p self, pin: &'p Pin<'_, V>, within: PageRange, pages: u64) -> Option<Gap<'p, V>> {
         for section in self.bounds.partition_point(|bounds| bounds.end <= within.start)..self.bounds.len() {
-            let Some(PageRange { mut start, end: limit }) = within.intersect(self.bounds[section]) else { break };
+            let PageRange { mut start, end: limit } = within.intersect(self.bounds[section])?;
             let mut pred = self.sections[section].view(pin).last_ending_before(start);
             let mut last = pred;
             while let Some(end) = start.checked_add(pages).filter(|&end| end <= limit) {
                 let Some(node) = last.link(0).node().filter(|node| node.start < end) else {
-                    return Ok(Gap { range: PageRange::raw(start, end), section, pred });
+                    return Some(Gap { range: PageRange::raw(start, end), section, pred });
                 };
-                patience = patience.checked_sub(1).ok_or(start)?;
+
                 start = start.max(node.end);
                 (pred, last) = (if last.end < start { last } else { pred }, node);
             }
         }
-        Err(within.end)
+        None
     }
 }

@@ -166,11 +166,10 @@ impl<'a, V: Clone + Eq> Guard<'a, V> {
             "intervals must be ascending, disjoint and inside {range}"
         );
         for (position, section) in self.sections.iter().enumerate() {
-            if let Some(range) = range.intersect(section.range) {
-                let leaves_gap = swap::swap(self.list, &self.pin, self.window(position), range, intervals);
-                if leaves_gap {
-                    self.list.hints(self.arena).freed(section.range, range.start);
-                }
+            if let Some(range) = range.intersect(section.range)
+                && let Some(gap) = swap::swap(self.list, &self.pin, self.window(position), range, intervals)
+            {
+                self.list.hints(self.arena).freed(gap);
             }
         }
     }

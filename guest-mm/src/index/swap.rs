@@ -14,15 +14,15 @@ use crate::PageRange;
 
 type Nodes<'a, V> = SmallVec<[NodeRef<'a, V>; 4]>;
 
-/// Replaces what is in `range`, which the window covers, with that part of `intervals`. Returns
-/// whether this leaves a page of it unmapped.
+/// Replaces what is in `range`, which the window covers, with that part of `intervals`. If that
+/// is nothing, returns the gap that the range is now part of.
 pub(super) fn swap<'a, V: Clone + Eq>(
     list: &IntervalSkiplist<V>,
     pin: &Pin<'a, V>,
     Window { view, mut pred, .. }: Window<'a, V>,
     range: PageRange,
     intervals: &[(PageRange, V)],
-) -> bool {
+) -> Option<PageRange> {
     let (mut near, mut next) = (Nodes::new(), pred.link(0).node());
     while let Some(node) = next.filter(|node| node.start <= range.end) {
         if node.end < range.start {
@@ -33,23 +33,27 @@ pub(super) fn swap<'a, V: Clone + Eq>(
         next = node.link(0).node();
     }
     let mut old = &near[..];
+    let (mut gap, mut unmaps) =
+        (PageRange::raw(pred.end, next.map_or(view.section.range.end, |node| node.start)), true);
 
-    let (mut merged, mut covered) = (SmallVec::<[(PageRange, &V); 4]>::new(), 0);
+    let mut merged = SmallVec::<[(PageRange, &V); 4]>::new();
     let mut add = |at: PageRange, value| match merged.last_mut() {
         Some(last) if last.0.end == at.start && last.1 == value => last.0.end = at.end,
         _ => merged.push((at, value)),
     };
     if let Some(node) = old.first().filter(|node| node.start < range.start) {
         add(PageRange::raw(node.start, range.start), node.get().value());
+        gap.start = range.start;
     }
     for (at, value) in intervals {
         if let Some(at) = at.intersect(range) {
-            covered += at.pages();
+            unmaps = false;
             add(at, value);
         }
     }
     if let Some(node) = old.last().filter(|node| node.end > range.end) {
         add(PageRange::raw(range.end, node.end), node.get().value());
+        gap.end = range.end;
     }
 
     // Nodes that would be copied unchanged stay as they are.
@@ -75,7 +79,7 @@ pub(super) fn swap<'a, V: Clone + Eq>(
         // SAFETY: `replace` has unlinked them, and only the holder of their locks gets here.
         unsafe { bags.retire(old) };
     }
-    covered < range.pages()
+    unmaps.then_some(gap)
 }
 
 /// The read-copy-update step. The new nodes are born locked, so the guard keeps its range.

@@ -15,6 +15,8 @@ use crate::{Error, Gfn, PageRange};
 
 /// Blocks claimed at a time, which bounds how long a take-back or a fault can wait.
 const BATCH_BLOCKS: usize = 256;
+/// The same for huge pages to split, which take far longer.
+const BATCH_SPLITS: usize = 16;
 /// The widest gap that is bridged or spanned.
 const MAX_GAP_BLOCKS: u64 = REFAULTS_PER_SHOOTDOWN;
 
@@ -50,9 +52,11 @@ fn drain(core: &Core, from_logs: bool, blocks: impl FnOnce() -> Vec<BlockId>) ->
     blocks.dedup();
     let stripe = |block: &BlockId| core.host.stripe(block.range().first());
     let mut result = Ok(());
-    for batch in blocks.chunk_by(|a, b| stripe(a) == stripe(b)).flat_map(|all| all.chunks(BATCH_BLOCKS)) {
-        // Goes on after a failure: no entry may be dropped with its discard still to come.
-        result = result.and(Batch::claim(core, batch, from_logs).discard());
+    for mut rest in blocks.chunk_by(|a, b| stripe(a) == stripe(b)) {
+        while !rest.is_empty() {
+            // Goes on after a failure: no entry may be dropped with its discard still to come.
+            result = result.and(Batch::claim(core, &mut rest, from_logs).discard());
+        }
     }
     core.events.add(core.drain_arena(), Event::DrainNanosecond, start.elapsed().as_nanos() as u64);
     drop(draining);
@@ -104,9 +108,11 @@ pub(crate) struct Batch<'c> {
 }
 
 impl<'c> Batch<'c> {
-    pub(crate) fn claim(core: &'c Core, blocks: &[BlockId], from_logs: bool) -> Self {
-        let mut batch = Self { core, claims: Vec::new() };
-        for &block in blocks {
+    /// Takes as many of `blocks` as make a batch.
+    pub(crate) fn claim(core: &'c Core, blocks: &mut &[BlockId], from_logs: bool) -> Self {
+        let (mut batch, mut splits) = (Self { core, claims: Vec::new() }, 0);
+        for _ in 0..BATCH_BLOCKS {
+            let Some(&block) = (splits < BATCH_SPLITS).then(|| blocks.split_off_first()).flatten() else { break };
             // I3: a fill that began before the give-back lands before the discard starts.
             let filled = |pages: &Pages, _: &Flags| !(pages.pending & pages.filling).any() || Sabotage::I3.is_on();
             let claim = core.table.update_when(core.drain_arena(), block, filled, |pages, flags| {
@@ -118,6 +124,7 @@ impl<'c> Batch<'c> {
                 })
             });
             if let Some(claim) = claim {
+                splits += usize::from(claim.needs_split());
                 batch.bridge_up_to(&claim);
                 batch.claims.push(claim);
             }
@@ -191,17 +198,23 @@ impl<'c> Batch<'c> {
                 core.events.add(arena, Event::SpanRefault, refaults);
             }
         }
-        // A discard alone would leave the rest of a huge page to a deferred split, and free nothing.
-        let advised = core.managed() && core.host.features.huge_frames();
-        for claim in self.claims.iter().filter(|claim| advised && claim.may_need_split()) {
-            let scrap = claim.mask.ranges(claim.block).next().expect("a claim has pages").first().range();
-            core.host.span(scrap).advise(Advice::Cold).map_err(host_call("split the huge page at", scrap))?;
-        }
+        self.split()?;
         core.host.discard(&ranges)?;
         core.events.add(arena, Event::Issued, issued);
         let freed = self.claims.iter().map(|claim| (claim.resident & claim.pending).count()).sum();
         core.events.add(arena, Event::PageFreed, freed);
         Ok(())
+    }
+
+    /// A discard alone would leave the rest of a huge page to a deferred split, and free nothing.
+    /// Splitting after it is no quicker, because the kernel then frees the scraps one by one.
+    fn split(&self) -> Result<(), Error> {
+        let host = &self.core.host;
+        let advised = self.core.managed() && host.features.huge_frames();
+        self.claims.iter().filter(|claim| advised && claim.may_need_split()).try_for_each(|claim| {
+            let page = claim.mask.ranges(claim.block).next().expect("a claim has pages").first().range();
+            host.span(page).advise(Advice::Cold).map_err(host_call("split the huge page at", page))
+        })
     }
 
     /// The claims as maximal ranges, and what each block would cost without a span.

@@ -84,13 +84,13 @@ pub const CATALOGUE: &[Benchmark] = &[
     ),
     fixed(
         "inflate-ack",
-        "A balloon request of 256 random resident pages of 512 MiB, until it is acknowledged",
-        |settings, name| Ok(vec![memory::inflate_ack(settings, name)?.at_least(10.0)]),
+        "A balloon request of 256 random resident pages, until it is acknowledged",
+        memory::inflate_ack,
     ),
     fixed(
         "reclaim-scattered",
-        "256 MiB of such requests, no two pages adjacent, until all is freed",
-        |settings, name| Ok(vec![memory::reclaim_scattered(settings, name)?.at_least(4.0)]),
+        "256 MiB of such requests, until freed; a random quarter stays, or in /alternate every other page",
+        memory::reclaim_scattered,
     ),
     other(
         "metadata-1t",

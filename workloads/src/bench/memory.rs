@@ -13,8 +13,8 @@ use crate::crew::native;
 use crate::program::{PAGE, Span};
 
 const STREAM: ByteSize = ByteSize::from_mib(2048);
-/// Every other page of this goes into the balloon.
-const THINNED: ByteSize = ByteSize::from_mib(512);
+/// What goes into the balloon.
+const INFLATED: ByteSize = ByteSize::from_mib(256);
 /// The pages that Linux puts into one request.
 const REQUEST: usize = 256;
 
@@ -60,6 +60,31 @@ pub(super) fn first_touch(settings: &Settings, name: &str) -> Result<Vec<Row>> {
     Ok(vec![small, row(&format!("{name}/huge-pages")).against(huge)])
 }
 
+/// Which pages of a resident guest are free.
+#[derive(Clone, Copy)]
+enum Scatter {
+    /// All but a random quarter.
+    Random,
+    /// Every other one. No two can be joined, and each huge page must be split for half of it.
+    Alternate,
+}
+
+impl Scatter {
+    fn memory(self) -> ByteSize {
+        let pages = INFLATED.pages();
+        ByteSize::from_pages(if let Self::Random = self { pages * 4 / 3 } else { pages * 2 })
+    }
+
+    /// In random order.
+    fn pages(self) -> Vec<u32> {
+        let step = if let Self::Random = self { 1 } else { 2 };
+        let mut pages: Vec<_> = (0..self.memory().pages() as u32).step_by(step).collect();
+        fastrand::Rng::with_seed(0).shuffle(&mut pages);
+        pages.truncate(INFLATED.pages() as usize);
+        pages
+    }
+}
+
 /// What one inflate took: the median request in microseconds, and all of it in milliseconds.
 #[derive(Clone)]
 struct Inflate {
@@ -67,15 +92,13 @@ struct Inflate {
     all: Sample,
 }
 
-/// Hands over every other page in random order, beside a thread that stands for a running vCPU,
-/// which a shootdown must interrupt.
+/// Hands the pages over, beside a thread that stands for a running vCPU, which a shootdown must interrupt.
 fn inflate(
     settings: &Settings,
+    pages: Vec<u32>,
     request: impl Fn(&[u32]) -> Result<()> + Send,
     finish: impl FnOnce() -> Result<()> + Send,
 ) -> Result<Inflate> {
-    let mut pages: Vec<_> = (0..THINNED.pages() as u32).step_by(2).collect();
-    fastrand::Rng::with_seed(0).shuffle(&mut pages);
     let (running, done) = (std::sync::Barrier::new(2), AtomicBool::new(false));
     std::thread::scope(|scope| {
         let vcpu = scope.spawn(|| {
@@ -101,50 +124,51 @@ fn inflate(
     })
 }
 
-fn inflate_ours(settings: &Settings) -> Result<Inflate> {
-    let space = ram(THINNED)?;
-    stream(THINNED, |address| native::page(&space, address));
+fn inflate_ours(settings: &Settings, scatter: Scatter) -> Result<Inflate> {
+    let space = ram(scatter.memory())?;
+    stream(scatter.memory(), |address| native::page(&space, address));
     let request = |pages: &[u32]| {
         let pages: Vec<Gfn> = pages.iter().map(|&page| page.into()).collect();
         ensure!(space.arena(ArenaId(0)).inflate(&pages) == 0, "the balloon refused pages");
         Ok(())
     };
-    let mut took = inflate(settings, request, || Ok(space.reclaim().map(drop)?))?;
+    let mut took = inflate(settings, scatter.pages(), request, || Ok(space.reclaim().map(drop)?))?;
     let left = space.host_resident()?;
-    ensure!(left.bytes() == THINNED.bytes() / 2, "the host still backs {left} of {THINNED}");
+    ensure!(left.saturating_add(INFLATED) == scatter.memory(), "the host still backs {left} of {}", scatter.memory());
     let load = space.stats()?.drain_time.as_secs_f64() * 1e3 / took.all.value;
     took.all = took.all.with("reclaimer_load", load);
     Ok(took)
 }
 
 /// As Firecracker does it: sort, join neighbours, and discard each run before the reply.
-fn inflate_eagerly(settings: &Settings) -> Result<Inflate> {
-    let memory = Anonymous::new(THINNED, false)?;
-    stream(THINNED, |address| memory.page(address));
+fn inflate_eagerly(settings: &Settings, scatter: Scatter) -> Result<Inflate> {
+    let memory = Anonymous::new(scatter.memory(), false)?;
+    stream(scatter.memory(), |address| memory.page(address));
     let request = |pages: &[u32]| {
         let mut pages = pages.to_vec();
         pages.sort_unstable();
         let mut runs = pages.chunk_by(|a, b| a + 1 == *b);
         Ok(runs.try_for_each(|run| memory.discard(Span { start: u64::from(run[0]) * PAGE, pages: run.len() as u64 }))?)
     };
-    inflate(settings, request, || Ok(()))
+    inflate(settings, scatter.pages(), request, || Ok(()))
 }
 
-fn balloon(settings: &Settings, name: &str, unit: &str, part: fn(Inflate) -> Sample) -> Result<Row> {
-    let contenders =
-        [inflate_ours, inflate_eagerly].map(|run| -> Contender<'_> { Box::new(move || run(settings).map(part)) });
+fn balloon(settings: &Settings, name: &str, scatter: Scatter, unit: &str, part: fn(Inflate) -> Sample) -> Result<Row> {
+    let contenders = [inflate_ours, inflate_eagerly]
+        .map(|run| -> Contender<'_> { Box::new(move || run(settings, scatter).map(part)) });
     let samples = contest(settings.repeat, contenders.into())?;
     let row = Row::new(name, settings.host_kind, 1, (unit, Better::Lower), &samples[0]);
     // The vCPU, the device and the reclaimer.
     Ok(row.against([("Firecracker's method", &samples[1])]).with_threads(3))
 }
 
-pub(super) fn inflate_ack(settings: &Settings, name: &str) -> Result<Row> {
-    balloon(settings, name, "µs", |took| took.request)
+pub(super) fn inflate_ack(settings: &Settings, name: &str) -> Result<Vec<Row>> {
+    Ok(vec![balloon(settings, name, Scatter::Random, "µs", |took| took.request)?.at_least(10.0)])
 }
 
-pub(super) fn reclaim_scattered(settings: &Settings, name: &str) -> Result<Row> {
-    balloon(settings, name, "ms", |took| took.all)
+pub(super) fn reclaim_scattered(settings: &Settings, name: &str) -> Result<Vec<Row>> {
+    let row = |name: &str, scatter| balloon(settings, name, scatter, "ms", |took| took.all);
+    Ok(vec![row(name, Scatter::Random)?.at_least(4.0), row(&format!("{name}/alternate"), Scatter::Alternate)?])
 }
 
 /// What this process grows by, the host's page tables included, when it builds a space for 256

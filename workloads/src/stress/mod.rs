@@ -13,7 +13,7 @@ mod trap;
 mod virtio;
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, OnceLock, mpsc};
 use std::time::{Duration, Instant};
 
 use guest_mm::{AddressSpace, ByteSize, Config};
@@ -56,6 +56,8 @@ pub struct Run {
     pub settings: Settings,
     /// What has been done, and what is awaited.
     pub ledger: Arc<Ledger>,
+    /// Threads wait for this, so that starting hundreds of them is no part of the run.
+    begun: OnceLock<()>,
     over: AtomicBool,
     threads: parking_lot::Mutex<usize>,
     ends: mpsc::Sender<Result<(), Failure>>,
@@ -71,8 +73,8 @@ impl Run {
     /// A run with no threads yet.
     pub fn new(settings: Settings) -> (Arc<Self>, Watch) {
         let (ends, receiver) = mpsc::channel();
-        let (over, threads) = Default::default();
-        let run = Arc::new(Self { settings, ledger: Arc::new(Ledger::new(settings.cpus)), over, threads, ends });
+        let (begun, over, threads) = Default::default();
+        let run = Arc::new(Self { settings, ledger: Arc::new(Ledger::new(settings.cpus)), begun, over, threads, ends });
         (run.clone(), Watch { run, ends: receiver })
     }
 
@@ -99,7 +101,11 @@ impl Run {
     pub fn spawn(self: &Arc<Self>, name: String, body: impl FnOnce(&Self) -> Result<(), Failure> + Send + 'static) {
         *self.threads.lock() += 1;
         let run = self.clone();
-        if let Err(error) = std::thread::Builder::new().name(name).spawn(move || _ = run.ends.send(body(&run))) {
+        let work = move || {
+            run.begun.wait();
+            let _ = run.ends.send(body(&run));
+        };
+        if let Err(error) = std::thread::Builder::new().name(name).spawn(work) {
             self.fail(Failure::new(None, format!("cannot start a thread: {error}")));
         }
     }
@@ -134,11 +140,12 @@ impl Run {
 }
 
 impl Watch {
-    /// Waits for the end. Each of `required` must have run by then. `progress` hears the fraction of
-    /// the time that has passed, and the operations so far.
+    /// Lets the threads go, and waits for the end. Each of `required` must have run by then.
+    /// `progress` hears the fraction of the time that has passed, and the operations so far.
     pub fn finish(self, guest: &'static str, required: &[Action], progress: impl Fn(f64, u64)) -> Report {
         let (run, start, mut ended) = (&*self.run, Instant::now(), 0);
 
+        run.begun.get_or_init(|| ());
         let failure = loop {
             let left = run.settings.duration.checked_sub(start.elapsed());
             run.over.store(left.is_none(), Relaxed);
