@@ -204,3 +204,12 @@ fn the_emulator_does_not_outlive_a_killed_bellows() {
     let is_gone = || fs::read_to_string(format!("{emulator}/stat")).map_or(true, |stat| stat.contains(") Z "));
     eventually("the emulator ends", is_gone);
 }
+
+#[test]
+fn a_benchmark_moves_only_the_rows_that_need_a_guest() {
+    let mut command =
+        Desk::new().bellows("bench local --guest native,builtin --vcpus 2 --variants none --repeat 1 --json");
+    let (status, document) = bellows_tests::json_of(command.current_dir("/"));
+    let kinds: Vec<_> = document["rows"].as_array().unwrap().iter().map(|row| (&row["kind"], &row["vcpus"])).collect();
+    assert_eq!((status, json!(kinds)), (0, json!([["native", 2], ["emulated", 2]])));
+}

@@ -37,7 +37,7 @@ fn a_mistake_gets_one_line_with_its_cause_and_its_fix() {
     write("comma.json", b"{\n\"boot-source\": {\"kernel_image_path\": \"k\",}}");
     write("wide.json", b"\xff\xfe{\0}\0");
     write("empty.json", b"{}");
-    let cases: [(&str, i32, &[&str]); 27] = [
+    let cases: [(&str, i32, &[&str]); 39] = [
         ("run --kernel absent", 152, &["\"absent\"", "No such file", "check the path"]),
         ("run --kernel .", 152, &["not a regular file"]),
         ("run --kernel text", 152, &["not a kernel image", "vmlinux or a bzImage"]),
@@ -63,6 +63,18 @@ fn a_mistake_gets_one_line_with_its_cause_and_its_fix() {
         ("--config-file wide.json", 152, &["not UTF-8"]),
         ("--config-file empty.json", 152, &["missing field `boot-source`"]),
         ("--config-file good.json --no-api --log-path absent/log", 1, &["cannot log", "--log-path"]),
+        ("stress --cpus 257", 153, &["--cpus", "1..=256"]),
+        ("stress --guest windows", 153, &["'windows'", "builtin"]),
+        ("stress --seconds 0", 153, &["--seconds", "such as 10"]),
+        ("stress --seconds nan", 153, &["--seconds", "such as 10"]),
+        ("bench map-3t", 153, &["'map-3t'", "map-2t"]),
+        ("bench --vcpus 1,0", 153, &["--vcpus", "1..=512"]),
+        ("bench --repeat 0", 153, &["--repeat"]),
+        ("bench --variants no-luck", 153, &["'no-luck'", "no-arenas"]),
+        ("bench local --guest builtin --vcpus 300", 153, &["at most 256"]),
+        ("bench balloon --guest builtin", 153, &["cannot run balloon", "--guest native"]),
+        ("bench --html absent/page", 1, &["cannot write \"absent/page\"", "No such file"]),
+        ("bench --html text --peer text", 1, &["the peer \"text\" is no program"]),
         ("status", 1, &["no VM is running", "bellows run"]),
         ("resize 1G --api-sock absent", 1, &["no VM answers at \"absent\""]),
     ];
@@ -110,7 +122,7 @@ fn only_the_gate_knows_how_to_open_kvm() {
         }
     }
     let mut found = Vec::new();
-    for package in ["arch", "devices", "guest-mm", "vmm"] {
+    for package in ["arch", "devices", "guest-mm", "vmm", "workloads"] {
         search(&Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(package).join("src"), &mut found);
     }
     assert_eq!(found, ["gate.rs"]);

@@ -1,5 +1,5 @@
-//! Real Linux guests. This program starts one emulated host and runs itself there, so the tests
-//! meet the same KVM, as root, on every machine.
+//! Real guests. This program starts one emulated host and runs itself there, so the tests meet the
+//! same KVM, as root, on every machine.
 
 mod api;
 mod balloon;
@@ -8,6 +8,7 @@ mod commands;
 mod flushes;
 mod hotplug;
 mod lab;
+mod workloads;
 
 use std::process::{Command, ExitCode};
 
@@ -25,7 +26,9 @@ use tests;
 
 fn main() -> ExitCode {
     let mut arguments = Arguments::from_args();
-    let all = [api::TESTS, balloon::TESTS, boot::TESTS, commands::TESTS, flushes::TESTS, hotplug::TESTS].concat();
+    let all =
+        [api::TESTS, balloon::TESTS, boot::TESTS, commands::TESTS, flushes::TESTS, hotplug::TESTS, workloads::TESTS]
+            .concat();
     let trial = |(name, test): (&str, fn())| {
         Trial::test(name.trim_start_matches("guests::"), move || {
             test();

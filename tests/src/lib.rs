@@ -1,7 +1,8 @@
-//! What the whole-product tests share: a process to talk to, and an API client.
+//! What the whole-product tests share: a process to talk to, an API client, and readers of reports.
 
 mod api;
 mod process;
+mod reports;
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -9,6 +10,7 @@ use std::time::{Duration, Instant};
 
 pub use api::Api;
 pub use process::{Process, Terminal};
+pub use reports::{Rows, assert_caught, assert_passed, json_of};
 
 /// How long anything may take before it counts as stalled. It is no speed target.
 pub const PATIENCE: Duration = Duration::from_secs(400);

@@ -64,7 +64,10 @@ pub(crate) fn start(run: &Arc<Run>, config: &VmConfig, host: Host) -> Result<()>
     let (busy, finished) = mpsc::channel::<()>();
     let spawn = |name: &str, body: Box<dyn FnOnce(&Run, &Session) -> Result<(), Failure> + Send>| {
         let (session, busy) = (session.clone(), busy.clone());
-        run.spawn(name.into(), move |run| body(run, &session).inspect(|()| drop(busy)));
+        run.spawn(name.into(), move |run| {
+            let _busy = busy;
+            body(run, &session)
+        });
     };
     spawn("listener", Box::new(|run, _| listen(run, reader)));
     spawn("balloon target", Box::new(|run, session| Dial::balloon().turn(run, &session.vm)));
@@ -165,17 +168,25 @@ impl Dial {
         }
     }
 
+    /// However short the run, it goes on until Linux has moved both ways.
     fn turn(self, run: &Run, vm: &Vm) -> Result<(), Failure> {
-        let (mut rng, steps) = (run.rng(self.steward), self.most / self.step);
+        let (mut rng, steps, start) = (run.rng(self.steward), self.most / self.step, Instant::now());
+        let mut moved = [false; 2];
+        let goes_on = |moved| !run.is_over() || (moved != [true; 2] && start.elapsed() < run.settings.patience);
         for rising in [true, false].into_iter().cycle() {
-            let now = (self.get)(vm)?.mib() / self.step;
-            let target = if rising { rng.u64((now + 1).min(steps)..=steps) } else { rng.u64(..now.max(1)) };
-            let (target, since) = (ByteSize::from_mib(target * self.step), Instant::now());
+            let (mut now, since) = ((self.get)(vm)?, Instant::now());
+            let at = now.mib() / self.step;
+            let target = if rising { rng.u64((at + 1).min(steps)..=steps) } else { rng.u64(..at.max(1)) };
+            let target = ByteSize::from_mib(target * self.step);
             (self.set)(vm, target)?;
             // Now and then the guest is left halfway.
             let life = if rng.u8(..4) == 0 { TARGET_LIFE.mul_f64(rng.f64() / 8.0) } else { TARGET_LIFE };
-            while run.pause(POLL) && (self.get)(vm)? != target && since.elapsed() < life {}
-            if run.is_over() {
+            while goes_on(moved) && now != target && since.elapsed() < life {
+                std::thread::sleep(POLL);
+                let before = std::mem::replace(&mut now, (self.get)(vm)?);
+                moved[usize::from(now > before)] |= now != before;
+            }
+            if !goes_on(moved) {
                 break;
             }
         }

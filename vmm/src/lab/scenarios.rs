@@ -140,6 +140,10 @@ impl<'a> Scenarios<'a> {
         let all = [Some(Who::Bellows("managed")), self.peer.map(Who::Peer), more].into_iter().flatten();
         let name =
             |who| if let Who::Peer(path) = who { format!("the peer {path:?} failed") } else { "Bellows failed".into() };
+        // A peer that does not even start is found before anything boots.
+        if let Some(peer) = self.peer.map(Who::Peer) {
+            self.configure(peer, 1, IDLE).with_context(|| name(peer))?;
+        }
         let contenders =
             all.map(|who| -> Contender<'_, _> { Box::new(move || run(self, who).with_context(|| name(who))) });
         contest(self.settings.repeat, contenders.collect())

@@ -170,6 +170,14 @@ impl<'s> Work<'s> {
         }
     }
 
+    /// The same with so many pages, after the last extent.
+    pub fn map_far(self, pages: u64) -> impl FnMut() + 's {
+        let start = self.extent(self.extents);
+        move || {
+            [Some(0), None].into_iter().for_each(|value| self.structure.map(self.thread, start..start + pages, value))
+        }
+    }
+
     /// A step of two operations: frees a random one of 64 allocations, and allocates 1 to 16 pages.
     pub fn alloc(self) -> impl FnMut() + 's {
         let alloc = move |rng: &mut fastrand::Rng| {

@@ -1,0 +1,87 @@
+//! `bellows stress` and `bellows bench` on host threads. These tests assert counts, and never times.
+
+use std::process::Command;
+
+use bellows_tests::{Rows, assert_caught, assert_passed, json_of};
+
+const EVERYTHING: &str = "inflate deflate report plug unplug alloc map free protect unprotect";
+const BRIEFLY: &str = "--repeat 1 --seconds 0.001 --json";
+
+fn bellows(words: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_bellows-under-test"));
+    command.args(["--host", "emulated"]).args(words.split(' '));
+    command
+}
+
+#[test]
+fn a_seeded_stress_run_passes() {
+    for cpus in [1, 8] {
+        let outcome =
+            json_of(&mut bellows(&format!("stress --guest native --cpus {cpus} --seconds 6 --seed 1 --json")));
+        assert_passed(&outcome, "native", EVERYTHING);
+        assert!(outcome.1["seed"] == 1 && outcome.1["shootdowns_cancelled"].as_u64() > Some(0));
+    }
+}
+
+/// The run ends as soon as it has found something.
+const UNTIL_CAUGHT: &str = "stress --guest native --cpus 4 --seconds 300 --seed 77";
+
+#[test]
+fn i2_stress_catches_a_discard_that_outlasts_its_take_back() {
+    let done = bellows(UNTIL_CAUGHT).env("GUEST_MM_SABOTAGE", "I2").output().unwrap();
+    let text = String::from_utf8(done.stdout).unwrap();
+    let shown = ["FAILED: the word at 0x", "is 0x0, and should be", "Address: 0x", " write ", "--seed 77"];
+    assert!(done.status.code() == Some(1) && shown.iter().all(|part| text.contains(part)), "{text}");
+}
+
+#[test]
+fn i3_stress_catches_a_fill_that_lands_after_a_discard() {
+    let history = assert_caught(&json_of(bellows(UNTIL_CAUGHT).arg("--json").env("GUEST_MM_SABOTAGE", "I3")));
+    assert!(["report", "inflate", "free", "unplug"].iter().any(|name| history.contains(name)), "{history}");
+}
+
+#[test]
+fn the_timed_targets_run_beside_their_baselines() {
+    let names = "map-2t alloc-2t query-contended map-1t scaling-2t first-touch inflate-ack reclaim-scattered growth";
+    let outcome = json_of(&mut bellows(&format!("bench {names} metadata-1t --pin {BRIEFLY}")));
+    let (rows, document) = (Rows::new(&outcome), &outcome.1);
+    assert!(names.split(' ').all(|name| rows.figure(name, "ratio") > 0.0) && rows.figure("metadata-1t", "value") > 0.0);
+    assert!(document["settings"]["pin"] == true && document["host"]["cores"].as_u64() > Some(0));
+    assert_eq!(document["version"], env!("CARGO_PKG_VERSION"));
+    // A search that passed the holes would touch hundreds of thousands.
+    assert_eq!(rows.figure("growth/alloc", "extents"), 1e6);
+    assert!(["query", "map", "alloc"].iter().all(|name| rows.figure(&format!("growth/{name}"), "value") < 200.0));
+}
+
+#[test]
+fn i8_512_vcpus_share_next_to_no_line_and_the_trace_sees_contention() {
+    let rows = Rows::new(&json_of(&mut bellows(&format!("bench shared-lines-512 {BRIEFLY}"))));
+    assert!(rows.0.iter().all(|row| row["kind"] == "traced" && row["vcpus"] == 512));
+    // It is above 0, since epochs advance.
+    assert!(rows.figure("shared-lines-512", "value") <= 0.01);
+    for variant in ["global-lock", "no-separators", "no-arenas", "no-scalable-counter"] {
+        assert!(rows.figure(&format!("shared-lines-512/{variant}"), "value") >= 0.2, "{variant}");
+    }
+}
+
+#[test]
+fn every_sweep_runs_in_every_variant_and_makes_a_page() {
+    let folder = tempfile::tempdir().unwrap();
+    let page = folder.path().join("<a> & ü.html");
+    let rows = Rows::new(&json_of(bellows(&format!("bench sweeps --vcpus 3,1 {BRIEFLY} --html")).arg(&page)));
+    let timed: Vec<_> = rows.0.iter().filter(|row| row["kind"] == "native").collect();
+    assert_eq!(timed.len(), 15 * 7 * 2);
+    let cores = std::thread::available_parallelism().unwrap().get() as u64;
+    for row in timed {
+        assert!(row["reclaimer_load"].is_number() && row["ratio"].is_number(), "{row}");
+        assert_eq!(row["oversubscribed"], row["vcpus"].as_u64().unwrap() > cores);
+    }
+    let faults = |name| rows.figure(name, "faults_per_op");
+    assert!(faults("local") < 0.1 && faults("local/no-lazy-shootdowns") > 0.9, "absorbing skips the faults");
+    assert!(faults("fault-low") > 0.2 && faults("map-low") == 0.0 && rows.figure("unmap-low", "reclaimer_load") > 0.0);
+
+    let page = std::fs::read_to_string(page).unwrap();
+    assert_eq!(page.matches("<svg").count(), 16);
+    assert!(page.contains("&lt;a&gt; &amp; ü.html") && page.contains("<h2>Method") && page.contains("<h2>Machine"));
+    assert!(["<script", "<link", "src=", "href=", "NaN"].iter().all(|part| !page.contains(part)));
+}
