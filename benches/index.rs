@@ -32,12 +32,10 @@ fn together<Step: FnMut()>(threads: usize, steps: u64, prepare: impl Fn(usize) -
     })
 }
 
-fn own(structure: &dyn Structure, thread: usize, extents: u64) -> Work<'_> {
-    Work { structure, thread, section: thread, extents }
-}
+type Prepare = fn(&dyn Structure, usize) -> Box<dyn FnMut() + '_>;
 
 /// Steps of two operations, on one thread and on two, each time on a fresh structure.
-fn changes(criterion: &mut Criterion, name: &str, step: fn(&dyn Structure, usize) -> Box<dyn FnMut() + '_>) {
+fn changes(criterion: &mut Criterion, name: &str, step: Prepare) {
     let mut group = criterion.benchmark_group(name);
     for (threads, (name, make)) in [1, 2].into_iter().flat_map(|threads| all().map(move |one| (threads, one))) {
         group.throughput(Throughput::Elements(2 * threads as u64));
@@ -56,11 +54,11 @@ fn queries(criterion: &mut Criterion, name: &str, contended: bool) {
     for (name, make) in all() {
         let structure = LazyCell::new(|| {
             let structure = make(2);
-            own(&*structure, 0, EXTENTS).populate();
+            Work::own(&*structure, 0, EXTENTS).populate();
             structure
         });
         group.throughput(Throughput::Elements(1)).bench_function(name, |bencher| {
-            let (writer, done) = (own(&**structure, 0, EXTENTS), AtomicBool::new(!contended));
+            let (writer, done) = (Work::own(&**structure, 0, EXTENTS), AtomicBool::new(!contended));
             scope(|scope| {
                 scope.spawn(|| {
                     let mut step = writer.map();
@@ -81,11 +79,11 @@ fn all() -> impl Iterator<Item = (&'static str, Maker)> {
 
 fn main() {
     let mut criterion = Criterion::default().configure_from_args();
-    changes(&mut criterion, "map", |structure, thread| Box::new(own(structure, thread, 1000).populate().map()));
+    changes(&mut criterion, "map", |structure, thread| Box::new(Work::own(structure, thread, 1000).populate().map()));
     changes(&mut criterion, "map 1 GiB", |structure, thread| {
-        Box::new(own(structure, thread, 1000).populate().map_far(1 << 18))
+        Box::new(Work::own(structure, thread, 1000).populate().map_far(1 << 18))
     });
-    changes(&mut criterion, "alloc", |structure, thread| Box::new(own(structure, thread, 0).alloc()));
+    changes(&mut criterion, "alloc", |structure, thread| Box::new(Work::own(structure, thread, 0).alloc()));
     queries(&mut criterion, "query", false);
     queries(&mut criterion, "query-contended", true);
     criterion.final_summary();

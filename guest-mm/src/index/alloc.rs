@@ -1,8 +1,9 @@
-//! Alloc: finding a gap from an arena's hints, and locking it.
+//! Alloc: finding a gap from two hints, and locking it.
 //!
-//! An arena first tries the gap in which it last freed something, since taking that back absorbs a
-//! discard. Otherwise it goes on from its frontier, and only at the end of the range starts over. So
-//! the search passes each interval once per lap, however many small holes lie behind it.
+//! It first tries the gap in which something of the section was last freed, by whichever arena, since
+//! taking that back absorbs a discard. Otherwise it goes on from the arena's frontier, and only at the
+//! end of the range starts over. So it passes each interval once per lap, however many small holes
+//! lie behind it. Both hints are relaxed: one that is stale or torn only lengthens the search.
 
 use super::epoch::Pin;
 use super::guard::Gap;
@@ -11,18 +12,14 @@ use super::{Guard, IntervalSkiplist};
 use crate::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use crate::{ArenaId, PageRange};
 
-/// Relaxed throughout: a hint that is stale or torn only lengthens the search.
+/// The start and the end of what is left of a section's last gap.
 #[derive(Default)]
-pub(super) struct Hints {
-    /// The start and the end of what is left of that gap.
-    freed: [AtomicU64; 2],
-    frontier: AtomicU64,
-}
+pub(super) struct Freed([AtomicU64; 2]);
 
-impl Hints {
-    pub(super) fn freed(&self, gap: PageRange) {
-        self.freed[0].store(gap.start, Relaxed);
-        self.freed[1].store(gap.end, Relaxed);
+impl Freed {
+    pub(super) fn note(&self, gap: PageRange) {
+        self.0[0].store(gap.start, Relaxed);
+        self.0[1].store(gap.end, Relaxed);
     }
 }
 
@@ -35,14 +32,14 @@ impl<V: Clone + Eq> IntervalSkiplist<V> {
     }
 
     /// The first half of Alloc: finds `pages` free pages in `within` and locks them. The search
-    /// starts at the arena's hints, which follow its allocations and move back to what it frees.
+    /// starts at hints, which follow the arena's allocations and move back when pages are freed.
     pub fn lock_gap(&self, arena: ArenaId, within: PageRange, pages: u64) -> Option<Guard<'_, V>> {
         if pages == 0 {
             return None;
         }
         loop {
             let guard =
-                Guard::lock_found(self, arena, |list, pin| list.choose_gap(pin, self.hints(arena), within, pages))?;
+                Guard::lock_found(self, arena, |list, pin| list.choose_gap(pin, self.frontier(arena), within, pages))?;
             if guard.is_vacant() {
                 return Some(guard);
             }
@@ -52,28 +49,35 @@ impl<V: Clone + Eq> IntervalSkiplist<V> {
     fn choose_gap<'p>(
         &'p self,
         pin: &'p Pin<'_, V>,
-        hints: &Hints,
+        frontier: &AtomicU64,
         within: PageRange,
         pages: u64,
     ) -> Option<Gap<'p, V>> {
         let search = |range: Option<PageRange>| self.find_gap(pin, range?.intersect(within)?, pages);
-        let [start, end] = [0, 1].map(|side| hints.freed[side].load(Relaxed));
+        let from = frontier.load(Relaxed);
+        let current = if (within.start..within.end).contains(&from) { from } else { within.start };
+        let Freed(freed) = &*self.sections.get(self.section_from(current))?.freed;
+        let [start, end] = [0, 1].map(|side| freed[side].load(Relaxed));
         if end.saturating_sub(start) >= pages {
             let found = search(PageRange::between(start, end));
-            hints.freed[0].store(found.as_ref().map_or(end, |gap| gap.range.end), Relaxed);
+            freed[0].store(found.as_ref().map_or(end, |gap| gap.range.end), Relaxed);
             if found.is_some() {
                 return found;
             }
         }
-        let gap =
-            search(PageRange::between(hints.frontier.load(Relaxed), within.end)).or_else(|| search(Some(within)))?;
-        hints.frontier.store(gap.range.end, Relaxed);
+        let gap = search(PageRange::between(from, within.end)).or_else(|| search(Some(within)))?;
+        frontier.store(gap.range.end, Relaxed);
         Some(gap)
+    }
+
+    /// The position of the section that holds `page`, or else of the next.
+    fn section_from(&self, page: u64) -> usize {
+        self.bounds.partition_point(|bounds| bounds.end <= page)
     }
 
     /// The first `pages` free pages in `within`, as seen without a lock.
     fn find_gap<'p>(&'p self, pin: &'p Pin<'_, V>, within: PageRange, pages: u64) -> Option<Gap<'p, V>> {
-        for section in self.bounds.partition_point(|bounds| bounds.end <= within.start)..self.bounds.len() {
+        for section in self.section_from(within.start)..self.bounds.len() {
             let PageRange { mut start, end: limit } = within.intersect(self.bounds[section])?;
             let mut pred = self.sections[section].view(pin).last_ending_before(start);
             let mut last = pred;

@@ -83,7 +83,6 @@ pub(super) struct Gap<'p, V> {
 /// thread must not take a second guard while it has one.
 pub struct Guard<'a, V> {
     list: &'a IntervalSkiplist<V>,
-    arena: ArenaId,
     range: PageRange,
     sections: &'a [Section<V>],
     /// The predecessor in the first section. In each later one it is the separator.
@@ -109,7 +108,7 @@ impl<'a, V: Clone + Eq> Guard<'a, V> {
             let view = unsafe { section.view_unbound() };
             pred.get_or_insert(Window::lock(view, view.last_ending_before(range.start), range));
         }
-        Self { list, arena, range, sections, pred, pin }
+        Self { list, range, sections, pred, pin }
     }
 
     /// Locks what `find` finds, with no second search.
@@ -123,7 +122,7 @@ impl<'a, V: Clone + Eq> Guard<'a, V> {
         let sections = &list.sections[section..=section];
         // SAFETY: both were reached under the pin, which the guard keeps for as long as the node.
         let (view, pred) = unsafe { (sections[0].view_unbound(), NodeRef::new(pred.as_ptr())) };
-        Some(Self { list, arena, range, sections, pred: Some(Window::lock(view, pred, range)), pin })
+        Some(Self { list, range, sections, pred: Some(Window::lock(view, pred, range)), pin })
     }
 
     /// The locked range.
@@ -169,7 +168,7 @@ impl<'a, V: Clone + Eq> Guard<'a, V> {
             if let Some(range) = range.intersect(section.range)
                 && let Some(gap) = swap::swap(self.list, &self.pin, self.window(position), range, intervals)
             {
-                self.list.hints(self.arena).freed(gap);
+                section.freed.note(gap);
             }
         }
     }

@@ -5,6 +5,8 @@
 //! two sections. Separators never change, so a sorted array stands in for the levels that would
 //! link them, and an operation in one section reads no link of another.
 //!
+//! A table of shortcuts, which is no part of the paper, spares most searches the upper levels.
+//!
 //! Threads: any number may call anything.
 //! Lock order: nodes in ascending order, across sections too.
 //! Guarantee: guards of overlapping ranges exist one after the other. A Query never waits, and
@@ -30,8 +32,9 @@ pub use guard::Guard;
 
 use crate::addr::overlapping;
 use crate::sync::CachePadded;
+use crate::sync::atomic::AtomicU64;
 use crate::{ArenaId, Gfn, PageRange};
-use alloc::Hints;
+
 use epoch::Collector;
 use node::{MAX_HEIGHT, NodeRef};
 use section::Section;
@@ -44,8 +47,8 @@ pub struct IntervalSkiplist<V> {
     bounds: Box<[PageRange]>,
     sections: Box<[Section<V>]>,
     collector: Collector<V>,
-    /// One for each arena.
-    hints: Box<[CachePadded<Hints>]>,
+    /// Where each arena's Alloc goes on.
+    frontiers: Box<[CachePadded<AtomicU64>]>,
     seed: u64,
     /// Values are shared between threads and dropped on any of them.
     _values: std::marker::PhantomData<std::sync::Arc<V>>,
@@ -62,7 +65,7 @@ impl<V: Clone + Eq> IntervalSkiplist<V> {
             bounds: sections.into(),
             sections: sections.iter().copied().map(Section::new).collect(),
             collector: Collector::new(arenas),
-            hints: (0..arenas).map(|_| CachePadded::default()).collect(),
+            frontiers: (0..arenas).map(|_| CachePadded::default()).collect(),
             seed: RandomState::new().hash_one(0),
             _values: std::marker::PhantomData,
         }
@@ -71,13 +74,13 @@ impl<V: Clone + Eq> IntervalSkiplist<V> {
     /// Makes all arenas allocate from the same hints.
     pub(crate) fn with_shared_hints(mut self, shared: bool) -> Self {
         if shared {
-            self.hints = Box::new([CachePadded::default()]);
+            self.frontiers = Box::new([CachePadded::default()]);
         }
         self
     }
 
-    fn hints(&self, arena: ArenaId) -> &Hints {
-        &self.hints[arena.0.min(self.hints.len() - 1)]
+    fn frontier(&self, arena: ArenaId) -> &AtomicU64 {
+        &self.frontiers[arena.0.min(self.frontiers.len() - 1)]
     }
 
     /// The interval that holds `page`, and its value. Lock-free.

@@ -5,11 +5,13 @@
 
 use std::ptr::NonNull;
 
+use super::alloc::Freed;
 use super::epoch::Pin;
 use super::levels;
 use super::node::{Node, NodeRef};
 use super::shortcuts::Shortcuts;
 use crate::PageRange;
+use crate::sync::CachePadded;
 
 /// The nodes that a search passes on level 0 before it gives its shortcut up.
 const WALK: usize = 6;
@@ -20,11 +22,17 @@ pub(super) struct Section<V> {
     separator: Node<V>,
     pub(super) range: PageRange,
     pub(super) shortcuts: Shortcuts<V>,
+    pub(super) freed: CachePadded<Freed>,
 }
 
 impl<V> Section<V> {
     pub(super) fn new(range: PageRange) -> Self {
-        Self { separator: Node::separator(range.start), range, shortcuts: Shortcuts::new() }
+        Self {
+            separator: Node::separator(range.start),
+            range,
+            shortcuts: Shortcuts::new(),
+            freed: CachePadded::default(),
+        }
     }
 
     pub(super) fn view<'p>(&'p self, _pin: &'p Pin<'_, V>) -> View<'p, V> {

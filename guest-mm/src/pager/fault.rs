@@ -103,6 +103,9 @@ impl<'c> Pager<'c> {
                     flags.streak = stream.streak;
                     (0..BLOCK_PAGES as usize, !protected && self.takes_huge_frame(flags))
                 }
+                _ if extent.pages() <= window::SMALL_EXTENT => {
+                    (free.run_at(offset).unwrap_or(offset..offset + 1), false)
+                }
                 _ => (window::small(offset, pages.resident, free), false),
             };
             Self::mark(pages, flags, Mask::span(offsets.clone()), huge);

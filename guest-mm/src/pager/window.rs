@@ -11,6 +11,9 @@ const LAST: usize = BLOCK_PAGES as usize - 1;
 /// The most huge frames that one fault brings in.
 pub(super) const MAX_FRAMES: usize = 8;
 
+/// An extent of up to so many pages is an allocation that was asked for by size, and is filled whole.
+pub(super) const SMALL_EXTENT: u64 = 16;
+
 /// The small pages to fill for a fault at `offset`: one for a scattered touch, more along a run of
 /// resident pages, and more where the block is dense. They are a run of `free` that holds `offset`.
 pub(super) fn small(offset: usize, resident: Mask, free: Mask) -> Range<usize> {

@@ -94,3 +94,14 @@ fn kernel_paging_reports_the_hosts_figures_and_refuses_protection() {
     let error = space.arena(A).protect(mib(0, 1)).unwrap_err();
     assert_eq!(error.to_string(), "write protection needs managed paging");
 }
+
+#[test]
+fn a_small_allocation_takes_one_fault_and_is_reused_whoever_frees_it() {
+    let space = build(&config());
+    for stamp in 0..10 {
+        let range = space.arena(A).alloc(ByteSize::from_pages(16)).unwrap();
+        write(&space, range.iter(), stamp);
+        space.arena(ArenaId(1)).unplug(range).unwrap();
+    }
+    assert_eq!(space.stats().unwrap().faults, 1);
+}

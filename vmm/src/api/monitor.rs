@@ -10,6 +10,7 @@ use crate::config::VmConfig;
 
 type Launch = Box<dyn Fn(&VmConfig) -> Result<Arc<Vm>> + Send + Sync>;
 
+#[expect(clippy::large_enum_variant, reason = "a process has one")]
 enum Stage {
     Configuring(VmConfig, Launch),
     Started(Arc<Vm>),

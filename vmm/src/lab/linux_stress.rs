@@ -23,6 +23,8 @@ const BALLOON_MIB: u64 = 96;
 const TARGET_LIFE: Duration = Duration::from_secs(8);
 const POLL: Duration = Duration::from_millis(20);
 
+type Task = Box<dyn FnOnce(&Run, &Session) -> Result<(), Failure> + Send>;
+
 pub(crate) fn config(cpus: usize, kind: Kind) -> Result<VmConfig> {
     let mut config = VmConfig { boot_source: Images::prepare()?.boot_source(), ..VmConfig::default() };
     // Room for each vCPU's 16 MiB with a full balloon and nothing plugged.
@@ -62,7 +64,7 @@ pub(crate) fn start(run: &Arc<Run>, config: &VmConfig, host: Host) -> Result<()>
 
     // Each holds a sender until it has finished.
     let (busy, finished) = mpsc::channel::<()>();
-    let spawn = |name: &str, body: Box<dyn FnOnce(&Run, &Session) -> Result<(), Failure> + Send>| {
+    let spawn = |name: &str, body: Task| {
         let (session, busy) = (session.clone(), busy.clone());
         run.spawn(name.into(), move |run| {
             let _busy = busy;

@@ -120,7 +120,8 @@ impl Monitor {
         Ok(())
     }
 
-    /// The guest's memory must be one mapping, of this size.
+    /// The guest's memory must be one mapping of this size. The kernel sometimes joins a peer's with
+    /// a small neighbour, which then counts as the guest's; it never does that to ours.
     pub(super) fn footprint(&self, guest: ByteSize) -> Result<Footprint> {
         let maps = fs::read_to_string(format!("/proc/{}/smaps", self.child.id()))?;
         let column = |name: &str| {
@@ -129,7 +130,8 @@ impl Monitor {
             sizes.map(|kib: u64| ByteSize::new(kib << 10)).collect::<Vec<_>>()
         };
         let [sizes, resident, anonymous] = ["Size:", "Rss:", "Anonymous:"].map(column);
-        let candidates = (0..sizes.len()).filter(|&mapping| sizes[mapping] == guest);
+        let candidates =
+            (0..sizes.len()).filter(|&mapping| (guest.mib()..guest.mib() + 8).contains(&sizes[mapping].mib()));
         let found = candidates.max_by_key(|&mapping| resident[mapping]).context("no mapping has the guest's size")?;
         let others = |column: &[ByteSize]| column.iter().copied().sum::<ByteSize>().saturating_sub(column[found]);
         Ok(Footprint { guest: resident[found], anonymous: others(&anonymous), resident: others(&resident) })

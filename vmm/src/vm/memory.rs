@@ -39,10 +39,12 @@ pub(super) fn regions(config: &VmConfig) -> Vec<Region> {
     regions
 }
 
+type Adjustment = Box<dyn FnOnce(&mut guest_mm::Config) + Send>;
+
 /// What a stress run or a benchmark changes about a VM's memory.
 #[derive(Default)]
 pub(crate) struct Instruments {
-    pub(crate) adjust: Option<Box<dyn FnOnce(&mut guest_mm::Config) + Send>>,
+    pub(crate) adjust: Option<Adjustment>,
     pub(crate) observer: Option<Arc<dyn Observer>>,
 }
 

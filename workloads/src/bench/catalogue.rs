@@ -99,7 +99,7 @@ pub const CATALOGUE: &[Benchmark] = &[
     ),
     fixed(
         "growth",
-        "Query, map and Alloc from 1,000 to 1,000,000 extents: cache lines touched, and time",
+        "Query, map and Alloc from 1,000 to 1,000,000 extents: cache lines touched, and time on 250 of them or on any",
         growth::rows,
     ),
     fixed("shared-lines", "The curve that leads to shared-lines-512", |settings, name| {

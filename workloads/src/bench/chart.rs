@@ -2,11 +2,13 @@
 
 use anyhow::Result;
 use plotters::prelude::*;
+use plotters::style::text_anchor::{HPos, Pos, VPos};
 
+use super::Variant;
 use super::table::short;
 
 /// Okabe and Ito's colours, which colour-blind readers can tell apart.
-const COLOURS: [RGBColor; 7] = [
+const COLOURS: [RGBColor; Variant::ALL.len() + 1] = [
     RGBColor(0, 114, 178),
     RGBColor(230, 159, 0),
     RGBColor(0, 158, 115),
@@ -32,8 +34,10 @@ pub(super) struct Curve {
 }
 
 impl Curve {
-    pub(super) fn colour(&self, position: usize) -> RGBColor {
-        if self.is_baseline { BASELINE } else { COLOURS[position % COLOURS.len()] }
+    /// A variant has the same in every chart.
+    pub(super) fn colour(&self) -> RGBColor {
+        let variant = Variant::ALL.iter().position(|variant| variant.name() == self.name);
+        if self.is_baseline { BASELINE } else { COLOURS[variant.map_or(0, |position| position + 1)] }
     }
 }
 
@@ -73,17 +77,14 @@ pub(super) fn svg(curves: &[Curve], x_title: &str, unit: &str) -> Result<String>
         .x_desc(x_title)
         .y_desc(if logarithmic { format!("{unit}, logarithmic") } else { unit.into() })
         .draw()?;
-    let centred = TextStyle::from(font).pos(plotters::style::text_anchor::Pos::new(
-        plotters::style::text_anchor::HPos::Center,
-        plotters::style::text_anchor::VPos::Top,
-    ));
+    let centred = TextStyle::from(font).pos(Pos::new(HPos::Center, VPos::Top));
     for &x in &xs {
         let (left, top) = chart.backend_coord(&(x, y_range.start));
         area.draw_text(&plain(x.exp2().round()), &centred, (left, top + 8))?;
     }
     // The first curve is the full design's, and goes on top.
     for (position, curve) in curves.iter().enumerate().rev() {
-        let (colour, at) = (curve.colour(position), |point: &Point| (point.x.log2(), y(point.y)));
+        let (colour, at) = (curve.colour(), |point: &Point| (point.x.log2(), y(point.y)));
         let line = colour.stroke_width(if position == 0 { 3 } else { 1 });
         if curve.is_baseline {
             chart.draw_series(DashedLineSeries::new(curve.points.iter().map(at), 6, 4, line))?;

@@ -85,8 +85,12 @@ mod tests {
     #[test]
     fn contenders_take_turns_and_keep_their_own_samples() {
         let order = &RefCell::new(String::new());
-        let contender =
-            |name| -> Contender<'_, char> { Box::new(move || Ok(order.borrow_mut().push(name)).map(|()| name)) };
+        let contender = |name| -> Contender<'_, char> {
+            Box::new(move || {
+                order.borrow_mut().push(name);
+                Ok(name)
+            })
+        };
         let samples = contest(3, "abc".chars().map(contender).collect()).unwrap();
         assert_eq!((order.take().as_str(), &samples[1][..]), ("abcbcacab", &['b'; 3][..]));
     }

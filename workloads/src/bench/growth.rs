@@ -11,6 +11,8 @@ use crate::Kind;
 const SIZES: [u64; 4] = [1_000, 10_000, 100_000, 1_000_000];
 /// The logarithm of the last size, over that of the first.
 const LOGARITHMIC: f64 = 2.0;
+/// So few extents that their nodes stay in the cache, however many others there are.
+const CACHED: u64 = 250;
 const TRACED_STEPS: u32 = 2000;
 
 type Step = for<'s> fn(Work<'s>) -> Box<dyn FnMut() + 's>;
@@ -23,11 +25,14 @@ const OPERATIONS: [(&str, f64, Step); 3] = [
 ];
 
 fn filled(structure: &dyn Structure, extents: u64) -> Work<'_> {
-    Work { structure, thread: 0, section: 0, extents }.populate()
+    Work::own(structure, 0, extents).populate()
 }
 
-/// The cache lines that a step of each operation touches.
-fn lines(extents: u64) -> [f64; 3] {
+/// For each operation.
+type Costs = [f64; 3];
+
+/// The cache lines that a step touches.
+fn lines(extents: u64) -> Costs {
     let list = TracedSkiplist::new(1);
     let work = filled(&list, extents);
     OPERATIONS.map(|(_, _, step)| {
@@ -40,48 +45,68 @@ fn lines(extents: u64) -> [f64; 3] {
     })
 }
 
-/// The nanoseconds that each operation takes.
-fn times(settings: &Settings, structure: &dyn Structure, extents: u64) -> Result<[f64; 3]> {
-    let (work, mut times) = (filled(structure, extents), [0.0; 3]);
+fn nanoseconds(settings: &Settings, work: Work<'_>) -> Result<Costs> {
+    let mut times = Costs::default();
     for (time, (_, operations, step)) in times.iter_mut().zip(OPERATIONS) {
         *time = 1e9 / operations / against_the_clock(settings, 1, |_| step(work))?[0];
     }
     Ok(times)
 }
 
-pub(super) fn rows(settings: &Settings, name: &str) -> Result<Vec<Row>> {
-    let [(_, ours), (baseline, theirs), ..] = CONTENDERS;
-    let mut curves = Vec::new();
-    for extents in SIZES {
-        let timed = |make: super::structures::Maker| -> Contender<'_, _> {
-            Box::new(move || times(settings, &*make(1), extents))
-        };
-        let runs = contest(settings.repeat, vec![timed(ours), timed(theirs), Box::new(|| Ok(lines(extents)))])?;
-        for (position, (operation, ..)) in OPERATIONS.into_iter().enumerate() {
-            let [ours, theirs, lines] =
-                [0, 1, 2].map(|who| runs[who].iter().map(|run| Sample::from(run[position])).collect::<Vec<_>>());
-            let name = format!("{name}/{operation}");
-            let timed =
-                Row::new(&name, settings.host_kind, 1, ("ns", Better::Lower), &ours).against([(baseline, &theirs)]);
-            for mut row in [timed, Row::new(&name, Kind::Traced, 1, ("lines/step", Better::Lower), &lines)] {
-                row.details.insert("extents".into(), extents as f64);
-                curves.push(row);
-            }
-        }
-    }
-    curves.sort_by_key(|row| (row.kind == Kind::Traced, row.name.clone()));
-    // The operation that grows most, from the first size to the last.
-    let steepest = |kind, name: &str| {
-        let factor = |curve: &[Row]| {
-            let pairs = curve[0].samples.iter().zip(&curve[SIZES.len() - 1].samples);
-            let factors: Vec<Sample> = pairs.map(|(first, last)| (last / first).into()).collect();
-            Row::new(name, kind, 1, ("times", Better::Lower), &factors)
-        };
-        let factors = curves.chunks(SIZES.len()).filter(|curve| curve[0].kind == kind).map(factor);
-        let row = factors.max_by(|a, b| a.value.total_cmp(&b.value)).expect("there are operations");
-        row.against([("the logarithm", &vec![LOGARITHMIC.into()])])
+/// The samples of one size.
+struct Runs {
+    lines: Vec<Costs>,
+    cached: Vec<Costs>,
+    anywhere: Vec<Costs>,
+    baseline: Vec<Costs>,
+}
+
+fn measure(settings: &Settings, extents: u64) -> Result<Runs> {
+    let (mut cached, [(_, ours), (_, theirs), ..]) = (Vec::new(), CONTENDERS);
+    let ours = || {
+        let list = ours(1);
+        let work = filled(&*list, extents);
+        let anywhere = nanoseconds(settings, work);
+        cached.push(nanoseconds(settings, Work { used: CACHED, ..work })?);
+        anywhere
     };
-    let summary =
-        [steepest(Kind::Traced, name).at_most(LOGARITHMIC), steepest(settings.host_kind, &format!("{name}/time"))];
-    Ok(summary.into_iter().chain(curves).collect())
+    let theirs = || nanoseconds(settings, filled(&*theirs(1), extents));
+    let contenders: Vec<Contender<'_, _>> = vec![Box::new(ours), Box::new(theirs), Box::new(|| Ok(lines(extents)))];
+    let [anywhere, baseline, lines] = contest(settings.repeat, contenders)?.try_into().expect("there are three");
+    Ok(Runs { lines, cached, anywhere, baseline })
+}
+
+pub(super) fn rows(settings: &Settings, name: &str) -> Result<Vec<Row>> {
+    let sizes = SIZES.into_iter().map(|extents| measure(settings, extents)).collect::<Result<Vec<_>>>()?;
+    // The operation that grows most, from the first size to the last.
+    let steepest = |suffix: &str, kind, of: fn(&Runs) -> &Vec<Costs>| {
+        let factor = |operation: usize| {
+            let pairs = of(&sizes[0]).iter().zip(of(&sizes[SIZES.len() - 1]));
+            let factors: Vec<Sample> = pairs.map(|(first, last)| (last[operation] / first[operation]).into()).collect();
+            Row::new(&format!("{name}{suffix}"), kind, 1, ("times", Better::Lower), &factors)
+        };
+        let row = (0..OPERATIONS.len()).map(factor).max_by(|a, b| a.value.total_cmp(&b.value));
+        row.expect("there are operations").against([("the logarithm", &vec![LOGARITHMIC.into()])])
+    };
+    let mut rows = vec![
+        steepest("", Kind::Traced, |runs| &runs.lines).at_most(LOGARITHMIC),
+        steepest("/time-cached", settings.host_kind, |runs| &runs.cached),
+        steepest("/time-anywhere", settings.host_kind, |runs| &runs.anywhere),
+    ];
+    for (position, (operation, ..)) in OPERATIONS.into_iter().enumerate() {
+        let samples = |runs: &[Costs]| Vec::from_iter(runs.iter().map(|costs| Sample::from(costs[position])));
+        let row = |kind, unit, runs: &[Costs], extents: u64| {
+            let mut row = Row::new(&format!("{name}/{operation}"), kind, 1, (unit, Better::Lower), &samples(runs));
+            row.details.insert("extents".into(), extents as f64);
+            row
+        };
+        rows.extend(sizes.iter().zip(SIZES).map(|(runs, extents)| {
+            row(settings.host_kind, "ns", &runs.anywhere, extents)
+                .against([(CONTENDERS[1].0, &samples(&runs.baseline))])
+        }));
+        rows.extend(
+            sizes.iter().zip(SIZES).map(|(runs, extents)| row(Kind::Traced, "lines/step", &runs.lines, extents)),
+        );
+    }
+    Ok(rows)
 }

@@ -78,10 +78,19 @@ fn figure(page: &mut String, rows: &[&Row], title: &str, x_title: &str) -> Resul
     let better = format!("{:?} is better", first.better);
     writeln!(page, "<figure><h3>{} <span class=kind>{}</span></h3>", escape(title), first.kind)?;
     writeln!(page, "<p>{}. {better}.</p>{}<figcaption>", escape(work(first)), svg(&curves, x_title, &first.unit)?)?;
-    for (position, curve) in curves.iter().enumerate() {
-        let (plotters::style::RGBColor(red, green, blue), name) = (curve.colour(position), escape(&curve.name));
+    for curve in &curves {
+        let (plotters::style::RGBColor(red, green, blue), name) = (curve.colour(), escape(&curve.name));
         let line = if curve.is_baseline { "dashed" } else { "solid" };
         writeln!(page, "<span><i style=\"border-top: 3px {line} rgb({red},{green},{blue})\"></i>{name}</span>")?;
+    }
+    // A rate that comes from skipping faults must not be read without that fact.
+    if let Some(last) = rows.iter().rfind(|row| row.name == first.name && row.details.contains_key("reclaimer_load")) {
+        let [.., faults, load, _] = last.cells();
+        writeln!(
+            page,
+            "<p>Bellows at {} vCPUs: {faults} faults per operation, reclaimer load {load}.</p>",
+            last.vcpus
+        )?;
     }
     Ok(writeln!(page, "</figcaption></figure>")?)
 }
@@ -95,7 +104,8 @@ pub fn html(document: &Document) -> Result<String> {
     for warning in unoptimized.iter().chain(errors) {
         writeln!(page, "<p class=lost>{}</p>", escape(warning))?;
     }
-    let (swept, single): (Vec<_>, Vec<_>) = rows.iter().partition(|row| position(row).is_some());
+    let (mut swept, single): (Vec<_>, Vec<_>) = rows.iter().partition(|row| position(row).is_some());
+    swept.sort_by_key(|row| row.details.contains_key("extents"));
     if !single.is_empty() {
         page += "<h2>Single figures</h2>\n";
         table(&mut page, &single)?;

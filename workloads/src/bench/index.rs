@@ -29,21 +29,20 @@ fn total(rates: Vec<f64>) -> Sample {
 
 pub(super) fn map(settings: &Settings, name: &str, threads: usize) -> Result<Row> {
     race(settings, name, threads, |structure| {
-        let step = |thread| Work { structure, thread, section: thread, extents: 1000 }.populate().map();
+        let step = |thread| Work::own(structure, thread, 1000).populate().map();
         against_the_clock(settings, threads, step).map(total)
     })
 }
 
 pub(super) fn alloc(settings: &Settings, name: &str) -> Result<Row> {
     race(settings, name, 2, |structure| {
-        against_the_clock(settings, 2, |thread| Work { structure, thread, section: thread, extents: 0 }.alloc())
-            .map(total)
+        against_the_clock(settings, 2, |thread| Work::own(structure, thread, 0).alloc()).map(total)
     })
 }
 
 pub(super) fn query(settings: &Settings, name: &str) -> Result<Row> {
     race(settings, name, 2, |structure| {
-        let writer = Work { structure, thread: 0, section: 0, extents: 100_000 }.populate();
+        let writer = Work::own(structure, 0, 100_000).populate();
         let rates = against_the_clock(settings, 2, |thread| -> Box<dyn FnMut()> {
             if thread == 0 { Box::new(writer.map()) } else { Box::new(Work { thread, ..writer }.query()) }
         })?;

@@ -104,7 +104,9 @@ fn inflate(
         let vcpu = scope.spawn(|| {
             let pinned = host::pin(settings, 1);
             running.wait();
-            while !done.load(Relaxed) {}
+            while !done.load(Relaxed) {
+                std::hint::spin_loop();
+            }
             pinned
         });
         running.wait();

@@ -134,6 +134,8 @@ pub struct Work<'s> {
     pub section: usize,
     /// How many stand there.
     pub extents: u64,
+    /// How many of them, evenly spread, the steps pick from.
+    pub used: u64,
 }
 
 impl<'s> Work<'s> {
@@ -141,9 +143,14 @@ impl<'s> Work<'s> {
         self.section as u64 * SECTION + number * PITCH
     }
 
+    /// On all that stand in the thread's own section.
+    pub fn own(structure: &'s dyn Structure, thread: usize, extents: u64) -> Self {
+        Self { structure, thread, section: thread, extents, used: extents }
+    }
+
     fn random_extents(self) -> impl FnMut() -> u64 {
-        let mut rng = fastrand::Rng::with_seed(self.thread as u64);
-        move || self.extent(rng.u64(..self.extents))
+        let (mut rng, apart) = (fastrand::Rng::with_seed(self.thread as u64), self.extents / self.used);
+        move || self.extent(rng.u64(..self.used) * apart)
     }
 
     /// Maps the standing extents, in an order as random as a guest's.

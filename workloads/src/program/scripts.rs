@@ -286,7 +286,7 @@ impl<C: Cpu> Step<'_, C> {
     fn cycle(&mut self) -> Done {
         const STANDING: u64 = 16;
         let slot = |slot: u64| self.own(PART / PAGE / 2 + slot * 2 * REGION, REGION);
-        let (standing, fixed) = (slot(self.index % STANDING * 16), slot(self.index * SHUFFLE % 256 | 1));
+        let (standing, fixed) = (slot(self.index % STANDING * 16), slot((self.index * SHUFFLE % 256) | 1));
         match self.round.phase {
             Phase::Prepare if self.index < STANDING => self.call(Call::Map, standing),
             Phase::Measure => {
