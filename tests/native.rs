@@ -1,8 +1,9 @@
 //! `bellows stress` and `bellows bench` on host threads. These tests assert counts, and never times.
 
-use std::process::Command;
+use std::process::{Command, Stdio};
 
-use bellows_tests::{Rows, assert_caught, assert_passed, json_of};
+use bellows_tests::{Rows, assert_caught, assert_passed, eventually, json_of};
+use rustix::process::{Pid, Signal, kill_process};
 
 const EVERYTHING: &str = "inflate deflate report plug unplug alloc map free protect unprotect";
 const BRIEFLY: &str = "--repeat 1 --seconds 0.001 --json";
@@ -74,7 +75,10 @@ fn every_sweep_runs_in_every_variant_and_makes_a_page() {
     let cores = std::thread::available_parallelism().unwrap().get() as u64;
     for row in timed {
         assert!(row["reclaimer_load"].is_number() && row["ratio"].is_number(), "{row}");
-        assert_eq!(row["oversubscribed"], row["vcpus"].as_u64().unwrap() > cores);
+        // A pager runs beside each vCPU that faults.
+        let threads = row["vcpus"].as_u64().unwrap() * if row["faults_per_op"].as_f64() > Some(0.01) { 2 } else { 1 };
+        assert!(row["oversubscribed"] == true || threads <= cores, "{row}");
+        assert!(row["oversubscribed"] == false || threads + 1 > cores, "{row}");
     }
     let faults = |name| rows.figure(name, "faults_per_op");
     assert!(faults("local") < 0.1 && faults("local/no-lazy-shootdowns") > 0.9, "absorbing skips the faults");
@@ -84,4 +88,22 @@ fn every_sweep_runs_in_every_variant_and_makes_a_page() {
     assert_eq!(page.matches("<svg").count(), 16);
     assert!(page.contains("&lt;a&gt; &amp; ü.html") && page.contains("<h2>Method") && page.contains("<h2>Machine"));
     assert!(["<script", "<link", "src=", "href=", "NaN"].iter().all(|part| !page.contains(part)));
+}
+
+#[test]
+fn an_interrupted_benchmark_keeps_the_rows_that_it_has() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut command = bellows("bench map-1t sweeps --repeat 1 --seconds 0.5 --json --html page");
+    let child = command.current_dir(&folder).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+    eventually("the first row is on the page", || folder.path().join("page").metadata().is_ok());
+    kill_process(Pid::from_child(&child), Signal::TERM).unwrap();
+    let document: serde_json::Value = serde_json::from_slice(&child.wait_with_output().unwrap().stdout).unwrap();
+    assert!(document["rows"][0]["name"] == "map-1t" && document["errors"][0] == "interrupted", "{document}");
+    assert!(std::fs::read_to_string(folder.path().join("page")).unwrap().contains("interrupted"));
+}
+
+#[test]
+fn the_baseline_has_enough_mappings_for_the_most_vcpus() {
+    let rows = Rows::new(&json_of(&mut bellows(&format!("bench map-high --vcpus 512 --variants none {BRIEFLY}"))));
+    assert!(rows.figure("map-high", "baseline") > 0.0);
 }

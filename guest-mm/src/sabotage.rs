@@ -26,7 +26,7 @@ impl Sabotage {
 
     pub(crate) fn dawdle(self) {
         if self.is_on() {
-            std::thread::sleep(Duration::from_micros(200));
+            std::thread::sleep(Duration::from_millis(1));
         }
     }
 }

@@ -66,7 +66,7 @@ impl Core {
         let layout = Layout::new(config);
         let batches = |counter: Counter| counter.batched(config.mechanisms.scalable_counter);
         let core = Self {
-            index: IntervalSkiplist::new(&layout.sections, all).with_shared_hints(!config.mechanisms.arenas),
+            index: IntervalSkiplist::new(&layout.sections, all),
             table: PageTable::new(layout.extent(), all, config),
             modes: TwoLevelLock::new(if config.mechanisms.local_locks { all } else { 1 }),
             gate: Gate::new(&layout.sections),

@@ -222,3 +222,15 @@ fn retired_nodes_are_reclaimed_while_it_runs_and_all_are_freed_with_it() {
     drop(list);
     assert_eq!(Arc::strong_count(&value), 1);
 }
+
+#[test]
+fn each_section_goes_on_where_it_stopped_and_starts_over_at_the_end() {
+    let list = IntervalSkiplist::new(&[pages(0, 8), pages(8, 16)], 1);
+    let alloc = |within, count| list.alloc(A, within, count, ()).unwrap();
+    for within in [pages(0, 8), pages(8, 32)].repeat(4) {
+        alloc(within, 2);
+    }
+    // The last gap is too small, and the frontier lies beyond the last section.
+    [pages(8, 12), pages(14, 15)].into_iter().for_each(|range| list.map(A, range, None));
+    assert_eq!([alloc(pages(8, 32), 2), alloc(pages(8, 32), 2)], [pages(8, 10), pages(10, 12)]);
+}

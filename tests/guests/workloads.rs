@@ -14,7 +14,7 @@ crate::tests![
 ];
 
 fn the_built_in_guest_passes_on_1_and_on_256_vcpus() {
-    for (cpus, seconds) in [(1, 4), (256, 15)] {
+    for (cpus, seconds) in [(1, 8), (256, 10)] {
         let outcome =
             json_of(&mut bellows(&scratch(), &format!("stress --cpus {cpus} --seconds {seconds} --seed 1 --json")));
         assert_passed(&outcome, "emulated", "alloc map free protect unprotect");

@@ -1,7 +1,7 @@
 //! Alloc: finding a gap from two hints, and locking it.
 //!
 //! It first tries the gap in which something of the section was last freed, by whichever arena, since
-//! taking that back absorbs a discard. Otherwise it goes on from the arena's frontier, and only at the
+//! taking that back absorbs a discard. Otherwise it goes on from the section's frontier, and only at the
 //! end of the range starts over. So it passes each interval once per lap, however many small holes
 //! lie behind it. Both hints are relaxed: one that is stale or torn only lengthens the search.
 
@@ -12,14 +12,18 @@ use super::{Guard, IntervalSkiplist};
 use crate::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use crate::{ArenaId, PageRange};
 
-/// The start and the end of what is left of a section's last gap.
+/// A section's.
 #[derive(Default)]
-pub(super) struct Freed([AtomicU64; 2]);
+pub(super) struct Hints {
+    /// The start and the end of what is left of the last gap.
+    freed: [AtomicU64; 2],
+    frontier: AtomicU64,
+}
 
-impl Freed {
-    pub(super) fn note(&self, gap: PageRange) {
-        self.0[0].store(gap.start, Relaxed);
-        self.0[1].store(gap.end, Relaxed);
+impl Hints {
+    pub(super) fn note_freed(&self, gap: PageRange) {
+        self.freed[0].store(gap.start, Relaxed);
+        self.freed[1].store(gap.end, Relaxed);
     }
 }
 
@@ -32,31 +36,23 @@ impl<V: Clone + Eq> IntervalSkiplist<V> {
     }
 
     /// The first half of Alloc: finds `pages` free pages in `within` and locks them. The search
-    /// starts at hints, which follow the arena's allocations and move back when pages are freed.
+    /// starts at hints, which follow allocations and move back when pages are freed.
     pub fn lock_gap(&self, arena: ArenaId, within: PageRange, pages: u64) -> Option<Guard<'_, V>> {
         if pages == 0 {
             return None;
         }
         loop {
-            let guard =
-                Guard::lock_found(self, arena, |list, pin| list.choose_gap(pin, self.frontier(arena), within, pages))?;
+            let guard = Guard::lock_found(self, arena, |list, pin| list.choose_gap(pin, within, pages))?;
             if guard.is_vacant() {
                 return Some(guard);
             }
         }
     }
 
-    fn choose_gap<'p>(
-        &'p self,
-        pin: &'p Pin<'_, V>,
-        frontier: &AtomicU64,
-        within: PageRange,
-        pages: u64,
-    ) -> Option<Gap<'p, V>> {
+    fn choose_gap<'p>(&'p self, pin: &'p Pin<'_, V>, within: PageRange, pages: u64) -> Option<Gap<'p, V>> {
         let search = |range: Option<PageRange>| self.find_gap(pin, range?.intersect(within)?, pages);
-        let from = frontier.load(Relaxed);
-        let current = if (within.start..within.end).contains(&from) { from } else { within.start };
-        let Freed(freed) = &*self.sections.get(self.section_from(current))?.freed;
+        // A search over several sections keeps its hints in the first.
+        let Hints { freed, frontier } = &*self.sections.get(self.section_from(within.start))?.hints;
         let [start, end] = [0, 1].map(|side| freed[side].load(Relaxed));
         if end.saturating_sub(start) >= pages {
             let found = search(PageRange::between(start, end));
@@ -65,7 +61,7 @@ impl<V: Clone + Eq> IntervalSkiplist<V> {
                 return found;
             }
         }
-        let gap = search(PageRange::between(from, within.end)).or_else(|| search(Some(within)))?;
+        let gap = search(PageRange::between(frontier.load(Relaxed), within.end)).or_else(|| search(Some(within)))?;
         frontier.store(gap.range.end, Relaxed);
         Some(gap)
     }

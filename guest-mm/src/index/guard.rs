@@ -168,7 +168,7 @@ impl<'a, V: Clone + Eq> Guard<'a, V> {
             if let Some(range) = range.intersect(section.range)
                 && let Some(gap) = swap::swap(self.list, &self.pin, self.window(position), range, intervals)
             {
-                section.freed.note(gap);
+                section.hints.note_freed(gap);
             }
         }
     }

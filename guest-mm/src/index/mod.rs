@@ -31,8 +31,7 @@ pub use check::Census;
 pub use guard::Guard;
 
 use crate::addr::overlapping;
-use crate::sync::CachePadded;
-use crate::sync::atomic::AtomicU64;
+
 use crate::{ArenaId, Gfn, PageRange};
 
 use epoch::Collector;
@@ -47,8 +46,7 @@ pub struct IntervalSkiplist<V> {
     bounds: Box<[PageRange]>,
     sections: Box<[Section<V>]>,
     collector: Collector<V>,
-    /// Where each arena's Alloc goes on.
-    frontiers: Box<[CachePadded<AtomicU64>]>,
+
     seed: u64,
     /// Values are shared between threads and dropped on any of them.
     _values: std::marker::PhantomData<std::sync::Arc<V>>,
@@ -65,22 +63,10 @@ impl<V: Clone + Eq> IntervalSkiplist<V> {
             bounds: sections.into(),
             sections: sections.iter().copied().map(Section::new).collect(),
             collector: Collector::new(arenas),
-            frontiers: (0..arenas).map(|_| CachePadded::default()).collect(),
+
             seed: RandomState::new().hash_one(0),
             _values: std::marker::PhantomData,
         }
-    }
-
-    /// Makes all arenas allocate from the same hints.
-    pub(crate) fn with_shared_hints(mut self, shared: bool) -> Self {
-        if shared {
-            self.frontiers = Box::new([CachePadded::default()]);
-        }
-        self
-    }
-
-    fn frontier(&self, arena: ArenaId) -> &AtomicU64 {
-        &self.frontiers[arena.0.min(self.frontiers.len() - 1)]
     }
 
     /// The interval that holds `page`, and its value. Lock-free.

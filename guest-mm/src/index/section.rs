@@ -5,7 +5,7 @@
 
 use std::ptr::NonNull;
 
-use super::alloc::Freed;
+use super::alloc::Hints;
 use super::epoch::Pin;
 use super::levels;
 use super::node::{Node, NodeRef};
@@ -22,7 +22,7 @@ pub(super) struct Section<V> {
     separator: Node<V>,
     pub(super) range: PageRange,
     pub(super) shortcuts: Shortcuts<V>,
-    pub(super) freed: CachePadded<Freed>,
+    pub(super) hints: CachePadded<Hints>,
 }
 
 impl<V> Section<V> {
@@ -31,7 +31,7 @@ impl<V> Section<V> {
             separator: Node::separator(range.start),
             range,
             shortcuts: Shortcuts::new(),
-            freed: CachePadded::default(),
+            hints: CachePadded::default(),
         }
     }
 

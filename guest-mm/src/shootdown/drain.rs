@@ -124,7 +124,7 @@ impl<'c> Batch<'c> {
                 })
             });
             if let Some(claim) = claim {
-                splits += usize::from(claim.needs_split());
+                splits += usize::from(claim.may_need_split());
                 batch.bridge_up_to(&claim);
                 batch.claims.push(claim);
             }

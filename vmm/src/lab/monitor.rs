@@ -27,6 +27,8 @@ pub(super) struct Monitor {
     pub(super) api: Client,
     console: mpsc::Receiver<Vec<u8>>,
     unread: String,
+    /// The VM's folder in debugfs.
+    counts: Option<PathBuf>,
 }
 
 /// What a process keeps in memory, split at the guest's boundary.
@@ -48,7 +50,7 @@ impl Monitor {
             command.stdout(writer.try_clone()?).stderr(writer).spawn()
         });
         let child = child.with_context(|| format!("cannot start {program:?}"))?;
-        let mut monitor = Self { child, api: Client(socket.into()), console, unread: String::new() };
+        let mut monitor = Self { child, api: Client(socket.into()), console, unread: String::new(), counts: None };
         std::thread::Builder::new().spawn(move || {
             let mut chunk = [0; 4096];
             while let Ok(count @ 1..) = reader.read(&mut chunk) {
@@ -104,8 +106,16 @@ impl Monitor {
 
     /// Returns the time until the shell's prompt.
     pub(super) fn boot(&mut self) -> Result<Duration> {
-        let start = Instant::now();
+        // A VM's folder is named after whichever thread made it, so ours is known by being new.
+        let folders = || {
+            Vec::from_iter(
+                fs::read_dir("/sys/kernel/debug/kvm").into_iter().flatten().flatten().map(|entry| entry.path()),
+            )
+        };
+        let (known, start) = (folders(), Instant::now());
         self.send("PUT /actions", json!({ "action_type": "InstanceStart" }))?;
+        let mut new: Vec<_> = folders().into_iter().filter(|folder| !known.contains(folder)).collect();
+        self.counts = new.pop().filter(|_| new.is_empty());
         self.expect("/ # ")?;
         let took = start.elapsed();
         self.shell("stty -echo; PS1=").map(|()| took)
@@ -139,10 +149,7 @@ impl Monitor {
 
     /// KVM's count, where debugfs can be read.
     pub(super) fn shootdowns(&self) -> Option<u64> {
-        let prefix = format!("{}-", self.child.id());
-        let ours = |entry: &fs::DirEntry| entry.file_name().to_string_lossy().starts_with(&prefix);
-        let folder = fs::read_dir("/sys/kernel/debug/kvm").ok()?.flatten().find(ours)?.path();
-        fs::read_to_string(folder.join("remote_tlb_flush_requests")).ok()?.trim().parse().ok()
+        fs::read_to_string(self.counts.as_ref()?.join("remote_tlb_flush_requests")).ok()?.trim().parse().ok()
     }
 }
 

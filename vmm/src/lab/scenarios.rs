@@ -84,13 +84,17 @@ impl<'a> Scenarios<'a> {
         Ok(sizes.map(|(name, size)| (name, Sample::from(size.bytes() as f64 / f64::from(1 << 20)))).into())
     }
 
-    fn busy_run(&self, who: Who<'_>) -> Result<Figures> {
+    fn busy_run(&self, who: Who<'_>, unplugs: bool) -> Result<Figures> {
         let mut monitor = self.configure(who, 2, ByteSize::from_mib(256))?;
         monitor.send(
             "PUT /balloon",
             json!({ "amount_mib": 0, "deflate_on_oom": false, "stats_polling_interval_s": 60 }),
         )?;
-        monitor.send("PUT /hotplug/memory", json!({ "total_size_mib": HOTPLUG_MIB }))?;
+        if unplugs {
+            monitor
+                .send("PUT /hotplug/memory", json!({ "total_size_mib": HOTPLUG_MIB }))
+                .context("it has no hotplug memory, so leave the row unplug out")?;
+        }
         let boot = monitor.boot()?;
 
         // Sends a request, and polls until a field has the size. Returns each poll's time too.
@@ -117,26 +121,24 @@ impl<'a> Scenarios<'a> {
         resize(&mut monitor, balloon, 0)?;
 
         let hotplug = ["PATCH /hotplug/memory", "requested_size_mib", "/hotplug/memory", "plugged_size_mib"];
-        resize(&mut monitor, hotplug, HOTPLUG_MIB)?;
-        monitor.shell("pattern fill /tmp/scratch 240 && rm /tmp/scratch")?;
-        let unplug = resize(&mut monitor, hotplug, 0)?.0;
+        let mut figures = Figures::new();
+        if unplugs {
+            resize(&mut monitor, hotplug, HOTPLUG_MIB)?;
+            monitor.shell("pattern fill /tmp/scratch 240 && rm /tmp/scratch")?;
+            figures.insert("unplug", resize(&mut monitor, hotplug, 0)?.0);
+        }
         monitor.shell("pattern check-thin /tmp/data 160")?;
 
         polls.sort();
         let milliseconds = |percent: usize| polls[(polls.len() * percent).div_ceil(100) - 1].as_secs_f64() * 1e3;
         let latency =
             Sample::from(milliseconds(99)).with("p50_ms", milliseconds(50)).with("requests", polls.len() as f64);
-        Ok([
-            ("boot-time", boot.as_secs_f64().into()),
-            ("inflate", inflate),
-            ("api-latency", latency),
-            ("unplug", unplug),
-        ]
-        .into())
+        figures.extend([("boot-time", boot.as_secs_f64().into()), ("inflate", inflate), ("api-latency", latency)]);
+        Ok(figures)
     }
 
     /// The runs of Bellows, of the peer if there is one, and of `more`.
-    fn contest(&self, run: fn(&Self, Who<'_>) -> Result<Figures>, more: Option<Who<'a>>) -> Result<Vec<Vec<Figures>>> {
+    fn contest(&self, run: &dyn Fn(Who<'_>) -> Result<Figures>, more: Option<Who<'a>>) -> Result<Vec<Vec<Figures>>> {
         let all = [Some(Who::Bellows("managed")), self.peer.map(Who::Peer), more].into_iter().flatten();
         let name =
             |who| if let Who::Peer(path) = who { format!("the peer {path:?} failed") } else { "Bellows failed".into() };
@@ -144,8 +146,7 @@ impl<'a> Scenarios<'a> {
         if let Some(peer) = self.peer.map(Who::Peer) {
             self.configure(peer, 1, IDLE).with_context(|| name(peer))?;
         }
-        let contenders =
-            all.map(|who| -> Contender<'_, _> { Box::new(move || run(self, who).with_context(|| name(who))) });
+        let contenders = all.map(|who| -> Contender<'_, _> { Box::new(move || run(who).with_context(|| name(who))) });
         contest(self.settings.repeat, contenders.collect())
     }
 
@@ -157,7 +158,7 @@ impl<'a> Scenarios<'a> {
     }
 
     pub(crate) fn idle(&self) -> Result<Vec<Row>> {
-        let runs = self.contest(Self::idle_run, Some(Who::Bellows("kernel")))?;
+        let runs = self.contest(&|who| self.idle_run(who), Some(Who::Bellows("kernel")))?;
         let [ours, kernel] = [0, runs.len() - 1].map(|who| column(&runs[who], "idle-resident"));
         let resident = Row::new("idle-resident", super::guest_kind(), 1, ("MiB", Better::Lower), &ours);
         let mut rows = vec![
@@ -172,10 +173,12 @@ impl<'a> Scenarios<'a> {
         Ok(rows)
     }
 
-    pub(crate) fn busy(&self) -> Result<Vec<Row>> {
-        let runs = self.contest(Self::busy_run, None)?;
+    /// Only a run that `unplugs` needs hotplug memory, which older peers lack.
+    pub(crate) fn busy(&self, unplugs: bool) -> Result<Vec<Row>> {
+        let runs = self.contest(&|who| self.busy_run(who, unplugs), None)?;
         let units = [("boot-time", "s"), ("inflate", "s"), ("api-latency", "ms"), ("unplug", "s")];
-        Ok(units.map(|(name, unit)| self.row(&runs, name, 2, unit)).into())
+        let measured = units.into_iter().filter(|(name, _)| runs[0][0].contains_key(name));
+        Ok(measured.map(|(name, unit)| self.row(&runs, name, 2, unit)).collect())
     }
 }
 

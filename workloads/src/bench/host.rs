@@ -73,6 +73,8 @@ pub struct Machine {
     pub kernel: String,
     /// Whether it is a virtual machine itself.
     pub virtual_machine: bool,
+    /// The policy for transparent huge pages, which decides the page size of `mmap` baselines.
+    pub transparent_hugepage: String,
     /// The optional kernel features that guest-mm found.
     pub features: String,
 }
@@ -82,6 +84,7 @@ impl Machine {
     pub fn describe() -> Self {
         let (system, cpu) = (rustix::system::sysinfo(), |name| field("/proc/cpuinfo", name).unwrap_or_default());
         let nodes = std::fs::read_dir("/sys/devices/system/node").into_iter().flatten().flatten();
+        let policy = read_to_string("/sys/kernel/mm/transparent_hugepage/enabled").unwrap_or_default();
         let features = format!("{:?}", guest_mm::Features::probe());
         Self {
             processor: cpu("model name"),
@@ -93,6 +96,7 @@ impl Machine {
             memory_mib: (system.totalram * u64::from(system.mem_unit)) >> 20,
             kernel: rustix::system::uname().release().to_string_lossy().into(),
             virtual_machine: cpu("flags").split(' ').any(|flag| flag == "hypervisor"),
+            transparent_hugepage: policy.split(['[', ']']).nth(1).unwrap_or("never").into(),
             features: features.trim_start_matches("Features { ").trim_end_matches(" }").into(),
         }
     }

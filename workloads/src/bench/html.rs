@@ -143,5 +143,10 @@ pub fn html(document: &Document) -> Result<String> {
         escape(&host.to_string()),
         escape(&host.features)
     )?;
+    writeln!(
+        page,
+        "<p>Transparent huge pages: {}. Baselines on mmap get them only with \"always\".</p>",
+        escape(&host.transparent_hugepage)
+    )?;
     Ok(page + "</body></html>\n")
 }

@@ -1,6 +1,6 @@
 //! A workload over the vCPU counts, with each mechanism switched off in turn.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use guest_mm::Mechanisms;
 use serde::{Deserialize, Serialize};
 
@@ -105,13 +105,21 @@ impl Sweep {
         let variants =
             settings.variants.iter().map(|variant| (format!("{name}/{}", variant.name()), variant.mechanisms()));
         let (names, designs): (Vec<_>, Vec<_>) = [(name.into(), Mechanisms::ALL)].into_iter().chain(variants).unzip();
-        let crews = designs.into_iter().map(|on| (hire, on)).chain([(baseline.1, Mechanisms::ALL)]);
-        let contenders = crews.map(|(hire, on)| -> Contender<'_> {
-            Box::new(move || rounds::run(settings, hire(vcpus, on)?, self.0, self.1))
+        let crews = designs.into_iter().zip(&names).map(|(on, name)| (hire, on, name.clone()));
+        let crews = crews.chain([(baseline.1, Mechanisms::ALL, format!("the baseline, {}", baseline.0))]);
+        // All vCPUs together stay below the 65,530 mappings that Linux allows the baseline's process.
+        let steps = if self.0 == Script::Global { self.1 } else { self.1.min(32_768 / vcpus as u64) };
+        let contenders = crews.map(|(hire, on, name)| -> Contender<'_> {
+            Box::new(move || {
+                hire(vcpus, on).and_then(|crew| rounds::run(settings, crew, self.0, steps)).context(name.clone())
+            })
         });
         let samples = contest(settings.repeat, contenders.collect())?;
         let row = |(name, ours): (&String, &Vec<_>)| {
-            Row::new(name, kind, vcpus, RATE, ours).against([(baseline.0, &samples[names.len()])])
+            let row = Row::new(name, kind, vcpus, RATE, ours).against([(baseline.0, &samples[names.len()])]);
+            let busy = |name: &str| usize::from(row.details.get(name).is_some_and(|&share| share > 0.01));
+            let threads = vcpus + busy("faults_per_op") * vcpus.min(crate::cores()) + busy("reclaimer_load");
+            row.with_threads(threads)
         };
         Ok(names.iter().zip(&samples).map(row).collect())
     }

@@ -80,7 +80,10 @@ pub fn table_notes(rows: &[Row]) -> Vec<String> {
         );
     }
     if rows.iter().any(|row| row.oversubscribed) {
-        notes.push("* More threads than cores: the figure includes their waiting for each other's turn.".into());
+        notes.push(
+            "* More threads than cores, busy pagers and reclaimer included: they may have waited for each other."
+                .into(),
+        );
     }
     notes
 }

@@ -12,9 +12,6 @@ const REGION: u64 = 4;
 const BLOCK: u64 = 512;
 /// The 64 KiB that each vCPU adds in RadixVM's global benchmark.
 const SHARE: u64 = 16;
-/// Multiplying by a prime above any modulus here shuffles the numbers below that.
-const SHUFFLE: u64 = 2_654_435_761;
-
 // A station's posts. Those of the first also serve all.
 const OUTBOX: u64 = 4;
 const ARRIVALS: u64 = OUTBOX;
@@ -95,6 +92,21 @@ pub struct Round {
     pub vcpus: u64,
     /// Where the pool starts.
     pub pool: u64,
+}
+
+/// The number at this position in a fixed, random-looking order of the numbers below `count`.
+fn shuffled(mut position: u64, count: u64) -> u64 {
+    let mask = count.next_power_of_two() - 1;
+    loop {
+        // Each step is a permutation of the numbers up to `mask`.
+        for factor in [0x9e37_79b9_7f4a_7c15_u64, 0xbf58_476d_1ce4_e5b9, 0x94d0_49bb_1331_11eb] {
+            position = (position + 1).wrapping_mul(factor) & mask;
+            position ^= position >> (mask.count_ones() / 2).max(1);
+        }
+        if position < count {
+            return position;
+        }
+    }
 }
 
 type Done = Result<(), Mishap>;
@@ -203,14 +215,14 @@ impl<C: Cpu> Step<'_, C> {
     }
 
     /// Maps, touches and frees one region, each in the given phase. The regions of a round lie at
-    /// random: at low contention in the vCPU's own part, and at high among everybody else's.
+    /// random and fill half of their range: at low contention the vCPU's own, and at high a shared one.
     fn region(&mut self, map: Phase, write: Option<Phase>, free: Phase) -> Done {
         use Script::*;
-        let (Round { script, phase, vcpus, .. }, slots) = (self.round, PART / PAGE / REGION);
+        let Round { script, phase, vcpus, steps, .. } = self.round;
         let span = if matches!(script, MapHigh | MapFaultHigh | UnmapHigh | FaultHigh) {
-            self.shared((self.index * vcpus + self.me) * SHUFFLE % (slots * vcpus) * REGION, REGION)
+            self.shared(shuffled(self.index * vcpus + self.me, 2 * steps * vcpus) * REGION, REGION)
         } else {
-            self.own(self.index * SHUFFLE % slots * REGION, REGION)
+            self.own(shuffled(self.index, 2 * steps) * REGION, REGION)
         };
         if phase == map {
             self.call(Call::Map, span)?;
@@ -255,7 +267,7 @@ impl<C: Cpu> Step<'_, C> {
         match self.index % 3 {
             0 => self.call(Call::Map, mine)?,
             1 => (0..vcpus * SHARE)
-                .map(|page| self.shared((page * SHUFFLE + self.me * SHARE) % (vcpus * SHARE), 1))
+                .map(|page| self.shared(shuffled((page + self.me * SHARE) % (vcpus * SHARE), vcpus * SHARE), 1))
                 .for_each(|page| touch(self.cpu, page, stamp)),
             _ => self.check_and_free(mine, stamp)?,
         }
@@ -286,7 +298,7 @@ impl<C: Cpu> Step<'_, C> {
     fn cycle(&mut self) -> Done {
         const STANDING: u64 = 16;
         let slot = |slot: u64| self.own(PART / PAGE / 2 + slot * 2 * REGION, REGION);
-        let (standing, fixed) = (slot(self.index % STANDING * 16), slot((self.index * SHUFFLE % 256) | 1));
+        let (standing, fixed) = (slot(self.index % STANDING * 16), slot(shuffled(self.index % 256, 256) | 1));
         match self.round.phase {
             Phase::Prepare if self.index < STANDING => self.call(Call::Map, standing),
             Phase::Measure => {
@@ -303,6 +315,21 @@ impl<C: Cpu> Step<'_, C> {
             }
             Phase::Clear if self.index < STANDING => self.call(Call::Free, standing),
             _ => Ok(()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_shuffle_hits_every_number_once_and_leaves_runs_as_chance_would() {
+        for count in [1, 2, 12, 48, 1000, 2048, 65_536] {
+            let mut all: Vec<_> = (0..count).map(|position| super::shuffled(position, count)).collect();
+            all[..count as usize / 2].sort_unstable();
+            let runs = all[..count as usize / 2].chunk_by(|a, b| a + 1 == *b).count() as u64;
+            assert!(count < 1000 || (count / 5..count * 3 / 10).contains(&runs), "{runs} runs among {count}");
+            all.sort_unstable();
+            assert!(all.into_iter().eq(0..count));
         }
     }
 }

@@ -73,8 +73,9 @@ pub fn start_native(run: &Arc<Run>) -> Result<()> {
     let mut devices = run.settings.cpus..;
     let drivers = Arc::new(Drivers::new(&space, &hotplug, || memory(devices.next().expect("it is endless")))?);
     let player = |cpu: u64| {
-        let mut plots = vec![Plot::new(blocks.part(cpu * 2 * BLOCK, 2 * BLOCK), None)];
-        plots.extend((0..STRIPS).map(|strip| Plot::new(strips.part((strip * cpus + cpu) * STRIP, STRIP), None)));
+        let strip = |strip| Plot::new(strips.part((strip * cpus + cpu) * STRIP, STRIP), None);
+        let mut plots: Vec<_> = (0..STRIPS).map(strip).collect();
+        plots.push(Plot::new(blocks.part(cpu * 2 * BLOCK, 2 * BLOCK), None));
         for (device, region) in hotplug.iter().enumerate() {
             plots.extend([cpu, cpus + cpu].map(|block| Plot::new(region.part(block * BLOCK, BLOCK), Some(device))));
         }

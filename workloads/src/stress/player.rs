@@ -23,6 +23,9 @@ pub const VIRTIO: &[Operation] = &[Inflate, Deflate, Report, Plug, Unplug];
 /// The least time between audits. It is also at least four times what the last one took.
 const BETWEEN_AUDITS: Duration = Duration::from_millis(100);
 
+/// However late it gets its first turn, as one of hundreds on few cores may, a vCPU makes so many.
+const FEWEST_MOVES: u64 = 8;
+
 /// What the players share.
 #[derive(Default)]
 pub(super) struct Table {
@@ -79,18 +82,20 @@ impl Hand<'_> {
 
     fn play(&mut self, mut estate: Option<Estate>) -> Result<(), Failure> {
         let (mut holdings, table) = (Holdings::default(), self.table);
-        loop {
+        for moves in 0u64.. {
             self.run.ledger.idles(self.number);
             let _moving = table.rest.read();
-            if self.run.is_over() {
-                holdings.check_all(self)?;
-                return estate.map_or(Ok(()), |estate| estate.check_all(self));
+            if moves >= FEWEST_MOVES && self.run.is_over() {
+                break;
             }
             match &mut estate {
                 Some(estate) if self.rng.bool() => estate.step(self)?,
                 _ => holdings.step(self)?,
             }
         }
+        let _moving = table.rest.read();
+        holdings.check_all(self)?;
+        estate.map_or(Ok(()), |estate| estate.check_all(self))
     }
 }
 

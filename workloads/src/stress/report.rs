@@ -65,9 +65,10 @@ pub struct Report {
     pub guest: &'static str,
     pub kind: Kind,
     pub cpus: usize,
-    /// Whether there were more vCPUs than cores.
+    /// Whether there were more threads than cores, with a pager for each vCPU.
     pub oversubscribed: bool,
     pub seed: u64,
+    pub seconds_asked: f64,
     pub seconds: f64,
     pub operations: Vec<Figures>,
     /// How often the books were found equal to the host's.
@@ -109,8 +110,9 @@ impl Report {
             guest,
             kind: run.settings.kind,
             cpus: run.settings.cpus,
-            oversubscribed: run.settings.cpus > crate::cores(),
+            oversubscribed: 2 * run.settings.cpus > crate::cores(),
             seed: run.settings.seed,
+            seconds_asked: run.settings.duration.as_secs_f64(),
             seconds,
             failure: failure.map(history),
             operations: shown.iter().map(figures).collect(),
@@ -125,7 +127,7 @@ impl Report {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { guest, kind, cpus, seed, seconds, audits, faults, shootdowns_cancelled, .. } = self;
-        let crowded = if self.oversubscribed { ", with more vCPUs than cores" } else { "" };
+        let crowded = if self.oversubscribed { ", with more threads than cores" } else { "" };
         writeln!(f, "Guest: {guest}. vCPUs: {cpus}. Seed: {seed}. Figures: {kind}, over {seconds:.1} s{crowded}.\n")?;
         writeln!(
             f,
@@ -149,6 +151,10 @@ impl fmt::Display for Report {
             writeln!(f, "Address: {address}. Recent operations on its page:{none}")?;
             history.iter().try_for_each(|line| writeln!(f, "{line}"))?;
         }
-        write!(f, "The same choices again: bellows stress --guest {guest} --cpus {cpus} --seed {seed}")
+        let asked = self.seconds_asked;
+        write!(
+            f,
+            "The same choices again: bellows stress --guest {guest} --cpus {cpus} --seconds {asked} --seed {seed}"
+        )
     }
 }

@@ -95,13 +95,16 @@ impl Plot {
 
 /// All that one vCPU owns outside the pool.
 pub(super) struct Estate {
+    /// Strips first.
     pub(super) plots: Vec<Plot>,
     pub(super) drivers: Arc<Drivers>,
 }
 
 impl Estate {
     pub(super) fn step(&mut self, hand: &mut Hand<'_>) -> Result<(), Failure> {
-        let plot = hand.rng.usize(..self.plots.len());
+        // Half of the moves go to the first two strips, where all vCPUs then meet in a few windows.
+        let among = if hand.rng.bool() { 2 } else { self.plots.len() };
+        let plot = hand.rng.usize(..among);
         self.plots[plot].step(hand, &self.drivers)
     }
 

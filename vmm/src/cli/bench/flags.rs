@@ -21,10 +21,10 @@ const GROUPS: [(&str, &str); 3] = [
 pub(in crate::cli) struct Flags {
     /// What to measure; --help lists the rows [default: targets and sweeps, and linux with --peer]
     #[arg(value_name = "ROW", value_parser = row, value_delimiter = ',')]
-    rows: Vec<&'static str>,
+    pub(super) rows: Vec<&'static str>,
     /// The vCPU counts of the sweeps [default: 1, 2, 4 and so on, up to the cores]
     #[arg(long, value_name = "N,...", value_delimiter = ',', value_parser = count(MAX_VCPUS))]
-    vcpus: Vec<usize>,
+    pub(super) vcpus: Vec<usize>,
     /// The runs of which each figure is the median
     #[arg(long, value_name = "N", default_value_t = 5, value_parser = count(1000))]
     repeat: usize,

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, anyhow};
 use bellows_arch::Topology;
 use bellows_workloads::bench::{Benchmark, Document, Method, Row, Settings};
 
-use super::Report;
+use super::report::Report;
 use crate::lab::scenarios::Scenarios;
 use crate::vm::Instruments;
 use crate::{Host, lab, process};
@@ -23,7 +23,7 @@ impl Guests<'_> {
         self.settings.vcpus.iter().copied().filter(|&count| count <= Topology::MAX_VCPUS as usize)
     }
 
-    pub(super) fn run_here(&self, host: Host, report: &mut Report) {
+    pub(super) fn run_here(&self, host: Host, report: &Report) {
         let hire = |vcpus, mechanisms| {
             let adjust = Box::new(move |config: &mut guest_mm::Config| config.mechanisms = mechanisms);
             lab::builtin::start(vcpus, host, Instruments { adjust: Some(adjust), observer: None }, |_| {})
@@ -41,20 +41,21 @@ impl Guests<'_> {
             report.measure("an idle Linux guest", || Ok(scenarios()?.idle()?.into_iter().filter(wanted).collect()));
         }
         if self.entries.iter().any(|entry| matches!(entry.method, Method::BusyLinux)) {
+            let unplugs = self.entries.iter().any(|entry| entry.name == "unplug");
             report.measure("a Linux guest that resizes", || {
-                Ok(scenarios()?.busy()?.into_iter().filter(wanted).collect())
+                Ok(scenarios()?.busy(unplugs)?.into_iter().filter(wanted).collect())
             });
         }
     }
 
     /// Only these rows move: native and traced work stays here.
-    pub(super) fn run_on_the_emulated_host(&self, reason: &str, report: &mut Report) {
+    pub(super) fn run_on_the_emulated_host(&self, reason: &str, report: &Report) {
         process::notice(format_args!(
             "the guests run on the emulated host, since {reason}; their times are an emulator's"
         ));
         let rows = self.fetch().map(|document| {
             // The other process has shown them.
-            report.document.errors.extend(document.errors);
+            report.add_errors(document.errors);
             document.rows
         });
         report.add("the emulated host", rows);

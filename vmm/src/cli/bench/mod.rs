@@ -2,53 +2,21 @@
 
 mod flags;
 mod guests;
+mod report;
 
-use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use bellows_arch::Topology;
-use bellows_workloads::bench::{
-    Benchmark, Better, Document, Machine, Method, Row, Sample, Settings, TABLE_HEAD, html, table_notes,
-};
+use bellows_workloads::bench::{Benchmark, Better, Document, Machine, Method, Row, Sample, Settings};
 use flags::Guest;
 pub(super) use flags::{Flags, catalogue};
 use guests::Guests;
+use report::Report;
 
-use super::{FAILED, placement, print, refuse_arguments};
-use crate::error::one_line;
-use crate::process::{self, Progress};
-use crate::{Host, emulate};
-
-/// The document as it grows. A row that fails keeps no other from running.
-struct Report {
-    document: Document,
-    as_table: bool,
-}
-
-impl Report {
-    fn add(&mut self, what: &str, rows: Result<Vec<Row>>) {
-        match rows {
-            Ok(rows) => {
-                rows.iter().filter(|_| self.as_table).for_each(print);
-                self.document.rows.extend(rows);
-            }
-            Err(error) => {
-                let error = format!("{what}: {}", one_line(&*error));
-                process::notice(&error);
-                self.document.errors.push(error);
-            }
-        }
-    }
-
-    fn measure(&mut self, what: &str, work: impl FnOnce() -> Result<Vec<Row>>) {
-        let progress = Progress::endless(what);
-        let rows = work();
-        drop(progress);
-        self.add(what, rows);
-    }
-}
+use super::{placement, refuse_arguments};
+use crate::{Host, emulate, process};
 
 pub(super) fn bench(flags: &Flags, host: Host) -> Result<u8> {
     let (selection, settings) = (flags.selection(), flags.settings());
@@ -59,13 +27,20 @@ pub(super) fn bench(flags: &Flags, host: Host) -> Result<u8> {
     {
         refuse_arguments(format_args!("the built-in guest has at most {} vCPUs: lower --vcpus", Topology::MAX_VCPUS));
     }
-    if let (false, [Benchmark { name, method: Method::Sweep(sweep), .. }]) = (plays(Guest::Native), &selection[..])
-        && !sweep.fits_a_guest()
-    {
-        refuse_arguments(format_args!("the built-in guest cannot run {name}: use --guest native"));
+    let sweeps = || {
+        selection
+            .iter()
+            .filter_map(|entry| if let Method::Sweep(sweep) = entry.method { Some((entry.name, sweep)) } else { None })
+    };
+    if let Some((name, _)) = sweeps().find(|(_, sweep)| !sweep.fits_a_guest() && !plays(Guest::Native)) {
+        let flaw = format!("the built-in guest cannot run {name}: use --guest native");
+        if flags.rows.contains(&name) { refuse_arguments(flaw) } else { process::notice(flaw) }
+    }
+    if sweeps().next().is_none() && !(flags.vcpus.is_empty() && flags.guest.is_empty()) && !emulate::is_inside() {
+        process::notice("--vcpus and --guest apply only to sweeps, and none is among these rows");
     }
     let peer = flags.peer.as_deref().map(find_program).transpose()?;
-    flags.html.as_deref().map(check_writable).transpose()?;
+    flags.html.as_deref().map(report::check_writable).transpose()?;
 
     let words = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned());
     let document = Document {
@@ -80,10 +55,7 @@ pub(super) fn bench(flags: &Flags, host: Host) -> Result<u8> {
     if !document.optimized {
         process::notice("this is a debug build, so its times mean little: build with --release");
     }
-    let mut report = Report { document, as_table: !flags.json };
-    if report.as_table {
-        print(format_args!("{}\n\n{TABLE_HEAD}", report.document.host));
-    }
+    let report = Report::begin(document, flags.json, flags.html.clone());
     for &Benchmark { name, method, .. } in selection.iter().copied() {
         match method {
             Method::Fixed(run) => report.measure(name, || run(&settings, name)),
@@ -103,33 +75,10 @@ pub(super) fn bench(flags: &Flags, host: Host) -> Result<u8> {
     let guests = Guests { entries: selection.into_iter().filter(in_guest).collect(), settings: &settings, peer };
     match moving {
         _ if guests.entries.is_empty() => {}
-        Some(reason) => guests.run_on_the_emulated_host(reason, &mut report),
-        None => guests.run_here(host, &mut report),
+        Some(reason) => guests.run_on_the_emulated_host(reason, &report),
+        None => guests.run_here(host, &report),
     }
-    conclude(flags, &report.document)
-}
-
-fn conclude(flags: &Flags, document: &Document) -> Result<u8> {
-    if flags.json {
-        print(serde_json::to_string_pretty(document)?);
-    } else if !document.rows.is_empty() {
-        print(format_args!("\n{}", table_notes(&document.rows).join("\n")));
-    }
-    if let Some(path) = flags.html.as_ref().filter(|_| !document.rows.is_empty()) {
-        std::fs::write(path, html(document)?).with_context(|| format!("cannot write {path:?}"))?;
-    }
-    Ok(if document.errors.is_empty() { 0 } else { FAILED })
-}
-
-/// Finds a mistake before the run and not after it, and leaves an earlier report as it is.
-fn check_writable(path: &Path) -> Result<()> {
-    let tried = match File::create_new(path) {
-        Err(error) if error.kind() == std::io::ErrorKind::AlreadyExists => {
-            File::options().append(true).open(path).map(drop)
-        }
-        created => created.and_then(|_| std::fs::remove_file(path)),
-    };
-    tried.with_context(|| format!("cannot write {path:?}"))
+    report.finish()
 }
 
 /// A path, or a name on the search path.

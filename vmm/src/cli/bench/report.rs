@@ -1,0 +1,97 @@
+//! The document as it grows, and its ways out. A row that fails keeps no other from running, and an
+//! interruption loses no row that is done.
+
+use std::fs::File;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use bellows_workloads::bench::{Document, Row, TABLE_HEAD, html, table_notes};
+use parking_lot::Mutex;
+
+use crate::cli::{FAILED, print};
+use crate::error::one_line;
+use crate::process::{self, Progress};
+
+pub(super) struct Report {
+    /// Taken by whoever finishes, so that nothing is written after that.
+    document: Mutex<Option<Document>>,
+    as_json: bool,
+    page: Option<PathBuf>,
+}
+
+impl Report {
+    pub(super) fn begin(document: Document, as_json: bool, page: Option<PathBuf>) -> Arc<Self> {
+        if !as_json {
+            print(format_args!("{}\n\n{TABLE_HEAD}", document.host));
+        }
+        let report = Arc::new(Self { document: Mutex::new(Some(document)), as_json, page });
+        let kept = report.clone();
+        process::intercept_signals(move |signal| {
+            if signal != libc::SIGWINCH {
+                kept.add_errors(vec!["interrupted".into()]);
+                kept.finish().map(drop).unwrap_or_else(|error| process::notice(one_line(&*error)));
+            }
+            false
+        });
+        report
+    }
+
+    pub(super) fn add_errors(&self, errors: Vec<String>) {
+        if let Some(document) = &mut *self.document.lock() {
+            document.errors.extend(errors);
+        }
+    }
+
+    pub(super) fn add(&self, what: &str, rows: Result<Vec<Row>>) {
+        match rows {
+            Ok(rows) => {
+                if let Some(document) = &mut *self.document.lock() {
+                    document.rows.extend(rows.iter().cloned());
+                    // The last attempt reports a failure.
+                    let _ = self.write_page(document);
+                }
+                rows.iter().filter(|_| !self.as_json).for_each(print);
+            }
+            Err(error) => {
+                let error = format!("{what}: {}", one_line(&*error));
+                process::notice(&error);
+                self.add_errors(vec![error]);
+            }
+        }
+    }
+
+    pub(super) fn measure(&self, what: &str, work: impl FnOnce() -> Result<Vec<Row>>) {
+        let progress = Progress::endless(what);
+        let rows = work();
+        drop(progress);
+        self.add(what, rows);
+    }
+
+    fn write_page(&self, document: &Document) -> Result<()> {
+        let Some(path) = self.page.as_ref().filter(|_| !document.rows.is_empty()) else { return Ok(()) };
+        std::fs::write(path, html(document)?).with_context(|| format!("cannot write {path:?}"))
+    }
+
+    /// Returns the exit status.
+    pub(super) fn finish(&self) -> Result<u8> {
+        let Some(document) = &self.document.lock().take() else { return Ok(FAILED) };
+        let written = self.write_page(document);
+        if self.as_json {
+            print(serde_json::to_string_pretty(document)?);
+        } else if !document.rows.is_empty() {
+            print(format_args!("\n{}", table_notes(&document.rows).join("\n")));
+        }
+        written.map(|()| if document.errors.is_empty() { 0 } else { FAILED })
+    }
+}
+
+/// Finds a mistake before the run and not after it, and leaves an earlier report as it is.
+pub(super) fn check_writable(path: &Path) -> Result<()> {
+    let tried = match File::create_new(path) {
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => File::options().append(true).open(path).map(drop),
+        created => created.and_then(|_| std::fs::remove_file(path)),
+    };
+    tried.with_context(|| format!("cannot write {path:?}"))
+}
