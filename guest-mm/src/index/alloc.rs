@@ -24,6 +24,10 @@ impl Hints {
     pub(super) fn note_freed(&self, gap: PageRange) {
         self.freed[0].store(gap.start, Relaxed);
         self.freed[1].store(gap.end, Relaxed);
+        // No interval lies between the two, so this passes none twice, and it keeps allocations together.
+        if (gap.start..=gap.end).contains(&self.frontier.load(Relaxed)) {
+            self.frontier.store(gap.start, Relaxed);
+        }
     }
 }
 

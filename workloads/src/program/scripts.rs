@@ -309,7 +309,8 @@ impl<C: Cpu> Step<'_, C> {
                     }
                     self.cpu.relax();
                 }
-                let found = call(self.cpu, Call::Alloc, Span::of(REGION))?;
+                // With one size, a whole run would depend on the height that one range happens to get.
+                let found = call(self.cpu, Call::Alloc, Span::of(1 + self.index % 64))?;
                 self.call(Call::Free, fixed)?;
                 self.call(Call::Free, found)
             }
