@@ -79,8 +79,8 @@ impl<V> Table<V> {
     pub(super) fn remove(&self, node: NodeRef<'_, V>) {
         let (slot, pointer) = (self.slot(self.bucket(&node)), node.as_ptr().as_ptr());
         if slot.load(Relaxed) == pointer {
-            // Losing means that another node has taken the slot.
-            let _ = slot.compare_exchange(pointer, null_mut(), Relaxed, Relaxed);
+            // This may wipe out a node that has just taken the slot, which only loses a shortcut.
+slot.store(null_mut(), Relaxed);
         }
     }
 }
