@@ -102,10 +102,10 @@ impl<V: Clone + Eq> IntervalSkiplist<V> {
             .collect()
     }
 
-    /// A height from a keyed hash of the range, which needs no state and which a guest that picks
+    /// A height from a keyed hash of the start, which needs no state and which a guest that picks
     /// the addresses cannot predict. The mixer is SplitMix64's.
-    fn height_at(&self, range: PageRange) -> u8 {
-        let mut hash = (range.start.wrapping_mul(0x9e37_79b9_7f4a_7c15) ^ self.seed).wrapping_add(range.end);
+    fn height_at(&self, start: u64) -> u8 {
+        let mut hash = start.wrapping_mul(0x9e37_79b9_7f4a_7c15) ^ self.seed;
         hash = (hash ^ hash >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
         hash = (hash ^ hash >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
         (1 + hash.leading_zeros() / 3).min(MAX_HEIGHT as u32) as u8

@@ -80,7 +80,7 @@ impl<V> Table<V> {
         let (slot, pointer) = (self.slot(self.bucket(&node)), node.as_ptr().as_ptr());
         if slot.load(Relaxed) == pointer {
             // This may wipe out a node that has just taken the slot, which only loses a shortcut.
-slot.store(null_mut(), Relaxed);
+            slot.store(null_mut(), Relaxed);
         }
     }
 }

@@ -73,7 +73,7 @@ pub(super) fn swap<'a, V: Clone + Eq>(
         let (mut bags, mut nodes) = (pin.bags(), Nodes::new());
         for &(at, value) in new {
             // SAFETY: the node becomes part of the window, which the pin outlives.
-            nodes.push(unsafe { bags.allocate(at, value.clone(), list.height_at(at)) });
+            nodes.push(unsafe { bags.allocate(at, value.clone(), list.height_at(at.start)) });
         }
         replace(view, pred, old, &nodes);
         // SAFETY: `replace` has unlinked them, and only the holder of their locks gets here.

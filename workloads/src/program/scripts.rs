@@ -309,10 +309,11 @@ impl<C: Cpu> Step<'_, C> {
                     }
                     self.cpu.relax();
                 }
-                // With one size, a whole run would depend on the height that one range happens to get.
-                let found = call(self.cpu, Call::Alloc, Span::of(1 + self.index % 64))?;
-                self.call(Call::Free, fixed)?;
-                self.call(Call::Free, found)
+                let found = call(self.cpu, Call::Alloc, Span::of(REGION))?;
+                // The next Alloc takes the gap that is freed last. If that were always the same, a
+                // whole run would depend on the height that one address happens to get.
+                self.call(Call::Free, found)?;
+                self.call(Call::Free, fixed)
             }
             Phase::Clear if self.index < STANDING => self.call(Call::Free, standing),
             _ => Ok(()),
