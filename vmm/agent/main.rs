@@ -20,7 +20,7 @@ use core::ffi::CStr;
 
 fn main(arguments: &mut dyn Iterator<Item = &'static CStr>) -> u8 {
     if sys::is_init() {
-        return init::run();
+        init::run();
     }
     let mut arguments = arguments.peekable();
     if arguments.next_if_eq(&c"churn").is_some() { churn::run(&mut arguments) } else { pattern::run(&mut arguments) }
