@@ -1,4 +1,4 @@
-//! Sets of vCPUs that run the [`program`](crate::program).
+//! Sets of vCPUs that run the [`program`].
 
 mod builtin;
 pub(crate) mod kernel;
