@@ -42,8 +42,8 @@ impl<'s> Access<'s> {
         let pass = self.core.gate.hold(pages);
         let (mut next, mut writable) = (pages.start, true);
         while next < pages.end {
-            let (range, extent) = self.core.index.query(self.arena, Gfn(next))?;
-            writable &= extent != Extent::ReadOnly;
+            let (range, entry) = self.core.query(self.arena, Gfn(next), PageRange::raw(next, pages.end))?;
+            writable &= entry.extent != Extent::ReadOnly;
             next = range.end;
         }
         (writable || !access.has_write()).then(|| held.push((pass, writable)))

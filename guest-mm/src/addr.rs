@@ -322,7 +322,7 @@ pub(crate) fn overlapping(sorted: &[PageRange], range: PageRange) -> std::ops::R
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ArenaId(pub usize);
 
-#[cfg(test)]
+#[cfg(all(test, not(model)))]
 mod tests {
     use super::*;
 

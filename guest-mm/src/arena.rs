@@ -6,8 +6,8 @@ use crate::{Access, ArenaId, ByteSize, Cursor, Error, Extent, Gfn, Gpa, PageRang
 /// Reads and changes an [`AddressSpace`](crate::AddressSpace) with one arena's locks, counters,
 /// shootdown log and part of the pool.
 ///
-/// An arena may work on any address. Operations run in parallel if they use different arenas and
-/// different extents.
+/// An arena may work on any address. With the default index, operations run in parallel if they use
+/// different arenas and different extents.
 #[derive(Clone, Copy)]
 pub struct Arena<'s> {
     pub(crate) core: &'s Core,
@@ -19,9 +19,11 @@ impl<'s> Arena<'s> {
         Self { core, id }
     }
 
-    /// The extent that holds `page`. Lock-free.
+    /// The extent that holds `page`. It waits for no transaction, and with the default index for nothing.
     pub fn query(self, page: Gfn) -> Option<(PageRange, Extent)> {
-        self.core.index.query(self.id, page)
+        let section = self.core.layout.section(page)?;
+        let (range, entry) = self.core.query(self.id, page, section)?;
+        Some((range.intersect(section)?, entry.extent))
     }
 
     /// A guarded view of guest memory, for one request of a device.
@@ -35,7 +37,7 @@ impl<'s> Arena<'s> {
         self.check_bounds(range)?;
         let closure = self.core.gate.close(range, self.core.access_wait)?;
         let mode = self.core.modes.local_write(self.id);
-        Ok(Cursor::new(self, self.core.index.lock(self.id, range), mode, Some(closure)))
+        Ok(Cursor::new(self, self.core.lock(self.id, range), mode, Some(closure)))
     }
 
     pub(crate) fn check_bounds(self, range: PageRange) -> Result<(), Error> {
@@ -73,11 +75,11 @@ impl<'s> Arena<'s> {
     pub fn alloc(self, size: ByteSize) -> Result<PageRange, Error> {
         let pages = PageRange::covering(Gpa::new(0), size).map_err(|_| Error::Exhausted(size))?.pages();
         let mode = self.core.modes.local_write(self.id);
-        let gap = self.core.layout.pools(self.id).find_map(|pool| self.core.index.lock_gap(self.id, pool, pages));
+        let gap = self.core.layout.pools(self.id).find_map(|pool| self.core.lock_gap(self.id, pool, pages));
         let gap = gap.ok_or(Error::Exhausted(size))?;
         let range = gap.range();
         // No device holds a gap, so there is nothing to close.
-        Cursor::new(self, gap, mode, None).plug(range)?;
+        Cursor::new(self, gap, mode, None).plug_with(range, None)?;
         Ok(range)
     }
 }

@@ -1,10 +1,11 @@
 //! Checks the books: the index, the page table, the counters and the host's own figures.
 
 use crate::addr::BlockId;
+use crate::index::{Census, Index};
 use crate::space::Core;
 use crate::sync::Backoff;
 use crate::table::{Mask, Pages};
-use crate::{AddressSpace, ArenaId, ByteSize, Error, Gpa};
+use crate::{AddressSpace, ByteSize, Error, Gpa};
 
 /// A disagreement that [`AddressSpace::audit`] found.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -17,17 +18,25 @@ pub struct Flaw {
 }
 
 impl AddressSpace {
+    /// Checks the index's structure, and counts its nodes. It waits until there is no transaction.
+    ///
+    /// # Errors
+    /// The first flaw.
+    pub fn check_index(&self) -> Result<Census, Flaw> {
+        let _all = self.core.modes.global_write();
+        self.core.index.check().map_err(|what| Flaw { at: None, what })
+    }
     /// Does every pending discard, and then compares what the space believes with what the host
     /// backs, page by page. Nobody may touch or change guest memory meanwhile.
     ///
     /// A page that the host has swapped out counts as a flaw.
     pub fn audit(&self) -> Result<Option<Flaw>, Error> {
         self.reclaim()?;
+        if let Err(flaw) = self.check_index() {
+            return Ok(Some(flaw));
+        }
         let core = &*self.core;
         let _all = core.modes.global_write();
-        if let Err(what) = core.index.check() {
-            return Ok(Some(Flaw { at: None, what }));
-        }
         // A fault message that is out of date can still be served now, and make the sums lag.
         loop {
             let before = core.table.resident.sum();
@@ -40,7 +49,7 @@ impl AddressSpace {
 }
 
 fn compare(core: &Core) -> Result<Option<Flaw>, Error> {
-    let extents = core.index.intervals(ArenaId(0));
+    let extents = core.entries();
     let (mut resident, mut ballooned) = (0, 0);
     for block in core.layout.regions.iter().flat_map(|region| region.range.blocks()) {
         let (pages, backed) = settled(core, block)?;

@@ -3,27 +3,18 @@
 //! The page table's `ballooned` bits are the truth. A block whose bits are all set is also an
 //! [`Extent::Ballooned`], and stops being one with its first deflated page.
 
-use smallvec::SmallVec;
-
 use crate::addr::BlockId;
-use crate::index::Guard;
+use crate::extents::{Entry, Locked};
 use crate::table::{Mask, PageTable};
 use crate::{Arena, Error, Extent, Gfn, PageRange, shootdown};
 
-/// The pages of `block` that are plugged and writable.
-fn writable(guard: &Guard<'_, Extent>, block: BlockId) -> Mask {
-    guard
-        .intervals(block.range())
-        .filter(|(_, extent)| **extent != Extent::ReadOnly)
-        .fold(Mask::NONE, |mask, (range, _)| mask | Mask::of(block, range))
+fn is_writable((_, entry): &(PageRange, Entry)) -> bool {
+    entry.extent != Extent::ReadOnly
 }
 
 /// Turns the ballooned extents in `range` back into RAM.
-fn unfold(guard: &mut Guard<'_, Extent>, range: PageRange) {
-    let ballooned = guard.intervals(range).filter(|(_, extent)| **extent == Extent::Ballooned);
-    for range in ballooned.map(|(range, _)| range).collect::<SmallVec<[_; 2]>>() {
-        guard.map(range, Some(Extent::Ram));
-    }
+fn unfold(guard: &mut Locked<'_>, range: PageRange) {
+    guard.rewrite(range, |entry| if entry.extent == Extent::Ballooned { Entry::of_zeros(Extent::Ram) } else { entry });
 }
 
 impl Arena<'_> {
@@ -35,8 +26,10 @@ impl Arena<'_> {
         let mode = self.core.modes.local_write(self.id);
         let mut refused = 0;
         for (block, asked) in Mask::group(pages) {
-            let mut guard = self.core.index.lock(self.id, block.range());
-            let mask = asked & writable(&guard, block);
+            let mut guard = self.core.lock(self.id, block.range());
+            let entries = guard.entries(block.range());
+            let writable = entries.iter().filter(|entry| is_writable(entry)).map(|&(range, _)| Mask::of(block, range));
+            let mask = asked & writable.fold(Mask::NONE, |a, b| a | b);
             refused += (asked & !mask).count();
             let mut whole = false;
             if mask.any() {
@@ -47,7 +40,7 @@ impl Arena<'_> {
                 });
             }
             if whole {
-                guard.map(block.range(), Some(Extent::Ballooned));
+                guard.replace(block.range(), &entries, Some(Entry::of_zeros(Extent::Ballooned)));
             }
         }
         drop(mode);
@@ -60,7 +53,7 @@ impl Arena<'_> {
     pub fn deflate(self, pages: &[Gfn]) {
         let _mode = self.core.modes.local_write(self.id);
         for (block, mask) in Mask::group(pages) {
-            let mut guard = self.core.index.lock(self.id, block.range());
+            let mut guard = self.core.lock(self.id, block.range());
             if (self.core.table.read(block).0.ballooned & mask).any() {
                 unfold(&mut guard, block.range());
                 self.deflate_block(block, mask);
@@ -71,7 +64,7 @@ impl Arena<'_> {
     /// The caller holds the two-level lock in global write mode.
     pub(crate) fn deflate_all(self) {
         let all = self.core.layout.extent();
-        let mut guard = self.core.index.lock(self.id, all);
+        let mut guard = self.core.lock(self.id, all);
         unfold(&mut guard, all);
         self.core.table.existing(all).for_each(|(block, mask)| self.deflate_block(block, mask));
     }
@@ -102,8 +95,12 @@ impl Arena<'_> {
             .flat_map(|region| ranges.iter().filter_map(|range| range.intersect(region.range)));
         for range in inside {
             let _mode = self.core.modes.local_write(self.id);
-            let guard = self.core.index.lock(self.id, range);
-            for (range, _) in guard.intervals(range).filter(|(_, extent)| **extent != Extent::ReadOnly) {
+            let mut guard = self.core.lock(self.id, range);
+            for (range, entry) in guard.entries(range).into_iter().filter(is_writable) {
+                // Before the give-back, so that a fill from the source is either discarded or not begun.
+                if entry.source.is_some() {
+                    guard.replace(range, &[(range, entry)], Some(Entry::of_zeros(entry.extent)));
+                }
                 accepted += range.pages();
                 self.for_each_backed_block(range, |block, mask| {
                     self.give_back(block, |_| mask);

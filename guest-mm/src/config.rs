@@ -4,6 +4,7 @@ use std::num::NonZeroUsize;
 use std::time::Duration;
 
 use crate::addr::BLOCK_PAGES;
+use crate::index::Design;
 use crate::{ByteSize, Error, FaultScope, Features, PageRange};
 
 /// The page table's directory is flat, which costs 128 KiB per TiB below the highest region.
@@ -53,7 +54,7 @@ pub struct Mechanisms {
     /// Each arena allocates in a part of the pool of its own. Otherwise all search the whole pool,
     /// from the same hints.
     pub arenas: bool,
-    /// Regions are cut into sections of the index. Otherwise each region is one list.
+    /// Regions are cut into sections of the index. Otherwise each region is one section.
     pub separators: bool,
     /// Arenas count in batches. Otherwise every change goes to one shared word.
     pub scalable_counter: bool,
@@ -102,6 +103,8 @@ pub struct Config {
     pub drain_age: Duration,
     /// How long a lock waits for a device to let go of its range. Five seconds by default.
     pub access_wait: Duration,
+    /// The structure that maps ranges.
+    pub index: Design,
     /// All of them by default.
     pub mechanisms: Mechanisms,
 }
@@ -120,6 +123,7 @@ impl Config {
             drain_budget: ByteSize::from_mib(64),
             drain_age: Duration::from_secs(1),
             access_wait: Duration::from_secs(5),
+            index: Design::default(),
             mechanisms: Mechanisms::ALL,
         }
     }

@@ -5,6 +5,7 @@
 //! the counter publishes nothing but its own value.
 
 use crate::ArenaId;
+use crate::sabotage::Sabotage;
 use crate::sync::CachePadded;
 use crate::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -86,6 +87,9 @@ impl Counter {
 
     fn charge(&self, amount: u64, ceiling: u64) -> bool {
         let add = |total: u64| total.checked_add(amount).filter(|&sum| sum <= ceiling);
+        if Sabotage::CheckThenAdd.is_on() {
+            return add(self.total.load(Relaxed)).map(|_| self.total.fetch_add(amount, Relaxed)).is_some();
+        }
         self.total.fetch_update(Relaxed, Relaxed, add).is_ok()
     }
 
@@ -95,7 +99,7 @@ impl Counter {
     }
 }
 
-#[cfg(test)]
+#[cfg(all(test, not(model)))]
 mod tests {
     use super::*;
 

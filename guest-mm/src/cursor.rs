@@ -1,11 +1,11 @@
 //! Transactions: plug, unplug and protect inside a locked range.
 
-use smallvec::SmallVec;
-
 use crate::addr::BlockId;
+use crate::extents::{Entries, Entry, Locked};
 use crate::gate::Pass;
 use crate::host::Protection;
-use crate::index::Guard;
+use crate::refcache::Weak;
+
 use crate::table::{Mask, PageTable};
 use crate::{Arena, ByteSize, Error, Extent, PageRange, two_level};
 
@@ -17,7 +17,7 @@ use crate::{Arena, ByteSize, Error, Extent, PageRange, two_level};
 pub struct Cursor<'s> {
     arena: Arena<'s>,
     // Released in this order.
-    guard: Guard<'s, Extent>,
+    guard: Locked<'s>,
     _mode: two_level::Write<'s>,
     _closure: Option<Pass<'s>>,
 }
@@ -25,7 +25,7 @@ pub struct Cursor<'s> {
 impl<'s> Cursor<'s> {
     pub(crate) fn new(
         arena: Arena<'s>,
-        guard: Guard<'s, Extent>,
+        guard: Locked<'s>,
         mode: two_level::Write<'s>,
         closure: Option<Pass<'s>>,
     ) -> Self {
@@ -39,7 +39,7 @@ impl<'s> Cursor<'s> {
 
     /// The extents in the locked range, ascending and cut to it.
     pub fn extents(&self) -> impl Iterator<Item = (PageRange, Extent)> {
-        self.guard.intervals(self.range()).map(|(range, &extent)| (range, extent))
+        self.guard.entries(self.range()).into_iter().map(|(range, entry)| (range, entry.extent))
     }
 
     /// How much of the locked range is plugged.
@@ -47,11 +47,11 @@ impl<'s> Cursor<'s> {
         self.extents().map(|(range, _)| range.size()).sum()
     }
 
-    fn extents_in(&self, range: PageRange) -> Result<SmallVec<[(PageRange, Extent); 4]>, Error> {
+    fn extents_in(&self, range: PageRange) -> Result<Entries, Error> {
         if !self.range().covers(range) {
             return Err(Error::OutOfBounds(range));
         }
-        Ok(self.guard.intervals(range).map(|(range, &extent)| (range, extent)).collect())
+        Ok(self.guard.entries(range))
     }
 
     pub(crate) fn require_plugged(&self, range: PageRange) -> Result<(), Error> {
@@ -60,20 +60,27 @@ impl<'s> Cursor<'s> {
         gap.map_or(Ok(()), |gap| Err(Error::NotPlugged(gap)))
     }
 
+    pub(crate) fn require_unplugged(&self, range: PageRange) -> Result<(), Error> {
+        self.extents_in(range)?.first().map_or(Ok(()), |&(taken, _)| Err(Error::Plugged(taken)))
+    }
+
     /// Makes an unplugged range RAM, with unspecified contents: a pending discard is cancelled, and
     /// a running one is waited for.
     pub fn plug(&mut self, range: PageRange) -> Result<(), Error> {
+        self.require_unplugged(range)?;
+        self.plug_with(range, None)
+    }
+
+    /// For a range that is known to be unplugged.
+    pub(crate) fn plug_with(&mut self, range: PageRange, source: Option<Weak>) -> Result<(), Error> {
         let Arena { core, id } = self.arena;
-        if let Some(&(taken, _)) = self.extents_in(range)?.first() {
-            return Err(Error::Plugged(taken));
-        }
         if !core.plugged.try_add(id, range.pages()) {
             return Err(Error::OverLimit(range.size()));
         }
         // The bars go before the range shows as RAM, because from then on a device may touch it.
         self.open_up(range).inspect_err(|_| core.plugged.sub(id, range.pages()))?;
         // It shows as RAM before the take-back, because from then on no bridge can claim it.
-        self.guard.map(range, Some(Extent::Ram));
+        self.guard.replace(range, &[], Some(Entry { extent: Extent::Ram, source }));
         for (block, mask) in core.table.existing(range) {
             self.arena.take_back(block, mask);
         }
@@ -113,10 +120,10 @@ impl<'s> Cursor<'s> {
     pub fn unplug(&mut self, range: PageRange) -> Result<(), Error> {
         let Arena { core, id } = self.arena;
         let extents = self.extents_in(range)?;
-        for &(pages, _) in extents.iter().filter(|extent| extent.1 == Extent::ReadOnly) {
+        for &(pages, _) in extents.iter().filter(|extent| extent.1.extent == Extent::ReadOnly) {
             self.unprotect(pages)?;
         }
-        self.guard.map(range, None);
+        self.guard.replace(range, &extents, None);
         for (pages, _) in extents {
             core.plugged.sub(id, pages.pages());
             self.arena.for_each_backed_block(pages, |block, mask| {
@@ -139,7 +146,7 @@ impl<'s> Cursor<'s> {
             return Err(Error::Unsupported("this host's userfaultfd has no write protection"));
         }
         self.require_plugged(range)?;
-        self.guard.map(range, Some(Extent::ReadOnly));
+        self.guard.rewrite(range, |entry| Entry { extent: Extent::ReadOnly, ..entry });
         PageTable::all(range).for_each(|(block, mask)| self.mark_protected(block, mask, true));
         core.host.write_protect(range, true)
     }
@@ -147,11 +154,11 @@ impl<'s> Cursor<'s> {
     /// Allows writes to a plugged range again.
     pub fn unprotect(&mut self, range: PageRange) -> Result<(), Error> {
         self.require_plugged(range)?;
-        for (pages, _) in self.extents_in(range)?.into_iter().filter(|extent| extent.1 == Extent::ReadOnly) {
+        for (pages, entry) in self.extents_in(range)?.into_iter().filter(|extent| extent.1.extent == Extent::ReadOnly) {
             self.unbar(pages, false)?;
             PageTable::all(pages).for_each(|(block, mask)| self.mark_protected(block, mask, false));
             self.arena.core.host.write_protect(pages, false)?;
-            self.guard.map(pages, Some(Extent::Ram));
+            self.guard.replace(pages, &[(pages, entry)], Some(Entry { extent: Extent::Ram, ..entry }));
         }
         Ok(())
     }

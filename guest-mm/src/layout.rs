@@ -1,6 +1,6 @@
 //! How regions are cut up: into sections for the index, and into stripes for the pagers.
 
-use crate::addr::BLOCK_PAGES;
+use crate::addr::{BLOCK_PAGES, overlapping};
 use crate::{ArenaId, ByteSize, Config, Gfn, PageRange, Region, RegionKind};
 
 /// The least size of a stripe, and of a section outside the pool.
@@ -50,6 +50,10 @@ impl Layout {
 
     pub(crate) fn region(&self, page: Gfn) -> Option<&Region> {
         self.regions.iter().find(|region| region.range.contains(page))
+    }
+
+    pub(crate) fn section(&self, page: Gfn) -> Option<PageRange> {
+        self.sections[overlapping(&self.sections, page.range())].first().copied()
     }
 
     /// Where `arena` allocates, in order of preference.

@@ -28,14 +28,16 @@
 //! | run a balloon | [`Arena::inflate`], [`Arena::deflate`], [`Arena::discard`] |
 //! | get the memory back now | [`AddressSpace::reclaim`] |
 //! | check the books against the host | [`AddressSpace::audit`] |
-//! | use the interval skiplist alone | [`index`] |
+//! | back memory with an image | [`Arena::add_source`], [`Arena::plug_from`] |
+//! | choose an index, use one alone, or add one | [`index`] |
+//! | use another part alone | [`refcache`], [`ldu`], [`range_lock`] |
 //!
 //! # Contract
 //!
 //! Threads: the callers', one pager per shard, and one reclaimer.
 //!
 //! Lock order: the gate that keeps devices out of a range, the two-level lock, ranges of the index
-//! (ascending), one block of the page table, a shootdown log. Nobody touches guest memory while
+//! (ascending), one block of the page table, and then a query, a source's count or a shootdown log. Nobody touches guest memory while
 //! holding anything that a pager or the reclaimer needs.
 //!
 //! Guarantees: a page that the guest owns never changes under it. A discard is deferred only where
@@ -50,14 +52,20 @@ mod balloon;
 mod config;
 mod counter;
 mod cursor;
+mod epoch;
 mod error;
+mod extents;
 mod gate;
 mod host;
 pub mod index;
 mod layout;
+pub mod ldu;
 mod pager;
+pub mod range_lock;
+pub mod refcache;
 mod sabotage;
 mod shootdown;
+mod source;
 mod space;
 mod stats;
 mod sync;
@@ -66,7 +74,9 @@ mod table;
 pub mod trace;
 mod two_level;
 
-#[cfg(test)]
+#[cfg(all(test, model))]
+mod models;
+#[cfg(all(test, not(model)))]
 mod races;
 
 pub use access::Access;
@@ -76,6 +86,8 @@ pub use audit::Flaw;
 pub use config::{Config, Mechanisms, Paging, Region, RegionKind};
 pub use cursor::Cursor;
 pub use error::Error;
+pub use extents::Extent;
 pub use host::{FaultScope, Features, HostRegion, probe_userfaultfd};
-pub use space::{AddressSpace, Extent};
+pub use source::{Source, SourceHandle};
+pub use space::AddressSpace;
 pub use stats::Stats;

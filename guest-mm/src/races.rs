@@ -180,7 +180,7 @@ fn a_huge_fill_that_the_kernel_cuts_short_is_completed() {
     (0..512).for_each(|page| pager.serve(Gfn(page), false).unwrap());
     // A page that the table does not know of stops both MOVE and COPY half way.
     let (stray, zeros) = (Gfn(512 + 200), pager::zeros().unwrap());
-    core.host.uffds[0].copy(core.host.span(stray.range()), zeros.all(), false).unwrap();
+    core.host.uffds[0].copy(core.host.span(stray.range()), zeros.all().into(), false).unwrap();
     arena.access().write_obj(7u64, stray.gpa().into()).unwrap();
 
     pager.serve(Gfn(512), false).unwrap();

@@ -1,31 +1,71 @@
-//! Breaks an invariant on purpose, so that a test can show that the stress run notices.
+//! Mistakes made on purpose, so that a test can show that a stress run or a model notices them.
 //!
-//! Only a build with the `sabotage` feature reads `GUEST_MM_SABOTAGE`. In any other, this is no code.
+//! Only a model's build, or one with the `sabotage` feature, reads `GUEST_MM_SABOTAGE`. In any other,
+//! this is no code.
 
 use std::sync::LazyLock;
 use std::time::Duration;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Sabotage {
+macro_rules! mistakes {
+    ($($(#[$doc:meta])* $name:ident,)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub(crate) enum Sabotage {
+            $($(#[$doc])* $name,)*
+        }
+
+        const ALL: &[Sabotage] = &[$(Sabotage::$name),*];
+    };
+}
+
+mistakes! {
     /// Taking memory back leaves its discard pending.
     I2,
     /// A discard does not wait for a fill, and fills are slow.
     I3,
+    /// Taking memory back does not wait for a discard that has begun.
+    HastyTakeBack,
+    /// The counter checks its limit and adds in two steps.
+    CheckThenAdd,
+    /// An epoch ends although it is pinned.
+    EarlyEpoch,
+    /// Swap unlocks the old nodes, and does not invalidate them.
+    NoInvalidation,
+    /// The skiplist's links are stored without Release.
+    RelaxedLink,
+    /// Swap leaves the shortcuts to its old nodes.
+    StaleShortcut,
+    /// Refcache does not count a delta of zero as a sign of use.
+    CleanZero,
+    /// Refcache hands out a dying object without reviving it.
+    NoRevival,
+    /// Applying an item's updates leaves it marked as logged.
+    KeptTicket,
+    /// The range lock skips a writer's validation.
+    NoValidation,
+    /// The range lock's fast path empties the list without an exchange.
+    BlindRelease,
+    /// A page-table node is removed with no stale mark.
+    NoStaleMark,
+    /// The reader-writer protocol does not wait for a node's readers.
+    IgnoredReaders,
+    /// A query can see a change half made.
+    TornMap,
 }
 
 impl Sabotage {
+    #[inline]
     pub(crate) fn is_on(self) -> bool {
-        static CHOSEN: LazyLock<Option<Sabotage>> =
-            LazyLock::new(|| match &*std::env::var("GUEST_MM_SABOTAGE").ok()? {
-                "I2" => Some(Sabotage::I2),
-                "I3" => Some(Sabotage::I3),
-                other => panic!("GUEST_MM_SABOTAGE is {other:?}, and can be I2 or I3"),
-            });
-        cfg!(feature = "sabotage") && *CHOSEN == Some(self)
+        static CHOSEN: LazyLock<Option<Sabotage>> = LazyLock::new(|| {
+            let name = std::env::var("GUEST_MM_SABOTAGE").ok()?;
+            let known = ALL.iter().find(|mistake| format!("{mistake:?}") == name);
+            Some(*known.unwrap_or_else(|| panic!("GUEST_MM_SABOTAGE is {name:?}, and can be one of {ALL:?}")))
+        });
+        cfg!(any(feature = "sabotage", model)) && *CHOSEN == Some(self)
     }
 
+    /// A model checker needs no help to find the slow order.
     pub(crate) fn dawdle(self) {
-        if self.is_on() {
+        if self.is_on() && !cfg!(model) {
             std::thread::sleep(Duration::from_millis(1));
         }
     }

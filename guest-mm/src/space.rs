@@ -13,35 +13,25 @@ use crate::counter::Counter;
 use crate::error::host_call;
 use crate::gate::Gate;
 use crate::host::{Host, PAGE, Protection};
-use crate::index::IntervalSkiplist;
+use crate::index::AnyIndex;
 use crate::layout::Layout;
 use crate::shootdown::{self, Shootdowns};
+use crate::source::Sources;
 use crate::stats::{Event, Events};
 use crate::sync::Mutex;
 use crate::table::PageTable;
 use crate::two_level::TwoLevelLock;
 use crate::{
-    Arena, ArenaId, ByteSize, Config, Error, Features, Gpa, HostRegion, Mechanisms, PageRange, Paging, RegionKind,
-    Stats, pager,
+    Arena, ArenaId, ByteSize, Config, Error, Extent, Features, Gpa, HostRegion, Mechanisms, PageRange, Paging,
+    RegionKind, Stats, pager,
 };
-
-/// What a plugged range is. An unplugged range has no extent.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Extent {
-    /// Memory that reads as zeros until it is written. Single pages of it may be in the balloon.
-    Ram,
-    /// The same, protected against writes.
-    ReadOnly,
-    /// Memory that went into the balloon as whole 2 MiB blocks.
-    Ballooned,
-}
 
 /// What the callers and the threads share.
 pub(crate) struct Core {
     pub(crate) layout: Layout,
     pub(crate) host: Host,
-    pub(crate) index: IntervalSkiplist<Extent>,
+    pub(crate) index: AnyIndex,
+    pub(crate) sources: Sources,
     pub(crate) table: PageTable,
     pub(crate) modes: TwoLevelLock,
     pub(crate) gate: Gate,
@@ -66,7 +56,8 @@ impl Core {
         let layout = Layout::new(config);
         let batches = |counter: Counter| counter.batched(config.mechanisms.scalable_counter);
         let core = Self {
-            index: IntervalSkiplist::new(&layout.sections, all),
+            index: AnyIndex::new(config.index, &layout.sections, all),
+            sources: Sources::new(all),
             table: PageTable::new(layout.extent(), all, config),
             modes: TwoLevelLock::new(if config.mechanisms.local_locks { all } else { 1 }),
             gate: Gate::new(&layout.sections),
@@ -94,6 +85,12 @@ impl Core {
 
     pub(crate) fn managed(&self) -> bool {
         self.host.paging == Paging::Managed
+    }
+
+    pub(crate) fn release_sources(&self) {
+        if !self.sources.is_empty() {
+            self.sources.settle(|_, source| drop(source));
+        }
     }
 
     pub(crate) fn pager_arena(&self, shard: usize) -> ArenaId {
@@ -188,10 +185,12 @@ impl AddressSpace {
         self.core.host.features
     }
 
-    /// Does every pending discard now, and returns what was freed during the call.
+    /// Does every pending discard now, and returns what was freed during the call. It also drops the
+    /// sources that nothing uses.
     pub fn reclaim(&self) -> Result<ByteSize, Error> {
         let before = self.core.events.sum(Event::PageFreed);
         shootdown::drain_all(&self.core)?;
+        self.core.release_sources();
         Ok(ByteSize::from_pages(self.core.events.sum(Event::PageFreed) - before))
     }
 
@@ -209,7 +208,7 @@ impl AddressSpace {
     /// Every extent, ascending, as they all stood at one moment.
     pub fn extents(&self) -> Vec<(PageRange, Extent)> {
         let _all = self.core.modes.global_read();
-        self.core.index.intervals(ArenaId(0))
+        self.core.entries().into_iter().map(|(range, entry)| (range, entry.extent)).collect()
     }
 
     /// What the host kernel says that it backs. Takes time in proportion to the regions' size.

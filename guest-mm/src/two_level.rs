@@ -43,7 +43,7 @@ impl TwoLevelLock {
     }
 }
 
-#[cfg(test)]
+#[cfg(all(test, not(model)))]
 mod tests {
     use super::*;
 

@@ -61,7 +61,7 @@ pub(crate) enum Advice {
     /// On part of a huge page, splits it at once.
     Cold = libc::MADV_COLD,
     /// What khugepaged does, at once.
-    #[cfg(test)]
+    #[cfg(all(test, not(model)))]
     Collapse = 25,
     PopulateRead = libc::MADV_POPULATE_READ,
     PopulateWrite = libc::MADV_POPULATE_WRITE,
@@ -81,6 +81,26 @@ pub(crate) struct Span<'m> {
     address: usize,
     len: usize,
     _mapping: std::marker::PhantomData<&'m Mapping>,
+}
+
+/// Memory that the kernel may only read.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Bytes<'b> {
+    pub(super) address: usize,
+    pub(super) len: usize,
+    _memory: std::marker::PhantomData<&'b [u8]>,
+}
+
+impl<'b> From<&'b [u8]> for Bytes<'b> {
+    fn from(bytes: &'b [u8]) -> Self {
+        Self { address: bytes.as_ptr().expose_provenance(), len: bytes.len(), _memory: std::marker::PhantomData }
+    }
+}
+
+impl<'b> From<Span<'b>> for Bytes<'b> {
+    fn from(span: Span<'b>) -> Self {
+        Self { address: span.address, len: span.len, _memory: std::marker::PhantomData }
+    }
 }
 
 fn check(result: libc::c_int) -> io::Result<()> {

@@ -11,7 +11,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use vm_memory::{GuestMemoryBackend, GuestRegionCollection};
 
 pub use features::{Features, probe_userfaultfd};
-pub(crate) use mapping::{Advice, BLOCK, Mapping, PAGE, Protection, Span};
+pub(crate) use mapping::{Advice, BLOCK, Bytes, Mapping, PAGE, Protection, Span};
 pub use region::HostRegion;
 pub use uffd::FaultScope;
 pub(crate) use uffd::{Partial, Uffd};

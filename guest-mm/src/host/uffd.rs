@@ -9,7 +9,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd};
 
 use vmm_sys_util::ioctl::{_IOC_READ, _IOC_WRITE, ioctl_expr};
 
-use super::mapping::Span;
+use super::mapping::{Bytes, Span};
 
 const MAGIC: u32 = 0xaa;
 const USER_MODE_ONLY: libc::c_int = 1;
@@ -91,7 +91,8 @@ impl Uffd {
         let direction = if matches!(request, Request::Wake) { _IOC_READ } else { _IOC_READ | _IOC_WRITE };
         let number = ioctl_expr(direction, MAGIC, request as u32, size_of_val(words) as u32);
         // SAFETY: (1) the request number encodes the size of `words`, so the kernel refuses a
-        // mismatch; (2) every address in it comes from a `Span`, which no reference covers.
+        // mismatch; (2) every address in it comes from a `Span`, which no reference covers, or from
+        // `Bytes` that are only read.
         if unsafe { libc::ioctl(self.file.as_raw_fd(), number as _, words.as_mut_ptr()) } < 0 {
             return Err(io::Error::last_os_error());
         }
@@ -118,18 +119,18 @@ impl Uffd {
     }
 
     /// Fills `to` with a copy of the start of `from`, and wakes what it fills.
-    pub(crate) fn copy(&self, to: Span<'_>, from: Span<'_>, protected: bool) -> Result<(), Partial> {
+    pub(crate) fn copy(&self, to: Span<'_>, from: Bytes<'_>, protected: bool) -> Result<(), Partial> {
         self.fill(Request::Copy, to, from, u64::from(protected) << 1)
     }
 
     /// Fills `to` with the very pages at the start of `from`, and wakes what it fills.
     pub(crate) fn move_in(&self, to: Span<'_>, from: Span<'_>) -> Result<(), Partial> {
-        self.fill(Request::Move, to, from, 0)
+        self.fill(Request::Move, to, from.into(), 0)
     }
 
-    fn fill(&self, request: Request, to: Span<'_>, from: Span<'_>, mode: u64) -> Result<(), Partial> {
-        let from = from.part(0, to.len());
-        let mut words = [to.address() as u64, from.address() as u64, to.len() as u64, mode, 0];
+    fn fill(&self, request: Request, to: Span<'_>, from: Bytes<'_>, mode: u64) -> Result<(), Partial> {
+        assert!(from.len >= to.len(), "the fill is longer than its bytes");
+        let mut words = [to.address() as u64, from.address as u64, to.len() as u64, mode, 0];
         // The last word comes back as a length, or as a negative error number.
         self.call(request, &mut words).map_err(|error| Partial { done: (words[4] as i64).max(0) as usize, error })
     }

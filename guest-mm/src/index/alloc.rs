@@ -1,18 +1,17 @@
-//! Alloc: finding a gap from two hints, and locking it.
+//! Alloc: the policy that every design follows, and a search that needs only [`Index`].
 //!
 //! It first tries the gap in which something of the section was last freed, by whichever arena, since
 //! taking that back absorbs a discard. Otherwise it goes on from the section's frontier, and only at the
 //! end of the range starts over. So it passes each interval once per lap, however many small holes
 //! lie behind it. Both hints are relaxed: one that is stale or torn only lengthens the search.
 
-use super::epoch::Pin;
-use super::guard::Gap;
-use super::{Guard, IntervalSkiplist};
-
+use super::{Index, Transaction};
+use crate::addr::overlapping;
+use crate::sync::CachePadded;
 use crate::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use crate::{ArenaId, PageRange};
 
-/// A section's.
+/// A section's. A search over several sections keeps its hints in the first.
 #[derive(Default)]
 pub(super) struct Hints {
     /// The start and the end of what is left of the last gap.
@@ -29,67 +28,77 @@ impl Hints {
             self.frontier.store(gap.start, Relaxed);
         }
     }
+
+    /// Picks `pages` pages in `within`. `first_fit` finds them in a range, with whatever it needs to
+    /// lock them. The last gap may reach `slack` pages further on each side than was noted.
+    #[inline]
+    pub(super) fn choose<T>(
+        &self,
+        within: PageRange,
+        (pages, slack): (u64, u64),
+        first_fit: impl Fn(PageRange) -> Option<(PageRange, T)>,
+    ) -> Option<(PageRange, T)> {
+        let search = |start, end| first_fit(PageRange::between(start, end)?.intersect(within)?);
+        let [start, end] = [0, 1].map(|side| self.freed[side].load(Relaxed));
+        if start < end && (end - start).saturating_add(slack) >= pages {
+            let found = search(start.saturating_sub(slack), end.saturating_add(slack));
+            self.freed[0].store(found.as_ref().map_or(end, |gap| gap.0.end), Relaxed);
+            if found.is_some() {
+                return found;
+            }
+        }
+        let gap = search(self.frontier.load(Relaxed), within.end).or_else(|| first_fit(within))?;
+        self.frontier.store(gap.0.end, Relaxed);
+        Some(gap)
+    }
 }
 
-impl<V: Clone + Eq> IntervalSkiplist<V> {
-    /// Maps `pages` free pages of one section, somewhere in `within`, to `value`.
-    pub fn alloc(&self, arena: ArenaId, within: PageRange, pages: u64, value: V) -> Option<PageRange> {
-        let mut guard = self.lock_gap(arena, within, pages)?;
-        guard.map(guard.range(), Some(value));
-        Some(guard.range())
+/// Alloc for an index that has none of its own.
+pub(super) struct Allocator {
+    sections: Box<[PageRange]>,
+    hints: Box<[CachePadded<Hints>]>,
+}
+
+impl Allocator {
+    pub(super) fn new(sections: &[PageRange]) -> Self {
+        Self { sections: sections.into(), hints: sections.iter().map(|_| CachePadded::default()).collect() }
     }
 
-    /// The first half of Alloc: finds `pages` free pages in `within` and locks them. The search
-    /// starts at hints, which follow allocations and move back when pages are freed.
-    pub fn lock_gap(&self, arena: ArenaId, within: PageRange, pages: u64) -> Option<Guard<'_, V>> {
-        if pages == 0 {
-            return None;
-        }
+    /// It knows only the freed range, and not the gap around it, so the search looks to either side.
+    pub(super) fn note_freed(&self, range: PageRange) {
+        self.hints[overlapping(&self.sections, range)].iter().for_each(|hints| hints.note_freed(range));
+    }
+
+    pub(super) fn lock_gap<'i, I: Index>(
+        &self,
+        index: &'i I,
+        arena: ArenaId,
+        within: PageRange,
+        pages: u64,
+    ) -> Option<I::Guard<'i>> {
+        let slack = pages.checked_sub(1)?;
+        let hints = self.hints[overlapping(&self.sections, within)].first()?;
+        let first_fit = |range| Some((self.first_fit(index, arena, range, pages)?, ()));
         loop {
-            let guard = Guard::lock_found(self, arena, |list, pin| list.choose_gap(pin, within, pages))?;
-            if guard.is_vacant() {
+            let (gap, ()) = hints.choose(within, (pages, slack), first_fit)?;
+            let (guard, mut vacant) = (index.lock(arena, gap), true);
+            guard.visit(gap, |_, _| vacant = false);
+            if vacant {
                 return Some(guard);
             }
         }
     }
 
-    fn choose_gap<'p>(&'p self, pin: &'p Pin<'_, V>, within: PageRange, pages: u64) -> Option<Gap<'p, V>> {
-        let search = |range: Option<PageRange>| self.find_gap(pin, range?.intersect(within)?, pages);
-        // A search over several sections keeps its hints in the first.
-        let Hints { freed, frontier } = &*self.sections.get(self.section_from(within.start))?.hints;
-        let [start, end] = [0, 1].map(|side| freed[side].load(Relaxed));
-        if end.saturating_sub(start) >= pages {
-            let found = search(PageRange::between(start, end));
-            freed[0].store(found.as_ref().map_or(end, |gap| gap.range.end), Relaxed);
-            if found.is_some() {
-                return found;
+    fn first_fit(&self, index: &impl Index, arena: ArenaId, within: PageRange, pages: u64) -> Option<PageRange> {
+        self.sections[overlapping(&self.sections, within)].iter().find_map(|section| {
+            let PageRange { mut start, end: limit } = section.intersect(within)?;
+            loop {
+                let wanted = PageRange::raw(start, start.checked_add(pages).filter(|&end| end <= limit)?);
+                match index.find(arena, wanted.first(), wanted) {
+                    Some((taken, _)) => start = taken.end,
+                    None => return Some(wanted),
+                }
             }
-        }
-        let gap = search(PageRange::between(frontier.load(Relaxed), within.end)).or_else(|| search(Some(within)))?;
-        frontier.store(gap.range.end, Relaxed);
-        Some(gap)
-    }
-
-    /// The position of the section that holds `page`, or else of the next.
-    fn section_from(&self, page: u64) -> usize {
-        self.bounds.partition_point(|bounds| bounds.end <= page)
-    }
-
-    /// The first `pages` free pages in `within`, as seen without a lock.
-    fn find_gap<'p>(&'p self, pin: &'p Pin<'_, V>, within: PageRange, pages: u64) -> Option<Gap<'p, V>> {
-        for section in self.section_from(within.start)..self.bounds.len() {
-            let PageRange { mut start, end: limit } = within.intersect(self.bounds[section])?;
-            let mut pred = self.sections[section].view(pin).last_ending_before(start);
-            let mut last = pred;
-            while let Some(end) = start.checked_add(pages).filter(|&end| end <= limit) {
-                let Some(node) = last.link(0).node().filter(|node| node.start < end) else {
-                    return Some(Gap { range: PageRange::raw(start, end), section, pred });
-                };
-
-                start = start.max(node.end);
-                (pred, last) = (if last.end < start { last } else { pred }, node);
-            }
-        }
-        None
+        })
     }
 }

@@ -1,132 +1,128 @@
-//! The concurrent interval skiplist of Kim et al., "Scalable Address Spaces using Concurrent
-//! Interval Skiplist" (SOSP 2025).
+//! The index: what each range of guest-physical pages is, in one of several designs.
 //!
-//! The key space is cut into *sections*, each led by a permanent separator node. No interval spans
-//! two sections. Separators never change, so a sorted array stands in for the levels that would
-//! link them, and an operation in one section reads no link of another.
+//! All implement [`Index`], and [`AnyIndex`] is whichever one a [`Design`] names. Nothing outside this
+//! module depends on the choice.
 //!
-//! A table of shortcuts, which is no part of the paper, spares most searches the upper levels.
+//! # Adding an index
 //!
-//! Threads: any number may call anything.
-//! Lock order: nodes in ascending order, across sections too.
-//! Guarantee: guards of overlapping ranges exist one after the other. A Query never waits, and
-//! returns what the page held at some moment during the call.
-
-// Frees the nodes at the end.
-#![allow(unsafe_code)]
+//! 1. Implement [`Index`] and [`Transaction`] in a module beside the others; `global.rs` is the
+//!    shortest example. Take atomics and locks from `crate::sync`, so that the tracer and the model
+//!    checkers see them.
+//! 2. Pass [`conformance::check`]. It is public, and takes an index from any crate.
+//! 3. Add a line to the list in `any.rs`. That gives it Alloc, a name for `--index` and `/memory`,
+//!    and its place in every test and benchmark that goes through [`Design::ALL`].
+//! 4. Seed a mistake for the linearizability runs in `models/linearizable.rs` to catch.
 
 mod alloc;
-mod check;
-mod epoch;
-mod guard;
-mod levels;
-mod node;
-mod section;
-mod shortcuts;
-mod swap;
+mod any;
+pub mod conformance;
+mod folded;
+mod global;
+mod page_table;
+mod radix;
+mod ranged;
+mod skiplist;
+mod tree;
 
-use std::hash::{BuildHasher, RandomState};
+pub use any::{AnyGuard, AnyIndex, Design};
+pub use skiplist::{Guard, IntervalSkiplist};
 
-pub use check::Census;
-pub use guard::Guard;
+use crate::{ArenaId, ByteSize, Gfn, PageRange};
 
-use crate::addr::overlapping;
+/// What an index keeps for a page. It is small, because some designs hold it in a word with flags.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Value(u64);
 
-use crate::{ArenaId, Gfn, PageRange};
+impl Value {
+    /// How many bits it has.
+    pub const BITS: u32 = 60;
 
-use epoch::Collector;
-use node::{MAX_HEIGHT, NodeRef};
-use section::Section;
+    /// # Panics
+    /// If `bits` has more than [`Self::BITS`].
+    pub const fn new(bits: u64) -> Self {
+        assert!(bits >> Self::BITS == 0, "the value is too wide");
+        Self(bits)
+    }
 
-/// A map from page ranges to values, in which work on disjoint ranges runs in parallel.
-///
-/// Every method panics if it is given an [`ArenaId`] beyond the number of arenas.
-pub struct IntervalSkiplist<V> {
-    /// The sections' ranges, apart from the sections so that finding one reads no written line.
-    bounds: Box<[PageRange]>,
-    sections: Box<[Section<V>]>,
-    collector: Collector<V>,
-
-    seed: u64,
-    /// Values are shared between threads and dropped on any of them.
-    _values: std::marker::PhantomData<std::sync::Arc<V>>,
+    /// Its bits.
+    pub const fn get(self) -> u64 {
+        self.0
+    }
 }
 
-impl<V: Clone + Eq> IntervalSkiplist<V> {
-    /// An empty map over these sections, for use from `arenas` arenas.
+/// A map from pages to values, for any number of threads.
+///
+/// An index is built for some *sections*, which are ascending and disjoint ranges, and a number of
+/// arenas. Only pages of the sections are ever mapped, though any may be locked or asked for. An
+/// *interval* is a longest run of pages with one value; an index may also end one where a section does.
+pub trait Index: Send + Sync {
+    /// A lock on a range, which ends when it is dropped.
+    type Guard<'a>: Transaction
+    where
+        Self: 'a;
+
+    /// The interval that holds `page`, or else the next one that starts in `reach`, which holds `page`.
+    /// It may be cut outside `reach`, and where another thread is changing it.
+    ///
+    /// Each page that is reported or passed over was so at some moment of the call. **It never waits
+    /// for a guard**, only for a [`Transaction::map`] that is under way: the caller may hold what a
+    /// guard's holder needs.
+    fn find(&self, arena: ArenaId, page: Gfn, reach: PageRange) -> Option<(PageRange, Value)>;
+
+    /// Waits until no other guard overlaps `range`. It may exclude more than that, so a thread must
+    /// not take a second guard while it has one.
+    fn lock(&self, arena: ArenaId, range: PageRange) -> Self::Guard<'_>;
+
+    /// Checks the structure: order, overlap, levels, locks left behind and leaked nodes. Call it while
+    /// there is no guard.
+    ///
+    /// # Errors
+    /// A description of the first flaw.
+    fn check(&self) -> Result<Census, String>;
+
+    /// The value of one page.
+    fn get(&self, arena: ArenaId, page: Gfn) -> Option<Value> {
+        self.find(arena, page, page.range()).map(|found| found.1)
+    }
+}
+
+/// Reads and changes inside a locked range.
+pub trait Transaction {
+    /// The locked range.
+    fn range(&self) -> PageRange;
+
+    /// Shows the intervals in ascending order, cut to the locked range and to `within`. `visit` must
+    /// not call the index.
+    fn visit(&self, within: PageRange, visit: impl FnMut(PageRange, Value));
+
+    /// Gives all of `range` this value, or none. [`Index::get`] sees the change at one moment, at least
+    /// within each section.
     ///
     /// # Panics
-    /// If the sections are not ascending and disjoint.
-    pub fn new(sections: &[PageRange], arenas: usize) -> Self {
-        assert!(sections.is_sorted_by(|a, b| a.end <= b.start), "sections overlap or are unsorted");
-        Self {
-            bounds: sections.into(),
-            sections: sections.iter().copied().map(Section::new).collect(),
-            collector: Collector::new(arenas),
+    /// If `range` is not locked.
+    fn map(&mut self, range: PageRange, value: Option<Value>);
+}
 
-            seed: RandomState::new().hash_one(0),
-            _values: std::marker::PhantomData,
-        }
-    }
+/// What a well-formed index holds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Census {
+    /// The nodes in use. A skiplist has one per interval.
+    pub linked: usize,
+    /// Unlinked, and waiting for their grace period or for reuse.
+    pub retired: usize,
+    /// The memory that the nodes in use take, without the allocator's share.
+    pub size: ByteSize,
+}
 
-    /// The interval that holds `page`, and its value. Lock-free.
-    pub fn query(&self, arena: ArenaId, page: Gfn) -> Option<(PageRange, V)> {
-        self.first_from(arena, page).filter(|(range, _)| range.contains(page))
-    }
-
-    /// The interval that holds `page`, or else the next one in its section. Lock-free.
-    pub fn first_from(&self, arena: ArenaId, page: Gfn) -> Option<(PageRange, V)> {
-        let section = self.sections[overlapping(&self.bounds, page.range())].first()?;
-        let pin = self.collector.pin(arena);
-        let node = section.view(&pin).first_from(page.0)?;
-        Some((node.range(), node.value().clone()))
-    }
-
-    /// Finds and locks the intervals and gaps of `range` in one traversal.
-    pub fn lock(&self, arena: ArenaId, range: PageRange) -> Guard<'_, V> {
-        Guard::lock(self, arena, range)
-    }
-
-    /// Gives all of `range` this value, or none.
-    pub fn map(&self, arena: ArenaId, range: PageRange, value: Option<V>) {
-        self.lock(arena, range).map(range, value);
-    }
-
-    /// Every interval in ascending order, without a lock: consistent only while nobody writes.
-    pub fn intervals(&self, arena: ArenaId) -> Vec<(PageRange, V)> {
-        let pin = self.collector.pin(arena);
-        self.sections
-            .iter()
-            .flat_map(|section| level(section.view(&pin).separator, 0))
-            .map(|node| (node.range(), node.value().clone()))
-            .collect()
-    }
-
-    /// A height from a keyed hash of the start, which needs no state and which a guest that picks
-    /// the addresses cannot predict. The mixer is SplitMix64's.
-    fn height_at(&self, start: u64) -> u8 {
-        let mut hash = start.wrapping_mul(0x9e37_79b9_7f4a_7c15) ^ self.seed;
-        hash = (hash ^ hash >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        hash = (hash ^ hash >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-        (1 + hash.leading_zeros() / 3).min(MAX_HEIGHT as u32) as u8
+impl Census {
+    /// For an index whose nodes all have `node_bytes`.
+    pub fn new(linked: usize, retired: usize, node_bytes: usize) -> Self {
+        Self { linked, retired, size: ByteSize::new((linked * node_bytes) as u64) }
     }
 }
 
-/// The nodes after `separator` on one level.
-fn level<V>(separator: NodeRef<'_, V>, level: usize) -> impl Iterator<Item = NodeRef<'_, V>> {
-    std::iter::successors(separator.link(level).node(), move |node| node.link(level).node())
-}
-
-impl<V> Drop for IntervalSkiplist<V> {
-    fn drop(&mut self) {
-        for section in &self.sections {
-            // SAFETY: `&mut self` excludes everyone who could unlink a node.
-            let mut next = unsafe { section.view_unbound() }.separator.link(0).node();
-            while let Some(node) = next {
-                next = node.link(0).node();
-                // SAFETY: a linked node came from a `Box`, is in no bag, and is visited once.
-                drop(unsafe { Box::from_raw(node.as_ptr().as_ptr()) });
-            }
-        }
-    }
+#[track_caller]
+fn assert_locked(locked: PageRange, range: PageRange) {
+    assert!(locked.covers(range), "{range} is outside the locked {locked}");
 }

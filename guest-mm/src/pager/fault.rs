@@ -1,33 +1,23 @@
-//! Serving one fault, in steps.
+//! Judging one fault, in steps.
 //!
 //! First with no lock of the address space: claim the pages in the page table, check under that
 //! claim that the extent stands, fill, publish. Only a fault that must be refused goes on to take
 //! LR and the range lock, which keep a plug or an unprotect from crossing the refusal.
 
-use super::install::install;
+use super::fill::Fill;
 use super::stock::Stock;
 use super::window::{self, Stream};
 use crate::addr::{BLOCK_PAGES, BlockId};
 use crate::error::host_call;
-use crate::host::{BLOCK, Mapping, Protection};
-use crate::sabotage::Sabotage;
+use crate::host::{Mapping, Protection};
+
 use crate::space::Core;
 use crate::stats::Event;
 use crate::table::{Flags, Mask, Pages};
-use crate::{ArenaId, Error, Gfn, PageRange};
+use crate::{ArenaId, Error, Gfn};
 
-/// Pages that a pager has claimed. No discard starts on them until they are published (I3).
-#[must_use = "the pages stay claimed until they are filled"]
-#[derive(Debug)]
-pub(crate) struct Fill {
-    pub(crate) pages: PageRange,
-    protected: bool,
-    huge: bool,
-}
-
-#[derive(Debug)]
-pub(crate) enum Step {
-    Fill(Fill),
+pub(crate) enum Step<'c> {
+    Fill(Fill<'c>),
     /// The page is busy, and whoever has claimed it will wake the fault.
     Parked,
     /// The page is there; the message is out of date.
@@ -38,9 +28,9 @@ pub(crate) enum Step {
 
 /// One shard's means of serving faults.
 pub(crate) struct Pager<'c> {
-    core: &'c Core,
-    arena: ArenaId,
-    zeros: Mapping,
+    pub(super) core: &'c Core,
+    pub(super) arena: ArenaId,
+    pub(super) zeros: Mapping,
     pub(super) stock: Stock<'c>,
 }
 
@@ -54,7 +44,11 @@ impl<'c> Pager<'c> {
         let (core, arena) = (self.core, self.arena);
         core.events.add(arena, Event::Fault, 1);
         let mut judge = || if write_protected { self.judge_write(page) } else { self.claim(page) };
-        let lock = |arena| (core.modes.local_read(arena), core.index.lock(arena, page.range()));
+        let lock = |arena| {
+            let mode = core.modes.local_read(arena);
+            // Released in this order.
+            (core.lock(arena, page.range()), mode)
+        };
         let mut locks = (!core.mechanisms.lock_free_faults).then(|| lock(arena));
         let mut step = judge();
         if matches!(step, Step::Forbidden) && locks.is_none() {
@@ -77,12 +71,12 @@ impl<'c> Pager<'c> {
         }
     }
 
-    fn judge_write(&self, page: Gfn) -> Step {
+    fn judge_write(&self, page: Gfn) -> Step<'c> {
         let protected = self.core.table.read(page.block()).0.protected.has(page.offset());
         if protected { Step::Forbidden } else { Step::Stale }
     }
 
-    pub(crate) fn claim(&mut self, page: Gfn) -> Step {
+    pub(crate) fn claim(&mut self, page: Gfn) -> Step<'c> {
         let (core, block, offset) = (self.core, page.block(), page.offset());
         let stream = Stream::detect(&core.table, page);
         let mut step = core.table.update(self.arena, block, |pages, flags| {
@@ -90,8 +84,16 @@ impl<'c> Pager<'c> {
                 flags.parked = true;
                 return Step::Parked;
             }
-            let Some((extent, _)) = core.index.query(self.arena, page) else {
+            let Some((extent, entry)) = core.query(self.arena, page, window::reach(block)) else {
                 return if pages.resident.has(offset) { Step::Stale } else { Step::Forbidden };
+            };
+            // A resident page has had its source's bytes. If it faults again, it was all zeros.
+            let source = match entry.source.filter(|_| !pages.resident.has(offset)) {
+                Some(source) => match core.sources.try_get(self.arena, source) {
+                    None => return Step::Stale,
+                    held => held,
+                },
+                None => None,
             };
             let protected = pages.protected.has(offset);
             let alike = if protected { pages.protected } else { !pages.protected };
@@ -101,7 +103,7 @@ impl<'c> Pager<'c> {
             let (offsets, huge) = match stream {
                 Some(stream) if free.is_full() => {
                     flags.streak = stream.streak;
-                    (0..BLOCK_PAGES as usize, !protected && self.takes_huge_frame(flags))
+                    (0..BLOCK_PAGES as usize, !protected && source.is_none() && self.takes_huge_frame(flags))
                 }
                 _ if extent.pages() <= window::SMALL_EXTENT => {
                     (free.run_at(offset).unwrap_or(offset..offset + 1), false)
@@ -109,7 +111,7 @@ impl<'c> Pager<'c> {
                 _ => (window::small(offset, pages.resident, free), false),
             };
             Self::mark(pages, flags, Mask::span(offsets.clone()), huge);
-            Step::Fill(Fill { pages: block.pages(offsets), protected, huge })
+            Step::Fill(Fill { pages: block.pages(offsets), protected, huge, source })
         });
         if let (Step::Fill(fill @ Fill { huge: true, .. }), Some(stream)) = (&mut step, stream) {
             let stripe = core.host.stripe(page);
@@ -130,10 +132,10 @@ impl<'c> Pager<'c> {
 
     fn claim_ahead(&self, block: BlockId, streak: u8) -> bool {
         self.core.table.update(self.arena, block, |pages, flags| {
-            let extent = self.core.index.query(self.arena, block.range().first());
+            let extent = self.core.query(self.arena, block.range().first(), block.range());
             let fits = *pages == Pages::default()
                 && self.takes_huge_frame(flags)
-                && extent.is_some_and(|(extent, _)| extent.covers(block.range()));
+                && extent.is_some_and(|(extent, entry)| extent.covers(block.range()) && entry.source.is_none());
             if fits {
                 flags.streak = streak;
                 Self::mark(pages, flags, Mask::ALL, true);
@@ -147,52 +149,6 @@ impl<'c> Pager<'c> {
         pages.filling |= mask;
         flags.huge |= huge;
         flags.has_host_table |= !flags.huge;
-    }
-
-    /// Fills the pages with zeros and publishes them. If that fails they stay marked as resident,
-    /// which overstates the count and is put right by the next fault on them.
-    pub(crate) fn fill(&mut self, fill: Fill) -> Result<(), Error> {
-        let core = self.core;
-        Sabotage::I3.dawdle();
-        let moved = fill.huge && self.move_frames(fill.pages);
-        let mut result = if moved { Ok(()) } else { self.copy_zeros(&fill) };
-        for block in fill.pages.blocks() {
-            let parked = core.table.update(self.arena, block, |pages, flags| {
-                pages.filling &= !Mask::of(block, fill.pages);
-                flags.has_host_table |= fill.huge && !moved;
-                std::mem::take(&mut flags.parked)
-            });
-            if parked {
-                result = result.and(core.host.wake(core.host.clip(block)));
-            }
-        }
-        result
-    }
-
-    /// MOVE may report an error after moving pages, so any failure is left to a copy, which skips
-    /// the pages that are there.
-    fn move_frames(&mut self, pages: PageRange) -> bool {
-        let (host, count) = (&self.core.host, pages.pages() / BLOCK_PAGES);
-        let frames = self.stock.take(count as usize);
-        let moved = frames.is_some_and(|frames| host.uffd(pages.first()).move_in(host.span(pages), frames).is_ok());
-        if moved {
-            self.core.events.add(self.arena, Event::HugeFrame, count);
-        } else {
-            self.stock.empty();
-        }
-        moved
-    }
-
-    fn copy_zeros(&self, fill: &Fill) -> Result<(), Error> {
-        let host = &self.core.host;
-        let (uffd, to) = (host.uffd(fill.pages.first()), host.span(fill.pages));
-        let copy = |offset, len: usize| uffd.copy(to.part(offset, len), self.zeros.all(), fill.protected);
-        let mut skipped = false;
-        for start in (0..to.len()).step_by(BLOCK) {
-            let done = install(BLOCK.min(to.len() - start), |offset, len| copy(start + offset, len));
-            skipped |= done.map_err(host_call("fill", fill.pages))?;
-        }
-        if skipped { host.wake(fill.pages) } else { Ok(()) }
     }
 
     /// Arranges that a real access raises a signal, and lets the fault go on to find that out. The

@@ -31,7 +31,7 @@ pub(super) fn install(len: usize, mut attempt: impl FnMut(usize, usize) -> Resul
     Ok(skipped)
 }
 
-#[cfg(test)]
+#[cfg(all(test, not(model)))]
 mod tests {
     use super::*;
 

@@ -1,10 +1,11 @@
 //! Managed paging: one thread and one userfaultfd per shard.
 //!
 //! Threads: a stripe belongs to one shard, so no two pagers ever fill the same block.
-//! Lock order: a pager that holds a claim waits for nothing but the host.
+//! Lock order: a pager that holds a claim waits for nothing but the host and a source.
 //! Guarantee: every fault is filled, barred, woken, or parked for its page's claimant to wake (I6).
 
 mod fault;
+mod fill;
 mod install;
 mod stock;
 mod window;
@@ -16,7 +17,7 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 pub(crate) use fault::Pager;
-#[cfg(test)]
+#[cfg(all(test, not(shuttle)))]
 pub(crate) use fault::Step;
 
 use crate::Error;

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use crate::addr::BLOCK_PAGES;
 use crate::table::{Mask, PageTable};
-use crate::{Gfn, addr::BlockId};
+use crate::{Gfn, PageRange, addr::BlockId};
 
 const LAST: usize = BLOCK_PAGES as usize - 1;
 /// The most huge frames that one fault brings in.
@@ -13,6 +13,11 @@ pub(super) const MAX_FRAMES: usize = 8;
 
 /// An extent of up to so many pages is an allocation that was asked for by size, and is filled whole.
 pub(super) const SMALL_EXTENT: u64 = 16;
+
+/// How much of an extent a fault must see: its part of the block, and whether it is small.
+pub(super) fn reach(block: BlockId) -> PageRange {
+    PageRange::raw(block.range().start.saturating_sub(SMALL_EXTENT), block.range().end + SMALL_EXTENT)
+}
 
 /// The small pages to fill for a fault at `offset`: one for a scattered touch, more along a run of
 /// resident pages, and more where the block is dense. They are a run of `free` that holds `offset`.

@@ -11,7 +11,7 @@ use crate::sabotage::Sabotage;
 use crate::space::Core;
 use crate::stats::Event;
 use crate::table::{Flags, Mask, Pages};
-use crate::{Error, Gfn, PageRange};
+use crate::{Error, PageRange};
 
 /// Blocks claimed at a time, which bounds how long a take-back or a fault can wait.
 const BATCH_BLOCKS: usize = 256;
@@ -27,17 +27,7 @@ pub(crate) fn drain_all(core: &Core) -> Result<(), Error> {
 
 /// Empties the logs, except for each one's newest entry if that `can_wait`.
 pub(super) fn drain_logs(core: &Core, can_wait: impl Fn(&Entry) -> bool) -> Result<(), Error> {
-    drain(core, true, || {
-        let mut blocks = Vec::new();
-        for log in &core.shootdowns.logs {
-            // Only a drain removes entries, so these are still the first ones after the check.
-            let mut entries = log.lock().clone();
-            entries.pop_if(|newest| can_wait(newest));
-            log.lock().drain(..entries.len());
-            blocks.extend(entries.iter().map(|entry| entry.block));
-        }
-        blocks
-    })
+    drain(core, true, || core.shootdowns.log.take(can_wait).into_iter().map(|entry| entry.block).collect())
 }
 
 /// Does the pending discards of these blocks, and leaves their log entries to find nothing.
@@ -72,8 +62,8 @@ fn seal_empty_slots(core: &Core, blocks: &[BlockId]) -> Result<(), Error> {
     slots.dedup();
     let _mode = core.modes.local_read(core.drain_arena());
     slots.into_iter().try_for_each(|slot| {
-        let guard = core.index.lock(core.drain_arena(), slot);
-        if guard.intervals(slot).next().is_some() { Ok(()) } else { core.host.protect(slot, Protection::None) }
+        let guard = core.lock(core.drain_arena(), slot);
+        if guard.entries(slot).is_empty() { core.host.protect(slot, Protection::None) } else { Ok(()) }
     })
 }
 
@@ -116,7 +106,9 @@ impl<'c> Batch<'c> {
             // I3: a fill that began before the give-back lands before the discard starts.
             let filled = |pages: &Pages, _: &Flags| !(pages.pending & pages.filling).any() || Sabotage::I3.is_on();
             let claim = core.table.update_when(core.drain_arena(), block, filled, |pages, flags| {
-                flags.logged &= !from_logs;
+                if from_logs {
+                    flags.ticket.redeem();
+                }
                 pages.pending.any().then(|| {
                     let runs = (pages.pending | batch.bridgeable(block, pages)).runs().map(Mask::span);
                     let mask = runs.filter(|&run| (run & pages.pending).any()).fold(Mask::NONE, |a, b| a | b);
@@ -142,17 +134,8 @@ impl<'c> Batch<'c> {
     /// Call it under the block's lock.
     fn bridgeable(&self, block: BlockId, pages: &Pages) -> Mask {
         let (core, range) = (self.core, self.core.host.clip(block));
-        let mut given_back = pages.ballooned;
-        let mut next = range.start;
-        while next < range.end {
-            let extent = core.index.first_from(core.drain_arena(), Gfn(next)).map(|found| found.0);
-            let (gap_end, end) = extent.map_or((range.end, range.end), |at| (at.start, at.end));
-            if let Some(gap) = PageRange::between(next, gap_end.min(range.end)) {
-                given_back |= Mask::of(block, gap);
-            }
-            next = end;
-        }
-        given_back & pages.vacant()
+        let unplugged = range.gaps(core.index.intervals(core.drain_arena(), range).map(|(plugged, _)| plugged));
+        unplugged.fold(pages.ballooned, |given_back, gap| given_back | Mask::of(block, gap)) & pages.vacant()
     }
 
     /// Claims the whole blocks between the last claim and `next`, if that joins their runs.

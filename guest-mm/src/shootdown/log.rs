@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use crate::addr::BlockId;
+use crate::ldu::{self, Log, Scope};
 use crate::sabotage::Sabotage;
 use crate::stats::Event;
 use crate::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -21,16 +22,15 @@ pub(super) struct Entry {
 pub(super) enum Alarm {
     #[default]
     None,
-    /// A log has its first entry, so there may be a new deadline.
-    Logged,
+    /// There may be a new deadline.
+    Reconsider,
     OverBudget,
     Urgent,
     Stop,
 }
 
 pub(crate) struct Shootdowns {
-    /// Each with its oldest entry first.
-    pub(super) logs: Box<[CachePadded<Mutex<Vec<Entry>>>]>,
+    pub(super) log: Log<Entry>,
     pub(super) draining: CachePadded<Mutex<()>>,
     pub(super) alarm: CachePadded<(Mutex<Alarm>, Condvar)>,
     /// Spares the arenas the alarm's lock once it is raised. Relaxed: a stale value costs one
@@ -43,13 +43,17 @@ pub(crate) struct Shootdowns {
 impl Shootdowns {
     pub(crate) fn new(config: &Config) -> Self {
         Self {
-            logs: (0..config.arenas.get()).map(|_| CachePadded::default()).collect(),
+            log: Log::new(Scope::PerArena(config.arenas.get())),
             draining: CachePadded::default(),
             alarm: CachePadded::default(),
             over_budget: CachePadded::default(),
             budget_pages: config.drain_budget.pages(),
             max_age: config.drain_age,
         }
+    }
+
+    pub(crate) fn reconsider(&self) {
+        self.raise(Alarm::Reconsider);
     }
 
     pub(crate) fn urge(&self) {
@@ -75,17 +79,12 @@ impl Arena<'_> {
         let shootdowns = &core.shootdowns;
         let fresh = core.table.update(id, block, |pages, flags| {
             let backed = if core.managed() { pages.resident } else { Mask::ALL };
-            let fresh = choose(pages) & backed & !pages.pending;
-            pages.pending |= fresh;
-            // Under the block's lock, so that whoever finds `logged` set can rely on the entry.
-            if fresh.any() && !std::mem::replace(&mut flags.logged, true) {
-                let mut log = shootdowns.logs[id.0].lock();
-                log.push(Entry { block, since: Instant::now() });
-                if log.len() == 1 {
-                    shootdowns.raise(Alarm::Logged);
-                }
+            let (chosen, entry) = (choose(pages) & backed, || Entry { block, since: Instant::now() });
+            let deferred = shootdowns.log.defer(id, (&mut pages.pending, &mut flags.ticket), chosen, entry);
+            if deferred.began_log {
+                shootdowns.reconsider();
             }
-            fresh
+            deferred.fresh
         });
         core.events.add(id, Event::Asked, fresh.run_count());
         if fresh.any()
@@ -116,12 +115,8 @@ impl Arena<'_> {
         let cancelled = self.core.table.update_when(
             self.id,
             block,
-            |pages, _| !(pages.discarding & mask).any(),
-            |pages, _| {
-                let cancelled = pages.pending & mask;
-                pages.pending &= !mask;
-                cancelled
-            },
+            |pages, _| !(pages.discarding & mask).any() || Sabotage::HastyTakeBack.is_on(),
+            |pages, _| ldu::absorb(&mut pages.pending, mask),
         );
         self.core.events.add(self.id, Event::Cancelled, cancelled.run_count());
     }

@@ -1,8 +1,8 @@
 //! Lazy shootdowns: giving memory back is a few bits now, and a batched discard later.
 //!
-//! A page that is given back gets its `pending` bit, and its block an entry in the arena's log
-//! unless some log has one already. Taking the page back clears the bit, which absorbs the discard.
-//! So the logs never hold more than one entry per block, whatever the guest does.
+//! This is [LDU](crate::ldu) with a log for each arena. A block is the object, and its pages' `pending`
+//! bits are the updates that wait. Taking a page back absorbs its discard, and the logs never hold
+//! more than one entry per block, whatever the guest does.
 //!
 //! Threads: any arena appends. One thread at a time drains, since KVM merges invalidations that
 //! overlap in time into one wide window: the reclaimer, or a caller that must see the result.
@@ -18,5 +18,5 @@ pub(crate) use drain::{drain_all, drain_blocks};
 pub(crate) use log::Shootdowns;
 pub(crate) use reclaimer::run_reclaimer;
 
-#[cfg(test)]
+#[cfg(all(test, not(shuttle)))]
 pub(crate) use drain::Batch;

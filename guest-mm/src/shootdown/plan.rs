@@ -48,7 +48,7 @@ pub(super) fn spans(blocks: &[Cost]) -> Vec<(Range<usize>, u64)> {
     spans
 }
 
-#[cfg(test)]
+#[cfg(all(test, not(model)))]
 mod tests {
     use super::*;
 

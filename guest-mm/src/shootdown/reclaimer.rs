@@ -1,29 +1,37 @@
-//! The thread that decides when to drain.
+//! The thread that decides when to drain, and that releases unused sources.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::drain::drain_logs;
 use super::log::{Alarm, Entry};
 use crate::space::Core;
 use crate::sync::atomic::Ordering::Relaxed;
 
+/// The least time between two looks at the sources.
+const SHORTEST_REVIEW: Duration = Duration::from_millis(10);
+
 pub(crate) fn run_reclaimer(core: &Core) {
-    let shootdowns = &core.shootdowns;
+    let (shootdowns, mut reviewed) = (&core.shootdowns, Instant::now());
     loop {
-        let oldest = shootdowns.logs.iter().filter_map(|log| Some(log.lock().first()?.since)).min();
-        let deadline = oldest.and_then(|since| since.checked_add(shootdowns.max_age));
+        let deadline =
+            shootdowns.log.oldest(|entry| entry.since).and_then(|since| since.checked_add(shootdowns.max_age));
+        let review = reviewed.checked_add(shootdowns.max_age.max(SHORTEST_REVIEW)).filter(|_| !core.sources.is_empty());
         let alarm = {
             let (raised, signal) = &*shootdowns.alarm;
             let (mut raised, quiet) = (raised.lock(), |alarm: &mut Alarm| *alarm == Alarm::None);
-            match deadline {
+            match deadline.into_iter().chain(review).min() {
                 Some(deadline) => _ = signal.wait_while_until(&mut raised, quiet, deadline),
                 None => signal.wait_while(&mut raised, quiet),
             }
             std::mem::take(&mut *raised)
         };
+        if review.is_some_and(|at| at <= Instant::now()) {
+            core.release_sources();
+            reviewed = Instant::now();
+        }
         match alarm {
             Alarm::Stop => return,
-            Alarm::None | Alarm::Logged if deadline.is_none_or(|at| at > Instant::now()) => continue,
+            Alarm::None | Alarm::Reconsider if deadline.is_none_or(|at| at > Instant::now()) => continue,
             _ => {}
         }
         shootdowns.over_budget.store(false, Relaxed);

@@ -1,6 +1,7 @@
 //! The state of the 512 pages of one block, and its folded form.
 
 use super::Mask;
+use crate::ldu::Ticket;
 
 /// One bit per page for each state. A page with no bit is absent.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -40,8 +41,8 @@ impl Pages {
 /// What is known about a block as a whole.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Flags {
-    /// A shootdown log has an entry for it.
-    pub(crate) logged: bool,
+    /// Whether a shootdown log has an entry for it.
+    pub(crate) ticket: Ticket,
     /// A fault waits for a busy page here; whoever ends that work wakes it.
     pub(crate) parked: bool,
     /// It is being dropped from the EPT as part of a span, so protection must not change.

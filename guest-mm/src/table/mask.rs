@@ -132,7 +132,7 @@ impl BitOrAssign for Mask {
     }
 }
 
-#[cfg(test)]
+#[cfg(all(test, not(model)))]
 mod tests {
     use super::*;
 

@@ -2,7 +2,8 @@
 //!
 //! Threads: all. Each block has a lock that is held for bit operations only, never across a system
 //! call or a touch of guest memory. Slow work is announced by a claim (`filling`, `discarding`).
-//! Lock order: one block at a time; under it only a shootdown log and lock-free queries.
+//! Lock order: one block at a time; under it only a shootdown log, a source's count, and queries, which
+//! wait for no transaction.
 //! Guarantee: the counters follow the bits, because both change in the same critical section.
 //!
 //! Whoever changes the index does so first and visits [`PageTable::existing`] blocks afterwards.
@@ -18,12 +19,12 @@ pub(crate) use mask::Mask;
 use crate::addr::{BLOCK_PAGES, BlockId};
 use crate::counter::Counter;
 use crate::sync::atomic::{Ordering, fence};
-use crate::sync::{Condvar, Mutex, OnceLock};
+use crate::sync::{Condvar, Mutex, OnceLock, scaled};
 use crate::{ArenaId, ByteSize, Config, PageRange};
 use block::Stored;
 
 /// Blocks that are allocated together: 128 MiB of guest memory in 4 KiB of table.
-const CHUNK_BLOCKS: u64 = 64;
+const CHUNK_BLOCKS: u64 = scaled(64, 1) as u64;
 
 #[derive(Default)]
 #[repr(align(64))]

@@ -74,6 +74,11 @@ fn record(address: usize, len: usize, write: bool) {
     });
 }
 
+/// Counts a write of `place`, for a baseline that is built from ordinary atomics and locks.
+pub fn note_write<T>(place: &T) {
+    primitives::note_write(place);
+}
+
 /// Traces the current thread until it is dropped.
 pub struct Trace(PhantomData<*const ()>);
 

@@ -1,6 +1,9 @@
 //! Atomics and locks that have the layout of the real ones, and record each use.
 
-use parking_lot::{MutexGuard, RwLockReadGuard, RwLockWriteGuard};
+use parking_lot::{MutexGuard, RwLockReadGuard, RwLockUpgradableReadGuard, RwLockWriteGuard};
+
+/// A line keeps its holders, whatever the allocator puts in it.
+pub(crate) fn note_new<T>(_: *const T) {}
 
 pub(crate) fn note_read<T>(at: *const T) {
     super::record(at.addr(), size_of::<T>(), false);
@@ -23,6 +26,11 @@ impl<T> Mutex<T> {
         note_write(self);
         self.0.lock()
     }
+
+    pub(crate) fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
+        note_write(self);
+        self.0.try_lock()
+    }
 }
 
 /// A reader writes the lock's word too.
@@ -34,6 +42,11 @@ impl<T> RwLock<T> {
     pub(crate) fn read(&self) -> RwLockReadGuard<'_, T> {
         note_write(self);
         self.0.read()
+    }
+
+    pub(crate) fn upgradable_read(&self) -> RwLockUpgradableReadGuard<'_, T> {
+        note_write(self);
+        self.0.upgradable_read()
     }
 
     pub(crate) fn write(&self) -> RwLockWriteGuard<'_, T> {
@@ -72,6 +85,12 @@ pub(crate) mod atomic {
                 })*
             }
         };
+    }
+
+    impl AtomicU64 {
+        pub(crate) fn new(value: u64) -> Self {
+            Self(real::AtomicU64::new(value))
+        }
     }
 
     traced!(AtomicBool: bool {

@@ -44,13 +44,15 @@ fn i10_an_unplug_waits_for_a_device_and_holds_up_neither_its_faults_nor_its_next
 
 #[test]
 fn i10_faults_and_discards_go_on_under_a_held_cursor() {
-    let space = build(&config());
-    write(&space, mib(0, 2).iter(), 1);
-    space.arena(A).inflate(&mib(0, 2).iter().collect::<Vec<_>>());
-    let _cursor = space.arena(A).lock(mib(0, 256)).unwrap();
-    write(&space, mib(8, 8).iter(), 1);
-    space.reclaim_soon();
-    eventually("the reclaimer drains", || space.stats().unwrap().freed == ByteSize::BLOCK);
+    for config in every_design() {
+        let space = build(&config);
+        write(&space, mib(0, 2).iter(), 1);
+        space.arena(A).inflate(&mib(0, 2).iter().collect::<Vec<_>>());
+        let _cursor = space.arena(A).lock(mib(0, 256)).unwrap();
+        write(&space, mib(8, 8).iter(), 1);
+        space.reclaim_soon();
+        eventually("the reclaimer drains", || space.stats().unwrap().freed == ByteSize::BLOCK);
+    }
 }
 
 #[test]

@@ -4,12 +4,14 @@ mod access;
 mod paging;
 mod reclaim;
 mod signals;
+mod sources;
 mod threads;
 mod transactions;
 
 use std::num::NonZeroUsize;
 use std::time::{Duration, Instant};
 
+use guest_mm::index::Design;
 use guest_mm::{
     AddressSpace, ArenaId, ByteSize, Config, FaultScope, Features, Gfn, Gpa, PageRange, Paging, Region, RegionKind,
 };
@@ -44,24 +46,52 @@ fn config() -> Config {
     config
 }
 
-/// Both paging modes, each with the host's features and with none.
+fn every_design() -> impl Iterator<Item = Config> {
+    Design::ALL.iter().map(|&design| {
+        let mut config = config();
+        config.index = design;
+        config
+    })
+}
+
+/// Every index in both paging modes, and the default one also with none of the host's features.
 fn every_config() -> impl Iterator<Item = Config> {
     [Paging::Managed, Paging::Kernel].into_iter().flat_map(|paging| {
-        [Features::ALL, Features::NONE].map(|features| {
-            let mut config = config();
-            (config.paging, config.features) = (Some(paging), features);
+        let mut bare = config();
+        bare.features = Features::NONE;
+        [bare].into_iter().chain(every_design()).map(move |mut config| {
+            config.paging = Some(paging);
             config
         })
     })
 }
 
-fn build(config: &Config) -> AddressSpace {
-    println!("{:?} paging, {:?}", config.paging, config.features);
-    AddressSpace::new(config, |error| {
+/// A space whose index is checked when the test is done with it.
+struct Checked(AddressSpace);
+
+impl std::ops::Deref for Checked {
+    type Target = AddressSpace;
+
+    fn deref(&self) -> &AddressSpace {
+        &self.0
+    }
+}
+
+impl Drop for Checked {
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            self.check_index().unwrap();
+        }
+    }
+}
+
+fn build(config: &Config) -> Checked {
+    println!("{}, {:?} paging, {:?}", config.index, config.paging, config.features);
+    let on_failure = |error| {
         eprintln!("a memory thread failed: {error:?}");
         std::process::abort();
-    })
-    .unwrap()
+    };
+    Checked(AddressSpace::new(config, on_failure).unwrap())
 }
 
 /// Stamps each page as a vCPU would: with no check and no guard.

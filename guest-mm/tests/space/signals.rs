@@ -60,7 +60,7 @@ fn one_unplugged_page_of_a_huge_frame() {
         check(space, [1499.into(), 1501.into()], 1);
         1500.into()
     };
-    expect_signal(every_config().take(2), case, true);
+    expect_signal(every_config().filter(|config| config.paging == Some(Paging::Managed)), case, true);
 }
 
 #[test]

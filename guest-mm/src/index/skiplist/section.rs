@@ -5,12 +5,11 @@
 
 use std::ptr::NonNull;
 
-use super::alloc::Hints;
-use super::epoch::Pin;
 use super::levels;
-use super::node::{Node, NodeRef};
+use super::node::{Node, NodeRef, Pin};
 use super::shortcuts::Shortcuts;
 use crate::PageRange;
+use crate::index::alloc::Hints;
 use crate::sync::CachePadded;
 
 /// The nodes that a search passes on level 0 before it gives its shortcut up.
@@ -26,11 +25,11 @@ pub(super) struct Section<V> {
 }
 
 impl<V> Section<V> {
-    pub(super) fn new(range: PageRange) -> Self {
+    pub(super) fn new(range: PageRange, shortcuts: bool) -> Self {
         Self {
             separator: Node::separator(range.start),
             range,
-            shortcuts: Shortcuts::new(),
+            shortcuts: Shortcuts::new(shortcuts),
             hints: CachePadded::default(),
         }
     }

@@ -19,15 +19,16 @@ use std::ptr::{NonNull, null_mut};
 
 use super::level;
 use super::node::{DELETED, MAX_HEIGHT, Node, NodeRef};
-use crate::sync::CachePadded;
+use crate::sabotage::Sabotage;
 use crate::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use crate::sync::atomic::{AtomicPtr, AtomicUsize};
+use crate::sync::{CachePadded, scaled};
 
 /// Only nodes of this height are counted, which is one in [`SAMPLING`].
-const COUNTED_HEIGHT: u8 = if cfg!(any(test, miri)) { 1 } else { 2 };
+const COUNTED_HEIGHT: u8 = if cfg!(any(test, miri, model)) { 1 } else { 2 };
 const SAMPLING: usize = 1 << (3 * (COUNTED_HEIGHT - 1));
 /// A shorter list gains nothing.
-const SHORTEST: usize = 4 * SAMPLING;
+const SHORTEST: usize = scaled(4, 2) * SAMPLING;
 /// The slots that a search tries, from its own backwards.
 const PROBES: u64 = 4;
 
@@ -78,7 +79,7 @@ impl<V> Table<V> {
     /// entry, and the swap's own Release comes after it.
     pub(super) fn remove(&self, node: NodeRef<'_, V>) {
         let (slot, pointer) = (self.slot(self.bucket(&node)), node.as_ptr().as_ptr());
-        if slot.load(Relaxed) == pointer {
+        if slot.load(Relaxed) == pointer && !Sabotage::StaleShortcut.is_on() {
             // This may wipe out a node that has just taken the slot, which only loses a shortcut.
             slot.store(null_mut(), Relaxed);
         }
@@ -88,13 +89,15 @@ impl<V> Table<V> {
 /// One section's.
 pub(super) struct Shortcuts<V> {
     current: AtomicPtr<Table<V>>,
+    /// Otherwise there is never a table.
+    in_use: bool,
     /// The linked nodes of [`COUNTED_HEIGHT`]. Relaxed: a node's lock orders its two changes.
     counted: CachePadded<AtomicUsize>,
 }
 
 impl<V> Shortcuts<V> {
-    pub(super) fn new() -> Self {
-        Self { current: AtomicPtr::default(), counted: CachePadded::default() }
+    pub(super) fn new(in_use: bool) -> Self {
+        Self { current: AtomicPtr::default(), in_use, counted: CachePadded::default() }
     }
 
     pub(super) fn table(&self) -> Option<&Table<V>> {
@@ -107,7 +110,7 @@ impl<V> Shortcuts<V> {
     /// Follows a swap in the section of `separator`.
     pub(super) fn count(&self, separator: NodeRef<'_, V>, old: &[NodeRef<'_, V>], new: &[NodeRef<'_, V>]) {
         let [old, new] = [old, new].map(|nodes| nodes.iter().filter(|node| node.height >= COUNTED_HEIGHT).count());
-        if old != new {
+        if old != new && self.in_use {
             let counted = self.counted.fetch_add(new.wrapping_sub(old), Relaxed).wrapping_add(new.wrapping_sub(old));
             self.grow(separator, counted * SAMPLING);
         }
@@ -119,14 +122,26 @@ impl<V> Shortcuts<V> {
         if nodes < unsafe { older.as_ref() }.map_or(SHORTEST, |table| table.slots.len() / 2 + 1) {
             return;
         }
-        // SAFETY: zeros are null pointers. Zeroed memory costs no time until it is used.
-        let slots = unsafe { Box::new_zeroed_slice((2 * nodes).next_power_of_two()).assume_init() };
+        let length = (2 * nodes).next_power_of_two();
+        let slots = if cfg!(model) {
+            (0..length).map(|_| AtomicPtr::default()).collect()
+        } else {
+            // SAFETY: outside a model, zeros are null pointers. Zeroed memory costs no time until it is used.
+            unsafe { Box::new_zeroed_slice(length).assume_init() }
+        };
         let table =
             Box::into_raw(Box::new(Table { slots, shift: pitch(separator).next_power_of_two().ilog2(), older }));
         if self.current.compare_exchange(older, table, SeqCst, Relaxed).is_err() {
             // SAFETY: another thread was quicker, so nobody has seen this one.
             drop(unsafe { Box::from_raw(table) });
         }
+    }
+
+    /// What all tables take.
+    pub(super) fn bytes(&self) -> usize {
+        // SAFETY: as in `table`.
+        let tables = std::iter::successors(self.table(), |table| unsafe { table.older.as_ref() });
+        tables.map(|table| size_of_val(&*table.slots)).sum()
     }
 
     /// The nodes in the current table.

@@ -2,19 +2,10 @@
 
 use std::collections::HashSet;
 
-use super::node::{INVALIDATED, LOCKED, MAX_HEIGHT};
+use super::node::{INVALIDATED, LOCKED, MAX_HEIGHT, Node};
 use super::{IntervalSkiplist, level};
-use crate::ArenaId;
-
-/// How many nodes a well-formed skiplist has.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Census {
-    /// One per interval.
-    pub linked: usize,
-    /// Unlinked, and waiting for their grace period or for reuse.
-    pub retired: usize,
-}
+use crate::index::Census;
+use crate::{ArenaId, ByteSize};
 
 impl<V: Clone + Eq> IntervalSkiplist<V> {
     /// Checks order, merging, levels, shortcuts, flags and that no node leaked. Call it while nobody writes.
@@ -50,9 +41,8 @@ impl<V: Clone + Eq> IntervalSkiplist<V> {
                 }
             }
         }
-        match self.collector.census() {
-            (expected, retired) if expected == linked as isize => Ok(Census { linked, retired }),
-            (expected, _) => Err(format!("{linked} nodes are linked, but {expected} are alive")),
-        }
+        let census = Census::new(linked, self.collector.check(linked)?, size_of::<Node<V>>());
+        let tables: usize = self.sections.iter().map(|section| section.shortcuts.bytes()).sum();
+        Ok(Census { size: census.size.saturating_add(ByteSize::new(tables as u64)), ..census })
     }
 }

@@ -7,12 +7,16 @@ use std::marker::PhantomData;
 use std::ptr::NonNull;
 
 use crate::PageRange;
+use crate::epoch::{OpenBags, Recycled};
+use crate::sabotage::Sabotage;
 use crate::sync::atomic::{AtomicPtr, Ordering};
-use crate::sync::note_read;
+use crate::sync::{note_read, note_write, scaled};
 
 /// With an eighth of the nodes reaching each next level, enough for 16 million in a section. Fewer
 /// tall nodes make a search from the top longer, and a swap cheaper.
-pub(super) const MAX_HEIGHT: usize = 8;
+pub(super) const MAX_HEIGHT: usize = scaled(8, if cfg!(loom) { 2 } else { 3 });
+
+pub(super) type Pin<'c, V> = crate::epoch::Pin<'c, Node<V>>;
 
 /// Level 0: the node and the gap after it belong to a [`super::Guard`].
 pub(super) const LOCKED: usize = 1;
@@ -48,6 +52,16 @@ impl<V> Node<V> {
     }
 }
 
+impl<V> Recycled for Node<V> {
+    const BATCH: usize = scaled(if cfg!(any(test, miri)) { 8 } else { 512 }, 1);
+    const HOLDS_RESOURCES: bool = std::mem::needs_drop::<V>();
+
+    fn clear(&mut self) {
+        note_write(&self.start);
+        self.value = None;
+    }
+}
+
 /// A node that stays allocated for `'p`, the life of an epoch pin.
 ///
 /// Whatever its links lead to stays allocated as well, provided that a traversal moves down a
@@ -60,6 +74,18 @@ impl<'p, V> NodeRef<'p, V> {
     /// The node, and all that is reachable from it, must stay allocated for `'p`.
     pub(super) unsafe fn new(node: NonNull<Node<V>>) -> Self {
         Self(node, PhantomData)
+    }
+
+    /// Allocates a node, whose links the caller must set, and which it must link.
+    ///
+    /// # Safety
+    /// The list must be pinned for `'p`. The node is retired no earlier than now, so that protects it.
+    pub(super) unsafe fn allocate(bags: &mut OpenBags<'_, Node<V>>, range: PageRange, value: V, height: u8) -> Self {
+        let renew = |node: &mut Node<V>| {
+            note_write(&node.start);
+            (node.start, node.end, node.value, node.height) = (range.start, range.end, Some(value), height);
+        };
+        Self(bags.allocate_with(|| Node::separator(0), renew), PhantomData)
     }
 
     pub(super) fn as_ptr(self) -> NonNull<Node<V>> {
@@ -81,7 +107,8 @@ impl<'p, V> NodeRef<'p, V> {
 
     /// For links that nobody else may change: locked ones, and those of a level not yet joined.
     pub(super) fn set_link(self, level: usize, link: Link<'p, V>) {
-        self.next[level].store(link.0, Ordering::Release);
+        self.next[level]
+            .store(link.0, if Sabotage::RelaxedLink.is_on() { Ordering::Relaxed } else { Ordering::Release });
     }
 
     pub(super) fn replace_link(self, level: usize, old: Link<'p, V>, new: Link<'p, V>) -> bool {

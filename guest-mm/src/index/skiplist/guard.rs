@@ -3,11 +3,11 @@
 // Keeps nodes for as long as it keeps their pin.
 #![allow(unsafe_code)]
 
-use super::epoch::Pin;
-use super::node::{INVALIDATED, LOCKED, NodeRef};
+use super::node::{INVALIDATED, LOCKED, NodeRef, Pin};
 use super::section::{Section, View};
 use super::{IntervalSkiplist, swap};
 use crate::addr::overlapping;
+use crate::index::assert_locked;
 use crate::sync::Backoff;
 use crate::{ArenaId, PageRange};
 
@@ -158,7 +158,7 @@ impl<'a, V: Clone + Eq> Guard<'a, V> {
     /// # Panics
     /// If `range` is not locked, or `intervals` are not ascending, disjoint and inside it.
     pub fn swap(&mut self, range: PageRange, intervals: &[(PageRange, V)]) {
-        assert!(self.range.covers(range), "{range} is outside the locked {}", self.range);
+        assert_locked(self.range, range);
         assert!(
             intervals.iter().all(|(interval, _)| range.covers(*interval))
                 && intervals.is_sorted_by(|a, b| a.0.end <= b.0.start),

@@ -5,12 +5,12 @@
 
 use smallvec::SmallVec;
 
-use super::epoch::Pin;
 use super::guard::Window;
-use super::node::{INVALIDATED, LOCKED, Link, Node, NodeRef};
+use super::node::{INVALIDATED, LOCKED, Link, Node, NodeRef, Pin};
 use super::section::View;
 use super::{IntervalSkiplist, levels};
 use crate::PageRange;
+use crate::sabotage::Sabotage;
 
 type Nodes<'a, V> = SmallVec<[NodeRef<'a, V>; 4]>;
 
@@ -73,11 +73,11 @@ pub(super) fn swap<'a, V: Clone + Eq>(
         let (mut bags, mut nodes) = (pin.bags(), Nodes::new());
         for &(at, value) in new {
             // SAFETY: the node becomes part of the window, which the pin outlives.
-            nodes.push(unsafe { bags.allocate(at, value.clone(), list.height_at(at.start)) });
+            nodes.push(unsafe { NodeRef::allocate(&mut bags, at, value.clone(), list.height_at(at.start)) });
         }
         replace(view, pred, old, &nodes);
         // SAFETY: `replace` has unlinked them, and only the holder of their locks gets here.
-        unsafe { bags.retire(old) };
+        unsafe { bags.retire(old.iter().map(|node| node.as_ptr())) };
     }
     unmaps.then_some(gap)
 }
@@ -97,7 +97,7 @@ fn replace<'a, V>(view: View<'a, V>, pred: NodeRef<'a, V>, old: &[NodeRef<'a, V>
     }
     pred.set_link(0, chain); // The linearization point.
     for node in old {
-        node.set_link(0, node.link(0).with(INVALIDATED));
+        node.set_link(0, node.link(0).with(if Sabotage::NoInvalidation.is_on() { 0 } else { INVALIDATED }));
     }
     levels::raise(view.separator, new);
     if let Some(table) = table {

@@ -1,0 +1,111 @@
+//! Faults, discards and their cancellation, on the real host. No pager or reclaimer thread runs: the
+//! models take those steps themselves, and ask the host what it backs.
+
+use std::num::NonZeroUsize;
+
+use super::*;
+use crate::pager::{Pager, Step};
+use crate::shootdown::{Batch, drain_all};
+use crate::space::Core;
+use crate::sync::atomic::AtomicU64;
+use crate::{Arena, Config, FaultScope, Features, Gfn, PageRange, Paging, Region, RegionKind, index::Index};
+
+const PAGE: Gfn = Gfn(100);
+
+struct Machine {
+    core: Core,
+    /// loom does not see system calls. Writing this before one lets it try both orders.
+    host: AtomicU64,
+}
+
+impl Machine {
+    fn new() -> Self {
+        let ram = Region { range: PageRange::raw(0, 512), kind: RegionKind::Ram };
+        let mut config = Config::new(vec![ram], NonZeroUsize::MIN);
+        (config.paging, config.fault_scope, config.features) =
+            (Some(Paging::Managed), FaultScope::User, Features::NONE);
+        config.pager_threads = Some(NonZeroUsize::MIN);
+        Self { core: Core::new(&config, Box::new(|error| panic!("{error}"))).unwrap(), host: AtomicU64::default() }
+    }
+
+    fn arena(&self) -> Arena<'_> {
+        Arena::new(&self.core, A)
+    }
+
+    fn meet_the_host(&self) {
+        self.host.fetch_add(1, Relaxed);
+    }
+
+    fn fault(&self) {
+        let mut pager = Pager::new(&self.core, 0, crate::host::Mapping::new(crate::host::BLOCK).unwrap());
+        if let Step::Fill(fill) = pager.claim(PAGE) {
+            self.meet_the_host();
+            pager.fill(fill).unwrap();
+        }
+    }
+
+    fn is_backed(&self) -> bool {
+        self.meet_the_host();
+        self.core.host.in_core(PAGE.block()).unwrap().has(PAGE.offset())
+    }
+
+    /// The page is backed or not, the books agree, and nothing is left claimed.
+    fn assert_at_rest(&self, backed: bool, otherwise: &str) {
+        assert_eq!(self.is_backed(), backed, "{otherwise}");
+        let (pages, flags) = self.core.table.read(PAGE.block());
+        assert!(!pages.busy().any() && !pages.pending.any() && !flags.parked);
+        assert_eq!([pages.resident.count(), self.core.table.resident.sum()], [u64::from(backed); 2]);
+        self.core.index.check().unwrap();
+    }
+}
+
+/// The fault is the first in its part of the page table, so the unplug may find no block to visit.
+#[test]
+fn i3_a_fault_against_a_discard() {
+    explore(2, || {
+        let unplug = |machine: &Machine| {
+            machine.arena().unplug(PAGE.range()).unwrap();
+            drain_all(&machine.core).unwrap();
+            machine.meet_the_host();
+        };
+        race(Machine::new(), Machine::fault, unplug).assert_at_rest(false, "a fill has landed after the discard");
+    });
+}
+
+#[test]
+fn seeded_a_discard_that_does_not_wait_for_a_fill() {
+    assert_caught(i3_a_fault_against_a_discard, Sabotage::I3, "a fill has landed after the discard");
+}
+
+/// The guest gets its page back, by a deflate or a plug, and finds it backed or faults it in. From then
+/// on it owns the page.
+#[test]
+fn i2_a_cancellation_against_a_drain() {
+    type Steps = [fn(Arena<'_>); 2];
+    let balloon: Steps = [|arena| assert_eq!(arena.inflate(&[PAGE]), 0), |arena| arena.deflate(&[PAGE])];
+    let hotplug: Steps = [|arena| arena.unplug(PAGE.range()).unwrap(), |arena| arena.plug(PAGE.range()).unwrap()];
+    for [give_back, take_back] in [balloon, hotplug] {
+        explore(2, move || {
+            let machine = Machine::new();
+            machine.fault();
+            give_back(machine.arena());
+            let drain = |machine: &Machine| {
+                let batch = Batch::claim(&machine.core, &mut &[PAGE.block()][..], true);
+                machine.meet_the_host();
+                batch.discard().unwrap();
+            };
+            let reuse = |machine: &Machine| {
+                take_back(machine.arena());
+                if !machine.is_backed() {
+                    machine.fault();
+                }
+            };
+            race(machine, drain, reuse).assert_at_rest(true, "a page that the guest owns was discarded");
+        });
+    }
+}
+
+#[test]
+fn seeded_a_take_back_that_does_not_wait_for_a_discard() {
+    assert_caught(i2_a_cancellation_against_a_drain, Sabotage::HastyTakeBack, "that the guest owns was discarded");
+}
