@@ -238,19 +238,33 @@ pub(crate) mod plain_memory {
 
     use loom::cell::UnsafeCell;
 
+    #[derive(Default)]
+    struct Cells {
+        /// Made ahead, because loom counts making one as a write.
+        spare: Vec<UnsafeCell<()>>,
+        given: HashMap<usize, UnsafeCell<()>>,
+    }
+
     // All of a model's threads run on one real one.
     thread_local! {
-        pub(crate) static CELLS: RefCell<HashMap<usize, UnsafeCell<()>>> = RefCell::default();
+        static CELLS: RefCell<Cells> = RefCell::default();
+    }
+
+    /// Call it at the start of each run.
+    #[cfg(test)]
+    pub(crate) fn reset() {
+        CELLS.set(Cells { spare: (0..64).map(|_| UnsafeCell::new(())).collect(), given: HashMap::new() });
     }
 
     fn with_cell<T>(at: *const T, access: impl FnOnce(&UnsafeCell<()>)) {
-        CELLS.with_borrow_mut(|cells| access(cells.entry(at.addr()).or_default()));
+        CELLS.with_borrow_mut(|Cells { spare, given }| {
+            access(given.entry(at.addr()).or_insert_with(|| spare.pop().expect("the model needs more cells")));
+        });
     }
 
     pub(crate) fn note_new<T>(at: *const T) {
-        CELLS.with_borrow_mut(|cells| {
-            cells.retain(|address, _| !(at.addr()..at.addr() + size_of::<T>()).contains(address))
-        });
+        let new = at.addr()..at.addr() + size_of::<T>();
+        CELLS.with_borrow_mut(|cells| cells.given.retain(|address, _| !new.contains(address)));
     }
 
     pub(crate) fn note_read<T>(at: *const T) {

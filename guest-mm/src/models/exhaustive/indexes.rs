@@ -103,7 +103,7 @@ fn skiplist_shortcuts_lead_to_no_dead_node() {
 
 #[test]
 fn seeded_a_shortcut_that_outlives_its_node() {
-    assert_caught(skiplist_shortcuts_lead_to_no_dead_node, Sabotage::StaleShortcut, "a dead node answers");
+    assert_caught(skiplist_shortcuts_lead_to_no_dead_node, Sabotage::StaleShortcut, ENDLESS);
 }
 
 #[test]

@@ -15,7 +15,7 @@ use loom::thread::{Builder, JoinHandle};
 use super::assert_caught;
 use crate::ArenaId;
 use crate::sabotage::Sabotage;
-use crate::sync::model::plain_memory::CELLS;
+use crate::sync::model::plain_memory;
 
 const A: ArenaId = ArenaId(0);
 const B: ArenaId = ArenaId(1);
@@ -37,7 +37,7 @@ fn explore(preemptions: usize, body: impl Fn() + Copy + Send + Sync + 'static) {
     model.max_branches = 20_000;
     let counted = orders.clone();
     model.check(move || {
-        CELLS.take();
+        plain_memory::reset();
         counted.fetch_add(1, Relaxed);
         // The first thread's stack is too small.
         spawn(body).join().unwrap();
