@@ -1,4 +1,4 @@
-//! The index alone, beside `rangemap` under locks, `crossbeam-skiplist` and a flat array.
+//! Each index alone, beside `rangemap` under locks, `crossbeam-skiplist` and a flat array.
 
 mod rivals;
 
@@ -8,8 +8,9 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread::scope;
 use std::time::{Duration, Instant};
 
-use bellows_workloads::bench::structures::{CONTENDERS, Maker, Structure, Work};
+use bellows_workloads::bench::structures::{self, BASELINES, Maker, Structure, Work};
 use criterion::{BenchmarkId, Criterion, Throughput};
+use guest_mm::index::Design;
 
 const RIVALS: [(&str, Maker); 2] = [
     ("crossbeam-skiplist", |_| Box::new(rivals::Crossbeam::default())),
@@ -73,8 +74,14 @@ fn queries(criterion: &mut Criterion, name: &str, contended: bool) {
     }
 }
 
-fn all() -> impl Iterator<Item = (&'static str, Maker)> {
-    CONTENDERS.into_iter().chain(RIVALS)
+type Make = Box<dyn Fn(usize) -> Box<dyn Structure>>;
+
+fn all() -> impl Iterator<Item = (&'static str, Make)> {
+    let index = |&design: &Design| (design.name(), Box::new(move |threads| structures::index(design, threads)) as Make);
+    Design::ALL
+        .iter()
+        .map(index)
+        .chain(BASELINES.into_iter().chain(RIVALS).map(|(name, make)| (name, Box::new(make) as Make)))
 }
 
 fn main() {

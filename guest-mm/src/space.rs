@@ -13,7 +13,7 @@ use crate::counter::Counter;
 use crate::error::host_call;
 use crate::gate::Gate;
 use crate::host::{Host, PAGE, Protection};
-use crate::index::AnyIndex;
+use crate::index::{AnyIndex, Design};
 use crate::layout::Layout;
 use crate::shootdown::{self, Shootdowns};
 use crate::source::Sources;
@@ -163,6 +163,11 @@ impl AddressSpace {
     /// The page that a pager last refused, for signals and errors that carry no address.
     pub fn last_refused(&self) -> Option<Gpa> {
         *self.core.last_refused.lock()
+    }
+
+    /// The index in use, for reports.
+    pub fn index(&self) -> Design {
+        self.core.index.design()
     }
 
     /// The paging mode in use.

@@ -124,6 +124,7 @@ impl std::fmt::Display for Design {
 ///
 /// Methods may panic if they are given an [`ArenaId`] beyond the number of arenas.
 pub struct AnyIndex {
+    design: Design,
     structure: Structure,
     /// The skiplist has none, because its own Alloc finds and locks in one traversal.
     allocator: Option<Allocator>,
@@ -143,7 +144,12 @@ impl AnyIndex {
     pub fn new(design: Design, sections: &[PageRange], arenas: usize) -> Self {
         assert!(sections.is_sorted_by(|a, b| a.end <= b.start), "sections overlap or are unsorted");
         let allocator = (design != Design::Skiplist).then(|| Allocator::new(sections));
-        Self { structure: design.build(sections, arenas), allocator }
+        Self { design, structure: design.build(sections, arenas), allocator }
+    }
+
+    /// Which one it is, for reports.
+    pub fn design(&self) -> Design {
+        self.design
     }
 
     /// Finds `pages` free pages of one section in `within`, and locks them. It first tries where

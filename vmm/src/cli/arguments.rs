@@ -10,7 +10,7 @@ use guest_mm::ByteSize;
 
 use super::{BAD_ARGUMENTS, bench, size, stress};
 use crate::Host;
-use crate::config::Paging;
+use crate::config::{Index, Paging};
 use crate::process::{self, Level};
 
 /// A KVM microVM monitor whose guest memory grows and shrinks live.
@@ -86,7 +86,10 @@ pub(super) enum Command {
     #[command(hide = true)]
     EmulatedRelay { port: PathBuf },
     #[command(hide = true)]
-    MetadataFootprint,
+    MetadataFootprint {
+        #[arg(value_parser = super::index::one())]
+        index: Index,
+    },
 }
 
 #[derive(Args)]
@@ -109,6 +112,9 @@ pub(super) struct Run {
     /// The most that `resize` can give it, in steps of 128M above --memory [default: four times --memory]
     #[arg(long, value_name = "SIZE", value_parser = size::parse)]
     pub(super) max_memory: Option<ByteSize>,
+    /// The structure that maps guest-physical ranges
+    #[arg(long, value_name = "NAME", default_value_t, value_parser = super::index::one())]
+    pub(super) index: Index,
     /// Who fills a page on first touch
     #[arg(long, value_enum, default_value_t)]
     pub(super) paging: Paging,

@@ -5,6 +5,7 @@ mod bench;
 mod console;
 mod demo;
 mod doctor;
+mod index;
 mod placement;
 mod registry;
 mod resize;
@@ -53,8 +54,8 @@ fn dispatch(Arguments { command, serve, host }: Arguments) -> Result<u8> {
         Command::Status { vm, json } => status::status(&vm, json),
         Command::Stress(arguments) => stress::stress(&arguments, host),
         Command::Bench(arguments) => bench::bench(&arguments, host),
-        Command::MetadataFootprint => {
-            print(bellows_workloads::bench::metadata_footprint()?.bytes());
+        Command::MetadataFootprint { index } => {
+            print(bellows_workloads::bench::metadata_footprint(index)?.bytes());
             Ok(0)
         }
         Command::Demo => demo::demo(host),

@@ -39,6 +39,7 @@ impl Run {
             ..BalloonConfig::default()
         });
         let memory = &mut config.memory;
+        memory.index = self.index;
         (memory.paging, memory.pager_threads, memory.hotplug_devices) =
             (self.paging, self.pager_threads, self.hotplug_devices);
         config.check()?;

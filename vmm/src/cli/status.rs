@@ -30,7 +30,8 @@ fn show(api: &Client, as_json: bool) -> Result<()> {
     }
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
     let (state, vcpus) = (text(&about["state"]).to_lowercase(), &config["machine-config"]["vcpu_count"]);
-    print(format_args!("{}: {state}, vCPUs: {vcpus}, paging: {}", text(&about["id"]), text(&json!(memory.paging))));
+    let (id, paging) = (text(&about["id"]), text(&json!(memory.paging)));
+    print(format_args!("{id}: {state}, vCPUs: {vcpus}, paging: {paging}, index: {}", memory.index));
     for (name, value) in rows(&config, &memory).into_iter().chain([("API", api.0.display().to_string())]) {
         print(format_args!("  {name:<11} {value}"));
     }

@@ -9,6 +9,7 @@ use bellows_workloads::{Kind, cores};
 use clap::{Args, ValueEnum, value_parser};
 
 use super::{FAILED, placement, print, seconds};
+use crate::config::Index;
 use crate::process::Progress;
 use crate::{Host, lab};
 
@@ -17,6 +18,9 @@ pub(super) struct Flags {
     /// Who plays the vCPUs
     #[arg(long, value_enum, default_value_t)]
     guest: Guest,
+    /// The structure that maps guest-physical ranges
+    #[arg(long, value_name = "NAME", default_value_t, value_parser = super::index::one())]
+    index: Index,
     /// The number of vCPUs, up to 256 [default: one per core, and at least 4]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=i64::from(Topology::MAX_VCPUS)))]
     cpus: Option<u32>,
@@ -54,7 +58,7 @@ pub(super) fn stress(flags: &Flags, host: Host) -> Result<u8> {
     // Small enough to type, and to survive as a number in JSON.
     let seed = flags.seed.unwrap_or_else(|| fastrand::u32(..).into());
     let patience = Duration::from_secs(if kind == Kind::Emulated { 180 } else { 30 });
-    let (run, watch) = Run::new(Settings { cpus, duration, seed, kind, patience });
+    let (run, watch) = Run::new(Settings { cpus, index: flags.index, duration, seed, kind, patience });
 
     let progress = Progress::new(&format!("stressing {cpus} vCPUs for {duration:?} with seed {seed}"));
     let (name, operations) = if let Some(config) = linux {

@@ -3,6 +3,7 @@
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
+pub use guest_mm::index::Design as Index;
 use serde::{Deserialize, Serialize};
 
 /// What the guest boots.
@@ -127,16 +128,6 @@ pub struct MemoryConfig {
     /// The size of the pool from which arena calls allocate. Without it there is no such device.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pool_mib: Option<u64>,
-}
-
-/// The structure that maps guest-physical ranges.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
-#[serde(rename_all = "kebab-case")]
-#[non_exhaustive]
-pub enum Index {
-    /// The concurrent interval skiplist.
-    #[default]
-    Skiplist,
 }
 
 /// Who fills a page on first touch.

@@ -24,7 +24,12 @@ pub(crate) fn thread_kind() -> Kind {
 
 /// For a VM whose devices report to a stress run.
 pub(crate) fn stress_instruments(run: &Run) -> Instruments {
-    Instruments { adjust: Some(Box::new(hasten_drains)), observer: Some(run.ledger.clone()) }
+    let index = run.settings.index;
+    let adjust = move |config: &mut guest_mm::Config| {
+        config.index = index;
+        hasten_drains(config);
+    };
+    Instruments { adjust: Some(Box::new(adjust)), observer: Some(run.ledger.clone()) }
 }
 
 /// No guest here ever ends by itself.

@@ -10,6 +10,7 @@ use guest_mm::ByteSize;
 use serde_json::{Value, json};
 
 use super::monitor::{Monitor, Program};
+use crate::config::Index;
 use crate::guest::Images;
 use crate::{Host, emulate};
 
@@ -28,6 +29,7 @@ enum Who<'a> {
 }
 
 pub(crate) struct Scenarios<'a> {
+    pub(crate) index: Index,
     settings: &'a Settings,
     peer: Option<&'a Path>,
     ours: Program,
@@ -50,6 +52,7 @@ impl<'a> Scenarios<'a> {
         let ours =
             Program(std::env::current_exe()?, if host == Host::Kvm { vec!["--host", "kvm"] } else { Vec::new() });
         Ok(Self {
+            index: Index::default(),
             settings,
             peer,
             ours,
@@ -63,7 +66,7 @@ impl<'a> Scenarios<'a> {
             Who::Peer(path) => Monitor::start(&Program(path.into(), Vec::new()), &self.socket)?,
             Who::Bellows(paging) => {
                 let monitor = Monitor::start(&self.ours, &self.socket)?;
-                monitor.send("PUT /memory", json!({ "paging": paging })).map(|()| monitor)?
+                monitor.send("PUT /memory", json!({ "index": self.index, "paging": paging })).map(|()| monitor)?
             }
         };
         monitor.send("PUT /boot-source", self.boot_source.clone())?;

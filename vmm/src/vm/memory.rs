@@ -74,6 +74,7 @@ impl Arenas {
         let hotplug_threads = config.hotplug.map_or(0, |_| config.hotplug_devices().get());
         let arenas = topology.count().saturating_add(balloon_threads + hotplug_threads);
         let mut settings = guest_mm::Config::new(regions, arenas);
+        settings.index = config.memory.index;
         settings.paging = match config.memory.paging {
             Paging::Auto => None,
             Paging::Managed => Some(guest_mm::Paging::Managed),

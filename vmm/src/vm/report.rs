@@ -73,7 +73,7 @@ impl Vm {
         let allocated = config.memory.pool_mib.map_or(ByteSize::ZERO, |_| stats.plugged.saturating_sub(others));
         let wanted: ByteSize = [config.boot_size(), requested, allocated].into_iter().sum();
         Ok(MemoryReport {
-            index: config.memory.index,
+            index: self.space.index(),
             paging: if self.space.paging() == guest_mm::Paging::Kernel { Paging::Kernel } else { Paging::Managed },
             pager_threads: NonZeroUsize::new(self.space.pager_threads()),
             hotplug_devices: hotplug.map(|_| config.hotplug_devices()),

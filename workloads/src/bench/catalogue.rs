@@ -2,14 +2,24 @@
 
 use anyhow::Result;
 
+use guest_mm::index::Design;
+
+use super::rivals::arrbench::{self, Ranges};
+use super::rivals::indexes::{self, Pattern};
+use super::rivals::parts;
 use super::{MAX_VCPUS, Row, Settings, Sweep, growth, index, memory, sweep, traced};
 use crate::program::Script;
+
+type Fixed = fn(&Settings, &str, Design) -> Result<Vec<Row>>;
+type Rivals = fn(&Settings, &str) -> Result<Vec<Row>>;
 
 /// How a benchmark is run.
 #[derive(Clone, Copy)]
 pub enum Method {
-    /// In this process, with its own vCPU counts. It gets its name.
-    Fixed(fn(&Settings, &str) -> Result<Vec<Row>>),
+    /// In this process, with its own vCPU counts, once for each index. It gets its name.
+    Fixed(Fixed),
+    /// In this process, on several designs that take turns.
+    Rivals(Rivals),
     /// Over the vCPU counts of the settings.
     Sweep(Sweep),
     /// By [`metadata_footprint`](super::metadata_footprint), in a fresh process.
@@ -31,8 +41,12 @@ pub struct Benchmark {
     pub method: Method,
 }
 
-const fn fixed(name: &'static str, work: &'static str, run: fn(&Settings, &str) -> Result<Vec<Row>>) -> Benchmark {
+const fn fixed(name: &'static str, work: &'static str, run: Fixed) -> Benchmark {
     Benchmark { name, work, method: Method::Fixed(run) }
+}
+
+const fn rivals(name: &'static str, work: &'static str, run: Rivals) -> Benchmark {
+    Benchmark { name, work, method: Method::Rivals(run) }
 }
 
 const fn swept(name: &'static str, work: &'static str, script: Script, steps: u64) -> Benchmark {
@@ -48,31 +62,31 @@ pub const CATALOGUE: &[Benchmark] = &[
     fixed(
         "map-2t",
         "The index alone: two threads map and unmap, each among 1,000 extents of its own",
-        |settings, name| Ok(vec![index::map(settings, name, 2)?.at_least(3.0)]),
+        |settings, name, design| Ok(vec![index::map(settings, name, design, 2)?.at_least(3.0)]),
     ),
     fixed(
         "alloc-2t",
         "The index alone: two threads each replace one of their 64 allocations of 1 to 16 pages",
-        |settings, name| Ok(vec![index::alloc(settings, name)?.at_least(3.0)]),
+        |settings, name, design| Ok(vec![index::alloc(settings, name, design)?.at_least(3.0)]),
     ),
     fixed(
         "query-contended",
         "The index alone: random queries among 100,000 extents, beside a busy writer there",
-        |settings, name| Ok(vec![index::query(settings, name)?.at_least(3.0)]),
+        |settings, name, design| Ok(vec![index::query(settings, name, design)?.at_least(3.0)]),
     ),
-    fixed("map-1t", "The index alone: one thread maps and unmaps among 1,000 extents", |settings, name| {
-        Ok(vec![index::map(settings, name, 1)?.at_least(0.6)])
+    fixed("map-1t", "The index alone: one thread maps and unmaps among 1,000 extents", |settings, name, design| {
+        Ok(vec![index::map(settings, name, design, 1)?.at_least(0.6)])
     }),
     fixed(
         "scaling-2t",
         "Alloc, Map and the unmapping of both, on two arenas of one address space",
-        |settings, name| Ok(vec![sweep::scaling(settings, name)?.at_least(0.9)]),
+        |settings, name, design| Ok(vec![sweep::scaling(settings, name, design)?.at_least(0.9)]),
     ),
     fixed(
         "shared-lines-512",
         "The work of scaling-2t on 512 vCPUs: cache lines that move between them",
-        |settings, name| {
-            let mut rows = traced::shared_lines(settings, name, MAX_VCPUS)?;
+        |settings, name, design| {
+            let mut rows = traced::shared_lines(settings, name, design, MAX_VCPUS)?;
             rows[0] = rows[0].clone().at_most(0.01);
             Ok(rows)
         },
@@ -102,8 +116,9 @@ pub const CATALOGUE: &[Benchmark] = &[
         "Query, map and Alloc from 1,000 to 1,000,000 extents: cache lines touched, and time on 250 of them or on any",
         growth::rows,
     ),
-    fixed("shared-lines", "The curve that leads to shared-lines-512", |settings, name| {
-        let counts = [2, 8, 32, 128, MAX_VCPUS].into_iter().map(|vcpus| traced::shared_lines(settings, name, vcpus));
+    fixed("shared-lines", "The curve that leads to shared-lines-512", |settings, name, design| {
+        let counts =
+            [2, 8, 32, 128, MAX_VCPUS].into_iter().map(|vcpus| traced::shared_lines(settings, name, design, vcpus));
         Ok(counts.collect::<Result<Vec<_>>>()?.concat())
     }),
     swept("alloc", "Allocate 4 KiB (Kim et al.)", Script::Alloc, 1024),
@@ -141,6 +156,51 @@ pub const CATALOGUE: &[Benchmark] = &[
         Script::Hotplug,
         32,
     ),
+    rivals(
+        "index-map",
+        "Each index alone: threads map and unmap, each among 1,000 extents of its own",
+        |settings, name| indexes::changes(settings, name, 1000, |work| Box::new(work.map())),
+    ),
+    rivals("index-map-large", "Each index alone: the same with 1 GiB that is not aligned", |settings, name| {
+        indexes::changes(settings, name, 1000, |work| Box::new(work.map_far(1 << 18)))
+    }),
+    rivals("index-resize", "Each index alone: those extents grow and shrink by a page", |settings, name| {
+        indexes::changes(settings, name, 1000, |work| Box::new(work.resize()))
+    }),
+    rivals("index-alloc", "Each index alone: threads replace one of their 64 allocations", |settings, name| {
+        indexes::changes(settings, name, 0, |work| Box::new(work.alloc()))
+    }),
+    rivals("index-query", "Each index alone: random queries among 100,000 extents", indexes::queries),
+    rivals("index-query-contended", "Each index alone: the same beside a busy writer there", indexes::contended),
+    rivals("index-size", "The nodes for 10,000 extents: 32 KiB apart, or in /sparse 2 MiB", indexes::size),
+    rivals(
+        "index-lines",
+        "Cache lines that move while each vCPU maps and unmaps in its own section",
+        |settings, name| indexes::lines(settings, name, Pattern::Apart),
+    ),
+    rivals("index-lines-together", "The same while all do so among the same 1,000 extents", |settings, name| {
+        indexes::lines(settings, name, Pattern::Together)
+    }),
+    rivals(
+        "index-lines-readers",
+        "The same while one does so there, and the others query (RadixVM)",
+        |settings, name| indexes::lines(settings, name, Pattern::Readers),
+    ),
+    rivals("index-choice", "What the choice of an index costs the default one", indexes::choice),
+    rivals(
+        "arrbench-full",
+        "The range lock: threads read or write all 256 slots of an array (Kogan et al.)",
+        |settings, name| arrbench::rows(settings, name, Ranges::Full),
+    ),
+    rivals("arrbench-disjoint", "The range lock: each thread has its own share of the slots", |settings, name| {
+        arrbench::rows(settings, name, Ranges::Disjoint)
+    }),
+    rivals("arrbench-random", "The range lock: threads pick their ranges at random", |settings, name| {
+        arrbench::rows(settings, name, Ranges::Random)
+    }),
+    rivals("refcache", "Refcache: threads take and drop references to one object", parts::refcache),
+    rivals("ldu", "LDU: threads insert and remove 256 keys each, and one reads after 4,096 of its updates", parts::ldu),
+    rivals("ldu-read-often", "LDU: the same with a read after 4 updates", parts::ldu_read_often),
     other(
         "idle-overhead",
         "The monitor's anonymous memory outside the guest's: Linux, 1 vCPU, 128 MiB, idle",

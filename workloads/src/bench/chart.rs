@@ -4,11 +4,10 @@ use anyhow::Result;
 use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
-use super::Variant;
 use super::table::short;
 
 /// Okabe and Ito's colours, which colour-blind readers can tell apart.
-const COLOURS: [RGBColor; Variant::ALL.len() + 1] = [
+const COLOURS: [RGBColor; 7] = [
     RGBColor(0, 114, 178),
     RGBColor(230, 159, 0),
     RGBColor(0, 158, 115),
@@ -29,15 +28,18 @@ pub(super) struct Point {
 
 pub(super) struct Curve {
     pub(super) name: String,
-    pub(super) is_baseline: bool,
+    /// Among the curves of its chart. `None` for the baseline.
+    pub(super) position: Option<usize>,
     pub(super) points: Vec<Point>,
 }
 
 impl Curve {
-    /// A variant has the same in every chart.
+    /// Once all are used they come again, darker each time.
     pub(super) fn colour(&self) -> RGBColor {
-        let variant = Variant::ALL.iter().position(|variant| variant.name() == self.name);
-        if self.is_baseline { BASELINE } else { COLOURS[variant.map_or(0, |position| position + 1)] }
+        let Some(position) = self.position else { return BASELINE };
+        let RGBColor(red, green, blue) = COLOURS[position % COLOURS.len()];
+        let shade = |part: u8| (usize::from(part) * 2 / (2 + position / COLOURS.len())) as u8;
+        RGBColor(shade(red), shade(green), shade(blue))
     }
 }
 
@@ -86,7 +88,7 @@ pub(super) fn svg(curves: &[Curve], x_title: &str, unit: &str) -> Result<String>
     for (position, curve) in curves.iter().enumerate().rev() {
         let (colour, at) = (curve.colour(), |point: &Point| (point.x.log2(), y(point.y)));
         let line = colour.stroke_width(if position == 0 { 3 } else { 1 });
-        if curve.is_baseline {
+        if curve.position.is_none() {
             chart.draw_series(DashedLineSeries::new(curve.points.iter().map(at), 6, 4, line))?;
         } else {
             chart.draw_series(LineSeries::new(curve.points.iter().map(at), line))?;

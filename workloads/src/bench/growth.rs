@@ -1,10 +1,12 @@
 //! How the cost of an operation grows with the number of extents.
 
 use anyhow::Result;
+use guest_mm::index::Design;
 use guest_mm_traced::trace::Trace;
 
 use super::contest::against_the_clock;
-use super::structures::{CONTENDERS, Structure, TracedSkiplist, Work};
+use super::rivals::traced;
+use super::structures::{self, BASELINES, Structure, Work};
 use super::{Better, Contender, Row, Sample, Settings, contest};
 use crate::Kind;
 
@@ -32,8 +34,8 @@ fn filled(structure: &dyn Structure, extents: u64) -> Work<'_> {
 type Costs = [f64; 3];
 
 /// The cache lines that a step touches.
-fn lines(extents: u64) -> Costs {
-    let list = TracedSkiplist::new(1);
+fn lines(index: Design, extents: u64) -> Costs {
+    let list = traced::index(index, 1);
     let work = filled(&list, extents);
     OPERATIONS.map(|(_, _, step)| {
         let (mut step, trace) = (step(work), Trace::begin());
@@ -61,23 +63,24 @@ struct Runs {
     baseline: Vec<Costs>,
 }
 
-fn measure(settings: &Settings, extents: u64) -> Result<Runs> {
-    let (mut cached, [(_, ours), (_, theirs), ..]) = (Vec::new(), CONTENDERS);
+fn measure(settings: &Settings, index: Design, extents: u64) -> Result<Runs> {
+    let (mut cached, [(_, theirs), ..]) = (Vec::new(), BASELINES);
     let ours = || {
-        let list = ours(1);
+        let list = structures::index(index, 1);
         let work = filled(&*list, extents);
         let anywhere = nanoseconds(settings, work);
         cached.push(nanoseconds(settings, Work { used: CACHED, ..work })?);
         anywhere
     };
     let theirs = || nanoseconds(settings, filled(&*theirs(1), extents));
-    let contenders: Vec<Contender<'_, _>> = vec![Box::new(ours), Box::new(theirs), Box::new(|| Ok(lines(extents)))];
+    let contenders: Vec<Contender<'_, _>> =
+        vec![Box::new(ours), Box::new(theirs), Box::new(|| Ok(lines(index, extents)))];
     let [anywhere, baseline, lines] = contest(settings.repeat, contenders)?.try_into().expect("there are three");
     Ok(Runs { lines, cached, anywhere, baseline })
 }
 
-pub(super) fn rows(settings: &Settings, name: &str) -> Result<Vec<Row>> {
-    let sizes = SIZES.into_iter().map(|extents| measure(settings, extents)).collect::<Result<Vec<_>>>()?;
+pub(super) fn rows(settings: &Settings, name: &str, index: Design) -> Result<Vec<Row>> {
+    let sizes = SIZES.into_iter().map(|extents| measure(settings, index, extents)).collect::<Result<Vec<_>>>()?;
     // The operation that grows most, from the first size to the last.
     let steepest = |suffix: &str, kind, of: fn(&Runs) -> &Vec<Costs>| {
         let factor = |operation: usize| {
@@ -101,8 +104,7 @@ pub(super) fn rows(settings: &Settings, name: &str) -> Result<Vec<Row>> {
             row
         };
         rows.extend(sizes.iter().zip(SIZES).map(|(runs, extents)| {
-            row(settings.host_kind, "ns", &runs.anywhere, extents)
-                .against([(CONTENDERS[1].0, &samples(&runs.baseline))])
+            row(settings.host_kind, "ns", &runs.anywhere, extents).against([(BASELINES[0].0, &samples(&runs.baseline))])
         }));
         rows.extend(
             sizes.iter().zip(SIZES).map(|(runs, extents)| row(Kind::Traced, "lines/step", &runs.lines, extents)),

@@ -4,6 +4,8 @@ use std::fmt::Write;
 
 use anyhow::Result;
 
+use guest_mm::index::Design;
+
 use super::chart::{Curve, Point, svg};
 use super::table::COLUMNS;
 use super::{CATALOGUE, Document, Method, Row, table_notes};
@@ -21,7 +23,10 @@ fn work(row: &Row) -> &'static str {
 
 /// Where a row lies on its curve, if it is on one.
 fn position(row: &Row) -> Option<(&'static str, f64)> {
-    let swept = |entry: &super::Benchmark| entry.name == row.benchmark() && matches!(entry.method, Method::Sweep(_));
+    let swept = |entry: &super::Benchmark| {
+        let has_curve = !["index-query-contended", "index-size", "index-choice"].contains(&entry.name);
+        entry.name == row.benchmark() && matches!(entry.method, Method::Sweep(_) | Method::Rivals(_)) && has_curve
+    };
     match row.details.get("extents") {
         Some(&extents) => Some(("extents", extents)),
         None => {
@@ -46,18 +51,25 @@ fn grouped<'r, Key: PartialEq>(
 }
 
 fn curves(rows: &[&Row]) -> Vec<Curve> {
-    let series = grouped(rows.iter().copied(), |row| &row.name);
+    let series = grouped(rows.iter().copied(), |row| (&row.name, row.index));
+    // A curve is named after whatever tells it from the others.
+    let name = |row: &Row| {
+        let index = row.index.filter(|_| rows.iter().any(|other| other.index != row.index)).map(Design::name);
+        let variant = row.name.split_once('/').filter(|_| rows.iter().any(|other| other.name != row.name));
+        let parts = Vec::from_iter(index.into_iter().chain(variant.map(|parts| parts.1)));
+        if parts.is_empty() { "Bellows".into() } else { parts.join(", ") }
+    };
     let point = |row: &Row, y, samples: &[f64]| {
         Some(Point { x: position(row)?.1, y, samples: samples.into(), oversubscribed: row.oversubscribed })
     };
-    let mut curves = Vec::from_iter(series.iter().map(|rows| Curve {
-        name: rows[0].name.split_once('/').filter(|_| series.len() > 1).map_or("Bellows", |parts| parts.1).into(),
-        is_baseline: false,
+    let mut curves = Vec::from_iter(series.iter().enumerate().map(|(position, rows)| Curve {
+        name: name(rows[0]),
+        position: Some(position),
         points: rows.iter().filter_map(|row| point(row, row.value, &row.samples)).collect(),
     }));
     curves.extend(rows[0].baseline_name.as_ref().map(|name| Curve {
         name: format!("baseline: {name}"),
-        is_baseline: true,
+        position: None,
         points: series[0].iter().filter_map(|row| point(row, row.baseline?, &row.baseline_samples)).collect(),
     }));
     curves
@@ -80,16 +92,19 @@ fn figure(page: &mut String, rows: &[&Row], title: &str, x_title: &str) -> Resul
     writeln!(page, "<p>{}. {better}.</p>{}<figcaption>", escape(work(first)), svg(&curves, x_title, &first.unit)?)?;
     for curve in &curves {
         let (plotters::style::RGBColor(red, green, blue), name) = (curve.colour(), escape(&curve.name));
-        let line = if curve.is_baseline { "dashed" } else { "solid" };
+        let line = if curve.position.is_none() { "dashed" } else { "solid" };
         writeln!(page, "<span><i style=\"border-top: 3px {line} rgb({red},{green},{blue})\"></i>{name}</span>")?;
     }
     // A rate that comes from skipping faults must not be read without that fact.
-    if let Some(last) = rows.iter().rfind(|row| row.name == first.name && row.details.contains_key("reclaimer_load")) {
+    if let Some(last) = rows
+        .iter()
+        .rfind(|row| (&row.name, row.index) == (&first.name, first.index) && row.details.contains_key("reclaimer_load"))
+    {
         let [.., faults, load, _] = last.cells();
         writeln!(
             page,
-            "<p>Bellows at {} vCPUs: {faults} faults per operation, reclaimer load {load}.</p>",
-            last.vcpus
+            "<p>{} at {} vCPUs: {faults} faults per operation, reclaimer load {load}.</p>",
+            curves[0].name, last.vcpus
         )?;
     }
     Ok(writeln!(page, "</figcaption></figure>")?)

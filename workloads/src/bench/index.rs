@@ -2,8 +2,10 @@
 
 use anyhow::Result;
 
+use guest_mm::index::Design;
+
 use super::contest::against_the_clock;
-use super::structures::{CONTENDERS, Structure, Work};
+use super::structures::{self, BASELINES, Structure, Work};
 use super::{Better, Contender, Row, Sample, Settings, contest};
 
 pub(super) const RATE: (&str, Better) = ("ops/s", Better::Higher);
@@ -12,13 +14,14 @@ pub(super) const RATE: (&str, Better) = ("ops/s", Better::Higher);
 fn race(
     settings: &Settings,
     name: &str,
-    threads: usize,
+    (index, threads): (Design, usize),
     run: impl Fn(&dyn Structure) -> Result<Sample>,
 ) -> Result<Row> {
     let run = &run;
-    let contenders = CONTENDERS.map(|(_, make)| -> Contender<'_> { Box::new(move || run(&*make(threads))) });
-    let samples = contest(settings.repeat, contenders.into())?;
-    let baselines = CONTENDERS.iter().map(|contender| contender.0).zip(&samples).skip(1);
+    let mut contenders: Vec<Contender<'_>> = vec![Box::new(|| run(&*structures::index(index, threads)))];
+    contenders.extend(BASELINES.map(|(_, make)| -> Contender<'_> { Box::new(move || run(&*make(threads))) }));
+    let samples = contest(settings.repeat, contenders)?;
+    let baselines = BASELINES.iter().map(|baseline| baseline.0).zip(&samples[1..]);
     Ok(Row::new(name, settings.host_kind, threads, RATE, &samples[0]).against(baselines))
 }
 
@@ -27,25 +30,28 @@ fn total(rates: Vec<f64>) -> Sample {
     (2.0 * rates.iter().sum::<f64>()).into()
 }
 
-pub(super) fn map(settings: &Settings, name: &str, threads: usize) -> Result<Row> {
-    race(settings, name, threads, |structure| {
+pub(super) fn map(settings: &Settings, name: &str, index: Design, threads: usize) -> Result<Row> {
+    race(settings, name, (index, threads), |structure| {
         let step = |thread| Work::own(structure, thread, 1000).populate().map();
         against_the_clock(settings, threads, step).map(total)
     })
 }
 
-pub(super) fn alloc(settings: &Settings, name: &str) -> Result<Row> {
-    race(settings, name, 2, |structure| {
+pub(super) fn alloc(settings: &Settings, name: &str, index: Design) -> Result<Row> {
+    race(settings, name, (index, 2), |structure| {
         against_the_clock(settings, 2, |thread| Work::own(structure, thread, 0).alloc()).map(total)
     })
 }
 
-pub(super) fn query(settings: &Settings, name: &str) -> Result<Row> {
-    race(settings, name, 2, |structure| {
-        let writer = Work::own(structure, 0, 100_000).populate();
-        let rates = against_the_clock(settings, 2, |thread| -> Box<dyn FnMut()> {
-            if thread == 0 { Box::new(writer.map()) } else { Box::new(Work { thread, ..writer }.query()) }
-        })?;
-        Ok(Sample::from(rates[1]).with("writer_ops_per_s", 2.0 * rates[0]))
-    })
+pub(super) fn query(settings: &Settings, name: &str, index: Design) -> Result<Row> {
+    race(settings, name, (index, 2), |structure| contended_queries(settings, structure))
+}
+
+/// One thread's rate, beside a second one that writes.
+pub(super) fn contended_queries(settings: &Settings, structure: &dyn Structure) -> Result<Sample> {
+    let writer = Work::own(structure, 0, 100_000).populate();
+    let rates = against_the_clock(settings, 2, |thread| -> Box<dyn FnMut()> {
+        if thread == 0 { Box::new(writer.map()) } else { Box::new(Work { thread, ..writer }.query()) }
+    })?;
+    Ok(Sample::from(rates[1]).with("writer_ops_per_s", 2.0 * rates[0]))
 }

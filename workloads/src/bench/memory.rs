@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use guest_mm::index::Design;
 use guest_mm::{ArenaId, ByteSize, Gfn, RegionKind};
 
 use super::contest::median;
@@ -18,8 +19,8 @@ const INFLATED: ByteSize = ByteSize::from_mib(256);
 /// The pages that Linux puts into one request.
 const REQUEST: usize = 256;
 
-fn ram(size: ByteSize) -> Result<std::sync::Arc<guest_mm::AddressSpace>> {
-    native::space(&native::config([(Span::of(size.pages()), RegionKind::Ram)], 1))
+fn ram(size: ByteSize, index: Design) -> Result<std::sync::Arc<guest_mm::AddressSpace>> {
+    native::space(&native::config([(Span::of(size.pages()), RegionKind::Ram)], 1, index.into()))
 }
 
 fn stream<'m>(size: ByteSize, page: impl Fn(u64) -> &'m [AtomicU64; 512]) -> Duration {
@@ -36,10 +37,10 @@ fn on_thread<T: Send>(settings: &Settings, work: impl FnOnce() -> Result<T> + Se
     })
 }
 
-pub(super) fn first_touch(settings: &Settings, name: &str) -> Result<Vec<Row>> {
+pub(super) fn first_touch(settings: &Settings, name: &str, index: Design) -> Result<Vec<Row>> {
     let rate = |took: Duration| Sample::from(STREAM.mib() as f64 / 1024.0 / took.as_secs_f64());
     let ours = || {
-        let space = ram(STREAM)?;
+        let space = ram(STREAM, index)?;
         let took = on_thread(settings, || Ok(stream(STREAM, |address| native::page(&space, address))))?;
         Ok(rate(took).with("faults_per_op", space.stats()?.faults as f64 / STREAM.pages() as f64))
     };
@@ -126,8 +127,8 @@ fn inflate(
     })
 }
 
-fn inflate_ours(settings: &Settings, scatter: Scatter) -> Result<Inflate> {
-    let space = ram(scatter.memory())?;
+fn inflate_ours(settings: &Settings, index: Design, scatter: Scatter) -> Result<Inflate> {
+    let space = ram(scatter.memory(), index)?;
     stream(scatter.memory(), |address| native::page(&space, address));
     let request = |pages: &[u32]| {
         let pages: Vec<Gfn> = pages.iter().map(|&page| page.into()).collect();
@@ -155,27 +156,33 @@ fn inflate_eagerly(settings: &Settings, scatter: Scatter) -> Result<Inflate> {
     inflate(settings, scatter.pages(), request, || Ok(()))
 }
 
-fn balloon(settings: &Settings, name: &str, scatter: Scatter, unit: &str, part: fn(Inflate) -> Sample) -> Result<Row> {
-    let contenders = [inflate_ours, inflate_eagerly]
-        .map(|run| -> Contender<'_> { Box::new(move || run(settings, scatter).map(part)) });
-    let samples = contest(settings.repeat, contenders.into())?;
+fn balloon(
+    settings: &Settings,
+    name: &str,
+    (index, scatter): (Design, Scatter),
+    unit: &str,
+    part: fn(Inflate) -> Sample,
+) -> Result<Row> {
+    let (ours, eager) =
+        (|| inflate_ours(settings, index, scatter).map(part), || inflate_eagerly(settings, scatter).map(part));
+    let samples = contest(settings.repeat, vec![Box::new(ours), Box::new(eager)])?;
     let row = Row::new(name, settings.host_kind, 1, (unit, Better::Lower), &samples[0]);
     // The vCPU, the device and the reclaimer.
     Ok(row.against([("Firecracker's method", &samples[1])]).with_threads(3))
 }
 
-pub(super) fn inflate_ack(settings: &Settings, name: &str) -> Result<Vec<Row>> {
-    Ok(vec![balloon(settings, name, Scatter::Random, "µs", |took| took.request)?.at_least(10.0)])
+pub(super) fn inflate_ack(settings: &Settings, name: &str, index: Design) -> Result<Vec<Row>> {
+    Ok(vec![balloon(settings, name, (index, Scatter::Random), "µs", |took| took.request)?.at_least(10.0)])
 }
 
-pub(super) fn reclaim_scattered(settings: &Settings, name: &str) -> Result<Vec<Row>> {
-    let row = |name: &str, scatter| balloon(settings, name, scatter, "ms", |took| took.all);
+pub(super) fn reclaim_scattered(settings: &Settings, name: &str, index: Design) -> Result<Vec<Row>> {
+    let row = |name: &str, scatter| balloon(settings, name, (index, scatter), "ms", |took| took.all);
     Ok(vec![row(name, Scatter::Random)?.at_least(4.0), row(&format!("{name}/alternate"), Scatter::Alternate)?])
 }
 
 /// What this process grows by, the host's page tables included, when it builds a space for 256
 /// vCPUs and plugs 1 TiB as Linux would. Only a fresh process has no freed memory to hide that.
-pub fn metadata_footprint() -> Result<ByteSize> {
+pub fn metadata_footprint(index: Design) -> Result<ByteSize> {
     let used = || {
         let kib = |name| host::field("/proc/self/status", name)?.trim_end_matches(" kB").parse::<u64>().ok();
         Ok::<_, anyhow::Error>(
@@ -185,7 +192,7 @@ pub fn metadata_footprint() -> Result<ByteSize> {
     };
     let (before, slot) = (used()?, ByteSize::from_mib(128));
     let region = Span { start: 4 << 30, pages: ByteSize::from_mib(1 << 20).pages() };
-    let space = native::space(&native::config([(region, RegionKind::Hotplug { slot })], 256))?;
+    let space = native::space(&native::config([(region, RegionKind::Hotplug { slot })], 256, index.into()))?;
     for first in (0..region.pages).step_by(slot.pages() as usize) {
         space.arena(ArenaId(0)).plug(native::range(region.part(first, slot.pages())))?;
     }

@@ -8,6 +8,7 @@ mod host;
 mod html;
 mod index;
 mod memory;
+mod rivals;
 mod rounds;
 mod row;
 pub mod structures;
@@ -17,6 +18,7 @@ mod traced;
 
 use std::time::Duration;
 
+use guest_mm::index::Design;
 use serde::{Deserialize, Serialize};
 
 pub use catalogue::{Benchmark, CATALOGUE, Method};
@@ -25,10 +27,12 @@ pub use host::Machine;
 pub use html::html;
 pub use memory::metadata_footprint;
 pub use row::{Better, Row};
-pub use sweep::{Sweep, Variant};
+pub use sweep::Sweep;
 pub use table::{TABLE_HEAD, table_notes};
 
 use crate::Kind;
+use crate::crew::Setup;
+pub use crate::crew::Variant;
 
 /// The most vCPUs of a native or traced run.
 pub const MAX_VCPUS: usize = guest_mm_traced::trace::MAX_VCPUS;
@@ -46,6 +50,8 @@ pub struct Settings {
     pub pin: bool,
     /// What sweeps compare with the full design.
     pub variants: Vec<Variant>,
+    /// The indexes that the user has named.
+    pub indexes: Vec<Design>,
     /// What runs of host threads are labelled.
     #[serde(skip, default = "native")]
     pub host_kind: Kind,
@@ -56,6 +62,20 @@ fn native() -> Kind {
 }
 
 impl Settings {
+    /// What a row runs on: the indexes that were named, or else the default one.
+    pub fn indexes(&self) -> &[Design] {
+        if self.indexes.is_empty() { &Design::ALL[..1] } else { &self.indexes }
+    }
+
+    /// What a row that is there to compare indexes runs on: those that were named, or else all.
+    fn rivals(&self) -> &[Design] {
+        if self.indexes.is_empty() { Design::ALL } else { &self.indexes }
+    }
+
+    /// The full design on an index, and then its variants.
+    fn setups(&self, index: Design) -> impl Iterator<Item = Setup> {
+        [None].into_iter().chain(self.variants.iter().copied().map(Some)).map(move |variant| Setup { index, variant })
+    }
     fn duration(&self) -> Duration {
         Duration::from_secs_f64(self.seconds)
     }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use guest_mm::index::Design;
 use serde::{Deserialize, Serialize};
 
 use super::contest::{Sample, median};
@@ -40,8 +41,8 @@ pub struct Row {
     pub vcpus: usize,
     /// Whether more threads wanted to run than there are cores.
     pub oversubscribed: bool,
-    /// The structure that maps guest-physical ranges.
-    pub index: String,
+    /// The structure that maps guest-physical ranges, if the work has one.
+    pub index: Option<Design>,
     /// What the project demands of this row, if anything.
     pub target: Option<String>,
     /// Whether that holds.
@@ -78,7 +79,7 @@ impl Row {
             better,
             vcpus,
             oversubscribed: kind != Kind::Traced && vcpus > crate::cores(),
-            index: "skiplist".into(),
+            index: None,
             target: None,
             met: None,
             samples: values(samples),
@@ -99,6 +100,17 @@ impl Row {
             self.details.extend(details(samples).map(|(name, value)| (format!("baseline_{name}"), value)));
         }
         self
+    }
+
+    /// Notes its index. Only the default one has targets.
+    pub fn of(self, index: Design) -> Self {
+        let is_default = index == Design::default();
+        Self {
+            index: Some(index),
+            target: self.target.filter(|_| is_default),
+            met: self.met.filter(|_| is_default),
+            ..self
+        }
     }
 
     /// Demands a ratio.

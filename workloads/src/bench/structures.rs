@@ -5,6 +5,7 @@ use std::hint::black_box;
 use std::ops::Range;
 
 use crossbeam_utils::CachePadded;
+use guest_mm::index::Design;
 use rangemap::RangeMap;
 
 /// The pages of each thread's own range.
@@ -22,51 +23,10 @@ pub trait Structure: Sync {
     fn alloc(&self, thread: usize, pages: u64) -> u64;
 }
 
-macro_rules! skiplist {
-    ($(#[$doc:meta])* $name:ident, $mm:ident) => {
-        $(#[$doc])*
-        pub struct $name($mm::index::IntervalSkiplist<u32>);
-
-        impl $name {
-            fn range(pages: Range<u64>) -> $mm::PageRange {
-                let (at, size) = ($mm::Gpa::new(pages.start << 12), $mm::ByteSize::from_pages(pages.end - pages.start));
-                $mm::PageRange::new(at, size).expect("the range is not empty")
-            }
-
-            fn section(thread: usize) -> $mm::PageRange {
-                Self::range(thread as u64 * SECTION..(thread as u64 + 1) * SECTION)
-            }
-
-            /// With a section and an arena for each thread.
-            pub fn new(threads: usize) -> Self {
-                Self($mm::index::IntervalSkiplist::new(&Vec::from_iter((0..threads).map(Self::section)), threads))
-            }
-        }
-
-        impl Structure for $name {
-            fn map(&self, thread: usize, pages: Range<u64>, value: Option<u32>) {
-                self.0.map($mm::ArenaId(thread), Self::range(pages), value);
-            }
-
-            fn query(&self, thread: usize, page: u64) -> Option<u32> {
-                self.0.query($mm::ArenaId(thread), $mm::Gpa::new(page << 12).gfn()).map(|found| found.1)
-            }
-
-            fn alloc(&self, thread: usize, pages: u64) -> u64 {
-                self.0.alloc($mm::ArenaId(thread), Self::section(thread), pages, 0).expect("there is room").first().get()
-            }
-        }
-    };
+/// An index with a section and an arena for each of so many threads.
+pub fn index(design: Design, threads: usize) -> Box<dyn Structure> {
+    Box::new(super::rivals::native::index(design, threads))
 }
-
-skiplist!(
-    /// The concurrent interval skiplist.
-    Skiplist, guest_mm
-);
-skiplist!(
-    /// The same on instrumented atomics.
-    TracedSkiplist, guest_mm_traced
-);
 
 type Tree = RangeMap<u64, u32>;
 
@@ -114,9 +74,8 @@ locked!(parking_lot::RwLock<Tree>, |lock| lock.read(), lock.write());
 /// Makes an empty structure for so many threads.
 pub type Maker = fn(usize) -> Box<dyn Structure>;
 
-/// The skiplist, and then `rangemap` under each kind of lock.
-pub const CONTENDERS: [(&str, Maker); 5] = [
-    ("skiplist", |threads| Box::new(Skiplist::new(threads))),
+/// `rangemap` under each kind of lock.
+pub const BASELINES: [(&str, Maker); 4] = [
     ("rangemap under std's Mutex", |_| Box::new(Locked::<std::sync::Mutex<Tree>>::default())),
     ("rangemap under std's RwLock", |_| Box::new(Locked::<std::sync::RwLock<Tree>>::default())),
     ("rangemap under parking_lot's Mutex", |_| Box::new(Locked::<parking_lot::Mutex<Tree>>::default())),
@@ -177,7 +136,17 @@ impl<'s> Work<'s> {
         }
     }
 
-    /// The same with so many pages, after the last extent.
+    /// A step of two operations that leave the number of extents as it is: a random one grows by a page,
+    /// and shrinks again.
+    pub fn resize(self) -> impl FnMut() + 's {
+        let mut extent = self.random_extents();
+        move || {
+            let end = extent() + 2;
+            [Some(0), None].into_iter().for_each(|value| self.structure.map(self.thread, end..end + 1, value));
+        }
+    }
+
+    /// A step of two operations: maps and unmaps so many pages, after the last extent.
     pub fn map_far(self, pages: u64) -> impl FnMut() + 's {
         let start = self.extent(self.extents);
         move || {

@@ -1,71 +1,19 @@
-//! A workload over the vCPU counts, with each mechanism switched off in turn.
+//! A workload over the vCPU counts, on each index and with each mechanism switched off in turn.
 
 use anyhow::{Context, Result};
-use guest_mm::Mechanisms;
-use serde::{Deserialize, Serialize};
+use guest_mm::index::Design;
 
 use super::index::RATE;
 use super::{Contender, Row, Settings, contest, rounds};
 use crate::Kind;
-use crate::crew::{Crew, kernel, native};
+use crate::crew::{Crew, Setup, kernel, native};
 use crate::program::Script;
-
-/// The design without one of its mechanisms.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
-#[serde(rename_all = "kebab-case")]
-#[allow(missing_docs)]
-pub enum Variant {
-    NoArenas,
-    NoSeparators,
-    NoScalableCounter,
-    NoLockFreeFaults,
-    NoLazyShootdowns,
-    /// One reader-writer lock around the whole space, which faults take too.
-    GlobalLock,
-}
-
-impl Variant {
-    /// Every one.
-    pub const ALL: [Self; 6] = [
-        Self::NoArenas,
-        Self::NoSeparators,
-        Self::NoScalableCounter,
-        Self::NoLockFreeFaults,
-        Self::NoLazyShootdowns,
-        Self::GlobalLock,
-    ];
-
-    /// What follows the slash in a row's name.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::NoArenas => "no-arenas",
-            Self::NoSeparators => "no-separators",
-            Self::NoScalableCounter => "no-scalable-counter",
-            Self::NoLockFreeFaults => "no-lock-free-faults",
-            Self::NoLazyShootdowns => "no-lazy-shootdowns",
-            Self::GlobalLock => "global-lock",
-        }
-    }
-
-    pub(super) fn mechanisms(self) -> Mechanisms {
-        let mut on = Mechanisms::ALL;
-        match self {
-            Self::NoArenas => on.arenas = false,
-            Self::NoSeparators => on.separators = false,
-            Self::NoScalableCounter => on.scalable_counter = false,
-            Self::NoLockFreeFaults => on.lock_free_faults = false,
-            Self::NoLazyShootdowns => on.lazy_shootdowns = false,
-            Self::GlobalLock => (on.local_locks, on.lock_free_faults) = (false, false),
-        }
-        on
-    }
-}
 
 /// A script, and the steps in a round of it.
 #[derive(Clone, Copy, Debug)]
 pub struct Sweep(pub(super) Script, pub(super) u64);
 
-type Hire<'a> = &'a dyn Fn(usize, Mechanisms) -> Result<Crew>;
+type Hire<'a> = &'a dyn Fn(usize, Setup) -> Result<Crew>;
 
 impl Sweep {
     /// Whether the built-in guest can run it, which has no balloon.
@@ -90,7 +38,7 @@ impl Sweep {
     ) -> Result<Vec<Row>> {
         // An emulator takes a hundred times as long. Three steps make one turn of `Script::Global`.
         let steps = if kind == Kind::Emulated { (self.1 / 16).next_multiple_of(3).max(6) } else { self.1 };
-        let baseline = ("a global lock", &(|vcpus, _| hire(vcpus, Variant::GlobalLock.mechanisms())) as Hire<'_>);
+        let baseline = ("a global lock", &(|vcpus, _| hire(vcpus, Setup::GLOBAL_LOCK)) as Hire<'_>);
         Self(self.0, steps).rows(settings, name, (kind, vcpus), hire, baseline)
     }
 
@@ -102,35 +50,34 @@ impl Sweep {
         hire: Hire<'_>,
         baseline: (&str, Hire<'_>),
     ) -> Result<Vec<Row>> {
-        let variants =
-            settings.variants.iter().map(|variant| (format!("{name}/{}", variant.name()), variant.mechanisms()));
-        let (names, designs): (Vec<_>, Vec<_>) = [(name.into(), Mechanisms::ALL)].into_iter().chain(variants).unzip();
-        let crews = designs.into_iter().zip(&names).map(|(on, name)| (hire, on, name.clone()));
-        let crews = crews.chain([(baseline.1, Mechanisms::ALL, format!("the baseline, {}", baseline.0))]);
+        let setups = Vec::from_iter(settings.indexes().iter().flat_map(|&index| settings.setups(index)));
+        let crews = setups.iter().map(|&setup| (hire, setup, format!("{} on {}", setup.row_name(name), setup.index)));
+        let crews = crews.chain([(baseline.1, Setup::default(), format!("the baseline, {}", baseline.0))]);
         // All vCPUs together stay below the 65,530 mappings that Linux allows the baseline's process.
         let steps = if self.0 == Script::Global { self.1 } else { self.1.min(32_768 / vcpus as u64) };
-        let contenders = crews.map(|(hire, on, name)| -> Contender<'_> {
+        let contenders = crews.map(|(hire, setup, name)| -> Contender<'_> {
             Box::new(move || {
-                hire(vcpus, on).and_then(|crew| rounds::run(settings, crew, self.0, steps)).context(name.clone())
+                hire(vcpus, setup).and_then(|crew| rounds::run(settings, crew, self.0, steps)).context(name.clone())
             })
         });
         let samples = contest(settings.repeat, contenders.collect())?;
-        let row = |(name, ours): (&String, &Vec<_>)| {
-            let row = Row::new(name, kind, vcpus, RATE, ours).against([(baseline.0, &samples[names.len()])]);
+        let row = |(setup, ours): (&Setup, &Vec<_>)| {
+            let row = Row::new(&setup.row_name(name), kind, vcpus, RATE, ours).of(setup.index);
+            let row = row.against([(baseline.0, &samples[setups.len()])]);
             let busy = |name: &str| usize::from(row.details.get(name).is_some_and(|&share| share > 0.01));
             let threads = vcpus + busy("faults_per_op") * vcpus.min(crate::cores()) + busy("reclaimer_load");
             row.with_threads(threads)
         };
-        Ok(names.iter().zip(&samples).map(row).collect())
+        Ok(setups.iter().zip(&samples).map(row).collect())
     }
 }
 
 /// Two arenas of one space, beside two spaces.
-pub(super) fn scaling(settings: &Settings, name: &str) -> Result<Row> {
+pub(super) fn scaling(settings: &Settings, name: &str, index: Design) -> Result<Row> {
     let run = |crew| rounds::run(settings, crew, Script::Cycle, 1024);
     let samples = contest(
         settings.repeat,
-        vec![Box::new(|| run(native::crew(2, Mechanisms::ALL)?)), Box::new(|| run(native::apart(2)?))],
+        vec![Box::new(|| run(native::crew(2, index.into())?)), Box::new(|| run(native::apart(2, index.into())?))],
     )?;
     Ok(Row::new(name, settings.host_kind, 2, RATE, &samples[0]).against([("two separate spaces", &samples[1])]))
 }

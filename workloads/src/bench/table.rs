@@ -5,20 +5,20 @@ use std::fmt;
 use super::Row;
 
 /// The titles of [`Row::cells`].
-pub(super) const COLUMNS: [&str; 10] =
-    ["row", "kind", "vCPUs", "value", "unit", "baseline", "ratio", "faults/op", "reclaimer", "target"];
+pub(super) const COLUMNS: [&str; 11] =
+    ["row", "index", "kind", "vCPUs", "value", "unit", "baseline", "ratio", "faults/op", "reclaimer", "target"];
 
 /// The line above the rows.
 pub const TABLE_HEAD: Line<&str> = Line(COLUMNS);
 
 /// A line of the terminal's table.
-pub struct Line<T>([T; 10]);
+pub struct Line<T>([T; 11]);
 
 impl<T: fmt::Display> fmt::Display for Line<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [row, kind, vcpus, value, unit, baseline, ratio, faults, load, target] = &self.0;
+        let [row, index, kind, vcpus, value, unit, baseline, ratio, faults, load, target] = &self.0;
         let line = format!(
-            "{row:<39}{kind:<13}{vcpus:>5}{value:>10} {unit:<10}{baseline:>9}{ratio:>9}{faults:>10}{load:>10}  {target}"
+            "{row:<39}{index:<14}{kind:<13}{vcpus:>5}{value:>10} {unit:<10}{baseline:>9}{ratio:>9}{faults:>10}{load:>10}  {target}"
         );
         f.write_str(line.trim_end())
     }
@@ -34,11 +34,12 @@ pub(super) fn short(value: f64) -> String {
 }
 
 impl Row {
-    pub(super) fn cells(&self) -> [String; 10] {
+    pub(super) fn cells(&self) -> [String; 11] {
         let detail = |name| self.details.get(name).copied();
         let verdict = |(target, met)| format!("{target} {}", if met { "met" } else { "MISSED" });
         [
             detail("extents").map_or(self.name.clone(), |extents| format!("{} at {}", self.name, extents)),
+            self.index.map(|index| index.to_string()).unwrap_or_default(),
             self.kind.to_string(),
             format!("{}{}", self.vcpus, if self.oversubscribed { "*" } else { " " }),
             short(self.value),

@@ -11,10 +11,11 @@ use std::sync::atomic::AtomicU64;
 use anyhow::Result;
 use vm_memory::{GuestAddress, GuestMemoryBackend};
 
+use super::mm::index::Design;
 use super::mm::{
     AddressSpace, ArenaId, ByteSize, Config, Error, FaultScope, Gfn, Gpa, PageRange, Paging, Region, RegionKind,
 };
-use crate::crew::pool_size;
+use crate::crew::{Setup, Variant, pool_size};
 use crate::program::{Call, Cpu, PAGE, RAM, Span, Status};
 
 const POOL: u64 = 4 << 30;
@@ -27,18 +28,33 @@ fn span(range: PageRange) -> Span {
     Span { start: range.start().get(), pages: range.pages() }
 }
 
+pub(crate) fn apply(setup: Setup, config: &mut Config) {
+    config.index = Design::named(setup.index.name()).expect("both builds have the same designs");
+    let on = &mut config.mechanisms;
+    match setup.variant {
+        None => {}
+        Some(Variant::NoArenas) => on.arenas = false,
+        Some(Variant::NoSeparators) => on.separators = false,
+        Some(Variant::NoScalableCounter) => on.scalable_counter = false,
+        Some(Variant::NoLockFreeFaults) => on.lock_free_faults = false,
+        Some(Variant::NoLazyShootdowns) => on.lazy_shootdowns = false,
+        Some(Variant::GlobalLock) => (on.local_locks, on.lock_free_faults) = (false, false),
+    }
+}
+
 /// Managed paging for plain threads, which needs no privilege.
-pub(crate) fn config(regions: impl IntoIterator<Item = (Span, RegionKind)>, arenas: usize) -> Config {
+pub(crate) fn config(regions: impl IntoIterator<Item = (Span, RegionKind)>, arenas: usize, setup: Setup) -> Config {
     let regions = regions.into_iter().map(|(span, kind)| Region { range: range(span), kind });
     let mut config = Config::new(regions.collect(), NonZeroUsize::new(arenas).expect("there is a vCPU"));
     (config.paging, config.fault_scope) = (Some(Paging::Managed), FaultScope::User);
+    apply(setup, &mut config);
     config
 }
 
 /// The memory that the built-in guest would have.
-pub(crate) fn machine(vcpus: usize) -> Config {
+pub(crate) fn machine(vcpus: usize, setup: Setup) -> Config {
     let pool = Span { start: POOL, pages: pool_size(vcpus).pages() };
-    config([(Span::of(RAM / PAGE), RegionKind::Ram), (pool, RegionKind::Pool)], vcpus)
+    config([(Span::of(RAM / PAGE), RegionKind::Ram), (pool, RegionKind::Pool)], vcpus, setup)
 }
 
 /// A failure of the host would leave a thread in its fault for ever, so it ends the program.

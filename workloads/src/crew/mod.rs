@@ -3,6 +3,7 @@
 mod builtin;
 pub(crate) mod kernel;
 pub(crate) mod native;
+mod setup;
 pub(crate) mod traced;
 
 use std::fmt;
@@ -12,6 +13,7 @@ use anyhow::Result;
 use guest_mm::{AddressSpace, ByteSize};
 
 pub use builtin::{BUILT_IN_GUEST, Guest};
+pub use setup::{Setup, Variant};
 
 use crate::program::{self, Cpu, Mishap, Order, PAGE, PART, Reply, Span};
 

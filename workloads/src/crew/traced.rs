@@ -6,21 +6,16 @@ mod direct;
 
 use anyhow::Result;
 use direct::Direct;
-use guest_mm::Mechanisms;
 use guest_mm_traced::trace::{Counts, Trace};
 use guest_mm_traced::{self as mm};
 
+use super::Setup;
 use crate::program::{Call, Cpu, Mishap, Phase, Round, Script, Span};
 
 /// Plays [`Script::Cycle`] on this thread, a step of each vCPU in turn, which shows sharing at its
 /// worst. Returns the operations and counts of each round but the first, which warms the caches.
-pub(crate) fn play(vcpus: usize, on: Mechanisms, steps: u64, rounds: usize) -> Result<Vec<(u64, Counts)>> {
-    let mut config = direct::machine(vcpus);
-    let its = &mut config.mechanisms;
-    (its.arenas, its.separators, its.scalable_counter) = (on.arenas, on.separators, on.scalable_counter);
-    (its.lock_free_faults, its.lazy_shootdowns, its.local_locks) =
-        (on.lock_free_faults, on.lazy_shootdowns, on.local_locks);
-    let space = direct::space(&config)?;
+pub(crate) fn play(vcpus: usize, setup: Setup, steps: u64, rounds: usize) -> Result<Vec<(u64, Counts)>> {
+    let space = direct::space(&direct::machine(vcpus, setup))?;
     let mut cpus: Vec<_> = (0..vcpus).map(|number| Direct { space: space.clone(), number }).collect();
     let pool = cpus[0].call(Call::Pool, Span::default()).expect("this call cannot fail").start;
     let (trace, mut results) = (Trace::begin(), Vec::new());

@@ -16,6 +16,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, mpsc};
 use std::time::{Duration, Instant};
 
+use guest_mm::index::Design;
 use guest_mm::{AddressSpace, ByteSize, Config};
 
 pub use ledger::{Action, Ledger};
@@ -33,6 +34,8 @@ const TICK: Duration = Duration::from_millis(100);
 pub struct Settings {
     /// The number of vCPUs.
     pub cpus: usize,
+    /// The structure that maps guest-physical ranges.
+    pub index: Design,
     /// How long new work is begun.
     pub duration: Duration,
     /// For every random choice.
@@ -119,6 +122,7 @@ impl Run {
     /// Holds the books of a space at rest against the host's, and against the sizes that the guest
     /// believes to be plugged and ballooned, where those are known.
     pub fn audit(&self, space: &AddressSpace, believed: [Option<ByteSize>; 2]) -> Result<(), Failure> {
+        assert_eq!(space.index(), self.settings.index, "the report would name the wrong index");
         if let Some(flaw) = space.audit()? {
             return Err(Failure::new(flaw.at, format!("at rest, {}", flaw.what)));
         }

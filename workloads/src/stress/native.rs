@@ -60,7 +60,7 @@ pub fn start_native(run: &Arc<Run>) -> Result<()> {
     let pool = Span { start: 1 << 36, pages: pool_size(arenas).pages() };
     let pluggable = hotplug.map(|region| (region, RegionKind::Hotplug { slot: ByteSize::BLOCK }));
     let regions = [(ram, RegionKind::Ram)].into_iter().chain(pluggable).chain([(pool, RegionKind::Pool)]);
-    let mut config = native::config(regions, arenas);
+    let mut config = native::config(regions, arenas, run.settings.index.into());
     hasten_drains(&mut config);
 
     let on_failure = || {

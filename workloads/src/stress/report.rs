@@ -4,6 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use guest_mm::Gpa;
+use guest_mm::index::Design;
 use serde::{Serialize, Serializer};
 
 use super::{Action, Run};
@@ -63,6 +64,7 @@ pub struct Figures {
 pub struct Report {
     pub passed: bool,
     pub guest: &'static str,
+    pub index: Design,
     pub kind: Kind,
     pub cpus: usize,
     /// Whether there were more threads than cores, with a pager for each vCPU.
@@ -108,6 +110,7 @@ impl Report {
         Self {
             passed: failure.is_none(),
             guest,
+            index: run.settings.index,
             kind: run.settings.kind,
             cpus: run.settings.cpus,
             oversubscribed: 2 * run.settings.cpus > crate::cores(),
@@ -126,9 +129,12 @@ impl Report {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { guest, kind, cpus, seed, seconds, audits, faults, shootdowns_cancelled, .. } = self;
+        let Self { guest, index, kind, cpus, seed, seconds, audits, faults, shootdowns_cancelled, .. } = self;
         let crowded = if self.oversubscribed { ", with more threads than cores" } else { "" };
-        writeln!(f, "Guest: {guest}. vCPUs: {cpus}. Seed: {seed}. Figures: {kind}, over {seconds:.1} s{crowded}.\n")?;
+        writeln!(
+            f,
+            "Guest: {guest}. Index: {index}. vCPUs: {cpus}. Seed: {seed}. Figures: {kind}, over {seconds:.1} s{crowded}.\n"
+        )?;
         writeln!(
             f,
             "{:<10}{:>11}{:>12}{:>12}{:>12}{:>12}",
@@ -154,7 +160,7 @@ impl fmt::Display for Report {
         let asked = self.seconds_asked;
         write!(
             f,
-            "The same choices again: bellows stress --guest {guest} --cpus {cpus} --seconds {asked} --seed {seed}"
+            "The same choices again: bellows stress --guest {guest} --index {index} --cpus {cpus} --seconds {asked} --seed {seed}"
         )
     }
 }

@@ -1,7 +1,7 @@
 //! The checks that no broken invariant sets off.
 
 use bellows_devices::Operation;
-use guest_mm::{ArenaId, Gpa, Mechanisms};
+use guest_mm::{ArenaId, Gpa};
 
 use super::*;
 use crate::crew::native;
@@ -9,7 +9,7 @@ use crate::program::Span;
 
 fn run() -> (Arc<Run>, Watch) {
     let (duration, patience) = (Duration::from_millis(50), Duration::from_millis(200));
-    Run::new(Settings { cpus: 1, duration, seed: 7, kind: Kind::Native, patience })
+    Run::new(Settings { cpus: 1, index: Default::default(), duration, seed: 7, kind: Kind::Native, patience })
 }
 
 #[test]
@@ -41,7 +41,7 @@ fn an_operation_that_never_ran_fails_the_run() {
 
 #[test]
 fn a_size_that_the_guest_does_not_believe_fails_the_audit() {
-    let space = native::crew(1, Mechanisms::ALL).unwrap().space.unwrap();
+    let space = native::crew(1, Default::default()).unwrap().space.unwrap();
     let (run, sizes) = (run().0, [ByteSize::new(crate::program::RAM), ByteSize::ZERO].map(Some));
     run.audit(&space, sizes).unwrap();
     space.arena(ArenaId(0)).inflate(&[9.into()]);
@@ -50,7 +50,7 @@ fn a_size_that_the_guest_does_not_believe_fails_the_audit() {
 
 #[test]
 fn a_refused_access_fails_the_run_with_its_address() {
-    let ((run, watch), space) = (run(), native::crew(1, Mechanisms::ALL).unwrap().space.unwrap());
+    let ((run, watch), space) = (run(), native::crew(1, Default::default()).unwrap().space.unwrap());
     trap::set(&run, &space).unwrap();
     run.spawn("stray".into(), move |_| {
         native::page(&space, 0x1_0000_3000)[1].store(1, Relaxed);

@@ -8,21 +8,26 @@ use bellows_workloads::cores;
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 use clap::{Args, ValueEnum};
 
-use crate::cli::seconds;
+use crate::cli::{index, seconds};
+use crate::config::Index;
 use crate::lab;
 
-const GROUPS: [(&str, &str); 3] = [
+const GROUPS: [(&str, &str); 4] = [
     ("targets", "Every row that has a target"),
     ("sweeps", "Every workload that goes through the vCPU counts"),
+    ("designs", "Every index alone, timed and traced, and the range lock, Refcache and LDU"),
     ("linux", "Every row that boots Linux"),
 ];
 
 #[derive(Args)]
 pub(in crate::cli) struct Flags {
-    /// What to measure; --help lists the rows [default: targets and sweeps, and linux with --peer]
+    /// What to measure; --help lists the rows [default: targets, sweeps and designs, and linux with --peer]
     #[arg(value_name = "ROW", value_parser = row, value_delimiter = ',')]
     pub(super) rows: Vec<&'static str>,
-    /// The vCPU counts of the sweeps [default: 1, 2, 4 and so on, up to the cores]
+    /// The indexes to measure [default: skiplist, and all for designs]
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',', value_parser = index::one_or_all())]
+    index: Vec<Option<Index>>,
+    /// The vCPU counts of the sweeps and designs [default: 1, 2, 4 and so on, up to the cores]
     #[arg(long, value_name = "N,...", value_delimiter = ',', value_parser = count(MAX_VCPUS))]
     pub(super) vcpus: Vec<usize>,
     /// The runs of which each figure is the median
@@ -34,7 +39,7 @@ pub(in crate::cli) struct Flags {
     /// Bind each vCPU's thread to a processor, socket by socket
     #[arg(long)]
     pin: bool,
-    /// The designs to sweep beside the full one [default: all]
+    /// What to leave out in further runs of each sweep [default: each in turn, and none with several indexes]
     #[arg(long, value_name = "NAME,...", value_delimiter = ',', value_parser = variant())]
     variants: Option<Vec<Option<Variant>>>,
     /// Who plays the vCPUs of the sweeps [default: native, and builtin too on hardware KVM]
@@ -79,7 +84,7 @@ fn row(text: &str) -> Result<&'static str, String> {
 
 /// For the long help.
 pub(in crate::cli) fn catalogue() -> String {
-    entries().fold("Rows:".into(), |text, (name, work)| format!("{text}\n  {name:<20}{work}"))
+    entries().fold("Rows:".into(), |text, (name, work)| format!("{text}\n  {name:<23}{work}"))
 }
 
 pub(super) fn boots_linux(entry: &Benchmark) -> bool {
@@ -89,11 +94,12 @@ pub(super) fn boots_linux(entry: &Benchmark) -> bool {
 impl Flags {
     /// In the catalogue's order, each once.
     pub(super) fn selection(&self) -> Vec<&'static Benchmark> {
-        let mut wanted = if self.rows.is_empty() { vec!["targets", "sweeps"] } else { self.rows.clone() };
+        let mut wanted = if self.rows.is_empty() { vec!["targets", "sweeps", "designs"] } else { self.rows.clone() };
         let select = |wanted: &[&str]| {
             let belongs = |entry: &Benchmark, name: &str| match (name, entry.method) {
                 ("sweeps", method) => matches!(method, Method::Sweep(_)) || entry.name == "shared-lines",
-                ("targets", Method::Sweep(_) | Method::BusyLinux) => false,
+                ("designs", method) => matches!(method, Method::Rivals(_)),
+                ("targets", Method::Sweep(_) | Method::Rivals(_) | Method::BusyLinux) => false,
                 ("targets", _) => entry.name != "shared-lines",
                 ("linux", _) => boots_linux(entry),
                 _ => entry.name == name,
@@ -113,7 +119,11 @@ impl Flags {
         let mut vcpus = if self.vcpus.is_empty() { doubling.collect() } else { self.vcpus.clone() };
         vcpus.sort_unstable();
         vcpus.dedup();
-        let chosen = |&variant: &Variant| self.variants.as_ref().is_none_or(|named| named.contains(&Some(variant)));
+        let is_named = |&index: &Index| self.index.iter().any(|named| named.is_none_or(|named| named == index));
+        let indexes = Vec::from_iter(Index::ALL.iter().copied().filter(is_named));
+        let chosen = |&variant: &Variant| {
+            self.variants.as_ref().map_or(indexes.len() < 2, |named| named.contains(&Some(variant)))
+        };
         let variants = Variant::ALL.into_iter().filter(chosen).collect();
         Settings {
             vcpus,
@@ -121,6 +131,7 @@ impl Flags {
             seconds: self.seconds.as_secs_f64(),
             pin: self.pin,
             variants,
+            indexes,
             host_kind: lab::thread_kind(),
         }
     }

@@ -7,6 +7,9 @@ use anyhow::{Context, Result, anyhow};
 use bellows_arch::Topology;
 use bellows_workloads::bench::{Benchmark, Document, Method, Row, Settings};
 
+use bellows_workloads::crew::Setup;
+
+use super::flags::boots_linux;
 use super::report::Report;
 use crate::lab::scenarios::Scenarios;
 use crate::vm::Instruments;
@@ -24,8 +27,8 @@ impl Guests<'_> {
     }
 
     pub(super) fn run_here(&self, host: Host, report: &Report) {
-        let hire = |vcpus, mechanisms| {
-            let adjust = Box::new(move |config: &mut guest_mm::Config| config.mechanisms = mechanisms);
+        let hire = |vcpus, setup: Setup| {
+            let adjust = Box::new(move |config: &mut guest_mm::Config| setup.apply(config));
             lab::builtin::start(vcpus, host, Instruments { adjust: Some(adjust), observer: None }, |_| {})
         };
         for &&Benchmark { name, method, .. } in &self.entries {
@@ -35,16 +38,29 @@ impl Guests<'_> {
                 report.measure(&format!("{name} on {vcpus} vCPUs of the built-in guest"), work);
             }
         }
-        let wanted = |row: &Row| self.entries.iter().any(|entry| entry.name == row.benchmark());
-        let scenarios = || Scenarios::new(self.settings, host, self.peer.as_deref());
-        if self.entries.iter().any(|entry| matches!(entry.method, Method::IdleLinux)) {
-            report.measure("an idle Linux guest", || Ok(scenarios()?.idle()?.into_iter().filter(wanted).collect()));
+        if self.entries.iter().any(|entry| boots_linux(entry)) {
+            match Scenarios::new(self.settings, host, self.peer.as_deref()) {
+                Ok(scenarios) => self.run_linux(scenarios, report),
+                Err(error) => report.add("the Linux guest", Err(error)),
+            }
         }
-        if self.entries.iter().any(|entry| matches!(entry.method, Method::BusyLinux)) {
-            let unplugs = self.entries.iter().any(|entry| entry.name == "unplug");
-            report.measure("a Linux guest that resizes", || {
-                Ok(scenarios()?.busy(unplugs)?.into_iter().filter(wanted).collect())
-            });
+    }
+
+    fn run_linux(&self, mut scenarios: Scenarios<'_>, report: &Report) {
+        let has = |wanted: fn(&Benchmark) -> bool| self.entries.iter().any(|entry| wanted(entry));
+        let wanted = |mut rows: Vec<Row>| {
+            rows.retain(|row| self.entries.iter().any(|entry| entry.name == row.benchmark()));
+            rows
+        };
+        for &index in self.settings.indexes() {
+            scenarios.index = index;
+            if has(|entry| matches!(entry.method, Method::IdleLinux)) {
+                report.measure_on(index, "an idle Linux guest", || scenarios.idle().map(wanted));
+            }
+            if has(|entry| matches!(entry.method, Method::BusyLinux)) {
+                let unplugs = has(|entry| entry.name == "unplug");
+                report.measure_on(index, "a Linux guest that resizes", || scenarios.busy(unplugs).map(wanted));
+            }
         }
     }
 
@@ -62,12 +78,13 @@ impl Guests<'_> {
     }
 
     fn fetch(&self) -> Result<Document> {
-        let (Settings { repeat, seconds, variants, .. }, program) = (self.settings, std::env::current_exe()?);
+        let (Settings { repeat, seconds, variants, indexes, .. }, program) = (self.settings, std::env::current_exe()?);
         let mut command = Command::new(&program);
         process::tie(&mut command).args(["emulate", "--"]).arg(&program).args(["bench", "--json", "--guest=builtin"]);
         command.args(self.entries.iter().map(|entry| entry.name));
         command.args([format!("--repeat={repeat}"), format!("--seconds={seconds}"), "--variants=none".into()]);
         command.args(variants.iter().map(|variant| format!("--variants={}", variant.name())));
+        command.args(indexes.iter().map(|index| format!("--index={index}")));
         command.args(self.vcpus().map(|count| format!("--vcpus={count}")));
         command.args(self.peer.iter().flat_map(|peer| ["--peer".as_ref(), peer.as_os_str()]));
         let done = command.stderr(Stdio::inherit()).output().context("cannot start it")?;

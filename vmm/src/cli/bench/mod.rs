@@ -16,6 +16,7 @@ use guests::Guests;
 use report::Report;
 
 use super::{placement, refuse_arguments};
+use crate::config::Index;
 use crate::{Host, emulate, process};
 
 pub(super) fn bench(flags: &Flags, host: Host) -> Result<u8> {
@@ -36,8 +37,14 @@ pub(super) fn bench(flags: &Flags, host: Host) -> Result<u8> {
         let flaw = format!("the built-in guest cannot run {name}: use --guest native");
         if flags.rows.contains(&name) { refuse_arguments(flaw) } else { process::notice(flaw) }
     }
-    if sweeps().next().is_none() && !(flags.vcpus.is_empty() && flags.guest.is_empty()) && !emulate::is_inside() {
-        process::notice("--vcpus and --guest apply only to sweeps, and none is among these rows");
+    let has_rivals = selection.iter().any(|entry| matches!(entry.method, Method::Rivals(_)));
+    if sweeps().next().is_none() && !emulate::is_inside() {
+        if !flags.guest.is_empty() {
+            process::notice("--guest applies only to sweeps, and none is among these rows");
+        }
+        if !flags.vcpus.is_empty() && !has_rivals {
+            process::notice("--vcpus applies only to sweeps and designs, and none is among these rows");
+        }
     }
     let peer = flags.peer.as_deref().map(find_program).transpose()?;
     flags.html.as_deref().map(report::check_writable).transpose()?;
@@ -57,9 +64,13 @@ pub(super) fn bench(flags: &Flags, host: Host) -> Result<u8> {
     }
     let report = Report::begin(document, flags.json, flags.html.clone());
     for &Benchmark { name, method, .. } in selection.iter().copied() {
+        let on_each_index = |run: &dyn Fn(Index) -> Result<Vec<Row>>| {
+            settings.indexes().iter().for_each(|&index| report.measure_on(index, name, || run(index)));
+        };
         match method {
-            Method::Fixed(run) => report.measure(name, || run(&settings, name)),
-            Method::Metadata => report.measure(name, || metadata(&settings, name)),
+            Method::Fixed(run) => on_each_index(&|index| run(&settings, name, index)),
+            Method::Metadata => on_each_index(&|index| metadata(&settings, name, index)),
+            Method::Rivals(run) => report.measure(name, || run(&settings, name)),
             Method::Sweep(sweep) if plays(Guest::Native) => {
                 for &vcpus in &settings.vcpus {
                     report.measure(&format!("{name} on {vcpus} vCPUs"), || sweep.on_threads(&settings, name, vcpus));
@@ -91,9 +102,12 @@ fn find_program(name: &Path) -> Result<PathBuf> {
     )?)
 }
 
-fn metadata(settings: &Settings, name: &str) -> Result<Vec<Row>> {
+fn metadata(settings: &Settings, name: &str, index: Index) -> Result<Vec<Row>> {
     let sample = |_| {
-        let done = Command::new(std::env::current_exe()?).arg("metadata-footprint").stdin(Stdio::null()).output()?;
+        let done = Command::new(std::env::current_exe()?)
+            .args(["metadata-footprint", index.name()])
+            .stdin(Stdio::null())
+            .output()?;
         ensure!(
             done.status.success(),
             "{}",

@@ -11,6 +11,7 @@ use bellows_workloads::bench::{Document, Row, TABLE_HEAD, html, table_notes};
 use parking_lot::Mutex;
 
 use crate::cli::{FAILED, print};
+use crate::config::Index;
 use crate::error::one_line;
 use crate::process::{self, Progress};
 
@@ -67,6 +68,11 @@ impl Report {
         let rows = work();
         drop(progress);
         self.add(what, rows);
+    }
+
+    /// For work that all runs on one index.
+    pub(super) fn measure_on(&self, index: Index, what: &str, work: impl FnOnce() -> Result<Vec<Row>>) {
+        self.measure(&format!("{what} on {index}"), || Ok(work()?.into_iter().map(|row| row.of(index)).collect()));
     }
 
     fn write_page(&self, document: &Document) -> Result<()> {
