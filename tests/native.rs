@@ -3,6 +3,7 @@
 use std::process::{Command, Stdio};
 
 use bellows_tests::{Rows, assert_caught, assert_passed, eventually, json_of};
+use guest_mm::index::Design;
 use rustix::process::{Pid, Signal, kill_process};
 
 const EVERYTHING: &str = "inflate deflate report plug unplug alloc map free protect unprotect";
@@ -21,6 +22,16 @@ fn a_seeded_stress_run_passes() {
             json_of(&mut bellows(&format!("stress --guest native --cpus {cpus} --seconds 6 --seed 1 --json")));
         assert_passed(&outcome, "native", EVERYTHING);
         assert!(outcome.1["seed"] == 1 && outcome.1["shootdowns_cancelled"].as_u64() > Some(0));
+    }
+}
+
+#[test]
+fn every_other_index_passes_a_stress_run() {
+    for index in &Design::ALL[1..] {
+        let outcome =
+            json_of(&mut bellows(&format!("stress --guest native --index {index} --seconds 3 --seed 1 --json")));
+        assert_passed(&outcome, "native", EVERYTHING);
+        assert_eq!(outcome.1["index"], index.name());
     }
 }
 
@@ -88,6 +99,46 @@ fn every_sweep_runs_in_every_variant_and_makes_a_page() {
     assert_eq!(page.matches("<svg").count(), 16);
     assert!(page.contains("&lt;a&gt; &amp; ü.html") && page.contains("<h2>Method") && page.contains("<h2>Machine"));
     assert!(["<script", "<link", "src=", "href=", "NaN"].iter().all(|part| !page.contains(part)));
+}
+
+#[test]
+fn the_designs_stand_side_by_side_and_the_trace_tells_them_apart() {
+    let folder = tempfile::tempdir().unwrap();
+    let rows =
+        Rows::new(&json_of(bellows(&format!("bench designs --vcpus 1,3 {BRIEFLY} --html page")).current_dir(&folder)));
+    let figures = |name: &str, kind: &str, vcpus: u64| {
+        let found = rows.0.iter().filter(|row| row["name"] == name && row["kind"] == kind && row["vcpus"] == vcpus);
+        Vec::from_iter(
+            found.map(|row| (row["index"].as_str(), row["value"].as_f64().unwrap(), row["baseline"].as_f64().unwrap())),
+        )
+    };
+    let all = Vec::from_iter(Design::ALL.iter().map(|design| Some(design.name())));
+    for name in ["index-map", "index-map-large", "index-resize", "index-alloc", "index-query"] {
+        assert_eq!(Vec::from_iter(figures(name, "native", 3).iter().map(|row| row.0)), all, "{name}");
+    }
+    let apart = figures("index-lines", "traced", 512);
+    let scaling = Vec::from_iter(apart.iter().filter(|row| row.1 < 0.01).flat_map(|row| row.0));
+    assert_eq!((apart.len(), scaling), (all.len(), vec!["skiplist", "radix", "page-table"]));
+    for (name, most) in [("refcache", 0.01), ("ldu", 0.15), ("ldu/global-log", 0.25)] {
+        let [(None, lines, baseline)] = figures(name, "traced", 512)[..] else { panic!("no one row {name}") };
+        assert!(lines < most && baseline >= 0.99, "{name} moves {lines} lines, and its baseline {baseline}");
+    }
+    assert!(
+        ["full", "disjoint", "random"].iter().all(|name| figures(&format!("arrbench-{name}"), "native", 3).len() == 1)
+    );
+    let page = std::fs::read_to_string(folder.path().join("page")).unwrap();
+    assert!(page.contains("</i>page-table-rw</span>") && !page.contains("NaN"));
+}
+
+#[test]
+fn each_named_index_gets_its_rows_and_only_the_default_has_targets() {
+    let flags = format!("--index radix,skiplist,radix --vcpus 2 {BRIEFLY}");
+    let rows = Rows::new(&json_of(&mut bellows(&format!("bench map-1t metadata-1t local index-alloc {flags}"))));
+    let label = |row: &serde_json::Value| format!("{} {} {}", row["name"], row["index"], !row["met"].is_null());
+    let expected = "map-1t skiplist true, map-1t radix false, metadata-1t skiplist true, metadata-1t radix false, \
+        local skiplist false, local radix false, index-alloc skiplist false, index-alloc radix false, \
+        index-alloc/no-shortcuts skiplist false";
+    assert_eq!(Vec::from_iter(rows.0.iter().map(label)).join(", ").replace('"', ""), expected);
 }
 
 #[test]

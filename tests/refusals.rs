@@ -37,7 +37,7 @@ fn a_mistake_gets_one_line_with_its_cause_and_its_fix() {
     write("comma.json", b"{\n\"boot-source\": {\"kernel_image_path\": \"k\",}}");
     write("wide.json", b"\xff\xfe{\0}\0");
     write("empty.json", b"{}");
-    let cases: [(&str, i32, &[&str]); 39] = [
+    let cases: [(&str, i32, &[&str]); 42] = [
         ("run --kernel absent", 152, &["\"absent\"", "No such file", "check the path"]),
         ("run --kernel .", 152, &["not a regular file"]),
         ("run --kernel text", 152, &["not a kernel image", "vmlinux or a bzImage"]),
@@ -70,6 +70,9 @@ fn a_mistake_gets_one_line_with_its_cause_and_its_fix() {
         ("bench map-3t", 153, &["'map-3t'", "map-2t"]),
         ("bench --vcpus 1,0", 153, &["--vcpus", "1..=512"]),
         ("bench --repeat 0", 153, &["--repeat"]),
+        ("run --index btree", 153, &["'btree'", "skiplist, radix"]),
+        ("stress --index all", 153, &["'all'", "page-table-rw"]),
+        ("bench --index radix,pagetable", 153, &["'pagetable'", "page-table"]),
         ("bench --variants no-luck", 153, &["'no-luck'", "no-arenas"]),
         ("bench local --guest builtin --vcpus 300", 153, &["at most 256"]),
         ("bench balloon --guest builtin", 153, &["cannot run balloon", "--guest native"]),

@@ -8,7 +8,7 @@ use crate::extents::{Entry, Locked};
 use crate::table::{Mask, PageTable};
 use crate::{Arena, Error, Extent, Gfn, PageRange, shootdown};
 
-fn is_writable((_, entry): &(PageRange, Entry)) -> bool {
+fn is_writable(entry: Entry) -> bool {
     entry.extent != Extent::ReadOnly
 }
 
@@ -27,9 +27,12 @@ impl Arena<'_> {
         let mut refused = 0;
         for (block, asked) in Mask::group(pages) {
             let mut guard = self.core.lock(self.id, block.range());
-            let entries = guard.entries(block.range());
-            let writable = entries.iter().filter(|entry| is_writable(entry)).map(|&(range, _)| Mask::of(block, range));
-            let mask = asked & writable.fold(Mask::NONE, |a, b| a | b);
+            let mut mask = Mask::NONE;
+            guard.visit(block.range(), |range, entry| {
+                if is_writable(entry) {
+                    mask |= asked & Mask::of(block, range);
+                }
+            });
             refused += (asked & !mask).count();
             let mut whole = false;
             if mask.any() {
@@ -40,7 +43,7 @@ impl Arena<'_> {
                 });
             }
             if whole {
-                guard.replace(block.range(), &entries, Some(Entry::of_zeros(Extent::Ballooned)));
+                guard.replace(block.range(), &guard.entries(block.range()), Some(Entry::of_zeros(Extent::Ballooned)));
             }
         }
         drop(mode);
@@ -96,7 +99,7 @@ impl Arena<'_> {
         for range in inside {
             let _mode = self.core.modes.local_write(self.id);
             let mut guard = self.core.lock(self.id, range);
-            for (range, entry) in guard.entries(range).into_iter().filter(is_writable) {
+            for (range, entry) in guard.entries_where(range, is_writable) {
                 // Before the give-back, so that a fill from the source is either discarded or not begun.
                 if entry.source.is_some() {
                     guard.replace(range, &[(range, entry)], Some(Entry::of_zeros(entry.extent)));

@@ -41,6 +41,7 @@ impl From<Entry> for Value {
 }
 
 impl From<Value> for Entry {
+    #[inline]
     fn from(value: Value) -> Self {
         let extent = match value.get() & 3 {
             0 => Extent::Ram,
@@ -55,6 +56,7 @@ pub(crate) type Entries = SmallVec<[(PageRange, Entry); 4]>;
 
 impl Core {
     /// The extent that holds `page`, whole within `reach`. It waits for no transaction.
+    #[inline]
     pub(crate) fn query(&self, arena: ArenaId, page: Gfn, reach: PageRange) -> Option<(PageRange, Entry)> {
         let (range, value) = self.index.find(arena, page, reach)?;
         range.contains(page).then(|| (range, value.into()))
@@ -67,10 +69,12 @@ impl Core {
         intervals.map(|(range, value)| (range, value.into())).collect()
     }
 
+    #[inline(always)]
     pub(crate) fn lock(&self, arena: ArenaId, range: PageRange) -> Locked<'_> {
         Locked { core: self, arena, guard: self.index.lock(arena, range) }
     }
 
+    #[inline(always)]
     pub(crate) fn lock_gap(&self, arena: ArenaId, within: PageRange, pages: u64) -> Option<Locked<'_>> {
         Some(Locked { core: self, arena, guard: self.index.lock_gap(arena, within, pages)? })
     }
@@ -88,10 +92,22 @@ impl Locked<'_> {
         self.guard.range()
     }
 
-    /// Ascending, and cut to `within`.
+    /// Ascending, and cut to `within`. `visit` must not call the index.
+    pub(crate) fn visit(&self, within: PageRange, mut visit: impl FnMut(PageRange, Entry)) {
+        self.guard.visit(within, |range, value| visit(range, value.into()));
+    }
+
     pub(crate) fn entries(&self, within: PageRange) -> Entries {
+        self.entries_where(within, |_| true)
+    }
+
+    pub(crate) fn entries_where(&self, within: PageRange, wanted: impl Fn(Entry) -> bool) -> Entries {
         let mut entries = Entries::new();
-        self.guard.visit(within, |range, value| entries.push((range, value.into())));
+        self.visit(within, |range, entry| {
+            if wanted(entry) {
+                entries.push((range, entry));
+            }
+        });
         entries
     }
 
@@ -108,7 +124,7 @@ impl Locked<'_> {
 
     /// Passes each entry in `range` through `change`.
     pub(crate) fn rewrite(&mut self, range: PageRange, change: impl Fn(Entry) -> Entry) {
-        for (range, old) in self.entries(range).into_iter().filter(|&(_, old)| change(old) != old) {
+        for (range, old) in self.entries_where(range, |old| change(old) != old) {
             self.replace(range, &[(range, old)], Some(change(old)));
         }
     }

@@ -1,6 +1,6 @@
 //! How regions are cut up: into sections for the index, and into stripes for the pagers.
 
-use crate::addr::{BLOCK_PAGES, overlapping};
+use crate::addr::BLOCK_PAGES;
 use crate::{ArenaId, ByteSize, Config, Gfn, PageRange, Region, RegionKind};
 
 /// The least size of a stripe, and of a section outside the pool.
@@ -53,7 +53,10 @@ impl Layout {
     }
 
     pub(crate) fn section(&self, page: Gfn) -> Option<PageRange> {
-        self.sections[overlapping(&self.sections, page.range())].first().copied()
+        self.sections
+            .get(self.sections.partition_point(|section| section.end <= page.0))
+            .copied()
+            .filter(|section| section.contains(page))
     }
 
     /// Where `arena` allocates, in order of preference.

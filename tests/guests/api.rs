@@ -57,7 +57,7 @@ fn a_guest_is_configured_and_started_through_the_api() {
     api.send("PUT /balloon", json!({ "amount_mib": 16, "deflate_on_oom": true }));
     refuses(&api, &[("PATCH /machine-config", r#"{"mem_size_mib": 8}"#, "larger than the guest's memory")]);
     api.send("PUT /hotplug/memory", json!({ "total_size_mib": 256, "block_size_mib": 4 }));
-    api.send("PUT /memory", json!({ "index": "skiplist", "pager_threads": 3, "hotplug_devices": 2 }));
+    api.send("PUT /memory", json!({ "index": "page-table", "pager_threads": 3, "hotplug_devices": 2 }));
     api.send("PUT /actions", json!({ "action_type": "InstanceStart" }));
     refuses(&api, &[("PATCH /hotplug/memory", r#"{"requested_size_mib": 4}"#, "virtio_mem driver")]);
 
@@ -71,14 +71,15 @@ fn a_guest_is_configured_and_started_through_the_api() {
     let sizes: Value = sizes.into_iter().map(|(name, mib)| (format!("{name}_size_mib"), mib)).collect();
     assert_eq!(guest.api.get("/hotplug/memory"), sizes);
     let memory = guest.api.get("/memory");
-    let shown = ["paging", "pager_threads", "guest_bytes"].map(|name| memory[name].clone());
-    assert_eq!(shown, [json!("managed"), json!(3), json!((192 + 132 - 16) << 20)]);
+    let shown = ["index", "paging", "pager_threads", "guest_bytes"].map(|name| memory[name].clone());
+    assert_eq!(shown, [json!("page-table"), json!("managed"), json!(3), json!((192 + 132 - 16) << 20)]);
     assert_eq!(guest.api.call("PUT /memory/reclaim", ""), (200, json!({ "freed_bytes": 0 })));
     eventually("the log has it", || std::fs::read_to_string(&log).unwrap().contains("[first:api] PUT /actions: 204"));
 }
 
 const BEFORE_BOOT: &[(&str, &str, &str)] = &[
     ("GET /nothing", "", "GET /nothing"),
+    ("PUT /memory", r#"{"index": "btree"}"#, "`btree`, expected one of `skiplist`, `radix`"),
     ("DELETE /machine-config", "", "DELETE /machine-config"),
     ("PUT /drives/root", "{}", "does not support /drives"),
     ("PUT /actions", START, "no kernel"),

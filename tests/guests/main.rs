@@ -1,4 +1,4 @@
-//! Real guests. This program starts one emulated host and runs itself there, so the tests meet the
+//! Real guests. This program starts emulated hosts and runs itself there, so the tests meet the
 //! same KVM, as root, on every machine.
 
 mod api;
@@ -7,10 +7,12 @@ mod boot;
 mod commands;
 mod flushes;
 mod hotplug;
+mod indexes;
 mod lab;
 mod workloads;
 
-use std::process::{Command, ExitCode};
+use std::io::Write;
+use std::process::{Command, ExitCode, Stdio};
 
 use libtest_mimic::{Arguments, Trial};
 
@@ -24,11 +26,43 @@ macro_rules! tests {
 }
 use tests;
 
+/// Runs these tests, and says whether all have passed. An emulated host keeps one core busy, so where
+/// there is a second, the stress runs and benchmarks get a host of their own.
+fn emulate(tests: &[&str]) -> bool {
+    let has_two_cores = std::thread::available_parallelism().is_ok_and(|cores| cores.get() > 1);
+    let is_apart = |name: &&str| has_two_cores && ["indexes::", "workloads::"].iter().any(|it| name.starts_with(it));
+    let (apart, others): (Vec<_>, Vec<_>) = tests.iter().copied().partition(is_apart);
+    let without = |skipped: &[&str]| {
+        let mut host = Command::new(BELLOWS);
+        host.args(["emulate", "--"]).arg(std::env::current_exe().unwrap()).args(std::env::args_os().skip(1));
+        host.args(skipped.iter().flat_map(|name| ["--skip", name])).stdin(Stdio::null());
+        host
+    };
+    if apart.is_empty() || others.is_empty() {
+        return without(&[]).status().unwrap().success();
+    }
+    std::thread::scope(|scope| {
+        // Its output is held back, so that the two do not mix.
+        let second = scope.spawn(|| without(&others).output().unwrap());
+        let (first, second) = (without(&apart).status().unwrap(), second.join().unwrap());
+        std::io::stderr().write_all(&second.stderr).and(std::io::stdout().write_all(&second.stdout)).unwrap();
+        first.success() && second.status.success()
+    })
+}
+
 fn main() -> ExitCode {
     let mut arguments = Arguments::from_args();
-    let all =
-        [api::TESTS, balloon::TESTS, boot::TESTS, commands::TESTS, flushes::TESTS, hotplug::TESTS, workloads::TESTS]
-            .concat();
+    let all = [
+        api::TESTS,
+        balloon::TESTS,
+        boot::TESTS,
+        commands::TESTS,
+        flushes::TESTS,
+        hotplug::TESTS,
+        indexes::TESTS,
+        workloads::TESTS,
+    ]
+    .concat();
     let trial = |(name, test): (&str, fn())| {
         Trial::test(name.trim_start_matches("guests::"), move || {
             test();
@@ -37,10 +71,9 @@ fn main() -> ExitCode {
     };
     let trials: Vec<_> = all.into_iter().map(trial).collect();
     let is_inside = std::env::var_os("BELLOWS_EMULATED").is_some();
-    if !is_inside && !arguments.list && trials.iter().any(|trial| !arguments.is_filtered_out(trial)) {
-        let mut emulate = Command::new(BELLOWS);
-        emulate.args(["emulate", "--"]).arg(std::env::current_exe().unwrap()).args(std::env::args_os().skip(1));
-        return if emulate.status().unwrap().success() { ExitCode::SUCCESS } else { ExitCode::FAILURE };
+    let chosen = Vec::from_iter(trials.iter().filter(|trial| !arguments.is_filtered_out(trial)).map(Trial::name));
+    if !is_inside && !arguments.list && !chosen.is_empty() {
+        return if emulate(&chosen) { ExitCode::SUCCESS } else { ExitCode::FAILURE };
     }
     // The host has one CPU, and some tests read its figures.
     arguments.test_threads = Some(1);

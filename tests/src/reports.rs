@@ -49,12 +49,14 @@ impl Rows {
         let rows = document["rows"].as_array().unwrap().clone();
         for row in &rows {
             let fields = ["name", "kind", "value", "unit", "baseline", "ratio", "vcpus", "index", "samples"];
-            assert!(fields.iter().all(|name| row.get(name).is_some()) && row["value"].as_f64() > Some(0.0), "{row}");
+            // An index may share no line at all.
+            let is_figure = row["value"].as_f64() > Some(0.0) || (row["value"] == 0.0 && row["unit"] == "lines/op");
+            assert!(fields.iter().all(|name| row.get(name).is_some()) && is_figure, "{row}");
             if let [Some(value), Some(baseline), Some(ratio)] =
                 ["value", "baseline", "ratio"].map(|name| row[name].as_f64())
             {
                 let expected = if row["better"] == "higher" { value / baseline } else { baseline / value };
-                assert!((ratio / expected - 1.0).abs() < 1e-9, "{row}");
+                assert!((ratio - expected).abs() <= 1e-9 * expected, "{row}");
             }
         }
         Self(rows)

@@ -69,6 +69,7 @@ impl Allocator {
         self.hints[overlapping(&self.sections, range)].iter().for_each(|hints| hints.note_freed(range));
     }
 
+    #[inline(never)]
     pub(super) fn lock_gap<'i, I: Index>(
         &self,
         index: &'i I,

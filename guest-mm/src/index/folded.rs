@@ -39,7 +39,7 @@ impl Word {
     }
 
     pub(super) fn value(self) -> Option<Value> {
-        (self.0 & Self::VALUE != 0).then_some(Value(self.0 >> Self::SHIFT))
+        (self.0 & Self::VALUE != 0).then_some(Value::new(self.0 >> Self::SHIFT))
     }
 
     pub(super) fn link(self) -> Option<u64> {

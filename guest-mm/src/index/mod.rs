@@ -9,13 +9,14 @@
 //!    shortest example. Take atomics and locks from `crate::sync`, so that the tracer and the model
 //!    checkers see them.
 //! 2. Pass [`conformance::check`]. It is public, and takes an index from any crate.
-//! 3. Add a line to the list in `any.rs`. That gives it Alloc, a name for `--index` and `/memory`,
+//! 3. Add a line to the list in `design.rs`. That gives it Alloc, a name for `--index` and `/memory`,
 //!    and its place in every test and benchmark that goes through [`Design::ALL`].
 //! 4. Seed a mistake for the linearizability runs in `models/linearizable.rs` to catch.
 
 mod alloc;
 mod any;
 pub mod conformance;
+mod design;
 mod folded;
 mod global;
 mod page_table;
@@ -24,29 +25,42 @@ mod ranged;
 mod skiplist;
 mod tree;
 
-pub use any::{AnyGuard, AnyIndex, Design};
+use std::num::NonZeroU64;
+
+pub use any::{AnyGuard, AnyIndex};
+pub use design::Design;
 pub use skiplist::{Guard, IntervalSkiplist};
 
 use crate::{ArenaId, ByteSize, Gfn, PageRange};
 
 /// What an index keeps for a page. It is small, because some designs hold it in a word with flags.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Value(u64);
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Value(NonZeroU64);
 
 impl Value {
     /// How many bits it has.
     pub const BITS: u32 = 60;
+    /// Set in each, so that an `Option` of one is a word too.
+    const PRESENT: NonZeroU64 = NonZeroU64::new(1 << Self::BITS).unwrap();
 
     /// # Panics
     /// If `bits` has more than [`Self::BITS`].
-    pub const fn new(bits: u64) -> Self {
+    #[inline]
+    pub fn new(bits: u64) -> Self {
         assert!(bits >> Self::BITS == 0, "the value is too wide");
-        Self(bits)
+        Self(Self::PRESENT | bits)
     }
 
     /// Its bits.
-    pub const fn get(self) -> u64 {
-        self.0
+    #[inline]
+    pub fn get(self) -> u64 {
+        self.0.get() ^ Self::PRESENT.get()
+    }
+}
+
+impl std::fmt::Debug for Value {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.get().fmt(f)
     }
 }
 
@@ -122,6 +136,7 @@ impl Census {
     }
 }
 
+#[inline]
 #[track_caller]
 fn assert_locked(locked: PageRange, range: PageRange) {
     assert!(locked.covers(range), "{range} is outside the locked {locked}");

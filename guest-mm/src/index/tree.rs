@@ -56,7 +56,7 @@ struct Rest {
 type Entry<'t> = (&'t Start, &'t Rest);
 
 fn read((start, rest): Entry<'_>) -> Interval {
-    (PageRange::raw(start.get(), rest.end.load(Relaxed)), Value(rest.value.load(Relaxed)))
+    (PageRange::raw(start.get(), rest.end.load(Relaxed)), Value::new(rest.value.load(Relaxed)))
 }
 
 #[derive(Default)]
@@ -119,7 +119,8 @@ impl Tree {
         for (((start, rest), was), now) in old.into_iter().zip(new) {
             let fields = [(&start.0, was.0.start, now.0.start), (&rest.end, was.0.end, now.0.end)];
             // A bound that stays may lie in another thread's range, and be moving.
-            for (field, _, now) in fields.into_iter().chain([(&rest.value, was.1.0, now.1.0)]).filter(|it| it.1 != it.2)
+            for (field, _, now) in
+                fields.into_iter().chain([(&rest.value, was.1.get(), now.1.get())]).filter(|it| it.1 != it.2)
             {
                 field.store(now, Relaxed);
             }
@@ -135,7 +136,8 @@ impl Tree {
             self.0.remove(&Start::at(at.start));
         }
         for (at, value) in new.into_iter().filter(|interval| !old.contains(interval)) {
-            self.0.insert(Start::at(at.start), Rest { end: AtomicU64::new(at.end), value: AtomicU64::new(value.0) });
+            self.0
+                .insert(Start::at(at.start), Rest { end: AtomicU64::new(at.end), value: AtomicU64::new(value.get()) });
         }
     }
 

@@ -6,7 +6,7 @@ use crate::sync::{note_write, scaled};
 
 const WAYS: usize = scaled(32, 2);
 /// The changes in one arena after which an epoch is worth its visit to every other.
-const CHANGES_PER_EPOCH: usize = scaled(1 << 15, 4);
+const CHANGES_PER_EPOCH: usize = scaled(1 << 14, 4);
 
 /// On lines of its own, which are written with every change.
 #[derive(Default)]

@@ -43,6 +43,7 @@ impl Weak {
     }
 
     /// The reverse of [`Self::to_bits`].
+    #[inline]
     pub fn from_bits(bits: u64) -> Option<Self> {
         NonZeroU64::new(bits).filter(|_| bits >> Self::BITS == 0).map(Self)
     }

@@ -15,6 +15,7 @@ impl<V: Clone + Eq> IntervalSkiplist<V> {
 
     /// The first half of Alloc: finds `pages` free pages in `within` and locks them. The search
     /// starts at hints, which follow allocations and move back when pages are freed.
+    #[inline(always)]
     pub fn lock_gap(&self, arena: ArenaId, within: PageRange, pages: u64) -> Option<Guard<'_, V>> {
         if pages == 0 {
             return None;

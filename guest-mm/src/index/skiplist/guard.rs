@@ -100,9 +100,12 @@ impl<'a, V> Guard<'a, V> {
 }
 
 impl<'a, V: Clone + Eq> Guard<'a, V> {
+    /// Inlined, so that the guard is written where its caller keeps it, and not copied there.
+    #[inline(always)]
     pub(super) fn lock(list: &'a IntervalSkiplist<V>, arena: ArenaId, range: PageRange) -> Self {
         let pin = list.collector.pin(arena);
-        let (sections, mut pred) = (&list.sections[overlapping(&list.bounds, range)], None);
+        let sections = &list.sections[overlapping(&list.bounds, range)];
+        let mut pred = None;
         for section in sections {
             // SAFETY: the guard keeps the pin for as long as it keeps the node.
             let view = unsafe { section.view_unbound() };
@@ -112,6 +115,7 @@ impl<'a, V: Clone + Eq> Guard<'a, V> {
     }
 
     /// Locks what `find` finds, with no second search.
+    #[inline(always)]
     pub(super) fn lock_found(
         list: &'a IntervalSkiplist<V>,
         arena: ArenaId,

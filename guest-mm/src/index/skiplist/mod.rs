@@ -126,15 +126,24 @@ impl Index for IntervalSkiplist<Value> {
 
     fn find(&self, arena: ArenaId, page: Gfn, reach: PageRange) -> Option<(PageRange, Value)> {
         let pin = self.collector.pin(arena);
-        let sections = self.sections[self.section_from(page.0)..].iter();
-        let node = sections
-            .take_while(|section| section.range.start < reach.end)
-            .find_map(|section| section.view(&pin).first_from(page.0))?;
-        (node.start < reach.end).then(|| (node.range(), *node.value()))
+        let mut position = self.section_from(page.0);
+        while self.bounds.get(position)?.start < reach.end {
+            if let Some(node) = self.sections[position].view(&pin).first_from(page.0) {
+                return (node.start < reach.end).then(|| (node.range(), *node.value()));
+            }
+            position += 1;
+        }
+        None
     }
 
+    #[inline(always)]
     fn lock(&self, arena: ArenaId, range: PageRange) -> Guard<'_, Value> {
         Guard::lock(self, arena, range)
+    }
+
+    #[inline]
+    fn get(&self, arena: ArenaId, page: Gfn) -> Option<Value> {
+        self.query(arena, page).map(|found| found.1)
     }
 
     fn check(&self) -> Result<Census, String> {
@@ -143,6 +152,7 @@ impl Index for IntervalSkiplist<Value> {
 }
 
 impl Transaction for Guard<'_, Value> {
+    #[inline]
     fn range(&self) -> PageRange {
         Guard::range(self)
     }
@@ -151,6 +161,7 @@ impl Transaction for Guard<'_, Value> {
         self.intervals(within).for_each(|(range, &value)| visit(range, value));
     }
 
+    #[inline]
     fn map(&mut self, range: PageRange, value: Option<Value>) {
         Guard::map(self, range, value);
     }

@@ -23,19 +23,33 @@ pub(super) fn swap<'a, V: Clone + Eq>(
     range: PageRange,
     intervals: &[(PageRange, V)],
 ) -> Option<PageRange> {
-    let (mut near, mut next) = (Nodes::new(), pred.link(0).node());
-    while let Some(node) = next.filter(|node| node.start <= range.end) {
-        if node.end < range.start {
-            pred = node;
-        } else {
-            near.push(node);
+    let mut next = pred.link(0).node();
+    while let Some(node) = next.filter(|node| node.end < range.start) {
+        (pred, next) = (node, node.link(0).node());
+    }
+    let is_near = |node: &NodeRef<'a, V>| node.start <= range.end;
+    let gap_up_to =
+        |next: Option<NodeRef<'a, V>>| PageRange::raw(pred.end, next.map_or(view.section.range.end, |node| node.start));
+    // The two commonest changes split and merge nothing: a lone interval comes, or one goes.
+    match (intervals, next.filter(is_near)) {
+        ([(at, value)], None) if range.covers(*at) => {
+            exchange(list, pin, (view, pred), &[], &[(*at, value)]);
+            return None;
         }
+        ([], Some(node)) if range.covers(node.range()) && node.link(0).node().filter(is_near).is_none() => {
+            let gap = gap_up_to(node.link(0).node());
+            exchange(list, pin, (view, pred), &[node], &[]);
+            return Some(gap);
+        }
+        _ => {}
+    }
+
+    let mut near = Nodes::new();
+    while let Some(node) = next.filter(is_near) {
+        near.push(node);
         next = node.link(0).node();
     }
-    let mut old = &near[..];
-    let (mut gap, mut unmaps) =
-        (PageRange::raw(pred.end, next.map_or(view.section.range.end, |node| node.start)), true);
-
+    let (mut old, mut gap, mut unmaps) = (&near[..], gap_up_to(next), true);
     let mut merged = SmallVec::<[(PageRange, &V); 4]>::new();
     let mut add = |at: PageRange, value| match merged.last_mut() {
         Some(last) if last.0.end == at.start && last.1 == value => last.0.end = at.end,
@@ -70,19 +84,33 @@ pub(super) fn swap<'a, V: Clone + Eq>(
         (old, new) = (earlier, rest);
     }
     if !old.is_empty() || !new.is_empty() {
-        let (mut bags, mut nodes) = (pin.bags(), Nodes::new());
-        for &(at, value) in new {
-            // SAFETY: the node becomes part of the window, which the pin outlives.
-            nodes.push(unsafe { NodeRef::allocate(&mut bags, at, value.clone(), list.height_at(at.start)) });
-        }
-        replace(view, pred, old, &nodes);
-        // SAFETY: `replace` has unlinked them, and only the holder of their locks gets here.
-        unsafe { bags.retire(old.iter().map(|node| node.as_ptr())) };
+        exchange(list, pin, (view, pred), old, new);
     }
     unmaps.then_some(gap)
 }
 
+/// Puts nodes for `new` in the place of the `old` ones, which follow `pred` in a window. It is inlined
+/// so that its loops vanish where the lengths are known.
+#[inline(always)]
+fn exchange<'a, V: Clone + Eq>(
+    list: &IntervalSkiplist<V>,
+    pin: &Pin<'a, V>,
+    (view, pred): (View<'a, V>, NodeRef<'a, V>),
+    old: &[NodeRef<'a, V>],
+    new: &[(PageRange, &V)],
+) {
+    let (mut bags, mut nodes) = (pin.bags(), Nodes::new());
+    for &(at, value) in new {
+        // SAFETY: the node becomes part of the window, which the pin outlives.
+        nodes.push(unsafe { NodeRef::allocate(&mut bags, at, value.clone(), list.height_at(at.start)) });
+    }
+    replace(view, pred, old, &nodes[..new.len()]);
+    // SAFETY: `replace` has unlinked them, and only the holder of their locks gets here.
+    unsafe { bags.retire(old.iter().map(|node| node.as_ptr())) };
+}
+
 /// The read-copy-update step. The new nodes are born locked, so the guard keeps its range.
+#[inline(always)]
 fn replace<'a, V>(view: View<'a, V>, pred: NodeRef<'a, V>, old: &[NodeRef<'a, V>], new: &[NodeRef<'a, V>]) {
     let (shortcuts, rest) = (&view.section.shortcuts, old.last().unwrap_or(&pred).link(0));
     let table = shortcuts.table();

@@ -103,8 +103,8 @@ pub(in crate::bench) fn lines(settings: &Settings, name: &str, pattern: Pattern)
         let run = |design| {
             let index = traced::index(design, vcpus);
             let own = |thread, extents| Work::own(&index, thread, extents).populate();
-            // Enough for several epochs in each design.
-            let steps = (1 << 19) / vcpus.max(16) as u64;
+            // At any count the skiplist goes through an epoch, and at the lower ones Refcache does.
+            let steps = (1 << 18) / vcpus.max(16) as u64;
             Ok(if let Pattern::Apart = pattern {
                 shared_lines((vcpus, 2.0), steps, |thread| own(thread, 16).map())
             } else {

@@ -54,7 +54,7 @@ macro_rules! structure {
 
             fn alloc(&self, thread: usize, pages: u64) -> u64 {
                 let mut guard = self.0.lock_gap(ArenaId(thread), section(thread), pages).expect("there is room");
-                guard.map(guard.range(), Some(Value::default()));
+                guard.map(guard.range(), Some(Value::new(0)));
                 guard.range().first().get()
             }
         }
