@@ -74,11 +74,12 @@ fn several_guests_are_told_apart() {
     let folder = scratch();
     let _first = Process::spawn(run(&folder, "--api-sock chosen"));
     assert_eq!(Api::connect(&folder.path().join("vm1.sock")).get("/")["id"], "vm1");
-    let _second = Process::spawn(run(&folder, "--max-memory 160M"));
+    let _second = Process::spawn(run(&folder, "--max-memory 160M --index radix"));
     Api::connect(&folder.path().join("vm2.sock"));
     let say = |words| bellows(&folder, words).output().map(|done| [done.stdout, done.stderr].concat()).unwrap();
     let cases = [
         ("status", "vm2: running"),
+        ("status --id vm2", "index: radix"),
         ("resize 200M", "choose one of vm1, vm2"),
         ("resize 200M --id vm2", "at most 160 MiB"),
         ("resize 200M --api-sock chosen", "160 MiB -> 200 MiB"),

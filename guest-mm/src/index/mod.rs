@@ -3,15 +3,8 @@
 //! All implement [`Index`], and [`AnyIndex`] is whichever one a [`Design`] names. Nothing outside this
 //! module depends on the choice.
 //!
-//! # Adding an index
-//!
-//! 1. Implement [`Index`] and [`Transaction`] in a module beside the others; `global.rs` is the
-//!    shortest example. Take atomics and locks from `crate::sync`, so that the tracer and the model
-//!    checkers see them.
-//! 2. Pass [`conformance::check`]. It is public, and takes an index from any crate.
-//! 3. Add a line to the list in `design.rs`. That gives it Alloc, a name for `--index` and `/memory`,
-//!    and its place in every test and benchmark that goes through [`Design::ALL`].
-//! 4. Seed a mistake for the linearizability runs in `models/linearizable.rs` to catch.
+//! To add one, implement [`Index`] and [`Transaction`], pass [`conformance::check`], and add a line to
+//! the list in `design.rs`. The manual's page on designs has the details.
 
 mod alloc;
 mod any;
@@ -41,20 +34,20 @@ impl Value {
     /// How many bits it has.
     pub const BITS: u32 = 60;
     /// Set in each, so that an `Option` of one is a word too.
-    const PRESENT: NonZeroU64 = NonZeroU64::new(1 << Self::BITS).unwrap();
+    const PRESENT: u64 = 1 << Self::BITS;
 
     /// # Panics
     /// If `bits` has more than [`Self::BITS`].
     #[inline]
-    pub fn new(bits: u64) -> Self {
+    pub const fn new(bits: u64) -> Self {
         assert!(bits >> Self::BITS == 0, "the value is too wide");
-        Self(Self::PRESENT | bits)
+        Self(NonZeroU64::new(Self::PRESENT | bits).expect("it has a bit"))
     }
 
     /// Its bits.
     #[inline]
-    pub fn get(self) -> u64 {
-        self.0.get() ^ Self::PRESENT.get()
+    pub const fn get(self) -> u64 {
+        self.0.get() ^ Self::PRESENT
     }
 }
 

@@ -15,6 +15,7 @@ use crate::sync::{note_read, note_write};
 use crate::{Gfn, PageRange};
 
 type Interval = (PageRange, Value);
+type Few<T> = SmallVec<[T; 4]>;
 
 struct Start(AtomicU64);
 
@@ -63,6 +64,7 @@ fn read((start, rest): Entry<'_>) -> Interval {
 pub(super) struct Tree(BTreeMap<Start, Rest>);
 
 impl Tree {
+    #[allow(clippy::mutable_key_type, reason = "keys move, but keep their order")]
     fn map(&self) -> &BTreeMap<Start, Rest> {
         note_read(self);
         &self.0
@@ -83,23 +85,19 @@ impl Tree {
 
     /// The intervals that overlap `within`, ascending and cut to it.
     pub(super) fn intervals(&self, within: PageRange) -> impl Iterator<Item = Interval> + use<> {
-        let found: SmallVec<[_; 4]> = self.between(Some(within.start), within.end).map(read).collect();
+        let found: Few<_> = self.between(Some(within.start), within.end).map(read).collect();
         found.into_iter().rev().filter_map(move |(range, value)| Some((range.intersect(within)?, value)))
     }
 
     /// What overlaps or touches `range`, and what takes its place; both ascending.
-    fn plan(
-        &self,
-        range: PageRange,
-        value: Option<Value>,
-    ) -> (SmallVec<[(Entry<'_>, Interval); 4]>, SmallVec<[Interval; 3]>) {
+    fn plan(&self, range: PageRange, value: Option<Value>) -> (Few<(Entry<'_>, Interval)>, Few<Interval>) {
         let touching = self.between(range.start.checked_sub(1), range.end + 1);
-        let mut old: SmallVec<[_; 4]> = touching.map(|entry| (entry, read(entry))).collect();
+        let mut old: Few<_> = touching.map(|entry| (entry, read(entry))).collect();
         old.reverse();
         let before =
             old.first().and_then(|&(_, (at, value))| Some((PageRange::between(at.start, range.start)?, value)));
         let after = old.last().and_then(|&(_, (at, value))| Some((PageRange::between(range.end, at.end)?, value)));
-        let mut new = SmallVec::<[Interval; 3]>::new();
+        let mut new = Few::<Interval>::new();
         for (at, value) in [before, value.map(|value| (range, value)), after].into_iter().flatten() {
             match new.last_mut() {
                 Some(last) if last.0.end == at.start && last.1 == value => last.0.end = at.end,
@@ -131,7 +129,7 @@ impl Tree {
     pub(super) fn set(&mut self, range: PageRange, value: Option<Value>) {
         note_write(self);
         let (old, new) = self.plan(range, value);
-        let old: SmallVec<[_; 4]> = old.into_iter().map(|(_, interval)| interval).collect();
+        let old: Few<_> = old.into_iter().map(|(_, interval)| interval).collect();
         for (at, _) in old.iter().filter(|interval| !new.contains(interval)) {
             self.0.remove(&Start::at(at.start));
         }

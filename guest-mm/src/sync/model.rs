@@ -73,13 +73,15 @@ impl Condvar {
         self.wait_while(guard, waits);
     }
 
+    /// Says whether it timed out.
     pub(crate) fn wait_while_until<T, D>(
         &self,
         guard: &mut MutexGuard<'_, T>,
         waits: impl FnMut(&mut T) -> bool,
         _: D,
-    ) {
+    ) -> bool {
         self.wait_while(guard, waits);
+        false
     }
 
     pub(crate) fn notify_one(&self) {

@@ -24,7 +24,7 @@ use crate::{ArenaId, ByteSize, Config, PageRange};
 use block::Stored;
 
 /// Blocks that are allocated together: 128 MiB of guest memory in 4 KiB of table.
-const CHUNK_BLOCKS: u64 = scaled(64, 1) as u64;
+const CHUNK_BLOCKS: u64 = scaled(64, 2) as u64;
 
 #[derive(Default)]
 #[repr(align(64))]
