@@ -44,6 +44,8 @@ mistakes! {
     NoValidation,
     /// The range lock's fast path empties the list without an exchange.
     BlindRelease,
+    /// A radix slot's lock is not handed down to its new child.
+    UnlockedExpansion,
     /// A page-table node is removed with no stale mark.
     NoStaleMark,
     /// The reader-writer protocol does not wait for a node's readers.

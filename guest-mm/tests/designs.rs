@@ -76,6 +76,41 @@ fn alloc_follows_the_same_hints_everywhere() {
     });
 }
 
+/// Each step frees a random one of 64 allocations, and makes another.
+#[test]
+fn every_design_allocates_the_same_pages_and_mostly_over_what_was_just_freed() {
+    let sections = [pages(0, 900), pages(900, 4000)];
+    let history = |design, all| {
+        let (index, mut rng) = (AnyIndex::new(design, &sections, 1), fastrand::Rng::with_seed(1));
+        let mut held = Vec::from_iter((0..64).flat_map(|_| alloc(&index, A, all, rng.u64(1..=16))));
+        let step = |_| {
+            let place = &mut held[rng.usize(..64)];
+            map(&index, *place, None);
+            (std::mem::replace(place, alloc(&index, A, all, rng.u64(1..=16)).unwrap()), *place)
+        };
+        let history = Vec::from_iter((0..5000).map(step));
+        index.check().unwrap();
+        history
+    };
+    let overlaps =
+        history(Design::default(), sections[1]).into_iter().filter_map(|(freed, got)| freed.intersect(got)).count();
+    assert!(overlaps > 4000, "only {overlaps} overlap");
+    for (&design, within) in
+        Design::ALL[1..].iter().flat_map(|design| [(design, sections[1]), (design, pages(0, 4000))])
+    {
+        assert!(history(design, within) == history(Design::default(), within), "{design} differs in {within}");
+    }
+}
+
+/// A search that went a page at a time would take hours.
+#[test]
+fn i9_alloc_passes_a_huge_interval_at_once() {
+    let all = PageRange::new(Gfn::from(0).gpa(), ByteSize::from_pages(1 << 36)).unwrap();
+    with_each(Design::ALL, &[all], |index| {
+        assert_eq!([alloc(index, A, all, all.pages()), alloc(index, A, all, 1)], [Some(all), None]);
+    });
+}
+
 #[test]
 fn racing_allocations_never_share_a_page() {
     let all = pages(0, 1100);

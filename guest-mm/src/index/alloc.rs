@@ -1,8 +1,8 @@
 //! Alloc: the policy that every design follows, and a search that needs only [`Index`].
 //!
-//! It first tries the gap in which something of the section was last freed, by whichever arena, since
-//! taking that back absorbs a discard. Otherwise it goes on from the section's frontier, and only at the
-//! end of the range starts over. So it passes each interval once per lap, however many small holes
+//! It first tries to overlap what was last freed in the section, by whichever arena, since taking that
+//! back absorbs a discard and saves a fault. Otherwise it goes on from the section's frontier, and only at
+//! the end of the range starts over. So it passes each interval once per lap, however many small holes
 //! lie behind it. Both hints are relaxed: one that is stale or torn only lengthens the search.
 
 use super::{Index, Transaction};
@@ -14,33 +14,34 @@ use crate::{ArenaId, PageRange};
 /// A section's. A search over several sections keeps its hints in the first.
 #[derive(Default)]
 pub(super) struct Hints {
-    /// The start and the end of what is left of the last gap.
+    /// The start and the end of what is left of the last freed range.
     freed: [AtomicU64; 2],
     frontier: AtomicU64,
 }
 
 impl Hints {
-    pub(super) fn note_freed(&self, gap: PageRange) {
-        self.freed[0].store(gap.start, Relaxed);
-        self.freed[1].store(gap.end, Relaxed);
+    pub(super) fn note_freed(&self, range: PageRange) {
+        self.freed[0].store(range.start, Relaxed);
+        self.freed[1].store(range.end, Relaxed);
         // No interval lies between the two, so this passes none twice, and it keeps allocations together.
-        if (gap.start..=gap.end).contains(&self.frontier.load(Relaxed)) {
-            self.frontier.store(gap.start, Relaxed);
+        if (range.start..=range.end).contains(&self.frontier.load(Relaxed)) {
+            self.frontier.store(range.start, Relaxed);
         }
     }
 
     /// Picks `pages` pages in `within`. `first_fit` finds them in a range, with whatever it needs to
-    /// lock them. The last gap may reach `slack` pages further on each side than was noted.
+    /// lock them.
     #[inline]
     pub(super) fn choose<T>(
         &self,
         within: PageRange,
-        (pages, slack): (u64, u64),
+        pages: u64,
         first_fit: impl Fn(PageRange) -> Option<(PageRange, T)>,
     ) -> Option<(PageRange, T)> {
         let search = |start, end| first_fit(PageRange::between(start, end)?.intersect(within)?);
         let [start, end] = [0, 1].map(|side| self.freed[side].load(Relaxed));
-        if start < end && (end - start).saturating_add(slack) >= pages {
+        let slack = pages.checked_sub(1)?;
+        if start < end {
             let found = search(start.saturating_sub(slack), end.saturating_add(slack));
             self.freed[0].store(found.as_ref().map_or(end, |gap| gap.0.end), Relaxed);
             if found.is_some() {
@@ -64,9 +65,10 @@ impl Allocator {
         Self { sections: sections.into(), hints: sections.iter().map(|_| CachePadded::default()).collect() }
     }
 
-    /// It knows only the freed range, and not the gap around it, so the search looks to either side.
     pub(super) fn note_freed(&self, range: PageRange) {
-        self.hints[overlapping(&self.sections, range)].iter().for_each(|hints| hints.note_freed(range));
+        for position in overlapping(&self.sections, range) {
+            self.sections[position].intersect(range).into_iter().for_each(|part| self.hints[position].note_freed(part));
+        }
     }
 
     #[inline(never)]
@@ -77,11 +79,10 @@ impl Allocator {
         within: PageRange,
         pages: u64,
     ) -> Option<I::Guard<'i>> {
-        let slack = pages.checked_sub(1)?;
         let hints = self.hints[overlapping(&self.sections, within)].first()?;
         let first_fit = |range| Some((self.first_fit(index, arena, range, pages)?, ()));
         loop {
-            let (gap, ()) = hints.choose(within, (pages, slack), first_fit)?;
+            let (gap, ()) = hints.choose(within, pages, first_fit)?;
             let (guard, mut vacant) = (index.lock(arena, gap), true);
             guard.visit(gap, |_, _| vacant = false);
             if vacant {
@@ -95,9 +96,13 @@ impl Allocator {
             let PageRange { mut start, end: limit } = section.intersect(within)?;
             loop {
                 let wanted = PageRange::raw(start, start.checked_add(pages).filter(|&end| end <= limit)?);
-                match index.find(arena, wanted.first(), wanted) {
-                    Some((taken, _)) => start = taken.end,
-                    None => return Some(wanted),
+                let Some((taken, _)) = index.find(arena, wanted.first(), wanted) else { return Some(wanted) };
+                start = taken.end;
+                // It may have been cut to the reach, and go on for a long way.
+                if start >= wanted.end && start < limit {
+                    let rest = PageRange::raw(start - 1, limit);
+                    let whole = index.find(arena, rest.first(), rest).filter(|found| found.0.contains(rest.first()));
+                    start = whole.map_or(start, |found| found.0.end);
                 }
             }
         })

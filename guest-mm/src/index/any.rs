@@ -48,8 +48,8 @@ impl AnyIndex {
         if let Chosen::Rival(rival, _) = &self.0 { rival.design() } else { Design::default() }
     }
 
-    /// Finds `pages` free pages of one section in `within`, and locks them. It first tries where
-    /// something was last freed, and otherwise goes on from where it stopped.
+    /// Finds `pages` free pages of one section in `within`, and locks them. It first tries to
+    /// overlap what was last freed, and otherwise goes on from where it stopped.
     #[inline(always)]
     pub fn lock_gap(&self, arena: ArenaId, within: PageRange, pages: u64) -> Option<AnyGuard<'_>> {
         Some(AnyGuard(match &self.0 {

@@ -41,7 +41,7 @@ pub fn check<I: Index>(new: impl Fn(&[PageRange], usize) -> I) {
         queries_go_on_beside_a_guard,
         overlapping_transactions_lose_no_update,
         a_map_is_seen_at_one_moment,
-        memory_follows_the_contents_and_not_their_history,
+        unmapping_everything_frees_the_nodes,
     ];
     for test in tests {
         let index = new(&SECTIONS, ARENAS);
@@ -224,8 +224,8 @@ fn a_map_is_seen_at_one_moment(index: &impl Index) {
     });
 }
 
-/// Goes round more pages than an index may keep nodes for, and leaves nothing mapped.
-fn memory_follows_the_contents_and_not_their_history(index: &impl Index) {
+/// Until then an index may keep a node for each part of the range that it has ever split.
+fn unmapping_everything_frees_the_nodes(index: &impl Index) {
     let empty = assert_well_formed(index).linked;
     for start in (SECTIONS[2].start..SECTIONS[2].end).step_by(97) {
         [Some(1), None].into_iter().for_each(|value| map(index, A, Gfn(start).range(), value));

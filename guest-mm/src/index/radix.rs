@@ -12,6 +12,7 @@ use std::ops::ControlFlow::{Break, Continue};
 use super::folded::{self, Branch, FANOUT, Place, Slot, Slots, Word};
 use super::{Census, Index, Transaction, Value, assert_locked};
 use crate::refcache::{Local, Refcache, Weak};
+use crate::sabotage::Sabotage;
 use crate::sync::Backoff;
 use crate::{ArenaId, Gfn, PageRange};
 
@@ -37,6 +38,7 @@ impl Visitor<'_, '_> {
 
     /// The new slots take the lock over from the old one.
     fn expand(self, slot: Slot<'_>, word: Word) {
+        let word = word.locked(!Sabotage::UnlockedExpansion.is_on());
         let child = self.local.insert(Box::new(Node { parent: self.weak, slots: Slots::new(slot.below(), word) }));
         self.local.link(child, FANOUT as i64);
         slot.store(Word::to_child(child.to_bits()));
@@ -169,5 +171,21 @@ impl Drop for Guard<'_> {
         if local.close() {
             tree.nodes.try_advance(|weak, node| tree.unlink(*arena, weak, &node));
         }
+    }
+}
+
+#[cfg(all(test, not(model)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn its_own_work_ends_the_epochs_that_free_empty_nodes() {
+        let (tree, mut most) = (Radix::new(&[PageRange::raw(0, 1 << 27)], 1), 0);
+        for page in (0..5000).map(|block| Gfn(block * 512).range()) {
+            [Some(Value::new(0)), None].into_iter().for_each(|value| tree.lock(ArenaId(0), page).map(page, value));
+            most = most.max(tree.nodes.len());
+        }
+        assert!((2..200).contains(&most), "{most} nodes at once");
+        assert_eq!(tree.check().unwrap().linked, 1);
     }
 }

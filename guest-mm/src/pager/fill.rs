@@ -1,5 +1,8 @@
 //! Filling claimed pages, and publishing them.
 
+use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
 use super::Pager;
 use super::install::install;
 use crate::addr::BLOCK_PAGES;
@@ -69,7 +72,10 @@ impl Pager<'_> {
 
     fn copy_source(&self, fill: &Fill<'_>, source: &dyn Source) -> Result<(), Error> {
         let mut bytes = vec![0; fill.pages.pages() as usize * PAGE];
-        source.read(fill.pages.start(), &mut bytes).map_err(host_call("read the source of", fill.pages))?;
+        // A pager that died here would leave its claim, and the fault, for ever (I6).
+        let read = catch_unwind(AssertUnwindSafe(|| source.read(fill.pages.start(), &mut bytes)));
+        read.unwrap_or_else(|_| Err(io::Error::other("it has panicked")))
+            .map_err(host_call("read the source of", fill.pages))?;
         self.copy(fill, |offset| bytes[offset..].into())
     }
 

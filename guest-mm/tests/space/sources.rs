@@ -1,7 +1,7 @@
 //! Memory that is backed by a source, and the source's life.
 
 use std::io;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Barrier};
 use std::thread::scope;
 
@@ -92,7 +92,10 @@ fn a_fault_keeps_its_source_and_the_reclaimer_drops_it_unasked() {
     config.drain_age = Duration::from_millis(1);
     let (space, steps) = (build(&config), Arc::new(Barrier::new(2)));
     let its_steps = steps.clone();
-    let (image, is_alive) = image_that(move || Ok([(); 2].into_iter().for_each(|()| _ = its_steps.wait())));
+    let (image, is_alive) = image_that(move || {
+        (0..2).for_each(|_| _ = its_steps.wait());
+        Ok(())
+    });
     let (arena, range) = (space.arena(A), mib(HOTPLUG, 2));
     arena.plug_from(range, &arena.add_source(image)).unwrap();
     scope(|scope| {
@@ -116,11 +119,15 @@ fn i6_a_read_that_fails_is_reported_and_never_becomes_zeros() {
         assert!(error.to_string().starts_with("cannot read the source of 0x1"), "{error}");
         FAILURES.fetch_add(1, SeqCst);
     };
-    let (space, failed) = (Checked(AddressSpace::new(&config(), on_failure).unwrap()), AtomicBool::new(false));
-    let (image, _) = image_that(move || if failed.swap(true, SeqCst) { Ok(()) } else { Err(io::Error::other("bad")) });
+    let (space, reads) = (Checked(AddressSpace::new(&config(), on_failure).unwrap()), AtomicUsize::new(0));
+    let (image, _) = image_that(move || match reads.fetch_add(1, SeqCst) {
+        0 => Err(io::Error::other("bad")),
+        1 => panic!("as this test wants"),
+        _ => Ok(()),
+    });
     space.arena(A).plug_from(mib(HOTPLUG, 2), &space.arena(A).add_source(image)).unwrap();
     check(&space, mib(HOTPLUG, 2).iter(), IMAGE);
-    assert_eq!((FAILURES.load(SeqCst), space.audit().unwrap()), (1, None));
+    assert_eq!((FAILURES.load(SeqCst), space.audit().unwrap()), (2, None));
 }
 
 #[test]

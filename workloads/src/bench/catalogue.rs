@@ -172,7 +172,11 @@ pub const CATALOGUE: &[Benchmark] = &[
     }),
     rivals("index-query", "Each index alone: random queries among 100,000 extents", indexes::queries),
     rivals("index-query-contended", "Each index alone: the same beside a busy writer there", indexes::contended),
-    rivals("index-size", "The nodes for 10,000 extents: 32 KiB apart, or in /sparse 2 MiB", indexes::size),
+    rivals(
+        "index-size",
+        "The nodes for 10,000 extents: 32 KiB apart, or in /sparse 2 MiB; of a B-tree only the entries",
+        indexes::size,
+    ),
     rivals(
         "index-lines",
         "Cache lines that move while each vCPU maps and unmaps in its own section",

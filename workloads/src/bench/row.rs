@@ -31,7 +31,7 @@ pub struct Row {
     pub unit: String,
     /// The median of `baseline_samples`.
     pub baseline: Option<f64>,
-    /// Above 1 where Bellows is better. Absent without a baseline, or where it would be infinite.
+    /// Above 1 where the value is better than the baseline. Absent without a baseline, or where it would be infinite.
     pub ratio: Option<f64>,
     /// What the baseline is.
     pub baseline_name: Option<String>,

@@ -72,7 +72,7 @@ pub fn table_notes(rows: &[Row]) -> Vec<String> {
             None => baselines.push((name, vec![user])),
         }
     }
-    let mut notes = vec!["A ratio above 1 means that Bellows is better.".to_owned()];
+    let mut notes = vec!["A ratio above 1 means that the row is better than its baseline.".to_owned()];
     notes.extend(baselines.into_iter().map(|(name, users)| format!("Baseline of {}: {name}.", users.join(", "))));
     if rows.iter().any(|row| row.details.contains_key("reclaimer_load")) {
         notes.push(

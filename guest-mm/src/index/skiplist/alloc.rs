@@ -17,9 +17,6 @@ impl<V: Clone + Eq> IntervalSkiplist<V> {
     /// starts at hints, which follow allocations and move back when pages are freed.
     #[inline(always)]
     pub fn lock_gap(&self, arena: ArenaId, within: PageRange, pages: u64) -> Option<Guard<'_, V>> {
-        if pages == 0 {
-            return None;
-        }
         loop {
             let guard = Guard::lock_found(self, arena, |list, pin| list.choose_gap(pin, within, pages))?;
             if guard.is_vacant() {
@@ -31,7 +28,7 @@ impl<V: Clone + Eq> IntervalSkiplist<V> {
     fn choose_gap<'p>(&'p self, pin: &'p Pin<'_, V>, within: PageRange, pages: u64) -> Option<Gap<'p, V>> {
         let hints = &self.sections.get(self.section_from(within.start))?.hints;
         let first_fit = |range| self.find_gap(pin, range, pages).map(|gap| (gap.range, gap));
-        Some(hints.choose(within, (pages, 0), first_fit)?.1)
+        Some(hints.choose(within, pages, first_fit)?.1)
     }
 
     /// The position of the section that holds `page`, or else of the next.

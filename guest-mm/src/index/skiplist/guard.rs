@@ -169,10 +169,10 @@ impl<'a, V: Clone + Eq> Guard<'a, V> {
             "intervals must be ascending, disjoint and inside {range}"
         );
         for (position, section) in self.sections.iter().enumerate() {
-            if let Some(range) = range.intersect(section.range)
-                && let Some(gap) = swap::swap(self.list, &self.pin, self.window(position), range, intervals)
-            {
-                section.hints.note_freed(gap);
+            let Some(range) = range.intersect(section.range) else { continue };
+            swap::swap(self.list, &self.pin, self.window(position), range, intervals);
+            if intervals.iter().all(|(interval, _)| interval.intersect(range).is_none()) {
+                section.hints.note_freed(range);
             }
         }
     }

@@ -14,32 +14,24 @@ use crate::sabotage::Sabotage;
 
 type Nodes<'a, V> = SmallVec<[NodeRef<'a, V>; 4]>;
 
-/// Replaces what is in `range`, which the window covers, with that part of `intervals`. If that
-/// is nothing, returns the gap that the range is now part of.
+/// Replaces what is in `range`, which the window covers, with that part of `intervals`.
 pub(super) fn swap<'a, V: Clone + Eq>(
     list: &IntervalSkiplist<V>,
     pin: &Pin<'a, V>,
     Window { view, mut pred, .. }: Window<'a, V>,
     range: PageRange,
     intervals: &[(PageRange, V)],
-) -> Option<PageRange> {
+) {
     let mut next = pred.link(0).node();
     while let Some(node) = next.filter(|node| node.end < range.start) {
         (pred, next) = (node, node.link(0).node());
     }
     let is_near = |node: &NodeRef<'a, V>| node.start <= range.end;
-    let gap_up_to =
-        |next: Option<NodeRef<'a, V>>| PageRange::raw(pred.end, next.map_or(view.section.range.end, |node| node.start));
     // The two commonest changes split and merge nothing: a lone interval comes, or one goes.
     match (intervals, next.filter(is_near)) {
-        ([(at, value)], None) if range.covers(*at) => {
-            exchange(list, pin, (view, pred), &[], &[(*at, value)]);
-            return None;
-        }
+        ([(at, value)], None) if range.covers(*at) => return exchange(list, pin, (view, pred), &[], &[(*at, value)]),
         ([], Some(node)) if range.covers(node.range()) && node.link(0).node().filter(is_near).is_none() => {
-            let gap = gap_up_to(node.link(0).node());
-            exchange(list, pin, (view, pred), &[node], &[]);
-            return Some(gap);
+            return exchange(list, pin, (view, pred), &[node], &[]);
         }
         _ => {}
     }
@@ -49,7 +41,7 @@ pub(super) fn swap<'a, V: Clone + Eq>(
         near.push(node);
         next = node.link(0).node();
     }
-    let (mut old, mut gap, mut unmaps) = (&near[..], gap_up_to(next), true);
+    let mut old = &near[..];
     let mut merged = SmallVec::<[(PageRange, &V); 4]>::new();
     let mut add = |at: PageRange, value| match merged.last_mut() {
         Some(last) if last.0.end == at.start && last.1 == value => last.0.end = at.end,
@@ -57,17 +49,14 @@ pub(super) fn swap<'a, V: Clone + Eq>(
     };
     if let Some(node) = old.first().filter(|node| node.start < range.start) {
         add(PageRange::raw(node.start, range.start), node.get().value());
-        gap.start = range.start;
     }
     for (at, value) in intervals {
         if let Some(at) = at.intersect(range) {
-            unmaps = false;
             add(at, value);
         }
     }
     if let Some(node) = old.last().filter(|node| node.end > range.end) {
         add(PageRange::raw(range.end, node.end), node.get().value());
-        gap.end = range.end;
     }
 
     // Nodes that would be copied unchanged stay as they are.
@@ -86,7 +75,6 @@ pub(super) fn swap<'a, V: Clone + Eq>(
     if !old.is_empty() || !new.is_empty() {
         exchange(list, pin, (view, pred), old, new);
     }
-    unmaps.then_some(gap)
 }
 
 /// Puts nodes for `new` in the place of the `old` ones, which follow `pred` in a window. It is inlined

@@ -106,18 +106,36 @@ fn seeded_a_shortcut_that_outlives_its_node() {
     assert_caught(skiplist_shortcuts_lead_to_no_dead_node, Sabotage::StaleShortcut, ENDLESS);
 }
 
-#[test]
-fn the_other_designs_lock_swap_and_reclaim_soundly() {
-    for &design in &Design::ALL[1..] {
-        for model in [swap, lock, reclaim] {
-            print!("{design}: ");
-            // Its steps are several times as long, and its lock has models of its own.
-            explore(if design == Design::RangeLock { 1 } else { 2 }, move || model(design));
+macro_rules! other_designs {
+    ($($module:ident: $design:ident, $preemptions:expr, $mistake:ident, $message:expr;)*) => {
+        $(mod $module {
+            use super::*;
+
+            #[test]
+            fn locks_swaps_and_reclaims_soundly() {
+                for (model, preemptions) in [swap, lock, reclaim].into_iter().zip($preemptions) {
+                    explore(preemptions, move || model(Design::$design));
+                }
+            }
+
+            #[test]
+            fn seeded_mistake() {
+                assert_caught(locks_swaps_and_reclaims_soundly, Sabotage::$mistake, $message);
+            }
+        })*
+
+        #[test]
+        fn no_design_is_left_out() {
+            assert_eq!([Design::Skiplist, $(Design::$design),*], Design::ALL);
         }
-    }
+    };
 }
 
-#[test]
-fn seeded_slots_that_change_with_no_mark() {
-    assert_caught(the_other_designs_lock_swap_and_reclaim_soundly, Sabotage::TornMap, "a swap is seen half made");
+other_designs! {
+    radix: Radix, [2; 3], UnlockedExpansion, "an update is lost";
+    page_table: PageTable, [2; 3], EarlyEpoch, RACE;
+    page_table_rw: PageTableRw, [2; 3], TornMap, "a swap is seen half made";
+    // Its steps are several times as long, and its lock has models of its own.
+    range_lock: RangeLock, [2, 1, 1], TornMap, "a query fell into a gap";
+    global: Global, [2; 3], TornMap, "a query fell into a gap";
 }

@@ -79,9 +79,9 @@ pub(in crate::bench) fn size(settings: &Settings, name: &str) -> Result<Vec<Row>
         let size = |design| {
             let index = native::index(design, 1);
             (0..10_000).for_each(|number| index.map(0, number * pitch..number * pitch + 2, Some(0)));
-            Ok(Sample::from(index.0.check().map_err(Error::msg)?.size.bytes() as f64 / 1024.0))
+            Ok(Sample::from(index.0.check().map_err(Error::msg)?.size.bytes() as f64 / f64::from(1 << 20)))
         };
-        let row = |samples: &[Sample]| Row::new(&name, settings.host_kind, 1, ("KiB", Better::Lower), samples);
+        let row = |samples: &[Sample]| Row::new(&name, settings.host_kind, 1, ("MiB", Better::Lower), samples);
         side_by_side((1, settings.rivals()), row, &size, None)
     };
     Ok([with((name.into(), PITCH))?, with((format!("{name}/sparse"), 512))?].concat())
