@@ -5,7 +5,6 @@ use crate::extents::{Entries, Entry, Locked};
 use crate::gate::Pass;
 use crate::host::Protection;
 use crate::refcache::Weak;
-
 use crate::table::{Mask, PageTable};
 use crate::{Arena, ByteSize, Error, Extent, PageRange, two_level};
 

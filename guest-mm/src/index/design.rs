@@ -50,7 +50,10 @@ macro_rules! designs {
         impl Rival {
             /// `None` for the default.
             pub(super) fn new(design: Design, sections: &[PageRange], arenas: usize) -> Option<Self> {
-                match design { Design::Skiplist => None, $(Design::$design => Some(Self::$design($new(sections, arenas))),)* }
+                match design {
+                    Design::Skiplist => None,
+                    $(Design::$design => Some(Self::$design($new(sections, arenas))),)*
+                }
             }
 
             pub(super) fn design(&self) -> Design {
@@ -99,7 +102,7 @@ macro_rules! designs {
 designs! {
     Radix("radix", Radix, Radix::new): "RadixVM's folded radix tree, with a lock bit per slot";
     PageTable("page-table", PageTable, PageTable::advanced): "CortenMM's page table, with lock-free descent";
-    PageTableRw("page-table-rw", PageTable, PageTable::reader_writer): "CortenMM's page table, with reader-writer locks";
+    PageTableRw("page-table-rw", PageTable, PageTable::reader_writer): "CortenMM's, with reader-writer locks";
     RangeLock("range-lock", Ranged, Ranged::new): "A tree under list-based range locks";
     Global("global", Global, Global::new): "A tree under one lock";
 }

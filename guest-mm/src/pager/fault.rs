@@ -1,4 +1,4 @@
-//! Judging one fault, in steps.
+//! Serving one fault, in steps.
 //!
 //! First with no lock of the address space: claim the pages in the page table, check under that
 //! claim that the extent stands, fill, publish. Only a fault that must be refused goes on to take
@@ -10,7 +10,6 @@ use super::window::{self, Stream};
 use crate::addr::{BLOCK_PAGES, BlockId};
 use crate::error::host_call;
 use crate::host::{Mapping, Protection};
-
 use crate::space::Core;
 use crate::stats::Event;
 use crate::table::{Flags, Mask, Pages};

@@ -51,7 +51,8 @@ pub(super) fn svg(curves: &[Curve], x_title: &str, unit: &str) -> Result<String>
     };
     let (low, high) = span(&mut points().flat_map(|point| point.samples.iter().copied()).filter(|&y| y > 0.0));
     let logarithmic = high > 50.0 * low;
-    let y = |value: f64| if logarithmic { value.max(low).log10() } else { value };
+    // Zero has no logarithm, and lies on the floor.
+    let y = |value: f64| if logarithmic { value.log10().max(low.log10().floor()) } else { value };
     let y_range = if logarithmic { y(low).floor()..y(high).ceil() } else { 0.0..high.max(f64::MIN_POSITIVE) * 1.05 };
     let mut xs: Vec<_> = points().map(|point| point.x.log2()).collect();
     xs.sort_by(f64::total_cmp);

@@ -126,7 +126,7 @@ pub fn html(document: &Document) -> Result<String> {
         table(&mut page, &single)?;
     }
     if !swept.is_empty() {
-        page += "<h2>Curves</h2>\n<p>A point is a median, and its bar spans the runs. A hollow point had more threads than cores.</p>\n<div class=charts>\n";
+        page += "<h2>Curves</h2>\n<p>A point is a median, and its bar spans the runs. A hollow point had more threads than cores. On a logarithmic axis, zero lies on the floor.</p>\n<div class=charts>\n";
         // Each operation of `growth` has a baseline of its own, and so a chart.
         let title =
             |row: &Row| String::from(if row.details.contains_key("extents") { &row.name } else { row.benchmark() });
