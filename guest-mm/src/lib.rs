@@ -1,3 +1,5 @@
+// The examples need real threads, so a model's build has none.
+#![cfg(not(all(model, doctest)))]
 //! A guest-physical address space for virtual machine monitors, in which page faults, balloon and
 //! hotplug run side by side. It knows nothing of KVM or of devices.
 //!
