@@ -107,6 +107,8 @@ pub struct Config {
     pub index: Design,
     /// All of them by default.
     pub mechanisms: Mechanisms,
+    /// Called first on each pager's and the reclaimer's thread, for example to confine it.
+    pub on_thread_start: fn(),
 }
 
 impl Config {
@@ -125,6 +127,7 @@ impl Config {
             access_wait: Duration::from_secs(5),
             index: Design::default(),
             mechanisms: Mechanisms::ALL,
+            on_thread_start: || {},
         }
     }
 

@@ -122,17 +122,20 @@ impl AddressSpace {
             stop: Arc::new(eventfd(0, EventfdFlags::CLOEXEC).map_err(|errno| Error::Thread(errno.into()))?),
             threads: Vec::new(),
         };
-        space.spawn("reclaimer".into(), shootdown::run_reclaimer)?;
+        space.spawn(config, "reclaimer".into(), shootdown::run_reclaimer)?;
         for shard in 0..space.pager_threads() {
             let (stop, zeros) = (space.stop.clone(), pager::zeros().map_err(Error::Thread)?);
-            space.spawn(format!("pager {shard}"), move |core| pager::run(core, shard, zeros, stop.as_fd()))?;
+            space.spawn(config, format!("pager {shard}"), move |core| pager::run(core, shard, zeros, stop.as_fd()))?;
         }
         Ok(space)
     }
 
-    fn spawn(&mut self, name: String, body: impl FnOnce(&Core) + Send + 'static) -> Result<(), Error> {
-        let core = self.core.clone();
-        let thread = std::thread::Builder::new().name(name).spawn(move || body(&core));
+    fn spawn(&mut self, config: &Config, name: String, body: impl FnOnce(&Core) + Send + 'static) -> Result<(), Error> {
+        let (core, prepare) = (self.core.clone(), config.on_thread_start);
+        let thread = std::thread::Builder::new().name(name).spawn(move || {
+            prepare();
+            body(&core);
+        });
         self.threads.push(thread.map_err(Error::Thread)?);
         Ok(())
     }
