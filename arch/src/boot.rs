@@ -8,11 +8,11 @@ use linux_loader::start_info::{hvm_memmap_table_entry, hvm_modlist_entry, hvm_st
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryError};
 
 use crate::layout::{self, VirtioSlot};
-use crate::{Kernel, KernelError, Topology, acpi, kernel, registers};
+use crate::{Kernel, KernelError, Topology, acpi, kernel, mptable, registers};
 
 const PAGE: u64 = 0x1000;
 /// Linux on x86 keeps this many bytes of its command line, beside the final zero.
-const COMMAND_LINE_LIMIT: usize = 2047;
+pub const COMMAND_LINE_LIMIT: usize = 2047;
 
 /// Where and how the kernel is entered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -115,6 +115,7 @@ impl BootPlan {
         let words = |words: &[u64]| words.iter().flat_map(|word| word.to_le_bytes()).collect::<Vec<_>>();
         memory.write_slice(self.command_line.as_bytes(), layout::COMMAND_LINE)?;
         memory.write_slice(&acpi::tables(machine.topology, machine.virtio), layout::ACPI)?;
+        memory.write_slice(&mptable::tables(machine.topology), layout::MP_TABLES)?;
         memory.write_slice(&words(&registers::GDT), layout::GDT)?;
         match entry {
             Entry::Pvh(_) => self.write_start_info(memory, initrd_size)?,

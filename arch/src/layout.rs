@@ -23,11 +23,15 @@ pub(crate) const COMMAND_LINE: GuestAddress = GuestAddress(0x2_0000);
 pub(crate) const FIRMWARE: Range<u64> = 0x9_fc00..0x10_0000;
 /// The ACPI tables, root pointer first, where a guest that searches for it looks.
 pub(crate) const ACPI: GuestAddress = GuestAddress(0xe_0000);
+/// The MP tables, floating pointer first, for a guest without ACPI.
+pub(crate) const MP_TABLES: GuestAddress = GuestAddress(0xf_0000);
 /// Every kernel can reach an initrd that ends below this.
 pub(crate) const INITRD_LIMIT: u64 = 2 * GIB;
 
 /// Addresses that are devices and never memory.
 pub const DEVICE_GAP: Range<u64> = 3 * GIB..4 * GIB;
+/// Where a guest says that it has booted. Firecracker has it there.
+pub const BOOT_TIMER: GuestAddress = GuestAddress(DEVICE_GAP.start);
 pub(crate) const IO_APIC: u32 = 0xfec0_0000;
 pub(crate) const LOCAL_APIC: u32 = 0xfee0_0000;
 /// Three pages that KVM needs on Intel processors.
@@ -39,6 +43,10 @@ pub const HOTPLUG_ALIGNMENT: u64 = 2 * GIB;
 pub const SERIAL_PORTS: Range<u16> = 0x3f8..0x400;
 /// Its interrupt line.
 pub const SERIAL_IRQ: Irq = Irq(4);
+/// The keyboard controller's ports: data at the first, and commands at the last.
+pub const KEYBOARD_PORTS: Range<u16> = 0x60..RESET_PORT + 1;
+/// Its interrupt line.
+pub const KEYBOARD_IRQ: Irq = Irq(1);
 /// The keyboard controller's command port, which is also ACPI's reset register.
 pub const RESET_PORT: u16 = 0x64;
 /// The command that resets the machine.
@@ -77,7 +85,7 @@ impl VirtioSlot {
         (0..Self::IRQS.len() as u32).map(Self)
     }
 
-    /// Where its registers start. The gap's first page is left free, as Firecracker leaves it.
+    /// Where its registers start. The gap's first page is the boot timer's.
     pub fn address(self) -> GuestAddress {
         GuestAddress(DEVICE_GAP.start + Self::SIZE * u64::from(self.0 + 1))
     }
@@ -85,6 +93,11 @@ impl VirtioSlot {
     /// Its interrupt line.
     pub fn irq(self) -> Irq {
         Irq(Self::IRQS.start + self.0)
+    }
+
+    /// The word of Linux's command line that announces it to a kernel without ACPI.
+    pub fn kernel_argument(self) -> String {
+        format!("virtio_mmio.device={}K@{:#x}:{}", Self::SIZE >> 10, self.address().0, self.irq().get())
     }
 }
 

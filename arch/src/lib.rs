@@ -6,9 +6,10 @@ mod boot;
 pub mod cpuid;
 mod kernel;
 pub mod layout;
+mod mptable;
 pub mod registers;
 mod topology;
 
-pub use boot::{BootError, BootPlan, Entry, Machine};
+pub use boot::{BootError, BootPlan, COMMAND_LINE_LIMIT, Entry, Machine};
 pub use kernel::{Kernel, KernelError};
 pub use topology::{Topology, TopologyError, VcpuId};
