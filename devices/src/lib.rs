@@ -2,21 +2,31 @@
 //! eventfds, and hold no KVM handle, so their tests need only a fake driver.
 //!
 //! Threads: registers are served on the vCPU that touches them. Each kind of queue work has a
-//! thread and an arena of its own, so the balloon, free page reports and every hotplug device run
-//! side by side, and none of them holds up the API.
+//! thread and an arena of its own, so every disk, the network, the balloon and every hotplug device
+//! run side by side, and none of them holds up the API.
 
 pub mod arena_calls;
 pub mod balloon;
+pub mod block;
 mod bus;
 mod complaint;
+mod counts;
+pub mod entropy;
+mod keyboard;
+pub mod limiter;
 pub mod mem;
 mod memory;
+pub mod net;
 mod observer;
 mod output;
 mod serial;
+pub mod threads;
 pub mod virtio;
+pub mod vsock;
 
 pub use bus::{Bus, Registers};
+pub use counts::{Count, Counts};
+pub use keyboard::Keyboard;
 pub use observer::{Observer, Operation};
 pub use output::{Output, Overflow};
 pub use serial::Serial;

@@ -6,6 +6,8 @@ use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 
+use crate::threads::{self, Kind};
+
 /// The most that waits for the host.
 const CAPACITY: usize = 64 << 10;
 /// The pause after each write, so that a stream does not wake the thread for every byte.
@@ -47,7 +49,7 @@ impl Output {
     ) -> io::Result<Self> {
         let output = Self(Arc::default(), overflow);
         let shared = output.0.clone();
-        std::thread::Builder::new().name("output".into()).spawn(move || {
+        threads::spawn(Kind::Output, "output".into(), move || {
             if let Err(error) = shared.drain_into(&mut sink) {
                 on_error(error);
             }
@@ -59,12 +61,19 @@ impl Output {
 
     /// Appends `bytes`, whole or not at all.
     pub fn push(&self, bytes: &[u8]) {
+        self.offer(bytes);
+    }
+
+    /// The same, and says whether it has taken them.
+    pub fn offer(&self, bytes: &[u8]) -> bool {
         let (mut state, is_full) = (self.0.state.lock(), |state: &State| state.waiting.len() >= CAPACITY);
         self.0.changed.wait_while(&mut state, |state| self.1 == Overflow::Wait && is_full(state) && !state.closed);
-        if !state.closed && !is_full(&state) {
+        let takes = !state.closed && !is_full(&state);
+        if takes {
             state.waiting.extend_from_slice(bytes);
             self.0.changed.notify_all();
         }
+        takes
     }
 
     /// Waits until the sink has taken everything so far, or only briefly if output may be dropped.

@@ -9,10 +9,14 @@ use vm_superio::Trigger;
 use vm_superio::serial::NoEvents;
 use vmm_sys_util::eventfd::EventFd;
 
-use crate::{Output, Registers};
+use crate::counts::counts;
+use crate::limiter::{Limiter, Limits, Rate};
+use crate::{Counts, Output, Registers};
 
 /// The most input that waits for the guest. Beyond it the sender waits.
 const CAPACITY: usize = 4096;
+
+counts!(Tally { write_count, missed_write_count, rate_limiter_dropped_bytes });
 
 struct Line(EventFd);
 
@@ -35,13 +39,31 @@ pub struct Serial {
     port: Mutex<Port>,
     room: Condvar,
     output: Arc<Output>,
+    limiter: Limiter,
+    tally: Tally,
 }
 
 impl Serial {
     /// Writing to `interrupt` must raise the port's line.
     pub fn new(interrupt: EventFd, output: Arc<Output>) -> Self {
         let port = Port { uart: vm_superio::Serial::new(Line(interrupt), Vec::new()), input: VecDeque::new() };
-        Self { port: Mutex::new(port), room: Condvar::new(), output }
+        Self {
+            port: Mutex::new(port),
+            room: Condvar::new(),
+            output,
+            limiter: Limiter::default(),
+            tally: Tally::default(),
+        }
+    }
+
+    /// Drops the output that comes faster than so many bytes.
+    pub fn limit(&self, rate: Rate) {
+        self.limiter.update(Limits { bytes: Some(rate), operations: None });
+    }
+
+    /// What it has done so far.
+    pub fn counts(&self) -> Counts {
+        self.tally.read()
     }
 
     /// Types `bytes`. Waits while much earlier input is still unread.
@@ -103,7 +125,12 @@ impl Registers for Serial {
         let sent = port.uart.writer_mut().pop();
         drop(port);
         if let Some(byte) = sent {
-            self.output.push(&[byte]);
+            let fate = match self.limiter.admit(1) {
+                Err(_) => &self.tally.rate_limiter_dropped_bytes,
+                Ok(()) if self.output.offer(&[byte]) => &self.tally.write_count,
+                Ok(()) => &self.tally.missed_write_count,
+            };
+            fate.add(1);
         }
     }
 }

@@ -18,7 +18,10 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_BALLOON;
 
 pub use statistics::Statistics;
 
+use crate::Counts;
 use crate::complaint::complain;
+use crate::counts::counts;
+use crate::threads::Kind;
 use crate::virtio::{Device, Features, Interrupt, Memory, Virtqueue, Worker};
 use size::Size;
 
@@ -47,6 +50,16 @@ pub struct Options {
     pub reporting: Option<Memory>,
 }
 
+counts!(Tally {
+    inflate_count,
+    deflate_count,
+    stats_updates_count,
+    stats_update_fails,
+    free_page_report_count,
+    free_page_report_freed,
+    free_page_report_fails,
+});
+
 /// What the registers, the threads and the owner share.
 #[derive(Default)]
 struct State {
@@ -65,6 +78,7 @@ struct State {
 pub struct Balloon {
     offered: Features,
     state: Arc<Mutex<State>>,
+    tally: Arc<Tally>,
     interrupt: Arc<Interrupt>,
     memory: Memory,
     pages: Worker,
@@ -88,9 +102,13 @@ impl Balloon {
         Ok(Self {
             offered,
             state: Arc::new(Mutex::new(state)),
+            tally: Arc::default(),
             interrupt,
-            pages: Worker::spawn("balloon".into(), memory.clone())?,
-            reporting: options.reporting.map(|memory| Worker::spawn("page reports".into(), memory)).transpose()?,
+            pages: Worker::spawn(Kind::Memory, "balloon".into(), memory.clone())?,
+            reporting: options
+                .reporting
+                .map(|memory| Worker::spawn(Kind::Memory, "page reports".into(), memory))
+                .transpose()?,
             memory,
         })
     }
@@ -184,10 +202,15 @@ impl Device for Balloon {
         self.state.lock().features = Some(features);
         // Linux numbers only the queues that it uses, so reports come last whatever is before them.
         if let Some(worker) = self.reporting.as_ref().filter(|_| features.has(REPORTING)) {
-            let job = reporting::Reports { state: self.state.clone(), poisons: features.has(PAGE_POISON) };
+            let job = reporting::Reports {
+                state: self.state.clone(),
+                tally: self.tally.clone(),
+                poisons: features.has(PAGE_POISON),
+            };
             worker.start(job, queues.split_off(queues.len() - 1));
         }
-        self.pages.start(pages::Pages::new(self.state.clone(), features.has(MUST_TELL_HOST)), queues);
+        self.pages
+            .start(pages::Pages::new(self.state.clone(), self.tally.clone(), features.has(MUST_TELL_HOST)), queues);
     }
 
     fn reset(&self) {
@@ -204,5 +227,9 @@ impl Device for Balloon {
 
     fn set_paused(&self, paused: bool) {
         self.workers().for_each(|worker| worker.set_paused(paused));
+    }
+
+    fn counts(&self) -> Counts {
+        self.tally.read()
     }
 }

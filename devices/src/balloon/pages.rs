@@ -5,8 +5,8 @@ use std::sync::Arc;
 use guest_mm::{Arena, ByteSize, Gfn, PageRange};
 use parking_lot::Mutex;
 
-use super::State;
 use super::statistics::Poller;
+use super::{State, Tally};
 use crate::Operation;
 use crate::complaint::complain;
 use crate::virtio::{Fault, Job, Memory, Progress, Request, Virtqueue};
@@ -18,6 +18,7 @@ pub(super) struct Pages {
     /// Whether the guest deflates a page before it uses it again. Only then may a discard wait (I2).
     tells_host: bool,
     statistics: Poller,
+    tally: Arc<Tally>,
 }
 
 fn page_numbers(bytes: &[u8]) -> Vec<Gfn> {
@@ -34,11 +35,12 @@ fn runs(pages: &[Gfn]) -> Vec<PageRange> {
 }
 
 impl Pages {
-    pub(super) fn new(state: Arc<Mutex<State>>, tells_host: bool) -> Self {
-        Self { tells_host, statistics: Poller::new(state) }
+    pub(super) fn new(state: Arc<Mutex<State>>, tally: Arc<Tally>, tells_host: bool) -> Self {
+        Self { tells_host, statistics: Poller::new(state, tally.clone()), tally }
     }
 
     fn inflate(&self, memory: &Memory, request: &Request) {
+        self.tally.inflate_count.add(1);
         let pages = match request.read(memory.arena(), LONGEST) {
             Ok(bytes) => page_numbers(&bytes),
             Err(flaw) => return complain!("balloon: ignored an inflate request: {flaw}"),
@@ -53,6 +55,7 @@ impl Pages {
     }
 
     fn deflate(&self, memory: &Memory, request: &Request) {
+        self.tally.deflate_count.add(1);
         match request.read(memory.arena(), LONGEST) {
             Ok(bytes) => {
                 let pages = page_numbers(&bytes);

@@ -3,43 +3,49 @@
 
 use std::sync::Arc;
 
-use guest_mm::PageRange;
+use guest_mm::{ByteSize, PageRange};
 use parking_lot::Mutex;
 
-use super::State;
+use super::{State, Tally};
 use crate::Operation;
 use crate::complaint::complain;
 use crate::virtio::{Fault, Job, Memory, Progress, Request, Virtqueue};
 
 pub(super) struct Reports {
     pub(super) state: Arc<Mutex<State>>,
+    pub(super) tally: Arc<Tally>,
     /// Whether the guest expects free pages to keep its poison value.
     pub(super) poisons: bool,
 }
 
 impl Reports {
-    fn discard(&self, memory: &Memory, request: &Request) {
+    /// Returns the size of the report, if all of it has been discarded.
+    fn discard(&self, memory: &Memory, request: &Request) -> Option<ByteSize> {
         if self.poisons && self.state.lock().poison != 0 {
-            return complain!("balloon: reported pages stay resident, because the guest poisons its free memory");
+            complain!("balloon: reported pages stay resident, because the guest poisons its free memory");
+            return None;
         }
-        let buffers = match request.buffers() {
-            Ok(buffers) => buffers,
-            Err(flaw) => return complain!("balloon: ignored a free page report: {flaw}"),
-        };
+        let buffers =
+            request.buffers().map_err(|flaw| complain!("balloon: ignored a free page report: {flaw}")).ok()?;
         // Part of a page is never taken for the whole.
         let ranges: Vec<_> = buffers.iter().filter_map(|buffer| PageRange::new(buffer.at, buffer.size).ok()).collect();
         match memory.observe(Operation::Report, |arena| arena.discard(&ranges), |_| ranges.clone()) {
-            Ok(0) if ranges.len() == buffers.len() => {}
+            Ok(0) if ranges.len() == buffers.len() => return Some(ranges.iter().map(|range| range.size()).sum()),
             Ok(_) => complain!("balloon: ignored reported ranges that are not whole pages of the guest's memory"),
             Err(error) => memory.fail(error),
         }
+        None
     }
 }
 
 impl Job for Reports {
     fn step(&mut self, memory: &Memory, queues: &mut [Virtqueue]) -> Result<Progress, Fault> {
         let Some(request) = queues[0].pop(memory.arena())? else { return Ok(Progress::Idle(None)) };
-        self.discard(memory, &request);
+        self.tally.free_page_report_count.add(1);
+        match self.discard(memory, &request) {
+            Some(size) => self.tally.free_page_report_freed.add(size.bytes()),
+            None => self.tally.free_page_report_fails.add(1),
+        }
         queues[0].complete(memory.arena(), request, 0)?;
         Ok(Progress::Busy)
     }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use guest_mm::{Arena, ByteSize};
 use parking_lot::Mutex;
 
-use super::State;
+use super::{State, Tally};
 use crate::complaint::complain;
 use crate::virtio::{Fault, Progress, Request, Virtqueue};
 
@@ -61,18 +61,21 @@ impl Statistics {
 
 pub(super) struct Poller {
     state: Arc<Mutex<State>>,
+    tally: Arc<Tally>,
     /// The buffer, and when it came.
     held: Option<(Request, Instant)>,
 }
 
 impl Poller {
-    pub(super) fn new(state: Arc<Mutex<State>>) -> Self {
-        Self { state, held: None }
+    pub(super) fn new(state: Arc<Mutex<State>>, tally: Arc<Tally>) -> Self {
+        Self { state, tally, held: None }
     }
 
     pub(super) fn step(&mut self, arena: Arena<'_>, queue: &mut Virtqueue) -> Result<Progress, Fault> {
         if let Some(request) = queue.pop(arena)? {
-            match request.read(arena, ByteSize::PAGE) {
+            let bytes = request.read(arena, ByteSize::PAGE);
+            if bytes.is_ok() { &self.tally.stats_updates_count } else { &self.tally.stats_update_fails }.add(1);
+            match bytes {
                 Ok(bytes) => self.state.lock().statistics.update(&bytes),
                 Err(flaw) => complain!("balloon: ignored a statistics buffer: {flaw}"),
             }

@@ -14,9 +14,25 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_MEM;
 
 pub use group::{Hotplug, split};
 
+use crate::Counts;
+use crate::counts::counts;
+use crate::threads::Kind;
 use crate::virtio::{Device, Features, Interrupt, Memory, Virtqueue, Worker};
 
 const UNPLUGGED_INACCESSIBLE: u32 = 1;
+
+counts!(Tally {
+    plug_count,
+    plug_bytes,
+    plug_fails,
+    unplug_count,
+    unplug_bytes,
+    unplug_fails,
+    unplug_all_count,
+    unplug_all_fails,
+    state_count,
+    state_fails,
+});
 
 #[derive(Default)]
 struct State {
@@ -30,6 +46,7 @@ pub struct Mem {
     region: PageRange,
     block: ByteSize,
     state: Arc<Mutex<State>>,
+    tally: Arc<Tally>,
     interrupt: Arc<Interrupt>,
     worker: Worker,
 }
@@ -38,8 +55,8 @@ impl Mem {
     /// Starts the thread. `region` is an unplugged region of the address space, and `block` a power
     /// of two that divides its address and size.
     pub fn new(region: PageRange, block: ByteSize, memory: Memory, interrupt: Arc<Interrupt>) -> io::Result<Self> {
-        let worker = Worker::spawn(format!("mem {}G", region.start().get() >> 30), memory)?;
-        Ok(Self { region, block, state: Arc::default(), interrupt, worker })
+        let worker = Worker::spawn(Kind::Memory, format!("mem {}G", region.start().get() >> 30), memory)?;
+        Ok(Self { region, block, state: Arc::default(), tally: Arc::default(), interrupt, worker })
     }
 
     fn request(&self, size: ByteSize) {
@@ -75,8 +92,8 @@ impl Device for Mem {
 
     fn start(&self, _: Features, queues: Vec<Virtqueue>) {
         self.state.lock().driven = true;
-        self.worker
-            .start(requests::Requests { region: self.region, block: self.block, state: self.state.clone() }, queues);
+        let (state, tally) = (self.state.clone(), self.tally.clone());
+        self.worker.start(requests::Requests { region: self.region, block: self.block, state, tally }, queues);
     }
 
     /// Plugged blocks stay plugged, with their contents.
@@ -87,5 +104,9 @@ impl Device for Mem {
 
     fn set_paused(&self, paused: bool) {
         self.worker.set_paused(paused);
+    }
+
+    fn counts(&self) -> Counts {
+        self.tally.read()
     }
 }

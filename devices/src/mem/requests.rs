@@ -5,7 +5,7 @@ use std::sync::Arc;
 use guest_mm::{ByteSize, Error, Gpa, PageRange};
 use parking_lot::Mutex;
 
-use super::State;
+use super::{State, Tally};
 use crate::Operation;
 use crate::complaint::complain;
 use crate::virtio::{BadRequest, Fault, Job, Memory, Progress, Request, Virtqueue};
@@ -50,12 +50,13 @@ pub(super) struct Requests {
     pub(super) region: PageRange,
     pub(super) block: ByteSize,
     pub(super) state: Arc<Mutex<State>>,
+    pub(super) tally: Arc<Tally>,
 }
 
 impl Requests {
     fn serve(&self, memory: &Memory, request: &Request) -> Result<(), BadRequest> {
         // Nothing is done that the guest could not be told of.
-        request.check_reply(memory.arena(), REPLY_BYTES)?;
+        request.check_room(&memory.arena().access(), 0..REPLY_BYTES)?;
         let bytes = request.read(memory.arena(), ByteSize::PAGE)?;
         let &[kind, address, count] = bytes.first_chunk::<REQUEST_BYTES>().ok_or(BadRequest::TooShort)?.as_chunks().0
         else {
@@ -77,7 +78,21 @@ impl Requests {
                 Reply::Invalid
             }
         });
+        self.count(kind as u16, &reply);
         request.reply(memory.arena(), &reply.bytes())
+    }
+
+    fn count(&self, kind: u16, reply: &Reply) {
+        let tally = &*self.tally;
+        let (all, failed) = match kind {
+            PLUG => (&tally.plug_count, &tally.plug_fails),
+            UNPLUG => (&tally.unplug_count, &tally.unplug_fails),
+            UNPLUG_ALL => (&tally.unplug_all_count, &tally.unplug_all_fails),
+            STATE => (&tally.state_count, &tally.state_fails),
+            _ => return,
+        };
+        all.add(1);
+        failed.add(matches!(reply, Reply::Declined | Reply::Invalid).into());
     }
 
     fn blocks(&self, at: Gpa, count: u16) -> Option<PageRange> {
@@ -96,6 +111,7 @@ impl Requests {
         drop(state);
         memory.change(Operation::Plug, |arena| arena.plug(range).map(|()| range))?;
         self.state.lock().plugged = plugged;
+        self.tally.plug_bytes.add(range.size().bytes());
         Ok(Reply::Done)
     }
 
@@ -112,6 +128,7 @@ impl Requests {
 
     fn unplugged(&self, memory: &Memory, size: ByteSize) -> Reply {
         let mut state = self.state.lock();
+        self.tally.unplug_bytes.add(size.min(state.plugged).bytes());
         state.plugged = state.plugged.saturating_sub(size);
         if state.plugged <= state.requested {
             memory.space().reclaim_soon();

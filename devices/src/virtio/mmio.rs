@@ -9,6 +9,7 @@ use virtio_bindings::virtio_config::{
     VIRTIO_CONFIG_S_NEEDS_RESET as NEEDS_RESET, VIRTIO_F_VERSION_1,
 };
 use virtio_bindings::virtio_mmio::*;
+use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
 use virtio_queue::{Queue, QueueState};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
@@ -175,7 +176,8 @@ impl Mmio {
 
     fn live_queues(&self, setup: &Setup) -> Option<Vec<Virtqueue>> {
         let live = |(&state, doorbell): (&QueueState, &Arc<EventFd>)| {
-            let ring = Queue::try_from(state).ok().filter(|_| state.ready)?;
+            let event_idx_enabled = setup.features.has(VIRTIO_RING_F_EVENT_IDX);
+            let ring = Queue::try_from(QueueState { event_idx_enabled, ..state }).ok().filter(|_| state.ready)?;
             Some(Virtqueue { ring, doorbell: doorbell.clone(), interrupt: self.interrupt.clone() })
         };
         setup.queues.iter().zip(&self.doorbells).take(self.device.queue_count(setup.features)).map(live).collect()

@@ -3,13 +3,19 @@
 mod interrupt;
 mod mmio;
 mod queue;
+mod request;
+mod spans;
 mod worker;
+
+use crate::Counts;
 
 pub use crate::memory::Memory;
 pub use interrupt::Interrupt;
 pub use mmio::Mmio;
 pub use queue::Virtqueue;
-pub(crate) use queue::{BadRequest, Fault, Request};
+pub(crate) use queue::{Fault, Ring};
+pub(crate) use request::{BadRequest, Request, Side};
+pub(crate) use spans::Spans;
 pub(crate) use worker::{Job, Progress, Worker};
 
 /// Feature bits, of the device and of virtio as a whole.
@@ -52,4 +58,8 @@ pub trait Device: Send + Sync {
     fn reset(&self);
     /// Holds back or resumes all queue work. When this returns, no request is in progress.
     fn set_paused(&self, paused: bool);
+    /// What it has done so far.
+    fn counts(&self) -> Counts {
+        Counts::new()
+    }
 }

@@ -1,16 +1,23 @@
-//! A live queue, and requests copied out of it.
+//! A live queue.
 //!
-//! Each step takes its own guard on guest memory and drops it again, so a device may change the
-//! map between two of them, and a ring or buffer that is gone by then fails the next step (I5).
+//! Its rings are touched only under a guard on guest memory, which lasts for one step at most. So a
+//! device may change the map between two steps, and a ring that is gone by then fails the next (I5).
 
+use std::num::Wrapping;
 use std::sync::Arc;
+use std::sync::atomic::{Ordering, fence};
 
-use guest_mm::{Arena, ByteSize, Gpa};
+use guest_mm::{Access, Arena, ByteSize};
 use virtio_queue::{Queue, QueueOwnedT, QueueT};
-use vm_memory::{Bytes, GuestMemory, Permissions};
+use vm_memory::{Bytes, GuestAddress, GuestMemoryError};
 use vmm_sys_util::eventfd::EventFd;
 
-use super::Interrupt;
+use super::request::Buffer;
+use super::{Interrupt, Progress, Request, Side};
+
+/// Both rings start with 16 bits of flags and a 16-bit index.
+const INDEX_AT: u64 = 2;
+const ENTRIES_AT: u64 = 4;
 
 /// The guest broke a queue. The device serves nothing more until it is reset.
 #[derive(Debug, thiserror::Error)]
@@ -21,81 +28,9 @@ pub(crate) enum Fault {
     Ring(#[from] virtio_queue::Error),
 }
 
-/// Why a request's buffers are of no use. The request goes back, and the queue goes on.
-#[derive(Debug, thiserror::Error)]
-pub(crate) enum BadRequest {
-    #[error("it has {0}, which is too long")]
-    TooLong(ByteSize),
-    #[error("it is too short")]
-    TooShort,
-    #[error("its descriptors are not a proper chain")]
-    BrokenChain,
-    #[error("its buffer at {0} lies outside usable memory")]
-    OutsideMemory(Gpa),
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Buffer {
-    pub(crate) at: Gpa,
-    pub(crate) size: ByteSize,
-    writable: bool,
-}
-
-/// A descriptor chain, copied once, so that the guest cannot change it between check and use.
-#[derive(Debug)]
-#[must_use = "the guest waits for the request to come back"]
-pub(crate) struct Request {
-    head: u16,
-    /// `None` if the chain loops or leaves the table.
-    buffers: Option<Vec<Buffer>>,
-}
-
-impl Request {
-    pub(crate) fn buffers(&self) -> Result<&[Buffer], BadRequest> {
-        self.buffers.as_deref().ok_or(BadRequest::BrokenChain)
-    }
-
-    fn side(&self, writable: bool) -> Result<impl Iterator<Item = &Buffer>, BadRequest> {
-        Ok(self.buffers()?.iter().filter(move |buffer| buffer.writable == writable))
-    }
-
-    /// All that the guest wrote, if that is at most `limit`.
-    pub(crate) fn read(&self, arena: Arena<'_>, limit: ByteSize) -> Result<Vec<u8>, BadRequest> {
-        let size: ByteSize = self.side(false)?.map(|buffer| buffer.size).sum();
-        if size > limit {
-            return Err(BadRequest::TooLong(size));
-        }
-        let (memory, mut bytes) = (arena.access(), vec![0; size.bytes() as usize]);
-        let mut rest = bytes.as_mut_slice();
-        for buffer in self.side(false)? {
-            let part = rest.split_off_mut(..buffer.size.bytes() as usize).expect("the sizes add up");
-            memory.read_slice(part, buffer.at.into()).map_err(|_| BadRequest::OutsideMemory(buffer.at))?;
-        }
-        Ok(bytes)
-    }
-
-    /// Visits the places for a reply of `len` bytes, until `visit` refuses one.
-    fn reply_parts(&self, len: usize, mut visit: impl FnMut(Gpa, usize, usize) -> bool) -> Result<(), BadRequest> {
-        let mut done = 0;
-        for buffer in self.side(true)? {
-            let part = (len - done).min(buffer.size.bytes() as usize);
-            if !visit(buffer.at, done, part) {
-                return Err(BadRequest::OutsideMemory(buffer.at));
-            }
-            done += part;
-        }
-        if done == len { Ok(()) } else { Err(BadRequest::TooShort) }
-    }
-
-    /// Checks that a reply of `len` bytes could be written now.
-    pub(crate) fn check_reply(&self, arena: Arena<'_>, len: usize) -> Result<(), BadRequest> {
-        let memory = arena.access();
-        self.reply_parts(len, |at, _, len| memory.check_range(at.into(), len, Permissions::Write))
-    }
-
-    pub(crate) fn reply(&self, arena: Arena<'_>, bytes: &[u8]) -> Result<(), BadRequest> {
-        let memory = arena.access();
-        self.reply_parts(bytes.len(), |at, from, len| memory.write_slice(&bytes[from..][..len], at.into()).is_ok())
+impl From<GuestMemoryError> for Fault {
+    fn from(_: GuestMemoryError) -> Self {
+        Self::RingOutsideMemory
     }
 }
 
@@ -109,25 +44,115 @@ pub struct Virtqueue {
 }
 
 impl Virtqueue {
-    pub(crate) fn pop(&mut self, arena: Arena<'_>) -> Result<Option<Request>, Fault> {
-        let (memory, most) = (arena.access(), usize::from(self.ring.size()));
+    /// Checks the rings once for several requests.
+    pub(crate) fn open<'s>(&mut self, arena: Arena<'s>) -> Result<Ring<'_, 's>, Fault> {
+        let memory = arena.access();
         if !self.ring.is_valid(&memory) {
             return Err(Fault::RingOutsideMemory);
         }
-        let Some(chain) = self.ring.iter(&memory)?.next() else { return Ok(None) };
+        Ok(Ring { published: Wrapping(self.ring.next_used()), queue: self, memory })
+    }
+
+    /// Calls `serve` until it is idle, or `most` times, and publishes what it has staged.
+    pub(crate) fn serve(
+        &mut self,
+        arena: Arena<'_>,
+        most: usize,
+        serve: impl FnMut(&mut Ring<'_, '_>) -> Result<Progress, Fault>,
+    ) -> Result<Progress, Fault> {
+        let mut ring = self.open(arena)?;
+        let progress = ring.repeat(most, serve)?;
+        ring.publish().map(|()| progress)
+    }
+
+    pub(crate) fn pop(&mut self, arena: Arena<'_>) -> Result<Option<Request>, Fault> {
+        self.open(arena)?.pop()
+    }
+
+    /// Returns a request to the driver, with the number of bytes written into it.
+    pub(crate) fn complete(&mut self, arena: Arena<'_>, request: Request, written: usize) -> Result<(), Fault> {
+        let mut ring = self.open(arena)?;
+        ring.stage(request, written)?;
+        ring.publish()
+    }
+}
+
+/// A queue whose rings stay in memory while this lives.
+#[must_use = "the driver sees no staged request until it is published"]
+pub(crate) struct Ring<'q, 's> {
+    queue: &'q mut Virtqueue,
+    memory: Access<'s>,
+    published: Wrapping<u16>,
+}
+
+impl Ring<'_, '_> {
+    pub(crate) fn size(&self) -> usize {
+        self.queue.ring.size().into()
+    }
+
+    /// Calls `serve` until it is idle, or `most` times.
+    pub(crate) fn repeat(
+        &mut self,
+        most: usize,
+        mut serve: impl FnMut(&mut Self) -> Result<Progress, Fault>,
+    ) -> Result<Progress, Fault> {
+        (0..most)
+            .map(|_| serve(self))
+            .find(|progress| !matches!(progress, Ok(Progress::Busy)))
+            .unwrap_or(Ok(Progress::Busy))
+    }
+
+    /// After `None`, the driver rings the doorbell for its next request.
+    pub(crate) fn pop(&mut self) -> Result<Option<Request>, Fault> {
+        let (most, memory, ring) = (self.size(), &self.memory, &mut self.queue.ring);
+        let mut chain = ring.iter(memory)?.next();
+        if chain.is_none() && ring.event_idx_enabled() && ring.enable_notification(memory)? {
+            chain = ring.iter(memory)?.next();
+        }
+        let Some(chain) = chain else { return Ok(None) };
         let (head, mut buffers, mut ended) = (chain.head_index(), Vec::new(), false);
         for link in chain.take(most) {
-            let size = ByteSize::new(link.len().into());
-            buffers.push(Buffer { at: link.addr().into(), size, writable: link.is_write_only() });
+            let side = if link.is_write_only() { Side::ToGuest } else { Side::FromGuest };
+            buffers.push(Buffer { at: link.addr().into(), size: ByteSize::new(link.len().into()), side });
             ended = !link.has_next();
         }
         Ok(Some(Request { head, buffers: ended.then_some(buffers) }))
     }
 
-    /// Returns a request to the driver, with the number of bytes written into it.
-    pub(crate) fn complete(&mut self, arena: Arena<'_>, request: Request, written: usize) -> Result<(), Fault> {
-        self.ring.add_used(&arena.access(), request.head, written as u32)?;
-        self.interrupt.buffers_used();
+    /// Undoes the latest pops, whose requests these must be.
+    pub(crate) fn put_back(&mut self, requests: impl IntoIterator<Item = Request>) {
+        requests.into_iter().for_each(|_| self.queue.ring.go_to_previous_position());
+    }
+
+    /// Notes a request as done, with the number of bytes written into it. The ring is written here
+    /// and not by `Queue::add_used`, because the buffers of one frame must appear all at once.
+    pub(crate) fn stage(&mut self, request: Request, written: usize) -> Result<(), Fault> {
+        let ring = &mut self.queue.ring;
+        if request.head >= ring.size() {
+            return Err(virtio_queue::Error::InvalidDescriptorIndex.into());
+        }
+        let at = ring.used_ring() + ENTRIES_AT + 8 * u64::from(ring.next_used() % ring.size());
+        self.memory.write_obj([request.head.into(), written as u32], GuestAddress(at))?;
+        ring.set_next_used(ring.next_used().wrapping_add(1));
+        Ok(())
+    }
+
+    /// Shows the driver what was staged, and interrupts it unless it has asked not to be.
+    pub(crate) fn publish(self) -> Result<(), Fault> {
+        let (ring, used) = (&self.queue.ring, Wrapping(self.queue.ring.next_used()));
+        if used == self.published {
+            return Ok(());
+        }
+        // Release: a driver that sees the index sees the entries and the data.
+        self.memory.store(used.0, GuestAddress(ring.used_ring() + INDEX_AT), Ordering::Release)?;
+        // The driver writes its wish and then reads the index, so one of us sees the other.
+        fence(Ordering::SeqCst);
+        let wish_at = GuestAddress(ring.avail_ring() + ENTRIES_AT + 2 * u64::from(ring.size()));
+        let is_wanted = !ring.event_idx_enabled()
+            || Wrapping(self.memory.load::<u16>(wish_at, Ordering::Relaxed)?) - self.published < used - self.published;
+        if is_wanted {
+            self.queue.interrupt.buffers_used();
+        }
         Ok(())
     }
 }

@@ -1,7 +1,8 @@
 //! A thread that serves some of a device's queues.
 //!
 //! The thread lives as long as the device, and is given a job each time that the driver starts it.
-//! It holds its lock for one step at a time, so a reset or a pause waits for one request at most.
+//! It holds its lock for one step at a time, so a reset or a pause waits for one step at most, and
+//! for the requests that the host is still working on. All of a job's system calls happen here.
 
 use std::io;
 use std::os::fd::AsRawFd;
@@ -9,12 +10,13 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Instant;
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 use vmm_sys_util::epoll::{ControlOperation, Epoll, EpollEvent, EventSet};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
 use super::{Fault, Memory, Virtqueue};
 use crate::complaint::complain;
+use crate::threads::{self, Kind};
 
 pub(crate) enum Progress {
     /// There may be more to do.
@@ -23,21 +25,45 @@ pub(crate) enum Progress {
     Idle(Option<Instant>),
 }
 
+impl Progress {
+    /// Of two pieces of work together.
+    pub(crate) fn and(self, other: Self) -> Self {
+        match (self, other) {
+            (Self::Idle(one), Self::Idle(other)) => Self::Idle(one.into_iter().chain(other).min()),
+            _ => Self::Busy,
+        }
+    }
+}
+
 /// The work on a set of queues, from the driver's start to its reset.
 pub(crate) trait Job: Send {
-    /// Serves at most one request of each queue.
+    /// Serves a bounded number of requests.
     fn step(&mut self, memory: &Memory, queues: &mut [Virtqueue]) -> Result<Progress, Fault>;
+
+    /// Waits for what earlier steps have left to the host, and starts nothing new.
+    fn settle(&mut self, _memory: &Memory, _queues: &mut [Virtqueue]) -> Result<(), Fault> {
+        Ok(())
+    }
+}
+
+/// What another thread waits for.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Order {
+    Settle,
+    Stop,
 }
 
 #[derive(Default)]
 struct State {
     job: Option<(Box<dyn Job>, Vec<Virtqueue>)>,
+    order: Option<Order>,
     paused: bool,
     ended: bool,
 }
 
 struct Shared {
     state: Mutex<State>,
+    obeyed: Condvar,
     /// Edge-triggered on the alarm and the job's doorbells, which therefore need never be read.
     epoll: Epoll,
     alarm: EventFd,
@@ -49,22 +75,28 @@ pub(crate) struct Worker {
 }
 
 impl Worker {
-    pub(crate) fn spawn(name: String, memory: Memory) -> io::Result<Self> {
-        let alarm = EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC)?;
-        let shared = Arc::new(Shared { state: Mutex::default(), epoll: Epoll::new()?, alarm });
+    pub(crate) fn spawn(kind: Kind, name: String, memory: Memory) -> io::Result<Self> {
+        let (alarm, (state, obeyed)) = (EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC)?, Default::default());
+        let shared = Arc::new(Shared { state, obeyed, epoll: Epoll::new()?, alarm });
         shared.watch(ControlOperation::Add, &shared.alarm)?;
         let theirs = shared.clone();
-        let thread = std::thread::Builder::new().name(name.clone()).spawn(move || {
-            if let Err(error) = theirs.run(&name, &memory) {
-                memory.fail(guest_mm::Error::Thread(error));
-            }
+        let thread = threads::spawn(kind, name.clone(), move || {
+            let result = theirs.run(&name, &memory);
+            *theirs.state.lock() = State { ended: true, ..State::default() };
+            theirs.obeyed.notify_all();
+            result.unwrap_or_else(|error| memory.fail(guest_mm::Error::Thread(error)));
         })?;
         Ok(Self { shared, thread: Some(thread) })
     }
 
+    /// Has the job take a step whenever `source` gets more to read.
+    pub(crate) fn watch(&self, source: &impl AsRawFd) -> io::Result<()> {
+        self.shared.watch(ControlOperation::Add, source)
+    }
+
     pub(crate) fn start(&self, job: impl Job + 'static, queues: Vec<Virtqueue>) {
         for queue in &queues {
-            if let Err(error) = self.shared.watch(ControlOperation::Add, &queue.doorbell) {
+            if let Err(error) = self.shared.watch(ControlOperation::Add, &*queue.doorbell) {
                 complain!("cannot watch a queue: {error}");
                 queue.interrupt.demand_reset();
             }
@@ -74,16 +106,21 @@ impl Worker {
     }
 
     pub(crate) fn stop(&self) {
-        let job = self.shared.state.lock().job.take();
-        for queue in job.iter().flat_map(|job| &job.1) {
-            // Fails only where adding it had failed.
-            let _ = self.shared.watch(ControlOperation::Delete, &queue.doorbell);
-        }
+        self.give(self.shared.state.lock(), Order::Stop);
     }
 
     pub(crate) fn set_paused(&self, paused: bool) {
-        self.shared.state.lock().paused = paused;
-        self.wake();
+        let mut state = self.shared.state.lock();
+        state.paused = paused;
+        if paused { self.give(state, Order::Settle) } else { self.wake() }
+    }
+
+    fn give(&self, mut state: MutexGuard<'_, State>, order: Order) {
+        if state.job.is_some() && !state.ended {
+            state.order = state.order.max(Some(order));
+            self.wake();
+            self.shared.obeyed.wait_while(&mut state, |state| state.order.is_some());
+        }
     }
 
     /// Has the job take a step, without waiting for it.
@@ -102,19 +139,33 @@ impl Drop for Worker {
 }
 
 impl Shared {
-    fn watch(&self, operation: ControlOperation, event: &EventFd) -> io::Result<()> {
+    fn watch(&self, operation: ControlOperation, event: &impl AsRawFd) -> io::Result<()> {
         self.epoll.ctl(operation, event.as_raw_fd(), EpollEvent::new(EventSet::IN | EventSet::EDGE_TRIGGERED, 0))
     }
 
     fn run(&self, name: &str, memory: &Memory) -> io::Result<()> {
         let mut state = self.state.lock();
         while !state.ended {
-            match state.step(name, memory) {
+            if let Some(order) = state.order.take() {
+                self.obey(&mut state, order, name, memory);
+            }
+            let step = |job: &mut dyn Job, queues: &mut _| job.step(memory, queues);
+            let progress = if state.paused { None } else { state.work(name, step) };
+            match progress.unwrap_or(Progress::Idle(None)) {
                 Progress::Busy => MutexGuard::bump(&mut state),
                 Progress::Idle(until) => MutexGuard::unlocked(&mut state, || self.sleep(until))?,
             }
         }
         Ok(())
+    }
+
+    fn obey(&self, state: &mut State, order: Order, name: &str, memory: &Memory) {
+        state.work(name, |job, queues| job.settle(memory, queues));
+        for queue in state.job.take_if(|_| order == Order::Stop).iter().flat_map(|job| &job.1) {
+            // Fails only where adding it had failed.
+            let _ = self.watch(ControlOperation::Delete, &*queue.doorbell);
+        }
+        self.obeyed.notify_all();
     }
 
     fn sleep(&self, until: Option<Instant>) -> io::Result<()> {
@@ -128,15 +179,17 @@ impl Shared {
 }
 
 impl State {
-    fn step(&mut self, name: &str, memory: &Memory) -> Progress {
-        let Some((job, queues)) = &mut self.job else { return Progress::Idle(None) };
-        if self.paused || queues[0].interrupt.demands_reset() {
-            return Progress::Idle(None);
-        }
-        job.step(memory, queues).unwrap_or_else(|fault| {
+    /// `None` if there is no job, or the guest has broken a queue.
+    fn work<T>(
+        &mut self,
+        name: &str,
+        work: impl FnOnce(&mut dyn Job, &mut [Virtqueue]) -> Result<T, Fault>,
+    ) -> Option<T> {
+        let (job, queues) = self.job.as_mut().filter(|(_, queues)| !queues[0].interrupt.demands_reset())?;
+        let give_up = |fault, queues: &[Virtqueue]| {
             complain!("{name}: the guest broke a queue, and must reset the device: {fault}");
             queues[0].interrupt.demand_reset();
-            Progress::Idle(None)
-        })
+        };
+        work(&mut **job, queues).map_err(|fault| give_up(fault, queues)).ok()
     }
 }

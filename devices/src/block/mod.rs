@@ -1,0 +1,142 @@
+//! virtio-blk: a file or a block device of the host, as a disk.
+//!
+//! Threads: one per disk. Data moves between the file and guest memory with no copy in between.
+
+mod disk;
+mod requests;
+mod transfer;
+mod uring;
+
+use std::io;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use virtio_bindings::virtio_blk::{VIRTIO_BLK_F_FLUSH, VIRTIO_BLK_F_RO, VIRTIO_BLK_F_SEG_MAX};
+use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
+use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
+
+pub use disk::Disk;
+
+use crate::Counts;
+use crate::counts::counts;
+use crate::limiter::{Limiter, Limits};
+use crate::threads::Kind;
+use crate::virtio::{Device, Features, Interrupt, Memory, Virtqueue, Worker};
+use uring::Uring;
+
+/// The buffers that a driver may give one request's data. Each costs a guard on guest memory.
+const MOST_SEGMENTS: u32 = 64;
+
+counts!(Tally {
+    read_count,
+    read_bytes,
+    write_count,
+    write_bytes,
+    flush_count,
+    execute_fails,
+    invalid_reqs_count,
+    update_count,
+    rate_limiter_throttled_events,
+    io_engine_throttled_events,
+});
+
+/// How a disk behaves.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Options {
+    /// Fails every write.
+    pub read_only: bool,
+    /// Lets the guest ask that its writes be made durable. Without it they last as the host's cache does.
+    pub flushes: bool,
+    /// Keeps many requests in flight, through io_uring.
+    pub asynchronous: bool,
+    /// Its rate limits.
+    pub limits: Limits,
+}
+
+/// What the thread and the owner share.
+struct Shared {
+    name: String,
+    options: Options,
+    disk: Mutex<Arc<Disk>>,
+    /// Only the thread locks it. It outlives a reset, since confinement forbids making another.
+    uring: Option<Mutex<Uring>>,
+    limiter: Limiter,
+    tally: Tally,
+}
+
+/// A block device.
+pub struct Block {
+    shared: Arc<Shared>,
+    interrupt: Arc<Interrupt>,
+    worker: Worker,
+}
+
+impl Block {
+    /// Starts the thread. `id` names it, and the disk in the log.
+    pub fn new(id: &str, disk: Disk, options: Options, memory: Memory, interrupt: Arc<Interrupt>) -> io::Result<Self> {
+        let (name, uring) = (format!("disk {id}"), options.asynchronous.then(Uring::new).transpose()?);
+        let worker = Worker::spawn(Kind::Disk, name.clone(), memory)?;
+        uring.iter().try_for_each(|uring| worker.watch(uring))?;
+        let (disk, uring, limiter) = (Mutex::new(Arc::new(disk)), uring.map(Mutex::new), Limiter::new(options.limits));
+        let shared = Arc::new(Shared { name, options, disk, uring, limiter, tally: Tally::default() });
+        Ok(Self { shared, interrupt, worker })
+    }
+
+    /// Serves later requests from `disk`, and tells the guest its size. Returns the earlier disk, on
+    /// which the requests in flight still end. It does not wait for them.
+    pub fn replace(&self, disk: Disk) -> Arc<Disk> {
+        let earlier = std::mem::replace(&mut *self.shared.disk.lock(), Arc::new(disk));
+        self.shared.tally.update_count.add(1);
+        self.interrupt.config_changed();
+        earlier
+    }
+
+    /// Changes its rate limits.
+    pub fn limit(&self, limits: Limits) {
+        self.shared.limiter.update(limits);
+        self.worker.wake();
+    }
+}
+
+impl Device for Block {
+    fn kind(&self) -> u32 {
+        VIRTIO_ID_BLOCK
+    }
+
+    fn features(&self) -> Features {
+        Features::default()
+            .with(VIRTIO_RING_F_EVENT_IDX, true)
+            .with(VIRTIO_RING_F_INDIRECT_DESC, true)
+            .with(VIRTIO_BLK_F_SEG_MAX, true)
+            .with(VIRTIO_BLK_F_RO, self.shared.options.read_only)
+            .with(VIRTIO_BLK_F_FLUSH, self.shared.options.flushes)
+    }
+
+    fn queue_count(&self, _: Features) -> usize {
+        1
+    }
+
+    fn config(&self) -> Vec<u8> {
+        let (sectors, no_size_limit) = (self.shared.disk.lock().sectors, [0; 4]);
+        [&sectors.to_le_bytes()[..], &no_size_limit, &MOST_SEGMENTS.to_le_bytes()].concat()
+    }
+
+    fn start(&self, features: Features, queues: Vec<Virtqueue>) {
+        // A driver that turns flushes down takes every finished write for durable.
+        let writes_through = self.shared.options.flushes && !features.has(VIRTIO_BLK_F_FLUSH);
+        self.worker.start(requests::Requests { shared: self.shared.clone(), writes_through }, queues);
+    }
+
+    fn reset(&self) {
+        self.worker.stop();
+    }
+
+    fn set_paused(&self, paused: bool) {
+        self.worker.set_paused(paused);
+    }
+
+    fn counts(&self) -> Counts {
+        self.shared.tally.read()
+    }
+}

@@ -1,0 +1,63 @@
+//! A request that has passed its checks, and waits for the host.
+
+use std::ffi::c_int;
+use std::io;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+
+use self_cell::self_cell;
+
+use super::Disk;
+use crate::virtio::{Memory, Spans};
+
+self_cell!(
+    /// Spans that can outlive a step.
+    pub(super) struct Data {
+        owner: Memory,
+        #[not_covariant]
+        dependent: Spans,
+    }
+);
+
+pub(super) enum Work {
+    /// A read or a write, as the data's side says. `flags` are `RWF_` flags.
+    Move {
+        data: Data,
+        offset: u64,
+        flags: c_int,
+    },
+    Flush,
+}
+
+pub(super) struct Transfer {
+    pub(super) disk: Arc<Disk>,
+    pub(super) work: Work,
+}
+
+impl Transfer {
+    /// Does all of it now.
+    pub(super) fn run(self) -> io::Result<()> {
+        match self.work {
+            Work::Flush => self.disk.flush(),
+            Work::Move { .. } => self.finish(0),
+        }
+    }
+
+    /// Does what is left after the host has reported success, with so many bytes.
+    pub(super) fn finish(self, mut moved: usize) -> io::Result<()> {
+        let Work::Move { mut data, mut offset, flags } = self.work else { return Ok(()) };
+        data.with_dependent_mut(|_, spans| {
+            loop {
+                spans.advance(moved);
+                offset += moved as u64;
+                if spans.is_empty() {
+                    return Ok(());
+                }
+                moved = spans.transfer_at(self.disk.file.as_fd(), offset as i64, flags)?;
+                if moved == 0 {
+                    return Err(io::Error::other("the file has become shorter"));
+                }
+            }
+        })
+    }
+}

@@ -1,0 +1,160 @@
+//! Moves frames between the queues and the tap.
+
+use std::io::{self, Read};
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use guest_mm::ByteSize;
+use virtio_bindings::virtio_net::VIRTIO_NET_F_MRG_RXBUF;
+
+use super::{HEADER_BYTES, Shared};
+use crate::Count;
+use crate::complaint::complain;
+use crate::virtio::{BadRequest, Fault, Features, Job, Memory, Progress, Request, Ring, Side, Spans, Virtqueue};
+
+/// The header, an Ethernet header with a VLAN tag, and the longest IPv6 packet.
+const LONGEST: usize = HEADER_BYTES + 18 + 40 + 0xffff;
+/// The frames that one step moves each way.
+const BATCH: usize = 32;
+/// Where the header says how many buffers the frame takes.
+const BUFFER_COUNT_AT: usize = 10;
+
+pub(super) struct Frames {
+    shared: Arc<Shared>,
+    features: Features,
+    has_set_offloads: bool,
+    frame: Vec<u8>,
+    /// The length of the frame that waits in `frame`, if one does.
+    waiting: Option<usize>,
+}
+
+impl Frames {
+    pub(super) fn new(shared: Arc<Shared>, features: Features) -> Self {
+        Self { shared, features, has_set_offloads: false, frame: vec![0; LONGEST], waiting: None }
+    }
+
+    /// The frame is lost, as on a cable. A tap that was deleted takes the guest's link down.
+    fn tap_failed(&self, error: &io::Error, count: &Count) {
+        let Shared { name, is_linked, interrupt, .. } = &*self.shared;
+        count.add(1);
+        match error.raw_os_error() {
+            Some(libc::EBADFD) if is_linked.swap(false, SeqCst) => {
+                tracing::warn!("{name}: its tap has been deleted, so the guest's link is down for good");
+                interrupt.config_changed();
+            }
+            Some(libc::EBADFD) => {}
+            Some(libc::EIO) => complain!("{name}: dropped a frame, since its tap is down: bring that up"),
+            _ => complain!("{name}: dropped a frame: {error}"),
+        }
+    }
+
+    fn send(&self, ring: &mut Ring<'_, '_>, memory: &Memory) -> Result<Progress, Fault> {
+        let Shared { name, tap, send_limiter, tally, .. } = &*self.shared;
+        let Some(request) = ring.pop()? else { return Ok(Progress::Idle(None)) };
+        let len = request.len(Side::FromGuest);
+        if let Err(then) = send_limiter.admit(len.min(LONGEST)) {
+            tally.tx_rate_limiter_throttled.add(1);
+            ring.put_back([request]);
+            return Ok(Progress::Idle(Some(then)));
+        }
+        let frame = match len {
+            ..=LONGEST => Spans::of(memory.arena(), &request, Side::FromGuest, 0..len.max(HEADER_BYTES + 1)),
+            _ => Err(BadRequest::TooLong(ByteSize::new(len as u64))),
+        };
+        match frame.map(|frame| frame.transfer(tap.file.as_fd())) {
+            Ok(Ok(_)) => {
+                tally.tx_packets_count.add(1);
+                tally.tx_bytes_count.add(len as u64);
+            }
+            Ok(Err(error)) => self.tap_failed(&error, &tally.tap_write_fails),
+            Err(flaw) => {
+                complain!("{name}: dropped a frame from the guest: {flaw}");
+                tally.tx_malformed_frames.add(1);
+            }
+        }
+        ring.stage(request, 0).map(|()| Progress::Busy)
+    }
+
+    /// The length of the next frame for the guest.
+    fn next_frame(&mut self) -> Option<usize> {
+        while self.waiting.is_none() && self.shared.is_linked.load(SeqCst) {
+            match (&self.shared.tap.file).read(&mut self.frame) {
+                Ok(0) => break,
+                Ok(len) => self.waiting = Some(len),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
+                // A frame that the tap cannot describe is gone with this, and others may follow.
+                Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {
+                    self.tap_failed(&error, &self.shared.tally.tap_read_fails)
+                }
+                Err(error) => {
+                    self.tap_failed(&error, &self.shared.tally.tap_read_fails);
+                    break;
+                }
+            }
+        }
+        self.waiting
+    }
+
+    fn receive(&mut self, ring: &mut Ring<'_, '_>, memory: &Memory) -> Result<Progress, Fault> {
+        let Some(len) = self.next_frame() else { return Ok(Progress::Idle(None)) };
+        let Shared { name, receive_limiter, tally, .. } = &*self.shared;
+        let most = if self.features.has(VIRTIO_NET_F_MRG_RXBUF) { ring.size() } else { 1 };
+        let (mut buffers, mut room) = (Vec::new(), 0);
+        while room < len && buffers.len() < most {
+            let Some(buffer) = ring.pop()? else {
+                tally.no_rx_avail_buffer.add(1);
+                ring.put_back(buffers);
+                return Ok(Progress::Idle(None));
+            };
+            room += buffer.len(Side::ToGuest);
+            buffers.push(buffer);
+        }
+        if let Err(then) = receive_limiter.admit(len) {
+            tally.rx_rate_limiter_throttled.add(1);
+            ring.put_back(buffers);
+            return Ok(Progress::Idle(Some(then)));
+        }
+        self.waiting = None;
+        self.frame[BUFFER_COUNT_AT..HEADER_BYTES].copy_from_slice(&(buffers.len() as u16).to_le_bytes());
+        let written =
+            match self.frame.get(..len).ok_or(BadRequest::TooShort).and_then(|frame| spread(frame, &buffers, memory)) {
+                Ok(written) => {
+                    tally.rx_packets_count.add(1);
+                    tally.rx_bytes_count.add(len as u64);
+                    written
+                }
+                Err(flaw) => {
+                    complain!("{name}: dropped a frame of {len} bytes, for a flaw in the guest's buffer: {flaw}");
+                    tally.rx_fails.add(1);
+                    vec![0; buffers.len()]
+                }
+            };
+        buffers.into_iter().zip(written).try_for_each(|(buffer, written)| ring.stage(buffer, written))?;
+        Ok(Progress::Busy)
+    }
+}
+
+/// Returns the bytes in each buffer.
+fn spread(mut frame: &[u8], buffers: &[Request], memory: &Memory) -> Result<Vec<usize>, BadRequest> {
+    let fill = |buffer: &Request| {
+        let part =
+            frame.split_off(..buffer.len(Side::ToGuest).min(frame.len())).expect("it is no longer than the frame");
+        buffer.reply(memory.arena(), part).map(|()| part.len())
+    };
+    let written = buffers.iter().map(fill).collect::<Result<_, _>>()?;
+    if frame.is_empty() { Ok(written) } else { Err(BadRequest::TooShort) }
+}
+
+impl Job for Frames {
+    fn step(&mut self, memory: &Memory, queues: &mut [Virtqueue]) -> Result<Progress, Fault> {
+        if !std::mem::replace(&mut self.has_set_offloads, true)
+            && let Err(error) = self.shared.tap.set_offloads(self.features)
+        {
+            complain!("{}: the guest receives without offloads, which its tap refuses: {error}", self.shared.name);
+        }
+        // Sending comes first, since the host often answers at once.
+        let sent = queues[1].serve(memory.arena(), BATCH, |ring| self.send(ring, memory))?;
+        Ok(sent.and(queues[0].serve(memory.arena(), BATCH, |ring| self.receive(ring, memory))?))
+    }
+}

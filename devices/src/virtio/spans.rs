@@ -1,0 +1,92 @@
+//! Pieces of guest memory that the host kernel reads or writes directly.
+
+#![allow(unsafe_code)] // Vectored system calls on memory that no Rust reference may cover.
+
+use std::ffi::c_int;
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+use guest_mm::{Access, Arena};
+use libc::iovec;
+use vm_memory::{GuestMemory, Permissions};
+
+use super::{BadRequest, Request, Side};
+
+/// Bytes of one side of some requests, which stay plugged for as long as this lives (I5).
+pub(crate) struct Spans<'s> {
+    memory: Access<'s>,
+    side: Side,
+    vector: Vec<iovec>,
+}
+
+// SAFETY: the pointers are to guest memory, which belongs to no thread.
+unsafe impl Send for Spans<'_> {}
+
+impl<'s> Spans<'s> {
+    pub(crate) fn new(arena: Arena<'s>, side: Side) -> Self {
+        Self { memory: arena.access(), side, vector: Vec::new() }
+    }
+
+    pub(crate) fn of(arena: Arena<'s>, request: &Request, side: Side, bytes: Range<usize>) -> Result<Self, BadRequest> {
+        let mut spans = Self::new(arena, side);
+        spans.add(request, bytes).map(|()| spans)
+    }
+
+    /// Appends all of `bytes`, or none.
+    pub(crate) fn add(&mut self, request: &Request, bytes: Range<usize>) -> Result<(), BadRequest> {
+        let (known, access) =
+            (self.vector.len(), if self.fills_guest() { Permissions::Write } else { Permissions::Read });
+        let added = request.visit(self.side, bytes, |at, part| {
+            let Ok(mut slices) = self.memory.get_slices(at.into(), part.len(), access) else { return false };
+            let span = |slice: vm_memory::VolatileSlice<'_>| iovec {
+                iov_base: slice.ptr_guard_mut().as_ptr().cast(),
+                iov_len: slice.len(),
+            };
+            slices.all(|slice| slice.map(|slice| self.vector.push(span(slice))).is_ok())
+        });
+        added.inspect_err(|_| self.vector.truncate(known))
+    }
+
+    pub(crate) fn fills_guest(&self) -> bool {
+        self.side == Side::ToGuest
+    }
+
+    /// The kernel takes no more at once.
+    pub(crate) fn vector(&self) -> &[iovec] {
+        &self.vector[..self.vector.len().min(libc::UIO_MAXIOV as usize)]
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.vector.is_empty()
+    }
+
+    /// Leaves out the first so many bytes.
+    pub(crate) fn advance(&mut self, mut bytes: usize) {
+        self.vector.retain_mut(|span| {
+            let done = bytes.min(span.iov_len);
+            (span.iov_base, span.iov_len, bytes) =
+                (span.iov_base.wrapping_byte_add(done), span.iov_len - done, bytes - done);
+            span.iov_len > 0
+        });
+    }
+
+    /// One read from a stream into the guest, or one write out of it.
+    pub(crate) fn transfer(&self, stream: BorrowedFd<'_>) -> io::Result<usize> {
+        self.transfer_at(stream, -1, 0)
+    }
+
+    /// The same at a place in a file, with `RWF_` flags.
+    pub(crate) fn transfer_at(&self, file: BorrowedFd<'_>, offset: i64, flags: c_int) -> io::Result<usize> {
+        let (call, vector) = (if self.fills_guest() { libc::preadv2 } else { libc::pwritev2 }, self.vector());
+        loop {
+            // SAFETY: `memory` keeps every span mapped and plugged, and writable if it is to be
+            // filled. No reference covers guest memory, so its contents may change at any time.
+            let count = unsafe { call(file.as_raw_fd(), vector.as_ptr(), vector.len() as c_int, offset, flags) };
+            match usize::try_from(count).map_err(|_| io::Error::last_os_error()) {
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                result => return result,
+            }
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! virtio-vsock, whose streams end in Unix sockets of the host, by Firecracker's protocol.
+//!
+//! A host program connects to the listener, sends `CONNECT <port>\n`, and gets `OK <its port>\n` once
+//! the guest has accepted. A guest that connects to a port of the host is joined to the socket that
+//! the owner's `connect` returns.
+//!
+//! Threads: one. It never waits for a socket. A side that does not read stops the other through
+//! vsock's credit, and what is buffered meanwhile is bounded by the windows (I9).
+
+mod connection;
+mod packet;
+mod queues;
+mod switch;
+
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::sync::Arc;
+
+use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
+use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
+use vmm_sys_util::epoll::{ControlOperation, Epoll, EpollEvent, EventSet};
+
+use crate::Counts;
+use crate::counts::counts;
+use crate::threads::Kind;
+use crate::virtio::{Device, Features, Memory, Virtqueue, Worker};
+
+/// The most connections at a time. Further ones are refused.
+pub const MAX_CONNECTIONS: usize = 1023;
+/// What `sockets` reports for the listener. Connections are numbered from 1.
+const LISTENER: u64 = 0;
+
+counts!(Tally {
+    rx_bytes_count,
+    rx_packets_count,
+    rx_read_fails,
+    tx_bytes_count,
+    tx_packets_count,
+    tx_write_fails,
+    conns_added,
+    conns_removed,
+    conns_killed,
+});
+
+type Connect = Box<dyn Fn(u32) -> io::Result<UnixStream> + Send + Sync>;
+
+/// What outlives a reset.
+struct Shared {
+    guest_cid: u64,
+    listener: UnixListener,
+    connect: Connect,
+    /// Edge-triggered on the listener and every connection.
+    sockets: Epoll,
+    tally: Tally,
+}
+
+impl Shared {
+    /// Room is watched only on demand, or each read by a host program would wake the thread.
+    fn watch(&self, how: ControlOperation, socket: &impl AsRawFd, token: u64, room: bool) -> io::Result<()> {
+        let mut events = EventSet::IN | EventSet::EDGE_TRIGGERED;
+        events.set(EventSet::OUT, room);
+        self.sockets.ctl(how, socket.as_raw_fd(), EpollEvent::new(events, token))
+    }
+}
+
+/// The vsock device.
+pub struct Vsock {
+    shared: Arc<Shared>,
+    worker: Worker,
+}
+
+impl Vsock {
+    /// Starts the thread. `connect` gets the port that the guest calls, and must not wait for a listener.
+    pub fn new(
+        guest_cid: u32,
+        listener: UnixListener,
+        connect: impl Fn(u32) -> io::Result<UnixStream> + Send + Sync + 'static,
+        memory: Memory,
+    ) -> io::Result<Self> {
+        listener.set_nonblocking(true)?;
+        let (guest_cid, connect, tally) = (guest_cid.into(), Box::new(connect), Tally::default());
+        let shared = Arc::new(Shared { guest_cid, listener, connect, sockets: Epoll::new()?, tally });
+        shared.watch(ControlOperation::Add, &shared.listener, LISTENER, false)?;
+        let worker = Worker::spawn(Kind::Vsock, "vsock".into(), memory)?;
+        worker.watch(&shared.sockets)?;
+        Ok(Self { shared, worker })
+    }
+}
+
+impl Device for Vsock {
+    fn kind(&self) -> u32 {
+        VIRTIO_ID_VSOCK
+    }
+
+    fn features(&self) -> Features {
+        Features::default().with(VIRTIO_RING_F_EVENT_IDX, true)
+    }
+
+    fn queue_count(&self, _: Features) -> usize {
+        3
+    }
+
+    fn config(&self) -> Vec<u8> {
+        self.shared.guest_cid.to_le_bytes().into()
+    }
+
+    fn start(&self, _: Features, queues: Vec<Virtqueue>) {
+        self.worker.start(switch::Switch::new(self.shared.clone()), queues);
+    }
+
+    /// Closes every connection.
+    fn reset(&self) {
+        self.worker.stop();
+    }
+
+    fn set_paused(&self, paused: bool) {
+        self.worker.set_paused(paused);
+    }
+
+    fn counts(&self) -> Counts {
+        self.shared.tally.read()
+    }
+}
