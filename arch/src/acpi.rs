@@ -73,23 +73,25 @@ fn dsdt(virtio: &[VirtioSlot]) -> Sdt {
     let mut dsdt = Sdt::new(*b"DSDT", HEADER_BYTES, 2, OEM, TABLE, 1);
     let ports = layout::SERIAL_PORTS;
     let registers = aml::IO::new(ports.start, ports.start, 1, ports.len() as u8);
-    dsdt.append_slice(&device("COM1", &aml::EISAName::new("PNP0501"), 0, &registers, layout::SERIAL_IRQ));
+    dsdt.append_slice(&device("COM1", &aml::EISAName::new("PNP0501"), 0, &[&registers], layout::SERIAL_IRQ));
+    let [data, command] = [layout::KEYBOARD_PORTS.start, layout::RESET_PORT].map(|port| aml::IO::new(port, port, 1, 1));
+    dsdt.append_slice(&device("KBD0", &aml::EISAName::new("PNP0303"), 0, &[&data, &command], layout::KEYBOARD_IRQ));
     for (index, slot) in virtio.iter().enumerate() {
         let registers = aml::Memory32Fixed::new(true, slot.address().0 as u32, VirtioSlot::SIZE as u32);
-        dsdt.append_slice(&device(&format!("V{index:03}"), &"LNRO0005", index, &registers, slot.irq()));
+        dsdt.append_slice(&device(&format!("V{index:03}"), &"LNRO0005", index, &[&registers], slot.irq()));
     }
     dsdt.append_slice(&bytes(&aml::Name::new("_S5_".into(), &aml::Package::new(vec![&layout::SLEEP_TYPE_OFF]))));
     dsdt
 }
 
-fn device(name: &str, hardware_id: &dyn Aml, unit: usize, registers: &dyn Aml, irq: Irq) -> Vec<u8> {
+fn device(name: &str, hardware_id: &dyn Aml, unit: usize, registers: &[&dyn Aml], irq: Irq) -> Vec<u8> {
     let edge = aml::Interrupt::new(true, true, false, false, irq.get());
     bytes(&aml::Device::new(
         format!("\\_SB_.{name}").as_str().into(),
         vec![
             &aml::Name::new("_HID".into(), hardware_id),
             &aml::Name::new("_UID".into(), &unit),
-            &aml::Name::new("_CRS".into(), &aml::ResourceTemplate::new(vec![registers, &edge])),
+            &aml::Name::new("_CRS".into(), &aml::ResourceTemplate::new([registers, &[&edge]].concat())),
         ],
     ))
 }
@@ -101,7 +103,7 @@ mod tests {
     #[test]
     fn the_largest_machine_fits_and_every_table_sums_to_zero() {
         let image = tables(Topology::new(256, false).unwrap(), &VirtioSlot::all().collect::<Vec<_>>());
-        assert!(layout::ACPI.0 + image.len() as u64 <= layout::FIRMWARE.end);
+        assert!(layout::ACPI.0 + image.len() as u64 <= layout::MP_TABLES.0);
         let sum = |bytes: &[u8]| bytes.iter().fold(0u8, |sum, byte| sum.wrapping_add(*byte));
         assert_eq!(sum(&image[..Rsdp::len()]), 0);
         let (mut at, mut names) = (Rsdp::len().next_multiple_of(16), Vec::new());

@@ -27,8 +27,10 @@
 compile_error!("Bellows runs on x86_64 Linux only");
 
 mod api;
+mod broker;
 pub mod cli;
 pub mod config;
+mod confine;
 mod debian;
 mod emulate;
 mod error;
@@ -37,6 +39,7 @@ mod guest;
 mod kvm;
 mod lab;
 mod process;
+mod socket;
 mod vm;
 
 pub use error::Error;

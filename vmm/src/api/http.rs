@@ -1,11 +1,10 @@
 //! HTTP/1.1 for the routes.
 //!
-//! Threads: one serves every connection, and each request runs on a thread of a small pool, so a
-//! slow client or a long reclaim holds up no other call.
+//! Threads: one serves every connection, and answers what takes no time. Any other request runs on a
+//! thread of a small pool, so a slow client or a long reclaim holds up no other call.
 
 use std::convert::Infallible;
 use std::io;
-
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,35 +15,53 @@ use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::server::conn::http1;
 use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::{Listener, Monitor, routes};
+use super::routes::{self, Reply};
+use super::{Listener, Monitor};
+use crate::confine::{self, Role};
 use crate::error::one_line;
 
-/// Firecracker's limit.
-const LONGEST_BODY: usize = 51_200;
+/// Firecracker's default limit.
+pub(crate) const LONGEST_BODY: usize = 51_200;
 
-/// Serves the API until the process ends.
-pub(crate) fn serve(listeners: impl IntoIterator<Item = Listener>, monitor: &Arc<Monitor>) -> io::Result<()> {
+#[derive(Clone)]
+struct Server {
+    monitor: Arc<Monitor>,
+    longest_body: usize,
+}
+
+/// Does `first`, and then serves the API until the process ends.
+pub(crate) fn serve(
+    listeners: impl IntoIterator<Item = Listener>,
+    monitor: &Arc<Monitor>,
+    longest_body: usize,
+    first: impl FnOnce() + Send + 'static,
+) -> io::Result<()> {
     let mut runtime = tokio::runtime::Builder::new_current_thread();
+    // The pool's threads are started by the one below, and have its role.
     let runtime = runtime.enable_all().max_blocking_threads(16).thread_name("api call").build()?;
+    let server = Server { monitor: monitor.clone(), longest_body };
     for Listener(listener) in listeners {
         let _context = runtime.enter();
         listener.set_nonblocking(true)?;
-        runtime.spawn(accept(tokio::net::UnixListener::from_std(listener)?, monitor.clone()));
+        runtime.spawn(accept(tokio::net::UnixListener::from_std(listener)?, server.clone()));
     }
-    std::thread::Builder::new()
-        .name("api".into())
-        .spawn(move || runtime.block_on(std::future::pending::<()>()))
-        .map(drop)
+    let body = move || {
+        // Whichever thread let go of the VM last would stop it, and few have the rights for that.
+        let _kept = server;
+        first();
+        runtime.block_on(std::future::pending())
+    };
+    confine::spawn(Role::Control, "api", body).map(drop)
 }
 
-async fn accept(listener: tokio::net::UnixListener, monitor: Arc<Monitor>) {
+async fn accept(listener: tokio::net::UnixListener, server: Server) {
     loop {
         match listener.accept().await {
             Ok((stream, _)) => {
-                let monitor = monitor.clone();
-                let service = hyper::service::service_fn(move |request| respond(monitor.clone(), request));
+                let server = server.clone();
+                let service = hyper::service::service_fn(move |request| respond(server.clone(), request));
                 let mut http = http1::Builder::new();
                 tokio::spawn(
                     http.half_close(true).title_case_headers(true).serve_connection(TokioIo::new(stream), service),
@@ -58,24 +75,24 @@ async fn accept(listener: tokio::net::UnixListener, monitor: Arc<Monitor>) {
     }
 }
 
-async fn call(monitor: Arc<Monitor>, request: Request<Incoming>) -> Result<Option<Value>> {
+async fn call(Server { monitor, longest_body }: Server, request: Request<Incoming>) -> Result<Reply> {
     let (head, body) = request.into_parts();
-    let body = Limited::new(body, LONGEST_BODY).collect().await.map_err(|error| {
+    let body = Limited::new(body, longest_body).collect().await.map_err(|error| {
         if error.is::<LengthLimitError>() {
-            anyhow!("the body is longer than {LONGEST_BODY} bytes")
+            anyhow!("the body is longer than {longest_body} bytes")
         } else {
             anyhow!(error)
         }
     })?;
-    tokio::task::spawn_blocking(move || {
-        routes::route(&monitor, head.method.as_str(), head.uri.path(), &body.to_bytes())
-    })
-    .await?
+    let is_instant = routes::is_instant(head.method.as_str(), head.uri.path());
+    let work = move || routes::call(&monitor, head.method.as_str(), head.uri.path(), &body.to_bytes());
+    Ok(if is_instant { work() } else { tokio::task::spawn_blocking(work).await? })
 }
 
-async fn respond(monitor: Arc<Monitor>, request: Request<Incoming>) -> Result<Response<Full<Bytes>>, Infallible> {
+async fn respond(server: Server, request: Request<Incoming>) -> Result<Response<Full<Bytes>>, Infallible> {
     let name = format!("{} {}", request.method(), request.uri().path());
-    let (status, body) = match call(monitor, request).await {
+    let reply = call(server, request).await.unwrap_or_else(|error| Reply { body: Err(error), is_deprecated: false });
+    let (status, body) = match reply.body {
         Ok(None) => (StatusCode::NO_CONTENT, None),
         Ok(body) => (StatusCode::OK, body),
         Err(error) => {
@@ -87,6 +104,9 @@ async fn respond(monitor: Arc<Monitor>, request: Request<Incoming>) -> Result<Re
     tracing::debug!("{name}: {status}");
     let mut response = Response::default();
     *response.status_mut() = status;
+    if reply.is_deprecated {
+        response.headers_mut().insert("deprecation", HeaderValue::from_static("true"));
+    }
     if let Some(body) = body {
         response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
         *response.body_mut() = body.to_string().into();

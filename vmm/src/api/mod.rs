@@ -2,23 +2,16 @@
 
 mod client;
 mod http;
+mod listener;
+mod metrics;
 mod monitor;
+mod queries;
 mod routes;
-mod socket;
-
-use std::os::unix::net::UnixListener;
-use std::path::Path;
 
 pub(crate) use client::Client;
-pub(crate) use http::serve;
+pub(crate) use http::{LONGEST_BODY, serve};
+pub(crate) use listener::{Listener, Refusal};
 pub(crate) use monitor::Monitor;
-pub(crate) use socket::{InUse, LONGEST_PATH, bind, check_free};
 
-/// An API socket, which is removed when the process ends. Clients wait until it is served.
-pub(crate) struct Listener(UnixListener);
-
-impl Listener {
-    pub(crate) fn new(path: &Path) -> anyhow::Result<Self> {
-        crate::emulate::listen(path).map(Self)
-    }
-}
+/// The release of Firecracker whose API this is. Clients compare it to choose their calls.
+pub(crate) const FIRECRACKER_VERSION: &str = "1.17.0";

@@ -1,45 +1,55 @@
 //! What the API acts on: a configuration, until it becomes a VM.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use parking_lot::Mutex;
 
-use crate::Vm;
-use crate::config::VmConfig;
+use super::metrics::Metrics;
+use crate::config::{LoggerConfig, MetricsConfig, VmConfig};
+use crate::vm::{Backends, open_sink};
+use crate::{Vm, process};
 
-type Launch = Box<dyn Fn(&VmConfig) -> Result<Arc<Vm>> + Send + Sync>;
+type Launch = Box<dyn Fn(VmConfig, Backends) -> Result<Arc<Vm>> + Send + Sync>;
 
 #[expect(clippy::large_enum_variant, reason = "a process has one")]
 enum Stage {
-    Configuring(VmConfig, Launch),
+    Configuring(VmConfig, Backends, Launch),
     Started(Arc<Vm>),
 }
 
 pub(crate) struct Monitor {
     pub(super) id: String,
     stage: Mutex<Stage>,
+    /// Locked after `stage`.
+    pub(super) metrics: Mutex<Metrics>,
 }
 
 impl Monitor {
     pub(crate) fn new(
         id: String,
-        config: VmConfig,
-        launch: impl Fn(&VmConfig) -> Result<Arc<Vm>> + Send + Sync + 'static,
+        launch: impl Fn(VmConfig, Backends) -> Result<Arc<Vm>> + Send + Sync + 'static,
     ) -> Arc<Self> {
-        Arc::new(Self { id, stage: Mutex::new(Stage::Configuring(config, Box::new(launch))) })
+        Self::at(id, Stage::Configuring(VmConfig::default(), Backends::with_lasting_socket(), Box::new(launch)))
     }
 
     /// For a VM that runs already.
     pub(crate) fn of(id: String, vm: Arc<Vm>) -> Arc<Self> {
-        Arc::new(Self { id, stage: Mutex::new(Stage::Started(vm)) })
+        Self::at(id, Stage::Started(vm))
+    }
+
+    fn at(id: String, stage: Stage) -> Arc<Self> {
+        Arc::new(Self { id, stage: Mutex::new(stage), metrics: Mutex::default() })
     }
 
     /// Boots the VM. After an error it can be configured and started again.
     pub(crate) fn start(&self) -> Result<()> {
         let mut stage = self.stage.lock();
-        let Stage::Configuring(config, launch) = &*stage else { bail!("the VM has been started already") };
-        *stage = Stage::Started(launch(config)?);
+        let Stage::Configuring(config, backends, launch) = &*stage else { bail!("the VM has been started already") };
+        let vm = launch(config.clone(), backends.clone())?;
+        self.metrics.lock().flush(&vm);
+        *stage = Stage::Started(vm);
         Ok(())
     }
 
@@ -53,19 +63,57 @@ impl Monitor {
     pub(super) fn config(&self) -> VmConfig {
         match &*self.stage.lock() {
             Stage::Started(vm) => vm.config(),
-            Stage::Configuring(config, _) => config.clone(),
+            Stage::Configuring(config, ..) => config.clone(),
         }
     }
 
     /// Makes `change` to a copy, and keeps that only if it is valid as a whole.
     pub(super) fn configure(&self, change: impl FnOnce(&mut VmConfig) -> Result<()>) -> Result<()> {
-        let Stage::Configuring(config, _) = &mut *self.stage.lock() else {
+        let Stage::Configuring(config, backends, _) = &mut *self.stage.lock() else {
             bail!("this call is not possible after the VM has started");
         };
         let mut changed = config.clone();
         change(&mut changed)?;
         changed.check()?;
+        *backends = backends.adapted_to(&changed)?;
         *config = changed;
         Ok(())
+    }
+
+    /// Takes a config file's content, as the calls for its sections would.
+    pub(crate) fn load(&self, mut file: VmConfig) -> Result<()> {
+        let (logger, metrics) = (file.logger.take(), file.metrics.take());
+        logger.map(|logger| self.set_logger(logger)).transpose()?;
+        metrics.map(|metrics| self.set_metrics(metrics)).transpose()?;
+        self.configure(|config| {
+            *config = VmConfig { logger: config.logger.take(), metrics: config.metrics.take(), ..file };
+            Ok(())
+        })
+    }
+
+    pub(super) fn set_logger(&self, logger: LoggerConfig) -> Result<()> {
+        self.configure(|config| {
+            let file = logger.log_path.as_deref().map(|path| open_sink("log", path)).transpose()?;
+            config.logger = Some(process::change_log(logger, file)?);
+            Ok(())
+        })
+    }
+
+    pub(crate) fn set_metrics(&self, metrics: MetricsConfig) -> Result<()> {
+        self.configure(|config| {
+            ensure!(config.metrics.is_none(), "the metrics have their path already, which is set once");
+            let file = open_sink("metrics file", &metrics.metrics_path)?;
+            self.metrics.lock().direct(file, config.metrics.insert(metrics), &self.id);
+            Ok(())
+        })
+    }
+
+    /// Notes a figure of how long the process took to start.
+    pub(crate) fn note_start_up(&self, name: &str, time: Duration) {
+        self.metrics.lock().set("api_server", name, time);
+    }
+
+    pub(crate) fn flush_metrics(&self) -> Result<()> {
+        self.vm().map(|vm| self.metrics.lock().flush(&vm))
     }
 }

@@ -1,32 +1,27 @@
 //! What each route does. A refusal changes nothing.
 
-use anyhow::{Result, bail, ensure};
+use std::time::Instant;
+
+use anyhow::{Result, anyhow, bail, ensure};
 use guest_mm::ByteSize;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
-use super::Monitor;
-use crate::config::{BootSource, MemoryConfig, VmConfig, from_json};
-use crate::{Error, MemoryReport};
+use super::{Monitor, queries};
+use crate::config::*;
+use crate::vm::open_sink;
 
-/// The release of Firecracker whose API this is. Clients compare it to choose their calls.
-const FIRECRACKER_VERSION: &str = "1.17.0";
-/// Firecracker's other routes, by how their path starts.
-const ABSENT: [&str; 12] = [
-    "/balloon/hinting",
-    "/cpu-config",
-    "/drives",
-    "/entropy",
-    "/logger",
-    "/metrics",
-    "/mmds",
-    "/network-interfaces",
-    "/pmem",
-    "/serial",
-    "/snapshot",
-    "/vsock",
+/// Firecracker's other routes, by how their path starts, and the feature behind each.
+const ABSENT: [(&str, &str); 5] = [
+    ("/balloon/hinting", "free page hinting"),
+    ("/cpu-config", "CPU templates"),
+    ("/mmds", "MMDS"),
+    ("/pmem", "pmem"),
+    ("/snapshot", "snapshots"),
 ];
+/// The fields that Firecracker has deprecated, by their route.
+const DEPRECATED: [(&str, &str); 2] = [("/machine-config", "cpu_template"), ("/vsock", "vsock_id")];
 
 /// Parses a body that has exactly one field.
 macro_rules! field {
@@ -40,7 +35,7 @@ macro_rules! field {
     }};
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Deserialize)]
 enum Action {
     InstanceStart,
     FlushMetrics,
@@ -53,18 +48,46 @@ enum RunState {
     Resumed,
 }
 
-/// Returns the reply's body, if it has one.
-pub(super) fn route(monitor: &Monitor, method: &str, path: &str, body: &[u8]) -> Result<Option<Value>> {
+pub(super) struct Reply {
+    pub(super) body: Result<Option<Value>>,
+    pub(super) is_deprecated: bool,
+}
+
+/// Whether the call takes no time, whatever the guest and the host's disks do.
+pub(super) fn is_instant(method: &str, path: &str) -> bool {
+    method == "GET" && path.trim_matches('/') != "memory"
+}
+
+/// Makes a call, and counts it.
+pub(super) fn call(monitor: &Monitor, method: &str, path: &str, body: &[u8]) -> Reply {
     let path = format!("/{}", path.trim_matches('/'));
-    match (method, path.as_str()) {
-        ("GET", path) => return get(monitor, path).map(Some),
+    let has = |field: &str| from_json::<Value>(body).is_ok_and(|fields| !fields[field].is_null());
+    let deprecated = DEPRECATED.into_iter().find(|&(route, field)| route == path && has(field));
+    let body = route(monitor, method, &path, body);
+    let mut metrics = monitor.metrics.lock();
+    metrics.count_calls(&method.to_lowercase(), path.split('/').nth(1).unwrap_or_default(), 1, body.is_err().into());
+    if let Some((_, field)) = deprecated {
+        tracing::warn!("{method} {path}: the field {field} is deprecated");
+        metrics.add("deprecated_api", "deprecated_http_api_calls", 1);
+    }
+    Reply { body, is_deprecated: deprecated.is_some() }
+}
+
+/// Returns the reply's body, if it has one.
+fn route(monitor: &Monitor, method: &str, path: &str, body: &[u8]) -> Result<Option<Value>> {
+    if let Some((kind @ ("drives" | "network-interfaces"), id)) = path[1..].split_once('/') {
+        return route_device(monitor, method, kind, id, body).map(|()| None);
+    }
+    match (method, path) {
+        ("GET", path) => return queries::get(monitor, path).map(Some),
         ("PUT", "/memory/reclaim") => {
             ensure!(body.is_empty() || from_json::<Map<_, _>>(body)?.is_empty(), "this call takes no fields");
             return Ok(Some(json!({ "freed_bytes": monitor.vm()?.reclaim()?.bytes() })));
         }
         ("PUT", "/actions") => match field!(body, action_type: Action) {
             Action::InstanceStart => monitor.start()?,
-            other => bail!("Bellows does not support the action {other:?}"),
+            Action::FlushMetrics => monitor.flush_metrics()?,
+            Action::SendCtrlAltDel => monitor.vm()?.send_ctrl_alt_del()?,
         },
         ("PUT", "/boot-source") => monitor.configure(|config| {
             config.boot_source = from_json::<BootSource>(body)?;
@@ -75,11 +98,17 @@ pub(super) fn route(monitor: &Monitor, method: &str, path: &str, body: &[u8]) ->
         ("PUT", "/balloon") => put(monitor, body, |config, section| config.balloon = Some(section))?,
         ("PUT", "/hotplug/memory") => put(monitor, body, |config, section| config.hotplug = Some(section))?,
         ("PUT", "/memory") => put(monitor, body, |config, section| config.memory = section)?,
+        ("PUT", "/vsock") => put(monitor, body, |config, section| config.vsock = Some(section))?,
+        ("PUT", "/entropy") => put(monitor, body, |config, section| config.entropy = Some(section))?,
+        ("PUT", "/serial") => monitor.configure(|config| {
+            let section: &SerialConfig = config.serial.insert(from_json(body)?);
+            Ok(section.serial_out_path.iter().try_for_each(|path| open_sink("console", path).map(drop))?)
+        })?,
+        ("PUT", "/logger") => monitor.set_logger(from_json(body)?)?,
+        ("PUT", "/metrics") => monitor.set_metrics(from_json(body)?)?,
+        ("PUT" | "PATCH", "/drives" | "/network-interfaces") => bail!("the path must end in an id, as in {path}/NAME"),
         ("PATCH", "/machine-config") => monitor.configure(|config| patch_machine(config, body))?,
-        ("PATCH", "/vm") => match field!(body, state: RunState) {
-            RunState::Paused => monitor.vm()?.pause()?,
-            RunState::Resumed => monitor.vm()?.resume(),
-        },
+        ("PATCH", "/vm") => set_state(monitor, field!(body, state: RunState))?,
         ("PATCH", "/balloon") => monitor.vm()?.set_balloon(ByteSize::from_mib(field!(body, amount_mib: u32).into()))?,
         ("PATCH", "/balloon/statistics") => {
             monitor.vm()?.set_statistics_interval(field!(body, stats_polling_interval_s: u16))?
@@ -93,13 +122,65 @@ pub(super) fn route(monitor: &Monitor, method: &str, path: &str, body: &[u8]) ->
     Ok(None)
 }
 
-fn unknown(method: &str, path: &str) -> anyhow::Error {
-    match ABSENT
-        .into_iter()
-        .find(|start| path.strip_prefix(start).is_some_and(|rest| rest.is_empty() || rest.starts_with('/')))
-    {
-        Some(start) => anyhow::anyhow!("Bellows does not support {start}"),
-        None => anyhow::anyhow!("Invalid request method and/or path: {method} {path}"),
+/// The routes that have an id in their path.
+fn route_device(monitor: &Monitor, method: &str, kind: &str, id: &str, body: &[u8]) -> Result<()> {
+    let check = |given: &str| {
+        ensure!(given == id, "the path has the id {id:?} and the body {given:?}: make them the same");
+        Ok(())
+    };
+    match (method, kind) {
+        ("PUT" | "DELETE", _) if method == "DELETE" || monitor.vm().is_ok() => {
+            bail!("Bellows does not support PCI, without which no device is removed, or added after the VM has started")
+        }
+        ("PUT", "drives") => monitor.configure(|config| {
+            let drive: DriveConfig = from_json(body)?;
+            check(&drive.drive_id)?;
+            replace(&mut config.drives, drive.clone(), |old| old.drive_id == id);
+            Ok(config.check().and_then(|()| drive.open()).map(drop)?)
+        }),
+        ("PUT", _) => monitor.configure(|config| {
+            let interface: NetworkConfig = from_json(body)?;
+            check(&interface.iface_id)
+                .map(|()| replace(&mut config.network_interfaces, interface, |old| old.iface_id == id))
+        }),
+        ("PATCH", "drives") => {
+            let update: DriveUpdate = from_json(body)?;
+            check(&update.drive_id).and_then(|()| Ok(monitor.vm()?.update_drive(&update)?))
+        }
+        ("PATCH", _) => {
+            let update: NetworkUpdate = from_json(body)?;
+            check(&update.iface_id).and_then(|()| Ok(monitor.vm()?.update_network_interface(&update)?))
+        }
+        _ => Err(unknown(method, &format!("/{kind}/{id}"))),
+    }
+}
+
+/// In the place of the section that it replaces, or else last.
+fn replace<T>(sections: &mut Vec<T>, section: T, is_old: impl Fn(&T) -> bool) {
+    match sections.iter().position(is_old) {
+        Some(place) => sections[place] = section,
+        None => sections.push(section),
+    }
+}
+
+fn set_state(monitor: &Monitor, state: RunState) -> Result<()> {
+    let (vm, start) = (monitor.vm()?, Instant::now());
+    let name = match state {
+        RunState::Paused => vm.pause().map(|()| "pause_vm")?,
+        RunState::Resumed => {
+            vm.resume();
+            "resume_vm"
+        }
+    };
+    monitor.metrics.lock().set("latencies_us", name, start.elapsed());
+    Ok(())
+}
+
+pub(super) fn unknown(method: &str, path: &str) -> anyhow::Error {
+    let is_under = |start| path.strip_prefix(start).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'));
+    match ABSENT.into_iter().find(|&(start, _)| is_under(start)) {
+        Some((start, feature)) => anyhow!("Bellows does not support {feature} ({start})"),
+        None => anyhow!("Invalid request method and/or path: {method} {path}"),
     }
 }
 
@@ -115,53 +196,4 @@ fn patch_machine(config: &mut VmConfig, body: &[u8]) -> Result<()> {
     fields.into_iter().for_each(|(name, value)| section[name] = value);
     config.machine = serde_path_to_error::deserialize(section)?;
     Ok(())
-}
-
-fn get(monitor: &Monitor, path: &str) -> Result<Value> {
-    Ok(match path {
-        "/" => {
-            let state = monitor.vm().map_or("Not started", |vm| if vm.is_paused() { "Paused" } else { "Running" });
-            json!({ "app_name": "Bellows", "id": monitor.id, "state": state, "vmm_version": FIRECRACKER_VERSION })
-        }
-        "/version" => {
-            json!({ "firecracker_version": FIRECRACKER_VERSION, "bellows_version": env!("CARGO_PKG_VERSION") })
-        }
-        "/vm/config" => monitor.config().to_json(),
-        "/machine-config" => json!(monitor.config().machine),
-        "/balloon" => json!(monitor.config().balloon.ok_or(Error::NoDevice("balloon"))?),
-        "/balloon/statistics" => {
-            let vm = monitor.vm()?;
-            let (statistics, target, actual) =
-                (vm.balloon_statistics()?, vm.balloon()?.target(), vm.balloon()?.actual());
-            let sizes = [
-                ("target_pages", target.pages()),
-                ("actual_pages", actual.pages()),
-                ("target_mib", target.mib()),
-                ("actual_mib", actual.mib()),
-            ];
-            sizes.into_iter().chain(statistics.iter()).collect()
-        }
-        "/hotplug/memory" => {
-            let vm = monitor.vm()?;
-            let (hotplug, mut status) = (vm.hotplug()?, json!(vm.config().hotplug));
-            status["plugged_size_mib"] = hotplug.plugged().mib().into();
-            status["requested_size_mib"] = hotplug.requested().mib().into();
-            status
-        }
-        "/memory" => match monitor.vm() {
-            Ok(vm) => json!(vm.memory()?),
-            Err(_) => {
-                let MemoryConfig { index, paging, pager_threads, hotplug_devices, pool_mib } = monitor.config().memory;
-                json!(MemoryReport {
-                    index,
-                    paging,
-                    pager_threads,
-                    hotplug_devices,
-                    pool_mib,
-                    ..MemoryReport::default()
-                })
-            }
-        },
-        _ => return Err(unknown("GET", path)),
-    })
 }

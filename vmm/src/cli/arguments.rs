@@ -8,10 +8,10 @@ use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueHint};
 use guest_mm::ByteSize;
 
-use super::{BAD_ARGUMENTS, bench, size, stress};
-use crate::Host;
+use super::{BAD_ARGUMENTS, bench, firecracker, size, stress};
+use crate::api::FIRECRACKER_VERSION;
 use crate::config::{Index, Paging};
-use crate::process::{self, Level};
+use crate::{Host, confine, process};
 
 /// A KVM microVM monitor whose guest memory grows and shrinks live.
 ///
@@ -22,38 +22,16 @@ pub(super) struct Arguments {
     #[command(subcommand)]
     pub(super) command: Option<Command>,
     #[command(flatten, next_help_heading = "Firecracker's flags")]
-    pub(super) serve: Serve,
+    pub(super) serve: firecracker::Flags,
     /// Where guests run
     #[arg(long, global = true, value_enum, default_value_t, help_heading = "Options")]
     pub(super) host: Host,
 }
 
-#[derive(Args)]
-pub(super) struct Serve {
-    /// The socket on which to serve the API
-    #[arg(long, value_name = "PATH", default_value = "/run/firecracker.socket")]
-    pub(super) api_sock: PathBuf,
-    /// Boot at once, from this JSON file
-    #[arg(long, value_name = "PATH")]
-    pub(super) config_file: Option<PathBuf>,
-    /// Serve no API
-    #[arg(long, requires = "config_file")]
-    pub(super) no_api: bool,
-    /// The VM's name in the API and the log
-    #[arg(long, default_value = "anonymous-instance", value_parser = id)]
-    pub(super) id: String,
-    /// Log to this file or FIFO instead of standard output
-    #[arg(long, value_name = "PATH")]
-    pub(super) log_path: Option<PathBuf>,
-    /// How much to log
-    #[arg(long, value_enum, ignore_case = true, default_value = "info")]
-    pub(super) level: Level,
-}
-
 #[derive(Subcommand)]
 pub(super) enum Command {
     /// Boot a guest, and give a shell in it or run a command
-    Run(Run),
+    Run(Box<Run>),
     /// Grow or shrink a running guest
     Resize {
         /// The new size, such as 2G or 384M
@@ -112,6 +90,21 @@ pub(super) struct Run {
     /// The most that `resize` can give it, in steps of 128M above --memory [default: four times --memory]
     #[arg(long, value_name = "SIZE", value_parser = size::parse)]
     pub(super) max_memory: Option<ByteSize>,
+    /// An image or a block device, with `:ro` read-only; may be repeated. A system on the first is the root
+    #[arg(long = "disk", value_name = "PATH[:ro]")]
+    pub(super) disks: Vec<PathBuf>,
+    /// Stay in the initrd although the first disk holds a system
+    #[arg(long, requires = "disks")]
+    pub(super) no_root: bool,
+    /// Run the first disk's own init instead of a shell
+    #[arg(long, requires = "disks", conflicts_with_all = ["no_root", "command"])]
+    pub(super) own_init: bool,
+    /// A tap for the guest's network; may be repeated
+    #[arg(long = "tap", value_name = "NAME")]
+    pub(super) taps: Vec<String>,
+    /// The socket through which the host calls the guest's vsock ports; the guest's calls go to PATH_PORT
+    #[arg(long, value_name = "PATH")]
+    pub(super) vsock: Option<PathBuf>,
     /// The structure that maps guest-physical ranges
     #[arg(long, value_name = "NAME", default_value_t, value_parser = super::index::one())]
     pub(super) index: Index,
@@ -130,6 +123,8 @@ pub(super) struct Run {
     /// Serve the API at this path too
     #[arg(long, value_name = "PATH")]
     pub(super) api_sock: Option<PathBuf>,
+    #[command(flatten)]
+    pub(super) confinement: confine::Flags,
     /// Run this instead of a shell, and exit with its status
     #[arg(last = true, value_name = "COMMAND")]
     pub(super) command: Vec<OsString>,
@@ -160,7 +155,7 @@ pub(super) struct Emulate {
     pub(super) command: Vec<OsString>,
 }
 
-fn id(text: &str) -> Result<String, &'static str> {
+pub(super) fn id(text: &str) -> Result<String, &'static str> {
     let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_".contains(&byte);
     let valid = (1..=64).contains(&text.len()) && text.bytes().all(allowed);
     if valid { Ok(text.into()) } else { Err("use 1 to 64 letters, digits, hyphens and underscores") }
@@ -171,10 +166,15 @@ impl Arguments {
     pub(super) fn of_process() -> Self {
         let words: Vec<_> = std::env::args_os().collect();
         // Firecracker needs no flag at all, but a person who types the bare name wants help.
-        let stands_in = words.first().is_some_and(|name| Path::new(name).ends_with("firecracker"));
+        let name = words.first().and_then(|path| Path::new(path).file_name());
+        let stands_in = name.is_some_and(|name| name.to_string_lossy().starts_with("firecracker"));
         let words = if words.len() < 2 && !stands_in { vec!["bellows".into(), "-h".into()] } else { words };
         let runs = words.iter().any(|word| word == "run");
         Self::parse_words(words).unwrap_or_else(|error| {
+            if stands_in && error.kind() == ErrorKind::DisplayVersion {
+                // Clients take the second word for the version of the API.
+                super::print(format_args!("Firecracker v{FIRECRACKER_VERSION}\n"));
+            }
             if !error.use_stderr() {
                 error.exit();
             }

@@ -3,6 +3,7 @@
 use std::io::{IsTerminal, Read};
 use std::sync::Arc;
 
+use crate::confine::{self, Role};
 use crate::process::terminal::Input;
 use crate::{Vm, process};
 
@@ -13,7 +14,7 @@ const STOPPED: u8 = 130;
 
 /// Calls `deliver` with each piece of input, on a thread, and with an empty one at its end.
 pub(super) fn read_input(raw: bool, mut deliver: impl FnMut(&[u8]) + Send + 'static) -> std::io::Result<()> {
-    let reader = std::thread::Builder::new().name("input".into()).spawn(move || {
+    let reader = confine::spawn(Role::Plain, "input", move || {
         let (mut input, mut buffer) = (Input::new(raw), [0; 4096]);
         while let Ok(count @ 1..) = input.read(&mut buffer) {
             deliver(&buffer[..count]);
@@ -36,7 +37,7 @@ pub(super) fn attach(vm: Arc<Vm>) -> std::io::Result<()> {
     }
     // Keys wait here, so that the escape works even if the guest reads nothing.
     let (typed, keys) = std::sync::mpsc::channel::<Vec<u8>>();
-    std::thread::Builder::new().name("keys".into()).spawn(move || keys.iter().for_each(|keys| vm.send_input(&keys)))?;
+    confine::spawn(Role::Plain, "keys", move || keys.iter().for_each(|keys| vm.send_input(&keys)))?;
     let mut escaped = false;
     read_input(true, move |bytes| {
         let mut keys = Vec::new();

@@ -5,6 +5,7 @@ mod bench;
 mod console;
 mod demo;
 mod doctor;
+mod firecracker;
 mod index;
 mod placement;
 mod registry;
@@ -49,7 +50,7 @@ fn dispatch(Arguments { command, serve, host }: Arguments) -> Result<u8> {
     let Some(command) = command else { return serve::serve(serve, host) };
     process::log_for_people();
     match command {
-        Command::Run(arguments) => run::run(arguments, host),
+        Command::Run(arguments) => run::run(*arguments, host),
         Command::Resize { size, vm } => resize::resize(&vm.find()?, size),
         Command::Status { vm, json } => status::status(&vm, json),
         Command::Stress(arguments) => stress::stress(&arguments, host),

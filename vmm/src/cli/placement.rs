@@ -2,13 +2,15 @@
 
 use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use guest_mm::{ByteSize, FaultScope};
 
 use super::arguments::Emulate;
+use crate::config::{NetworkConfig, VmConfig};
 use crate::emulate::{self, Assets, HostSize};
 use crate::guest::Images;
-use crate::{Host, kvm, process};
+use crate::vm::refuse_vsock;
+use crate::{Host, kvm, process, socket};
 
 /// Why guests cannot run in this process, if they cannot.
 pub(super) fn reason_to_move(host: Host) -> Option<&'static str> {
@@ -25,6 +27,18 @@ pub(super) fn reason_to_move_unprivileged(host: Host) -> Option<&'static str> {
     let lacking = || host.open_kvm().is_err() || guest_mm::probe_userfaultfd(FaultScope::Kernel).is_err();
     let unprivileged = || host == Host::Auto && !emulate::is_inside() && lacking();
     reason_to_move(host).or_else(|| unprivileged().then_some("you may not use KVM or userfaultfd here"))
+}
+
+/// Refuses here what would fail only once the emulated host is up.
+pub(super) fn check_devices(reason: &str, config: &VmConfig) -> Result<()> {
+    if let Some(NetworkConfig { host_dev_name: tap, .. }) = config.network_interfaces.first() {
+        bail!(
+            "the tap {tap:?} cannot be reached from the emulated host ({reason}): create it and run Bellows in one \
+             `bellows emulate -- sh -c ...`"
+        );
+    }
+    let mut sockets = config.vsock.iter().map(|vsock| &vsock.uds_path);
+    Ok(sockets.try_for_each(|path| socket::check_free(path).map_err(|cause| refuse_vsock(path, cause)))?)
 }
 
 /// Runs this process's own command line again on an emulated host, with room for a guest of `size`.

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, anyhow, ensure};
 
 use super::arguments::Selector;
-use crate::api::{Client, InUse, Listener};
+use crate::api::{Client, Listener, Refusal};
 use crate::folders;
 
 /// The highest default name.
@@ -34,8 +34,8 @@ pub(super) fn enter(id: Option<String>) -> Result<(String, Listener)> {
     let defaults = (1..=MOST).take_while(|_| id.is_none()).map(|number| format!("vm{number}"));
     for name in id.clone().into_iter().chain(defaults) {
         match Listener::new(&entry(&name)?) {
-            Err(error) if error.is::<InUse>() => {}
-            result => return result.map(|listener| (name, listener)),
+            Err(Refusal::InUse(_)) => {}
+            result => return Ok((name, result?)),
         }
     }
     Err(taken(&id.unwrap_or(format!("vm{MOST}"))))

@@ -1,24 +1,47 @@
 //! `bellows run`: a shell or a command in a guest.
 
+use std::ffi::{OsStr, OsString};
+use std::fs::{File, TryLockError};
 use std::io::{self, IsTerminal};
+use std::os::fd::AsFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 use std::sync::{Arc, mpsc};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use guest_mm::ByteSize;
 
 use super::arguments::Run;
 use super::{console, output_failed, placement, registry};
 use crate::api::{self, Listener, Monitor};
-use crate::config::{BalloonConfig, ConfigError, HotplugConfig, MAX_MIB, VmConfig};
+use crate::config::*;
 use crate::guest::{BOOT_ARGS, Ending, Images, Job, Streams};
 use crate::process::{self, terminal};
-use crate::{Exit, Host, Options, Vm};
+use crate::{Exit, Host, Options, Vm, confine};
 
 /// The exit status when the guest ends without one from its command.
 const NO_STATUS: u8 = 125;
 
 /// At this many times its boot size, a guest spends a quarter of that on page descriptors.
 const SAFE_GROWTH: u64 = 16;
+
+fn drive(number: usize, word: &Path) -> DriveConfig {
+    let read_only = word.as_os_str().as_bytes().strip_suffix(b":ro").map(OsStr::from_bytes);
+    let drive = DriveConfig::new(format!("disk{number}"), read_only.unwrap_or(word.as_os_str()));
+    DriveConfig { is_read_only: read_only.is_some(), cache_type: CacheType::Writeback, ..drive }
+}
+
+/// Keeps a second guest off an image that one writes to, for as long as the file is open.
+fn lock(drive: &DriveConfig) -> Result<File> {
+    let (path, file) = (&drive.path_on_host, File::open(&drive.path_on_host)?);
+    // A file system without locks is no reason to refuse.
+    let is_taken = matches!(
+        if drive.is_read_only { file.try_lock_shared() } else { file.try_lock() },
+        Err(TryLockError::WouldBlock)
+    );
+    ensure!(!is_taken, "the disk {path:?} is in use: stop the guest that has it, or add `:ro` for both");
+    Ok(file)
+}
 
 impl Run {
     fn config(&self) -> Result<VmConfig> {
@@ -42,10 +65,16 @@ impl Run {
         memory.index = self.index;
         (memory.paging, memory.pager_threads, memory.hotplug_devices) =
             (self.paging, self.pager_threads, self.hotplug_devices);
+        config.drives = (0..).zip(&self.disks).map(|(number, word)| drive(number, word)).collect();
+        config.drives.iter_mut().take(1).for_each(|first| first.is_root_device = self.own_init);
+        config.network_interfaces =
+            (0..).zip(&self.taps).map(|(number, tap)| NetworkConfig::new(format!("eth{number}"), tap)).collect();
+        config.vsock = self.vsock.as_ref().map(VsockConfig::new);
         config.check()?;
 
         let source = &mut config.boot_source;
-        source.boot_args = Some(format!("{BOOT_ARGS} {}", self.boot_args.as_deref().unwrap_or_default()));
+        let root = if self.disks.is_empty() || self.no_root { "" } else { " bellows.root=auto" };
+        source.boot_args = Some(format!("{BOOT_ARGS}{root} {}", self.boot_args.as_deref().unwrap_or_default()));
         source.initrd_path = self.initrd.clone();
         if let Some(kernel) = &self.kernel {
             // A wrong kernel is reported before anything is downloaded for it.
@@ -64,10 +93,12 @@ impl Run {
 
 pub(super) fn run(arguments: Run, host: Host) -> Result<u8> {
     let config = arguments.config()?;
+    let locks = config.drives.iter().map(lock).collect::<Result<Vec<_>>>()?;
     if let Some(reason) = placement::reason_to_move(host) {
         arguments.id.as_deref().map(registry::check_free).transpose()?;
-        arguments.api_sock.as_deref().map(api::check_free).transpose()?;
-        let paths = config.boot_source.paths().chain(arguments.api_sock.as_deref());
+        arguments.api_sock.as_deref().map(Listener::check_free).transpose()?;
+        placement::check_devices(reason, &config)?;
+        let paths = config.paths().chain(arguments.api_sock.as_deref());
         return placement::move_over(reason, Some(config.max_size()), paths);
     }
     let chosen = arguments.api_sock.as_deref().map(Listener::new).transpose()?;
@@ -80,20 +111,29 @@ pub(super) fn run(arguments: Run, host: Host) -> Result<u8> {
     if terminal::is_interactive() && arguments.command.is_empty() {
         console::announce(&id);
     }
-    let serve = |vm: &Arc<Vm>| api::serve(chosen.into_iter().chain([named]), &Monitor::of(id, vm.clone()));
-    if arguments.initrd.is_some() && arguments.command.is_empty() {
-        run_own_init(&config, host, serve)
+    let listeners = Vec::from_iter(chosen.into_iter().chain([named]));
+    let ours = listeners.iter().map(AsFd::as_fd).chain(locks.iter().map(AsFd::as_fd));
+    confine::process(arguments.confinement, &Vec::from_iter(ours))?;
+    let release = |vm: &Arc<Vm>| {
+        // The API waits for the channel to close, so that no client finds the VM paused.
+        let (_starting, started) = mpsc::channel::<()>();
+        api::serve(listeners, &Monitor::of(id, vm.clone()), api::LONGEST_BODY, move || _ = started.recv())?;
+        confine::release(vm, true);
+        Ok(())
+    };
+    if (arguments.initrd.is_some() || arguments.own_init) && arguments.command.is_empty() {
+        run_own_init(&config, host, release)
     } else {
-        run_job(&config, host, arguments.command, serve)
+        run_job(&config, host, arguments.command, release)
     }
 }
 
-fn run_own_init(config: &VmConfig, host: Host, serve: impl FnOnce(&Arc<Vm>) -> io::Result<()>) -> Result<u8> {
+fn run_own_init(config: &VmConfig, host: Host, release: impl FnOnce(&Arc<Vm>) -> io::Result<()>) -> Result<u8> {
     let (exited, exit) = mpsc::channel();
     let mut options = Options::new(io::stdout(), move |exit| _ = exited.send(exit));
     (options.host, options.on_console_error) = (host, output_failed);
-    let vm = Arc::new(Vm::start(config, options)?);
-    serve(&vm).and_then(|()| console::attach(vm.clone()))?;
+    let vm = Arc::new(Vm::paused(config, options)?);
+    console::attach(vm.clone()).and_then(|()| release(&vm))?;
     let exit = exit.recv()?;
     vm.flush_console();
     conclude(&vm, exit, None)
@@ -102,14 +142,14 @@ fn run_own_init(config: &VmConfig, host: Host, serve: impl FnOnce(&Arc<Vm>) -> i
 fn run_job(
     config: &VmConfig,
     host: Host,
-    command: Vec<std::ffi::OsString>,
-    serve: impl FnOnce(&Arc<Vm>) -> io::Result<()>,
+    command: Vec<OsString>,
+    release: impl FnOnce(&Arc<Vm>) -> io::Result<()>,
 ) -> Result<u8> {
     let is_shell = command.is_empty();
     let command = if is_shell { vec!["sh".into()] } else { command };
     let on_terminal = terminal::is_interactive() && (is_shell || io::stderr().is_terminal());
     let (session, ending) = if on_terminal {
-        Job::new(command, Streams::Terminal(terminal::window_size())).start(
+        Job::new(command, Streams::Terminal(terminal::window_size())).prepare(
             config,
             host,
             io::stdout(),
@@ -117,11 +157,12 @@ fn run_job(
         )?
     } else {
         let streams = Streams::Pipes { stdout: Box::new(io::stdout()), stderr: Box::new(io::stderr()) };
-        Job::new(command, streams).start(config, host, io::stderr(), output_failed)?
+        Job::new(command, streams).prepare(config, host, io::stderr(), output_failed)?
     };
-    serve(&session.vm)?;
+
     let fed = session.clone();
     if on_terminal { console::attach(fed.vm) } else { console::read_input(false, move |bytes| fed.send(bytes)) }?;
+    release(&session.vm)?;
 
     let ending = ending.recv()?;
     session.flush();

@@ -1,65 +1,141 @@
 //! Firecracker's way in: an API socket, a config file, or both.
 
 use std::io;
+use std::os::fd::AsFd;
 use std::sync::{Arc, mpsc};
+use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use bellows_devices::Overflow;
 
-use super::arguments::Serve;
+use super::firecracker::Flags;
 use super::{console, placement};
 use crate::api::{self, Listener, Monitor};
-use crate::config::VmConfig;
-use crate::error::one_line;
-use crate::process::{self, Level};
-use crate::{Exit, Host, Options, Vm, emulate};
+use crate::broker::{self, Request};
+use crate::config::{LogLevel, LoggerConfig, MetricsConfig, VmConfig};
 
-pub(super) fn serve(arguments: Serve, host: Host) -> Result<u8> {
-    let Serve { api_sock, config_file, no_api, id, log_path, level } = arguments;
-    let (socket, moving) = ((!no_api).then_some(api_sock), placement::reason_to_move(host));
-    let log = log_path.as_deref().map(emulate::open_log).transpose()?.unwrap_or_else(|| Box::new(io::stdout()));
+use crate::error::one_line;
+use crate::vm::Backends;
+use crate::{Exit, Host, Options, Vm, confine, process};
+
+const METRICS_PERIOD: Duration = Duration::from_secs(60);
+
+/// What the first thread waits for. It alone may build a VM, until it has built one.
+enum Event {
+    Launch(Box<VmConfig>, Backends, mpsc::Sender<Result<Arc<Vm>>>),
+    /// The config file's guest could not be started.
+    Refused(anyhow::Error),
+    Ended(Exit),
+}
+
+impl Flags {
+    fn open_log(&self) -> Result<Option<std::fs::File>> {
+        let open = |path: &std::path::PathBuf| {
+            broker::open(Request::Sink(path.into()))
+                .with_context(|| format!("cannot log to {path:?} (choose another --log-path)"))
+        };
+        self.log_path.as_ref().map(open).transpose()
+    }
+
+    fn logger(&self) -> LoggerConfig {
+        LoggerConfig {
+            log_path: self.log_path.clone(),
+            level: Some(self.level),
+            show_level: Some(self.show_level),
+            show_log_origin: Some(self.show_log_origin),
+            module: self.module.clone(),
+        }
+    }
+}
+
+pub(super) fn serve(flags: Flags, host: Host) -> Result<u8> {
+    flags.refuse_absent_features();
+    let (socket, moving) = ((!flags.no_api).then_some(&*flags.api_sock), placement::reason_to_move(host));
+    let log = flags.open_log()?;
     // A process that moves leaves the logging to the one that it becomes.
-    process::log_like_firecracker(id.clone(), if moving.is_some() { Level::Off } else { level }, log)?;
-    let config = config_file.as_deref().map(VmConfig::from_file).transpose()?;
+    process::log_like_firecracker(
+        flags.id.clone(),
+        LoggerConfig { level: moving.map(|_| LogLevel::Off).or(Some(flags.level)), ..flags.logger() },
+    );
+    let config = flags.config_file.as_deref().map(VmConfig::from_file).transpose()?;
     config.as_ref().map(|config| config.plan(Vec::new())).transpose()?;
 
     if let Some(reason) = moving {
-        socket.as_deref().map(api::check_free).transpose()?;
-        let images = config.iter().flat_map(|config| config.boot_source.paths());
-        let paths = [&socket, &config_file, &log_path].into_iter().filter_map(Option::as_deref).chain(images);
+        socket.map(Listener::check_free).transpose()?;
+        config.as_ref().map(|config| placement::check_devices(reason, config)).transpose()?;
+        let named = [&flags.config_file, &flags.log_path, &flags.metrics_path].into_iter().filter_map(Option::as_deref);
+        let paths = socket.into_iter().chain(named).chain(config.iter().flat_map(VmConfig::paths));
         return placement::move_over(reason, config.as_ref().map(VmConfig::max_size), paths);
     }
 
-    let ((exited, exit), starts_at_once) = (mpsc::channel(), config.is_some());
-    let monitor = Monitor::new(id.clone(), config.unwrap_or_default(), move |config| {
-        let exited = exited.clone();
-        let mut options = Options::new(io::stdout(), move |exit| _ = exited.send(exit));
-        // As under Firecracker, a guest runs on although nobody reads its console.
-        (options.host, options.console_overflow) = (host, Overflow::Drop);
-        let vm = Arc::new(Vm::start(config, options)?);
-        if process::terminal::is_interactive() {
-            console::announce(&id);
-        }
-        console::attach(vm.clone())?;
-        tracing::info!("the guest has started");
-        Ok(vm)
+    let listener = socket.map(Listener::new).transpose()?;
+    confine::process(flags.confinement, listener.as_ref().map(AsFd::as_fd).as_slice())?;
+    process::start_log(log)?;
+    let (events, awaited) = mpsc::channel();
+    let launches = events.clone();
+    let monitor = Monitor::new(flags.id.clone(), move |config, backends| {
+        let (answer, answered) = mpsc::channel();
+        let _ = launches.send(Event::Launch(config.into(), backends, answer));
+        answered.recv()?
     });
-    let listener = socket.as_deref().map(Listener::new).transpose()?;
-    if starts_at_once {
-        monitor.start()?;
-    }
-    listener.map(|listener| api::serve([listener], &monitor)).transpose()?;
-    let exit = exit.recv()?;
+    flags.start_up_times().for_each(|(name, time)| monitor.note_start_up(name, time));
+    let metrics =
+        flags.metrics_path.clone().map(|metrics_path| MetricsConfig { metrics_path, ..MetricsConfig::default() });
+    metrics.map(|metrics| monitor.set_metrics(metrics)).transpose()?;
+    let starts_at_once = config.map(|config| monitor.load(config)).transpose()?.is_some();
+    let (served, refusals) = (monitor.clone(), events.clone());
+    let start = move || {
+        if starts_at_once {
+            served.start().unwrap_or_else(|error| _ = refusals.send(Event::Refused(error)))
+        }
+    };
+    api::serve(listener, &monitor, flags.http_api_max_payload_size, start)?;
+
+    // Before the start the monitor must be left alone: whoever starts it waits for this thread.
+    let mut period = Duration::MAX;
+    let exit = loop {
+        match awaited.recv_timeout(period) {
+            Ok(Event::Launch(config, backends, answer)) => {
+                let launched = launch(&flags, host, &config, backends, events.clone());
+                _ = answer.send(launched.inspect(|_| period = METRICS_PERIOD));
+            }
+            Ok(Event::Refused(error)) => return Err(error),
+            Ok(Event::Ended(exit)) => break exit,
+            Err(_) => monitor.flush_metrics()?,
+        }
+    };
+    monitor.flush_metrics()?;
     monitor.vm()?.flush_console();
     match exit {
         Exit::PowerOff => tracing::info!("the guest has powered off"),
         Exit::Reboot => tracing::info!("the guest has reset its machine, which ends it"),
         Exit::Failed(error) => {
-            if log_path.is_some() {
+            if process::logs_to_a_file() {
                 tracing::error!("{}", one_line(&error));
             }
             return Err(error.into());
         }
     }
     Ok(0)
+}
+
+fn launch(
+    flags: &Flags,
+    host: Host,
+    config: &VmConfig,
+    backends: Backends,
+    events: mpsc::Sender<Event>,
+) -> Result<Arc<Vm>> {
+    let mut options = Options::new(io::stdout(), move |exit| _ = events.send(Event::Ended(exit)));
+    // As under Firecracker, a guest runs on although nobody reads its console.
+    (options.host, options.console_overflow) = (host, Overflow::Drop);
+    (options.boot_timer, options.backends) = (flags.boot_timer, backends);
+    let vm = Arc::new(Vm::paused(config, options)?);
+    if process::terminal::is_interactive() {
+        console::announce(&flags.id);
+    }
+    console::attach(vm.clone())?;
+    confine::release(&vm, !flags.no_api);
+    tracing::info!("the guest has started");
+    Ok(vm)
 }

@@ -3,6 +3,8 @@
 use std::num::NonZeroUsize;
 
 use bellows_arch::Topology;
+use bellows_arch::layout::VirtioSlot;
+use bellows_devices::net::Tap;
 use guest_mm::ByteSize;
 
 use super::{ConfigError, HotplugConfig, HugePages, VmConfig};
@@ -12,6 +14,11 @@ pub(crate) const MAX_MIB: u64 = 4 << 20;
 const MAX_HOTPLUG_DEVICES: usize = 8;
 /// Linux adds memory in pieces of at most this size, and a region is aligned to no more.
 const MAX_BLOCK_MIB: u64 = bellows_arch::layout::HOTPLUG_ALIGNMENT >> 20;
+
+/// The lower ones mean the hypervisor, the guest itself and the host.
+const FIRST_CID: u32 = 3;
+/// What IPv4 needs.
+const LEAST_MTU: u16 = 68;
 
 macro_rules! require {
     ($holds:expr, $($message:tt)*) => {
@@ -26,6 +33,16 @@ fn check_size(name: &str, mib: u64) -> Result<(), ConfigError> {
     Ok(())
 }
 
+/// Firecracker's API takes letters, digits and underscores, and its config file anything.
+fn check_id<'a>(field: &str, id: &str, mut earlier: impl Iterator<Item = &'a String>) -> Result<(), ConfigError> {
+    require!(
+        !id.is_empty() && !id.contains(char::is_control),
+        "{field} cannot be {id:?}: use letters, digits and underscores"
+    );
+    require!(earlier.all(|other| other != id), "two devices have the {field} {id}: give each its own");
+    Ok(())
+}
+
 impl VmConfig {
     /// Checks every value, and opens no file.
     pub fn check(&self) -> Result<(), ConfigError> {
@@ -33,10 +50,11 @@ impl VmConfig {
         check_size("boot memory (mem_size_mib)", self.machine.mem_size_mib)?;
         self.memory.pool_mib.map_or(Ok(()), |mib| check_size("the pool (pool_mib)", mib))?;
         let unsupported = [
-            (self.machine.track_dirty_pages, "track_dirty_pages"),
+            (self.machine.track_dirty_pages, "snapshots (track_dirty_pages)"),
             (self.machine.huge_pages != HugePages::None, "huge_pages"),
-            (self.machine.cpu_template.as_ref().is_some_and(|name| name != "None"), "cpu_template"),
-            (self.balloon.is_some_and(|balloon| balloon.free_page_hinting), "free_page_hinting"),
+            (self.machine.cpu_template.as_ref().is_some_and(|name| name != "None"), "CPU templates (cpu_template)"),
+            (self.balloon.is_some_and(|balloon| balloon.free_page_hinting), "free page hinting (free_page_hinting)"),
+            (self.drives.iter().any(|drive| drive.socket.is_some()), "vhost-user drives (socket)"),
         ];
         if let Some((_, feature)) = unsupported.into_iter().find(|(asked, _)| *asked) {
             return Err(ConfigError::Unsupported(feature));
@@ -54,7 +72,69 @@ impl VmConfig {
             amount <= most,
             "a balloon of {amount} MiB is larger than the guest's memory of {most} MiB: lower amount_mib"
         );
+        let (count, most) = (self.virtio_count(), VirtioSlot::all().count());
+        require!(
+            count <= most,
+            "a guest cannot have {count} virtio devices: leave some out, so that there are at most {most}"
+        );
+        let cid = self.vsock.as_ref().map_or(FIRST_CID, |vsock| vsock.guest_cid);
+        require!(
+            (FIRST_CID..u32::MAX).contains(&cid),
+            "guest_cid cannot be {cid}: choose {FIRST_CID} to {}",
+            u32::MAX - 1
+        );
+        self.check_drives().and_then(|()| self.check_interfaces())
+    }
+
+    fn check_drives(&self) -> Result<(), ConfigError> {
+        for (place, drive) in self.drives.iter().enumerate() {
+            let (id, earlier) = (&drive.drive_id, &self.drives[..place]);
+            check_id("drive_id", id, earlier.iter().map(|other| &other.drive_id))?;
+            require!(!drive.path_on_host.as_os_str().is_empty(), "the drive {id} has no path_on_host: name its image");
+            let root = earlier.iter().find(|other| other.is_root_device && drive.is_root_device);
+            require!(
+                root.is_none(),
+                "the drive {id} would be a second root device: set is_root_device on one drive only"
+            );
+            let is_word =
+                |uuid: &String| !uuid.is_empty() && uuid.bytes().all(|byte| byte.is_ascii_graphic() && byte != b'"');
+            require!(
+                drive.partuuid.as_ref().is_none_or(is_word),
+                "the partuuid of {id} is no single word: use what blkid shows"
+            );
+        }
         Ok(())
+    }
+
+    fn check_interfaces(&self) -> Result<(), ConfigError> {
+        for (place, interface) in self.network_interfaces.iter().enumerate() {
+            let (id, tap, earlier) = (&interface.iface_id, &interface.host_dev_name, &self.network_interfaces[..place]);
+            check_id("iface_id", id, earlier.iter().map(|other| &other.iface_id))?;
+            let most = Tap::LONGEST_NAME;
+            require!(
+                (1..=most).contains(&tap.len()),
+                "host_dev_name cannot be {tap:?}: a tap's name has 1 to {most} bytes"
+            );
+            require!(
+                earlier.iter().all(|other| other.host_dev_name != *tap),
+                "two interfaces use the tap {tap}: give each its own"
+            );
+            let mac = interface.guest_mac.filter(|&mac| earlier.iter().any(|other| other.guest_mac == Some(mac)));
+            require!(mac.is_none(), "the guest_mac of {id} is in use already: choose another");
+            let mtu = interface.mtu.unwrap_or(LEAST_MTU);
+            require!(mtu >= LEAST_MTU, "mtu cannot be {mtu}: choose {LEAST_MTU} to 65535");
+        }
+        Ok(())
+    }
+
+    pub(crate) fn virtio_count(&self) -> usize {
+        let single = [self.balloon.is_some(), self.vsock.is_some(), self.entropy.is_some()].map(usize::from);
+        let several = [
+            self.drives.len(),
+            self.network_interfaces.len(),
+            self.hotplug.map_or(0, |_| self.hotplug_devices().get()),
+        ];
+        single.into_iter().chain(several).sum()
     }
 
     pub(crate) fn topology(&self) -> Result<Topology, ConfigError> {

@@ -3,26 +3,17 @@
 use std::io::Read;
 use std::path::Path;
 
-use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::{Map, Value, json};
 
-use super::{BalloonConfig, BootSource, ConfigError, HotplugConfig, MachineConfig, MemoryConfig, VmConfig};
+use super::*;
 
 /// Far more than any configuration, and little enough to read whatever file was named by mistake.
 const LONGEST: u64 = 1 << 20;
-/// Firecracker's other keys, which must be empty, and whether each is a list.
-const ABSENT: [(&str, bool); 9] = [
-    ("drives", true),
-    ("network-interfaces", true),
-    ("pmem", true),
-    ("cpu-config", false),
-    ("entropy", false),
-    ("logger", false),
-    ("metrics", false),
-    ("mmds-config", false),
-    ("vsock", false),
-];
+/// Firecracker's other keys, which must be empty, and the feature behind each.
+const ABSENT: [(&str, &str); 3] =
+    [("pmem", "pmem"), ("cpu-config", "CPU templates (cpu-config)"), ("mmds-config", "MMDS (mmds-config)")];
 
 #[derive(Deserialize)]
 #[serde(rename_all = "kebab-case", expecting = "an object")]
@@ -32,6 +23,13 @@ struct Sections {
     balloon: Option<BalloonConfig>,
     memory_hotplug: Option<HotplugConfig>,
     memory: Option<MemoryConfig>,
+    drives: Option<Vec<DriveConfig>>,
+    network_interfaces: Option<Vec<NetworkConfig>>,
+    vsock: Option<VsockConfig>,
+    entropy: Option<EntropyConfig>,
+    serial: Option<SerialConfig>,
+    logger: Option<LoggerConfig>,
+    metrics: Option<MetricsConfig>,
     #[serde(flatten)]
     others: Map<String, Value>,
 }
@@ -55,6 +53,19 @@ pub(crate) fn from_json<T: DeserializeOwned>(text: &[u8]) -> Result<T, ConfigErr
     Ok(value)
 }
 
+pub(super) fn lossy<S: Serializer>(path: &Path, to: S) -> Result<S::Ok, S::Error> {
+    to.serialize_str(&path.to_string_lossy())
+}
+
+pub(super) fn lossy_if_any<S: Serializer>(path: &Option<PathBuf>, to: S) -> Result<S::Ok, S::Error> {
+    path.as_deref().map(Path::to_string_lossy).serialize(to)
+}
+
+/// Clients write `null` for a field that they leave unset.
+pub(super) fn or_default<'de, T: Default + Deserialize<'de>, D: Deserializer<'de>>(from: D) -> Result<T, D::Error> {
+    Option::deserialize(from).map(Option::unwrap_or_default)
+}
+
 impl VmConfig {
     /// Reads and checks a config file. An unknown top-level key is logged as a warning.
     pub fn from_file(path: &Path) -> Result<Self, ConfigError> {
@@ -72,10 +83,10 @@ impl VmConfig {
         for (key, value) in &sections.others {
             match ABSENT.iter().find(|(name, _)| name == key) {
                 Some(_) if value.is_null() || value.as_array().is_some_and(Vec::is_empty) => {}
-                Some((name, _)) => return Err(ConfigError::Unsupported(name)),
+                Some((_, feature)) => return Err(ConfigError::Unsupported(feature)),
                 None => tracing::warn!(
-                    "ignored the config key {key:?}: Bellows knows boot-source, machine-config, balloon, \
-                     memory-hotplug and memory"
+                    "ignored the config key {key:?}: Bellows knows boot-source, machine-config, drives, \
+                     network-interfaces, vsock, entropy, serial, balloon, memory-hotplug, memory, logger and metrics"
                 ),
             }
         }
@@ -85,28 +96,36 @@ impl VmConfig {
             balloon: sections.balloon,
             hotplug: sections.memory_hotplug,
             memory: sections.memory.unwrap_or_default(),
+            drives: sections.drives.unwrap_or_default(),
+            network_interfaces: sections.network_interfaces.unwrap_or_default(),
+            vsock: sections.vsock,
+            entropy: sections.entropy,
+            serial: sections.serial,
+            logger: sections.logger,
+            metrics: sections.metrics,
         };
         config.check().map(|()| config)
     }
 
     /// The object that a config file would hold. A path that is not UTF-8 is shown approximately.
     pub fn to_json(&self) -> Value {
-        let BootSource { kernel_image_path, initrd_path, boot_args } = &self.boot_source;
-        let mut object = json!({
-            "boot-source": {
-                "kernel_image_path": kernel_image_path.to_string_lossy(),
-                "initrd_path": initrd_path.as_ref().map(|path| path.to_string_lossy()),
-                "boot_args": boot_args,
-            },
+        json!({
+            "boot-source": self.boot_source,
             "machine-config": self.machine,
+            "drives": self.drives,
+            "network-interfaces": self.network_interfaces,
+            "vsock": self.vsock,
+            "entropy": self.entropy,
+            "serial": self.serial,
             "balloon": self.balloon,
             "memory-hotplug": self.hotplug,
             "memory": self.memory,
-        });
-        for (key, is_list) in ABSENT {
-            object[key] = if is_list { json!([]) } else { Value::Null };
-        }
-        object
+            "logger": self.logger,
+            "metrics": self.metrics,
+            "pmem": [],
+            "cpu-config": null,
+            "mmds-config": null,
+        })
     }
 }
 
@@ -120,7 +139,16 @@ mod tests {
 
     #[test]
     fn what_is_shown_can_be_read_again() {
-        let config = parse(r#""memory-hotplug": {"total_size_mib": 256}, "memory": {"hotplug_devices": 2}"#).unwrap();
+        let config = parse(
+            r#""memory-hotplug": {"total_size_mib": 256}, "memory": {"hotplug_devices": 2},
+            "drives": [{"drive_id": "a", "is_root_device": true, "path_on_host": "p", "io_engine": null}],
+            "network-interfaces": [{"iface_id": "a", "host_dev_name": "t", "guest_mac": "06:00:AC:10:00:02",
+                "tx_rate_limiter": {"ops": {"size": 1, "refill_time": 2, "one_time_burst": 3}}}],
+            "vsock": {"guest_cid": 3, "uds_path": "v"}, "entropy": {}, "serial": {"serial_out_path": "s"},
+            "logger": {"level": "WARN"}, "metrics": {"metrics_path": "m", "properties": {"a": "b"}}"#,
+        )
+        .unwrap();
+        assert_eq!(config.network_interfaces[0].guest_mac, Some(MacAddress([6, 0, 0xac, 0x10, 0, 2])));
         assert_eq!(config.hotplug, Some(HotplugConfig::new(256)));
         assert_eq!(VmConfig::parse(config.to_json().to_string().as_bytes()).unwrap(), config);
     }
@@ -129,7 +157,18 @@ mod tests {
     fn a_mistake_is_named() {
         let cases = [
             (r#""drives": [],"#, "trailing comma at line 2"),
-            (r#""drives": [{}]"#, "does not support drives"),
+            (r#""drives": [{}]"#, "drives[0]: missing field `drive_id`"),
+            (r#""drives": [{"drive_id": "a", "is_root_device": true}]"#, "no path_on_host"),
+            (r#""drives": [{"drive_id": "a", "is_root_device": true, "socket": "s"}]"#, "support vhost-user"),
+            (r#""network-interfaces": [{"iface_id": "a", "host_dev_name": "t", "guest_mac": "1:2"}]"#, "six pairs"),
+            (r#""network-interfaces": [{"iface_id": "a", "host_dev_name": "t", "mtu": 67}]"#, "68 to 65535"),
+            (r#""network-interfaces": [{"iface_id": "a", "host_dev_name": "sixteen_letters_"}]"#, "1 to 15 bytes"),
+            (r#""vsock": {"guest_cid": 2, "uds_path": "v"}"#, "guest_cid cannot be 2"),
+            (r#""entropy": {"rate_limiter": {"ops": {"size": 1}}}"#, "ops: missing field `refill_time`"),
+            (r#""logger": {"level": "loud"}"#, "Off, Error, Warning"),
+            (r#""mmds-config": {"network_interfaces": []}"#, "support MMDS"),
+            (r#""pmem": [{}]"#, "support pmem"),
+            (r#""cpu-config": "template.json""#, "support CPU templates"),
             (r#""memory": {"pagin": "auto"}"#, "unknown field `pagin`, expected one of `index`, `paging`"),
             (r#""memory": {"pager_threads": 0}"#, "memory.pager_threads: invalid value"),
             (r#""machine-config": {"vcpu_count": 257, "mem_size_mib": 128}"#, "choose 1 to 256"),

@@ -1,24 +1,32 @@
 //! Opening the files that a configuration names.
 
 use std::fs::File;
-use std::io;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use bellows_arch::{BootPlan, Kernel};
+use bellows_devices::block::Disk;
 
-use super::{BootSource, ConfigError, VmConfig};
-
-/// What Firecracker passes when it is given no `boot_args`.
-const DEFAULT_BOOT_ARGS: &str =
-    "reboot=k panic=1 nomodule 8250.nr_uarts=0 i8042.noaux i8042.nomux i8042.dumbkbd swiotlb=noforce";
+use super::{BootSource, ConfigError, DriveConfig, VmConfig};
+use crate::broker::{self, Request};
 
 fn open(role: &'static str, path: &Path) -> Result<File, ConfigError> {
-    // Opening a FIFO would wait for a writer.
-    let opened = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path).and_then(|file| {
-        if file.metadata()?.is_file() { Ok(file) } else { Err(io::Error::other("it is not a regular file")) }
-    });
-    opened.map_err(|cause| ConfigError::File { role, path: path.into(), cause })
+    broker::open(Request::Image(path.into())).map_err(|cause| ConfigError::File { role, path: path.into(), cause })
+}
+
+impl DriveConfig {
+    pub(crate) fn open(&self) -> Result<Disk, ConfigError> {
+        let opened =
+            broker::open(Request::Disk { path: self.path_on_host.clone().into(), writable: !self.is_read_only });
+        opened.and_then(Disk::new).map_err(|cause| {
+            let may_read = !self.is_read_only && matches!(cause.raw_os_error(), Some(libc::EACCES | libc::EROFS));
+            let fix = if may_read {
+                "check its permissions, or make the drive read-only"
+            } else {
+                "check the path and its permissions"
+            };
+            ConfigError::Backend { what: format!("the disk {:?}", self.path_on_host), cause, fix }
+        })
+    }
 }
 
 impl BootSource {
@@ -28,18 +36,18 @@ impl BootSource {
 
     /// Checks the images alone, whatever memory the guest will have.
     pub(crate) fn check(&self) -> Result<(), ConfigError> {
-        self.plan(u64::MAX, Vec::new()).map(drop)
+        self.plan(u64::MAX, Vec::new(), self.given_arguments()).map(drop)
     }
 
     /// Checks the images against `ram_bytes` of memory. `overlay` is appended to the initrd.
-    fn plan(&self, ram_bytes: u64, overlay: Vec<u8>) -> Result<BootPlan, ConfigError> {
+    fn plan(&self, ram_bytes: u64, overlay: Vec<u8>, command_line: &str) -> Result<BootPlan, ConfigError> {
         let path = &self.kernel_image_path;
         if path.as_os_str().is_empty() {
             return Err(ConfigError::Value("there is no kernel to boot: set kernel_image_path in boot-source".into()));
         }
         let kernel = Kernel::new(open("kernel", path)?).map_err(|flaw| ConfigError::Kernel(path.clone(), flaw))?;
         let initrd = self.initrd_path.as_ref().map(|path| open("initrd", path)).transpose()?;
-        Ok(BootPlan::new(kernel, initrd, overlay, self.boot_args.as_deref().unwrap_or(DEFAULT_BOOT_ARGS), ram_bytes)?)
+        Ok(BootPlan::new(kernel, initrd, overlay, command_line, ram_bytes)?)
     }
 }
 
@@ -47,6 +55,7 @@ impl VmConfig {
     /// Checks all that can be checked without KVM.
     pub(crate) fn plan(&self, overlay: Vec<u8>) -> Result<BootPlan, ConfigError> {
         self.check()?;
-        self.boot_source.plan(self.boot_size().bytes(), overlay)
+        self.drives.iter().try_for_each(|drive| drive.open().map(drop))?;
+        self.boot_source.plan(self.boot_size().bytes(), overlay, &self.command_line())
     }
 }

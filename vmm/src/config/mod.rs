@@ -2,17 +2,24 @@
 //! file, under Firecracker's names.
 
 mod check;
+mod command_line;
+mod devices;
 mod file;
 mod images;
+mod limits;
+mod reporting;
 mod sections;
 
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use guest_mm::ByteSize;
 
 pub(crate) use check::MAX_MIB;
+pub use devices::*;
 pub(crate) use file::from_json;
+pub use limits::*;
+pub use reporting::*;
 pub use sections::*;
 
 /// Everything that is decided before boot.
@@ -29,6 +36,20 @@ pub struct VmConfig {
     pub hotplug: Option<HotplugConfig>,
     /// `memory`
     pub memory: MemoryConfig,
+    /// `drives`. The guest finds the root device first, and the others in this order.
+    pub drives: Vec<DriveConfig>,
+    /// `network-interfaces`, in the order in which the guest finds them.
+    pub network_interfaces: Vec<NetworkConfig>,
+    /// `vsock`
+    pub vsock: Option<VsockConfig>,
+    /// `entropy`
+    pub entropy: Option<EntropyConfig>,
+    /// `serial`
+    pub serial: Option<SerialConfig>,
+    /// `logger`, which is for the process to act on. The library logs through `tracing`.
+    pub logger: Option<LoggerConfig>,
+    /// `metrics`, which is also for the process. The library has [`Vm::counts`](crate::Vm::counts).
+    pub metrics: Option<MetricsConfig>,
 }
 
 impl VmConfig {
@@ -40,6 +61,18 @@ impl VmConfig {
     /// That, and all that can be plugged.
     pub fn max_size(&self) -> ByteSize {
         self.boot_size().saturating_add(ByteSize::from_mib(self.hotplug.map_or(0, |hotplug| hotplug.total_size_mib)))
+    }
+
+    /// Every file that it names.
+    pub(crate) fn paths(&self) -> impl Iterator<Item = &Path> {
+        let others = [
+            self.vsock.as_ref().map(|vsock| &vsock.uds_path),
+            self.serial.as_ref().and_then(|serial| serial.serial_out_path.as_ref()),
+            self.logger.as_ref().and_then(|logger| logger.log_path.as_ref()),
+            self.metrics.as_ref().map(|metrics| &metrics.metrics_path),
+        ];
+        let disks = self.drives.iter().map(|drive| &drive.path_on_host);
+        self.boot_source.paths().chain(disks.chain(others.into_iter().flatten()).map(PathBuf::as_path))
     }
 }
 
@@ -68,6 +101,16 @@ pub enum ConfigError {
         path: PathBuf,
         /// The host's reason.
         cause: io::Error,
+    },
+    /// Something of the host that a device needs cannot be had.
+    #[error("cannot use {what}: {cause}; {fix}")]
+    Backend {
+        /// What it is, with its name.
+        what: String,
+        /// The host's reason.
+        cause: io::Error,
+        /// What may help.
+        fix: &'static str,
     },
     /// The kernel is none.
     #[error("cannot boot {0:?}")]

@@ -1,4 +1,4 @@
-//! The sections, field by field.
+//! The sections for the machine and its memory, field by field.
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
@@ -6,14 +6,18 @@ use std::path::PathBuf;
 pub use guest_mm::index::Design as Index;
 use serde::{Deserialize, Serialize};
 
+use super::file::{lossy, lossy_if_any};
+
 /// What the guest boots.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct BootSource {
     /// An ELF kernel or a bzImage.
+    #[serde(serialize_with = "lossy")]
     pub kernel_image_path: PathBuf,
     /// The initrd, if any.
+    #[serde(serialize_with = "lossy_if_any")]
     pub initrd_path: Option<PathBuf>,
     /// The kernel's command line. Firecracker's default applies without it, and has no console.
     pub boot_args: Option<String>,

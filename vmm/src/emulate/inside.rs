@@ -1,16 +1,17 @@
 //! Sockets and FIFOs belong to one kernel. These calls make them work from outside the emulated host
 //! too, and do the plain thing anywhere else.
 
-use std::io::Write;
+use std::fs::File;
+use std::io;
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
-use anyhow::{Context, Result, anyhow};
-
 use super::protocol::{Grant, RELAY_VARIABLE, Refusal, Wish, receive, send};
-use crate::{api, process};
+use crate::process;
+use crate::socket::{self, Purpose};
 
 fn relay() -> Option<PathBuf> {
     std::env::var_os(RELAY_VARIABLE).map(PathBuf::from)
@@ -29,29 +30,43 @@ fn shared(path: &Path) -> Option<(PathBuf, PathBuf)> {
 }
 
 /// The wish holds while the connection is open.
-fn wish(relay: &Path, wish: &Wish) -> Result<UnixStream> {
-    let connection = UnixStream::connect(relay).context("cannot reach the emulated host's relay")?;
+fn wish(relay: &Path, wish: &Wish) -> io::Result<UnixStream> {
+    let unreachable = |error| io::Error::other(format!("cannot reach the emulated host's relay: {error}"));
+    let connection = UnixStream::connect(relay).map_err(unreachable)?;
     send(&connection, wish)?;
     match receive::<Grant>(&connection)? {
         Ok(()) => Ok(connection),
-        Err(Refusal::InUse(path)) => Err(api::InUse(path.into()).into()),
-        Err(Refusal::Other(cause)) => Err(anyhow!(cause)),
+        Err(Refusal::InUse) => Err(socket::in_use()),
+        Err(Refusal::Other(cause)) => Err(io::Error::other(cause)),
     }
 }
 
 /// Listens at `path` until the process ends.
-pub(crate) fn listen(path: &Path) -> Result<UnixListener> {
-    let Some((relay, path)) = shared(path) else { return process::create_temporary(path.into(), || api::bind(path)) };
+pub(crate) fn listen(path: &Path, purpose: Purpose) -> io::Result<UnixListener> {
+    let Some((relay, path)) = shared(path) else {
+        return socket::create(path, purpose, || socket::bind(path, purpose));
+    };
     static NEXT: AtomicU32 = AtomicU32::new(0);
-    let inner = relay.with_file_name(format!("api-{}-{}", std::process::id(), NEXT.fetch_add(1, Relaxed)));
-    let listener = api::bind(&inner)?;
-    std::mem::forget(wish(&relay, &Wish::Listen { path: path.into(), inner: inner.into() })?);
+    let inner = relay.with_file_name(format!("socket-{}-{}", std::process::id(), NEXT.fetch_add(1, Relaxed)));
+    let listener = socket::bind(&inner, purpose)?;
+    std::mem::forget(wish(&relay, &Wish::Listen { path: path.into(), inner: inner.into(), purpose })?);
     Ok(listener)
 }
 
-pub(crate) fn open_log(path: &Path) -> Result<Box<dyn Write + Send>> {
-    Ok(match shared(path).filter(|_| path.metadata().is_ok_and(|found| found.file_type().is_fifo())) {
-        Some((relay, path)) => Box::new(wish(&relay, &Wish::Log(path.into()))?),
-        None => Box::new(process::open_log(path)?),
+/// To a listener on either side.
+pub(crate) fn connect(path: &Path) -> io::Result<UnixStream> {
+    socket::connect(path).or_else(|error| match shared(path) {
+        Some((relay, path)) => wish(&relay, &Wish::Connect(path.into())),
+        None => Err(error),
     })
+}
+
+/// A file or a FIFO, to which a write never waits.
+pub(crate) fn open_sink(path: &Path) -> io::Result<File> {
+    let Some((relay, path)) = shared(path).filter(|_| path.metadata().is_ok_and(|found| found.file_type().is_fifo()))
+    else {
+        return process::open_sink(path);
+    };
+    let stream = wish(&relay, &Wish::Sink(path.into()))?;
+    stream.set_nonblocking(true).map(|()| OwnedFd::from(stream).into())
 }

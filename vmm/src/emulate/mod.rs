@@ -14,7 +14,7 @@ mod qemu;
 mod relay;
 
 pub(crate) use assets::Assets;
-pub(crate) use inside::{is_inside, listen, open_log};
+pub(crate) use inside::{connect, is_inside, listen, open_sink};
 pub(crate) use outside::run;
 pub(crate) use qemu::HostSize;
 pub(crate) use relay::relay;

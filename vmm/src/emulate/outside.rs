@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, IsTerminal, Write};
 use std::os::fd::AsRawFd;
-use std::os::unix::net::UnixListener;
+
 use std::path::Path;
 use std::sync::{Arc, mpsc};
 use std::thread;
@@ -18,7 +18,7 @@ use super::protocol::{Grant, Order, Outcome, Refusal, Task, Wish, pump, receive,
 use super::qemu::Qemu;
 use super::{Assets, HOST_FAILED, HostSize};
 use crate::process::terminal::{self, Input};
-use crate::{api, folders, process};
+use crate::{folders, process, socket};
 
 const BOOT_PATIENCE: Duration = Duration::from_secs(300);
 /// Under a nested guest that exits often, QEMU now and then loses the host's timer interrupt, and
@@ -132,21 +132,25 @@ fn pass_output(from: Receiver, to: impl Write + Send + 'static, writing: mpsc::S
 
 /// Ends its stream only when the wish has been seen through, which the relay waits for.
 fn grant(mux: &Arc<Mux>, (mut receiver, mut sender): Stream) -> io::Result<()> {
-    fn answer<T>(to: impl Write, result: Result<T>) -> io::Result<T> {
-        let grant: Grant = result.as_ref().map(drop).map_err(|error| match error.downcast_ref() {
-            Some(api::InUse(path)) => Refusal::InUse(path.into()),
-            None => Refusal::Other(format!("{error:#}")),
+    fn answer<T>(to: impl Write, result: io::Result<T>) -> io::Result<T> {
+        let grant: Grant = result.as_ref().map(drop).map_err(|error| match error.kind() {
+            io::ErrorKind::AddrInUse => Refusal::InUse,
+            _ => Refusal::Other(error.to_string()),
         });
-        send(to, &grant).and(result.map_err(io::Error::other))
+        send(to, &grant).and(result)
     }
     match receive(&mut receiver)? {
-        Wish::Log(path) => {
-            let fifo = answer(&mut sender, process::open_log(Path::new(&path)))?;
+        Wish::Sink(path) => {
+            let fifo = answer(&mut sender, process::open_sink(Path::new(&path)))?;
             pump(receiver, process::Lossy(fifo));
         }
-        Wish::Listen { path, inner } => {
-            let listener =
-                answer(&mut sender, process::create_temporary(path.clone().into(), || bind_deep(path.as_ref())))?;
+        Wish::Connect(path) => {
+            let socket = answer(&mut sender, by_short_path(path.as_ref(), socket::connect))?;
+            splice(&socket, (receiver, sender));
+        }
+        Wish::Listen { path, inner, purpose } => {
+            let bind = || by_short_path(path.as_ref(), |path| socket::bind(path, purpose));
+            let listener = answer(&mut sender, socket::create(path.as_ref(), purpose, bind))?;
             let mux = mux.clone();
             serve_each(listener.try_clone()?, move |client| {
                 let _ = mux.open().and_then(|mut stream| send(&mut stream.1, &inner).map(|()| splice(&client, stream)));
@@ -160,12 +164,12 @@ fn grant(mux: &Arc<Mux>, (mut receiver, mut sender): Stream) -> io::Result<()> {
 }
 
 /// A path that was short and relative inside may be too long for a socket once it is absolute.
-fn bind_deep(path: &Path) -> Result<UnixListener> {
-    match path.parent().zip(path.file_name()).filter(|_| path.as_os_str().len() > api::LONGEST_PATH) {
+fn by_short_path<T>(path: &Path, reach: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
+    match path.parent().zip(path.file_name()).filter(|_| path.as_os_str().len() > socket::LONGEST_PATH) {
         Some((folder, name)) => {
             let folder = File::open(folder)?;
-            api::bind(&Path::new("/proc/self/fd").join(folder.as_raw_fd().to_string()).join(name))
+            reach(&Path::new("/proc/self/fd").join(folder.as_raw_fd().to_string()).join(name))
         }
-        None => api::bind(path),
+        None => reach(path),
     }
 }

@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use super::mux::Stream;
 use crate::process::terminal::WindowSize;
+use crate::socket::Purpose;
 
 /// Set on the emulated host, to the socket on which the relay takes wishes.
 pub(super) const RELAY_VARIABLE: &str = "BELLOWS_EMULATED";
@@ -48,17 +49,19 @@ pub(super) enum Outcome {
 #[derive(Deserialize, Serialize)]
 pub(super) enum Wish {
     /// Listen at `path` outside, and connect whoever comes to `inner`.
-    Listen { path: OsString, inner: OsString },
+    Listen { path: OsString, inner: OsString, purpose: Purpose },
+    /// Join the rest of the stream to this socket outside.
+    Connect(OsString),
     /// Copy the rest of the stream into this FIFO outside.
-    Log(OsString),
+    Sink(OsString),
 }
 
 pub(super) type Grant = Result<(), Refusal>;
 
 #[derive(Deserialize, Serialize)]
 pub(super) enum Refusal {
-    /// Another process listens at this path.
-    InUse(OsString),
+    /// Another process listens at the path.
+    InUse,
     Other(String),
 }
 

@@ -124,18 +124,24 @@ fn obey(mut orders: Receiver, group: Pid, terminal: Option<File>) {
 
 /// Takes a wish to the outside, and keeps it up for as long as the client is there.
 fn pass_on(mux: &Arc<Mux>, client: &UnixStream) -> io::Result<()> {
-    let _wishing = WISHING.read();
+    let wishing = WISHING.read();
     let (wish, (mut receiver, mut sender)) = (receive::<Wish>(client)?, mux.open()?);
     send(&mut sender, &wish)?;
     let mut grant: Grant = receive(&mut receiver)?;
     // The outside's socket is a dead file in here, so the real one is laid over it.
     let mut covered = None;
-    if let (Ok(()), Wish::Listen { path, inner }) = (&grant, &wish) {
+    if let (Ok(()), Wish::Listen { path, inner, .. }) = (&grant, &wish) {
         grant = mount_bind(inner, path)
-            .map_err(|errno| Refusal::Other(format!("cannot share the API socket {path:?}: {errno}")));
+            .map_err(|errno| Refusal::Other(format!("it cannot be shared with the emulated host ({errno})")));
         covered = grant.is_ok().then_some((path, inner));
     }
     if send(client, &grant).is_ok() && grant.is_ok() {
+        if let Wish::Connect(_) = wish {
+            // Its other end may stay open for ever, and the host's end must not wait for that.
+            drop(wishing);
+            splice(client, (receiver, sender));
+            return Ok(());
+        }
         pump(client, &mut sender);
     }
     if let Some((path, inner)) = covered {

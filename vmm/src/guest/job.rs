@@ -74,6 +74,17 @@ impl Job {
         console: impl Write + Send + 'static,
         on_output_error: fn(io::Error),
     ) -> Result<(Session, mpsc::Receiver<Ending>), Error> {
+        self.prepare(config, host, console, on_output_error).inspect(|(session, _)| session.vm.resume())
+    }
+
+    /// The same, but the VM is paused before its first instruction.
+    pub(crate) fn prepare(
+        self,
+        config: &VmConfig,
+        host: Host,
+        console: impl Write + Send + 'static,
+        on_output_error: fn(io::Error),
+    ) -> Result<(Session, mpsc::Receiver<Ending>), Error> {
         let overlay = self.overlay();
         let output = |sink| {
             Output::new(sink, Overflow::Wait, on_output_error).map_err(crate::error::host_call("start a thread"))
@@ -94,7 +105,7 @@ impl Job {
         let mut config = config.clone();
         let given = config.boot_source.boot_args.unwrap_or_default();
         config.boot_source.boot_args = Some(format!("rdinit={AGENT_PATH} {given}"));
-        let vm = Arc::new(Vm::start(&config, options)?);
+        let vm = Arc::new(Vm::paused(&config, options)?);
         ports.doorbell.get_or_init(|| vm.serial().clone());
         Ok((Session { vm, ports }, ending))
     }

@@ -6,8 +6,12 @@
 use std::arch::x86_64::__cpuid;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader};
+use std::sync::LazyLock;
 
 use kvm_ioctls::Kvm;
+
+/// For confinement, which must leave the gate its way.
+pub(crate) const DEVICE: &str = "/dev/kvm";
 
 /// Where guests run.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
@@ -41,9 +45,15 @@ fn fix(error: &io::Error) -> &'static str {
     }
 }
 
+/// As first found, since a confined process cannot ask Linux.
+pub(crate) fn has_hardware_virtualization() -> bool {
+    static FOUND: LazyLock<bool> = LazyLock::new(probe);
+    *FOUND
+}
+
 /// The processor must show the feature. Linux, where it can be asked, must show it too: it hides
 /// one that the firmware has locked.
-pub(crate) fn has_hardware_virtualization() -> bool {
+fn probe() -> bool {
     let (vmx, svm) = (__cpuid(1).ecx & 1 << 5, __cpuid(0x8000_0001).ecx & 1 << 2);
     let flags = || {
         let info = BufReader::new(File::open("/proc/cpuinfo").ok()?);

@@ -5,5 +5,5 @@ mod gate;
 
 pub(crate) use counts::Counters;
 pub use counts::KvmCounts;
-pub(crate) use gate::has_hardware_virtualization;
+pub(crate) use gate::{DEVICE, has_hardware_virtualization};
 pub use gate::{GateError, Host};

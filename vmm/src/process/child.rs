@@ -1,11 +1,14 @@
-//! Settings for child processes that the standard library lacks.
+//! What the standard library lacks for child processes.
 
 #![allow(unsafe_code)] // Code that runs between fork and exec.
 
+use std::ffi::CStr;
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
-use rustix::process::{Signal, ioctl_tiocsctty, set_parent_process_death_signal, setsid};
+use rustix::process::{Pid, Signal, ioctl_tiocsctty, set_parent_process_death_signal, setsid};
 
 /// The child gets no input, and is killed when the thread that starts it ends.
 pub(crate) fn tie(command: &mut Command) -> &mut Command {
@@ -22,4 +25,27 @@ pub(crate) fn lead_session(command: &mut Command) -> &mut Command {
     };
     // SAFETY: the closure makes two system calls, and neither allocates nor locks.
     unsafe { command.pre_exec(lead) }
+}
+
+/// Runs `body` in a copy of this process, which must have one thread. The copy closes `unwanted`, and
+/// takes no signal but `SIGKILL`, so that it is still there when one ends its parent.
+pub(crate) fn fork_helper(name: &CStr, unwanted: &[BorrowedFd<'_>], body: impl FnOnce()) -> io::Result<Pid> {
+    // SAFETY: with one thread no lock is held, so the child may do anything.
+    match unsafe { libc::fork() } {
+        ..0 => Err(io::Error::last_os_error()),
+        0 => {
+            // SAFETY: the set is filled before it is used. The descriptors' owners are never used or
+            // dropped here, since the child does not return.
+            unsafe {
+                let mut all = std::mem::zeroed();
+                libc::sigfillset(&mut all);
+                libc::sigprocmask(libc::SIG_SETMASK, &all, std::ptr::null_mut());
+                unwanted.iter().for_each(|descriptor| _ = libc::close(descriptor.as_raw_fd()));
+            }
+            let _ = rustix::thread::set_name(name);
+            body();
+            signal_hook::low_level::exit(0)
+        }
+        id => Ok(Pid::from_raw(id).expect("it is positive")),
+    }
 }

@@ -12,10 +12,10 @@ use std::path::PathBuf;
 
 use parking_lot::Mutex;
 
-pub(crate) use child::{lead_session, tie};
-pub(crate) use log::{Level, Lossy, log_for_people, log_like_firecracker, open_log};
+pub(crate) use child::{fork_helper, lead_session, tie};
+pub(crate) use log::*;
 pub(crate) use progress::Progress;
-pub(crate) use signals::{die_of, intercept_signals};
+pub(crate) use signals::{alone, die_of, intercept_signals};
 
 /// Also held for good by whichever thread ends the process, so that only one does.
 static LEFTOVERS: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
@@ -50,14 +50,25 @@ pub(crate) fn remove_temporary(path: &std::path::Path) {
     }
 }
 
-fn clean_up() {
+/// Removes all of them, and lets no further one be made.
+pub(crate) fn remove_all_temporary() {
     let leftovers = LEFTOVERS.lock();
-    terminal::restore();
-    for path in leftovers.iter() {
-        let _ = std::fs::remove_file(path);
+    // A broker has taken the list over.
+    if !crate::broker::finish() {
+        leftovers.iter().for_each(|path| _ = std::fs::remove_file(path));
     }
-    log::flush();
     std::mem::forget(leftovers);
+}
+
+fn clean_up() {
+    terminal::restore();
+    remove_all_temporary();
+    log::flush();
+}
+
+/// What all its threads have used so far.
+pub(crate) fn cpu_time() -> std::time::Duration {
+    rustix::time::clock_gettime(rustix::time::ClockId::ProcessCPUTime).try_into().unwrap_or_default()
 }
 
 pub(crate) fn exit(code: u8) -> ! {

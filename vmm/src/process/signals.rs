@@ -3,13 +3,16 @@
 #![allow(unsafe_code)] // Reads and sets signal actions.
 
 use std::ffi::c_int;
-use std::io;
+use std::io::{self, Write};
 use std::ptr::null;
+use std::thread::JoinHandle;
 
 use libc::*;
 use parking_lot::Mutex;
-use signal_hook::iterator::Signals;
+use signal_hook::iterator::{Handle, Signals};
 use signal_hook::low_level;
+
+use crate::confine::{self, Role};
 
 /// Handled on a thread, in good order.
 const REQUESTS: [c_int; 9] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGXCPU, SIGXFSZ];
@@ -18,6 +21,8 @@ const CRASHES: [c_int; 6] = [SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS];
 
 type Interceptor = Box<dyn FnMut(c_int) -> bool + Send>;
 static INTERCEPTOR: Mutex<Option<Interceptor>> = Mutex::new(None);
+
+static THREAD: Mutex<Option<(Handle, JoinHandle<()>)>> = Mutex::new(None);
 
 /// Offers every later request, and `SIGWINCH`, to `take`. Those that it declines have their usual effect.
 pub(crate) fn intercept_signals(take: impl FnMut(c_int) -> bool + Send + 'static) {
@@ -47,38 +52,73 @@ pub(crate) fn die_of(signal: c_int) -> ! {
     end(signal)
 }
 
-extern "C" fn on_crash(signal: c_int) {
+extern "C" fn on_crash(signal: c_int, info: *mut siginfo_t, _: *mut c_void) {
+    const SYS_SECCOMP: c_int = 1;
+    /// Where the record has the number of the call, in words.
+    const CALL_AT: usize = 6;
     super::terminal::restore_now();
-    for part in ["bellows: stopped by ", low_level::signal_name(signal).unwrap_or("a signal"), "\n"] {
-        let _ = rustix::io::write(rustix::stdio::stderr(), part.as_bytes());
+    let mut line = io::Cursor::new([0; 160]);
+    let _ = write!(line, "bellows: stopped by {}", low_level::signal_name(signal).unwrap_or("a signal"));
+    // SAFETY: the kernel passes a valid record of 128 bytes.
+    let (code, call) = unsafe { ((*info).si_code, info.cast::<c_int>().add(CALL_AT).read()) };
+    if (signal, code) == (SIGSYS, SYS_SECCOMP) {
+        let _ =
+            write!(line, ", since a thread's filter forbids system call {call}; --no-seccomp turns the filters off");
     }
+    let _ = writeln!(line);
+    let _ = rustix::io::write(rustix::stdio::stderr(), &line.get_ref()[..line.position() as usize]);
     end(signal)
 }
 
 /// Sets the handler if one is given, and returns the earlier one.
-fn swap_handler(signal: c_int, handler: Option<extern "C" fn(c_int)>) -> sighandler_t {
+fn swap_handler(signal: c_int, handler: Option<extern "C" fn(c_int, *mut siginfo_t, *mut c_void)>) -> sighandler_t {
     // SAFETY: zeros are a valid action, and the only handler passed is async-signal-safe.
     unsafe {
         let (mut action, mut earlier): (sigaction, sigaction) = std::mem::zeroed();
-        (action.sa_sigaction, action.sa_flags) = (handler.map_or(SIG_DFL, |handler| handler as usize), SA_ONSTACK);
+        action.sa_sigaction = handler.map_or(SIG_DFL, |handler| handler as usize);
+        action.sa_flags = SA_ONSTACK | SA_SIGINFO;
         sigaction(signal, if handler.is_some() { &action } else { null() }, &mut earlier);
         earlier.sa_sigaction
     }
+}
+
+/// Requests are kept from here on.
+fn listen() -> io::Result<Signals> {
+    // What the parent ignores, as nohup does, stays ignored.
+    let wanted = REQUESTS.into_iter().filter(|&signal| swap_handler(signal, None) != SIG_IGN);
+    Signals::new(wanted.chain([SIGWINCH]))
+}
+
+fn handle(signal: c_int) {
+    if !INTERCEPTOR.lock().as_mut().is_some_and(|take| take(signal)) && signal != SIGWINCH {
+        die_of(signal);
+    }
+}
+
+fn start_thread(mut signals: Signals) -> io::Result<()> {
+    let stop = signals.handle();
+    let thread = confine::spawn(Role::Plain, "signals", move || {
+        signals.forever().for_each(handle);
+        signals.pending().for_each(handle);
+    })?;
+    *THREAD.lock() = Some((stop, thread));
+    Ok(())
 }
 
 pub(super) fn watch() -> io::Result<()> {
     for signal in CRASHES {
         swap_handler(signal, Some(on_crash));
     }
-    // What the parent ignores, as nohup does, stays ignored.
-    let wanted = REQUESTS.into_iter().filter(|&signal| swap_handler(signal, None) != SIG_IGN);
-    let mut signals = Signals::new(wanted.chain([SIGWINCH]))?;
-    let watcher = std::thread::Builder::new().name("signals".into()).spawn(move || {
-        for signal in &mut signals {
-            if !INTERCEPTOR.lock().as_mut().is_some_and(|take| take(signal)) && signal != SIGWINCH {
-                die_of(signal);
-            }
-        }
-    });
-    watcher.map(drop)
+    start_thread(listen()?)
+}
+
+/// Does `work` while the thread for signals is gone, and then starts another. No signal is lost.
+pub(crate) fn alone<T>(work: impl FnOnce() -> T) -> io::Result<T> {
+    let (signals, earlier) = (listen()?, THREAD.lock().take());
+    if let Some((stop, thread)) = earlier {
+        stop.close();
+        let _ = thread.join();
+    }
+    let result = work();
+    start_thread(signals).map(|()| result)
 }

@@ -1,13 +1,18 @@
 //! Builds the devices, and wires them to KVM and the buses.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 
 use bellows_arch::layout::{self, Irq, VirtioSlot};
 use bellows_devices::balloon::{self, Balloon};
+use bellows_devices::block::{self, Block, Disk};
+use bellows_devices::entropy::Entropy;
 use bellows_devices::mem::{Hotplug, Mem};
-use bellows_devices::virtio::{Device, Interrupt, Mmio};
-use bellows_devices::{Bus, Output, Serial};
+use bellows_devices::net::{self, Net};
+use bellows_devices::virtio::{Device, Interrupt, Memory, Mmio};
+use bellows_devices::vsock::Vsock;
+use bellows_devices::{Bus, Keyboard, Output, Serial};
 use guest_mm::{ByteSize, RegionKind};
 use kvm_ioctls::{IoEventAddress, VmFd};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
@@ -15,19 +20,30 @@ use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 use super::control::Control;
 use super::memory::Arenas;
 use super::power::Switch;
-use super::{Exit, statistics_interval};
-use crate::config::VmConfig;
+use super::{Backends, Exit, statistics_interval};
+use crate::broker::{self, Request};
+use crate::config::*;
+
+/// A virtio device, and its place in the metrics.
+pub(super) struct Attached {
+    pub(super) device: Arc<dyn Device>,
+    pub(super) section: &'static str,
+    pub(super) id: Option<String>,
+}
 
 pub(super) struct Devices {
     pub(super) serial: Arc<Serial>,
+    pub(super) keyboard: Arc<Keyboard>,
     pub(super) balloon: Option<Arc<Balloon>>,
     pub(super) hotplug: Option<Hotplug>,
-    virtio: Vec<Arc<dyn Device>>,
+    pub(super) disks: BTreeMap<String, Arc<Block>>,
+    pub(super) interfaces: BTreeMap<String, Arc<Net>>,
+    pub(super) virtio: Vec<Attached>,
 }
 
 impl Devices {
     pub(super) fn set_paused(&self, paused: bool) {
-        self.virtio.iter().for_each(|device| device.set_paused(paused));
+        self.virtio.iter().for_each(|attached| attached.device.set_paused(paused));
     }
 
     pub(super) fn slots(&self) -> Vec<VirtioSlot> {
@@ -37,20 +53,16 @@ impl Devices {
 
 pub(super) struct Wiring<'a> {
     machine: &'a VmFd,
+    control: &'a Arc<Control>,
+    arenas: &'a mut Arenas,
     pub(super) ports: Bus,
     pub(super) mmio: Bus,
-    virtio: Vec<Arc<dyn Device>>,
+    virtio: Vec<Attached>,
 }
 
 impl<'a> Wiring<'a> {
-    pub(super) fn new(machine: &'a VmFd, control: &Arc<Control>) -> Self {
-        let mut ports = Bus::default();
-        let mut add = |port: u16, command, exit| {
-            ports.insert(port..port + 1, Arc::new(Switch { command, exit, control: control.clone() }));
-        };
-        add(layout::RESET_PORT, layout::RESET_COMMAND, || Exit::Reboot);
-        add(layout::SLEEP_PORT, layout::POWER_OFF_COMMAND, || Exit::PowerOff);
-        Self { machine, ports, mmio: Bus::default(), virtio: Vec::new() }
+    pub(super) fn new(machine: &'a VmFd, control: &'a Arc<Control>, arenas: &'a mut Arenas) -> Self {
+        Self { machine, control, arenas, ports: Bus::default(), mmio: Bus::default(), virtio: Vec::new() }
     }
 
     fn line(&self, irq: Irq) -> io::Result<EventFd> {
@@ -59,48 +71,104 @@ impl<'a> Wiring<'a> {
         Ok(line)
     }
 
+    /// Gives a device the next slot, and an arena.
     fn attach<D: Device + 'static>(
         &mut self,
-        build: impl FnOnce(Arc<Interrupt>) -> io::Result<D>,
+        section: &'static str,
+        id: Option<&str>,
+        build: impl FnOnce(Memory, Arc<Interrupt>) -> io::Result<D>,
     ) -> io::Result<Arc<D>> {
-        let slot =
-            VirtioSlot::all().nth(self.virtio.len()).ok_or_else(|| io::Error::other("no interrupt line is left"))?;
+        let slot = VirtioSlot::all().nth(self.virtio.len()).expect("the devices were counted");
         let interrupt = Arc::new(Interrupt::new(self.line(slot.irq())?));
-        let device = Arc::new(build(interrupt.clone())?);
+        let device = Arc::new(build(self.arenas.next(), interrupt.clone())?);
         let (transport, start) = (Mmio::new(device.clone(), interrupt)?, slot.address().0);
         for (queue, doorbell) in (0u32..).zip(transport.doorbells()) {
             self.machine.register_ioevent(doorbell, &IoEventAddress::Mmio(start + Mmio::DOORBELL_OFFSET), queue)?;
         }
         self.mmio.insert(start..start + VirtioSlot::SIZE, Arc::new(transport));
-        self.virtio.push(device.clone());
+        self.virtio.push(Attached { device: device.clone(), section, id: id.map(Into::into) });
         Ok(device)
     }
 
+    /// `disks` are the images of `config.drives`.
     pub(super) fn build(
         &mut self,
         config: &VmConfig,
-        arenas: &mut Arenas,
+        disks: Vec<Disk>,
+        backends: &Backends,
         console: Arc<Output>,
     ) -> io::Result<Devices> {
         let serial = Arc::new(Serial::new(self.line(layout::SERIAL_IRQ)?, console));
+        config.serial.as_ref().and_then(|section| section.rate_limiter).inspect(|bucket| serial.limit(bucket.rate()));
         self.ports.insert(layout::SERIAL_PORTS, serial.clone());
+        let control = self.control.clone();
+        let keyboard = Arc::new(Keyboard::new(self.line(layout::KEYBOARD_IRQ)?, move || control.end(Exit::Reboot)));
+        self.ports.insert(layout::KEYBOARD_PORTS, keyboard.clone());
+        self.ports.insert(layout::SLEEP_PORT..layout::SLEEP_PORT + 1, Arc::new(Switch(self.control.clone())));
 
-        let balloon = config.balloon.map(|section| {
-            let mut options = balloon::Options::default();
-            options.target = ByteSize::from_mib(section.amount_mib);
-            options.deflate_on_oom = section.deflate_on_oom;
-            options.statistics_interval = statistics_interval(section.stats_polling_interval_s);
-            options.reporting = section.free_page_reporting.then(|| arenas.next());
-            self.attach(|interrupt| Balloon::new(options, arenas.next(), interrupt))
+        // Those that a guest needs most come first, since one with `noapic` has only lines up to 15.
+        let mut drives = Vec::from_iter(config.drives.iter().zip(disks));
+        drives.sort_by_key(|(section, _)| !section.is_root_device);
+        let disks = drives.into_iter().map(|(section, disk)| self.disk(section, disk)).collect::<io::Result<_>>()?;
+        let interfaces = config
+            .network_interfaces
+            .iter()
+            .map(|section| self.interface(section, backends))
+            .collect::<io::Result<_>>()?;
+        config.vsock.as_ref().map(|section| self.vsock(section, backends)).transpose()?;
+        let limits = config.entropy.map(|section| RateLimiter::limits(section.rate_limiter));
+        limits.map(|limits| self.attach("entropy", None, |memory, _| Entropy::new(limits, memory))).transpose()?;
+        let balloon = config.balloon.map(|section| self.balloon(section)).transpose()?;
+        let hotplug = config.hotplug.map(|section| self.hotplug(section)).transpose()?;
+        Ok(Devices { serial, keyboard, balloon, hotplug, disks, interfaces, virtio: std::mem::take(&mut self.virtio) })
+    }
+
+    fn disk(&mut self, section: &DriveConfig, disk: Disk) -> io::Result<(String, Arc<Block>)> {
+        let (id, mut options) = (&section.drive_id, block::Options::default());
+        if disk.spare_bytes() > 0 {
+            tracing::warn!(
+                "disk {id}: the guest cannot see its last {} bytes, which are no whole sector",
+                disk.spare_bytes()
+            );
+        }
+        options.read_only = section.is_read_only;
+        options.flushes = section.cache_type == CacheType::Writeback;
+        options.asynchronous = section.io_engine == IoEngine::Async;
+        options.limits = RateLimiter::limits(section.rate_limiter);
+        Ok((id.clone(), self.attach("block", Some(id), |memory, line| Block::new(id, disk, options, memory, line))?))
+    }
+
+    fn interface(&mut self, section: &NetworkConfig, backends: &Backends) -> io::Result<(String, Arc<Net>)> {
+        let (id, tap, mut options) =
+            (&section.iface_id, backends.tap(&section.host_dev_name)?, net::Options::default());
+        (options.mac, options.mtu) = (section.guest_mac.map(|mac| mac.0), section.mtu);
+        options.receive_limits = RateLimiter::limits(section.rx_rate_limiter);
+        options.send_limits = RateLimiter::limits(section.tx_rate_limiter);
+        Ok((id.clone(), self.attach("net", Some(id), |memory, line| Net::new(id, tap, options, memory, line))?))
+    }
+
+    fn vsock(&mut self, section: &VsockConfig, backends: &Backends) -> io::Result<Arc<Vsock>> {
+        let (listener, path) = (backends.vsock()?, section.uds_path.clone());
+        let connect = move |port| broker::open(Request::Connect { socket: path.clone().into(), port });
+        self.attach("vsock", None, |memory, _| Vsock::new(section.guest_cid, listener, connect, memory))
+    }
+
+    fn balloon(&mut self, section: BalloonConfig) -> io::Result<Arc<Balloon>> {
+        let mut options = balloon::Options::default();
+        options.target = ByteSize::from_mib(section.amount_mib);
+        options.deflate_on_oom = section.deflate_on_oom;
+        options.statistics_interval = statistics_interval(section.stats_polling_interval_s);
+        options.reporting = section.free_page_reporting.then(|| self.arenas.next());
+        self.attach("balloon", None, |memory, line| Balloon::new(options, memory, line))
+    }
+
+    fn hotplug(&mut self, section: HotplugConfig) -> io::Result<Hotplug> {
+        let block = ByteSize::from_mib(section.block_size_mib);
+        let regions =
+            self.arenas.regions.clone().into_iter().filter(|region| matches!(region.kind, RegionKind::Hotplug { .. }));
+        let devices = regions.map(|region| {
+            self.attach("memory_hotplug", None, |memory, line| Mem::new(region.range, block, memory, line))
         });
-        let hotplug = config.hotplug.map(|section| {
-            let block = ByteSize::from_mib(section.block_size_mib);
-            let regions =
-                arenas.regions.clone().into_iter().filter(|region| matches!(region.kind, RegionKind::Hotplug { .. }));
-            let devices = regions.map(|region| self.attach(|line| Mem::new(region.range, block, arenas.next(), line)));
-            io::Result::Ok(Hotplug::new(devices.collect::<io::Result<_>>()?, ByteSize::from_mib(section.slot_size_mib)))
-        });
-        let (balloon, hotplug) = (balloon.transpose()?, hotplug.transpose()?);
-        Ok(Devices { serial, balloon, hotplug, virtio: std::mem::take(&mut self.virtio) })
+        Ok(Hotplug::new(devices.collect::<io::Result<_>>()?, ByteSize::from_mib(section.slot_size_mib)))
     }
 }

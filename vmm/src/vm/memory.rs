@@ -1,6 +1,7 @@
 //! Lays a configuration's memory out, and builds the address space.
 
-use std::sync::Arc;
+use std::num::NonZeroUsize;
+use std::sync::{Arc, LazyLock};
 
 use bellows_arch::layout;
 use bellows_devices::Observer;
@@ -13,6 +14,7 @@ use super::Exit;
 use super::control::Control;
 use crate::Error;
 use crate::config::{Paging, VmConfig};
+use crate::confine::{self, Role};
 
 /// Boot memory, and above it one region for each hotplug device, and then the pool. The config must
 /// have been checked.
@@ -37,6 +39,12 @@ pub(super) fn regions(config: &VmConfig) -> Vec<Region> {
         regions.push(Region { range, kind: RegionKind::Pool });
     }
     regions
+}
+
+/// As first found, since a confined process cannot read its cgroup's limit.
+pub(crate) fn host_cores() -> NonZeroUsize {
+    static CORES: LazyLock<NonZeroUsize> = LazyLock::new(|| guest_mm::Config::default_pager_threads(NonZeroUsize::MAX));
+    *CORES
 }
 
 type Adjustment = Box<dyn FnOnce(&mut guest_mm::Config) + Send>;
@@ -70,9 +78,9 @@ impl Arenas {
         control: &Arc<Control>,
     ) -> Result<Self, Error> {
         let topology = config.topology()?;
-        let balloon_threads = config.balloon.map_or(0, |balloon| 1 + usize::from(balloon.free_page_reporting));
-        let hotplug_threads = config.hotplug.map_or(0, |_| config.hotplug_devices().get());
-        let arenas = topology.count().saturating_add(balloon_threads + hotplug_threads);
+        // Each virtio device has one thread, and free page reports another.
+        let reports = config.balloon.is_some_and(|balloon| balloon.free_page_reporting);
+        let arenas = topology.count().saturating_add(config.virtio_count() + usize::from(reports));
         let mut settings = guest_mm::Config::new(regions, arenas);
         settings.index = config.memory.index;
         settings.paging = match config.memory.paging {
@@ -80,8 +88,8 @@ impl Arenas {
             Paging::Managed => Some(guest_mm::Paging::Managed),
             Paging::Kernel => Some(guest_mm::Paging::Kernel),
         };
-        let by_default = || guest_mm::Config::default_pager_threads(topology.count());
-        settings.pager_threads = Some(config.memory.pager_threads.unwrap_or_else(by_default));
+        settings.pager_threads = Some(config.memory.pager_threads.unwrap_or(topology.count().min(host_cores())));
+        settings.on_thread_start = || confine::assume(Role::Memory);
         if let Some(adjust) = instruments.adjust {
             adjust(&mut settings);
         }

@@ -1,7 +1,10 @@
 //! A running VM.
 
+mod backends;
+mod boot_timer;
 mod control;
 mod devices;
+mod io;
 mod kick;
 mod machine;
 mod memory;
@@ -26,7 +29,8 @@ use guest_mm::{AddressSpace, ArenaId, ByteSize};
 use parking_lot::Mutex;
 use vm_memory::Bytes;
 
-pub(crate) use memory::Instruments;
+pub(crate) use backends::{Backends, open_sink, refuse_vsock};
+pub(crate) use memory::{Instruments, host_cores};
 pub use report::MemoryReport;
 pub(crate) use vcpu::Vcpu;
 
@@ -52,8 +56,12 @@ pub enum Exit {
 pub struct Options {
     /// Decides whether `/dev/kvm` may be opened. A library never moves to the emulated host.
     pub host: Host,
+    /// Logs the time until the guest writes the byte 123 to address `0xc0000000`.
+    pub boot_timer: bool,
     console: Box<dyn Write + Send>,
     on_exit: Box<dyn FnOnce(Exit) + Send>,
+    /// Those that are open already.
+    pub(crate) backends: Backends,
     /// An archive to append to the initrd.
     pub(crate) overlay: Vec<u8>,
     /// A further device, and its ports.
@@ -69,6 +77,8 @@ impl Options {
     pub fn new(console: impl Write + Send + 'static, on_exit: impl FnOnce(Exit) + Send + 'static) -> Self {
         Self {
             host: Host::Auto,
+            boot_timer: false,
+            backends: Backends::default(),
             console: Box::new(console),
             on_exit: Box::new(on_exit),
             overlay: Vec::new(),
@@ -82,13 +92,17 @@ impl Options {
 
 /// A guest with its threads. Dropping it stops the guest at once.
 pub struct Vm {
-    /// Kept current. Its lock also orders the requests that change something.
+    /// Orders pauses and resumes, which may wait long.
+    run_state: Mutex<()>,
+    /// Kept current. Its lock also orders the other changes, and is never held across a wait.
     config: Mutex<VmConfig>,
     control: Arc<Control>,
     vcpus: Vec<JoinHandle<()>>,
     console: Arc<Output>,
     devices: Devices,
     counters: Option<Counters>,
+    exits: Vec<Arc<vcpu::Exits>>,
+    _backends: Backends,
     // KVM lets go of the memory before that is unmapped.
     _machine: Arc<kvm_ioctls::VmFd>,
     space: Arc<AddressSpace>,
@@ -102,7 +116,7 @@ impl Vm {
 
     /// Halts the vCPUs and the devices. Pending discards go on.
     pub fn pause(&self) -> Result<(), Error> {
-        let _order = self.config.lock();
+        let _order = self.run_state.lock();
         self.control.pause()?;
         self.devices.set_paused(true);
         Ok(())
@@ -110,7 +124,7 @@ impl Vm {
 
     /// Undoes [`Self::pause`].
     pub fn resume(&self) {
-        let _order = self.config.lock();
+        let _order = self.run_state.lock();
         self.devices.set_paused(false);
         self.control.resume();
     }

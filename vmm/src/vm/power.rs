@@ -1,25 +1,22 @@
-//! The ports through which a guest ends itself.
+//! The port through which a guest switches itself off.
 
 use std::sync::Arc;
 
+use bellows_arch::layout::POWER_OFF_COMMAND;
 use bellows_devices::Registers;
 
 use super::Exit;
 use super::control::Control;
 
-/// A port that reads as zero, and ends the VM when `command` is written to it.
-pub(super) struct Switch {
-    pub(super) command: u8,
-    pub(super) exit: fn() -> Exit,
-    pub(super) control: Arc<Control>,
-}
+/// ACPI's sleep register, which reads as zero.
+pub(super) struct Switch(pub(super) Arc<Control>);
 
 impl Registers for Switch {
     fn read(&self, _: u64, _: &mut [u8]) {}
 
     fn write(&self, _: u64, data: &[u8]) {
-        if data == [self.command] {
-            self.control.end((self.exit)());
+        if data == [POWER_OFF_COMMAND] {
+            self.0.end(Exit::PowerOff);
         }
     }
 }

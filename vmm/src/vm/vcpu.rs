@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use bellows_devices::Bus;
+use bellows_devices::{Bus, Count, Counts};
 use guest_mm::{AddressSpace, Gpa};
 use kvm_ioctls::{VcpuExit, VcpuFd, VmFd};
 use vm_memory::{GuestAddress, GuestMemoryBackend};
@@ -21,12 +21,40 @@ pub(super) struct Board {
     pub(super) space: Arc<AddressSpace>,
 }
 
+/// One vCPU's exits to a device, on cache lines of their own (I8).
+#[derive(Default)]
+#[repr(align(128))]
+pub(super) struct Exits {
+    io_in: Count,
+    io_out: Count,
+    mmio_read: Count,
+    mmio_write: Count,
+}
+
+impl Exits {
+    fn note(&self, exit: &VcpuExit<'_>) {
+        match exit {
+            VcpuExit::IoIn(..) => self.io_in.add(1),
+            VcpuExit::IoOut(..) => self.io_out.add(1),
+            VcpuExit::MmioRead(..) => self.mmio_read.add(1),
+            VcpuExit::MmioWrite(..) => self.mmio_write.add(1),
+            _ => {}
+        }
+    }
+
+    pub(super) fn counts(&self) -> Counts {
+        let names = ["exit_io_in", "exit_io_out", "exit_mmio_read", "exit_mmio_write"];
+        names.into_iter().zip([&self.io_in, &self.io_out, &self.mmio_read, &self.mmio_write].map(Count::get)).collect()
+    }
+}
+
 /// A vCPU, before and after it is bound to a thread.
 pub(crate) struct Vcpu<Fd = VcpuFd> {
     pub(super) number: u32,
     pub(super) fd: Fd,
     /// Its own, since some devices exist once for each vCPU.
     pub(super) ports: Bus,
+    pub(super) exits: Arc<Exits>,
     pub(super) board: Arc<Board>,
 }
 
@@ -42,9 +70,9 @@ enum Pause {
 
 impl Vcpu {
     pub(crate) fn bind(self) -> Vcpu<Bound> {
-        let Self { number, fd, ports, board } = self;
+        let Self { number, fd, ports, exits, board } = self;
         let (fd, kicker) = Interruptible::new(fd);
-        Vcpu { number, fd: Bound(fd, kicker), ports, board }
+        Vcpu { number, fd: Bound(fd, kicker), ports, exits, board }
     }
 }
 
@@ -79,7 +107,7 @@ impl Vcpu<Bound> {
         let (board, number, vcpu) = (&*self.board, self.number, &mut self.fd.0);
         let is_memory = |address| board.space.host_memory().address_in_range(GuestAddress(address));
         let error = loop {
-            match vcpu.run() {
+            match vcpu.run().inspect(|exit| self.exits.note(exit)) {
                 Ok(VcpuExit::IoOut(port, &[byte])) if Some(port) == watched => return Pause::Signalled(byte),
                 Ok(VcpuExit::IoIn(port, data)) => self.ports.read(port.into(), data),
                 Ok(VcpuExit::IoOut(port, data)) => self.ports.write(port.into(), data),

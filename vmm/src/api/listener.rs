@@ -1,0 +1,44 @@
+//! The API's socket.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::UnixListener;
+use std::path::{Path, PathBuf};
+
+use crate::socket::{self, Purpose};
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Refusal {
+    #[error("another process listens at {0:?}: stop it, or choose another path with --api-sock")]
+    InUse(PathBuf),
+    #[error("cannot create the API socket {0:?}: {1}; choose another path with --api-sock")]
+    Other(PathBuf, io::Error),
+}
+
+fn refuse(path: &Path, cause: io::Error) -> Refusal {
+    if cause.kind() == io::ErrorKind::AddrInUse {
+        Refusal::InUse(path.into())
+    } else {
+        Refusal::Other(path.into(), cause)
+    }
+}
+
+/// It is removed when the process ends. Clients wait until it is served.
+pub(crate) struct Listener(pub(super) UnixListener);
+
+impl Listener {
+    pub(crate) fn new(path: &Path) -> Result<Self, Refusal> {
+        crate::emulate::listen(path, Purpose::Api).map(Self).map_err(|cause| refuse(path, cause))
+    }
+
+    /// Checks that there could be one at `path`.
+    pub(crate) fn check_free(path: &Path) -> Result<(), Refusal> {
+        socket::check_free(path).map_err(|cause| refuse(path, cause))
+    }
+}
+
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

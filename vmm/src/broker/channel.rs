@@ -1,0 +1,58 @@
+//! Messages between the monitor and its broker. Both are the same binary, so they have no version.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{BorrowedFd, OwnedFd};
+
+use rustix::io::{Errno, retry_on_intr};
+use rustix::net::*;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+/// Enough for the longest path that the kernel takes, as JSON.
+const LONGEST: usize = 20 << 10;
+const ONE_DESCRIPTOR: usize = rustix::cmsg_space!(ScmRights(1));
+
+/// One end. Each message arrives whole, and may carry a descriptor.
+pub(super) struct Channel(pub(super) OwnedFd);
+
+fn encode(message: &impl Serialize) -> io::Result<Vec<u8>> {
+    Some(serde_json::to_vec(message)?).filter(|json| json.len() <= LONGEST).ok_or(Errno::NAMETOOLONG.into())
+}
+
+impl Channel {
+    pub(super) fn pair() -> io::Result<(Self, Self)> {
+        let (one, other) = socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+        Ok((Self(one), Self(other)))
+    }
+
+    /// Every thread's filter allows this.
+    pub(super) fn send(&self, message: &impl Serialize) -> io::Result<()> {
+        let json = encode(message)?;
+        Ok(retry_on_intr(|| send(&self.0, &json, SendFlags::NOSIGNAL)).map(drop)?)
+    }
+
+    pub(super) fn send_with(&self, message: &impl Serialize, descriptor: BorrowedFd<'_>) -> io::Result<()> {
+        let (json, descriptors, mut space) = (encode(message)?, [descriptor], [MaybeUninit::uninit(); ONE_DESCRIPTOR]);
+        let mut extras = SendAncillaryBuffer::new(&mut space);
+        extras.push(SendAncillaryMessage::ScmRights(&descriptors));
+        Ok(retry_on_intr(|| sendmsg(&self.0, &[IoSlice::new(&json)], &mut extras, SendFlags::NOSIGNAL)).map(drop)?)
+    }
+
+    /// Fails once the other end is closed.
+    pub(super) fn receive<T: DeserializeOwned>(&self) -> io::Result<(T, Option<OwnedFd>)> {
+        let (mut json, mut space) = (vec![0; LONGEST], [MaybeUninit::uninit(); ONE_DESCRIPTOR]);
+        let mut extras = RecvAncillaryBuffer::new(&mut space);
+        let received = retry_on_intr(|| {
+            recvmsg(&self.0, &mut [IoSliceMut::new(&mut json)], &mut extras, RecvFlags::CMSG_CLOEXEC)
+        })?;
+        let descriptor = extras.drain().find_map(|extra| match extra {
+            RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
+            _ => None,
+        });
+        if received.bytes == 0 {
+            return Err(Errno::PIPE.into());
+        }
+        Ok((serde_json::from_slice(&json[..received.bytes])?, descriptor))
+    }
+}

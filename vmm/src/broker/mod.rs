@@ -1,0 +1,170 @@
+//! Opens what the API names, for a monitor that can open nothing itself.
+//!
+//! The broker is a child that is forked before the monitor is confined, and never sees a guest. It
+//! ends when the monitor does. A process without one, such as a library's, does the same work itself.
+
+mod channel;
+mod request;
+mod rights;
+
+use std::ffi::OsString;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
+use std::sync::OnceLock;
+
+use parking_lot::Mutex;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::{Errno, retry_on_intr};
+use rustix::process::{Pid, WaitOptions, waitpid};
+use serde::{Deserialize, Serialize};
+
+pub(crate) use request::Request;
+pub(crate) use rights::Rights;
+
+use crate::process;
+use channel::Channel;
+
+/// How long the end of the monitor waits for that of the broker.
+const PATIENCE: Timespec = Timespec { tv_sec: 2, tv_nsec: 0 };
+
+#[derive(Deserialize, Serialize)]
+enum Message {
+    /// The only one with an answer.
+    Open(Request),
+    RemoveSocket(OsString),
+    /// Only the first counts.
+    Restrict(Rights),
+    /// Remove every socket, and end.
+    Finish,
+}
+
+/// An error's number, or else its text.
+type Answer = Result<(), Result<i32, String>>;
+
+struct Broker {
+    id: Pid,
+    channel: Channel,
+    /// Held from a question to its answer.
+    turn: Mutex<()>,
+}
+
+static BROKER: OnceLock<Broker> = OnceLock::new();
+
+/// The process must have one thread. The broker closes its copies of `ours_alone`.
+pub(crate) fn start(ours_alone: &[BorrowedFd<'_>]) -> io::Result<()> {
+    let (ours, theirs) = Channel::pair()?;
+    let id = process::fork_helper(c"bellows broker", &[ours_alone, &[ours.0.as_fd()]].concat(), || {
+        if serve(&theirs).is_ok() {
+            process::remove_all_temporary();
+        }
+    })?;
+    BROKER.get_or_init(|| Broker { id, channel: ours, turn: Mutex::new(()) });
+    Ok(())
+}
+
+/// Succeeds if the monitor has ended in good order. After a kill its sockets stay, since a successor
+/// may be taking their paths at that very moment.
+fn serve(monitor: &Channel) -> io::Result<()> {
+    let mut rights: Option<Rights> = None;
+    loop {
+        match monitor.receive()?.0 {
+            Message::Open(request) => {
+                let is_allowed = rights.as_ref().is_none_or(|rights| rights.allow(&request));
+                let refusal = || Err(io::Error::other("the broker does that no more once the guest runs"));
+                match if is_allowed { request.perform() } else { refusal() } {
+                    Ok(descriptor) => monitor.send_with(&Answer::Ok(()), descriptor.as_fd())?,
+                    Err(error) => monitor.send(&Answer::Err(error.raw_os_error().ok_or_else(|| error.to_string())))?,
+                }
+            }
+            Message::RemoveSocket(path) => request::remove_socket(&path),
+            Message::Restrict(narrower) => _ = rights.get_or_insert(narrower),
+            Message::Finish => return Ok(()),
+        }
+    }
+}
+
+fn ask(channel: &Channel, request: Request) -> io::Result<OwnedFd> {
+    let explain = |error: io::Error| match error.kind() {
+        io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => {
+            io::Error::other("the monitor's broker has been killed")
+        }
+        _ => error,
+    };
+    let (answer, descriptor) =
+        channel.send(&Message::Open(request)).and_then(|()| channel.receive::<Answer>()).map_err(explain)?;
+    answer.map_err(|error| error.map_or_else(io::Error::other, io::Error::from_raw_os_error))?;
+    // The kernel drops a descriptor for which there is no room.
+    descriptor.ok_or(Errno::MFILE.into())
+}
+
+pub(crate) fn open<T: From<OwnedFd>>(request: Request) -> io::Result<T> {
+    let Some(broker) = BROKER.get() else { return request.perform().map(T::from) };
+    let _turn = broker.turn.lock();
+    ask(&broker.channel, request).map(T::from)
+}
+
+/// Undoes [`Request::Listen`].
+pub(crate) fn remove_socket(path: &Path) {
+    match BROKER.get() {
+        Some(broker) => _ = broker.channel.send(&Message::RemoveSocket(path.into())),
+        None => request::remove_socket(&path.into()),
+    }
+}
+
+/// Takes effect before any later request. A broker that is gone has no rights either.
+pub(crate) fn restrict(rights: Rights) {
+    BROKER.get().inspect(|broker| _ = broker.channel.send(&Message::Restrict(rights)));
+}
+
+/// Has the broker remove the process's sockets, and says whether there is one.
+pub(crate) fn finish() -> bool {
+    let Some(Broker { id, channel, .. }) = BROKER.get() else { return false };
+    let _ = channel.send(&Message::Finish);
+    // With no events asked for, only its end counts.
+    if retry_on_intr(|| poll(&mut [PollFd::new(&channel.0, PollFlags::empty())], Some(&PATIENCE))) == Ok(1) {
+        let _ = waitpid(Some(*id), WaitOptions::empty());
+    }
+    true
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::{DriveConfig, VmConfig, VsockConfig};
+
+    #[test]
+    fn once_a_guest_runs_it_opens_only_what_that_guest_needs() {
+        let folder = tempfile::tempdir().unwrap();
+        let at = |name: &str| OsString::from(folder.path().join(name));
+        std::fs::write(at("disk"), [0; 512]).unwrap();
+        let _listeners = ["vsock_1", "other_1"].map(|name| std::os::unix::net::UnixListener::bind(at(name)).unwrap());
+        let (ours, theirs) = Channel::pair().unwrap();
+        let broker = std::thread::spawn(move || serve(&theirs));
+        let granted = || {
+            let requests = [
+                Request::Disk { path: at("disk"), writable: false },
+                Request::Connect { socket: at("vsock"), port: 1 },
+                Request::Disk { path: at("disk"), writable: true },
+                Request::Connect { socket: at("other"), port: 1 },
+                Request::Image(at("disk")),
+                Request::Sink(at("log")),
+                Request::Disk { path: "/proc/self/mem".into(), writable: false },
+            ];
+            requests.map(|request| ask(&ours, request).is_ok())
+        };
+        assert_eq!(granted(), [true, true, true, true, true, true, false]);
+
+        let drive = DriveConfig { is_read_only: true, ..DriveConfig::new("disk", at("disk")) };
+        let mut config =
+            VmConfig { drives: vec![drive], vsock: Some(VsockConfig::new(at("vsock"))), ..VmConfig::default() };
+        // The second try at wider rights must change nothing.
+        for is_read_only in [true, false] {
+            config.drives[0].is_read_only = is_read_only;
+            ours.send(&Message::Restrict(Rights::of(&config, true))).unwrap();
+            assert_eq!(granted(), [true, true, false, false, false, false, false]);
+        }
+        drop(ours);
+        assert!(broker.join().unwrap().is_err());
+    }
+}

@@ -1,0 +1,93 @@
+//! All that a monitor needs of the host's names: files, taps and sockets.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
+use std::path::Path;
+
+use bellows_devices::net::Tap;
+use rustix::fs::{OFlags, fcntl_setfl, fstatfs};
+use serde::{Deserialize, Serialize};
+
+use crate::socket::Purpose;
+use crate::{emulate, process};
+
+/// Each gives a descriptor.
+#[derive(Debug, Deserialize, Serialize)]
+pub(crate) enum Request {
+    /// A kernel or an initrd.
+    Image(OsString),
+    Disk {
+        path: OsString,
+        writable: bool,
+    },
+    /// A file or a FIFO for the log, the metrics or the console.
+    Sink(OsString),
+    Tap(String),
+    /// vsock's socket.
+    Listen(OsString, Purpose),
+    /// The host's program for a port, beside that socket.
+    Connect {
+        socket: OsString,
+        port: u32,
+    },
+}
+
+/// Without waiting, as a FIFO would have it.
+fn open(path: &OsString, writable: bool) -> io::Result<File> {
+    let file = File::options().read(true).write(writable).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)?;
+    fcntl_setfl(&file, OFlags::empty())?;
+    Ok(file)
+}
+
+fn open_image(path: &OsString) -> io::Result<File> {
+    let file = open(path, false)?;
+    if file.metadata()?.is_file() { Ok(file) } else { Err(io::Error::other("it is not a regular file")) }
+}
+
+/// The kernel's own files look regular, and a process's memory is one of them.
+fn open_disk(path: &OsString, writable: bool) -> io::Result<File> {
+    let (kind, refuse) = (Path::new(path).metadata()?.file_type(), |flaw| Err(io::Error::other(flaw)));
+    if !kind.is_file() && !kind.is_block_device() {
+        return refuse("it is neither a regular file nor a block device");
+    }
+    let file = open(path, writable)?;
+    match fstatfs(&file)?.f_type as libc::c_long {
+        kind if kind == libc::PROC_SUPER_MAGIC as libc::c_long || kind == libc::SYSFS_MAGIC as libc::c_long => {
+            refuse("it is one of the kernel's own files")
+        }
+        _ => Ok(file),
+    }
+}
+
+fn open_tap(name: &str) -> io::Result<Tap> {
+    // A new one there would look right, and lead nowhere.
+    if emulate::is_inside() && !Path::new("/sys/class/net").join(name).exists() {
+        return Err(io::Error::other("the emulated host has only its own taps, and none of that name"));
+    }
+    Tap::open(name)
+}
+
+impl Request {
+    pub(super) fn perform(&self) -> io::Result<OwnedFd> {
+        Ok(match self {
+            Self::Image(path) => open_image(path)?.into(),
+            Self::Disk { path, writable } => open_disk(path, *writable)?.into(),
+            Self::Sink(path) => emulate::open_sink(path.as_ref())?.into(),
+            Self::Tap(name) => open_tap(name)?.into(),
+            Self::Listen(path, purpose) => emulate::listen(path.as_ref(), *purpose)?.into(),
+            Self::Connect { socket, port } => {
+                let mut path = socket.clone();
+                path.push(format!("_{port}"));
+                emulate::connect(path.as_ref())?.into()
+            }
+        })
+    }
+}
+
+/// Undoes [`Request::Listen`], unless the socket is to last. It removes no other file.
+pub(super) fn remove_socket(path: &OsString) {
+    process::remove_temporary(path.as_ref());
+}

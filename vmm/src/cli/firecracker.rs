@@ -1,0 +1,106 @@
+//! Firecracker's flags. Their comments are the help text.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::Args;
+use rustix::time::{ClockId, clock_gettime};
+
+use super::arguments::id;
+use crate::api::LONGEST_BODY;
+use crate::config::{ConfigError, LogLevel};
+use crate::{confine, process};
+
+#[derive(Args)]
+#[group(id = "firecracker")]
+pub(super) struct Flags {
+    /// The socket on which to serve the API
+    #[arg(long, value_name = "PATH", default_value = "/run/firecracker.socket")]
+    pub(super) api_sock: PathBuf,
+    /// Boot at once, from this JSON file
+    #[arg(long, value_name = "PATH")]
+    pub(super) config_file: Option<PathBuf>,
+    /// Serve no API
+    #[arg(long, requires = "config_file")]
+    pub(super) no_api: bool,
+    /// The VM's name in the API and the log
+    #[arg(long, default_value = "anonymous-instance", value_parser = id)]
+    pub(super) id: String,
+    /// Log to this file or FIFO instead of standard output
+    #[arg(long, value_name = "PATH")]
+    pub(super) log_path: Option<PathBuf>,
+    /// How much to log
+    #[arg(long, value_enum, ignore_case = true, default_value = "info")]
+    pub(super) level: LogLevel,
+    /// Log only the modules whose path starts so
+    #[arg(long, value_name = "PATH")]
+    pub(super) module: Option<String>,
+    /// Put the level into each line of the log
+    #[arg(long)]
+    pub(super) show_level: bool,
+    /// Put the source file and line there
+    #[arg(long)]
+    pub(super) show_log_origin: bool,
+    /// Write metrics to this file or FIFO
+    #[arg(long, value_name = "PATH")]
+    pub(super) metrics_path: Option<PathBuf>,
+    /// Log the time until the guest says that it has booted
+    #[arg(long)]
+    pub(super) boot_timer: bool,
+    /// The longest body of an API call
+    #[arg(long, value_name = "BYTES", default_value_t = LONGEST_BODY)]
+    pub(super) http_api_max_payload_size: usize,
+    #[command(flatten)]
+    pub(super) confinement: confine::Flags,
+
+    // The jailer passes these three, for the metrics.
+    #[arg(long, hide = true)]
+    start_time_us: Option<u64>,
+    #[arg(long, hide = true)]
+    start_time_cpu_us: Option<u64>,
+    #[arg(long, hide = true)]
+    parent_cpu_time_us: Option<u64>,
+
+    // These are known so that the refusal can name their feature.
+    #[arg(long, hide = true)]
+    metadata: Option<PathBuf>,
+    #[arg(long, hide = true)]
+    mmds_size_limit: Option<String>,
+    #[arg(long, hide = true)]
+    seccomp_filter: Option<PathBuf>,
+    #[arg(long, hide = true)]
+    enable_pci: bool,
+    #[arg(long, hide = true)]
+    snapshot_version: bool,
+    #[arg(long, hide = true)]
+    describe_snapshot: Option<PathBuf>,
+}
+
+impl Flags {
+    pub(super) fn refuse_absent_features(&self) {
+        let absent = [
+            (self.metadata.is_some(), "MMDS (--metadata)"),
+            (self.mmds_size_limit.is_some(), "MMDS (--mmds-size-limit)"),
+            (self.seccomp_filter.is_some(), "custom seccomp filters (--seccomp-filter)"),
+            (self.enable_pci, "PCI (--enable-pci)"),
+            (self.snapshot_version, "snapshots (--snapshot-version)"),
+            (self.describe_snapshot.is_some(), "snapshots (--describe-snapshot)"),
+        ];
+        if let Some((_, feature)) = absent.into_iter().find(|(asked, _)| *asked) {
+            super::refuse_arguments(ConfigError::Unsupported(feature));
+        }
+    }
+
+    /// The times from the jailer's start until now, by their names in the metrics.
+    pub(super) fn start_up_times(&self) -> impl Iterator<Item = (&'static str, Duration)> {
+        let [start, cpu_start, parent] = [self.start_time_us, self.start_time_cpu_us, self.parent_cpu_time_us]
+            .map(|us| us.map(Duration::from_micros));
+        let now = Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default();
+        let cpu = cpu_start.map(|start| process::cpu_time().saturating_sub(start) + parent.unwrap_or_default());
+        let times = [
+            ("process_startup_time_us", start.map(|start| now.saturating_sub(start))),
+            ("process_startup_time_cpu_us", cpu),
+        ];
+        times.into_iter().filter_map(|(name, time)| Some((name, time?)))
+    }
+}

@@ -1,0 +1,192 @@
+//! The sections for disks, network, vsock, entropy and the serial port, field by field.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use super::file::{lossy, lossy_if_any, or_default};
+use super::{RateLimiter, TokenBucket};
+
+/// A disk.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct DriveConfig {
+    /// Its name in the API.
+    pub drive_id: String,
+    /// A file or a block device.
+    #[serde(default, deserialize_with = "or_default", serialize_with = "lossy")]
+    pub path_on_host: PathBuf,
+    /// Makes it `/dev/vda`, and names it in `root=`.
+    pub is_root_device: bool,
+    /// The partition that `root=` names instead.
+    pub partuuid: Option<String>,
+    /// Opens it for reading only.
+    #[serde(default, deserialize_with = "or_default")]
+    pub is_read_only: bool,
+    /// Whether the guest can make its writes durable.
+    #[serde(default, deserialize_with = "or_default")]
+    pub cache_type: CacheType,
+    /// How the host is asked.
+    #[serde(default, deserialize_with = "or_default")]
+    pub io_engine: IoEngine,
+    /// On reads and writes together.
+    pub rate_limiter: Option<RateLimiter>,
+    /// Must be absent.
+    pub socket: Option<String>,
+}
+
+impl DriveConfig {
+    /// A writable disk that is not the root device, with Firecracker's defaults.
+    pub fn new(drive_id: impl Into<String>, path_on_host: impl Into<PathBuf>) -> Self {
+        Self { drive_id: drive_id.into(), path_on_host: path_on_host.into(), ..Self::default() }
+    }
+}
+
+/// What becomes of a guest's flushes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[non_exhaustive]
+pub enum CacheType {
+    /// It sends none. Its writes outlast the monitor, and may not outlast a crash of the host.
+    #[default]
+    Unsafe,
+    /// Each reaches the host's storage.
+    Writeback,
+}
+
+/// How a disk's requests reach the host.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[non_exhaustive]
+pub enum IoEngine {
+    /// One at a time.
+    #[default]
+    Sync,
+    /// Many at a time, through io_uring.
+    Async,
+}
+
+/// What changes about a running disk.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct DriveUpdate {
+    /// Which one.
+    pub drive_id: String,
+    /// Another image, or the same with a new size.
+    pub path_on_host: Option<PathBuf>,
+    /// A bucket that it lacks stays as it is.
+    pub rate_limiter: Option<RateLimiter>,
+}
+
+/// A network interface.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct NetworkConfig {
+    /// Its name in the API.
+    pub iface_id: String,
+    /// The host's tap.
+    pub host_dev_name: String,
+    /// Without one the guest picks its own.
+    pub guest_mac: Option<MacAddress>,
+    /// The same.
+    pub mtu: Option<u16>,
+    /// On what the guest receives.
+    pub rx_rate_limiter: Option<RateLimiter>,
+    /// On what it sends.
+    pub tx_rate_limiter: Option<RateLimiter>,
+}
+
+impl NetworkConfig {
+    /// With no limits.
+    pub fn new(iface_id: impl Into<String>, host_dev_name: impl Into<String>) -> Self {
+        Self { iface_id: iface_id.into(), host_dev_name: host_dev_name.into(), ..Self::default() }
+    }
+}
+
+/// What changes about a running interface. A bucket that it lacks stays as it is.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct NetworkUpdate {
+    /// Which one.
+    pub iface_id: String,
+    /// On what the guest receives.
+    pub rx_rate_limiter: Option<RateLimiter>,
+    /// On what it sends.
+    pub tx_rate_limiter: Option<RateLimiter>,
+}
+
+/// An Ethernet address, written as `06:00:ac:10:00:02`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct MacAddress(pub [u8; 6]);
+
+impl TryFrom<String> for MacAddress {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let is_pair = |pair: &str| pair.len() == 2 && pair.bytes().all(|digit| digit.is_ascii_hexdigit());
+        let bytes: Option<Vec<_>> =
+            text.split(':').map(|pair| u8::from_str_radix(pair, 16).ok().filter(|_| is_pair(pair))).collect();
+        let address = bytes.and_then(|bytes| bytes.try_into().ok()).map(Self);
+        address
+            .ok_or_else(|| format!("{text:?} is no MAC address, which is six pairs of hex digits with colons between"))
+    }
+}
+
+impl fmt::Display for MacAddress {
+    fn fmt(&self, to: &mut fmt::Formatter<'_>) -> fmt::Result {
+        to.write_str(&self.0.map(|byte| format!("{byte:02x}")).join(":"))
+    }
+}
+
+impl Serialize for MacAddress {
+    fn serialize<S: serde::Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        to.collect_str(self)
+    }
+}
+
+/// The vsock device.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct VsockConfig {
+    /// The guest's address, from 3 on.
+    pub guest_cid: u32,
+    /// Where the host calls the guest. The guest's calls go to this path with `_` and the port.
+    #[serde(serialize_with = "lossy")]
+    pub uds_path: PathBuf,
+    /// Deprecated by Firecracker, and without effect.
+    #[serde(skip_serializing)]
+    pub vsock_id: Option<String>,
+}
+
+impl VsockConfig {
+    /// A guest with the address 3.
+    pub fn new(uds_path: impl Into<PathBuf>) -> Self {
+        Self { guest_cid: 3, uds_path: uds_path.into(), vsock_id: None }
+    }
+}
+
+/// The entropy device.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct EntropyConfig {
+    /// On what the guest gets.
+    pub rate_limiter: Option<RateLimiter>,
+}
+
+/// The serial port's output.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct SerialConfig {
+    /// A file or a FIFO that takes the console's place.
+    #[serde(serialize_with = "lossy_if_any")]
+    pub serial_out_path: Option<PathBuf>,
+    /// A token for each byte. What finds none is dropped.
+    pub rate_limiter: Option<TokenBucket>,
+}

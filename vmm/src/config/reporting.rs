@@ -1,0 +1,66 @@
+//! The sections for the log and the metrics, field by field.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use clap::ValueEnum;
+use serde::{Deserialize, Serialize};
+
+use super::file::{lossy, lossy_if_any, or_default};
+
+/// A change to the log. What it leaves out stays as it is.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct LoggerConfig {
+    /// A file or a FIFO.
+    #[serde(serialize_with = "lossy_if_any")]
+    pub log_path: Option<PathBuf>,
+    /// How much is logged.
+    pub level: Option<LogLevel>,
+    /// Puts the level into each line.
+    pub show_level: Option<bool>,
+    /// Puts the source file and line there.
+    pub show_log_origin: Option<bool>,
+    /// Logs only the modules whose path starts so.
+    pub module: Option<String>,
+}
+
+/// How much is logged. Each level includes those before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, ValueEnum)]
+#[serde(try_from = "String")]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "the names say it, and comments would become help text")]
+pub enum LogLevel {
+    Off,
+    Error,
+    #[value(alias = "warn")]
+    Warning,
+    Info,
+    Debug,
+    Trace,
+}
+
+impl TryFrom<String> for LogLevel {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        Self::from_str(&text, true)
+            .map_err(|_| format!("{text:?} is none of Off, Error, Warning, Info, Debug and Trace"))
+    }
+}
+
+/// Where the metrics go.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct MetricsConfig {
+    /// A file or a FIFO.
+    #[serde(serialize_with = "lossy")]
+    pub metrics_path: PathBuf,
+    /// Puts the VM's `id` into each line.
+    #[serde(default, deserialize_with = "or_default")]
+    pub emit_id: bool,
+    /// Put into each line as they are.
+    pub properties: Option<BTreeMap<String, String>>,
+}

@@ -1,0 +1,153 @@
+//! The system calls that each kind of thread may make.
+
+use libc::*;
+
+/// What a thread does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Role {
+    /// The first thread until the guest runs. It has what all the others have, since they start from it.
+    Starter,
+    /// That thread afterwards, and the API's.
+    Control,
+    Vcpu,
+    /// Pagers, the reclaimer, the balloon and hotplug memory.
+    Memory,
+    Disk,
+    Network,
+    Vsock,
+    /// Entropy, the console, the log and signals, which only read and write what is open.
+    Plain,
+}
+
+/// A call, perhaps only with some bits of an argument as given.
+#[derive(Clone, Copy)]
+pub(super) struct Permit {
+    pub(super) call: c_long,
+    pub(super) only: Option<Bits>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Bits {
+    pub(super) argument: u8,
+    pub(super) mask: u32,
+    pub(super) value: u32,
+}
+
+fn any(calls: &[c_long]) -> Vec<Permit> {
+    calls.iter().map(|&call| Permit { call, only: None }).collect()
+}
+
+fn with_bits(call: c_long, argument: u8, mask: u32, value: u32) -> Vec<Permit> {
+    vec![Permit { call, only: Some(Bits { argument, mask, value }) }]
+}
+
+fn with_one_of(call: c_long, argument: u8, values: &[u32]) -> Vec<Permit> {
+    values.iter().flat_map(|&value| with_bits(call, argument, u32::MAX, value)).collect()
+}
+
+fn ioctls(requests: &[Ioctl]) -> Vec<Permit> {
+    with_one_of(SYS_ioctl, 1, &Vec::from_iter(requests.iter().map(|&request| request as u32)))
+}
+
+/// Every ioctl of one driver.
+fn ioctl_family(letter: u32) -> Vec<Permit> {
+    with_bits(SYS_ioctl, 1, 0xff00, letter << 8)
+}
+
+/// Memory, locks, time and open descriptors, and ending the process in good order, which any thread may have to.
+fn everyone() -> Vec<Permit> {
+    [
+        any(&[SYS_futex, SYS_read, SYS_write, SYS_writev, SYS_close, SYS_epoll_wait, SYS_epoll_pwait, SYS_epoll_ctl]),
+        any(&[SYS_poll, SYS_ppoll, SYS_recvfrom, SYS_getrandom, SYS_sched_yield, SYS_sched_getaffinity]),
+        any(&[SYS_brk, SYS_munmap, SYS_mremap, SYS_madvise, SYS_clock_gettime, SYS_clock_nanosleep, SYS_nanosleep]),
+        any(&[SYS_rt_sigaction, SYS_rt_sigprocmask, SYS_rt_sigreturn, SYS_sigaltstack, SYS_restart_syscall]),
+        any(&[SYS_getpid, SYS_gettid, SYS_getpgid, SYS_getpgrp, SYS_wait4, SYS_exit, SYS_exit_group]),
+        with_bits(SYS_mmap, 2, PROT_EXEC as u32, 0),
+        with_bits(SYS_mprotect, 2, PROT_EXEC as u32, 0),
+        // An address without a length is none.
+        with_one_of(SYS_sendto, 5, &[0]),
+        with_one_of(SYS_tgkill, 0, &[std::process::id()]),
+        with_one_of(SYS_fcntl, 1, &[F_GETFD as u32]),
+        ioctls(&[TCGETS, TCGETS2, TCSETS, TCSETS2, TIOCGPGRP, TIOCGWINSZ]),
+    ]
+    .concat()
+}
+
+/// Filling and discarding guest memory, which whoever changes the map may come to do.
+fn paging() -> Vec<Permit> {
+    const USERFAULTFD: u32 = 0xaa;
+    [ioctl_family(USERFAULTFD), any(&[SYS_mincore]), with_one_of(SYS_process_madvise, 3, &[MADV_DONTNEED as u32])]
+        .concat()
+}
+
+fn vcpu() -> Vec<Permit> {
+    const KVM_RUN: Ioctl = 0xae80;
+    const KVM_KVMCLOCK_CTRL: Ioctl = 0xaead;
+    // These three say where a guest has failed.
+    const KVM_GET_REGS: Ioctl = 0x8090_ae81_u32 as Ioctl;
+    const KVM_SET_GUEST_DEBUG: Ioctl = 0x4048_ae9b;
+    const KVM_SET_USER_MEMORY_REGION: Ioctl = 0x4020_ae46;
+    ioctls(&[KVM_RUN, KVM_KVMCLOCK_CTRL, KVM_GET_REGS, KVM_SET_GUEST_DEBUG, KVM_SET_USER_MEMORY_REGION])
+}
+
+/// Taking connections on a listener, and descriptors from the broker.
+fn sockets() -> Vec<Permit> {
+    [any(&[SYS_accept4, SYS_recvmsg, SYS_shutdown]), ioctls(&[FIONBIO])].concat()
+}
+
+fn control() -> Vec<Permit> {
+    let thread = (CLONE_VM | CLONE_SIGHAND | CLONE_THREAD) as u32;
+    [
+        any(&[SYS_pread64, SYS_lseek, SYS_fstat, SYS_newfstatat, SYS_statx, SYS_fdatasync]),
+        any(&[SYS_set_robust_list, SYS_rseq, SYS_seccomp]),
+        with_bits(SYS_clone, 0, thread, thread),
+        with_one_of(SYS_prctl, 0, &[PR_SET_NAME as u32, PR_SET_NO_NEW_PRIVS as u32]),
+        with_one_of(SYS_fcntl, 1, &[F_DUPFD_CLOEXEC as u32]),
+    ]
+    .concat()
+}
+
+fn starter() -> Vec<Permit> {
+    const KVM: u32 = 0xae;
+    [
+        any(&[SYS_open, SYS_openat, SYS_eventfd2, SYS_epoll_create1, SYS_socketpair, SYS_userfaultfd, SYS_pidfd_open]),
+        any(&[SYS_io_uring_setup, SYS_io_uring_register]),
+        with_one_of(SYS_fcntl, 1, &[F_GETFL as u32, F_SETFL as u32, F_SETFD as u32]),
+        ioctl_family(KVM),
+    ]
+    .concat()
+}
+
+impl Role {
+    pub(super) fn permits(self) -> Vec<Permit> {
+        let moves_data = || any(&[SYS_preadv2, SYS_pwritev2]);
+        let own = match self {
+            Self::Starter => {
+                let others = [Self::Control, Self::Disk, Self::Network, Self::Vsock].map(Self::permits);
+                return [starter(), others.concat()].concat();
+            }
+            Self::Control => vec![control(), sockets(), paging()],
+            Self::Vcpu => vec![vcpu(), paging()],
+            Self::Memory => vec![paging()],
+            Self::Disk => vec![moves_data(), any(&[SYS_fdatasync, SYS_io_uring_enter])],
+            Self::Network => vec![moves_data(), ioctls(&[TUNSETOFFLOAD])],
+            Self::Vsock => vec![moves_data(), sockets()],
+            Self::Plain => Vec::new(),
+        };
+        [everyone(), own.concat()].concat()
+    }
+}
+
+/// Calls that fail, and end nothing, unless the role has them. The C library and a backtrace try to
+/// read files and do without, and a thread is made by `clone`, whose flags a filter can see.
+pub(super) const DECLINED: [(c_long, c_int); 9] = [
+    (SYS_open, EACCES),
+    (SYS_openat, EACCES),
+    (SYS_stat, EACCES),
+    (SYS_newfstatat, EACCES),
+    (SYS_statx, EACCES),
+    (SYS_readlink, EACCES),
+    (SYS_getcwd, EACCES),
+    (SYS_tkill, EPERM),
+    (SYS_clone3, ENOSYS),
+];

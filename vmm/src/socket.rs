@@ -1,0 +1,82 @@
+//! Unix sockets that have a path.
+
+use std::os::unix::fs::FileTypeExt;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::Path;
+use std::{fs, io};
+
+use rustix::fs::{Access, Mode, access, fchmod};
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, socket_with};
+use serde::{Deserialize, Serialize};
+
+pub(crate) const LONGEST_PATH: usize = 107;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+pub(crate) enum Purpose {
+    /// Only its owner can use it.
+    Api,
+    /// The umask decides who can.
+    Vsock,
+    /// The same, and it outlasts the process as Firecracker's does, whose clients insist on removing it.
+    LastingVsock,
+}
+
+/// Its kind is `AddrInUse`, which no other refusal has.
+pub(crate) fn in_use() -> io::Error {
+    io::Error::new(io::ErrorKind::AddrInUse, "another process listens there")
+}
+
+fn folder(path: &Path) -> &Path {
+    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+/// Checks that a socket could be made at `path`. One that nobody listens on may be in the way.
+pub(crate) fn check_free(path: &Path) -> io::Result<()> {
+    if !(1..=LONGEST_PATH).contains(&path.as_os_str().len()) {
+        return Err(io::Error::other(format!("a socket's path has 1 to {LONGEST_PATH} bytes")));
+    }
+    match fs::symlink_metadata(path) {
+        Ok(found) if !found.file_type().is_socket() => return Err(io::Error::other("a file of that name exists")),
+        Ok(_) => match connect(path) {
+            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {}
+            Err(error) if error.kind() != io::ErrorKind::WouldBlock => return Err(error),
+            _ => return Err(in_use()),
+        },
+        Err(_) => {}
+    }
+    Ok(access(folder(path), Access::WRITE_OK | Access::EXEC_OK)?)
+}
+
+/// Listens at `path`. The caller removes the file.
+pub(crate) fn bind(path: &Path, purpose: Purpose) -> io::Result<UnixListener> {
+    // Processes that want the same path take turns, or one could remove the other's new socket.
+    let _turn = fs::File::open(folder(path)).inspect(|folder| _ = folder.lock());
+    check_free(path)?;
+    let _ = fs::remove_file(path);
+    let socket = socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+    if purpose == Purpose::Api {
+        // The file takes its mode from the socket, so it is never open to others.
+        fchmod(&socket, Mode::RUSR | Mode::WUSR)?;
+    }
+    rustix::net::bind(&socket, &SocketAddrUnix::new(path)?)?;
+    rustix::net::listen(&socket, 1024)?;
+    Ok(socket.into())
+}
+
+/// Calls `bind`, and has the socket at `path` removed when the process ends, unless it is to last.
+pub(crate) fn create(
+    path: &Path,
+    purpose: Purpose,
+    bind: impl FnOnce() -> io::Result<UnixListener>,
+) -> io::Result<UnixListener> {
+    if purpose == Purpose::LastingVsock { bind() } else { crate::process::create_temporary(path.into(), bind) }
+}
+
+/// Fails rather than wait for a listener whose queue is full.
+pub(crate) fn connect(path: &Path) -> io::Result<UnixStream> {
+    let socket =
+        socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?;
+    rustix::net::connect(&socket, &SocketAddrUnix::new(path)?)?;
+    let stream = UnixStream::from(socket);
+    stream.set_nonblocking(false).map(|()| stream)
+}

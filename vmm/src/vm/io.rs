@@ -1,0 +1,86 @@
+//! What a running VM's disks, interfaces and keyboard can be asked, and what all devices have counted.
+
+use std::collections::BTreeMap;
+
+use bellows_devices::Counts;
+
+use super::Vm;
+use crate::Error;
+use crate::config::{CacheType, ConfigError, DriveConfig, DriveUpdate, NetworkUpdate, RateLimiter};
+
+fn unknown<'a>(what: &str, id: &str, known: impl Iterator<Item = &'a String>) -> ConfigError {
+    let known = Some(Vec::from_iter(known.map(String::as_str)).join(", ")).filter(|known| !known.is_empty());
+    ConfigError::Value(format!("the VM has no {what} {id}: it has {}", known.as_deref().unwrap_or("none")))
+}
+
+/// Adds `counts` to those of the same names.
+fn add(sum: &mut Counts, counts: &Counts) {
+    sum.resize(counts.len(), ("", 0));
+    sum.iter_mut().zip(counts).for_each(|(sum, &(name, count))| *sum = (name, sum.1 + count));
+}
+
+impl Vm {
+    /// Gives a disk another image, or other limits. The guest should not be using an image that is
+    /// replaced by a different one.
+    pub fn update_drive(&self, update: &DriveUpdate) -> Result<(), Error> {
+        let (id, disks) = (&update.drive_id, &self.devices.disks);
+        let block = disks.get(id).ok_or_else(|| unknown("drive", id, disks.keys()))?;
+        let place = |drives: &[DriveConfig]| {
+            drives.iter().position(|drive| drive.drive_id == *id).expect("the device has its section")
+        };
+        let mut drives = self.config().drives;
+        let mut drive = drives.swap_remove(place(&drives));
+        drive.path_on_host = update.path_on_host.clone().unwrap_or(drive.path_on_host);
+        let disk = update.path_on_host.as_ref().map(|_| drive.open()).transpose()?;
+
+        let mut config = self.config.lock();
+        let place = place(&config.drives);
+        let earlier = disk.map(|disk| {
+            config.drives[place].path_on_host = drive.path_on_host;
+            block.replace(disk)
+        });
+        RateLimiter::patch(&mut config.drives[place].rate_limiter, update.rate_limiter);
+        block.limit(RateLimiter::limits(update.rate_limiter));
+        drop(config);
+        // The guest's next flush no longer reaches it.
+        if let Some(Err(error)) = earlier.filter(|_| drive.cache_type == CacheType::Writeback).map(|disk| disk.flush())
+        {
+            tracing::warn!("disk {id}: cannot flush the image that was replaced: {error}");
+        }
+        Ok(())
+    }
+
+    /// Gives a network interface other limits.
+    pub fn update_network_interface(&self, update: &NetworkUpdate) -> Result<(), Error> {
+        let (id, interfaces, mut config) = (&update.iface_id, &self.devices.interfaces, self.config.lock());
+        let net = interfaces.get(id).ok_or_else(|| unknown("network interface", id, interfaces.keys()))?;
+        let section = config
+            .network_interfaces
+            .iter_mut()
+            .find(|section| section.iface_id == *id)
+            .expect("the device has its section");
+        RateLimiter::patch(&mut section.rx_rate_limiter, update.rx_rate_limiter);
+        RateLimiter::patch(&mut section.tx_rate_limiter, update.tx_rate_limiter);
+        net.limit(RateLimiter::limits(update.rx_rate_limiter), RateLimiter::limits(update.tx_rate_limiter));
+        Ok(())
+    }
+
+    /// Presses Ctrl-Alt-Del, on which Linux shuts down and resets the machine.
+    pub fn send_ctrl_alt_del(&self) -> Result<(), Error> {
+        if self.devices.keyboard.press_ctrl_alt_del() { Ok(()) } else { Err(Error::NoDriver("i8042 keyboard")) }
+    }
+
+    /// Totals since boot, by the sections and names of Firecracker's metrics. A disk or an interface has
+    /// a section of its own, such as `block_root`, and is also part of `block` or `net`.
+    pub fn counts(&self) -> BTreeMap<String, Vec<(&'static str, u64)>> {
+        let own = [("uart", self.devices.serial.counts()), ("i8042", self.devices.keyboard.counts())];
+        let mut sections = BTreeMap::from(own.map(|(section, counts)| (section.to_owned(), counts)));
+        for attached in &self.devices.virtio {
+            let counts = attached.device.counts();
+            add(sections.entry(attached.section.into()).or_default(), &counts);
+            sections.extend(attached.id.as_ref().map(|id| (format!("{}_{id}", attached.section), counts)));
+        }
+        self.exits.iter().for_each(|exits| add(sections.entry("vcpu".into()).or_default(), &exits.counts()));
+        sections
+    }
+}
