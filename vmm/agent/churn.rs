@@ -79,5 +79,5 @@ pub fn run(arguments: &mut dyn Iterator<Item = &'static CStr>) -> u8 {
         complain(format_args!("usage: pattern churn CPU SEED MILLISECONDS"));
         return 2;
     };
-    churn(cpu, seed, pause).inspect_err(|error| complain(format_args!("pattern: {error:?}"))).map_or(2, |()| 0)
+    churn(cpu, seed, pause).inspect_err(|error| complain(format_args!("pattern: {error}"))).map_or(2, |()| 0)
 }

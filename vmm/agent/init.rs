@@ -1,12 +1,11 @@
-//! Process 1: mounts, modules, one command, and the end of the guest.
+//! Process 1: mounts, drivers, the root file system, one command, and the end of the guest.
 
-use core::ffi::CStr;
-
+use crate::boot_args::BootArgs;
 use crate::job::Job;
-use crate::protocol::{self, MODULE_LIST};
 use crate::relay::{self, Outputs};
-use crate::runtime::{Text, complain, shown, strings};
+use crate::runtime::{Text, complain, shown};
 use crate::sys::{self, Fd, Ports};
+use crate::{disks, drivers, protocol, root, switch};
 
 /// Files keep their memory through an OOM kill, so this much is held back for the next shell.
 const RESERVE: usize = 8 << 20;
@@ -19,20 +18,25 @@ enum End {
 }
 
 pub fn run() -> ! {
+    let signals = Fd::signals().expect("the kernel must have signalfd");
+    sys::catch_ctrl_alt_del(true);
     mount_everything();
-    load_modules();
+    drivers::start();
     sys::set_host_name("bellows");
     let given = Job::given();
+    let terminal = Fd::open(c"/dev/ttyS0", sys::READ_WRITE | sys::NOT_CONTROLLING);
+    settle_root(given.is_some());
     let claim = |_| Ports::claim(protocol::PORTS).expect("the kernel must allow ioperm (CONFIG_X86_IOPL_IOPERM)");
     let (ports, job) = (given.as_ref().map(claim), given.unwrap_or_default());
 
     // The session is ours and not the command's, whose end would hang up on its last output.
     sys::new_session();
-    let terminal = Fd::open(c"/dev/ttyS0", sys::READ_WRITE).expect("the kernel must have a serial port");
-    let signals = Fd::signals().expect("the kernel must have signalfd");
+    let terminal = terminal.expect("the kernel must have a serial port");
     let (streams, mut outputs) = match ports.filter(|_| job.on_pipes) {
         Some(ports) => relay::start(ports, terminal).expect("the kernel must have pipes"),
         None => {
+            // Until the command has the foreground, Ctrl-C would come here and pass for Ctrl-Alt-Del.
+            let _ = terminal.set_signal_keys(false);
             let _ = terminal.control().and_then(|()| terminal.set_window(job.rows, job.columns));
             ([terminal; 3], Outputs::NONE)
         }
@@ -68,8 +72,9 @@ pub fn run() -> ! {
     };
     sys::signal_group(1, sys::SIGKILL);
     outputs.finish();
-    terminal.drain();
     sys::sync();
+    disks::put_away();
+    terminal.drain();
     if let (End::Exited(status), Some(ports)) = (&end, ports) {
         ports.write(protocol::EXITED, &[*status]);
         // The monitor ends the guest now, and the kernel's farewell is no part of the output.
@@ -91,32 +96,39 @@ fn mount_everything() {
     ];
     for (kind, path, options) in mounts {
         sys::make_folder(path);
-        if let Err(error) = sys::mount(kind, path, options) {
-            complain(format_args!("bellows: cannot mount {}: {error:?}", shown(path)));
+        if let Err(error) = sys::mount(kind, path, kind, 0, options) {
+            complain(format_args!("bellows: cannot mount {}: {error}", shown(path)));
         }
     }
 }
 
-/// An initrd that was made for another kernel has no list for this one.
-fn load_modules() {
-    let release = sys::release();
-    let release = shown(CStr::from_bytes_until_nul(&release).unwrap_or_default());
-    let list = sys::map_file(Text::new(format_args!("/lib/modules/{release}/{MODULE_LIST}")).as_c_str());
-    for path in strings(list.unwrap_or_default()) {
-        let loaded = Fd::open(path, sys::READ_ONLY).and_then(|file| (file.load_module(), file.close()).0);
-        if let Some(error) = loaded.err().filter(|&error| error != sys::EXISTS) {
-            complain(format_args!("bellows: cannot load {}: {error:?}", shown(path)));
-        }
+/// Switches to the root file system, if there is one. Without a job, its init then takes over.
+fn settle_root(has_job: bool) {
+    let mut line = [0; 4096];
+    let args = BootArgs::parse(sys::read_file(c"/proc/cmdline", &mut line).unwrap_or_default());
+    let Some(root) = root::mount(&args).unwrap_or_else(|message| give_up(&message)) else { return };
+    if let Err(error) = switch::enter(&root, has_job) {
+        give_up(&Text::new(format_args!("cannot switch to the root file system: {error}")));
     }
+    if !has_job {
+        sys::catch_ctrl_alt_del(false);
+        sys::set_signal_mask(0);
+        give_up(&switch::become_init(args.init));
+    }
+}
+
+/// Reboots, since that ends a guest of Firecracker too, where powering off only halts it.
+fn give_up(message: &Text) -> ! {
+    complain(format_args!("bellows: {}", shown(message.as_c_str())));
+    disks::put_away();
+    Fd::STDERR.drain();
+    sys::shut_down(true)
 }
 
 fn oom_kills() -> Option<u64> {
-    let (file, mut text, mut len) = (Fd::open(c"/proc/vmstat", sys::READ_ONLY).ok()?, [0; 8192], 0);
-    while let Ok(count @ 1..) = file.read(&mut text[len..]) {
-        len += count;
-    }
-    file.close();
-    str::from_utf8(&text[..len]).ok()?.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
+    let mut text = [0; 8192];
+    let text = str::from_utf8(sys::read_file(c"/proc/vmstat", &mut text).ok()?).ok()?;
+    text.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
 }
 
 fn supervise(child: usize, signals: Fd, outputs: &mut Outputs) -> End {
@@ -125,10 +137,10 @@ fn supervise(child: usize, signals: Fd, outputs: &mut Outputs) -> End {
         outputs.relay_until(signals);
         let mut record = [0; 128];
         let _ = signals.read(&mut record);
-        // These are how busybox's halt, poweroff and reboot ask.
+        // These are how busybox's halt, poweroff and reboot ask, and the kernel for Ctrl-Alt-Del.
         match usize::from(record[0]) {
             sys::SIGUSR1 | sys::SIGUSR2 => return End::PowerOff,
-            sys::SIGTERM => return End::Reboot,
+            sys::SIGTERM | sys::SIGINT => return End::Reboot,
             _ => {}
         }
         while let Some((id, status)) = sys::reap() {

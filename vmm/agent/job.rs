@@ -5,9 +5,10 @@ use core::ptr::null;
 
 use crate::protocol::{JOB_FILE, ON_PIPES, ON_TERMINAL};
 use crate::runtime::{Text, complain, shown, strings};
+use crate::switch::TOOL_FOLDER;
 use crate::sys::{self, Fd};
 
-const PATH: &CStr = c"PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 pub struct Job {
     pub on_pipes: bool,
@@ -48,13 +49,14 @@ impl Job {
     /// Fails with a shell's statuses: 127 for a command that is not there, and 126 otherwise.
     pub fn become_command(&self, streams: [Fd; 3]) -> ! {
         sys::new_group();
-        let _ = streams[0].take_foreground();
+        let _ = streams[0].take_foreground().and_then(|()| streams[0].set_signal_keys(true));
         streams.into_iter().enumerate().for_each(|(number, stream)| stream.copy_to(number));
         sys::set_signal_mask(0);
 
         let words = sys::pointers(strings(self.words).count() + 1).expect("there must be memory for the command");
         words.iter_mut().zip(strings(self.words)).for_each(|(pointer, word)| *pointer = word.as_ptr());
-        let environment = [PATH.as_ptr(), c"HOME=/root".as_ptr(), self.term.as_ptr(), null()];
+        let search = Text::new(format_args!("PATH={PATH}:{TOOL_FOLDER}"));
+        let environment = [search.as_c_str().as_ptr(), c"HOME=/root".as_ptr(), self.term.as_ptr(), null()];
         let name = strings(self.words).next().unwrap_or_default();
         let in_folder = |folder| {
             let mut path = Text::new(format_args!("{folder}/"));
@@ -64,11 +66,11 @@ impl Job {
         let error = if name.to_bytes().contains(&b'/') {
             Some(sys::execute(name, words, &environment))
         } else {
-            shown(PATH)["PATH=".len()..].split(':').map(in_folder).find(|&error| error != sys::NO_SUCH_FILE)
+            PATH.split(':').chain([TOOL_FOLDER]).map(in_folder).find(|&error| error != sys::NO_SUCH_FILE)
         };
         match error.filter(|&error| error != sys::NO_SUCH_FILE) {
             Some(error) => {
-                complain(format_args!("bellows: the guest cannot run {name:?}: {error:?}"));
+                complain(format_args!("bellows: the guest cannot run {name:?}: {error}"));
                 sys::exit(126)
             }
             None => {

@@ -1,5 +1,6 @@
 //! The program that Bellows puts into a guest. As process 1 it sets the system up and runs the
-//! user's command; under any other id it is `pattern`, which fills and checks memory.
+//! user's command; under any other id it is `pattern`, which fills and checks memory, or, if that is
+//! its name, `wire`, which moves bytes over a socket.
 //!
 //! It uses no C library, so it builds wherever Rust does and runs in any initrd.
 
@@ -7,20 +8,30 @@
 #![no_main]
 #![deny(clippy::undocumented_unsafe_blocks)]
 
+mod boot_args;
 mod churn;
+mod disks;
+mod drivers;
 mod init;
 mod job;
+mod partitions;
 mod pattern;
 mod protocol;
 mod relay;
+mod root;
 mod runtime;
+mod switch;
 mod sys;
+mod wire;
 
 use core::ffi::CStr;
 
 fn main(arguments: &mut dyn Iterator<Item = &'static CStr>) -> u8 {
     if sys::is_init() {
         init::run();
+    }
+    if arguments.next().and_then(|path| path.to_bytes().rsplit(|&byte| byte == b'/').next()) == Some(b"wire") {
+        return wire::run(arguments);
     }
     let mut arguments = arguments.peekable();
     if arguments.next_if_eq(&c"churn").is_some() { churn::run(&mut arguments) } else { pattern::run(&mut arguments) }

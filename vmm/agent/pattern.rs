@@ -88,7 +88,7 @@ pub fn run(arguments: &mut dyn Iterator<Item = &'static CStr>) -> u8 {
         }
     };
     result.map(|intact| u8::from(!intact)).unwrap_or_else(|error| {
-        complain(format_args!("pattern: cannot use {}: {error:?}", shown(path)));
+        complain(format_args!("pattern: cannot use {}: {error}", shown(path)));
         2
     })
 }

@@ -7,8 +7,11 @@ pub const JOB_FILE: &core::ffi::CStr = c"/.bellows/job";
 pub const ON_TERMINAL: &str = "terminal";
 /// The mode in which it gets pipes, which the agent ties to the ports below.
 pub const ON_PIPES: &str = "pipes";
-/// In `/lib/modules/RELEASE/`: the paths of the modules to load, each ending in a zero byte.
+/// In `/lib/modules/RELEASE/`: the paths of the modules to load, each ending in a zero byte. With a
+/// dot and a virtio device ID after its name, such a list is loaded only if that device is present.
 pub const MODULE_LIST: &str = "bellows.load";
+/// The names under which the agent is a tool.
+pub const TOOLS: [&str; 2] = ["pattern", "wire"];
 
 /// The I/O ports.
 pub const PORTS: core::ops::Range<u16> = 0x610..0x628;

@@ -16,7 +16,7 @@ unsafe extern "C" fn start(stack: *const usize) -> ! {
     // SAFETY: the kernel leaves a count on the stack, and after it that many pointers to strings.
     let words = unsafe { core::slice::from_raw_parts(stack.add(1).cast::<*const c_char>(), *stack) };
     // SAFETY: each string ends in a zero, and nothing ever changes it.
-    sys::exit(crate::main(&mut words.iter().skip(1).map(|&word| unsafe { CStr::from_ptr(word) })))
+    sys::exit(crate::main(&mut words.iter().map(|&word| unsafe { CStr::from_ptr(word) })))
 }
 
 #[panic_handler]

@@ -185,9 +185,13 @@ impl System {
         output(Command::new(self.busybox()?).args(arguments))
     }
 
+    /// A module's file, or `None` if it is built in.
+    pub(crate) fn packed_module(&self, name: &str) -> Option<PathBuf> {
+        find(&self.root, &format!("{name}.ko.xz"))
+    }
+
     /// A module, uncompressed, or `None` if it is built in.
     pub(crate) fn module(&self, name: &str) -> Result<Option<Vec<u8>>> {
-        let packed = find(&self.root, &format!("{name}.ko.xz"));
-        packed.map(|path| self.run_busybox(&["xzcat".as_ref(), path.as_ref()])).transpose()
+        self.packed_module(name).map(|path| self.run_busybox(&["xzcat".as_ref(), path.as_ref()])).transpose()
     }
 }

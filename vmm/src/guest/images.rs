@@ -8,16 +8,23 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow};
 use bellows_arch::Kernel;
 
-use super::protocol::MODULE_LIST;
+use super::protocol::{MODULE_LIST, TOOLS};
 use super::{AGENT, AGENT_PATH, Archive, BOOT_ARGS};
 use crate::config::BootSource;
 use crate::debian::{Apt, System};
 use crate::{folders, process};
 
 /// The cache's entry. Its number changes with its contents.
-const ENTRY: &str = "guest-1";
+const ENTRY: &str = "guest-2";
 /// In the order in which they load.
 const MODULES: [&str; 3] = ["virtio_mmio", "virtio_balloon", "virtio_mem"];
+/// What the agent loads only if it finds a device with this virtio ID. ext4 is built in.
+const DRIVERS: [(u32, &[&str]); 4] = [
+    (1, &["failover", "net_failover", "virtio_net"]),
+    (2, &["virtio_blk"]),
+    (4, &["virtio-rng"]),
+    (19, &["vsock", "vmw_vsock_virtio_transport_common", "vmw_vsock_virtio_transport"]),
+];
 
 pub(crate) struct Images {
     /// ELF, which starts sooner.
@@ -46,7 +53,8 @@ impl Images {
         let initrd = folders::cached(&format!("initrd-{:016x}", hasher.finish()), |folder, _| {
             let mut agent = Archive::default();
             agent.file(AGENT_PATH, AGENT);
-            ["/init", "/bin/pattern"].into_iter().for_each(|path| agent.link(path, AGENT_PATH));
+            agent.link("/init", AGENT_PATH);
+            TOOLS.into_iter().for_each(|tool| agent.link(&format!("/bin/{tool}"), AGENT_PATH));
             Ok(fs::write(folder.join("initrd"), [fs::read(base.join("base.cpio"))?, agent.finish()].concat())?)
         });
         Ok(Self { kernel: base.join("vmlinux"), bzimage: base.join("bzImage"), initrd: initrd?.join("initrd") })
@@ -76,14 +84,34 @@ fn base_initrd(system: &System) -> Result<Vec<u8>> {
     archive.file("/etc/passwd", b"root::0:0:root:/root:/bin/sh\n");
     archive.file("/etc/group", b"root::0:\n");
     archive.folder("root");
-    let (modules, mut list) = (format!("/lib/modules/{}", system.release), String::new());
-    for name in MODULES {
-        if let Some(module) = system.module(name)? {
-            let path = format!("{modules}/{name}.ko");
+    add_modules(&mut archive, system, MODULE_LIST, &MODULES, Form::Plain)?;
+    for (device, modules) in DRIVERS {
+        add_modules(&mut archive, system, &format!("{MODULE_LIST}.{device}"), modules, Form::Packed)?;
+    }
+    Ok(archive.finish())
+}
+
+#[derive(Clone, Copy)]
+enum Form {
+    /// Loads sooner.
+    Plain,
+    /// A fifth of the size. The kernel unpacks it.
+    Packed,
+}
+
+fn add_modules(archive: &mut Archive, system: &System, list_name: &str, names: &[&str], form: Form) -> Result<()> {
+    let (folder, mut list) = (format!("/lib/modules/{}", system.release), String::new());
+    for name in names {
+        let (module, extension) = match form {
+            Form::Plain => (system.module(name)?, "ko"),
+            Form::Packed => (system.packed_module(name).map(fs::read).transpose()?, "ko.xz"),
+        };
+        if let Some(module) = module {
+            let path = format!("{folder}/{name}.{extension}");
             archive.file(&path, &module);
             list += &(path + "\0");
         }
     }
-    archive.file(&format!("{modules}/{MODULE_LIST}"), list.as_bytes());
-    Ok(archive.finish())
+    archive.file(&format!("{folder}/{list_name}"), list.as_bytes());
+    Ok(())
 }

@@ -5,21 +5,21 @@ use core::ffi::{CStr, c_char};
 use core::ops::Range;
 use core::sync::atomic::AtomicU64;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Errno(pub usize);
-pub type Result<T = ()> = core::result::Result<T, Errno>;
+pub use errno::*;
+pub use files::*;
+pub use sockets::*;
 
-pub const NO_SUCH_FILE: Errno = Errno(2);
-pub const EXISTS: Errno = Errno(17);
-
+pub const SIGINT: usize = 2;
 pub const SIGKILL: usize = 9;
 pub const SIGUSR1: usize = 10;
 pub const SIGUSR2: usize = 12;
+pub const SIGPIPE: usize = 13;
 pub const SIGTERM: usize = 15;
 pub const SIGCONT: usize = 18;
 
 pub const READ_ONLY: usize = 0;
 pub const READ_WRITE: usize = 2;
+pub const NOT_CONTROLLING: usize = 0o400;
 pub const REPLACE: usize = 0o1101;
 const CLOSE_ON_EXEC: usize = 0o2_000_000;
 
@@ -30,9 +30,14 @@ macro_rules! call {
         let (mut arguments, given) = ([0usize; 6], [$number as usize $(, $argument as usize)*]);
         arguments[..given.len() - 1].copy_from_slice(&given[1..]);
         // SAFETY: as said above; the kernel changes no other memory.
-        unsafe { syscall(given[0], arguments) }
+        unsafe { $crate::sys::syscall(given[0], arguments) }
     }};
 }
+
+// These follow the macro, which they use.
+mod errno;
+mod files;
+mod sockets;
 
 unsafe fn syscall(number: usize, [a, b, c, d, e, f]: [usize; 6]) -> Result<usize> {
     let result: isize;
@@ -78,6 +83,18 @@ impl Fd {
         call!(0, self.0, buffer.as_mut_ptr(), buffer.len())
     }
 
+    /// Reads until the buffer is full or the file ends.
+    pub fn fill(self, buffer: &mut [u8]) -> Result<usize> {
+        let mut len = 0;
+        while len < buffer.len() {
+            match self.read(&mut buffer[len..])? {
+                0 => break,
+                count => len += count,
+            }
+        }
+        Ok(len)
+    }
+
     pub fn read_at(self, buffer: &mut [u8], offset: usize) -> Result<usize> {
         call!(17, self.0, buffer.as_mut_ptr(), buffer.len(), offset)
     }
@@ -103,8 +120,8 @@ impl Fd {
         call!(285, file, 0, 0, bytes).map(|_| Self(file as i32))
     }
 
-    pub fn load_module(self) -> Result {
-        call!(313, self.0, c"".as_ptr(), 0).map(drop)
+    pub fn load_module(self, compressed: bool) -> Result {
+        call!(313, self.0, c"".as_ptr(), if compressed { 4 } else { 0 }).map(drop)
     }
 
     /// Makes this terminal the session's own.
@@ -128,6 +145,14 @@ impl Fd {
         let mut settings = [0u32; 9];
         call!(16, self.0, 0x5401, settings.as_mut_ptr())?;
         settings[3] = 0;
+        call!(16, self.0, 0x5402, settings.as_ptr()).map(drop)
+    }
+
+    /// Says whether keys such as Ctrl-C send signals.
+    pub fn set_signal_keys(self, on: bool) -> Result {
+        let mut settings = [0u32; 9];
+        call!(16, self.0, 0x5401, settings.as_mut_ptr())?;
+        settings[3] = settings[3] & !1 | u32::from(on);
         call!(16, self.0, 0x5402, settings.as_ptr()).map(drop)
     }
 
@@ -194,14 +219,6 @@ pub fn sleep(milliseconds: u64) {
     let _ = call!(7, 0, 0, milliseconds);
 }
 
-pub fn make_folder(path: &CStr) {
-    let _ = call!(83, path.as_ptr(), 0o755);
-}
-
-pub fn mount(kind: &CStr, path: &CStr, options: &CStr) -> Result {
-    call!(165, kind.as_ptr(), path.as_ptr(), kind.as_ptr(), 0, options.as_ptr()).map(drop)
-}
-
 pub fn set_host_name(name: &str) {
     let _ = call!(170, name.as_ptr(), name.len());
 }
@@ -245,6 +262,10 @@ pub fn reap() -> Option<(usize, i32)> {
     call!(61, -1isize, &raw mut status, 3, 0).ok().filter(|&id| id != 0).map(|id| (id, status))
 }
 
+pub fn wait_for_children() {
+    while call!(61, -1isize, 0, 0x4000_0000, 0).is_ok() {}
+}
+
 /// Group 1 stands for every process but the caller.
 pub fn signal_group(group: usize, signal: usize) {
     let _ = call!(62, group.wrapping_neg(), signal);
@@ -252,6 +273,11 @@ pub fn signal_group(group: usize, signal: usize) {
 
 pub fn sync() {
     let _ = call!(162);
+}
+
+/// Says whether Ctrl-Alt-Del sends `SIGINT` to process 1. If not, it resets the machine at once.
+pub fn catch_ctrl_alt_del(caught: bool) {
+    let _ = call!(169, 0xfee1_deadu32, 0x2812_1969, if caught { 0 } else { 0x89ab_cdefu32 });
 }
 
 pub fn shut_down(reboot: bool) -> ! {

@@ -1,0 +1,44 @@
+//! What the kernel's command line says about the root file system.
+
+#[derive(Default)]
+pub struct BootArgs<'a> {
+    pub root: Option<&'a str>,
+    /// `bellows.root=auto`: the first disk is the root if it holds a system.
+    pub automatic: bool,
+    pub read_only: Option<bool>,
+    /// Kinds of file system, with commas between them.
+    pub kinds: Option<&'a str>,
+    pub options: &'a str,
+    pub init: Option<&'a str>,
+}
+
+impl<'a> BootArgs<'a> {
+    /// As in Linux, quotes protect spaces, the last setting wins, and what follows `--` is for init.
+    pub fn parse(line: &'a [u8]) -> Self {
+        let (mut found, mut quoted) = (Self::default(), false);
+        let words = line.split(|&byte| {
+            quoted ^= byte == b'"';
+            !quoted && byte.is_ascii_whitespace()
+        });
+        for word in words.filter_map(|word| str::from_utf8(word).ok()).take_while(|&word| word != "--") {
+            let word = word.trim_matches('"');
+            let Some((name, value)) = word.split_once('=') else {
+                if matches!(word, "ro" | "rw") {
+                    found.read_only = Some(word == "ro");
+                }
+                continue;
+            };
+            let value = Some(value.trim_matches('"')).filter(|value| !value.is_empty());
+            match name {
+                // A RAM disk is the initrd itself.
+                "root" => found.root = value.filter(|device| !device.starts_with("/dev/ram")),
+                "bellows.root" => found.automatic = value == Some("auto"),
+                "rootfstype" => found.kinds = value,
+                "rootflags" => found.options = value.unwrap_or_default(),
+                "init" => found.init = value,
+                _ => {}
+            }
+        }
+        found
+    }
+}

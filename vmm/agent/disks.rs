@@ -1,0 +1,46 @@
+//! Leaves every mounted disk clean when the guest ends.
+
+use crate::runtime::{Text, complain, shown};
+use crate::sys::{self, Fd};
+
+/// Every other process must have been killed.
+pub fn put_away() {
+    if !sys::exists(c"/proc/mounts") {
+        let _ = sys::mount(c"proc", c"/proc", c"proc", 0, c"");
+    }
+    let mut table = [0; 16 << 10];
+    let table = sys::read_file(c"/proc/mounts", &mut table).unwrap_or_default();
+    let mounts = table.split(|&byte| byte == b'\n').filter_map(|line| {
+        let mut fields = line.split(|&byte| byte == b' ');
+        Some((fields.next()?.starts_with(b"/dev/"), fields.next()?))
+    });
+    if !mounts.clone().any(|(is_disk, _)| is_disk) {
+        return;
+    }
+    // A process keeps its files open for a while after it is killed.
+    sys::wait_for_children();
+    // Later mounts may hide a disk, or hold a file on it open. Unmounting the root makes it read-only.
+    for (is_disk, path) in mounts.rev() {
+        let path = unescaped(path);
+        let path = path.as_c_str();
+        if sys::unmount(path).is_ok() || !is_disk {
+            continue;
+        }
+        // A swap file or a loop device prevents the remount, but not the freeze.
+        let remounted = sys::mount(c"", path, c"", sys::MOUNT_AGAIN | sys::MOUNT_READ_ONLY, c"");
+        if let Err(error) = remounted.or_else(|_| sys::with_file(path, Fd::freeze)) {
+            complain(format_args!("bellows: cannot leave the disk at {} clean: {error}", shown(path)));
+        }
+    }
+}
+
+/// The table has a backslash and three octal digits for white space and for a backslash.
+fn unescaped(path: &[u8]) -> Text {
+    let (mut text, mut parts) = (Text::new(format_args!("")), path.split(|&byte| byte == b'\\'));
+    text.append(parts.next().unwrap_or_default());
+    for (digits, rest) in parts.filter_map(|part| part.split_at_checked(3)) {
+        text.append(&[digits.iter().fold(0, |byte, digit| byte << 3 | digit & 7)]);
+        text.append(rest);
+    }
+    text
+}
