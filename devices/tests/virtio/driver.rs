@@ -20,9 +20,13 @@ pub struct Driver {
     pub guest: Guest,
     pub mmio: Mmio,
     pub line: EventFd,
+    base: u64,
     /// Where each queue's three pages start.
     pub rings: [u64; 4],
     added: [u16; 4],
+    /// The next descriptor. They are used in turn.
+    descriptor: [u16; 4],
+    taken: [u16; 4],
 }
 
 impl Driver {
@@ -32,7 +36,24 @@ impl Driver {
         let device = Arc::new(build(interrupt.clone()));
         let mmio = Mmio::new(device.clone(), interrupt).unwrap();
         let rings = [0, 1, 2, 3].map(|queue| MIB + queue * 0x3000);
-        (Self { guest: guest.clone(), mmio, line, rings, added: [0; 4] }, device)
+        (
+            Self {
+                guest: guest.clone(),
+                mmio,
+                line,
+                base: MIB,
+                rings,
+                added: [0; 4],
+                descriptor: [0; 4],
+                taken: [0; 4],
+            },
+            device,
+        )
+    }
+
+    /// Moves the rings, so that a second driver can share the guest.
+    pub fn move_rings(&mut self, by: u64) {
+        (self.base, self.rings) = (self.base + by, self.rings.map(|ring| ring + by));
     }
 
     pub fn get(&self, register: u32) -> u32 {
@@ -48,8 +69,8 @@ impl Driver {
     /// Resets and starts the device, and returns whether it took the features.
     pub fn start(&mut self, features: u64, queues: usize) -> bool {
         self.set(VIRTIO_MMIO_STATUS, 0);
-        self.guest.write(MIB, &[0; 4 * 0x3000]);
-        self.added = [0; 4];
+        self.guest.write(self.base, &[0; 4 * 0x3000]);
+        (self.added, self.descriptor, self.taken) = Default::default();
         for page in 0..2 {
             self.set(VIRTIO_MMIO_DRIVER_FEATURES_SEL, page);
             self.set(VIRTIO_MMIO_DRIVER_FEATURES, (features >> (32 * page)) as u32);
@@ -75,20 +96,38 @@ impl Driver {
 
     /// Adds a chain of (address, length, flags). A last link that has `NEXT` loops to the first.
     pub fn submit(&mut self, queue: usize, chain: &[(u64, u32, u16)]) {
+        let head = self.descriptor[queue];
+        let place = |index: usize| (head + index as u16) % QUEUE_SIZE;
         for (index, &(at, len, flags)) in chain.iter().enumerate() {
-            let next = ((index + 1) % chain.len()) as u16;
-            let flags = if next == 0 { flags } else { flags | NEXT };
+            let (flags, next) = if index + 1 == chain.len() { (flags, head) } else { (flags | NEXT, place(index + 1)) };
             let link = [&at.to_le_bytes()[..], &len.to_le_bytes(), &flags.to_le_bytes(), &next.to_le_bytes()];
-            self.guest.write(self.rings[queue] + 16 * index as u64, &link.concat());
+            self.guest.write(self.rings[queue] + 16 * u64::from(place(index)), &link.concat());
         }
-        // Every chain starts at descriptor 0, which is what the zeroed ring says.
+        self.descriptor[queue] = place(chain.len());
+        self.guest
+            .write(self.rings[queue] + 0x1004 + 2 * u64::from(self.added[queue] % QUEUE_SIZE), &head.to_le_bytes());
         self.added[queue] = self.added[queue].wrapping_add(1);
         self.guest.write(self.rings[queue] + 0x1002, &self.added[queue].to_le_bytes());
         self.set(VIRTIO_MMIO_QUEUE_NOTIFY, queue as u32);
     }
 
+    /// How many requests have come back.
+    pub fn used(&self, queue: usize) -> u16 {
+        u16::from_le_bytes(self.guest.read(self.rings[queue] + 0x2002))
+    }
+
     pub fn is_answered(&self, queue: usize) -> bool {
-        u16::from_le_bytes(self.guest.read(self.rings[queue] + 0x2002)) == self.added[queue]
+        self.used(queue) == self.added[queue]
+    }
+
+    /// Waits for the next request that comes back, and returns its first buffer and the bytes written.
+    #[track_caller]
+    pub fn take(&mut self, queue: usize) -> (u64, usize) {
+        eventually("a request comes back", || self.used(queue) != self.taken[queue]);
+        let entry = self.rings[queue] + 0x2004 + 8 * u64::from(self.taken[queue] % QUEUE_SIZE);
+        self.taken[queue] = self.taken[queue].wrapping_add(1);
+        let [head, written] = [entry, entry + 4].map(|at| u32::from_le_bytes(self.guest.read(at)));
+        (u64::from_le_bytes(self.guest.read(self.rings[queue] + 16 * u64::from(head))), written as usize)
     }
 
     #[track_caller]

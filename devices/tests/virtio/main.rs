@@ -1,15 +1,20 @@
 //! The virtio devices under a fake driver, on a real address space.
 
 mod balloon;
+mod block;
 mod driver;
+mod entropy;
 mod mem;
+mod net;
 mod transport;
+mod vsock;
 
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use bellows_devices::virtio::Memory;
+use bellows_devices::limiter::{Limits, Rate};
+use bellows_devices::virtio::{Device, Memory};
 use guest_mm::{AddressSpace, ArenaId, ByteSize, Config, FaultScope, Gpa, PageRange, Paging, Region, RegionKind};
 use vm_memory::Bytes;
 
@@ -51,9 +56,36 @@ impl Guest {
         bytes
     }
 
+    fn bytes(&self, at: u64, len: usize) -> Vec<u8> {
+        let mut bytes = vec![0; len];
+        self.0.arena(ArenaId(0)).access().read_slice(&mut bytes, Gpa::new(at).into()).unwrap();
+        bytes
+    }
+
+    /// With the MiB for payloads resident: without privilege, the pagers serve no system call's fault.
+    fn for_io() -> Self {
+        let guest = Self::new();
+        guest.write(driver::SCRATCH, &[0; MIB as usize]);
+        guest
+    }
+
     fn stats(&self) -> guest_mm::Stats {
         self.0.stats().unwrap()
     }
+}
+
+fn noise(len: usize) -> Vec<u8> {
+    let mut random = fastrand::Rng::with_seed(len as u64);
+    std::iter::repeat_with(|| random.u8(..)).take(len).collect()
+}
+
+fn count(device: &dyn Device, name: &str) -> u64 {
+    device.counts().into_iter().find(|count| count.0 == name).unwrap().1
+}
+
+/// So many operations, and then none for the rest of any test.
+fn only(operations: u64) -> Limits {
+    Limits { bytes: None, operations: Some(Rate { size: operations, refill: Duration::from_secs(1 << 20), burst: 0 }) }
 }
 
 #[track_caller]
