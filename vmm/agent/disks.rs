@@ -3,7 +3,14 @@
 use crate::runtime::{Text, complain, shown};
 use crate::sys::{self, Fd};
 
-/// Every other process must have been killed.
+pub fn are_present() -> bool {
+    let mut found = false;
+    sys::for_each_name(c"/sys/block", |_| found = true);
+    found
+}
+
+/// Every other process must have been killed. Inlined, its table would cost every guest memory.
+#[inline(never)]
 pub fn put_away() {
     if !sys::exists(c"/proc/mounts") {
         let _ = sys::mount(c"proc", c"/proc", c"proc", 0, c"");

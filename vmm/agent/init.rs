@@ -7,7 +7,8 @@ use crate::runtime::{Text, complain, shown};
 use crate::sys::{self, Fd, Ports};
 use crate::{disks, drivers, protocol, root, switch};
 
-/// Files keep their memory through an OOM kill, so this much is held back for the next shell.
+/// Files keep their memory through an OOM kill, so this much is held back for the next shell,
+/// or for unmounting disks.
 const RESERVE: usize = 8 << 20;
 const KILLED: u8 = 128 + sys::SIGKILL as u8;
 
@@ -42,7 +43,8 @@ pub fn run() -> ! {
         }
     };
     ports.inspect(|ports| ports.write(protocol::STARTED, &[1]));
-    let mut reserve = job.is_interactive_shell().then(|| Fd::reserve(RESERVE).ok()).flatten();
+    let (has_disks, mut out_of_memory) = (disks::are_present(), false);
+    let mut reserve = (job.is_interactive_shell() || has_disks).then(|| Fd::reserve(RESERVE).ok()).flatten();
     let end = loop {
         let kills = oom_kills();
         let Some(child) = sys::fork().expect("there must be memory for one process") else {
@@ -60,6 +62,7 @@ pub fn run() -> ! {
             break end;
         }
         if !job.is_interactive_shell() {
+            out_of_memory = true;
             complain(format_args!(
                 "bellows: the guest ran out of memory: give it more with --memory or `bellows resize`"
             ));
@@ -72,8 +75,12 @@ pub fn run() -> ! {
     };
     sys::signal_group(1, sys::SIGKILL);
     outputs.finish();
+    reserve.into_iter().for_each(Fd::close);
     sys::sync();
-    disks::put_away();
+    // With no reserve to draw on, even looking for mounts could make the kernel panic.
+    if has_disks || !out_of_memory {
+        disks::put_away();
+    }
     terminal.drain();
     if let (End::Exited(status), Some(ports)) = (&end, ports) {
         ports.write(protocol::EXITED, &[*status]);
