@@ -1,6 +1,7 @@
 //! The default guest, and running a command in a guest.
 
 mod archive;
+mod disk;
 mod images;
 mod job;
 mod ports;

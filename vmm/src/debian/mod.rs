@@ -1,6 +1,9 @@
 //! Unpacks Debian's packages into a folder, without root and without touching the system's apt state.
 //! apt checks their signatures as usual.
 
+mod ext4;
+mod tree;
+
 use std::fs;
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
@@ -9,6 +12,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, bail};
 
 use crate::process::{self, Progress};
+pub(crate) use tree::Tree;
 
 /// The system's own hooks and extra indexes are no part of this.
 const SETTINGS: &str = r#"#clear APT::Update::Pre-Invoke;
@@ -122,13 +126,18 @@ impl Apt {
         Ok(())
     }
 
+    fn downloads(&self) -> Result<Vec<PathBuf>> {
+        let entries = fs::read_dir(self.folder.join("archives"))?;
+        let mut paths = entries.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
+        paths.retain(|path| path.extension().is_some_and(|extension| extension == "deb"));
+        paths.sort();
+        Ok(paths)
+    }
+
     fn unpack_downloads(&self, into: &Path) -> Result<()> {
-        for entry in fs::read_dir(self.folder.join("archives"))? {
-            let path = entry?.path();
-            if path.extension().is_some_and(|extension| extension == "deb") {
-                output(Command::new("dpkg-deb").arg("-x").args([&path, into]))?;
-                fs::remove_file(path)?;
-            }
+        for path in self.downloads()? {
+            output(Command::new("dpkg-deb").arg("-x").args([&path, into]))?;
+            fs::remove_file(path)?;
         }
         Ok(())
     }
