@@ -14,6 +14,7 @@ mod disks;
 mod drivers;
 mod init;
 mod job;
+mod pace;
 mod partitions;
 mod pattern;
 mod protocol;
@@ -34,5 +35,9 @@ fn main(arguments: &mut dyn Iterator<Item = &'static CStr>) -> u8 {
         return wire::run(arguments);
     }
     let mut arguments = arguments.peekable();
-    if arguments.next_if_eq(&c"churn").is_some() { churn::run(&mut arguments) } else { pattern::run(&mut arguments) }
+    match arguments.next_if(|word| [c"churn", c"pace"].contains(word)).map(CStr::to_bytes) {
+        Some(b"churn") => churn::run(&mut arguments),
+        Some(_) => pace::run(&mut arguments),
+        None => pattern::run(&mut arguments),
+    }
 }

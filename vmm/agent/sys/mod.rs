@@ -53,6 +53,7 @@ unsafe fn syscall(number: usize, [a, b, c, d, e, f]: [usize; 6]) -> Result<usize
 pub struct Fd(i32);
 
 impl Fd {
+    pub const STDIN: Self = Self(0);
     pub const STDOUT: Self = Self(1);
     pub const STDERR: Self = Self(2);
     /// `wait_for_input` passes this one over.
@@ -104,6 +105,11 @@ impl Fd {
             bytes = &bytes[call!(1, self.0, bytes.as_ptr(), bytes.len())?..];
         }
         Ok(())
+    }
+
+    pub fn has_input_within(self, milliseconds: usize) -> bool {
+        let mut poll = [self.0, 1];
+        call!(7, poll.as_mut_ptr(), 1, milliseconds) == Ok(1)
     }
 
     pub fn copy_to(self, number: usize) {

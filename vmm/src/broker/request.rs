@@ -64,8 +64,8 @@ fn open_disk(path: &OsString, writable: bool) -> io::Result<File> {
 
 fn open_tap(name: &str) -> io::Result<Tap> {
     // A new one there would look right, and lead nowhere.
-    if emulate::is_inside() && !Path::new("/sys/class/net").join(name).exists() {
-        return Err(io::Error::other("the emulated host has only its own taps, and none of that name"));
+    if emulate::has_moved() {
+        return Err(io::Error::other("it cannot be reached from the emulated host"));
     }
     Tap::open(name)
 }

@@ -58,7 +58,11 @@ pub(super) enum Command {
     /// Say what this machine offers, and how to get what is missing
     Doctor,
     /// Prepare the default guest, and print the paths of its kernel and initrd
-    Guest,
+    Guest {
+        /// Write a new 1 GiB ext4 disk with a minimal Debian instead
+        #[arg(long, value_name = "PATH")]
+        disk: Option<PathBuf>,
+    },
     /// Run any command on an emulated host that has KVM
     Emulate(Emulate),
     #[command(hide = true)]

@@ -61,7 +61,8 @@ fn dispatch(Arguments { command, serve, host }: Arguments) -> Result<u8> {
         }
         Command::Demo => demo::demo(host),
         Command::Doctor => doctor::doctor(host),
-        Command::Guest => {
+        Command::Guest { disk: Some(path) } => Images::debian_disk(&path).map(|()| 0),
+        Command::Guest { disk: None } => {
             let Images { kernel, bzimage, initrd } = Images::prepare()?;
             let [kernel, bzimage, initrd] = [&kernel, &bzimage, &initrd].map(|path| path.to_string_lossy());
             print(format_args!("{:#}", serde_json::json!({ "kernel": kernel, "bzimage": bzimage, "initrd": initrd })));

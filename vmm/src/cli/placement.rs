@@ -54,8 +54,7 @@ pub(super) fn move_over<'a>(
         ensure!(!own || same, "{path:?} cannot be reached from the emulated host ({reason}): use an ordinary file");
     }
     process::notice(format_args!("running on the emulated host, since {reason}; times here are an emulator's"));
-    let command = [std::env::current_exe()?.into()].into_iter().chain(std::env::args_os().skip(1));
-    emulate::run(command.collect(), HostSize::for_guest(size))
+    emulate::run_again(HostSize::for_guest(size))
 }
 
 pub(super) fn emulate(Emulate { cpus, memory, command }: Emulate) -> Result<u8> {

@@ -168,7 +168,9 @@ fn run_job(
     session.flush();
     match ending {
         Ending::Status(status) => Ok(status),
-        Ending::Guest { exit, command_started: false } => conclude(&session.vm, exit, Some("before its init started")),
+        Ending::Guest { exit, command_started: false } => {
+            conclude(&session.vm, exit, Some("before the command could start"))
+        }
         Ending::Guest { exit, .. } => conclude(&session.vm, exit, (!is_shell).then_some("before the command ended")),
     }
 }

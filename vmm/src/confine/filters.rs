@@ -123,7 +123,7 @@ impl Role {
         let moves_data = || any(&[SYS_preadv2, SYS_pwritev2]);
         let own = match self {
             Self::Starter => {
-                let others = [Self::Control, Self::Disk, Self::Network, Self::Vsock].map(Self::permits);
+                let others = [Self::Control, Self::Vcpu, Self::Disk, Self::Network, Self::Vsock].map(Self::permits);
                 return [starter(), others.concat()].concat();
             }
             Self::Control => vec![control(), sockets(), paging()],

@@ -45,3 +45,57 @@ fn decline(call: u32, errno: u32) -> [sock_filter; 3] {
 pub(super) fn install(role: Role) -> Result<()> {
     apply_filter(&compile(role)?)
 }
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::net::UnixStream;
+    use std::os::unix::process::{CommandExt, ExitStatusExt};
+    use std::process::Command;
+
+    use super::*;
+
+    const ROLES: [Role; 8] =
+        [Role::Starter, Role::Control, Role::Vcpu, Role::Memory, Role::Disk, Role::Network, Role::Vsock, Role::Plain];
+    const VARIABLE: &str = "BELLOWS_TEST_DEED";
+
+    /// Says whether it has worked.
+    fn attempt(role: Role, deed: &str) -> bool {
+        let file = tempfile::tempfile().unwrap();
+        install(Role::Starter).and_then(|()| install(role)).unwrap();
+        match deed {
+            "open" => std::fs::File::open("/").is_ok(),
+            "flush" => file.sync_data().is_ok(),
+            "thread" => std::thread::spawn(|| install(Role::Plain).is_ok()).join().unwrap(),
+            "connect" => UnixStream::connect("").is_ok(),
+            "remove" => std::fs::remove_file("").is_ok(),
+            "exec" => Command::new("").exec().raw_os_error().is_none(),
+            _ => rustix::process::test_kill_process(rustix::process::getpid()).is_ok(),
+        }
+    }
+
+    /// Each attempt has a process of its own, which is this test once more.
+    #[test]
+    fn a_thread_can_do_its_own_work_and_no_other() {
+        if let Ok(order) = std::env::var(VARIABLE) {
+            let (role, deed) = order.split_once(' ').unwrap();
+            signal_hook::low_level::exit(if attempt(ROLES[role.parse::<usize>().unwrap()], deed) { 10 } else { 11 });
+        }
+        let (folder, name) = (tempfile::tempdir().unwrap(), std::thread::current().name().unwrap().to_owned());
+        let outcomes = |deed: &str| {
+            let outcome = |role: usize| {
+                let mut again = Command::new(std::env::current_exe().unwrap());
+                again.args(["--exact", &name]).env(VARIABLE, format!("{role} {deed}")).current_dir(&folder);
+                let status = again.output().unwrap().status;
+                match (status.code(), status.signal()) {
+                    (Some(10), _) => 'y',
+                    (Some(11), _) => 'n',
+                    (_, Some(libc::SIGSYS)) => 'X',
+                    _ => panic!("{:?} ended its {deed} with {status}", ROLES[role]),
+                }
+            };
+            String::from_iter((0..ROLES.len()).map(outcome))
+        };
+        assert_eq!(["open", "flush", "thread"].map(outcomes), ["ynnnnnnn", "yyXXyXXX", "yyXXXXXX"]);
+        assert_eq!(["connect", "remove", "exec", "signal"].map(outcomes), ["XXXXXXXX"; 4]);
+    }
+}

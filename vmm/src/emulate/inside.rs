@@ -9,7 +9,7 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
-use super::protocol::{Grant, RELAY_VARIABLE, Refusal, Wish, receive, send};
+use super::protocol::{Grant, MOVED_VARIABLE, RELAY_VARIABLE, Refusal, Wish, receive, send};
 use crate::process;
 use crate::socket::{self, Purpose};
 
@@ -20,6 +20,11 @@ fn relay() -> Option<PathBuf> {
 /// Whether this process runs on the emulated host.
 pub(crate) fn is_inside() -> bool {
     relay().is_some()
+}
+
+/// Whether it came there by itself, so that its user means the taps of another machine.
+pub(crate) fn has_moved() -> bool {
+    std::env::var_os(MOVED_VARIABLE).is_some()
 }
 
 /// The relay and the absolute path, if `path` is in one of the outside's folders.

@@ -14,8 +14,8 @@ mod qemu;
 mod relay;
 
 pub(crate) use assets::Assets;
-pub(crate) use inside::{connect, is_inside, listen, open_sink};
-pub(crate) use outside::run;
+pub(crate) use inside::{connect, has_moved, is_inside, listen, open_sink};
+pub(crate) use outside::{run, run_again};
 pub(crate) use qemu::HostSize;
 pub(crate) use relay::relay;
 

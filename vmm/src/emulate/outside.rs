@@ -14,7 +14,9 @@ use anyhow::{Context, Result};
 use rustix::fs::Mode;
 
 use super::mux::{Mux, Receiver, Side, Stream};
-use super::protocol::{Grant, Order, Outcome, Refusal, Task, Wish, pump, receive, send, serve_each, splice, try_pump};
+use super::protocol::{
+    Grant, MOVED_VARIABLE, Order, Outcome, Refusal, Task, Wish, pump, receive, send, serve_each, splice, try_pump,
+};
 use super::qemu::Qemu;
 use super::{Assets, HOST_FAILED, HostSize};
 use crate::process::terminal::{self, Input};
@@ -30,11 +32,22 @@ const POLITE_REQUESTS: usize = 2;
 
 /// Runs `command` on an emulated host, and ends the process as that ends.
 pub(crate) fn run(command: Vec<OsString>, size: HostSize) -> Result<u8> {
-    let (task, assets) = (task(command)?, Assets::prepare()?);
+    run_task(&task(command)?, size)
+}
+
+/// The same with this process's own command line.
+pub(crate) fn run_again(size: HostSize) -> Result<u8> {
+    let mut task = task([std::env::current_exe()?.into()].into_iter().chain(std::env::args_os().skip(1)).collect())?;
+    task.environment.push((MOVED_VARIABLE.into(), "1".into()));
+    run_task(&task, size)
+}
+
+fn run_task(task: &Task, size: HostSize) -> Result<u8> {
+    let assets = Assets::prepare()?;
     let (qemu, link) = Qemu::start(&assets, size)?;
     let (mux, opened) = Mux::new(Side::Outside, link.try_clone()?, link);
     let outcome =
-        opened.recv_timeout(BOOT_PATIENCE).map_err(io::Error::other).and_then(|job| attend(&task, &mux, job, opened));
+        opened.recv_timeout(BOOT_PATIENCE).map_err(io::Error::other).and_then(|job| attend(task, &mux, job, opened));
     let last_words = qemu.last_words();
     match outcome {
         Ok(Outcome::Exited(status)) => Ok(status),

@@ -20,6 +20,9 @@ use crate::socket::Purpose;
 /// Set on the emulated host, to the socket on which the relay takes wishes.
 pub(super) const RELAY_VARIABLE: &str = "BELLOWS_EMULATED";
 
+/// Set there for a command that the user started outside, as if it were to run there.
+pub(super) const MOVED_VARIABLE: &str = "BELLOWS_MOVED";
+
 #[derive(Deserialize, Serialize)]
 pub(super) struct Task {
     pub(super) command: Vec<OsString>,

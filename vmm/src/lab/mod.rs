@@ -3,6 +3,7 @@
 pub(crate) mod builtin;
 pub(crate) mod linux_stress;
 mod monitor;
+mod network;
 pub(crate) mod scenarios;
 
 use bellows_workloads::Kind;

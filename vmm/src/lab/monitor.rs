@@ -15,7 +15,7 @@ use crate::api::Client;
 use crate::process;
 
 /// The longest that one step may take, on a busy emulator.
-const PATIENCE: Duration = Duration::from_secs(300);
+pub(super) const PATIENCE: Duration = Duration::from_secs(300);
 const POLL: Duration = Duration::from_millis(20);
 
 /// A program, and the arguments that come before Firecracker's.
@@ -27,11 +27,13 @@ pub(super) struct Monitor {
     pub(super) api: Client,
     console: mpsc::Receiver<Vec<u8>>,
     unread: String,
+    /// The shell's latest.
+    line: String,
     /// The VM's folder in debugfs.
     counts: Option<PathBuf>,
 }
 
-/// What a process keeps in memory, split at the guest's boundary.
+/// What a monitor keeps in memory, with its children such as the broker, split at the guest's boundary.
 pub(super) struct Footprint {
     pub(super) guest: ByteSize,
     /// The rest that is the process's alone.
@@ -50,7 +52,14 @@ impl Monitor {
             command.stdout(writer.try_clone()?).stderr(writer).spawn()
         });
         let child = child.with_context(|| format!("cannot start {program:?}"))?;
-        let mut monitor = Self { child, api: Client(socket.into()), console, unread: String::new(), counts: None };
+        let mut monitor = Self {
+            child,
+            api: Client(socket.into()),
+            console,
+            unread: String::new(),
+            line: String::new(),
+            counts: None,
+        };
         std::thread::Builder::new().spawn(move || {
             let mut chunk = [0; 4096];
             while let Ok(count @ 1..) = reader.read(&mut chunk) {
@@ -96,7 +105,7 @@ impl Monitor {
     }
 
     /// Returns what came before `text`.
-    fn expect(&mut self, text: &str) -> Result<String> {
+    pub(super) fn expect(&mut self, text: &str) -> Result<String> {
         self.until(&format!("{text:?} on the console"), |monitor| Ok(monitor.unread.contains(text)))?;
         let unread = std::mem::take(&mut self.unread);
         let (before, after) = unread.split_once(text).expect("it is there");
@@ -118,22 +127,39 @@ impl Monitor {
         self.counts = new.pop().filter(|_| new.is_empty());
         self.expect("/ # ")?;
         let took = start.elapsed();
-        self.shell("stty -echo; PS1=").map(|()| took)
+        self.shell("stty -echo; PS1=").map(|_| took)
     }
 
-    pub(super) fn shell(&mut self, line: &str) -> Result<()> {
+    pub(super) fn type_in(&mut self, text: &str) -> Result<()> {
+        Ok(self.child.stdin.as_mut().expect("it is a pipe").write_all(text.as_bytes())?)
+    }
+
+    /// Has the guest's shell start on `line`.
+    pub(super) fn begin(&mut self, line: &str) -> Result<()> {
+        self.line = line.into();
         // The quotes keep an echo of the line from looking like its result.
-        let input = self.child.stdin.as_mut().expect("it is a pipe");
-        input.write_all(format!("{line}; echo \"<sta\"\"tus>$?.\"\n").as_bytes())?;
+        self.type_in(&format!("{line}; echo \"<sta\"\"tus>$?.\"\n"))
+    }
+
+    /// Waits for that line to succeed, and returns the rest of its output.
+    pub(super) fn finish(&mut self) -> Result<String> {
         let output = self.expect("<status>")?;
-        ensure!(self.expect(".")? == "0", "`{line}` failed in the guest: {}", output.trim());
-        Ok(())
+        ensure!(self.expect(".")? == "0", "`{}` failed in the guest: {}", self.line, output.trim());
+        Ok(output)
+    }
+
+    pub(super) fn shell(&mut self, line: &str) -> Result<String> {
+        self.begin(line).and_then(|()| self.finish())
     }
 
     /// The guest's memory must be one mapping of this size. The kernel sometimes joins a peer's with
     /// a small neighbour, which then counts as the guest's; it never does that to ours.
     pub(super) fn footprint(&self, guest: ByteSize) -> Result<Footprint> {
-        let maps = fs::read_to_string(format!("/proc/{}/smaps", self.child.id()))?;
+        let (id, maps) = (self.child.id(), |id: &str| fs::read_to_string(format!("/proc/{id}/smaps")));
+        let children =
+            fs::read_to_string(format!("/proc/{id}/task/{id}/children")).context("cannot list its children")?;
+        let maps: String =
+            children.split_whitespace().map(maps).chain([maps(&id.to_string())]).collect::<Result<_, _>>()?;
         let column = |name: &str| {
             let sizes =
                 maps.lines().filter_map(|line| line.strip_prefix(name)?.trim_end_matches("kB").trim().parse().ok());

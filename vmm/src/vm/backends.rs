@@ -41,7 +41,7 @@ fn open_tap(name: &str) -> Result<Arc<OwnedFd>, ConfigError> {
             Some(libc::EBUSY) => "stop the process that has it, or use another",
             Some(libc::EINVAL) => "name a tap that has a single queue",
             Some(libc::ENOENT | libc::ENODEV | libc::EACCES) => "check /dev/net/tun and its permissions",
-            _ if emulate::is_inside() => "create it and run Bellows in one `bellows emulate -- sh -c ...`",
+            _ if emulate::has_moved() => "create it and run Bellows in one `bellows emulate -- sh -c ...`",
             _ => "create it with `ip tuntap add NAME mode tap user USER`",
         };
         ConfigError::Backend { what: format!("the tap {name:?}"), cause, fix }

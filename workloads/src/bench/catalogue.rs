@@ -28,6 +28,8 @@ pub enum Method {
     IdleLinux,
     /// By the monitor, on a Linux guest that grows and shrinks.
     BusyLinux,
+    /// By the monitor, on a Linux guest with a disk, a network and vsock.
+    LinuxWithIo,
 }
 
 /// An entry of the catalogue.
@@ -221,10 +223,18 @@ pub const CATALOGUE: &[Benchmark] = &[
         "That guest's balloon takes 128 MiB, mostly between live pages, until it is freed",
         Method::BusyLinux,
     ),
-    other("api-latency", "The 99th percentile of GET /balloon/statistics during that inflate", Method::BusyLinux),
     other(
         "unplug",
         "That guest gives up 256 MiB of hotplug memory that it has used, until it is freed",
         Method::BusyLinux,
     ),
+    other("disk", "Such a guest writes 48 MiB to a disk, and reads them, through its cache", Method::LinuxWithIo),
+    other("net", "It sends and receives 48 MiB over TCP, on a tap", Method::LinuxWithIo),
+    other("vsock", "It sends and receives 48 MiB over vsock", Method::LinuxWithIo),
+    other(
+        "api-latency",
+        "The 90th percentile of GET /balloon/statistics during the work of inflate",
+        Method::LinuxWithIo,
+    ),
+    other("disk-latency", "The same for the guest's direct 4 KiB reads meanwhile", Method::LinuxWithIo),
 ];

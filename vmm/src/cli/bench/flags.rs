@@ -88,7 +88,7 @@ pub(in crate::cli) fn catalogue() -> String {
 }
 
 pub(super) fn boots_linux(entry: &Benchmark) -> bool {
-    matches!(entry.method, Method::IdleLinux | Method::BusyLinux)
+    matches!(entry.method, Method::IdleLinux | Method::BusyLinux | Method::LinuxWithIo)
 }
 
 impl Flags {
@@ -99,7 +99,7 @@ impl Flags {
             let belongs = |entry: &Benchmark, name: &str| match (name, entry.method) {
                 ("sweeps", method) => matches!(method, Method::Sweep(_)) || entry.name == "shared-lines",
                 ("designs", method) => matches!(method, Method::Rivals(_)),
-                ("targets", Method::Sweep(_) | Method::Rivals(_) | Method::BusyLinux) => false,
+                ("targets", Method::Sweep(_) | Method::Rivals(_) | Method::BusyLinux | Method::LinuxWithIo) => false,
                 ("targets", _) => entry.name != "shared-lines",
                 ("linux", _) => boots_linux(entry),
                 _ => entry.name == name,

@@ -52,14 +52,17 @@ impl Guests<'_> {
             rows.retain(|row| self.entries.iter().any(|entry| entry.name == row.benchmark()));
             rows
         };
+        let names = Vec::from_iter(self.entries.iter().map(|entry| entry.name));
         for &index in self.settings.indexes() {
             scenarios.index = index;
             if has(|entry| matches!(entry.method, Method::IdleLinux)) {
                 report.measure_on(index, "an idle Linux guest", || scenarios.idle().map(wanted));
             }
             if has(|entry| matches!(entry.method, Method::BusyLinux)) {
-                let unplugs = has(|entry| entry.name == "unplug");
-                report.measure_on(index, "a Linux guest that resizes", || scenarios.busy(unplugs).map(wanted));
+                report.measure_on(index, "a Linux guest that resizes", || scenarios.busy(&names).map(wanted));
+            }
+            if has(|entry| matches!(entry.method, Method::LinuxWithIo)) {
+                report.measure_on(index, "a Linux guest's I/O", || scenarios.io(&names).map(wanted));
             }
         }
     }
