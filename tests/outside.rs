@@ -3,6 +3,7 @@
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, Stdio};
 
@@ -127,10 +128,33 @@ fn the_api_socket_and_a_log_fifo_work_from_outside() {
 }
 
 #[test]
+fn a_disk_and_vsock_work_from_outside() {
+    let desk = Desk::new();
+    let at = |name: &str| desk.0.path().join(name);
+    fs::write(at("disk"), [0; 4096]).unwrap();
+    let listener = UnixListener::bind(at("vsock_7")).unwrap();
+    let mut command = desk.bellows("run --memory 192M --disk disk --vsock vsock -- sh -c");
+    command.arg("wire vsock listen 5 receive /dev/vda && wire vsock connect 7 send /dev/vda");
+    let mut vm = Process::spawn(command);
+    vm.expect("listening");
+    assert!(desk.ask("run --disk disk").1.contains("is in use"));
+
+    let mut call = UnixStream::connect(at("vsock")).unwrap();
+    call.write_all(b"CONNECT 5\nfrom outside").and_then(|()| call.shutdown(std::net::Shutdown::Write)).unwrap();
+    assert!(std::io::read_to_string(call).unwrap().starts_with("OK "));
+    let returned = std::io::read_to_string(listener.accept().unwrap().0).unwrap();
+    assert!(vm.wait().success() && !at("vsock").exists());
+    assert!(returned.starts_with("from outside\0") && returned == fs::read_to_string(at("disk")).unwrap());
+}
+
+#[test]
 fn any_command_has_kvm_our_files_and_our_signals() {
     let desk = Desk::new();
     fs::write(desk.0.path().join("given"), "from outside").unwrap();
-    let mut command = desk.bellows("emulate --memory 512M -- sh -c");
+    // A suite that was started in the background has the signal ignored, and would pass that on.
+    let mut command = Command::new("env");
+    command.current_dir(desk.0.path()).env("BELLOWS_RUNTIME_DIR", desk.0.path());
+    command.args(["--default-signal=INT", BELLOWS]).args("emulate --memory 512M -- sh -c".split(' '));
     let script = "trap 'echo late >>written; exit 9' INT; grep -qw svm /proc/cpuinfo && test -c /dev/kvm || exit
                   exec 3>>written; cat given >&3; echo \"$WORD\"; while :; do sleep 1; done";
     command.arg(script).env("WORD", "ready");

@@ -33,11 +33,12 @@ fn a_mistake_gets_one_line_with_its_cause_and_its_fix() {
     write("initrd", &fs::read(initrd).unwrap());
     write("good.json", json!({ "boot-source": source }).to_string().as_bytes());
     write("drive.json", json!({ "boot-source": source, "drives": [{}] }).to_string().as_bytes());
+    write("mmds.json", json!({ "boot-source": source, "mmds-config": {} }).to_string().as_bytes());
     write("typo.json", json!({ "boot-source": source, "machine-config": { "vcpus": 1 } }).to_string().as_bytes());
     write("comma.json", b"{\n\"boot-source\": {\"kernel_image_path\": \"k\",}}");
     write("wide.json", b"\xff\xfe{\0}\0");
     write("empty.json", b"{}");
-    let cases: [(&str, i32, &[&str]); 42] = [
+    let cases: &[(&str, i32, &[&str])] = &[
         ("run --kernel absent", 152, &["\"absent\"", "No such file", "check the path"]),
         ("run --kernel .", 152, &["not a regular file"]),
         ("run --kernel text", 152, &["not a kernel image", "vmlinux or a bzImage"]),
@@ -57,7 +58,19 @@ fn a_mistake_gets_one_line_with_its_cause_and_its_fix() {
         ("--level loud", 153, &["'loud'", "debug"]),
         ("--api-sock absent/socket", 1, &["No such file", "another path"]),
         ("--config-file absent.json", 152, &["config file \"absent.json\""]),
-        ("--config-file drive.json", 152, &["does not support drives"]),
+        ("--config-file drive.json", 152, &["drives[0]", "missing field `drive_id`"]),
+        ("--config-file mmds.json", 152, &["does not support MMDS"]),
+        ("--metadata text", 153, &["does not support MMDS"]),
+        ("--mmds-size-limit 1", 153, &["does not support MMDS"]),
+        ("--enable-pci", 153, &["does not support PCI"]),
+        ("--seccomp-filter text", 153, &["does not support custom seccomp filters"]),
+        ("run --disk absent", 152, &["disk \"absent\"", "No such file"]),
+        ("run --disk .", 152, &["nor a block device"]),
+        ("run --disk text --disk text:ro", 1, &["\"text\" is in use"]),
+        ("run --own-init", 153, &["--disk"]),
+        ("run --tap tap0", 1, &["tap \"tap0\" cannot be reached", "bellows emulate"]),
+        ("run --vsock text", 152, &["for vsock", "a file of that name exists"]),
+        ("guest --disk text", 1, &["\"text\""]),
         ("--config-file typo.json", 152, &["`vcpus`", "`vcpu_count`"]),
         ("--config-file comma.json", 152, &["trailing comma at line 2"]),
         ("--config-file wide.json", 152, &["not UTF-8"]),
@@ -81,10 +94,20 @@ fn a_mistake_gets_one_line_with_its_cause_and_its_fix() {
         ("status", 1, &["no VM is running", "bellows run"]),
         ("resize 1G --api-sock absent", 1, &["no VM answers at \"absent\""]),
     ];
-    for (words, status, says) in cases {
+    for &(words, status, says) in cases {
         refused(&mut bellows(folder.path(), words), status, says);
     }
     assert_eq!(fs::read(folder.path().join("text")).unwrap(), [b'x'; 5000]);
+}
+
+#[test]
+fn under_firecrackers_name_the_version_is_that_of_its_api() {
+    use std::os::unix::process::CommandExt;
+    let second_word = |name| {
+        let said = Command::new(BELLOWS).arg0(name).arg("--version").output().unwrap().stdout;
+        String::from_utf8(said).unwrap().split_whitespace().nth(1).unwrap().to_owned()
+    };
+    assert_eq!(["/bin/firecracker", "bellows"].map(second_word), ["v1.17.0", env!("CARGO_PKG_VERSION")]);
 }
 
 #[test]

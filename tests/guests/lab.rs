@@ -2,9 +2,12 @@
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use bellows_tests::{Api, Process, default_guest, eventually};
 use serde_json::{Value, json};
@@ -60,6 +63,64 @@ pub fn with_balloon(mut config: Value) -> Value {
     config
 }
 
+/// The same, with hotplug memory too.
+pub fn elastic(config: Value) -> Value {
+    let mut config = with_balloon(config);
+    config["memory-hotplug"] = json!({ "total_size_mib": 128 });
+    config
+}
+
+/// Makes `debian` in `folder`.
+pub fn debian_disk(bellows: &Path, folder: &TempDir) -> PathBuf {
+    let disk = folder.path().join("debian");
+    assert!(Command::new(bellows).args(["guest", "--disk"]).arg(&disk).status().unwrap().success());
+    disk
+}
+
+/// Runs a program of the emulated host's own, since this machine may lack `ip`.
+#[track_caller]
+pub fn busybox(words: &str) {
+    assert!(Command::new("/proc/1/root/bin/busybox").args(words.split(' ')).status().unwrap().success(), "{words}");
+}
+
+pub fn noise(bytes: u64) -> Vec<u8> {
+    let words = (1..=bytes / 8).flat_map(|index| (index.wrapping_mul(0x9e37_79b9_7f4a_7c15) ^ bytes).to_le_bytes());
+    words.collect()
+}
+
+/// Does `work` again and again while the balloon and hotplug memory go up and down, until they have
+/// done so twice during it.
+pub fn while_memory_cycles(socket: &Path, mut work: impl FnMut()) {
+    let (api, rounds, done) = (Api::connect(socket), AtomicU32::new(0), AtomicBool::new(false));
+    let freed = api.figure("freed_bytes");
+    let cycle = || {
+        while !done.load(SeqCst) {
+            for (balloon, plugged) in [(0, 64), (48, 0)] {
+                api.send("PATCH /balloon", json!({ "amount_mib": balloon }));
+                api.send("PATCH /hotplug/memory", json!({ "requested_size_mib": plugged }));
+                eventually("the guest reaches its target", || done.load(SeqCst) || is_at_target(&api));
+            }
+            rounds.fetch_add(1, SeqCst);
+        }
+    };
+    std::thread::scope(|scope| {
+        let cycler = scope.spawn(cycle);
+        let worked = catch_unwind(AssertUnwindSafe(|| {
+            while rounds.load(SeqCst) < 2 && !cycler.is_finished() {
+                work();
+            }
+        }));
+        done.store(true, SeqCst);
+        worked.unwrap_or_else(|panic| resume_unwind(panic));
+    });
+    assert!(api.figure("freed_bytes") > freed, "no memory went back to the host");
+}
+
+fn is_at_target(api: &Api) -> bool {
+    let memory = api.get("/memory");
+    memory["guest_bytes"] == memory["target_bytes"]
+}
+
 /// A guest at its shell.
 pub struct Guest {
     pub console: Process,
@@ -85,6 +146,10 @@ impl Guest {
         self.console.shell(line)
     }
 
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
     pub fn ask_balloon(&self, mib: u64) {
         self.api.send("PATCH /balloon", json!({ "amount_mib": mib }));
     }
@@ -96,10 +161,7 @@ impl Guest {
     /// Waits until the guest has the size that it was asked for.
     #[track_caller]
     pub fn reach_target(&self) {
-        eventually("the guest reaches its target", || {
-            let memory = self.api.get("/memory");
-            memory["guest_bytes"] == memory["target_bytes"]
-        });
+        eventually("the guest reaches its target", || is_at_target(&self.api));
     }
 
     /// The same, and until nothing is left to discard.

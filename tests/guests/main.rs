@@ -5,10 +5,15 @@ mod api;
 mod balloon;
 mod boot;
 mod commands;
+mod confinement;
+mod disks;
 mod flushes;
 mod hotplug;
 mod indexes;
+mod jail;
 mod lab;
+mod reports;
+mod streams;
 mod workloads;
 
 use std::io::Write;
@@ -30,8 +35,9 @@ use tests;
 /// there is a second, the tests that stress and measure get a host of their own.
 fn emulate(tests: &[&str]) -> bool {
     let has_two_cores = std::thread::available_parallelism().is_ok_and(|cores| cores.get() > 1);
-    let is_apart =
-        |name: &&str| has_two_cores && ["flushes::", "indexes::", "workloads::"].iter().any(|it| name.starts_with(it));
+    let is_apart = |name: &&str| {
+        has_two_cores && ["disks::", "flushes::", "indexes::", "workloads::"].iter().any(|it| name.starts_with(it))
+    };
     let (apart, others): (Vec<_>, Vec<_>) = tests.iter().copied().partition(is_apart);
     let without = |skipped: &[&str]| {
         let mut host = Command::new(BELLOWS);
@@ -58,9 +64,13 @@ fn main() -> ExitCode {
         balloon::TESTS,
         boot::TESTS,
         commands::TESTS,
+        confinement::TESTS,
+        disks::TESTS,
         flushes::TESTS,
         hotplug::TESTS,
         indexes::TESTS,
+        reports::TESTS,
+        streams::TESTS,
         workloads::TESTS,
     ]
     .concat();
@@ -70,10 +80,16 @@ fn main() -> ExitCode {
             Ok(())
         })
     };
-    let trials: Vec<_> = all.into_iter().map(trial).collect();
+    // These need the static build, which `.ci/run` makes before it asks for them with `--ignored`.
+    let jailed = jail::TESTS.iter().map(|&test| trial(test).with_ignored_flag(true));
+    let trials: Vec<_> = all.into_iter().map(trial).chain(jailed).collect();
     let is_inside = std::env::var_os("BELLOWS_EMULATED").is_some();
     let chosen = Vec::from_iter(trials.iter().filter(|trial| !arguments.is_filtered_out(trial)).map(Trial::name));
     if !is_inside && !arguments.list && !chosen.is_empty() {
+        if chosen.iter().any(|name| name.starts_with("disks::")) {
+            // This fills the cache, which the emulated host cannot.
+            lab::debian_disk(BELLOWS.as_ref(), &tempfile::tempdir().unwrap());
+        }
         return if emulate(&chosen) { ExitCode::SUCCESS } else { ExitCode::FAILURE };
     }
     // The host has one CPU, and some tests read its figures.

@@ -47,7 +47,9 @@ fn the_built_in_guest_runs_every_sweep() {
 fn the_linux_scenarios_run_beside_a_peer() {
     // Bellows speaks the API too, so it can be its own peer.
     let rows = Rows::new(&json_of(bellows(&scratch(), "bench linux --repeat 1 --json --peer").arg(shelved("bellows"))));
-    for name in ["idle-overhead", "idle-resident", "boot-time", "inflate", "api-latency", "unplug"] {
+    let names = "idle-overhead idle-resident boot-time inflate unplug api-latency disk-latency \
+        disk/read disk/write net/send net/receive vsock/send vsock/receive";
+    for name in names.split(' ') {
         assert!(rows.figure(name, "ratio") > 0.0);
     }
     assert!(rows.figure("inflate", "kvm_shootdowns") > 0.0 && rows.figure("idle-resident", "value") < 128.0);

@@ -4,7 +4,6 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
-use rustix::time::{ClockId, clock_gettime};
 
 use super::arguments::id;
 use crate::api::LONGEST_BODY;
@@ -95,7 +94,7 @@ impl Flags {
     pub(super) fn start_up_times(&self) -> impl Iterator<Item = (&'static str, Duration)> {
         let [start, cpu_start, parent] = [self.start_time_us, self.start_time_cpu_us, self.parent_cpu_time_us]
             .map(|us| us.map(Duration::from_micros));
-        let now = Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default();
+        let now = process::uptime();
         let cpu = cpu_start.map(|start| process::cpu_time().saturating_sub(start) + parent.unwrap_or_default());
         let times = [
             ("process_startup_time_us", start.map(|start| now.saturating_sub(start))),

@@ -14,7 +14,7 @@ pub(super) fn isolated<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Resu
     let enter = || {
         // SAFETY: a network namespace changes nothing that other threads share with this one.
         unsafe { unshare_unsafe(UnshareFlags::NEWNET) }
-            .context("a tap needs root: use --host emulated, or leave the row net out")?;
+            .context("cannot make a network namespace (pass --host emulated, or leave the row net out)")?;
         work()
     };
     std::thread::scope(|scope| scope.spawn(enter).join().expect("a panic ends the process"))

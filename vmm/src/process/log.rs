@@ -6,7 +6,6 @@ use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::sync::{Arc, LazyLock};
-use std::time::SystemTime;
 
 use bellows_devices::{Count, Output, Overflow};
 use parking_lot::Mutex;
@@ -16,6 +15,7 @@ use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::registry::LookupSpan;
 
+use super::local_time;
 use crate::config::{LogLevel, LoggerConfig};
 
 /// Puts what its function returns before each message, and drops those for which it returns nothing.
@@ -172,17 +172,4 @@ pub(crate) fn change_log(change: LoggerConfig, file: Option<File>) -> io::Result
 /// Opens a file or a FIFO. A FIFO needs no reader yet, and refuses a write when it is full.
 pub(crate) fn open_sink(path: &Path) -> io::Result<File> {
     File::options().read(true).append(true).create(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)
-}
-
-#[allow(unsafe_code)]
-pub(crate) fn local_time() -> String {
-    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-    // SAFETY: zeros are a valid `tm`, and both pointers are to live values.
-    let libc::tm { tm_year, tm_mon, tm_mday, tm_hour, tm_min, tm_sec, .. } = unsafe {
-        let mut time = std::mem::zeroed();
-        libc::localtime_r(&(now.as_secs() as _), &mut time);
-        time
-    };
-    let (year, month, nanos) = (tm_year + 1900, tm_mon + 1, now.subsec_nanos());
-    format!("{year}-{month:02}-{tm_mday:02}T{tm_hour:02}:{tm_min:02}:{tm_sec:02}.{nanos:09}")
 }

@@ -2,6 +2,7 @@
 //! Only the command line uses this; the library leaves all of it to its caller.
 
 mod child;
+mod clocks;
 mod log;
 mod progress;
 mod signals;
@@ -13,6 +14,7 @@ use std::path::PathBuf;
 use parking_lot::Mutex;
 
 pub(crate) use child::{fork_helper, lead_session, tie};
+pub(crate) use clocks::{cpu_time, local_time, uptime};
 pub(crate) use log::*;
 pub(crate) use progress::Progress;
 pub(crate) use signals::{alone, die_of, intercept_signals};
@@ -64,11 +66,6 @@ fn clean_up() {
     terminal::restore();
     remove_all_temporary();
     log::flush();
-}
-
-/// What all its threads have used so far.
-pub(crate) fn cpu_time() -> std::time::Duration {
-    rustix::time::clock_gettime(rustix::time::ClockId::ProcessCPUTime).try_into().unwrap_or_default()
 }
 
 pub(crate) fn exit(code: u8) -> ! {

@@ -52,7 +52,11 @@ impl Guests<'_> {
             rows.retain(|row| self.entries.iter().any(|entry| entry.name == row.benchmark()));
             rows
         };
-        let names = Vec::from_iter(self.entries.iter().map(|entry| entry.name));
+        let mut names = Vec::from_iter(self.entries.iter().map(|entry| entry.name));
+        if names.contains(&"net") && !rustix::process::geteuid().is_root() {
+            names.retain(|&name| name != "net");
+            report.add("net", Err(anyhow!("its tap needs root: run as that, or pass --host emulated")));
+        }
         for &index in self.settings.indexes() {
             scenarios.index = index;
             if has(|entry| matches!(entry.method, Method::IdleLinux)) {

@@ -1,0 +1,84 @@
+//! What the host kernel says of a confined monitor. Every other test here runs under the same filters.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+
+use bellows_tests::{Api, Process, eventually};
+use rustix::fs::{CWD, FileType, Mode, mknodat};
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::json;
+
+use crate::lab::*;
+
+crate::tests![every_thread_is_confined_and_the_guest_outlives_its_broker, landlock_keeps_the_monitor_from_every_path];
+
+fn broker(monitor: &Process) -> String {
+    fs::read_to_string(format!("/proc/{0}/task/{0}/children", monitor.id())).unwrap().trim().into()
+}
+
+/// Each thread's name, and how many seccomp filters it has.
+fn filters(monitor: &Process) -> Vec<(String, u32)> {
+    let describe = |task: PathBuf| {
+        let status = fs::read_to_string(task.join("status")).ok()?;
+        let field = |name| status.lines().find_map(|line| line.strip_prefix(name)).unwrap().trim();
+        Some((field("Name:").into(), field("Seccomp_filters:").parse().unwrap()))
+    };
+    fs::read_dir(format!("/proc/{}/task", monitor.id()))
+        .unwrap()
+        .filter_map(|task| describe(task.unwrap().path()))
+        .collect()
+}
+
+fn every_thread_is_confined_and_the_guest_outlives_its_broker() {
+    let mut config = elastic(config(1, 192));
+    let drive =
+        json!({ "drive_id": "d", "path_on_host": shelved("initrd"), "is_root_device": false, "is_read_only": true });
+    (config["drives"], config["entropy"]) = (json!([drive]), json!({}));
+    config["network-interfaces"] = json!([{ "iface_id": "n", "host_dev_name": "confined0" }]);
+    config["vsock"] = json!({ "guest_cid": 3, "uds_path": "vsock" });
+    let mut guest = Guest::boot(&config);
+
+    // The process's filter, and the thread's own.
+    let threads = filters(&guest.console);
+    assert!(threads.iter().all(|(_, filters)| *filters >= 2), "{threads:?}");
+    for name in ["api", "vcpu 0", "pager 1", "reclaimer", "balloon", "disk d", "net n", "vsock", "entropy", "signals"] {
+        assert!(threads.iter().any(|thread| thread.0 == name), "{name} is not among {threads:?}");
+    }
+
+    let broker = broker(&guest.console);
+    let held = fs::read_dir(format!("/proc/{broker}/fd")).unwrap().map(|fd| fs::read_link(fd.unwrap().path()).unwrap());
+    assert_eq!(held.filter(|file| file.starts_with("/dev")).count(), 0, "the broker keeps a device or an image");
+    kill_process(Pid::from_raw(broker.parse().unwrap()).unwrap(), Signal::KILL).unwrap();
+    let (status, reply) = guest.api.call("PATCH /drives/d", r#"{"drive_id": "d", "path_on_host": "config"}"#);
+    assert!(status == 400 && reply.to_string().contains("broker has been killed"), "{reply}");
+    assert_eq!(guest.shell("head -c 4 /dev/vda"), "0707");
+    guest.console.signal(Signal::HUP);
+    assert_eq!(guest.console.wait().code(), Some(156));
+}
+
+/// The monitor may open `/dev/kvm` as that was at its start. So one that is put there later is as
+/// any other file: only Landlock stands in the way, and what the broker opens is still served.
+fn landlock_keeps_the_monitor_from_every_path() {
+    for (flag, status) in [("--no-seccomp", 400), ("--no-landlock", 204)] {
+        let folder = scratch();
+        let mut monitor = Process::spawn(bellows(&folder, &format!("--api-sock api {flag}")));
+        let api = Api::connect(&folder.path().join("api"));
+        api.send("PUT /boot-source", boot_source(""));
+        assert_eq!(filters(&monitor).iter().all(|(_, filters)| *filters == 0), flag == "--no-seccomp");
+
+        let device = fs::metadata("/dev/kvm").unwrap();
+        mknodat(CWD, "/dev/kvm.new", FileType::CharacterDevice, Mode::from_raw_mode(device.mode()), device.rdev())
+            .unwrap();
+        fs::rename("/dev/kvm.new", "/dev/kvm").unwrap();
+        let reply = api.call("PUT /actions", r#"{"action_type": "InstanceStart"}"#);
+        assert!(reply.0 == status && (status == 204 || reply.1.to_string().contains("Permission denied")), "{reply:?}");
+
+        let broker = broker(&monitor);
+        monitor.signal(Signal::KILL);
+        monitor.wait();
+        eventually("the broker has ended too", || {
+            !fs::read_to_string(format!("/proc/{broker}/status")).is_ok_and(|it| !it.contains("zombie"))
+        });
+    }
+}

@@ -1,0 +1,120 @@
+//! Disks: a Debian root file system, a full host, and changes to a running drive.
+
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::process::Command;
+
+use bellows_tests::{Process, eventually};
+use serde_json::{Value, json};
+
+use crate::lab::*;
+
+crate::tests![a_root_file_system_survives_writes_a_reboot_and_fsck, drives_fail_are_limited_and_are_replaced];
+
+#[track_caller]
+fn assert_clean(disk: &Path) {
+    let done = Command::new("/sbin/e2fsck").arg("-fn").arg(disk).output().unwrap();
+    let said = String::from_utf8_lossy(&done.stdout);
+    // It passes a journal that is still to be replayed, with a warning.
+    assert!(done.status.success() && !said.contains("journal"), "{said}");
+}
+
+/// So that the check reads the disk.
+fn write_and_check(file: &str) -> String {
+    format!("pattern fill {file} 8 && sync && echo 3 >/proc/sys/vm/drop_caches && pattern check {file} 8")
+}
+
+/// First through `bellows run` and the Sync engine, and then as Firecracker's root device, with Async and its own init.
+fn a_root_file_system_survives_writes_a_reboot_and_fsck() {
+    let folder = scratch();
+    let disk = debian_disk(&shelved("bellows"), &folder);
+    let mut run = Process::spawn(bellows(
+        &folder,
+        "run --cpus 2 --memory 256M --max-memory 384M --api-sock api --disk debian -- bash",
+    ));
+    assert_eq!(run.shell("dpkg-query -W -f '${Package}' base-files"), "base-files");
+    run.shell(&write_and_check("/root/quiet"));
+    while_memory_cycles(&folder.path().join("api"), || drop(run.shell(&write_and_check("/root/cycling"))));
+    // This one is still in the guest's cache when the command ends.
+    run.send("pattern fill /root/last 2; exit 7\n");
+    assert_eq!(run.wait().code(), Some(7));
+    assert_clean(&disk);
+
+    let mut config = elastic(config(2, 256));
+    let root = json!({ "drive_id": "root", "path_on_host": disk, "is_root_device": true, "cache_type": "Writeback", "io_engine": "Async" });
+    config["drives"] = json!([{ "drive_id": "other", "path_on_host": shelved("initrd"), "is_root_device": false, "is_read_only": true }, root]);
+    let mut guest = Guest::boot(&config);
+    guest.shell("PATH=$PATH:/dev/.bellows; test /proc/1/root/etc/debian_version -ef /etc/debian_version");
+    assert_eq!(guest.shell("cat /sys/block/vda/queue/write_cache"), "write back");
+    guest.shell("pattern check /root/quiet 8 && pattern check /root/cycling 8 && pattern check /root/last 2");
+    while_memory_cycles(&guest.path("api"), || drop(guest.shell(&write_and_check("/root/async"))));
+    guest.api.send("PUT /actions", json!({ "action_type": "SendCtrlAltDel" }));
+    guest.end_with("", "has reset its machine");
+    assert_clean(&disk);
+}
+
+/// The image `name`, of which the host has none yet.
+fn drive(folder: &Path, name: &str, mib: u64) -> Value {
+    File::create(folder.join(name)).unwrap().set_len(mib * MIB).unwrap();
+    json!({ "drive_id": name, "path_on_host": folder.join(name), "is_root_device": false })
+}
+
+fn drives_fail_are_limited_and_are_replaced() {
+    let (folder, small) = (scratch(), scratch());
+    busybox(&format!("mount -t tmpfs -o size=1m small {}", small.path().display()));
+    let mut drives = [
+        drive(small.path(), "sync", 8),
+        drive(small.path(), "async", 8),
+        drive(folder.path(), "fixed", 1),
+        drive(folder.path(), "stub", 0),
+    ];
+    (drives[1]["io_engine"], drives[2]["is_read_only"]) = ("Async".into(), true.into());
+    let mut config = config(1, 192);
+    config["drives"] = json!(drives);
+    let mut guest = Guest::boot(&config);
+
+    for (device, image) in [("vda", "sync"), ("vdb", "async")] {
+        let write = |mib| format!("dd if=/dev/zero of=/dev/{device} bs=256k count={mib} oflag=direct");
+        let (status, said) = guest.console.try_shell(&write(8));
+        assert!(
+            status == 1 && said.contains("No space left on device") && said.contains("Input/output error"),
+            "{said}"
+        );
+        // Once there is room again, the disk works again.
+        let image = File::options().write(true).open(small.path().join(image)).unwrap();
+        let empty = || image.set_len(0).and_then(|()| image.set_len(8 * MIB)).unwrap();
+        empty();
+        guest.shell(&write(2));
+        empty();
+    }
+    assert_eq!(guest.shell("cat /sys/block/vdc/ro /sys/block/vdc/queue/write_cache"), "1\nwrite through");
+
+    let mut real = drive(folder.path(), "real", 4);
+    File::options().write(true).open(folder.path().join("real")).unwrap().write_all_at(b"patched", 3 * MIB).unwrap();
+    let refused = guest.api.call("PATCH /drives/stub", r#"{"drive_id": "stub", "path_on_host": "absent"}"#);
+    assert_eq!(
+        (refused.0, &guest.api.get("/vm/config")["drives"][3]["path_on_host"]),
+        (400, &drives[3]["path_on_host"])
+    );
+    guest.api.send("PATCH /drives/stub", json!({ "drive_id": "stub", "path_on_host": real["path_on_host"].take() }));
+    eventually("the guest sees the new size", || guest.shell("cat /sys/block/vdd/size").ends_with("8192"));
+    let read = "dd if=/dev/vdd bs=1M skip=3 count=1 iflag=direct 2>/dev/null | head -c 7";
+    assert_eq!(guest.shell(read), "patched");
+
+    // One request empties this bucket for days.
+    let limit = |guest: &Guest, size: u64| {
+        let limiter = json!({ "bandwidth": { "size": size, "refill_time": 1_000_000 } });
+        guest.api.send("PATCH /drives/stub", json!({ "drive_id": "stub", "rate_limiter": limiter }));
+    };
+    limit(&guest, 512);
+    guest.shell("dd if=/dev/vdd of=/dev/null bs=4k count=1 iflag=direct; { dd if=/dev/vdd of=/tmp/late bs=4k count=1 iflag=direct & }");
+    eventually("the second waits", || guest.shell("awk '{print $1}' /sys/block/vdd/inflight") == "1");
+    guest.shell("dd if=/dev/vdc of=/dev/null bs=4k count=8 iflag=direct && test ! -s /tmp/late");
+    limit(&guest, 0);
+    guest.shell("wait; test -s /tmp/late");
+
+    guest.end_with("poweroff -f", "has powered off");
+    busybox(&format!("umount {}", small.path().display()));
+    assert_eq!(fs::read(folder.path().join("fixed")).unwrap(), vec![0; MIB as usize]);
+}
