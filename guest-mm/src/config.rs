@@ -21,6 +21,23 @@ pub enum Paging {
     Kernel,
 }
 
+/// The size of the host pages behind guest memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum PageSize {
+    /// Small pages. Managed paging takes transparent huge pages where memory is dense.
+    #[default]
+    Adaptive,
+    /// A transparent huge page on the first touch of a block that is wholly plugged and free. Giving
+    /// part of one back splits it. With kernel paging, memory is plugged and unplugged in whole
+    /// blocks, and there is no [`RegionKind::Pool`].
+    Transparent,
+    /// 2 MiB pages from the host's hugetlb pool, taken on first touch and not reserved. One goes back
+    /// only when all of it is given back. Regions, plugs and unplugs are whole blocks, and there is no
+    /// [`RegionKind::Pool`], write protection or [`Source`](crate::Source).
+    Hugetlb,
+}
+
 /// What a region is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -89,6 +106,8 @@ pub struct Config {
     pub arenas: NonZeroUsize,
     /// `None` takes managed paging where the host allows it, and kernel paging elsewhere.
     pub paging: Option<Paging>,
+    /// [`PageSize::Adaptive`] by default.
+    pub page_size: PageSize,
     /// The number of pager shards. `None` takes one per arena, and at most one per host core.
     pub pager_threads: Option<NonZeroUsize>,
     /// Whose faults the pagers must catch.
@@ -118,6 +137,7 @@ impl Config {
             regions,
             arenas,
             paging: None,
+            page_size: PageSize::default(),
             pager_threads: None,
             fault_scope: FaultScope::default(),
             features: Features::ALL,

@@ -85,7 +85,7 @@ pub use access::Access;
 pub use addr::{ArenaId, ByteSize, Gfn, Gpa, PageRange, RangeError};
 pub use arena::Arena;
 pub use audit::Flaw;
-pub use config::{Config, Mechanisms, Paging, Region, RegionKind};
+pub use config::{Config, Mechanisms, PageSize, Paging, Region, RegionKind};
 pub use cursor::Cursor;
 pub use error::Error;
 pub use extents::Extent;
