@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Seek};
+use std::ops::Range;
 
 use linux_loader::bootparam::{boot_e820_entry, boot_params};
 use linux_loader::start_info::{hvm_memmap_table_entry, hvm_modlist_entry, hvm_start_info};
@@ -106,6 +107,24 @@ impl BootPlan {
         }
         let initrd_at = GuestAddress(ram_bytes.min(layout::INITRD_LIMIT) - room);
         Ok(Self { kernel, initrd, initrd_bytes, overlay, initrd_at, command_line: command_line.into(), ram_bytes })
+    }
+
+    /// What to have the host back before [`Self::load`]: the images, and a page of the tables, all of
+    /// which lie in the first 2 MiB. The ranges are whole pages, ascending and apart.
+    pub fn footprint(&self) -> Vec<Range<u64>> {
+        let initrd = self.initrd_at.0..self.ram_bytes.min(layout::INITRD_LIMIT);
+        let mut parts = self.kernel.segments.clone();
+        parts.extend([layout::BOOT_INFO.0..layout::BOOT_INFO.0 + 1, initrd]);
+        parts.sort_by_key(|part| part.start);
+        let mut ranges = Vec::<Range<u64>>::new();
+        for part in parts.into_iter().filter(|part| !part.is_empty()) {
+            let pages = part.start / PAGE * PAGE..part.end.next_multiple_of(PAGE);
+            match ranges.last_mut() {
+                Some(last) if last.end >= pages.start => last.end = last.end.max(pages.end),
+                _ => ranges.push(pages),
+            }
+        }
+        ranges
     }
 
     /// Fills `memory`, which must read as zeros.

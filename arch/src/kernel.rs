@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use linux_loader::bootparam::{XLF_KERNEL_64, setup_header};
@@ -42,6 +43,8 @@ pub struct Kernel {
     pub(crate) setup: Option<setup_header>,
     /// The address after the last that the kernel uses before it reads the memory map.
     pub(crate) end: u64,
+    /// Where the file's bytes go.
+    pub(crate) segments: Vec<Range<u64>>,
 }
 
 /// `None` if the file ends first.
@@ -84,7 +87,7 @@ impl Kernel {
         if header.e_type != ET_EXEC {
             return Err(program);
         }
-        let (length, mut end) = (file.metadata()?.len(), 0);
+        let (length, mut end, mut segments) = (file.metadata()?.len(), 0, Vec::new());
         for index in 0..u64::from(header.e_phnum) {
             let at = header.e_phoff.saturating_add(index * size_of::<Elf64_Phdr>() as u64);
             let segment: Elf64_Phdr = read_at(&file, at)?.ok_or(KernelError::Truncated)?;
@@ -92,14 +95,17 @@ impl Kernel {
                 PT_INTERP | PT_TLS => return Err(program),
                 _ if segment.p_offset.saturating_add(segment.p_filesz) > length => return Err(KernelError::Truncated),
                 PT_LOAD if segment.p_paddr < LOWEST => return Err(KernelError::Format("linked to load below 1 MiB")),
-                PT_LOAD => end = end.max(segment.p_paddr.saturating_add(segment.p_memsz.max(segment.p_filesz))),
+                PT_LOAD => {
+                    end = end.max(segment.p_paddr.saturating_add(segment.p_memsz.max(segment.p_filesz)));
+                    segments.push(segment.p_paddr..segment.p_paddr.saturating_add(segment.p_filesz));
+                }
                 _ => {}
             }
         }
         if end == 0 {
             return Err(KernelError::Format("an ELF file with nothing to load"));
         }
-        Ok(Self { file, setup: None, end })
+        Ok(Self { file, setup: None, end, segments })
     }
 
     fn bzimage(file: File, setup: setup_header) -> Result<Self, KernelError> {
@@ -111,7 +117,8 @@ impl Kernel {
             return Err(KernelError::Truncated);
         }
         let unpacked = setup.pref_address.max(LOWEST).saturating_add(setup.init_size.into());
-        Ok(Self { file, setup: Some(setup), end: unpacked.max(LOWEST + length) })
+        let image = LOWEST..LOWEST + length - setup_bytes(&setup);
+        Ok(Self { file, setup: Some(setup), end: unpacked.max(LOWEST + length), segments: vec![image] })
     }
 
     /// The compressed ELF image inside a bzImage, or `None` if this is an ELF image already.
