@@ -1,6 +1,7 @@
 //! A device's checked and guarded view of guest memory.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
+use std::io;
 
 use smallvec::SmallVec;
 use vm_memory::guest_memory::GuestMemorySliceIterator;
@@ -11,7 +12,7 @@ use vm_memory::{
 
 use crate::gate::Pass;
 use crate::space::Core;
-use crate::{ArenaId, ByteSize, Extent, Gfn, HostRegion, PageRange};
+use crate::{Arena, ArenaId, ByteSize, Extent, Gfn, HostRegion, PageRange};
 
 /// Guest memory behind `vm-memory`'s [`GuestMemory`] and [`Bytes`](vm_memory::Bytes).
 ///
@@ -23,11 +24,13 @@ pub struct Access<'s> {
     arena: ArenaId,
     /// Each hold, and whether its range is known to be writable.
     held: RefCell<SmallVec<[(Pass<'s>, bool); 4]>>,
+    /// The hugetlb pages that were last found to be backed.
+    backed: Cell<Option<PageRange>>,
 }
 
 impl<'s> Access<'s> {
     pub(crate) fn new(core: &'s Core, arena: ArenaId) -> Self {
-        Self { core, arena, held: RefCell::default() }
+        Self { core, arena, held: RefCell::default(), backed: Cell::default() }
     }
 
     fn hold(&self, at: GuestAddress, count: usize, access: Permissions) -> Option<()> {
@@ -48,6 +51,22 @@ impl<'s> Access<'s> {
         }
         (writable || !access.has_write()).then(|| held.push((pass, writable)))
     }
+
+    /// A touch that the hugetlb pool has no page for would raise a signal, so this takes the pages first.
+    fn back(&self, at: GuestAddress, count: usize) -> GuestMemoryResult<()> {
+        let Ok(pages) = PageRange::covering(at.into(), ByteSize::new(count as u64)) else { return Ok(()) };
+        if self.backed.get().is_some_and(|backed| backed.covers(pages)) {
+            return Ok(());
+        }
+        if let Err(error) = Arena::new(self.core, self.arena).populate(pages) {
+            let cause = io::Error::new(io::ErrorKind::OutOfMemory, error.to_string());
+            (self.core.on_failure)(error);
+            return Err(GuestMemoryError::IOError(cause));
+        }
+        let [first, last] = [pages.start, pages.end - 1].map(|page| Gfn(page).block().range());
+        self.backed.set(Some(PageRange::raw(first.start, last.end)));
+        Ok(())
+    }
 }
 
 impl GuestMemory for Access<'_> {
@@ -65,6 +84,9 @@ impl GuestMemory for Access<'_> {
         access: Permissions,
     ) -> GuestMemoryResult<impl GuestMemorySliceIterator<'a, ()>> {
         self.hold(at, count, access).ok_or(GuestMemoryError::InvalidGuestAddress(at))?;
+        if self.core.host.is_hugetlb() {
+            self.back(at, count)?;
+        }
         Ok(GuestMemoryBackend::get_slices(&self.core.host.memory, at, count))
     }
 }

@@ -3,6 +3,8 @@
 //! The page table's `ballooned` bits are the truth. A block whose bits are all set is also an
 //! [`Extent::Ballooned`], and stops being one with its first deflated page.
 
+use std::collections::BTreeMap;
+
 use crate::addr::BlockId;
 use crate::extents::{Entry, Locked};
 use crate::table::{Mask, PageTable};
@@ -19,7 +21,7 @@ fn unfold(guard: &mut Locked<'_>, range: PageRange) {
 
 impl Arena<'_> {
     /// Puts pages, in any order, into the balloon, and defers their discard. The guest must not use
-    /// them again before [`Self::deflate`] has returned.
+    /// them again before [`Self::deflate`] has returned. A hugetlb page is discarded once all of it is in.
     ///
     /// Returns how many distinct pages it left alone because they are not writable memory.
     pub fn inflate(self, pages: &[Gfn]) -> u64 {
@@ -87,15 +89,16 @@ impl Arena<'_> {
     /// Discards pages before it returns, for memory that the guest may reuse without asking: free
     /// page reports, and a balloon without `MUST_TELL_HOST`. They stay RAM, and read as zeros.
     ///
+    /// A hugetlb page keeps its contents unless these ranges and the balloon cover all of it. Parts
+    /// from several calls do not add up, since the guest may be using the earlier ones again.
+    ///
     /// Returns how many pages it left alone because they are not writable memory.
     pub fn discard(self, ranges: &[PageRange]) -> Result<u64, Error> {
         let (mut blocks, mut accepted) = (Vec::new(), 0);
-        let inside = self
-            .core
-            .layout
-            .regions
-            .iter()
-            .flat_map(|region| ranges.iter().filter_map(|range| range.intersect(region.range)));
+        let regions = self.core.layout.regions.iter();
+        let inside = regions.flat_map(|region| ranges.iter().filter_map(|range| range.intersect(region.range)));
+        // The parts of hugetlb pages, which may add up to whole ones.
+        let mut parts = BTreeMap::<BlockId, Mask>::new();
         for range in inside {
             let _mode = self.core.modes.local_write(self.id);
             let mut guard = self.core.lock(self.id, range);
@@ -105,7 +108,10 @@ impl Arena<'_> {
                     guard.replace(range, &[(range, entry)], Some(Entry::of_zeros(entry.extent)));
                 }
                 accepted += range.pages();
-                self.for_each_backed_block(range, |block, mask| {
+                self.for_each_backed_block(range, |block, mut mask| {
+                    if self.core.host.is_hugetlb() {
+                        mask = *parts.entry(block).and_modify(|earlier| *earlier |= mask).or_insert(mask);
+                    }
                     self.give_back(block, |_| mask);
                     blocks.push(block);
                 });

@@ -35,6 +35,9 @@ pub enum PageSize {
     /// 2 MiB pages from the host's hugetlb pool, taken on first touch and not reserved. One goes back
     /// only when all of it is given back. Regions, plugs and unplugs are whole blocks, and there is no
     /// [`RegionKind::Pool`], write protection or [`Source`](crate::Source).
+    ///
+    /// While the pool is empty, [`Arena::populate`](crate::Arena::populate) and an
+    /// [`Access`](crate::Access) fail, and any other first touch raises `SIGBUS` or `SIGSEGV`.
     Hugetlb,
 }
 
@@ -177,6 +180,14 @@ impl Config {
             }
             if range.end().get() > ADDRESS_LIMIT {
                 return refuse(format!("{range} ends above {}", ByteSize::new(ADDRESS_LIMIT)));
+            }
+            if self.page_size == PageSize::Hugetlb {
+                if *kind == RegionKind::Pool {
+                    return refuse("a pool hands out 4 KiB pages, so hugetlb pages cannot back it".into());
+                }
+                if !range.end.is_multiple_of(BLOCK_PAGES) {
+                    return refuse(format!("hugetlb pages need a multiple of 2 MiB, and {range} is {}", range.size()));
+                }
             }
             if let RegionKind::Hotplug { slot } = kind
                 && (*slot == ByteSize::ZERO || !slot.bytes().is_multiple_of(ByteSize::BLOCK.bytes()))

@@ -1,12 +1,12 @@
 //! Transactions: plug, unplug and protect inside a locked range.
 
-use crate::addr::BlockId;
+use crate::addr::{BLOCK_PAGES, BlockId};
 use crate::extents::{Entries, Entry, Locked};
 use crate::gate::Pass;
 use crate::host::Protection;
 use crate::refcache::Weak;
 use crate::table::{Mask, PageTable};
-use crate::{Arena, ByteSize, Error, Extent, PageRange, two_level};
+use crate::{Arena, ByteSize, Error, Extent, Gfn, PageRange, PageSize, two_level};
 
 /// An exclusive lock on a range of guest memory, and the changes that need it.
 ///
@@ -63,10 +63,25 @@ impl<'s> Cursor<'s> {
         self.extents_in(range)?.first().map_or(Ok(()), |&(taken, _)| Err(Error::Plugged(taken)))
     }
 
+    /// Where a touch brings a huge page and no pager can prevent it, part of a block cannot be unplugged (I5).
+    fn require_whole_host_pages(&self, range: PageRange) -> Result<(), Error> {
+        let core = self.arena.core;
+        let reason = match core.host.page_size {
+            PageSize::Hugetlb => "hugetlb memory is plugged and unplugged in whole 2 MiB blocks",
+            PageSize::Transparent if !core.managed() => {
+                "with kernel paging, transparent huge pages are plugged and unplugged in whole 2 MiB blocks"
+            }
+            _ => return Ok(()),
+        };
+        let ends_block = core.host.clip(Gfn(range.end - 1).block()).end == range.end;
+        if range.start.is_multiple_of(BLOCK_PAGES) && ends_block { Ok(()) } else { Err(Error::Unsupported(reason)) }
+    }
+
     /// Makes an unplugged range RAM, with unspecified contents: a pending discard is cancelled, and
     /// a running one is waited for.
     pub fn plug(&mut self, range: PageRange) -> Result<(), Error> {
         self.require_unplugged(range)?;
+        self.require_whole_host_pages(range)?;
         self.plug_with(range, None)
     }
 
@@ -89,36 +104,19 @@ impl<'s> Cursor<'s> {
     fn open_up(&self, range: PageRange) -> Result<(), Error> {
         let core = self.arena.core;
         if core.managed() {
-            self.unbar(range, core.host.features.poison)
+            self.arena.unbar(range, core.host.features.poison)
         } else {
-            core.layout.slots(range).map_or(Ok(()), |slots| core.host.protect(slots, Protection::ReadWrite))
+            // A drought may have barred it before it was unplugged.
+            let barred = core.layout.slots(range).or(core.drought.as_ref().map(|_| range));
+            barred.map_or(Ok(()), |pages| core.host.protect(pages, Protection::ReadWrite))
         }
-    }
-
-    /// Undoes what the pagers did to refuse faults. They bar pages only under the range lock.
-    fn unbar(&self, range: PageRange, poisoned: bool) -> Result<(), Error> {
-        let Arena { core, id } = self.arena;
-        for (block, mask) in core.table.existing(range) {
-            let barred = core.table.read(block).0.barred & mask;
-            if !barred.any() {
-                continue;
-            }
-            for pages in barred.ranges(block) {
-                if poisoned {
-                    core.host.discard(&[pages])?;
-                } else {
-                    core.host.protect(pages, Protection::ReadWrite)?;
-                }
-            }
-            core.table.update(id, block, |pages, _| pages.barred &= !barred);
-        }
-        Ok(())
     }
 
     /// Takes away whatever memory is in `range`. The map changes now, and the discard is deferred.
     pub fn unplug(&mut self, range: PageRange) -> Result<(), Error> {
         let Arena { core, id } = self.arena;
         let extents = self.extents_in(range)?;
+        self.require_whole_host_pages(range)?;
         for &(pages, _) in extents.iter().filter(|extent| extent.1.extent == Extent::ReadOnly) {
             self.unprotect(pages)?;
         }
@@ -141,6 +139,9 @@ impl<'s> Cursor<'s> {
         if !core.managed() {
             return Err(Error::Unsupported("write protection needs managed paging"));
         }
+        if core.host.is_hugetlb() {
+            return Err(Error::Unsupported("hugetlb memory cannot be write-protected"));
+        }
         if !core.host.features.write_protect {
             return Err(Error::Unsupported("this host's userfaultfd has no write protection"));
         }
@@ -154,7 +155,7 @@ impl<'s> Cursor<'s> {
     pub fn unprotect(&mut self, range: PageRange) -> Result<(), Error> {
         self.require_plugged(range)?;
         for (pages, entry) in self.extents_in(range)?.into_iter().filter(|extent| extent.1.extent == Extent::ReadOnly) {
-            self.unbar(pages, false)?;
+            self.arena.unbar(pages, false)?;
             PageTable::all(pages).for_each(|(block, mask)| self.mark_protected(block, mask, false));
             self.arena.core.host.write_protect(pages, false)?;
             self.guard.replace(pages, &[(pages, entry)], Some(Entry { extent: Extent::Ram, ..entry }));
@@ -170,5 +171,28 @@ impl<'s> Cursor<'s> {
             |pages, flags| !flags.in_span && !(pages.filling & mask).any(),
             |pages, _| pages.protected = if on { pages.protected | mask } else { pages.protected & !mask },
         );
+    }
+}
+
+impl Arena<'_> {
+    /// Undoes what the pagers did to refuse faults. They bar pages only under the range lock, which
+    /// the caller has.
+    pub(crate) fn unbar(self, range: PageRange, poisoned: bool) -> Result<(), Error> {
+        let Self { core, id } = self;
+        for (block, mask) in core.table.existing(range) {
+            let barred = core.table.read(block).0.barred & mask;
+            if !barred.any() {
+                continue;
+            }
+            for pages in barred.ranges(block) {
+                if poisoned {
+                    core.host.discard(&[pages])?;
+                } else {
+                    core.host.protect(pages, Protection::ReadWrite)?;
+                }
+            }
+            core.table.update(id, block, |pages, _| pages.barred &= !barred);
+        }
+        Ok(())
     }
 }

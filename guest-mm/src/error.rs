@@ -6,7 +6,7 @@ use crate::{ByteSize, PageRange};
 
 /// Why an address space cannot be built, or an operation on it was refused.
 ///
-/// Apart from [`Error::Host`], a refused operation has changed nothing.
+/// Apart from [`Error::Host`] and [`Error::NoHugePages`], a refused operation has changed nothing.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -16,6 +16,9 @@ pub enum Error {
     /// Managed paging was demanded, and the host refuses it.
     #[error("managed paging needs a userfaultfd, and none can be opened")]
     NoUserfaultfd(#[source] io::Error),
+    /// [`PageSize::Hugetlb`](crate::PageSize::Hugetlb) needs a page, and the host has none left.
+    #[error("the host's hugetlb pool has no free 2 MiB page: raise vm.nr_hugepages")]
+    NoHugePages,
     /// The range does not lie within one region, or within the cursor's range.
     #[error("{0} is out of bounds")]
     OutOfBounds(PageRange),

@@ -25,6 +25,7 @@
 //! | To | Use |
 //! |---|---|
 //! | give KVM its memory slots, or load a kernel | [`AddressSpace::host_memory`] |
+//! | back a known range without faults | [`Arena::populate`] |
 //! | touch guest memory from a device | [`Arena::access`] |
 //! | plug, unplug, allocate, protect | [`Arena`], or [`Cursor`] for several steps under one lock |
 //! | run a balloon | [`Arena::inflate`], [`Arena::deflate`], [`Arena::discard`] |
@@ -54,6 +55,7 @@ mod balloon;
 mod config;
 mod counter;
 mod cursor;
+mod drought;
 mod epoch;
 mod error;
 mod extents;

@@ -9,7 +9,7 @@ use std::time::Duration;
 use vm_memory::Bytes;
 
 use crate::addr::BlockId;
-use crate::pager::{self, Pager, Step};
+use crate::pager::{Pager, Step};
 use crate::shootdown::{Batch, drain_all};
 use crate::space::Core;
 use crate::stats::Event;
@@ -25,7 +25,7 @@ fn core() -> Core {
 }
 
 fn parts(core: &Core) -> (Arena<'_>, Pager<'_>) {
-    (Arena::new(core, ArenaId(0)), Pager::new(core, 0, pager::zeros().unwrap()))
+    (Arena::new(core, ArenaId(0)), Pager::new(core, 0))
 }
 
 fn in_core(core: &Core, page: Gfn) -> bool {
@@ -179,8 +179,8 @@ fn a_huge_fill_that_the_kernel_cuts_short_is_completed() {
     let (arena, mut pager) = parts(&core);
     (0..512).for_each(|page| pager.serve(Gfn(page), false).unwrap());
     // A page that the table does not know of stops both MOVE and COPY half way.
-    let (stray, zeros) = (Gfn(512 + 200), pager::zeros().unwrap());
-    core.host.uffds[0].copy(core.host.span(stray.range()), zeros.all().into(), false).unwrap();
+    let stray = Gfn(512 + 200);
+    core.host.uffds[0].copy(core.host.span(stray.range()), core.zeros.all().into(), false).unwrap();
     arena.access().write_obj(7u64, stray.gpa().into()).unwrap();
 
     pager.serve(Gfn(512), false).unwrap();
@@ -193,9 +193,9 @@ fn a_huge_fill_that_the_kernel_cuts_short_is_completed() {
 fn i6_a_fill_that_fails_names_its_cause_and_releases_its_claim() {
     let core = core();
     let (_, mut pager) = parts(&core);
-    let unreadable = pager::zeros().unwrap();
-    unreadable.all().protect(crate::host::Protection::None).unwrap();
-    let error = Pager::new(&core, 0, unreadable).serve(PAGE, false).unwrap_err();
+    core.zeros.all().protect(crate::host::Protection::None).unwrap();
+    let error = pager.serve(PAGE, false).unwrap_err();
+    core.zeros.all().protect(crate::host::Protection::Read).unwrap();
     assert_eq!(error.to_string(), "cannot fill 0x64000..0x65000");
     pager.serve(PAGE, false).unwrap();
     assert!(in_core(&core, PAGE));

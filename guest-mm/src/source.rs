@@ -13,7 +13,7 @@ pub trait Source: Send + Sync {
     /// Fills `into` with the bytes at a guest address: whole pages, and at most 2 MiB. A fault reads
     /// ahead, so it must serve every page that was plugged from it, touched or not.
     ///
-    /// A pager calls it, so it must not touch guest memory or call the address space. Nor may its
+    /// A pager or [`Arena::populate`] calls it, so it must not touch guest memory or call the address space. Nor may its
     /// destructor, which runs on the reclaimer or in [`AddressSpace::reclaim`](crate::AddressSpace::reclaim).
     ///
     /// # Errors
@@ -46,6 +46,9 @@ impl<'s> Arena<'s> {
     pub fn plug_from(self, range: PageRange, source: &SourceHandle<'_>) -> Result<(), Error> {
         if !self.core.managed() {
             return Err(Error::Unsupported("a source needs managed paging"));
+        }
+        if self.core.host.is_hugetlb() {
+            return Err(Error::Unsupported("a source cannot back hugetlb memory"));
         }
         if !std::ptr::eq(source.owner, &self.core.sources) {
             return Err(Error::Unsupported("the source belongs to another address space"));

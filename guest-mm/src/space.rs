@@ -10,9 +10,10 @@ use rustix::event::{EventfdFlags, eventfd};
 use vm_memory::{GuestMemoryBackend, GuestRegionCollection};
 
 use crate::counter::Counter;
+use crate::drought::Drought;
 use crate::error::host_call;
 use crate::gate::Gate;
-use crate::host::{Host, PAGE, Protection};
+use crate::host::{self, Host, Mapping, PAGE, Protection};
 use crate::index::{AnyIndex, Design};
 use crate::layout::Layout;
 use crate::shootdown::{self, Shootdowns};
@@ -30,11 +31,15 @@ use crate::{
 pub(crate) struct Core {
     pub(crate) layout: Layout,
     pub(crate) host: Host,
+    /// What fills copy from.
+    pub(crate) zeros: Mapping,
     pub(crate) index: AnyIndex,
     pub(crate) sources: Sources,
     pub(crate) table: PageTable,
     pub(crate) modes: TwoLevelLock,
     pub(crate) gate: Gate,
+    /// Present with hugetlb pages under kernel paging.
+    pub(crate) drought: Option<Drought>,
     pub(crate) shootdowns: Shootdowns,
     pub(crate) plugged: Counter,
     pub(crate) stocked: Counter,
@@ -56,11 +61,13 @@ impl Core {
         let layout = Layout::new(config);
         let batches = |counter: Counter| counter.batched(config.mechanisms.scalable_counter);
         let core = Self {
+            zeros: pager::zeros().map_err(Error::Thread)?,
             index: AnyIndex::new(config.index, &layout.sections, all),
             sources: Sources::new(all),
             table: PageTable::new(layout.extent(), all, config),
             modes: TwoLevelLock::new(if config.mechanisms.local_locks { all } else { 1 }),
             gate: Gate::new(&layout.sections),
+            drought: (host.is_hugetlb() && host.paging == Paging::Kernel).then(Drought::default),
             shootdowns: Shootdowns::new(config),
             plugged: batches(Counter::limited(arenas, config.plug_limit.unwrap_or(ByteSize::new(u64::MAX)).pages())),
             stocked: Counter::unlimited(all, 0),
@@ -116,6 +123,9 @@ impl AddressSpace {
     ///
     /// A pager or the reclaimer calls `on_failure` when the host fails it. No data is lost, and a
     /// fault that could not be served is tried again, but the owner should stop the guest.
+    ///
+    /// It is also called with [`Error::NoHugePages`], by a pager or by whoever uses an
+    /// [`Access`](crate::Access). A fault is then not tried again, and ends in a signal.
     pub fn new(config: &Config, on_failure: impl Fn(Error) + Send + Sync + 'static) -> Result<Self, Error> {
         let mut space = Self {
             core: Arc::new(Core::new(config, Box::new(on_failure))?),
@@ -124,8 +134,8 @@ impl AddressSpace {
         };
         space.spawn(config, "reclaimer".into(), shootdown::run_reclaimer)?;
         for shard in 0..space.pager_threads() {
-            let (stop, zeros) = (space.stop.clone(), pager::zeros().map_err(Error::Thread)?);
-            space.spawn(config, format!("pager {shard}"), move |core| pager::run(core, shard, zeros, stop.as_fd()))?;
+            let stop = space.stop.clone();
+            space.spawn(config, format!("pager {shard}"), move |core| pager::run(core, shard, stop.as_fd()))?;
         }
         Ok(space)
     }
@@ -176,6 +186,19 @@ impl AddressSpace {
     /// The paging mode in use.
     pub fn paging(&self) -> Paging {
         self.core.host.paging
+    }
+
+    /// Explains a signal or an `EFAULT` on plugged memory. With kernel paging, that is the only sign
+    /// of a vCPU's touch for which the host had no hugetlb page.
+    ///
+    /// # Errors
+    /// [`Error::NoHugePages`] if this space uses the hugetlb pool, and that is empty, or was within the
+    /// last half second.
+    pub fn check_hugetlb_pool(&self) -> Result<(), Error> {
+        if self.core.drought.as_ref().is_some_and(Drought::is_on) {
+            return Err(Error::NoHugePages);
+        }
+        if self.core.host.is_hugetlb() { host::check_pool() } else { Ok(()) }
     }
 
     /// Why managed paging is not in use, if the choice was left open.

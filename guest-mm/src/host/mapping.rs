@@ -12,6 +12,7 @@ use crate::ByteSize;
 
 pub(crate) const PAGE: usize = ByteSize::PAGE.bytes() as usize;
 pub(crate) const BLOCK: usize = ByteSize::BLOCK.bytes() as usize;
+const HUGETLB: libc::c_int = libc::MAP_HUGETLB | libc::MAP_HUGE_2MB;
 
 /// Private anonymous memory that starts on a 2 MiB boundary, reserves no swap, and is left out of
 /// forks and core dumps. No Rust reference ever covers it.
@@ -21,15 +22,34 @@ pub(crate) struct Mapping {
     len: usize,
 }
 
+/// Succeeds if the hugetlb pool could set a page aside, which it is given back at once.
+pub(super) fn probe_hugetlb_pool() -> io::Result<()> {
+    // The block that every mapping has to spare is the one that is reserved.
+    Mapping::inaccessible(0, HUGETLB).map(drop)
+}
+
 impl Mapping {
     pub(crate) fn new(len: usize) -> io::Result<Self> {
-        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+        Self::accessible(len, 0)
+    }
+
+    /// Whole blocks, each of which takes a page from the hugetlb pool when it is touched.
+    pub(super) fn hugetlb(len: usize) -> io::Result<Self> {
+        Self::accessible(len, HUGETLB)
+    }
+
+    fn inaccessible(len: usize, flags: libc::c_int) -> io::Result<Self> {
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | flags;
         // SAFETY: a new mapping at an address that the kernel picks affects no other memory.
         let reserved = unsafe { libc::mmap(std::ptr::null_mut(), len + BLOCK, libc::PROT_NONE, flags, -1, 0) };
         if reserved == libc::MAP_FAILED {
             return Err(io::Error::last_os_error());
         }
-        let mapping = Self { reserved: reserved.expose_provenance(), len };
+        Ok(Self { reserved: reserved.expose_provenance(), len })
+    }
+
+    fn accessible(len: usize, flags: libc::c_int) -> io::Result<Self> {
+        let mapping = Self::inaccessible(len, libc::MAP_NORESERVE | flags)?;
         let all = mapping.all();
         all.protect(Protection::ReadWrite)?;
         all.advise(Advice::DontFork)?;
@@ -45,7 +65,7 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        // SAFETY: this is the range that `new` mapped, and every `Span` borrows `self`.
+        // SAFETY: this is the range that `inaccessible` mapped, and every `Span` borrows `self`.
         unsafe { libc::munmap(self.reserved as *mut _, self.len + BLOCK) };
     }
 }
@@ -61,7 +81,6 @@ pub(crate) enum Advice {
     /// On part of a huge page, splits it at once.
     Cold = libc::MADV_COLD,
     /// What khugepaged does, at once.
-    #[cfg(all(test, not(model)))]
     Collapse = 25,
     PopulateRead = libc::MADV_POPULATE_READ,
     PopulateWrite = libc::MADV_POPULATE_WRITE,

@@ -1,6 +1,7 @@
 //! The host's side of guest memory: mappings, userfaultfds and discards. It holds no page state.
 
 mod features;
+mod hugetlb;
 mod mapping;
 mod region;
 mod uffd;
@@ -11,6 +12,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use vm_memory::{GuestMemoryBackend, GuestRegionCollection};
 
 pub use features::{Features, probe_userfaultfd};
+pub(crate) use hugetlb::check_pool;
 pub(crate) use mapping::{Advice, BLOCK, Bytes, Mapping, PAGE, Protection, Span};
 pub use region::HostRegion;
 pub use uffd::FaultScope;
@@ -19,11 +21,14 @@ pub(crate) use uffd::{Partial, Uffd};
 use crate::addr::{BlockId, overlapping};
 use crate::error::{Error, host_call};
 use crate::table::Mask;
-use crate::{Config, Gfn, PageRange, Paging, layout};
+use crate::{Config, Gfn, PageRange, PageSize, Paging, RegionKind, layout};
 
 pub(crate) struct Host {
     pub(crate) memory: GuestRegionCollection<HostRegion>,
     pub(crate) paging: Paging,
+    pub(crate) page_size: PageSize,
+    /// Whether guest memory may hold transparent huge pages.
+    pub(crate) transparent: bool,
     /// Why kernel paging was chosen when nobody asked for it.
     pub(crate) fallback: Option<io::Error>,
     pub(crate) features: Features,
@@ -37,7 +42,19 @@ pub(crate) struct Host {
 
 impl Host {
     pub(crate) fn new(config: &Config) -> Result<Self, Error> {
-        let mut features = config.features.offered();
+        let (page_size, mut features) = (config.page_size, config.features.offered());
+        match page_size {
+            PageSize::Transparent if !features.huge_pages => {
+                return Err(Error::Unsupported(
+                    "this host gives no transparent huge pages: set transparent_hugepage/enabled to madvise or always",
+                ));
+            }
+            PageSize::Hugetlb => {
+                hugetlb::check_host()?;
+                (features.write_protect, features.move_pages, features.huge_pages) = (false, false, false);
+            }
+            _ => {}
+        }
         let open = |scope, count| (0..count).map(|_| Uffd::open(scope)).collect::<io::Result<Vec<_>>>();
         let managed = (config.paging != Some(Paging::Kernel)).then(|| open(config.fault_scope, config.shards()));
         let (paging, uffds, fallback) = match managed {
@@ -52,12 +69,17 @@ impl Host {
         };
 
         let managed = paging == Paging::Managed;
+        let transparent = page_size == PageSize::Transparent || managed && features.huge_frames();
+        if transparent && !managed && config.regions.iter().any(|region| region.kind == RegionKind::Pool) {
+            return Err(Error::Unsupported("a pool with transparent huge pages throughout needs managed paging"));
+        }
+        let map = if page_size == PageSize::Hugetlb { Mapping::hugetlb } else { Mapping::new };
         let mut regions = Vec::new();
         for range in config.regions.iter().map(|region| region.range) {
-            let mapping = Mapping::new(range.size().bytes() as usize).map_err(host_call("map", range))?;
-            if managed && features.huge_frames() {
+            let mapping = map(range.size().bytes() as usize).map_err(host_call("map", range))?;
+            if transparent {
                 mapping.all().advise(Advice::HugePages).map_err(host_call("advise", range))?;
-            } else {
+            } else if page_size != PageSize::Hugetlb {
                 // Fails only where the kernel has no huge pages, which is the wish anyway.
                 let _ = mapping.all().advise(Advice::SmallPages);
             }
@@ -66,6 +88,8 @@ impl Host {
         let host = Self {
             memory: GuestRegionCollection::from_regions(regions).expect("the regions were validated"),
             paging,
+            page_size,
+            transparent,
             fallback,
             features,
             stripes: layout::stripes(&config.regions, uffds.len()),
@@ -80,6 +104,15 @@ impl Host {
             }
         }
         Ok(host)
+    }
+
+    pub(crate) fn is_hugetlb(&self) -> bool {
+        self.page_size == PageSize::Hugetlb
+    }
+
+    /// The pages that share a host page with `page` whatever happens.
+    pub(crate) fn granule(&self, page: Gfn) -> PageRange {
+        if self.is_hugetlb() { page.block().range() } else { page.range() }
     }
 
     /// The host memory behind `pages`, which must lie in one region.
@@ -126,6 +159,17 @@ impl Host {
 
     pub(crate) fn protect(&self, pages: PageRange, protection: Protection) -> Result<(), Error> {
         self.span(pages).protect(protection).map_err(host_call("change the protection of", pages))
+    }
+
+    /// Has the host kernel back `pages` of one region, as a write to each would.
+    pub(crate) fn populate(&self, pages: PageRange) -> Result<(), Error> {
+        self.span(pages).advise(Advice::PopulateWrite).or_else(|error| match error.raw_os_error() {
+            // The last is for a block that is barred for want of a page.
+            Some(libc::EFAULT | libc::ENOMEM | libc::EINVAL) if self.is_hugetlb() => Err(Error::NoHugePages),
+            // Older hosts lack the advice, and leave it to the touch.
+            Some(libc::EINVAL) => Ok(()),
+            _ => Err(host_call("fill", pages)(error)),
+        })
     }
 
     /// Gives the memory behind `ranges` back to the host.

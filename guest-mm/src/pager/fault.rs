@@ -9,11 +9,11 @@ use super::stock::Stock;
 use super::window::{self, Stream};
 use crate::addr::{BLOCK_PAGES, BlockId};
 use crate::error::host_call;
-use crate::host::{Mapping, Protection};
+use crate::host::Protection;
 use crate::space::Core;
 use crate::stats::Event;
 use crate::table::{Flags, Mask, Pages};
-use crate::{ArenaId, Error, Gfn};
+use crate::{ArenaId, Error, Gfn, PageRange, PageSize};
 
 pub(crate) enum Step<'c> {
     Fill(Fill<'c>),
@@ -29,14 +29,16 @@ pub(crate) enum Step<'c> {
 pub(crate) struct Pager<'c> {
     pub(super) core: &'c Core,
     pub(super) arena: ArenaId,
-    pub(super) zeros: Mapping,
     pub(super) stock: Stock<'c>,
 }
 
 impl<'c> Pager<'c> {
-    pub(crate) fn new(core: &'c Core, shard: usize, zeros: Mapping) -> Self {
-        let arena = core.pager_arena(shard);
-        Self { core, arena, zeros, stock: Stock::new(&core.stocked, arena) }
+    pub(crate) fn new(core: &'c Core, shard: usize) -> Self {
+        Self::in_arena(core, core.pager_arena(shard))
+    }
+
+    pub(super) fn in_arena(core: &'c Core, arena: ArenaId) -> Self {
+        Self { core, arena, stock: Stock::new(&core.stocked, arena) }
     }
 
     pub(crate) fn serve(&mut self, page: Gfn, write_protected: bool) -> Result<(), Error> {
@@ -77,7 +79,8 @@ impl<'c> Pager<'c> {
 
     pub(crate) fn claim(&mut self, page: Gfn) -> Step<'c> {
         let (core, block, offset) = (self.core, page.block(), page.offset());
-        let stream = Stream::detect(&core.table, page);
+        let everywhere = (core.host.page_size == PageSize::Transparent).then_some(Stream { streak: 0 });
+        let stream = Stream::detect(&core.table, page).or(everywhere);
         let mut step = core.table.update(self.arena, block, |pages, flags| {
             if pages.busy().has(offset) {
                 flags.parked = true;
@@ -86,6 +89,9 @@ impl<'c> Pager<'c> {
             let Some((extent, entry)) = core.query(self.arena, page, window::reach(block)) else {
                 return if pages.resident.has(offset) { Step::Stale } else { Step::Forbidden };
             };
+            if core.host.is_hugetlb() && pages.barred.any() {
+                return Step::Stale;
+            }
             // A resident page has had its source's bytes. If it faults again, it was all zeros.
             let source = match entry.source.filter(|_| !pages.resident.has(offset)) {
                 Some(source) => match core.sources.try_get(self.arena, source) {
@@ -100,6 +106,7 @@ impl<'c> Pager<'c> {
             // A page that is not free is filled alone. If it is resident already, the copy finds
             // that out, or else restores the zeros that the host dropped on splitting a huge page.
             let (offsets, huge) = match stream {
+                _ if core.host.is_hugetlb() => (0..BLOCK_PAGES as usize, false),
                 Some(stream) if free.is_full() => {
                     flags.streak = stream.streak;
                     (0..BLOCK_PAGES as usize, !protected && source.is_none() && self.takes_huge_frame(flags))
@@ -125,7 +132,7 @@ impl<'c> Pager<'c> {
         step
     }
 
-    fn takes_huge_frame(&self, flags: &Flags) -> bool {
+    pub(super) fn takes_huge_frame(&self, flags: &Flags) -> bool {
         self.core.host.features.huge_frames() && !flags.has_host_table
     }
 
@@ -143,7 +150,7 @@ impl<'c> Pager<'c> {
         })
     }
 
-    fn mark(pages: &mut Pages, flags: &mut Flags, mask: Mask, huge: bool) {
+    pub(super) fn mark(pages: &mut Pages, flags: &mut Flags, mask: Mask, huge: bool) {
         pages.resident |= mask;
         pages.filling |= mask;
         flags.huge |= huge;
@@ -153,7 +160,7 @@ impl<'c> Pager<'c> {
     /// Arranges that a real access raises a signal, and lets the fault go on to find that out. The
     /// message alone proves nothing: it may be stale, or come from a KVM worker, which always writes.
     fn bar(&self, page: Gfn, write_protected: bool) -> Result<(), Error> {
-        let (core, pages) = (self.core, page.range());
+        let (core, pages) = (self.core, self.core.host.granule(page));
         core.events.add(self.arena, Event::RefusedFault, 1);
         *core.last_refused.lock() = Some(page.gpa());
         // A bridge would wipe the poison out again, so a running one ends first.
@@ -162,15 +169,20 @@ impl<'c> Pager<'c> {
             page.block(),
             |state, _| !state.discarding.has(page.offset()),
             |state, flags| {
-                state.barred.insert(page.offset());
+                state.barred |= Mask::of(page.block(), pages);
                 flags.has_host_table = true;
             },
         );
+        self.bar_in_host(pages, write_protected)
+    }
+
+    pub(super) fn bar_in_host(&self, pages: PageRange, write_protected: bool) -> Result<(), Error> {
+        let core = self.core;
         if write_protected {
             core.host.protect(pages, Protection::Read)?;
         } else if !core.host.features.poison {
             core.host.protect(pages, Protection::None)?;
-        } else if let Err(error) = core.host.uffd(page).poison(core.host.span(pages))
+        } else if let Err(error) = core.host.uffd(pages.first()).poison(core.host.span(pages))
             && !matches!(error.raw_os_error(), Some(libc::EEXIST | libc::EAGAIN))
         {
             return Err(host_call("poison", pages)(error));

@@ -2,11 +2,16 @@
 
 use std::io;
 
-use crate::host::{PAGE, Partial};
+use crate::host::Partial;
 
 /// Calls `attempt` with an offset and a length until each of `len` bytes is in place. Returns
-/// whether it skipped a page that was there already, whose waiters nobody has woken.
-pub(super) fn install(len: usize, mut attempt: impl FnMut(usize, usize) -> Result<(), Partial>) -> io::Result<bool> {
+/// whether it skipped a host page, of `page` bytes, that was there already and whose waiters nobody
+/// has woken.
+pub(super) fn install(
+    len: usize,
+    page: usize,
+    mut attempt: impl FnMut(usize, usize) -> Result<(), Partial>,
+) -> io::Result<bool> {
     let (mut offset, mut step, mut skipped) = (0, len, false);
     while offset < len {
         let wanted = step.min(len - offset);
@@ -17,11 +22,11 @@ pub(super) fn install(len: usize, mut attempt: impl FnMut(usize, usize) -> Resul
                 Some(libc::EAGAIN | libc::EINTR) => 0,
                 Some(libc::EEXIST) => {
                     skipped = true;
-                    PAGE
+                    page
                 }
                 // The range crosses two host mappings, which a change of protection left apart.
-                Some(libc::ENOENT) if wanted > PAGE => {
-                    step = PAGE;
+                Some(libc::ENOENT) if wanted > page => {
+                    step = page;
                     0
                 }
                 _ => return Err(error),
@@ -34,11 +39,12 @@ pub(super) fn install(len: usize, mut attempt: impl FnMut(usize, usize) -> Resul
 #[cfg(all(test, not(model)))]
 mod tests {
     use super::*;
+    use crate::host::PAGE;
 
     /// Replays `outcomes` of (pages done, errno), and returns the attempts in pages.
     fn replay(pages: usize, outcomes: &[(usize, i32)]) -> (io::Result<bool>, Vec<(usize, usize)>) {
         let (mut outcomes, mut attempts) = (outcomes.iter(), Vec::new());
-        let result = install(pages * PAGE, |offset, len| {
+        let result = install(pages * PAGE, PAGE, |offset, len| {
             attempts.push((offset / PAGE, len / PAGE));
             outcomes.next().map_or(Ok(()), |&(done, errno)| {
                 Err(Partial { done: done * PAGE, error: io::Error::from_raw_os_error(errno) })

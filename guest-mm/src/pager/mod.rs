@@ -1,12 +1,15 @@
 //! Managed paging: one thread and one userfaultfd per shard.
 //!
-//! Threads: a stripe belongs to one shard, so no two pagers ever fill the same block.
+//! Threads: a stripe belongs to one shard, so no two pagers ever fill the same block. A caller that
+//! populates a range claims and fills beside them, in the same steps.
 //! Lock order: a pager that holds a claim waits for nothing but the host and a source.
 //! Guarantee: every fault is filled, barred, woken, or parked for its page's claimant to wake (I6).
 
 mod fault;
 mod fill;
 mod install;
+mod populate;
+mod shortage;
 mod stock;
 mod window;
 
@@ -40,9 +43,9 @@ pub(crate) fn zeros() -> io::Result<Mapping> {
 }
 
 /// Serves a shard's faults until `stop` is readable.
-pub(crate) fn run(core: &Core, shard: usize, zeros: Mapping, stop: BorrowedFd<'_>) {
+pub(crate) fn run(core: &Core, shard: usize, stop: BorrowedFd<'_>) {
     let uffd = &core.host.uffds[shard];
-    let mut pager = Pager::new(core, shard, zeros);
+    let mut pager = Pager::new(core, shard);
     let nap = Timespec::try_from(IDLE).expect("a short time");
     let mut messages = Vec::new();
     let mut last_frame = Instant::now();
@@ -54,8 +57,12 @@ pub(crate) fn run(core: &Core, shard: usize, zeros: Mapping, stop: BorrowedFd<'_
         for message in messages.drain(..) {
             let page = core.host.page_at(message.address).expect("only guest memory is registered");
             if let Err(error) = pager.serve(page, message.write_protected) {
+                let shortage = matches!(error, Error::NoHugePages);
+                // First, so that the owner learns the cause before any signal.
                 (core.on_failure)(error);
-                std::thread::sleep(RETRY);
+                if !shortage || pager.bar_for_shortage(page.block()).map_err(&core.on_failure).is_err() {
+                    std::thread::sleep(RETRY);
+                }
                 let _ = core.host.wake(page.range());
             }
         }

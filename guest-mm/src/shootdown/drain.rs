@@ -72,7 +72,6 @@ struct Claim {
     block: BlockId,
     /// The pending pages and the bridges around them.
     mask: Mask,
-    pending: Mask,
     /// The block's state when it was claimed.
     resident: Mask,
     huge: bool,
@@ -126,8 +125,7 @@ impl<'c> Batch<'c> {
 
     fn take(block: BlockId, mask: Mask, pages: &mut Pages, flags: &Flags) -> Claim {
         pages.discarding |= mask;
-        let (pending, resident) = (pages.pending & mask, pages.resident);
-        Claim { block, mask, pending, resident, huge: flags.huge, protected: pages.protected.any() }
+        Claim { block, mask, resident: pages.resident, huge: flags.huge, protected: pages.protected.any() }
     }
 
     /// The pages that the guest has given back and must ask for (I2), and that are empty already.
@@ -184,7 +182,7 @@ impl<'c> Batch<'c> {
         self.split()?;
         core.host.discard(&ranges)?;
         core.events.add(arena, Event::Issued, issued);
-        let freed = self.claims.iter().map(|claim| (claim.resident & claim.pending).count()).sum();
+        let freed = self.claims.iter().map(|claim| (claim.resident & claim.mask).count()).sum();
         core.events.add(arena, Event::PageFreed, freed);
         Ok(())
     }
@@ -193,8 +191,7 @@ impl<'c> Batch<'c> {
     /// Splitting after it is no quicker, because the kernel then frees the scraps one by one.
     fn split(&self) -> Result<(), Error> {
         let host = &self.core.host;
-        let advised = self.core.managed() && host.features.huge_frames();
-        self.claims.iter().filter(|claim| advised && claim.may_need_split()).try_for_each(|claim| {
+        self.claims.iter().filter(|claim| host.transparent && claim.may_need_split()).try_for_each(|claim| {
             let page = claim.mask.ranges(claim.block).next().expect("a claim has pages").first().range();
             host.span(page).advise(Advice::Cold).map_err(host_call("split the huge page at", page))
         })

@@ -73,13 +73,18 @@ impl Shootdowns {
 
 impl Arena<'_> {
     /// Logs the discard of the pages that `choose` picks under the block's lock. Pages that were
-    /// never resident cost nothing.
+    /// never resident cost nothing. A hugetlb page is logged whole, if those and the ballooned pages
+    /// are all of it, and otherwise not at all.
     pub(crate) fn give_back(self, block: BlockId, choose: impl FnOnce(&mut Pages) -> Mask) {
         let Self { core, id } = self;
         let shootdowns = &core.shootdowns;
         let fresh = core.table.update(id, block, |pages, flags| {
             let backed = if core.managed() { pages.resident } else { Mask::ALL };
-            let (chosen, entry) = (choose(pages) & backed, || Entry { block, since: Instant::now() });
+            let mut chosen = choose(pages);
+            if core.host.is_hugetlb() {
+                chosen = if (chosen | pages.ballooned).is_full() { Mask::ALL } else { Mask::NONE };
+            }
+            let (chosen, entry) = (chosen & backed, || Entry { block, since: Instant::now() });
             let deferred = shootdowns.log.defer(id, (&mut pages.pending, &mut flags.ticket), chosen, entry);
             if deferred.began_log {
                 shootdowns.reconsider();
@@ -107,11 +112,13 @@ impl Arena<'_> {
         if blocks.is_empty() { Ok(()) } else { super::drain_blocks(self.core, blocks) }
     }
 
-    /// Cancels the pending discards of these pages, and waits for the running ones.
+    /// Cancels the pending discards of these pages, and waits for the running ones. Any part of a
+    /// hugetlb page takes all of it back.
     pub(crate) fn take_back(self, block: BlockId, mask: Mask) {
         if Sabotage::I2.is_on() {
             return;
         }
+        let mask = if self.core.host.is_hugetlb() { Mask::ALL } else { mask };
         let cancelled = self.core.table.update_when(
             self.id,
             block,

@@ -1,7 +1,9 @@
 //! The address space through its public API, with threads for vCPUs and the host's real paging.
 
 mod access;
+mod page_sizes;
 mod paging;
+mod populate;
 mod reclaim;
 mod signals;
 mod sources;

@@ -54,6 +54,7 @@ fn memory_reads_as_its_source_until_it_is_written_or_discarded() {
             arena.unprotect(mib(HOTPLUG + 6, 6)).unwrap();
         }
         arena.discard(&[mib(HOTPLUG + 19, 1)]).unwrap();
+        arena.populate(mib(HOTPLUG + 15, 5)).unwrap();
         check(&space, mib(HOTPLUG + 8, 11).iter(), IMAGE);
 
         write(&space, mib(HOTPLUG + 12, 2).iter(), 2);

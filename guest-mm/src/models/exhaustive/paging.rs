@@ -37,7 +37,7 @@ impl Machine {
     }
 
     fn fault(&self) {
-        let mut pager = Pager::new(&self.core, 0, crate::host::Mapping::new(crate::host::BLOCK).unwrap());
+        let mut pager = Pager::new(&self.core, 0);
         if let Step::Fill(fill) = pager.claim(PAGE) {
             self.meet_the_host();
             pager.fill(fill).unwrap();

@@ -1,0 +1,90 @@
+//! Backing a known range on the caller's thread, which saves the round trips to a pager.
+
+use super::Pager;
+use super::fill::Fill;
+use crate::addr::BlockId;
+use crate::space::Core;
+use crate::table::{Flags, Mask, PageTable, Pages};
+use crate::{Arena, Error, Gfn, PageRange, PageSize};
+
+impl Arena<'_> {
+    /// Has the host back a plugged range now, so that touching it takes no fault. No content changes.
+    /// With managed paging, whole blocks get huge pages, and a range that is backed already costs one
+    /// look at the page table for each block.
+    ///
+    /// The caller may have an [`Access`](crate::Access), but no [`Cursor`](crate::Cursor).
+    ///
+    /// # Errors
+    /// [`Error::NotPlugged`], or why the host has no memory for it. Part of it may be backed then.
+    pub fn populate(self, range: PageRange) -> Result<(), Error> {
+        let Self { core, id } = self;
+        if core.managed() && PageTable::all(range).all(|(block, mask)| is_backed(core, block, mask)) {
+            return Ok(());
+        }
+        let _held = core.gate.hold(range);
+        let mut next = range.start;
+        while let Some(rest) = PageRange::between(next, range.end) {
+            next = core.query(id, rest.first(), rest).ok_or(Error::NotPlugged(rest))?.0.end;
+        }
+        if !core.managed() {
+            let mut parts = core.layout.regions.iter().filter_map(|region| region.range.intersect(range));
+            return parts.try_for_each(|part| match &core.drought {
+                Some(drought) => drought.populate(core, part),
+                None => core.host.populate(part),
+            });
+        }
+        let mut pager = Pager::in_arena(core, id);
+        PageTable::all(range)
+            .try_for_each(|(block, mask)| pager.populate(block, if core.host.is_hugetlb() { Mask::ALL } else { mask }))
+    }
+}
+
+fn is_backed(core: &Core, block: BlockId, mask: Mask) -> bool {
+    let pages = core.table.read(block).0;
+    pages.resident & !(pages.filling | pages.pending) & mask == mask
+}
+
+impl<'c> Pager<'c> {
+    /// The gate keeps the `wanted` pages plugged.
+    fn populate(&mut self, block: BlockId, wanted: Mask) -> Result<(), Error> {
+        let (core, arena) = (self.core, self.arena);
+        loop {
+            let (mut absent, mut barred) = (Mask::NONE, false);
+            let idle = |pages: &Pages, _: &Flags| !(pages.busy() & wanted).any();
+            let fill = core.table.update_when(arena, block, idle, |pages, flags| {
+                absent = wanted & !pages.resident;
+                barred = (absent & pages.barred).any() && core.host.is_hugetlb();
+                let first = absent.ranges(block).next().filter(|_| !barred)?.first();
+                self.claim_run(first, absent, pages, flags)
+            });
+            match fill {
+                Some(fill) => self.fill(fill)?,
+                None if barred => self.lift_shortage(block)?,
+                // The source was replaced during the claim.
+                None if absent.any() => {}
+                None => return Ok(()),
+            }
+        }
+    }
+
+    /// Claims as many of the `absent` pages from `first` on as one fill can serve.
+    fn claim_run(&self, first: Gfn, absent: Mask, pages: &mut Pages, flags: &mut Flags) -> Option<Fill<'c>> {
+        let (core, block) = (self.core, first.block());
+        let (extent, entry) = core.query(self.arena, first, block.range()).expect("the gate keeps it plugged");
+        let source = match entry.source {
+            Some(source) => Some(core.sources.try_get(self.arena, source)?),
+            None => None,
+        };
+        let protected = pages.protected.has(first.offset());
+        let alike = if protected { pages.protected } else { !pages.protected };
+        let like = alike & Mask::of(block, extent);
+        // What a touch would bring, or else the block would keep small pages.
+        let whole =
+            core.host.page_size == PageSize::Transparent && (pages.vacant() & !pages.ballooned & like).is_full();
+        let run = if whole { like } else { absent & like }.run_at(first.offset())?;
+        let mask = Mask::span(run.clone());
+        let huge = mask.is_full() && !protected && source.is_none() && self.takes_huge_frame(flags);
+        Self::mark(pages, flags, mask, huge);
+        Some(Fill { pages: block.pages(run), protected, huge, source })
+    }
+}
