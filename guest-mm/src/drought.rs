@@ -27,24 +27,24 @@ impl Drought {
 
     /// Bars the blocks that have no page if the pool is empty, and lifts the bars if it is not.
     pub(crate) fn review(&self, core: &Core) -> Result<(), Error> {
-        let (mut barred, empty) = (self.0.write(), check_pool().is_err());
-        if !empty && !*barred {
+        let mut barred = self.0.write();
+        if !*barred && check_pool().is_ok() {
             return Ok(());
         }
         let _all = core.modes.global_read();
-        for (range, _) in core.entries() {
-            if !empty {
-                core.host.protect(range, Protection::ReadWrite)?;
-                continue;
-            }
-            for block in range.blocks() {
-                if !core.host.in_core(block)?.any() {
-                    *barred = true;
-                    core.host.protect(block.range(), Protection::None)?;
-                }
+        let (plugged, mut absent) = (core.entries(), Vec::new());
+        for block in plugged.iter().flat_map(|(range, _)| range.blocks()) {
+            if !core.host.in_core(block)?.any() {
+                absent.push(block.range());
             }
         }
-        *barred &= empty;
+        // Asked after the search, since a drain may have returned a page that it found absent.
+        if check_pool().is_err() {
+            *barred |= !absent.is_empty();
+            return absent.into_iter().try_for_each(|block| core.host.protect(block, Protection::None));
+        }
+        plugged.into_iter().try_for_each(|(range, _)| core.host.protect(range, Protection::ReadWrite))?;
+        *barred = false;
         Ok(())
     }
 

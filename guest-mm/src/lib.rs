@@ -39,9 +39,9 @@
 //!
 //! Threads: the callers', one pager per shard, and one reclaimer.
 //!
-//! Lock order: the gate that keeps devices out of a range, the two-level lock, ranges of the index
-//! (ascending), one block of the page table, and then a query, a source's count or a shootdown log. Nobody touches guest memory while
-//! holding anything that a pager or the reclaimer needs.
+//! Lock order: the gate that keeps devices out of a range, the watch on the hugetlb pool, the two-level
+//! lock, ranges of the index (ascending), one block of the page table, and then a query, a source's count
+//! or a shootdown log. Nobody touches guest memory while holding anything that a pager or the reclaimer needs.
 //!
 //! Guarantees: a page that the guest owns never changes under it. A discard is deferred only where
 //! the guest must ask before reuse, and asking cancels it or waits for it. A fill that was claimed

@@ -50,7 +50,10 @@ fn drain(core: &Core, from_logs: bool, blocks: impl FnOnce() -> Vec<BlockId>) ->
     }
     core.events.add(core.drain_arena(), Event::DrainNanosecond, start.elapsed().as_nanos() as u64);
     drop(draining);
-    result.and_then(|()| seal_empty_slots(core, &blocks))
+    result?;
+    seal_empty_slots(core, &blocks)?;
+    // The pool may have pages again.
+    core.drought.as_ref().filter(|drought| drought.is_on()).map_or(Ok(()), |drought| drought.review(core))
 }
 
 /// Kernel paging cannot refuse a fault, so it makes whole slots inaccessible once they are empty.
