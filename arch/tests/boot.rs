@@ -68,3 +68,9 @@ fn the_overlay_follows_the_initrd_on_a_word_boundary() {
     assert_eq!(&memory.read_obj::<[u8; 4]>(GuestAddress(2 * MIB)).unwrap(), b"code");
     assert_eq!(&memory.read_obj::<[u8; 14]>(GuestAddress(4 * MIB - 4096)).unwrap(), b"first\0\0\0second");
 }
+
+#[test]
+fn the_footprint_is_what_the_files_fill() {
+    let footprint = plan(&elf(|_, _| {}), "", 4 * MIB).unwrap().footprint();
+    assert_eq!(footprint, [0x6000..0x7000, 2 * MIB..2 * MIB + 4096, 4 * MIB - 4096..4 * MIB]);
+}

@@ -231,7 +231,10 @@ fn a_block_that_the_host_made_huge_is_split_for_a_scrap() {
         // Starting in the middle keeps it from looking like a stream.
         let pages = block.range().iter().skip(1).chain([block.range().first()]);
         pages.for_each(|page| pager.serve(page, false).unwrap());
-        core.host.span(block.range()).advise(crate::host::Advice::Collapse).unwrap();
+        // The host gives up while any of the pages is locked or on its way between lists.
+        while let Err(error) = core.host.span(block.range()).advise(crate::host::Advice::Collapse) {
+            assert_eq!(error.raw_os_error(), Some(libc::EAGAIN), "{error}");
+        }
     }
     // The count is the whole host's, so other work can only make this miss a fault.
     let before = splits();

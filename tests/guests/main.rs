@@ -9,6 +9,7 @@ mod confinement;
 mod disks;
 mod flushes;
 mod hotplug;
+mod huge_pages;
 mod indexes;
 mod jail;
 mod lab;
@@ -68,6 +69,7 @@ fn main() -> ExitCode {
         disks::TESTS,
         flushes::TESTS,
         hotplug::TESTS,
+        huge_pages::TESTS,
         indexes::TESTS,
         reports::TESTS,
         streams::TESTS,

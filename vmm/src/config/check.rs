@@ -7,7 +7,7 @@ use bellows_arch::layout::VirtioSlot;
 use bellows_devices::net::Tap;
 use guest_mm::ByteSize;
 
-use super::{ConfigError, HotplugConfig, HugePages, VmConfig};
+use super::{ConfigError, HotplugConfig, VmConfig};
 
 /// For boot memory, hotplug memory and the pool, each. One KVM memory slot holds less than twice this.
 pub(crate) const MAX_MIB: u64 = 4 << 20;
@@ -51,7 +51,6 @@ impl VmConfig {
         self.memory.pool_mib.map_or(Ok(()), |mib| check_size("the pool (pool_mib)", mib))?;
         let unsupported = [
             (self.machine.track_dirty_pages, "snapshots (track_dirty_pages)"),
-            (self.machine.huge_pages != HugePages::None, "huge_pages"),
             (self.machine.cpu_template.as_ref().is_some_and(|name| name != "None"), "CPU templates (cpu_template)"),
             (self.balloon.is_some_and(|balloon| balloon.free_page_hinting), "free page hinting (free_page_hinting)"),
             (self.drives.iter().any(|drive| drive.socket.is_some()), "vhost-user drives (socket)"),

@@ -38,7 +38,7 @@ pub struct MachineConfig {
     /// Must be off.
     #[serde(default)]
     pub track_dirty_pages: bool,
-    /// Must be [`HugePages::None`].
+    /// The host pages that back the guest.
     #[serde(default)]
     pub huge_pages: HugePages,
     /// Must be absent, or `None` by name.

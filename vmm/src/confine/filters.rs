@@ -10,12 +10,12 @@ pub(crate) enum Role {
     /// That thread afterwards, and the API's.
     Control,
     Vcpu,
-    /// Pagers, the reclaimer, the balloon and hotplug memory.
+    /// Pagers, the reclaimer, the balloon, hotplug memory and entropy.
     Memory,
     Disk,
     Network,
     Vsock,
-    /// Entropy, the console, the log and signals, which only read and write what is open.
+    /// The console, the log and signals, which only read and write what is open.
     Plain,
 }
 
@@ -73,7 +73,7 @@ fn everyone() -> Vec<Permit> {
     .concat()
 }
 
-/// Filling and discarding guest memory, which whoever changes the map may come to do.
+/// Filling and discarding guest memory, which whoever changes the map or holds a guard on it may come to do.
 fn paging() -> Vec<Permit> {
     const USERFAULTFD: u32 = 0xaa;
     [ioctl_family(USERFAULTFD), any(&[SYS_mincore]), with_one_of(SYS_process_madvise, 3, &[MADV_DONTNEED as u32])]
@@ -120,7 +120,7 @@ fn starter() -> Vec<Permit> {
 
 impl Role {
     pub(super) fn permits(self) -> Vec<Permit> {
-        let moves_data = || any(&[SYS_preadv2, SYS_pwritev2]);
+        let moves_data = || [any(&[SYS_preadv2, SYS_pwritev2]), paging()].concat();
         let own = match self {
             Self::Starter => {
                 let others = [Self::Control, Self::Vcpu, Self::Disk, Self::Network, Self::Vsock].map(Self::permits);

@@ -61,7 +61,7 @@ pub(crate) fn release(vm: &Vm, has_api: bool) {
 
 fn role_of(kind: Kind) -> Role {
     match kind {
-        Kind::Memory => Role::Memory,
+        Kind::Memory | Kind::Entropy => Role::Memory,
         Kind::Disk => Role::Disk,
         Kind::Network => Role::Network,
         Kind::Vsock => Role::Vsock,

@@ -8,12 +8,12 @@ use bellows_devices::Observer;
 use bellows_devices::arena_calls::ArenaCalls;
 use bellows_devices::mem::split;
 use bellows_devices::virtio::Memory;
-use guest_mm::{AddressSpace, ArenaId, ByteSize, Gpa, PageRange, Region, RegionKind};
+use guest_mm::{AddressSpace, ArenaId, ByteSize, Gpa, PageRange, PageSize, Region, RegionKind};
 
 use super::Exit;
 use super::control::Control;
 use crate::Error;
-use crate::config::{Paging, VmConfig};
+use crate::config::{HugePages, Paging, VmConfig};
 use crate::confine::{self, Role};
 
 /// Boot memory, and above it one region for each hotplug device, and then the pool. The config must
@@ -87,6 +87,11 @@ impl Arenas {
             Paging::Auto => None,
             Paging::Managed => Some(guest_mm::Paging::Managed),
             Paging::Kernel => Some(guest_mm::Paging::Kernel),
+        };
+        settings.page_size = match config.machine.huge_pages {
+            HugePages::None => PageSize::Adaptive,
+            HugePages::Transparent => PageSize::Transparent,
+            HugePages::Hugetlb => PageSize::Hugetlb,
         };
         settings.pager_threads = Some(config.memory.pager_threads.unwrap_or(topology.count().min(host_cores())));
         settings.on_thread_start = || confine::assume(Role::Memory);

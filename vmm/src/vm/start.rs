@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use bellows_arch::layout;
 use bellows_devices::{Output, Overflow};
+use guest_mm::{ArenaId, ByteSize, Gpa, PageRange};
 use parking_lot::Mutex;
 
 use super::boot_timer::BootTimer;
@@ -72,6 +73,10 @@ impl Vm {
         }
 
         let space = arenas.space.clone();
+        for range in plan.footprint() {
+            let pages = PageRange::new(Gpa::new(range.start), ByteSize::new(range.end - range.start));
+            space.arena(ArenaId(0)).populate(pages.expect("they are whole pages"))?;
+        }
         let tables = bellows_arch::Machine { topology, virtio: &devices.slots() };
         let fds = machine.add_vcpus(plan.load(space.host_memory(), tables).map_err(ConfigError::from)?, starters)?;
         let board =

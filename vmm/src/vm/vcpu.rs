@@ -132,9 +132,14 @@ impl Vcpu<Bound> {
                     break board.space.guest_address(address).map_or_else(failed, Error::Forbidden);
                 }
                 Err(error) if error.errno() == libc::EFAULT => {
+                    let shortage = board.space.check_hugetlb_pool();
                     let Some(on_exit) = board.control.stop() else { return Pause::Kicked };
-                    let address =
-                        slots::locate_fault(&board.machine, &board.space, vcpu).or(board.space.last_refused());
+                    let address = slots::locate_fault(&board.machine, &board.space, vcpu);
+                    if let (None, Err(shortage)) = (address, shortage) {
+                        on_exit(Exit::Failed(shortage.into()));
+                        return Pause::Kicked;
+                    }
+                    let address = address.or(board.space.last_refused());
                     let unknown = || host_call("map memory that the guest touched, which may be unplugged")(error);
                     on_exit(Exit::Failed(address.map_or_else(unknown, Error::Forbidden)));
                     return Pause::Kicked;
