@@ -52,7 +52,7 @@ fn every_thread_is_confined_and_the_guest_outlives_its_broker() {
     kill_process(Pid::from_raw(broker.parse().unwrap()).unwrap(), Signal::KILL).unwrap();
     let (status, reply) = guest.api.call("PATCH /drives/d", r#"{"drive_id": "d", "path_on_host": "config"}"#);
     assert!(status == 400 && reply.to_string().contains("broker has been killed"), "{reply}");
-    assert_eq!(guest.shell("head -c 4 /dev/vda"), "0707");
+    guest.shell("test $(head -c 4 /dev/vda) = 0707");
     guest.console.signal(Signal::HUP);
     assert_eq!(guest.console.wait().code(), Some(156));
 }

@@ -29,10 +29,8 @@ fn write_and_check(file: &str) -> String {
 fn a_root_file_system_survives_writes_a_reboot_and_fsck() {
     let folder = scratch();
     let disk = debian_disk(&shelved("bellows"), &folder);
-    let mut run = Process::spawn(bellows(
-        &folder,
-        "run --cpus 2 --memory 256M --max-memory 384M --api-sock api --disk debian -- bash",
-    ));
+    let mut run =
+        Process::spawn(bellows(&folder, "run --memory 256M --max-memory 384M --api-sock api --disk debian -- bash"));
     assert_eq!(run.shell("dpkg-query -W -f '${Package}' base-files"), "base-files");
     run.shell(&write_and_check("/root/quiet"));
     while_memory_cycles(&folder.path().join("api"), || drop(run.shell(&write_and_check("/root/cycling"))));
@@ -41,12 +39,12 @@ fn a_root_file_system_survives_writes_a_reboot_and_fsck() {
     assert_eq!(run.wait().code(), Some(7));
     assert_clean(&disk);
 
-    let mut config = elastic(config(2, 256));
+    let mut config = elastic(config(1, 256));
     let root = json!({ "drive_id": "root", "path_on_host": disk, "is_root_device": true, "cache_type": "Writeback", "io_engine": "Async" });
     config["drives"] = json!([{ "drive_id": "other", "path_on_host": shelved("initrd"), "is_root_device": false, "is_read_only": true }, root]);
     let mut guest = Guest::boot(&config);
     guest.shell("PATH=$PATH:/dev/.bellows; test /proc/1/root/etc/debian_version -ef /etc/debian_version");
-    assert_eq!(guest.shell("cat /sys/block/vda/queue/write_cache"), "write back");
+    guest.shell("grep -x 'write back' /sys/block/vda/queue/write_cache");
     guest.shell("pattern check /root/quiet 8 && pattern check /root/cycling 8 && pattern check /root/last 2");
     while_memory_cycles(&guest.path("api"), || drop(guest.shell(&write_and_check("/root/async"))));
     guest.api.send("PUT /actions", json!({ "action_type": "SendCtrlAltDel" }));
@@ -88,7 +86,7 @@ fn drives_fail_are_limited_and_are_replaced() {
         guest.shell(&write(2));
         empty();
     }
-    assert_eq!(guest.shell("cat /sys/block/vdc/ro /sys/block/vdc/queue/write_cache"), "1\nwrite through");
+    guest.shell("grep 1 /sys/block/vdc/ro && grep 'write through' /sys/block/vdc/queue/write_cache");
 
     let mut real = drive(folder.path(), "real", 4);
     File::options().write(true).open(folder.path().join("real")).unwrap().write_all_at(b"patched", 3 * MIB).unwrap();
@@ -98,9 +96,8 @@ fn drives_fail_are_limited_and_are_replaced() {
         (400, &drives[3]["path_on_host"])
     );
     guest.api.send("PATCH /drives/stub", json!({ "drive_id": "stub", "path_on_host": real["path_on_host"].take() }));
-    eventually("the guest sees the new size", || guest.shell("cat /sys/block/vdd/size").ends_with("8192"));
-    let read = "dd if=/dev/vdd bs=1M skip=3 count=1 iflag=direct 2>/dev/null | head -c 7";
-    assert_eq!(guest.shell(read), "patched");
+    eventually("the guest sees the new size", || guest.console.try_shell("grep -x 8192 /sys/block/vdd/size").0 == 0);
+    guest.shell("test $(dd if=/dev/vdd bs=1M skip=3 count=1 iflag=direct | head -c 7) = patched");
 
     // One request empties this bucket for days.
     let limit = |guest: &Guest, size: u64| {
@@ -109,10 +106,10 @@ fn drives_fail_are_limited_and_are_replaced() {
     };
     limit(&guest, 512);
     guest.shell("dd if=/dev/vdd of=/dev/null bs=4k count=1 iflag=direct; { dd if=/dev/vdd of=/tmp/late bs=4k count=1 iflag=direct & }");
-    eventually("the second waits", || guest.shell("awk '{print $1}' /sys/block/vdd/inflight") == "1");
+    eventually("the second waits", || guest.console.try_shell("grep '^ *1 ' /sys/block/vdd/inflight").0 == 0);
     guest.shell("dd if=/dev/vdc of=/dev/null bs=4k count=8 iflag=direct && test ! -s /tmp/late");
-    limit(&guest, 0);
-    guest.shell("wait; test -s /tmp/late");
+    guest.finish_job(|guest| limit(guest, 0));
+    guest.shell("test -s /tmp/late");
 
     guest.end_with("poweroff -f", "has powered off");
     busybox(&format!("umount {}", small.path().display()));

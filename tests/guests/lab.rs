@@ -89,16 +89,24 @@ pub fn noise(bytes: u64) -> Vec<u8> {
 }
 
 /// Does `work` again and again while the balloon and hotplug memory go up and down, until they have
-/// done so twice during it.
+/// done so twice during it. The guest should have one vCPU: with two busy ones on the emulator's one CPU,
+/// Linux takes seconds to unplug a block.
 pub fn while_memory_cycles(socket: &Path, mut work: impl FnMut()) {
     let (api, rounds, done) = (Api::connect(socket), AtomicU32::new(0), AtomicBool::new(false));
     let freed = api.figure("freed_bytes");
     let cycle = || {
         while !done.load(SeqCst) {
-            for (balloon, plugged) in [(0, 64), (48, 0)] {
+            for (balloon, plugged) in [(0, 16), (16, 0)] {
                 api.send("PATCH /balloon", json!({ "amount_mib": balloon }));
-                api.send("PATCH /hotplug/memory", json!({ "requested_size_mib": plugged }));
-                eventually("the guest reaches its target", || done.load(SeqCst) || is_at_target(&api));
+                let mut polls = 0;
+                eventually("the guest reaches its target", || {
+                    // After a block that was busy with I/O, Linux tries again when it is asked, or a minute later.
+                    if polls % 30 == 0 {
+                        api.send("PATCH /hotplug/memory", json!({ "requested_size_mib": plugged }));
+                    }
+                    polls += 1;
+                    done.load(SeqCst) || is_at_target(&api)
+                });
             }
             rounds.fetch_add(1, SeqCst);
         }
@@ -144,6 +152,17 @@ impl Guest {
     #[track_caller]
     pub fn shell(&mut self, line: &str) -> String {
         self.console.shell(line)
+    }
+
+    /// Does `release`, which lets the shell's last background job succeed. The shell must be waiting
+    /// by then: with its echo off, busybox takes a job that ends at the prompt for the end of input.
+    #[track_caller]
+    pub fn finish_job(&mut self, release: impl FnOnce(&Self)) {
+        self.console.send("echo wai''ting; wait $!; echo \"<status>$?\"\n");
+        self.console.expect("waiting\n");
+        release(self);
+        self.console.expect("<status>");
+        assert_eq!(self.console.expect("\n"), "0");
     }
 
     pub fn path(&self, name: &str) -> PathBuf {

@@ -16,7 +16,7 @@ const HOST: &str = "10.0.0.1";
 const GUEST: &str = "10.0.0.2";
 
 fn connected_guest() -> Guest {
-    let mut config = elastic(config(2, 256));
+    let mut config = elastic(config(1, 256));
     config["network-interfaces"] =
         json!([{ "iface_id": "eth0", "host_dev_name": TAP, "guest_mac": "06:00:0A:00:00:02", "mtu": 1400 }]);
     (config["vsock"], config["entropy"]) = (json!({ "guest_cid": 3, "uds_path": "vsock" }), json!({}));
@@ -114,8 +114,7 @@ fn i9_a_stalled_peer_and_a_vanished_tap_harm_nothing_else() {
     let sent: u64 = guest.shell("awk '/^pos/ {print $2}' /proc/$!/fdinfo/3").parse().unwrap();
     assert!(data.len() as u64 == 16 * MIB && sent < 2 * MIB, "{sent} bytes were sent to a peer that reads nothing");
     eventually("the monitor is as small as ever", || overhead(&guest) < 8 * MIB);
-    assert!(read_all(stalled) == data);
-    guest.shell("wait $!");
+    guest.finish_job(|_| assert!(read_all(stalled) == data));
 
     let limit = |size: u64| json!({ "iface_id": "eth0", "tx_rate_limiter": { "ops": { "size": size, "refill_time": 1_000_000_000 } } });
     let ping = format!("ping -c 1 -W 60 {HOST}");
@@ -133,7 +132,7 @@ fn i9_a_stalled_peer_and_a_vanished_tap_harm_nothing_else() {
     io::copy(&mut (&mut stream).take(MIB), &mut io::sink()).unwrap();
     busybox(&format!("ip link delete {TAP}"));
     guest.console.expect("its tap has been deleted");
-    eventually("the guest's link is down", || guest.shell("cat /sys/class/net/eth0/carrier") == "0");
+    eventually("the guest's link is down", || guest.console.try_shell("grep 0 /sys/class/net/eth0/carrier").0 == 0);
     assert_eq!(guest.console.try_shell(&format!("ping -c 1 -W 1 {HOST}")).0, 1);
     guest.shell("pattern check /tmp/data 16");
     guest.end_with("poweroff -f", "has powered off");
