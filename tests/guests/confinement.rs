@@ -13,10 +13,6 @@ use crate::lab::*;
 
 crate::tests![every_thread_is_confined_and_the_guest_outlives_its_broker, landlock_keeps_the_monitor_from_every_path];
 
-fn broker(monitor: &Process) -> String {
-    fs::read_to_string(format!("/proc/{0}/task/{0}/children", monitor.id())).unwrap().trim().into()
-}
-
 /// Each thread's name, and how many seccomp filters it has.
 fn filters(monitor: &Process) -> Vec<(String, u32)> {
     let describe = |task: PathBuf| {
@@ -46,7 +42,7 @@ fn every_thread_is_confined_and_the_guest_outlives_its_broker() {
         assert!(threads.iter().any(|thread| thread.0 == name), "{name} is not among {threads:?}");
     }
 
-    let broker = broker(&guest.console);
+    let broker = only_child(&guest.console);
     let held = fs::read_dir(format!("/proc/{broker}/fd")).unwrap().map(|fd| fs::read_link(fd.unwrap().path()).unwrap());
     assert_eq!(held.filter(|file| file.starts_with("/dev")).count(), 0, "the broker keeps a device or an image");
     kill_process(Pid::from_raw(broker.parse().unwrap()).unwrap(), Signal::KILL).unwrap();
@@ -74,7 +70,7 @@ fn landlock_keeps_the_monitor_from_every_path() {
         let reply = api.call("PUT /actions", r#"{"action_type": "InstanceStart"}"#);
         assert!(reply.0 == status && (status == 204 || reply.1.to_string().contains("Permission denied")), "{reply:?}");
 
-        let broker = broker(&monitor);
+        let broker = only_child(&monitor);
         monitor.signal(Signal::KILL);
         monitor.wait();
         eventually("the broker has ended too", || {

@@ -68,6 +68,7 @@ fn drives_fail_are_limited_and_are_replaced() {
         drive(folder.path(), "stub", 0),
     ];
     (drives[1]["io_engine"], drives[2]["is_read_only"]) = ("Async".into(), true.into());
+    drives[3]["path_on_host"] = "/dev/null".into();
     let mut config = config(1, 192);
     config["drives"] = json!(drives);
     let mut guest = Guest::boot(&config);
@@ -90,6 +91,7 @@ fn drives_fail_are_limited_and_are_replaced() {
 
     let mut real = drive(folder.path(), "real", 4);
     File::options().write(true).open(folder.path().join("real")).unwrap().write_all_at(b"patched", 3 * MIB).unwrap();
+    assert_eq!(guest.api.call("PATCH /drives/stub", r#"{"drive_id": "stub"}"#).0, 400);
     let refused = guest.api.call("PATCH /drives/stub", r#"{"drive_id": "stub", "path_on_host": "absent"}"#);
     assert_eq!(
         (refused.0, &guest.api.get("/vm/config")["drives"][3]["path_on_host"]),

@@ -83,6 +83,10 @@ pub fn busybox(words: &str) {
     assert!(Command::new("/proc/1/root/bin/busybox").args(words.split(' ')).status().unwrap().success(), "{words}");
 }
 
+pub fn only_child(parent: &Process) -> String {
+    fs::read_to_string(format!("/proc/{0}/task/{0}/children", parent.id())).unwrap().trim().into()
+}
+
 pub fn noise(bytes: u64) -> Vec<u8> {
     let words = (1..=bytes / 8).flat_map(|index| (index.wrapping_mul(0x9e37_79b9_7f4a_7c15) ^ bytes).to_le_bytes());
     words.collect()

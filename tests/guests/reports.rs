@@ -3,13 +3,38 @@
 use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::net::UnixStream;
+use std::process::Command;
 
 use bellows_tests::{Api, Process, eventually};
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
 use crate::lab::*;
 
-crate::tests![the_log_the_metrics_and_the_console_go_where_they_are_sent];
+crate::tests![the_log_the_metrics_and_the_console_go_where_they_are_sent, the_log_says_why_the_process_has_ended];
+
+fn the_log_says_why_the_process_has_ended() {
+    let folder = scratch();
+    let last_words = || fs::read_to_string(folder.path().join("log")).unwrap().lines().last().unwrap().to_owned();
+    let status = bellows(&folder, "--no-api --log-path log --config-file absent").output().unwrap().status;
+    assert!(status.code() == Some(152) && last_words().contains("config file \"absent\""), "{}", last_words());
+
+    // As under the jailer's --new-pid-ns.
+    for (signal, name, status) in [(Signal::TERM, "SIGTERM", 143), (Signal::SYS, "SIGSYS", 148)] {
+        let mut command = Command::new("/usr/bin/unshare");
+        command.current_dir(&folder).arg("-pf").arg(shelved("bellows")).args([
+            "--api-sock",
+            "api",
+            "--log-path",
+            "log",
+        ]);
+        let mut parent = Process::spawn(command);
+        Api::connect(&folder.path().join("api")).get("/");
+        kill_process(Pid::from_raw(only_child(&parent).parse().unwrap()).unwrap(), signal).unwrap();
+        assert_eq!(parent.wait().code(), Some(status));
+        assert!(last_words().ends_with(&format!("stopped by {name}")), "{}", last_words());
+    }
+}
 
 fn the_log_the_metrics_and_the_console_go_where_they_are_sent() {
     let folder = scratch();

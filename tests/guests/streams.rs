@@ -135,5 +135,10 @@ fn i9_a_stalled_peer_and_a_vanished_tap_harm_nothing_else() {
     eventually("the guest's link is down", || guest.console.try_shell("grep 0 /sys/class/net/eth0/carrier").0 == 0);
     assert_eq!(guest.console.try_shell(&format!("ping -c 1 -W 1 {HOST}")).0, 1);
     guest.shell("pattern check /tmp/data 16");
-    guest.end_with("poweroff -f", "has powered off");
+    // More than a socket holds, and less than that and the window. It is read only after the guest's end.
+    guest.shell("head -c 393216 /tmp/data >/tmp/last && wire vsock connect 2 send /tmp/last");
+    guest.console.send("poweroff -f\n");
+    guest.console.expect("Power down");
+    assert!(read_all(moving.accept().unwrap().0) == data[..393_216]);
+    assert!(guest.console.wait().success());
 }

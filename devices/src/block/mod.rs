@@ -92,6 +92,12 @@ impl Block {
         earlier
     }
 
+    /// Makes every finished write durable, if the disk takes flushes.
+    pub fn flush(&self) -> io::Result<()> {
+        let (disk, options) = (self.shared.disk.lock().clone(), self.shared.options);
+        if options.flushes && !options.read_only { disk.flush() } else { Ok(()) }
+    }
+
     /// Changes its rate limits.
     pub fn limit(&self, limits: Limits) {
         self.shared.limiter.update(limits);

@@ -17,7 +17,7 @@ use super::{Device, Features, Interrupt, Virtqueue};
 use crate::Registers;
 use crate::complaint::complain;
 
-const QUEUE_SIZE: u16 = 256;
+pub(super) const QUEUE_SIZE: u16 = 256;
 const CONFIG: u64 = VIRTIO_MMIO_CONFIG as u64;
 
 /// What the driver has written since the last reset.

@@ -14,6 +14,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 use vmm_sys_util::epoll::{ControlOperation, Epoll, EpollEvent, EventSet};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
+use super::mmio::QUEUE_SIZE;
 use super::{Fault, Memory, Virtqueue};
 use crate::complaint::complain;
 use crate::threads::{self, Kind};
@@ -49,6 +50,7 @@ pub(crate) trait Job: Send {
 /// What another thread waits for.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Order {
+    CatchUp,
     Settle,
     Stop,
 }
@@ -115,6 +117,11 @@ impl Worker {
         if paused { self.give(state, Order::Settle) } else { self.wake() }
     }
 
+    /// Waits until the job has seen the requests that are in its queues now, unless it is paused.
+    pub(crate) fn catch_up(&self) {
+        self.give(self.shared.state.lock(), Order::CatchUp);
+    }
+
     fn give(&self, mut state: MutexGuard<'_, State>, order: Order) {
         if state.job.is_some() && !state.ended {
             state.order = state.order.max(Some(order));
@@ -160,7 +167,15 @@ impl Shared {
     }
 
     fn obey(&self, state: &mut State, order: Order, name: &str, memory: &Memory) {
-        state.work(name, |job, queues| job.settle(memory, queues));
+        if order == Order::CatchUp {
+            // Each step serves a request at least, so these empty a queue that nobody refills.
+            let steps = if state.paused { 0 } else { QUEUE_SIZE };
+            let mut is_busy =
+                || matches!(state.work(name, |job, queues| job.step(memory, queues)), Some(Progress::Busy));
+            (0..steps).all(|_| is_busy());
+        } else {
+            state.work(name, |job, queues| job.settle(memory, queues));
+        }
         for queue in state.job.take_if(|_| order == Order::Stop).iter().flat_map(|job| &job.1) {
             // Fails only where adding it had failed.
             let _ = self.watch(ControlOperation::Delete, &*queue.doorbell);

@@ -39,8 +39,8 @@ pub(super) struct Connection {
     pub(super) ports: Ports,
     /// Whether it waits in the switch's line for a turn to send.
     pub(super) is_in_line: bool,
-    /// Whether the switch hears when the socket has room.
-    pub(super) awaits_room: bool,
+    /// The backlog as the switch last saw it. While there is one, it hears when the socket has room.
+    pub(super) noted_backlog: usize,
     /// An operation that the guest is owed.
     owed: Option<u16>,
 
@@ -76,7 +76,7 @@ impl Connection {
             stage: Stage::Greeting(Vec::new()),
             ports: Ports::default(),
             is_in_line: false,
-            awaits_room: false,
+            noted_backlog: 0,
             owed: None,
             backlog: VecDeque::new(),
             window,
@@ -209,8 +209,8 @@ impl Connection {
         self.guest_closed == CLOSED
     }
 
-    pub(super) fn has_backlog(&self) -> bool {
-        !self.backlog.is_empty()
+    pub(super) fn backlog(&self) -> usize {
+        self.backlog.len()
     }
 
     fn packet(&self, operation: u16) -> Packet {
@@ -224,6 +224,8 @@ impl Connection {
 
     pub(super) fn due(&self) -> Option<Due> {
         let credit = self.guest_window.saturating_sub((self.sent - self.guest_forwarded).0);
+        // Linux also keeps what it has in flight within its own window, and does not ask for credit.
+        let step = self.window.min(self.guest_window) / 2;
         let is_listening = self.host_closed & SENDS_NO_MORE == 0 && self.guest_closed & RECEIVES_NO_MORE == 0;
         Some(match (&self.stage, self.owed) {
             (Stage::Calling | Stage::Open, Some(operation)) => Due::Signal(self.packet(operation)),
@@ -231,9 +233,7 @@ impl Connection {
             (Stage::Open, _) if self.host_closed != self.told_closed => {
                 Due::Signal(Packet { flags: self.host_closed, ..self.packet(SHUTDOWN) })
             }
-            (Stage::Open, _) if (self.forwarded - self.announced).0 >= self.window / 2 => {
-                Due::Signal(self.packet(CREDIT_UPDATE))
-            }
+            (Stage::Open, _) if (self.forwarded - self.announced).0 > step => Due::Signal(self.packet(CREDIT_UPDATE)),
             _ => return None,
         })
     }

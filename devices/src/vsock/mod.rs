@@ -4,7 +4,7 @@
 //! the guest has accepted. A guest that connects to a port of the host is joined to the socket that
 //! the owner's `connect` returns.
 //!
-//! Threads: one. It never waits for a socket. A side that does not read stops the other through
+//! Threads: one. It waits for no socket, only for `connect`. A side that does not read stops the other through
 //! vsock's credit, and what is buffered meanwhile is bounded by the windows (I9).
 
 mod connection;
@@ -16,6 +16,8 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
 use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
@@ -52,6 +54,8 @@ struct Shared {
     connect: Connect,
     /// Edge-triggered on the listener and every connection.
     sockets: Epoll,
+    /// What all connections hold for their sockets. Relaxed: its reader has waited for the worker's lock.
+    backlog: AtomicUsize,
     tally: Tally,
 }
 
@@ -80,11 +84,18 @@ impl Vsock {
     ) -> io::Result<Self> {
         listener.set_nonblocking(true)?;
         let (guest_cid, connect, tally) = (guest_cid.into(), Box::new(connect), Tally::default());
-        let shared = Arc::new(Shared { guest_cid, listener, connect, sockets: Epoll::new()?, tally });
+        let shared =
+            Arc::new(Shared { guest_cid, listener, connect, sockets: Epoll::new()?, backlog: 0.into(), tally });
         shared.watch(ControlOperation::Add, &shared.listener, LISTENER, false)?;
         let worker = Worker::spawn(Kind::Vsock, "vsock".into(), memory)?;
         worker.watch(&shared.sockets)?;
         Ok(Self { shared, worker })
+    }
+
+    /// Takes what the guest has sent so far, and returns how much of that no socket has taken yet.
+    pub fn backlog(&self) -> usize {
+        self.worker.catch_up();
+        self.shared.backlog.load(Relaxed)
     }
 }
 

@@ -105,7 +105,8 @@ impl Switch {
         while rest > 0 {
             let (buffer, room) = buffers.next().expect("no more is read than there is room for");
             let packet = self.connection(token).data(room.min(rest));
-            let written = self.deliver(packet, &buffer, arena).expect("the header's place is held");
+            // The place is held, so only a host that has no page for it fails this, and the VM then ends.
+            let written = self.deliver(packet, &buffer, arena).map_err(|_| Fault::RingOutsideMemory)?;
             self.connection(token).delivered(&packet);
             ring.stage(buffer, written)?;
             rest -= room.min(rest);

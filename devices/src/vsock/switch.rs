@@ -4,6 +4,7 @@ use std::collections::{HashMap, VecDeque};
 use std::io;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use guest_mm::Arena;
@@ -80,7 +81,7 @@ impl Switch {
             self.by_ports.remove(&connection.ports);
             self.resets.extend(tells_guest.then_some(connection.ports));
         }
-        if !connection.has_backlog() {
+        if connection.backlog() == 0 {
             if connection.is_in_line {
                 self.line.retain(|&waiting| waiting != token);
             }
@@ -92,9 +93,11 @@ impl Switch {
     /// To be called after any work on a connection, with how that went.
     pub(super) fn review(&mut self, token: Token, result: io::Result<()>) {
         let Some(connection) = self.connections.get_mut(&token) else { return };
-        let awaits_room = connection.has_backlog();
-        if std::mem::replace(&mut connection.awaits_room, awaits_room) != awaits_room {
-            let changed = self.shared.watch(ControlOperation::Modify, &connection.socket, token, awaits_room);
+        let backlog = connection.backlog();
+        let noted = std::mem::replace(&mut connection.noted_backlog, backlog);
+        self.shared.backlog.fetch_add(backlog.wrapping_sub(noted), Relaxed);
+        if (noted == 0) != (backlog == 0) {
+            let changed = self.shared.watch(ControlOperation::Modify, &connection.socket, token, backlog > 0);
             changed.expect("a change to a watched socket needs no memory");
         }
         if let Err(error) = result {
@@ -181,5 +184,13 @@ impl Switch {
         self.by_ports.insert(request.ports, token);
         self.review(token, Ok(()));
         Ok(())
+    }
+}
+
+impl Drop for Switch {
+    fn drop(&mut self) {
+        if let lost @ 1.. = self.shared.backlog.swap(0, Relaxed) {
+            complain!("vsock: a reset has dropped {lost} bytes that the host's programs had not read");
+        }
     }
 }

@@ -174,13 +174,27 @@ fn the_guest_gets_no_more_than_its_credit_and_all_that_came_before_the_close() {
 }
 
 #[test]
+fn a_guest_with_a_small_buffer_gets_credit_before_it_has_used_that_up() {
+    for window in [1, 4096, 98_304] {
+        let mut rig = Rig::new(8);
+        rig.window = window;
+        let _socket = rig.connect();
+        rig.send(DATA, 0, &noise(window as usize));
+        let update = rig.receive();
+        assert_eq!((update.operation, update.forwarded), (CREDIT_UPDATE, window));
+    }
+}
+
+#[test]
 fn i9_a_peer_that_stops_reading_stops_the_guest_and_loses_nothing() {
     for farewell in [(SHUTDOWN, 3), (RESET, 0)] {
         let mut rig = Rig::new(32);
         let (socket, window) = rig.connect();
         let sent = rig.fill(window);
         rig.send(farewell.0, farewell.1, &[]);
+        assert_eq!(rig.device.backlog(), window);
         assert!(sent.len() < 2 << 20 && rest(&socket) == sent, "{} bytes", sent.len());
+        assert_eq!(rig.device.backlog(), 0);
         eventually("it is forgotten", || count(&*rig.device, "conns_removed") == 1);
     }
 }

@@ -84,7 +84,7 @@ async fn call(Server { monitor, longest_body }: Server, request: Request<Incomin
             anyhow!(error)
         }
     })?;
-    let is_instant = routes::is_instant(head.method.as_str(), head.uri.path());
+    let is_instant = routes::is_instant(&monitor, head.method.as_str(), head.uri.path());
     let work = move || routes::call(&monitor, head.method.as_str(), head.uri.path(), &body.to_bytes());
     Ok(if is_instant { work() } else { tokio::task::spawn_blocking(work).await? })
 }

@@ -53,6 +53,11 @@ impl Monitor {
         Ok(())
     }
 
+    /// Whether the VM has started. Until then a call may have to wait for one that opens files.
+    pub(super) fn is_settled(&self) -> bool {
+        self.stage.try_lock().is_some_and(|stage| matches!(*stage, Stage::Started(_)))
+    }
+
     pub(crate) fn vm(&self) -> Result<Arc<Vm>> {
         match &*self.stage.lock() {
             Stage::Started(vm) => Ok(vm.clone()),

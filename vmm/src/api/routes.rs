@@ -54,8 +54,8 @@ pub(super) struct Reply {
 }
 
 /// Whether the call takes no time, whatever the guest and the host's disks do.
-pub(super) fn is_instant(method: &str, path: &str) -> bool {
-    method == "GET" && path.trim_matches('/') != "memory"
+pub(super) fn is_instant(monitor: &Monitor, method: &str, path: &str) -> bool {
+    monitor.is_settled() && method == "GET" && path.trim_matches('/') != "memory"
 }
 
 /// Makes a call, and counts it.

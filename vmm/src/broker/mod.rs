@@ -71,7 +71,9 @@ fn serve(monitor: &Channel) -> io::Result<()> {
         match monitor.receive()?.0 {
             Message::Open(request) => {
                 let is_allowed = rights.as_ref().is_none_or(|rights| rights.allow(&request));
-                let refusal = || Err(io::Error::other("the broker does that no more once the guest runs"));
+                let refusal = || {
+                    Err(io::Error::other("the broker may open it no more (`bellows run` needs --api-sock for that)"))
+                };
                 match if is_allowed { request.perform() } else { refusal() } {
                     Ok(descriptor) => monitor.send_with(&Answer::Ok(()), descriptor.as_fd())?,
                     Err(error) => monitor.send(&Answer::Err(error.raw_os_error().ok_or_else(|| error.to_string())))?,

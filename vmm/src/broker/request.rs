@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
 use bellows_devices::net::Tap;
@@ -49,8 +49,11 @@ fn open_image(path: &OsString) -> io::Result<File> {
 
 /// The kernel's own files look regular, and a process's memory is one of them.
 fn open_disk(path: &OsString, writable: bool) -> io::Result<File> {
-    let (kind, refuse) = (Path::new(path).metadata()?.file_type(), |flaw| Err(io::Error::other(flaw)));
-    if !kind.is_file() && !kind.is_block_device() {
+    let (about, refuse) = (Path::new(path).metadata()?, |flaw| Err(io::Error::other(flaw)));
+    // Clients use /dev/null for a drive that they patch later.
+    let kind = about.file_type();
+    let is_null = kind.is_char_device() && about.rdev() == rustix::fs::makedev(1, 3);
+    if !kind.is_file() && !kind.is_block_device() && !is_null {
         return refuse("it is neither a regular file nor a block device");
     }
     let file = open(path, writable)?;

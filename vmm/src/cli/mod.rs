@@ -39,6 +39,7 @@ pub fn main() -> ! {
     let status = process::init().map_err(Into::into).and_then(|()| dispatch(arguments)).unwrap_or_else(|error| {
         process::terminal::restore();
         process::notice(one_line(&*error));
+        process::log_last_words(one_line(&*error));
         let is_config = error.is::<ConfigError>() || matches!(error.downcast_ref(), Some(Error::Config(_)));
         if is_config { BAD_CONFIG } else { FAILED }
     });

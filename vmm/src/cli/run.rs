@@ -118,7 +118,8 @@ pub(super) fn run(arguments: Run, host: Host) -> Result<u8> {
         // The API waits for the channel to close, so that no client finds the VM paused.
         let (_starting, started) = mpsc::channel::<()>();
         api::serve(listeners, &Monitor::of(id, vm.clone()), api::LONGEST_BODY, move || _ = started.recv())?;
-        confine::release(vm, true);
+        // The socket in the runtime folder is for `resize` and `status`, which name no disk.
+        confine::release(vm, arguments.api_sock.is_some());
         Ok(())
     };
     if (arguments.initrd.is_some() || arguments.own_init) && arguments.command.is_empty() {
@@ -135,7 +136,7 @@ fn run_own_init(config: &VmConfig, host: Host, release: impl FnOnce(&Arc<Vm>) ->
     let vm = Arc::new(Vm::paused(config, options)?);
     console::attach(vm.clone()).and_then(|()| release(&vm))?;
     let exit = exit.recv()?;
-    vm.flush_console();
+    vm.finish_output();
     conclude(&vm, exit, None)
 }
 

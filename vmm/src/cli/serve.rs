@@ -12,9 +12,8 @@ use super::firecracker::Flags;
 use super::{console, placement};
 use crate::api::{self, Listener, Monitor};
 use crate::broker::{self, Request};
-use crate::config::{LogLevel, LoggerConfig, MetricsConfig, VmConfig};
+use crate::config::{LoggerConfig, MetricsConfig, VmConfig};
 
-use crate::error::one_line;
 use crate::vm::Backends;
 use crate::{Exit, Host, Options, Vm, confine, process};
 
@@ -51,12 +50,8 @@ impl Flags {
 pub(super) fn serve(flags: Flags, host: Host) -> Result<u8> {
     flags.refuse_absent_features();
     let (socket, moving) = ((!flags.no_api).then_some(&*flags.api_sock), placement::reason_to_move(host));
-    let log = flags.open_log()?;
-    // A process that moves leaves the logging to the one that it becomes.
-    process::log_like_firecracker(
-        flags.id.clone(),
-        LoggerConfig { level: moving.map(|_| LogLevel::Off).or(Some(flags.level)), ..flags.logger() },
-    );
+    // A process that moves never starts its log, and so leaves that to the one that it becomes.
+    process::log_like_firecracker(flags.id.clone(), flags.logger(), flags.open_log()?);
     let config = flags.config_file.as_deref().map(VmConfig::from_file).transpose()?;
     config.as_ref().map(|config| config.plan(Vec::new())).transpose()?;
 
@@ -70,7 +65,7 @@ pub(super) fn serve(flags: Flags, host: Host) -> Result<u8> {
 
     let listener = socket.map(Listener::new).transpose()?;
     confine::process(flags.confinement, listener.as_ref().map(AsFd::as_fd).as_slice())?;
-    process::start_log(log)?;
+    process::start_log()?;
     let (events, awaited) = mpsc::channel();
     let launches = events.clone();
     let monitor = Monitor::new(flags.id.clone(), move |config, backends| {
@@ -104,17 +99,12 @@ pub(super) fn serve(flags: Flags, host: Host) -> Result<u8> {
             Err(_) => monitor.flush_metrics()?,
         }
     };
+    monitor.vm()?.finish_output();
     monitor.flush_metrics()?;
-    monitor.vm()?.flush_console();
     match exit {
         Exit::PowerOff => tracing::info!("the guest has powered off"),
         Exit::Reboot => tracing::info!("the guest has reset its machine, which ends it"),
-        Exit::Failed(error) => {
-            if process::logs_to_a_file() {
-                tracing::error!("{}", one_line(&error));
-            }
-            return Err(error.into());
-        }
+        Exit::Failed(error) => return Err(error.into()),
     }
     Ok(0)
 }

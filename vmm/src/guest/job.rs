@@ -127,6 +127,6 @@ impl Session {
     /// Waits until all output so far has been written.
     pub(crate) fn flush(&self) {
         self.ports.outputs.iter().flatten().for_each(Output::flush);
-        self.vm.flush_console();
+        self.vm.finish_output();
     }
 }

@@ -3,8 +3,11 @@
 use std::fmt;
 use std::fs::File;
 use std::io::{self, Write};
+use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
+use std::sync::atomic::AtomicI32;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, LazyLock};
 
 use bellows_devices::{Count, Output, Overflow};
@@ -52,7 +55,10 @@ pub(crate) fn log_for_people() {
 /// The log in Firecracker's format.
 #[derive(Default)]
 struct Log {
+    id: String,
     settings: LoggerConfig,
+    /// Without one, lines go to standard output.
+    file: Option<Arc<File>>,
     /// Lines wait here, so that a log that nobody reads holds up no thread.
     queue: Option<Arc<Output>>,
     /// The lines from before the process may start a thread for that.
@@ -60,6 +66,8 @@ struct Log {
 }
 
 static LOG: LazyLock<Mutex<Log>> = LazyLock::new(Mutex::default);
+/// That of `Log::file`, for a signal handler. Relaxed: it names a file and publishes nothing.
+static DESCRIPTOR: AtomicI32 = AtomicI32::new(-1);
 static MISSED: LazyLock<Count> = LazyLock::new(Count::default);
 
 struct Queued;
@@ -116,12 +124,22 @@ pub(crate) fn missed_log_lines() -> u64 {
     MISSED.get()
 }
 
-pub(crate) fn logs_to_a_file() -> bool {
-    LOG.lock().settings.log_path.is_some()
+/// Async-signal-safe.
+pub(super) fn descriptor() -> Option<RawFd> {
+    Some(DESCRIPTOR.load(Relaxed)).filter(|&descriptor| descriptor >= 0)
 }
 
-fn prefix(id: &str, about: &Metadata<'_>) -> Option<String> {
-    let settings = &LOG.lock().settings;
+/// Says in the log's file why the process ends, since a daemon's standard error leads nowhere.
+pub(crate) fn log_last_words(message: impl fmt::Display) {
+    if descriptor().is_some() {
+        tracing::error!("{message}");
+        let log = &mut *LOG.lock();
+        log.file.iter().for_each(|file| _ = (&**file).write_all(&std::mem::take(&mut log.early)));
+    }
+}
+
+fn prefix(about: &Metadata<'_>) -> Option<String> {
+    let Log { id, settings, .. } = &*LOG.lock();
     let most = match settings.level.unwrap_or(LogLevel::Info) {
         LogLevel::Off => LevelFilter::OFF,
         LogLevel::Error => LevelFilter::ERROR,
@@ -141,23 +159,29 @@ fn prefix(id: &str, about: &Metadata<'_>) -> Option<String> {
 }
 
 /// Lines are kept until [`start_log`].
-pub(crate) fn log_like_firecracker(id: String, settings: LoggerConfig) {
-    LOG.lock().settings = settings;
-    install(LevelFilter::TRACE, || Queued, move |about| prefix(&id, about));
+pub(crate) fn log_like_firecracker(id: String, settings: LoggerConfig, file: Option<File>) {
+    DESCRIPTOR.store(file.as_ref().map_or(-1, AsRawFd::as_raw_fd), Relaxed);
+    *LOG.lock() = Log { id, settings, file: file.map(Arc::new), ..Log::default() };
+    install(LevelFilter::TRACE, || Queued, prefix);
 }
 
-/// Sends lines to `file` from here on, or else to standard output.
-pub(crate) fn start_log(file: Option<File>) -> io::Result<()> {
-    let sink = file.map_or_else(|| Box::new(io::stdout()) as Box<dyn Write + Send>, |file| Box::new(file));
+pub(crate) fn start_log() -> io::Result<()> {
+    let file = LOG.lock().file.clone();
+    direct(file)
+}
+
+fn direct(file: Option<Arc<File>>) -> io::Result<()> {
+    let sink = file.clone().map_or_else(|| Box::new(io::stdout()) as Box<dyn Write + Send>, |file| Box::new(file));
     let (queue, mut log) = (Output::new(Lines(sink), Overflow::Drop, drop)?, LOG.lock());
     queue.push(&std::mem::take(&mut log.early));
-    log.queue = Some(Arc::new(queue));
+    DESCRIPTOR.store(file.as_ref().map_or(-1, AsRawFd::as_raw_fd), Relaxed);
+    (log.file, log.queue) = (file, Some(Arc::new(queue)));
     Ok(())
 }
 
 /// `file` is the one that `change` names. Returns all the settings.
 pub(crate) fn change_log(change: LoggerConfig, file: Option<File>) -> io::Result<LoggerConfig> {
-    file.map(|file| start_log(Some(file))).transpose()?;
+    file.map(|file| direct(Some(Arc::new(file)))).transpose()?;
     let settings = &mut LOG.lock().settings;
     *settings = LoggerConfig {
         log_path: change.log_path.or(settings.log_path.take()),

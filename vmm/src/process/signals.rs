@@ -40,7 +40,10 @@ fn end(signal: c_int) -> ! {
         SIGHUP => 156,
         SIGILL => 157,
         _ => {
-            let _ = low_level::emulate_default_handler(signal);
+            // The first process of a namespace cannot die of its own signal.
+            if std::process::id() != 1 {
+                let _ = low_level::emulate_default_handler(signal);
+            }
             128 + signal
         }
     })
@@ -48,6 +51,7 @@ fn end(signal: c_int) -> ! {
 
 /// Ends the process as `signal` does.
 pub(crate) fn die_of(signal: c_int) -> ! {
+    super::log_last_words(format_args!("stopped by {}", low_level::signal_name(signal).unwrap_or("a signal")));
     super::clean_up();
     end(signal)
 }
@@ -66,7 +70,10 @@ extern "C" fn on_crash(signal: c_int, info: *mut siginfo_t, _: *mut c_void) {
             write!(line, ", since a thread's filter forbids system call {call}; --no-seccomp turns the filters off");
     }
     let _ = writeln!(line);
-    let _ = rustix::io::write(rustix::stdio::stderr(), &line.get_ref()[..line.position() as usize]);
+    for descriptor in [STDERR_FILENO].into_iter().chain(super::log::descriptor()) {
+        // SAFETY: the buffer holds so many bytes. At worst the descriptor has just been closed.
+        unsafe { write(descriptor, line.get_ref().as_ptr().cast(), line.position() as usize) };
+    }
     end(signal)
 }
 

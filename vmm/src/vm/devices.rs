@@ -38,6 +38,7 @@ pub(super) struct Devices {
     pub(super) hotplug: Option<Hotplug>,
     pub(super) disks: BTreeMap<String, Arc<Block>>,
     pub(super) interfaces: BTreeMap<String, Arc<Net>>,
+    pub(super) vsock: Option<Arc<Vsock>>,
     pub(super) virtio: Vec<Attached>,
 }
 
@@ -115,12 +116,21 @@ impl<'a> Wiring<'a> {
             .iter()
             .map(|section| self.interface(section, backends))
             .collect::<io::Result<_>>()?;
-        config.vsock.as_ref().map(|section| self.vsock(section, backends)).transpose()?;
+        let vsock = config.vsock.as_ref().map(|section| self.vsock(section, backends)).transpose()?;
         let limits = config.entropy.map(|section| RateLimiter::limits(section.rate_limiter));
         limits.map(|limits| self.attach("entropy", None, |memory, _| Entropy::new(limits, memory))).transpose()?;
         let balloon = config.balloon.map(|section| self.balloon(section)).transpose()?;
         let hotplug = config.hotplug.map(|section| self.hotplug(section)).transpose()?;
-        Ok(Devices { serial, keyboard, balloon, hotplug, disks, interfaces, virtio: std::mem::take(&mut self.virtio) })
+        Ok(Devices {
+            serial,
+            keyboard,
+            balloon,
+            hotplug,
+            disks,
+            interfaces,
+            vsock,
+            virtio: std::mem::take(&mut self.virtio),
+        })
     }
 
     fn disk(&mut self, section: &DriveConfig, disk: Disk) -> io::Result<(String, Arc<Block>)> {

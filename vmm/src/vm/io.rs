@@ -1,12 +1,15 @@
 //! What a running VM's disks, interfaces and keyboard can be asked, and what all devices have counted.
 
 use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
 
 use bellows_devices::Counts;
 
 use super::Vm;
 use crate::Error;
 use crate::config::{CacheType, ConfigError, DriveConfig, DriveUpdate, NetworkUpdate, RateLimiter};
+
+const READER_PATIENCE: Duration = Duration::from_secs(10);
 
 fn unknown<'a>(what: &str, id: &str, known: impl Iterator<Item = &'a String>) -> ConfigError {
     let known = Some(Vec::from_iter(known.map(String::as_str)).join(", ")).filter(|known| !known.is_empty());
@@ -25,6 +28,12 @@ impl Vm {
     pub fn update_drive(&self, update: &DriveUpdate) -> Result<(), Error> {
         let (id, disks) = (&update.drive_id, &self.devices.disks);
         let block = disks.get(id).ok_or_else(|| unknown("drive", id, disks.keys()))?;
+        if update.path_on_host.is_none() && update.rate_limiter.is_none() {
+            return Err(ConfigError::Value(
+                "the body names nothing to change: set path_on_host or rate_limiter".into(),
+            )
+            .into());
+        }
         let place = |drives: &[DriveConfig]| {
             drives.iter().position(|drive| drive.drive_id == *id).expect("the device has its section")
         };
@@ -63,6 +72,27 @@ impl Vm {
         RateLimiter::patch(&mut section.tx_rate_limiter, update.tx_rate_limiter);
         net.limit(RateLimiter::limits(update.rx_rate_limiter), RateLimiter::limits(update.tx_rate_limiter));
         Ok(())
+    }
+
+    /// For a guest that has ended: waits until what it wrote has arrived. That is the console's output, the
+    /// data of `Writeback` disks, and what vsock holds for programs that go on reading. A loss is logged.
+    pub fn finish_output(&self) {
+        self.flush_console();
+        for (id, disk) in &self.devices.disks {
+            disk.flush().unwrap_or_else(|error| tracing::warn!("disk {id}: cannot flush its image: {error}"));
+        }
+        let Some(vsock) = &self.devices.vsock else { return };
+        let (mut least, mut since) = (usize::MAX, Instant::now());
+        while let backlog @ 1.. = vsock.backlog() {
+            if backlog < least {
+                (least, since) = (backlog, Instant::now());
+            } else if since.elapsed() > READER_PATIENCE {
+                return tracing::warn!(
+                    "vsock: dropped the guest's last {backlog} bytes, which nobody has read for {READER_PATIENCE:?}"
+                );
+            }
+            std::thread::sleep(Duration::from_millis(5));
+        }
     }
 
     /// Presses Ctrl-Alt-Del, on which Linux shuts down and resets the machine.

@@ -90,6 +90,13 @@ impl Arenas {
         };
         settings.page_size = match config.machine.huge_pages {
             HugePages::None => PageSize::Adaptive,
+            // Firecracker takes it for advice, and a fragmented host may have none just now.
+            HugePages::Transparent if !guest_mm::Features::probe().huge_pages => {
+                tracing::warn!(
+                    "huge_pages has no effect, since this host gives no transparent ones; see `bellows doctor`"
+                );
+                PageSize::Adaptive
+            }
             HugePages::Transparent => PageSize::Transparent,
             HugePages::Hugetlb => PageSize::Hugetlb,
         };
