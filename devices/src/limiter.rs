@@ -75,6 +75,10 @@ impl Limiter {
         }
     }
 
+    pub(crate) fn is_off(&self) -> bool {
+        self.0.lock().iter().all(Option::is_none)
+    }
+
     /// Takes the tokens for one operation from both buckets, or from neither and says when to ask again.
     pub(crate) fn admit(&self, bytes: usize) -> Result<(), Instant> {
         self.admit_at(bytes, Instant::now)

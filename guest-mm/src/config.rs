@@ -129,8 +129,10 @@ pub struct Config {
     pub index: Design,
     /// All of them by default.
     pub mechanisms: Mechanisms,
-    /// Called first on each pager's and the reclaimer's thread, for example to confine it.
-    pub on_thread_start: fn(),
+    /// Called first on each pager's thread, for example to confine it.
+    pub on_pager_start: fn(),
+    /// The same on the reclaimer's.
+    pub on_reclaimer_start: fn(),
 }
 
 impl Config {
@@ -150,7 +152,8 @@ impl Config {
             access_wait: Duration::from_secs(5),
             index: Design::default(),
             mechanisms: Mechanisms::ALL,
-            on_thread_start: || {},
+            on_pager_start: || {},
+            on_reclaimer_start: || {},
         }
     }
 

@@ -132,16 +132,18 @@ impl AddressSpace {
             stop: Arc::new(eventfd(0, EventfdFlags::CLOEXEC).map_err(|errno| Error::Thread(errno.into()))?),
             threads: Vec::new(),
         };
-        space.spawn(config, "reclaimer".into(), shootdown::run_reclaimer)?;
+        space.spawn(config.on_reclaimer_start, "reclaimer".into(), shootdown::run_reclaimer)?;
         for shard in 0..space.pager_threads() {
             let stop = space.stop.clone();
-            space.spawn(config, format!("pager {shard}"), move |core| pager::run(core, shard, stop.as_fd()))?;
+            space.spawn(config.on_pager_start, format!("pager {shard}"), move |core| {
+                pager::run(core, shard, stop.as_fd())
+            })?;
         }
         Ok(space)
     }
 
-    fn spawn(&mut self, config: &Config, name: String, body: impl FnOnce(&Core) + Send + 'static) -> Result<(), Error> {
-        let (core, prepare) = (self.core.clone(), config.on_thread_start);
+    fn spawn(&mut self, prepare: fn(), name: String, body: impl FnOnce(&Core) + Send + 'static) -> Result<(), Error> {
+        let core = self.core.clone();
         let thread = std::thread::Builder::new().name(name).spawn(move || {
             prepare();
             body(&core);

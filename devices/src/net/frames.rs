@@ -17,6 +17,8 @@ use crate::virtio::{BadRequest, Fault, Features, Job, Memory, Progress, Request,
 const LONGEST: usize = HEADER_BYTES + 18 + 40 + 0xffff;
 /// The frames that one step moves each way.
 const BATCH: usize = 32;
+/// After a frame of this length, the next is likely to be worth guards on room for the longest.
+const LARGE: usize = 16 << 10;
 /// Where the header says how many buffers the frame takes.
 const BUFFER_COUNT_AT: usize = 10;
 
@@ -27,11 +29,13 @@ pub(super) struct Frames {
     frame: Vec<u8>,
     /// The length of the frame that waits in `frame`, if one does.
     waiting: Option<usize>,
+    /// Of the last one from the tap.
+    last_len: usize,
 }
 
 impl Frames {
     pub(super) fn new(shared: Arc<Shared>, features: Features) -> Self {
-        Self { shared, features, has_set_offloads: false, frame: vec![0; LONGEST], waiting: None }
+        Self { shared, features, has_set_offloads: false, frame: vec![0; LONGEST], waiting: None, last_len: 0 }
     }
 
     /// The frame is lost, as on a cable. A tap that was deleted takes the guest's link down.
@@ -96,20 +100,67 @@ impl Frames {
         self.waiting
     }
 
-    fn receive(&mut self, ring: &mut Ring<'_, '_>, memory: &Memory) -> Result<Progress, Fault> {
-        let Some(len) = self.next_frame() else { return Ok(Progress::Idle(None)) };
-        let Shared { name, receive_limiter, tally, .. } = &*self.shared;
+    /// Buffers for `len` bytes, or as many as one frame may have. `None` if the guest has yet to give them.
+    fn gather(&self, ring: &mut Ring<'_, '_>, len: usize) -> Result<Option<Vec<Request>>, Fault> {
         let most = if self.features.has(VIRTIO_NET_F_MRG_RXBUF) { ring.size() } else { 1 };
         let (mut buffers, mut room) = (Vec::new(), 0);
         while room < len && buffers.len() < most {
             let Some(buffer) = ring.pop()? else {
-                tally.no_rx_avail_buffer.add(1);
                 ring.put_back(buffers);
-                return Ok(Progress::Idle(None));
+                return Ok(None);
             };
             room += buffer.len(Side::ToGuest);
             buffers.push(buffer);
         }
+        Ok(Some(buffers))
+    }
+
+    /// Reads a frame straight into the guest. `None` leaves whatever is unusual to the way through `frame`.
+    fn receive_in_place(&mut self, ring: &mut Ring<'_, '_>, memory: &Memory) -> Result<Option<Progress>, Fault> {
+        let Some(buffers) = self.gather(ring, LONGEST)? else { return Ok(None) };
+        let (mut spans, room) =
+            (Spans::new(memory.arena(), Side::ToGuest), |buffer: &Request| buffer.len(Side::ToGuest).min(LONGEST));
+        let is_usable = room(&buffers[0]) >= HEADER_BYTES
+            && buffers.iter().all(|buffer| spans.add(buffer, 0..room(buffer)).is_ok())
+            && spans.vector().iter().map(|span| span.iov_len).sum::<usize>() >= LONGEST;
+        let read = is_usable.then(|| spans.transfer(self.shared.tap.file.as_fd()));
+        let Some(Ok(len @ HEADER_BYTES..=LONGEST)) = read else {
+            ring.put_back(buffers);
+            let is_empty = matches!(read, Some(Err(error)) if error.kind() == io::ErrorKind::WouldBlock);
+            return Ok(is_empty.then_some(Progress::Idle(None)));
+        };
+        let mut rest = len;
+        let written = Vec::from_iter(buffers.iter().map_while(|buffer| {
+            let part = (rest > 0).then_some(room(buffer).min(rest))?;
+            rest -= part;
+            Some(part)
+        }));
+        let count = (written.len() as u16).to_le_bytes();
+        buffers[0].write_at(&memory.arena().access(), BUFFER_COUNT_AT, &count).map_err(|_| Fault::RingOutsideMemory)?;
+        let mut buffers = buffers.into_iter();
+        written.into_iter().zip(&mut buffers).try_for_each(|(written, buffer)| ring.stage(buffer, written))?;
+        ring.put_back(buffers);
+        self.last_len = len;
+        self.shared.tally.rx_packets_count.add(1);
+        self.shared.tally.rx_bytes_count.add(len as u64);
+        Ok(Some(Progress::Busy))
+    }
+
+    fn receive(&mut self, ring: &mut Ring<'_, '_>, memory: &Memory) -> Result<Progress, Fault> {
+        if self.waiting.is_none()
+            && self.last_len >= LARGE
+            && self.shared.receive_limiter.is_off()
+            && let Some(progress) = self.receive_in_place(ring, memory)?
+        {
+            return Ok(progress);
+        }
+        let Some(len) = self.next_frame() else { return Ok(Progress::Idle(None)) };
+        self.last_len = len;
+        let Shared { name, receive_limiter, tally, .. } = &*self.shared;
+        let Some(buffers) = self.gather(ring, len)? else {
+            tally.no_rx_avail_buffer.add(1);
+            return Ok(Progress::Idle(None));
+        };
         if let Err(then) = receive_limiter.admit(len) {
             tally.rx_rate_limiter_throttled.add(1);
             ring.put_back(buffers);

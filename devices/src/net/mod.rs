@@ -1,7 +1,8 @@
 //! virtio-net on a tap, with checksum and segmentation offloads.
 //!
-//! Threads: one per interface. A frame from the guest goes to the tap with no copy. One from the tap
-//! passes through a buffer, where it waits until the guest and the rate limit have room.
+//! Threads: one per interface. A frame from the guest goes to the tap with no copy, and so does a stream
+//! of large ones the other way. Any other passes through a buffer, where it waits until the guest and
+//! the rate limit have room.
 
 mod frames;
 mod tap;

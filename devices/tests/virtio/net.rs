@@ -89,3 +89,18 @@ fn limits_delay_frames_in_both_directions_and_lose_none() {
         assert_eq!((driver.take(RECEIVE).1, host.recv(&mut [0; 2048]).unwrap()), (len, len));
     }
 }
+
+#[test]
+fn frames_after_a_large_one_take_only_the_buffers_that_they_fill() {
+    let (mut driver, _device, host) = net(MERGES, |_| {});
+    (0..60).for_each(|index| driver.submit(RECEIVE, &[(SCRATCH + index * 4096, 4096, WRITABLE)]));
+    let mut at = SCRATCH;
+    // The last large one finds too few buffers to be read in place.
+    for len in [40_000, 65_000, 32_768, 60, 50_000, 20_000, 70] {
+        host.send(&noise(len)).unwrap();
+        let buffers = len.div_ceil(4096);
+        let written: usize = (0..buffers).map(|_| driver.take(RECEIVE).1).sum();
+        assert!(written == len && driver.guest.bytes(at, len) == numbered(noise(len), buffers as u8), "{len}");
+        at += buffers as u64 * 4096;
+    }
+}

@@ -10,8 +10,10 @@ pub(crate) enum Role {
     /// That thread afterwards, and the API's.
     Control,
     Vcpu,
-    /// Pagers, the reclaimer, the balloon, hotplug memory and entropy.
-    Memory,
+    /// Pagers, and entropy.
+    Paging,
+    /// The reclaimer, the balloon and hotplug memory.
+    Reclaim,
     Disk,
     Network,
     Vsock,
@@ -111,7 +113,7 @@ fn starter() -> Vec<Permit> {
     const KVM: u32 = 0xae;
     [
         any(&[SYS_open, SYS_openat, SYS_eventfd2, SYS_epoll_create1, SYS_socketpair, SYS_userfaultfd, SYS_pidfd_open]),
-        any(&[SYS_io_uring_setup, SYS_io_uring_register]),
+        any(&[SYS_io_uring_setup, SYS_io_uring_register, SYS_sched_getattr, SYS_sched_setattr]),
         with_one_of(SYS_fcntl, 1, &[F_GETFL as u32, F_SETFL as u32, F_SETFD as u32]),
         ioctl_family(KVM),
     ]
@@ -128,7 +130,7 @@ impl Role {
             }
             Self::Control => vec![control(), sockets(), paging()],
             Self::Vcpu => vec![vcpu(), paging()],
-            Self::Memory => vec![paging()],
+            Self::Paging | Self::Reclaim => vec![paging()],
             Self::Disk => vec![moves_data(), any(&[SYS_fdatasync, SYS_io_uring_enter])],
             Self::Network => vec![moves_data(), ioctls(&[TUNSETOFFLOAD])],
             Self::Vsock => vec![moves_data(), sockets()],

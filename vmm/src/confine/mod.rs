@@ -19,9 +19,11 @@ use bellows_devices::threads::{self, Kind};
 pub(crate) use filters::Role;
 
 use crate::broker::{self, Rights};
+use crate::process::priority;
 use crate::{Vm, kvm, process};
 
-/// Relaxed: it is set while there is one thread.
+// Relaxed: both are set while there is one thread.
+static STARTED: AtomicBool = AtomicBool::new(false);
 static FILTERS: AtomicBool = AtomicBool::new(false);
 
 #[derive(Clone, Copy, clap::Args)]
@@ -38,7 +40,9 @@ pub(crate) struct Flags {
 pub(crate) fn process(flags: Flags, ours_alone: &[BorrowedFd<'_>]) -> Result<()> {
     // All three read files the first time.
     let _ = (kvm::has_hardware_virtualization(), crate::vm::host_cores(), process::local_time());
+    threads::prepare_with(|kind| assume(role_of(kind)));
     process::alone(|| {
+        STARTED.store(true, Relaxed);
         broker::start(ours_alone).context("cannot start the broker")?;
         if !flags.no_landlock {
             paths::give_up().context("cannot set Landlock up (do without it by --no-landlock)")?;
@@ -46,7 +50,6 @@ pub(crate) fn process(flags: Flags, ours_alone: &[BorrowedFd<'_>]) -> Result<()>
         if !flags.no_seccomp {
             seccomp::install(Role::Starter).context("cannot set seccomp up (do without it by --no-seccomp)")?;
             FILTERS.store(true, Relaxed);
-            threads::prepare_with(|kind| assume(role_of(kind)));
         }
         Ok(())
     })?
@@ -61,7 +64,8 @@ pub(crate) fn release(vm: &Vm, has_api: bool) {
 
 fn role_of(kind: Kind) -> Role {
     match kind {
-        Kind::Memory | Kind::Entropy => Role::Memory,
+        Kind::Memory => Role::Reclaim,
+        Kind::Entropy => Role::Paging,
         Kind::Disk => Role::Disk,
         Kind::Network => Role::Network,
         Kind::Vsock => Role::Vsock,
@@ -69,8 +73,15 @@ fn role_of(kind: Kind) -> Role {
     }
 }
 
-/// Narrows this thread's filter, if the process has filters. It never goes on with a wider one.
+/// Gives this thread its role's priority and filter. It never goes on with a wider filter. In a
+/// process that is not ours to confine, it does nothing.
 pub(crate) fn assume(role: Role) {
+    match role {
+        _ if !STARTED.load(Relaxed) => return,
+        Role::Control | Role::Disk | Role::Network | Role::Vsock => priority::hurry(),
+        Role::Reclaim => priority::give_way(),
+        _ => {}
+    }
     if FILTERS.load(Relaxed)
         && let Err(error) = seccomp::install(role)
     {

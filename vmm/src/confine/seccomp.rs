@@ -55,7 +55,7 @@ mod tests {
     use super::*;
 
     const ROLES: [Role; 8] =
-        [Role::Starter, Role::Control, Role::Vcpu, Role::Memory, Role::Disk, Role::Network, Role::Vsock, Role::Plain];
+        [Role::Starter, Role::Control, Role::Vcpu, Role::Reclaim, Role::Disk, Role::Network, Role::Vsock, Role::Plain];
     const VARIABLE: &str = "BELLOWS_TEST_DEED";
 
     /// Says whether it has worked.

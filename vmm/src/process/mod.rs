@@ -4,6 +4,7 @@
 mod child;
 mod clocks;
 mod log;
+pub(crate) mod priority;
 mod progress;
 mod signals;
 pub(crate) mod terminal;

@@ -101,7 +101,8 @@ impl Arenas {
             HugePages::Hugetlb => PageSize::Hugetlb,
         };
         settings.pager_threads = Some(config.memory.pager_threads.unwrap_or(topology.count().min(host_cores())));
-        settings.on_thread_start = || confine::assume(Role::Memory);
+        settings.on_pager_start = || confine::assume(Role::Paging);
+        settings.on_reclaimer_start = || confine::assume(Role::Reclaim);
         if let Some(adjust) = instruments.adjust {
             adjust(&mut settings);
         }

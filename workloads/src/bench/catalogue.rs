@@ -228,7 +228,11 @@ pub const CATALOGUE: &[Benchmark] = &[
         "That guest gives up 256 MiB of hotplug memory that it has used, until it is freed",
         Method::BusyLinux,
     ),
-    other("disk", "Such a guest writes 48 MiB to a disk, and reads them, through its cache", Method::LinuxWithIo),
+    other(
+        "disk",
+        "A guest with 1 vCPU writes 48 MiB to a disk, and reads them, through its cache",
+        Method::LinuxWithIo,
+    ),
     other("net", "It sends and receives 48 MiB over TCP, on a tap", Method::LinuxWithIo),
     other("vsock", "It sends and receives 48 MiB over vsock", Method::LinuxWithIo),
     other(

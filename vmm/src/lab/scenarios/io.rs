@@ -13,11 +13,13 @@ use guest_mm::ByteSize;
 use serde_json::json;
 
 use super::memory::{BALLOON, CHECK, FRAGMENT, INFLATE_MIB, add_balloon, resize};
-use super::{BUSY, BUSY_VCPUS, Figures, Scenarios, Who};
+use super::{BUSY, Figures, Scenarios, Who};
 use crate::lab::monitor::{Monitor, PATIENCE};
 use crate::lab::network;
 use crate::process;
 
+/// Two would take turns on the emulated host's one CPU, and the figures would be its scheduler's.
+const VCPUS: usize = 1;
 /// What each throughput row moves.
 const LOAD: ByteSize = ByteSize::from_mib(48);
 const CHUNK: usize = 128 << 10;
@@ -104,7 +106,7 @@ fn latencies(monitor: &mut Monitor, who: Who<'_>) -> Result<[Sample; 2]> {
 
 impl Scenarios<'_> {
     fn io_run(&self, who: Who<'_>, wanted: &[&str], disk: &Path, vsock: &Path) -> Result<Figures> {
-        let (mut monitor, wants) = (self.configure(who, BUSY_VCPUS, BUSY)?, |name| wanted.contains(&name));
+        let (mut monitor, wants) = (self.configure(who, VCPUS, BUSY)?, |name| wanted.contains(&name));
         add_balloon(&monitor)?;
         monitor
             .send("PUT /drives/data", json!({ "drive_id": "data", "path_on_host": disk, "is_root_device": false }))?;
@@ -150,7 +152,7 @@ impl Scenarios<'_> {
         let row = |&name: &&str| {
             let (unit, least) =
                 if name.ends_with("latency") { (("ms", Better::Lower), 1.0) } else { (("MiB/s", Better::Higher), 0.9) };
-            self.at_least(self.row(&runs, name, BUSY_VCPUS, unit), least)
+            self.at_least(self.row(&runs, name, VCPUS, unit), least)
         };
         Ok(runs[0][0].keys().map(row).collect())
     }
