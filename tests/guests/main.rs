@@ -33,11 +33,14 @@ macro_rules! tests {
 use tests;
 
 /// Runs these tests, and says whether all have passed. An emulated host keeps one core busy, so where
-/// there is a second, the tests that stress and measure get a host of their own.
+/// there is a second, about half of the tests get a host of their own.
 fn emulate(tests: &[&str]) -> bool {
     let has_two_cores = std::thread::available_parallelism().is_ok_and(|cores| cores.get() > 1);
     let is_apart = |name: &&str| {
-        has_two_cores && ["disks::", "flushes::", "indexes::", "workloads::"].iter().any(|it| name.starts_with(it))
+        has_two_cores
+            && ["disks::", "flushes::", "huge_pages::", "indexes::", "workloads::"]
+                .iter()
+                .any(|it| name.starts_with(it))
     };
     let (apart, others): (Vec<_>, Vec<_>) = tests.iter().copied().partition(is_apart);
     let without = |skipped: &[&str]| {

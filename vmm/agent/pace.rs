@@ -28,7 +28,7 @@ fn pace(path: &CStr) -> sys::Result {
     }
     times[..count]
         .iter()
-        .try_for_each(|time| Fd::STDOUT.write_all(Text::new(format_args!("{time} ")).as_c_str().to_bytes()))
+        .try_for_each(|time| Fd::STDOUT.write_all(Text::new(format_args!("{time}us ")).as_c_str().to_bytes()))
 }
 
 pub fn run(arguments: &mut dyn Iterator<Item = &'static CStr>) -> u8 {
