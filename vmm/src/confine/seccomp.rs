@@ -66,9 +66,9 @@ mod tests {
             "open" => std::fs::File::open("/").is_ok(),
             "flush" => file.sync_data().is_ok(),
             "thread" => std::thread::spawn(|| install(Role::Plain).is_ok()).join().unwrap(),
-            "connect" => UnixStream::connect("").is_ok(),
-            "remove" => std::fs::remove_file("").is_ok(),
-            "exec" => Command::new("").exec().raw_os_error().is_none(),
+            "connect" => UnixStream::connect("/absent").is_ok(),
+            "remove" => std::fs::remove_file("/absent").is_ok(),
+            "exec" => Command::new("/absent").exec().raw_os_error().is_none(),
             _ => rustix::process::test_kill_process(rustix::process::getpid()).is_ok(),
         }
     }
