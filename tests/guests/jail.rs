@@ -31,7 +31,9 @@ fn the_static_build_serves_every_device_from_a_bare_chroot() {
     fs::write(at("disk"), vec![0; MIB as usize]).unwrap();
     let listener = UnixListener::bind(at("vsock_52")).unwrap();
     ["", "run", "dev/kvm", "dev/userfaultfd", "dev/net/tun", "disk", "vsock_52"].into_iter().for_each(give);
-    busybox("tunctl -t jail0");
+    // busybox cannot give a tap an owner.
+    let made = Command::new("ip").args(format!("tuntap add jail0 mode tap user {USER}").split(' ')).status();
+    assert!(made.expect("iproute2 must be installed").success());
     busybox("ip address add 10.0.1.1/24 dev jail0");
     busybox("ip link set jail0 up");
 
