@@ -13,8 +13,9 @@ pub trait Source: Send + Sync {
     /// Fills `into` with the bytes at a guest address: whole pages, and at most 2 MiB. A fault reads
     /// ahead, so it must serve every page that was plugged from it, touched or not.
     ///
-    /// A pager or [`Arena::populate`] calls it, so it must not touch guest memory or call the address space. Nor may its
-    /// destructor, which runs on the reclaimer or in [`AddressSpace::reclaim`](crate::AddressSpace::reclaim).
+    /// A pager or [`Arena::populate`] calls it, so it must not touch guest memory or call the address
+    /// space. Nor may its destructor, which runs on the reclaimer or in
+    /// [`AddressSpace::reclaim`](crate::AddressSpace::reclaim).
     ///
     /// # Errors
     /// The address space reports one, or a panic, as a failure of the host, and tries again.

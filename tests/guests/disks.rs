@@ -40,8 +40,9 @@ fn a_root_file_system_survives_writes_a_reboot_and_fsck() {
     assert_clean(&disk);
 
     let mut config = elastic(config(1, 256));
-    let root = json!({ "drive_id": "root", "path_on_host": disk, "is_root_device": true, "cache_type": "Writeback", "io_engine": "Async" });
-    config["drives"] = json!([{ "drive_id": "other", "path_on_host": shelved("initrd"), "is_root_device": false, "is_read_only": true }, root]);
+    let mut root = json!({ "drive_id": "root", "path_on_host": disk, "is_root_device": true });
+    (root["cache_type"], root["io_engine"]) = ("Writeback".into(), "Async".into());
+    config["drives"] = json!([drive(folder.path(), "other", 1), root]);
     let mut guest = Guest::boot(&config);
     guest.shell("PATH=$PATH:/dev/.bellows; test /proc/1/root/etc/debian_version -ef /etc/debian_version");
     guest.shell("grep -x 'write back' /sys/block/vda/queue/write_cache");
@@ -107,7 +108,8 @@ fn drives_fail_are_limited_and_are_replaced() {
         guest.api.send("PATCH /drives/stub", json!({ "drive_id": "stub", "rate_limiter": limiter }));
     };
     limit(&guest, 512);
-    guest.shell("dd if=/dev/vdd of=/dev/null bs=4k count=1 iflag=direct; { dd if=/dev/vdd of=/tmp/late bs=4k count=1 iflag=direct & }");
+    let read = "dd if=/dev/vdd bs=4k count=1 iflag=direct";
+    guest.shell(&format!("{read} of=/dev/null; {{ {read} of=/tmp/late & }}"));
     eventually("the second waits", || guest.console.try_shell("grep '^ *1 ' /sys/block/vdd/inflight").0 == 0);
     guest.shell("dd if=/dev/vdc of=/dev/null bs=4k count=8 iflag=direct && test ! -s /tmp/late");
     guest.finish_job(|guest| limit(guest, 0));

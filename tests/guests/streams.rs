@@ -116,7 +116,8 @@ fn i9_a_stalled_peer_and_a_vanished_tap_harm_nothing_else() {
     eventually("the monitor is as small as ever", || overhead(&guest) < 8 * MIB);
     guest.finish_job(|_| assert!(read_all(stalled) == data));
 
-    let limit = |size: u64| json!({ "iface_id": "eth0", "tx_rate_limiter": { "ops": { "size": size, "refill_time": 1_000_000_000 } } });
+    let bucket = |size: u64| json!({ "size": size, "refill_time": 1_000_000_000 });
+    let limit = |size| json!({ "iface_id": "eth0", "tx_rate_limiter": { "ops": bucket(size) } });
     let ping = format!("ping -c 1 -W 60 {HOST}");
     guest.shell(&ping);
     guest.api.send("PATCH /network-interfaces/eth0", limit(1));

@@ -78,12 +78,22 @@ pub(crate) struct Worker {
 
 impl Worker {
     pub(crate) fn spawn(kind: Kind, name: String, memory: Memory) -> io::Result<Self> {
+        Self::with_chore(kind, name, memory, || {})
+    }
+
+    /// `chore` is done each time that the thread wakes, with or without a job. It must not touch the guest.
+    pub(crate) fn with_chore(
+        kind: Kind,
+        name: String,
+        memory: Memory,
+        chore: impl Fn() + Send + 'static,
+    ) -> io::Result<Self> {
         let (alarm, (state, obeyed)) = (EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC)?, Default::default());
         let shared = Arc::new(Shared { state, obeyed, epoll: Epoll::new()?, alarm });
         shared.watch(ControlOperation::Add, &shared.alarm)?;
         let theirs = shared.clone();
         let thread = threads::spawn(kind, name.clone(), move || {
-            let result = theirs.run(&name, &memory);
+            let result = theirs.run(&name, &memory, chore);
             *theirs.state.lock() = State { ended: true, ..State::default() };
             theirs.obeyed.notify_all();
             result.unwrap_or_else(|error| memory.fail(guest_mm::Error::Thread(error)));
@@ -150,7 +160,7 @@ impl Shared {
         self.epoll.ctl(operation, event.as_raw_fd(), EpollEvent::new(EventSet::IN | EventSet::EDGE_TRIGGERED, 0))
     }
 
-    fn run(&self, name: &str, memory: &Memory) -> io::Result<()> {
+    fn run(&self, name: &str, memory: &Memory, chore: impl Fn()) -> io::Result<()> {
         let mut state = self.state.lock();
         while !state.ended {
             if let Some(order) = state.order.take() {
@@ -158,6 +168,8 @@ impl Shared {
             }
             let step = |job: &mut dyn Job, queues: &mut _| job.step(memory, queues);
             let progress = if state.paused { None } else { state.work(name, step) };
+            // After the step, which may have taken the event that the chore waits for.
+            chore();
             match progress.unwrap_or(Progress::Idle(None)) {
                 Progress::Busy => MutexGuard::bump(&mut state),
                 Progress::Idle(until) => MutexGuard::unlocked(&mut state, || self.sleep(until))?,

@@ -19,6 +19,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
+use parking_lot::Mutex;
 use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
 use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
 use vmm_sys_util::epoll::{ControlOperation, Epoll, EpollEvent, EventSet};
@@ -27,6 +28,7 @@ use crate::Counts;
 use crate::counts::counts;
 use crate::threads::Kind;
 use crate::virtio::{Device, Features, Memory, Virtqueue, Worker};
+use connection::Connection;
 
 /// The most connections at a time. Further ones are refused.
 pub const MAX_CONNECTIONS: usize = 1023;
@@ -54,12 +56,26 @@ struct Shared {
     connect: Connect,
     /// Edge-triggered on the listener and every connection.
     sockets: Epoll,
-    /// What all connections hold for their sockets. Relaxed: its reader has waited for the worker's lock.
+    /// The last connection's number. None is used twice, since the sockets of `orphans` still have theirs.
+    last_token: Mutex<u64>,
+    /// Connections that a reset has ended, and that still owe their sockets something. Linux resets
+    /// its devices when it shuts down.
+    orphans: Mutex<Vec<Connection>>,
+    /// What all connections hold for their sockets. Relaxed: its reader asks until it is zero.
     backlog: AtomicUsize,
     tally: Tally,
 }
 
 impl Shared {
+    fn drain_orphans(&self) {
+        self.orphans.lock().retain_mut(|orphan| {
+            let before = orphan.backlog();
+            orphan.notice(false);
+            self.backlog.fetch_sub(before - orphan.backlog(), Relaxed);
+            self.tally.conns_removed.add((orphan.backlog() == 0).into());
+            orphan.backlog() > 0
+        });
+    }
     /// Room is watched only on demand, or each read by a host program would wake the thread.
     fn watch(&self, how: ControlOperation, socket: &impl AsRawFd, token: u64, room: bool) -> io::Result<()> {
         let mut events = EventSet::IN | EventSet::EDGE_TRIGGERED;
@@ -84,10 +100,19 @@ impl Vsock {
     ) -> io::Result<Self> {
         listener.set_nonblocking(true)?;
         let (guest_cid, connect, tally) = (guest_cid.into(), Box::new(connect), Tally::default());
-        let shared =
-            Arc::new(Shared { guest_cid, listener, connect, sockets: Epoll::new()?, backlog: 0.into(), tally });
+        let shared = Arc::new(Shared {
+            guest_cid,
+            listener,
+            connect,
+            sockets: Epoll::new()?,
+            last_token: Mutex::new(LISTENER),
+            orphans: Mutex::default(),
+            backlog: 0.into(),
+            tally,
+        });
         shared.watch(ControlOperation::Add, &shared.listener, LISTENER, false)?;
-        let worker = Worker::spawn(Kind::Vsock, "vsock".into(), memory)?;
+        let theirs = shared.clone();
+        let worker = Worker::with_chore(Kind::Vsock, "vsock".into(), memory, move || theirs.drain_orphans())?;
         worker.watch(&shared.sockets)?;
         Ok(Self { shared, worker })
     }
@@ -120,8 +145,9 @@ impl Device for Vsock {
         self.worker.start(switch::Switch::new(self.shared.clone()), queues);
     }
 
-    /// Closes every connection.
+    /// Closes every connection, each once its socket has all that the guest sent.
     fn reset(&self) {
+        self.worker.catch_up();
         self.worker.stop();
     }
 

@@ -39,7 +39,7 @@ pub(super) struct Switch {
     pub(super) line: VecDeque<Token>,
     /// The resets that the guest is owed.
     pub(super) resets: VecDeque<Ports>,
-    last_token: Token,
+
     calls: u32,
     may_accept: bool,
 }
@@ -47,7 +47,7 @@ pub(super) struct Switch {
 impl Switch {
     pub(super) fn new(shared: Arc<Shared>) -> Self {
         let (connections, by_ports, line, resets) = Default::default();
-        Self { shared, connections, by_ports, line, resets, last_token: LISTENER, calls: 0, may_accept: true }
+        Self { shared, connections, by_ports, line, resets, calls: 0, may_accept: true }
     }
 
     /// For a token from `line` or `by_ports`.
@@ -57,7 +57,7 @@ impl Switch {
 
     fn check_room(&self) -> io::Result<()> {
         // Each connection may end in a reset, so this bounds those too.
-        if self.connections.len() + self.resets.len() < MAX_CONNECTIONS {
+        if self.connections.len() + self.resets.len() + self.shared.orphans.lock().len() < MAX_CONNECTIONS {
             return Ok(());
         }
         complain!("vsock: refused a connection, since there are {MAX_CONNECTIONS} already");
@@ -65,13 +65,14 @@ impl Switch {
     }
 
     fn add(&mut self, socket: UnixStream, build: impl FnOnce(UnixStream, u32) -> Connection) -> io::Result<Token> {
-        self.last_token += 1;
+        let mut token = self.shared.last_token.lock();
+        *token += 1;
         socket.set_nonblocking(true)?;
-        self.shared.watch(ControlOperation::Add, &socket, self.last_token, false)?;
+        self.shared.watch(ControlOperation::Add, &socket, *token, false)?;
         let window = if self.connections.len() < WIDE_CONNECTIONS { WIDE } else { NARROW };
-        self.connections.insert(self.last_token, build(socket, window));
+        self.connections.insert(*token, build(socket, window));
         self.shared.tally.conns_added.add(1);
-        Ok(self.last_token)
+        Ok(*token)
     }
 
     /// Makes the guest forget a connection, which then lasts until the socket has all that the guest sent.
@@ -189,8 +190,7 @@ impl Switch {
 
 impl Drop for Switch {
     fn drop(&mut self) {
-        if let lost @ 1.. = self.shared.backlog.swap(0, Relaxed) {
-            complain!("vsock: a reset has dropped {lost} bytes that the host's programs had not read");
-        }
+        self.shared.orphans.lock().extend(self.connections.drain().map(|(_, connection)| connection));
+        self.shared.drain_orphans();
     }
 }

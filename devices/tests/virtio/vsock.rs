@@ -200,6 +200,18 @@ fn i9_a_peer_that_stops_reading_stops_the_guest_and_loses_nothing() {
 }
 
 #[test]
+fn what_the_guest_sent_before_a_reset_still_arrives() {
+    for restarts in [false, true] {
+        let mut rig = Rig::new(32);
+        let (socket, window) = rig.connect();
+        let sent = rig.fill(window);
+        rig.device.reset();
+        assert!(!restarts || rig.driver.start(VERSION_1, 3));
+        assert!(rest(&socket) == sent && rig.device.backlog() == 0);
+    }
+}
+
+#[test]
 fn i9_a_guest_that_sends_beyond_its_credit_or_from_outside_its_memory_is_reset() {
     let mut rig = Rig::new(32);
     let (socket, window) = rig.connect();
