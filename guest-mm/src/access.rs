@@ -84,6 +84,11 @@ impl GuestMemory for Access<'_> {
         access: Permissions,
     ) -> GuestMemoryResult<impl GuestMemorySliceIterator<'a, ()>> {
         self.hold(at, count, access).ok_or(GuestMemoryError::InvalidGuestAddress(at))?;
+        if access.has_write() && self.core.dirty.is_some() {
+            PageRange::covering(at.into(), ByteSize::new(count as u64))
+                .into_iter()
+                .for_each(|pages| self.core.mark_dirty(pages));
+        }
         if self.core.host.is_hugetlb() {
             self.back(at, count)?;
         }

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use crate::addr::BlockId;
 use crate::extents::{Entry, Locked};
-use crate::table::{Mask, PageTable};
+use crate::table::{Mask, PageTable, Pages};
 use crate::{Arena, Error, Extent, Gfn, PageRange, shootdown};
 
 fn is_writable(entry: Entry) -> bool {
@@ -26,31 +26,45 @@ impl Arena<'_> {
     /// Returns how many distinct pages it left alone because they are not writable memory.
     pub fn inflate(self, pages: &[Gfn]) -> u64 {
         let mode = self.core.modes.local_write(self.id);
-        let mut refused = 0;
-        for (block, asked) in Mask::group(pages) {
-            let mut guard = self.core.lock(self.id, block.range());
-            let mut mask = Mask::NONE;
-            guard.visit(block.range(), |range, entry| {
-                if is_writable(entry) {
-                    mask |= asked & Mask::of(block, range);
-                }
-            });
-            refused += (asked & !mask).count();
-            let mut whole = false;
-            if mask.any() {
-                self.give_back(block, |pages| {
-                    pages.ballooned |= mask;
-                    whole = (pages.ballooned & !pages.protected).is_full();
-                    mask
-                });
-            }
-            if whole {
-                guard.replace(block.range(), &guard.entries(block.range()), Some(Entry::of_zeros(Extent::Ballooned)));
-            }
-        }
+        let inflate = |(block, asked): (BlockId, Mask)| (asked & !self.balloon(block, asked, true)).count();
+        let refused = Mask::group(pages).into_iter().map(inflate).sum();
         drop(mode);
         self.drain_if_eager(pages.iter().map(|page| page.block())).unwrap_or_else(&self.core.on_failure);
         refused
+    }
+
+    /// For pages that the host does not back yet.
+    pub(crate) fn restore_balloon(self, block: BlockId, mask: Mask) {
+        let _mode = self.core.modes.local_write(self.id);
+        self.balloon(block, mask, false);
+    }
+
+    /// Returns those of the `asked` pages that are writable memory, and so went in.
+    fn balloon(self, block: BlockId, asked: Mask, discards: bool) -> Mask {
+        let mut guard = self.core.lock(self.id, block.range());
+        let mut mask = Mask::NONE;
+        guard.visit(block.range(), |range, entry| {
+            if is_writable(entry) {
+                mask |= asked & Mask::of(block, range);
+            }
+        });
+        let mut whole = false;
+        let mut enter = |pages: &mut Pages| {
+            pages.ballooned |= mask;
+            whole = (pages.ballooned & !pages.protected).is_full();
+            mask
+        };
+        if !discards {
+            self.core.table.update(self.id, block, |pages, _| enter(pages));
+        } else if mask.any() {
+            self.give_back(block, enter);
+        }
+        if whole {
+            guard.replace(block.range(), &guard.entries(block.range()), Some(Entry::of_zeros(Extent::Ballooned)));
+        }
+        // A whole block loses its source, and a hugetlb page all of its contents.
+        self.core.mark_block_dirty(block, if whole { Mask::ALL } else { mask });
+        mask
     }
 
     /// Takes pages out of the balloon, with unspecified contents. From its return on, no discard
@@ -82,12 +96,14 @@ impl Arena<'_> {
             pages.ballooned &= !mask;
         });
         if taken.any() {
+            self.core.mark_block_dirty(block, taken);
             self.take_back(block, taken);
         }
     }
 
     /// Discards pages before it returns, for memory that the guest may reuse without asking: free
-    /// page reports, and a balloon without `MUST_TELL_HOST`. They stay RAM, and read as zeros.
+    /// page reports, and a balloon without `MUST_TELL_HOST`. They stay RAM, and read as zeros, or
+    /// with [`Paging::File`](crate::Paging::File) as the file does.
     ///
     /// A hugetlb page keeps its contents unless these ranges and the balloon cover all of it. Parts
     /// from several calls do not add up, since the guest may be using the earlier ones again.
@@ -108,6 +124,7 @@ impl Arena<'_> {
                     guard.replace(range, &[(range, entry)], Some(Entry::of_zeros(entry.extent)));
                 }
                 accepted += range.pages();
+                self.core.mark_dirty(range);
                 self.for_each_backed_block(range, |block, mut mask| {
                     if self.core.host.is_hugetlb() {
                         mask = *parts.entry(block).and_modify(|earlier| *earlier |= mask).or_insert(mask);

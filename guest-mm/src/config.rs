@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::addr::BLOCK_PAGES;
 use crate::index::Design;
-use crate::{ByteSize, Error, FaultScope, Features, PageRange};
+use crate::{ByteSize, Error, FaultScope, Features, PageRange, Restore};
 
 /// The page table's directory is flat, which costs 128 KiB per TiB below the highest region.
 const ADDRESS_LIMIT: u64 = 1 << 46;
@@ -19,6 +19,26 @@ pub enum Paging {
     /// The host kernel. Unplugged memory is then inaccessible only in empty slots, and write
     /// protection is refused.
     Kernel,
+    /// As `Managed`, but on a private mapping of a memory file that is a memfd, whose pages all users
+    /// share until they write. There are no huge frames, and shared pages count as resident. Where the
+    /// host cannot do that, the mode is `File`.
+    SharedImage,
+    /// The host kernel, on a private mapping of the memory file, shared through its page cache. A
+    /// discard brings the file's bytes back, and unplugged memory is accessible.
+    File,
+    /// Another process, which is given [`AddressSpace::handlers_userfaultfd`](crate::AddressSpace::handlers_userfaultfd).
+    /// It decides what a touch of unplugged memory does.
+    External,
+}
+
+impl Paging {
+    pub(crate) fn has_pagers(self) -> bool {
+        matches!(self, Self::Managed | Self::SharedImage)
+    }
+
+    pub(crate) fn maps_a_file(self) -> bool {
+        matches!(self, Self::File | Self::SharedImage)
+    }
 }
 
 /// The size of the host pages behind guest memory.
@@ -107,8 +127,13 @@ pub struct Config {
     pub regions: Vec<Region>,
     /// One for each vCPU, and for each other thread that changes the map.
     pub arenas: NonZeroUsize,
-    /// `None` takes managed paging where the host allows it, and kernel paging elsewhere.
+    /// `None` takes managed paging where the host allows it, and kernel paging elsewhere. With a
+    /// memory file, both `None` and kernel paging mean [`Paging::File`].
     pub paging: Option<Paging>,
+    /// A save to start from. Its extents decide what is plugged.
+    pub restore: Option<Restore>,
+    /// Keeps what [`AddressSpace::take_dirty`](crate::AddressSpace::take_dirty) returns.
+    pub track_dirty: bool,
     /// [`PageSize::Adaptive`] by default.
     pub page_size: PageSize,
     /// The number of pager shards. `None` takes one per arena, and at most one per host core.
@@ -142,6 +167,8 @@ impl Config {
             regions,
             arenas,
             paging: None,
+            restore: None,
+            track_dirty: false,
             page_size: PageSize::default(),
             pager_threads: None,
             fault_scope: FaultScope::default(),
@@ -198,6 +225,6 @@ impl Config {
                 return refuse(format!("a slot of {slot} is no multiple of 2 MiB"));
             }
         }
-        Ok(())
+        self.validate_restore()
     }
 }

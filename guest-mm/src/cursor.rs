@@ -5,6 +5,7 @@ use crate::extents::{Entries, Entry, Locked};
 use crate::gate::Pass;
 use crate::host::Protection;
 use crate::refcache::Weak;
+use crate::snapshot::Debt;
 use crate::table::{Mask, PageTable};
 use crate::{Arena, ByteSize, Error, Extent, Gfn, PageRange, PageSize, two_level};
 
@@ -95,6 +96,7 @@ impl<'s> Cursor<'s> {
         self.open_up(range).inspect_err(|_| core.plugged.sub(id, range.pages()))?;
         // It shows as RAM before the take-back, because from then on no bridge can claim it.
         self.guard.replace(range, &[], Some(Entry { extent: Extent::Ram, source }));
+        core.mark_dirty(range);
         for (block, mask) in core.table.existing(range) {
             self.arena.take_back(block, mask);
         }
@@ -107,7 +109,8 @@ impl<'s> Cursor<'s> {
             self.arena.unbar(range, core.host.features.poison)
         } else {
             // A drought may have barred it before it was unplugged.
-            let barred = core.layout.slots(range).or(core.drought.as_ref().map(|_| range));
+            let barred =
+                core.layout.slots(range).filter(|_| core.seals_slots()).or(core.drought.as_ref().map(|_| range));
             barred.map_or(Ok(()), |pages| core.host.protect(pages, Protection::ReadWrite))
         }
     }
@@ -147,7 +150,7 @@ impl<'s> Cursor<'s> {
         }
         self.require_plugged(range)?;
         self.guard.rewrite(range, |entry| Entry { extent: Extent::ReadOnly, ..entry });
-        PageTable::all(range).for_each(|(block, mask)| self.mark_protected(block, mask, true));
+        PageTable::all(range).for_each(|(block, mask)| _ = self.mark_protected(block, mask, true));
         core.host.write_protect(range, true)
     }
 
@@ -156,21 +159,27 @@ impl<'s> Cursor<'s> {
         self.require_plugged(range)?;
         for (pages, entry) in self.extents_in(range)?.into_iter().filter(|extent| extent.1.extent == Extent::ReadOnly) {
             self.arena.unbar(pages, false)?;
-            PageTable::all(pages).for_each(|(block, mask)| self.mark_protected(block, mask, false));
-            self.arena.core.host.write_protect(pages, false)?;
+            // A block that is owed to a live copy keeps the host's protection until that has read it.
+            let owed = PageTable::all(pages).filter(|&(block, mask)| self.mark_protected(block, mask, false));
+            let owed = Vec::from_iter(owed.filter_map(|(block, _)| block.range().intersect(pages)));
+            pages.gaps(owed.into_iter()).try_for_each(|free| self.arena.core.host.write_protect(free, false))?;
             self.guard.replace(pages, &[(pages, entry)], Some(Entry { extent: Extent::Ram, ..entry }));
         }
         Ok(())
     }
 
     /// Waits out fills, which install the protection that they saw, and spans, which clear it (I11).
-    fn mark_protected(&self, block: BlockId, mask: Mask, on: bool) {
+    /// Says whether the block is owed to a live copy.
+    fn mark_protected(&self, block: BlockId, mask: Mask, on: bool) -> bool {
         self.arena.core.table.update_when(
             self.arena.id,
             block,
             |pages, flags| !flags.in_span && !(pages.filling & mask).any(),
-            |pages, _| pages.protected = if on { pages.protected | mask } else { pages.protected & !mask },
-        );
+            |pages, flags| {
+                pages.protected = if on { pages.protected | mask } else { pages.protected & !mask };
+                flags.debt != Debt::None
+            },
+        )
     }
 }
 

@@ -16,6 +16,15 @@ pub enum Error {
     /// Managed paging was demanded, and the host refuses it.
     #[error("managed paging needs a userfaultfd, and none can be opened")]
     NoUserfaultfd(#[source] io::Error),
+    /// External paging was demanded, and the host refuses it.
+    #[error("a handler needs a userfaultfd, and none can be opened")]
+    NoHandlersUserfaultfd(#[source] io::Error),
+    /// A memory file or a working set cannot be written.
+    #[error(transparent)]
+    Output(io::Error),
+    /// A working set cannot be used.
+    #[error(transparent)]
+    WorkingSet(io::Error),
     /// [`PageSize::Hugetlb`](crate::PageSize::Hugetlb) needs a page, and the host has none left.
     #[error("the host's hugetlb pool has no free 2 MiB page: raise vm.nr_hugepages")]
     NoHugePages,

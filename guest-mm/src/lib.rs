@@ -31,7 +31,9 @@
 //! | run a balloon | [`Arena::inflate`], [`Arena::deflate`], [`Arena::discard`] |
 //! | get the memory back now | [`AddressSpace::reclaim`] |
 //! | check the books against the host | [`AddressSpace::audit`] |
-//! | back memory with an image | [`Arena::add_source`], [`Arena::plug_from`] |
+//! | save it, paused or live | [`AddressSpace::capture`] |
+//! | start from a save | [`Config::restore`], [`AddressSpace::prefetch`] |
+//! | back a range with other bytes than zeros | [`Arena::add_source`], [`Arena::plug_from`] |
 //! | choose an index, use one alone, or add one | [`index`] |
 //! | use another part alone | [`refcache`], [`ldu`], [`range_lock`] |
 //!
@@ -64,11 +66,13 @@ mod host;
 pub mod index;
 mod layout;
 pub mod ldu;
+mod page_set;
 mod pager;
 pub mod range_lock;
 pub mod refcache;
 mod sabotage;
 mod shootdown;
+mod snapshot;
 mod source;
 mod space;
 mod stats;
@@ -91,7 +95,9 @@ pub use config::{Config, Mechanisms, PageSize, Paging, Region, RegionKind};
 pub use cursor::Cursor;
 pub use error::Error;
 pub use extents::Extent;
-pub use host::{FaultScope, Features, HostRegion, probe_userfaultfd};
+pub use host::{FaultScope, Features, HostRegion, prepare_for_confinement, probe_userfaultfd};
+pub use page_set::PageSet;
+pub use snapshot::{Capture, Damage, Manifest, Pace, Restore, WorkingSet};
 pub use source::{Source, SourceHandle};
 pub use space::AddressSpace;
 pub use stats::Stats;

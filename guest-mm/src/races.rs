@@ -1,27 +1,37 @@
-//! The races behind the invariants, each forced into its worst order. No pager or reclaimer thread
-//! runs here: the tests take those steps themselves.
+//! The races behind the invariants, each forced into its worst order. In most, no pager or
+//! reclaimer thread runs: the tests take those steps themselves.
 
+use std::fs::File;
 use std::io::Write;
 use std::num::NonZeroUsize;
+use std::sync::Arc;
 use std::thread::{Scope, ScopedJoinHandle, scope, sleep};
 use std::time::Duration;
 
 use vm_memory::Bytes;
 
 use crate::addr::BlockId;
+use crate::host::Advice;
 use crate::pager::{Pager, Step};
 use crate::shootdown::{Batch, drain_all};
 use crate::space::Core;
 use crate::stats::Event;
-use crate::{Arena, ArenaId, Config, FaultScope, Gfn, PageRange, Paging, Region, RegionKind};
+use crate::{
+    AddressSpace, Arena, ArenaId, Capture, Config, FaultScope, Gfn, Pace, PageRange, Paging, Region, RegionKind,
+    Restore,
+};
 
 const PAGE: Gfn = Gfn(100);
 
-fn core() -> Core {
+fn config() -> Config {
     let ram = Region { range: PageRange::raw(0, 8192), kind: RegionKind::Ram };
     let mut config = Config::new(vec![ram], NonZeroUsize::MIN);
     (config.paging, config.fault_scope) = (Some(Paging::Managed), FaultScope::User);
-    Core::new(&config, Box::new(|error| panic!("{error}"))).unwrap()
+    config
+}
+
+fn core() -> Core {
+    Core::new(&config(), Box::new(|error| panic!("{error}"))).unwrap()
 }
 
 fn parts(core: &Core) -> (Arena<'_>, Pager<'_>) {
@@ -220,28 +230,62 @@ fn a_block_that_the_host_made_huge_is_split_for_a_scrap() {
         let figures = std::fs::read_to_string("/proc/vmstat").unwrap();
         figures.lines().find_map(|line| line.strip_prefix("thp_split_page ")?.parse::<u64>().ok()).unwrap()
     };
-    let core = core();
-    if !core.host.features.huge_frames() {
+    if !core().host.features.huge_frames() {
         // Past the harness, which would hide it.
         return std::io::stderr().write_all(b"SKIPPED: this host gives guests no huge pages\n").unwrap();
     }
-    let (arena, mut pager) = parts(&core);
-    let blocks = (0..16).map(BlockId);
-    for block in blocks.clone() {
-        // Starting in the middle keeps it from looking like a stream.
-        let pages = block.range().iter().skip(1).chain([block.range().first()]);
-        pages.for_each(|page| pager.serve(page, false).unwrap());
-        // The host gives up while any of the pages is locked or on its way between lists.
-        while let Err(error) = core.host.span(block.range()).advise(crate::host::Advice::Collapse) {
-            assert_eq!(error.raw_os_error(), Some(libc::EAGAIN), "{error}");
+    let round = |_| {
+        let core = core();
+        let (arena, mut pager) = parts(&core);
+        let blocks = (0..16).map(BlockId);
+        for block in blocks.clone() {
+            // Starting in the middle keeps it from looking like a stream.
+            let pages = block.range().iter().skip(1).chain([block.range().first()]);
+            pages.for_each(|page| pager.serve(page, false).unwrap());
+            // The host gives up while any of the pages is locked or on its way between lists.
+            while let Err(error) = core.host.span(block.range()).advise(Advice::Collapse) {
+                assert_eq!(error.raw_os_error(), Some(libc::EAGAIN), "{error}");
+            }
         }
-    }
-    // The count is the whole host's, so other work can only make this miss a fault.
-    let before = splits();
-    arena.inflate(&blocks.map(|block| block.range().first()).collect::<Vec<_>>());
-    drain_all(&core).unwrap();
-    assert_eq!(core.events.sum(Event::HugeFrame), 0);
-    // The host may pass over a page, since this is only advice. Without the advice it splits none.
-    let split = splits() - before;
-    assert!(split > 8, "the host has split {split} of 16");
+        // The count is the whole host's, so other work can only make this miss a fault.
+        let before = splits();
+        arena.inflate(&blocks.map(|block| block.range().first()).collect::<Vec<_>>());
+        drain_all(&core).unwrap();
+        assert_eq!(core.events.sum(Event::HugeFrame), 0);
+        splits() - before
+    };
+    // A busy host ignores the advice for one page now and then, for some milliseconds and with no error,
+    // and leaves it to its deferred split. A drain that left a block out would miss it in every round.
+    assert!((0..5).map(round).any(|split| split >= 16), "the host never split all 16");
+}
+
+/// A host that is short of memory unmaps shared pages, which no write protection outlives by itself.
+#[test]
+fn i4_a_shared_page_that_the_host_has_unmapped_comes_back_with_its_data_and_protected() {
+    let image = File::from(rustix::fs::memfd_create("image", rustix::fs::MemfdFlags::CLOEXEC).unwrap());
+    let mut config = config();
+    let parent = AddressSpace::new(&config, |error| panic!("{error}")).unwrap();
+    parent.host_memory().write_obj(7u64, PAGE.gpa().into()).unwrap();
+    let save = |capture: Capture<'_>, file: &File| {
+        file.set_len(capture.file_size().bytes()).unwrap();
+        capture.write(file, drop).unwrap()
+    };
+    let manifest = Arc::new(save(parent.capture(Pace::Paused).unwrap(), &image));
+    config.restore = Some(Restore::new(manifest.clone(), Some(image.try_clone().unwrap().into())));
+    config.paging = Some(Paging::SharedImage);
+
+    let clone = AddressSpace::new(&config, |error| panic!("{error}")).unwrap();
+    let read = || clone.host_memory().read_obj::<u64>(PAGE.gpa().into()).unwrap();
+    assert_eq!(read(), 7);
+    let capture = clone.capture(Pace::Live).unwrap();
+    clone.core.host.span(PAGE.range()).advise(Advice::DontNeed).unwrap();
+    assert_eq!(read(), 7);
+    scope(|scope| {
+        let _write = blocked(scope, || clone.host_memory().write_obj(8u64, PAGE.gpa().into()).unwrap());
+        assert_eq!(
+            save(capture, &File::from(rustix::fs::memfd_create("next", rustix::fs::MemfdFlags::CLOEXEC).unwrap())),
+            *manifest
+        );
+    });
+    assert_eq!(read(), 8);
 }

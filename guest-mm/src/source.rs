@@ -4,22 +4,30 @@
 //! line that arenas share. The reclaimer releases it once all three have let go.
 
 use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use crate::error::host_call;
 use crate::refcache::{Ref, Refcache};
-use crate::{Arena, Error, Gpa, PageRange, shootdown};
+use crate::{Arena, Error, Gpa, PageRange, Paging, shootdown};
 
 /// The first contents of guest memory, such as an image file.
 pub trait Source: Send + Sync {
     /// Fills `into` with the bytes at a guest address: whole pages, and at most 2 MiB. A fault reads
     /// ahead, so it must serve every page that was plugged from it, touched or not.
     ///
-    /// A pager or [`Arena::populate`] calls it, so it must not touch guest memory or call the address
+    /// A pager, a save or [`Arena::populate`] calls it, so it must not touch guest memory or call the address
     /// space. Nor may its destructor, which runs on the reclaimer or in
     /// [`AddressSpace::reclaim`](crate::AddressSpace::reclaim).
     ///
     /// # Errors
     /// The address space reports one, or a panic, as a failure of the host, and tries again.
     fn read(&self, at: Gpa, into: &mut [u8]) -> io::Result<()>;
+}
+
+/// Reads `pages`. Whoever died here would leave its claim, and the faults behind it, for ever (I6).
+pub(crate) fn read(source: &dyn Source, pages: PageRange, into: &mut [u8]) -> Result<(), Error> {
+    let read = catch_unwind(AssertUnwindSafe(|| source.read(pages.start(), into)));
+    read.unwrap_or_else(|_| Err(io::Error::other("it has panicked"))).map_err(host_call("read the source of", pages))
 }
 
 pub(crate) type Sources = Refcache<Box<dyn Source>>;
@@ -45,7 +53,7 @@ impl<'s> Arena<'s> {
     /// A page stops being backed by the source when it is unplugged or [discarded](Self::discard), or its
     /// whole 2 MiB block is in the balloon.
     pub fn plug_from(self, range: PageRange, source: &SourceHandle<'_>) -> Result<(), Error> {
-        if !self.core.managed() {
+        if self.core.host.paging != Paging::Managed {
             return Err(Error::Unsupported("a source needs managed paging"));
         }
         if self.core.host.is_hugetlb() {

@@ -1,7 +1,7 @@
 //! The address space: its parts, its threads, and the operations on the whole of it.
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -11,19 +11,21 @@ use vm_memory::{GuestMemoryBackend, GuestRegionCollection};
 
 use crate::counter::Counter;
 use crate::drought::Drought;
-use crate::error::host_call;
+
 use crate::gate::Gate;
 use crate::host::{self, Host, Mapping, PAGE, Protection};
 use crate::index::{AnyIndex, Design};
 use crate::layout::Layout;
+use crate::refcache::Weak;
 use crate::shootdown::{self, Shootdowns};
+use crate::snapshot::{Dirty, Image, LiveCopy, Recording};
 use crate::source::Sources;
 use crate::stats::{Event, Events};
 use crate::sync::Mutex;
 use crate::table::PageTable;
 use crate::two_level::TwoLevelLock;
 use crate::{
-    Arena, ArenaId, ByteSize, Config, Error, Extent, Features, Gpa, HostRegion, Mechanisms, PageRange, Paging,
+    Arena, ArenaId, ByteSize, Config, Error, Extent, Features, Gpa, HostRegion, Mechanisms, PageRange, PageSet, Paging,
     RegionKind, Stats, pager,
 };
 
@@ -35,6 +37,15 @@ pub(crate) struct Core {
     pub(crate) zeros: Mapping,
     pub(crate) index: AnyIndex,
     pub(crate) sources: Sources,
+    /// The memory file of a restore.
+    pub(crate) image: Option<Arc<Image>>,
+    /// It as a source, where pagers fill from it. It has a link for good.
+    pub(crate) image_source: Option<Weak>,
+    /// The pages for which an external handler has data.
+    pub(crate) handlers_data: PageSet,
+    pub(crate) recording: Option<Recording>,
+    pub(crate) dirty: Option<Dirty>,
+    pub(crate) copy: LiveCopy,
     pub(crate) table: PageTable,
     pub(crate) modes: TwoLevelLock,
     pub(crate) gate: Gate,
@@ -60,10 +71,23 @@ impl Core {
         let all = arenas + host.uffds.len() + 1;
         let layout = Layout::new(config);
         let batches = |counter: Counter| counter.batched(config.mechanisms.scalable_counter);
+        let (restore, image, sources) = (config.restore.as_ref(), config.image(), Sources::new(all));
+        let image_source = image.clone().filter(|_| host.paging.has_pagers()).map(|image| {
+            let source = sources.insert(ArenaId(0), Box::new(image));
+            sources.local(ArenaId(0)).link(source.weak(), 1);
+            source.weak()
+        });
+        let handled = restore.filter(|_| host.paging == Paging::External);
         let core = Self {
             zeros: pager::zeros().map_err(Error::Thread)?,
             index: AnyIndex::new(config.index, &layout.sections, all),
-            sources: Sources::new(all),
+            sources,
+            image,
+            image_source,
+            handlers_data: handled.map(|restore| restore.manifest.data.clone()).unwrap_or_default(),
+            recording: restore.filter(|restore| restore.record).map(|_| Recording::new()),
+            dirty: config.track_dirty.then(|| Dirty::new(layout.extent())),
+            copy: LiveCopy::default(),
             table: PageTable::new(layout.extent(), all, config),
             modes: TwoLevelLock::new(if config.mechanisms.local_locks { all } else { 1 }),
             gate: Gate::new(&layout.sections),
@@ -82,20 +106,34 @@ impl Core {
         };
         for region in &config.regions {
             match region.kind {
-                RegionKind::Ram => Arena::new(&core, ArenaId(0)).plug(region.range)?,
-                RegionKind::Hotplug { .. } if !core.managed() => core.host.protect(region.range, Protection::None)?,
+                RegionKind::Ram if restore.is_none() => Arena::new(&core, ArenaId(0)).plug(region.range)?,
+                RegionKind::Hotplug { .. } if core.seals_slots() => {
+                    core.host.protect(region.range, Protection::None)?
+                }
                 _ => {}
             }
         }
+        restore.map(|restore| core.restore(&restore.manifest)).transpose()?;
         Ok(core)
     }
 
+    /// Whether pagers of ours fill memory, so that the page table knows what is resident.
     pub(crate) fn managed(&self) -> bool {
-        self.host.paging == Paging::Managed
+        self.host.paging.has_pagers()
+    }
+
+    /// Whether empty hotplug slots are made inaccessible. After a restore, mappings stay whole instead.
+    pub(crate) fn seals_slots(&self) -> bool {
+        self.host.paging == Paging::Kernel
+    }
+
+    /// Whether there is a source that may come to be unused.
+    pub(crate) fn has_sources(&self) -> bool {
+        self.sources.len() > usize::from(self.image_source.is_some())
     }
 
     pub(crate) fn release_sources(&self) {
-        if !self.sources.is_empty() {
+        if self.has_sources() {
             self.sources.settle(|_, source| drop(source));
         }
     }
@@ -190,6 +228,12 @@ impl AddressSpace {
         self.core.host.paging
     }
 
+    /// With [`Paging::External`], what the handler serves. It also tells of discards, each of which waits
+    /// until it has been read. Guest memory must not be touched before the handler has it.
+    pub fn handlers_userfaultfd(&self) -> Option<BorrowedFd<'_>> {
+        (self.paging() == Paging::External).then(|| self.core.host.uffds[0].as_fd())
+    }
+
     /// Explains a signal or an `EFAULT` on plugged memory. With kernel paging, that is the only sign
     /// of a vCPU's touch for which the host had no hugetlb page.
     ///
@@ -203,7 +247,7 @@ impl AddressSpace {
         if self.core.host.is_hugetlb() { host::check_pool() } else { Ok(()) }
     }
 
-    /// Why managed paging is not in use, if the choice was left open.
+    /// Why no pager is in use, if the choice was left open or the image was to be shared.
     pub fn fallback_cause(&self) -> Option<&io::Error> {
         self.core.host.fallback.as_ref()
     }
@@ -246,8 +290,11 @@ impl AddressSpace {
 
     /// What the host kernel says that it backs. Takes time in proportion to the regions' size.
     pub fn host_resident(&self) -> Result<ByteSize, Error> {
-        let in_core = |range| self.core.host.span(range).pages_in_core().map_err(host_call("inspect", range));
-        self.host_memory().iter().map(|region| in_core(region.range()).map(ByteSize::from_pages)).sum()
+        let mut pages = 0;
+        self.host_memory()
+            .iter()
+            .try_for_each(|region| self.core.host.for_each_in_core(region.range(), |_| pages += 1))?;
+        Ok(ByteSize::from_pages(pages))
     }
 
     /// The memory that the page table takes.

@@ -1,8 +1,9 @@
-//! Anonymous host memory, and the system calls that act on it.
+//! Private host memory, and the system calls that act on it.
 
-// Wraps mmap, madvise, mprotect and mincore.
+// Wraps mmap, madvise, mprotect, mincore and pread.
 #![allow(unsafe_code)]
 
+use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
@@ -14,7 +15,7 @@ pub(crate) const PAGE: usize = ByteSize::PAGE.bytes() as usize;
 pub(crate) const BLOCK: usize = ByteSize::BLOCK.bytes() as usize;
 const HUGETLB: libc::c_int = libc::MAP_HUGETLB | libc::MAP_HUGE_2MB;
 
-/// Private anonymous memory that starts on a 2 MiB boundary, reserves no swap, and is left out of
+/// Private memory that starts on a 2 MiB boundary, reserves no swap, and is left out of
 /// forks and core dumps. No Rust reference ever covers it.
 #[derive(Debug)]
 pub(crate) struct Mapping {
@@ -48,13 +49,27 @@ impl Mapping {
         Ok(Self { reserved: reserved.expose_provenance(), len })
     }
 
+    /// A copy-on-write view of `file` from `offset` on.
+    pub(super) fn of_file(file: &File, offset: u64, len: usize) -> io::Result<Self> {
+        let mapping = Self::inaccessible(len, libc::MAP_NORESERVE)?;
+        let (at, flags) = (mapping.all().as_ptr().cast(), libc::MAP_PRIVATE | libc::MAP_NORESERVE | libc::MAP_FIXED);
+        // SAFETY: it replaces part of the mapping just made, which nothing uses yet.
+        if unsafe { libc::mmap(at, len, libc::PROT_NONE, flags, file.as_raw_fd(), offset as libc::off_t) } != at {
+            return Err(io::Error::last_os_error());
+        }
+        mapping.open_up()
+    }
+
     fn accessible(len: usize, flags: libc::c_int) -> io::Result<Self> {
-        let mapping = Self::inaccessible(len, libc::MAP_NORESERVE | flags)?;
-        let all = mapping.all();
+        Self::inaccessible(len, libc::MAP_NORESERVE | flags)?.open_up()
+    }
+
+    fn open_up(self) -> io::Result<Self> {
+        let all = self.all();
         all.protect(Protection::ReadWrite)?;
         all.advise(Advice::DontFork)?;
         all.advise(Advice::DontDump)?;
-        Ok(mapping)
+        Ok(self)
     }
 
     pub(crate) fn all(&self) -> Span<'_> {
@@ -162,6 +177,19 @@ impl<'m> Span<'m> {
     pub(crate) fn protect(self, protection: Protection) -> io::Result<()> {
         // SAFETY: as in `advise`. An access that the protection forbids raises a signal.
         check(unsafe { libc::mprotect(self.as_ptr().cast(), self.len, protection as i32) })
+    }
+
+    /// Fills the span from `file`.
+    pub(crate) fn read_from(mut self, file: &File, mut offset: u64) -> io::Result<()> {
+        while self.len > 0 {
+            // SAFETY: as in `advise`.
+            let read = unsafe { libc::pread(file.as_raw_fd(), self.as_ptr().cast(), self.len, offset as libc::off_t) };
+            match usize::try_from(read).map_err(|_| io::Error::last_os_error())? {
+                0 => return Err(io::ErrorKind::UnexpectedEof.into()),
+                read => (self, offset) = (self.after(read), offset + read as u64),
+            }
+        }
+        Ok(())
     }
 
     /// Calls `found` with the index of each page that the host has in memory.

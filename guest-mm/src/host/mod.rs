@@ -3,6 +3,8 @@
 mod features;
 mod hugetlb;
 mod mapping;
+mod mode;
+mod pagemap;
 mod region;
 mod uffd;
 
@@ -14,14 +16,18 @@ use vm_memory::{GuestMemoryBackend, GuestRegionCollection};
 pub use features::{Features, probe_userfaultfd};
 pub(crate) use hugetlb::check_pool;
 pub(crate) use mapping::{Advice, BLOCK, Bytes, Mapping, PAGE, Protection, Span};
+pub use pagemap::prepare_for_confinement;
 pub use region::HostRegion;
 pub use uffd::FaultScope;
 pub(crate) use uffd::{Partial, Uffd};
 
 use crate::addr::{BlockId, overlapping};
 use crate::error::{Error, host_call};
+use crate::snapshot::FileLayout;
 use crate::table::Mask;
 use crate::{Config, Gfn, PageRange, PageSize, Paging, RegionKind, layout};
+use mode::Mode;
+use pagemap::Pagemap;
 
 pub(crate) struct Host {
     pub(crate) memory: GuestRegionCollection<HostRegion>,
@@ -29,10 +35,11 @@ pub(crate) struct Host {
     pub(crate) page_size: PageSize,
     /// Whether guest memory may hold transparent huge pages.
     pub(crate) transparent: bool,
-    /// Why kernel paging was chosen when nobody asked for it.
+    /// Why the host kernel does the paging when nobody asked for that.
     pub(crate) fallback: Option<io::Error>,
     pub(crate) features: Features,
-    /// One per pager shard. Kernel paging has at most one, which only drops spans from the EPT.
+    /// One per pager shard. Kernel paging has at most one, which only drops spans from the EPT,
+    /// and external paging has the handler's.
     pub(crate) uffds: Vec<Uffd>,
     /// Ascending. Each is one host mapping, and stripe `i` belongs to shard `i % shards`.
     stripes: Vec<PageRange>,
@@ -55,28 +62,23 @@ impl Host {
             }
             _ => {}
         }
-        let open = |scope, count| (0..count).map(|_| Uffd::open(scope)).collect::<io::Result<Vec<_>>>();
-        let managed = (config.paging != Some(Paging::Kernel)).then(|| open(config.fault_scope, config.shards()));
-        let (paging, uffds, fallback) = match managed {
-            Some(Ok(uffds)) => (Paging::Managed, uffds, None),
-            Some(Err(cause)) if config.paging.is_some() => return Err(Error::NoUserfaultfd(cause)),
-            refused => {
-                // It will never see a fault, so the unprivileged kind will do.
-                let uffds = open(FaultScope::User, features.write_protect.into()).unwrap_or_default();
-                features.write_protect = !uffds.is_empty();
-                (Paging::Kernel, uffds, refused.and_then(Result::err))
-            }
-        };
-
-        let managed = paging == Paging::Managed;
+        let Mode { paging, uffds, fallback } = Mode::choose(config, &mut features)?;
+        let managed = paging.has_pagers();
+        let page_size = if paging.maps_a_file() { PageSize::Adaptive } else { page_size };
         let transparent = page_size == PageSize::Transparent || managed && features.huge_frames();
         if transparent && !managed && config.regions.iter().any(|region| region.kind == RegionKind::Pool) {
             return Err(Error::Unsupported("a pool with transparent huge pages throughout needs managed paging"));
         }
-        let map = if page_size == PageSize::Hugetlb { Mapping::hugetlb } else { Mapping::new };
-        let mut regions = Vec::new();
+        let (mut regions, layout) = (Vec::new(), FileLayout::of(&config.regions));
+        let file = config.restore.as_ref().and_then(|restore| restore.file.as_deref()).filter(|_| paging.maps_a_file());
         for range in config.regions.iter().map(|region| region.range) {
-            let mapping = map(range.size().bytes() as usize).map_err(host_call("map", range))?;
+            let len = range.size().bytes() as usize;
+            let mapping = match file {
+                Some(file) => Mapping::of_file(file, layout.offset(range.first()), len),
+                None if page_size == PageSize::Hugetlb => Mapping::hugetlb(len),
+                None => Mapping::new(len),
+            };
+            let mapping = mapping.map_err(host_call("map", range))?;
             if transparent {
                 mapping.all().advise(Advice::HugePages).map_err(host_call("advise", range))?;
             } else if page_size != PageSize::Hugetlb {
@@ -99,7 +101,7 @@ impl Host {
         if !host.uffds.is_empty() {
             for &stripe in &host.stripes {
                 host.uffd(stripe.first())
-                    .register(host.span(stripe), managed, features.write_protect)
+                    .register(host.span(stripe), paging, features.write_protect)
                     .map_err(host_call("register", stripe))?;
             }
         }
@@ -186,10 +188,32 @@ impl Host {
             .try_for_each(|&range| self.span(range).advise(Advice::DontNeed).map_err(host_call("discard", range)))
     }
 
+    /// Calls `found` with the index of each of `pages`, of one region, that the host backs.
+    pub(crate) fn for_each_in_core(&self, pages: PageRange, found: impl FnMut(usize)) -> Result<(), Error> {
+        let result = match self.paging.maps_a_file().then(Pagemap::get).flatten() {
+            Some(pagemap) => pagemap.for_each(self.span(pages), false, found),
+            None => self.span(pages).for_each_in_core(found),
+        };
+        result.map_err(host_call("inspect", pages))
+    }
+
     /// The pages of `block` that the host has in memory.
     pub(crate) fn in_core(&self, block: BlockId) -> Result<Mask, Error> {
+        let mut mask = Mask::NONE;
+        self.for_each_in_core(self.clip(block), |page| mask.insert(page)).map(|()| mask)
+    }
+
+    /// The pages of `block` that may have been written to: those in memory, and those in swap.
+    pub(crate) fn touched(&self, block: BlockId) -> Result<Mask, Error> {
         let (pages, mut mask) = (self.clip(block), Mask::NONE);
-        self.span(pages).for_each_in_core(|page| mask.insert(page)).map_err(host_call("inspect", pages))?;
-        Ok(mask)
+        match Pagemap::get() {
+            _ if self.is_hugetlb() => self.in_core(block),
+            Some(pagemap) => {
+                let result = pagemap.for_each(self.span(pages), true, |page| mask.insert(page));
+                result.map(|()| mask).map_err(host_call("inspect", pages))
+            }
+            None if rustix::system::sysinfo().totalswap == 0 => self.in_core(block),
+            None => Ok(Mask::of(block, pages)),
+        }
     }
 }

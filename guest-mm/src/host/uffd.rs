@@ -10,6 +10,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd};
 use vmm_sys_util::ioctl::{_IOC_READ, _IOC_WRITE, ioctl_expr};
 
 use super::mapping::{Bytes, Span};
+use crate::Paging;
 
 const MAGIC: u32 = 0xaa;
 const USER_MODE_ONLY: libc::c_int = 1;
@@ -18,6 +19,10 @@ const EVENT_PAGEFAULT: u8 = 0x12;
 const FAULT_FLAG_WP: u64 = 1 << 1;
 
 pub(super) const FEATURE_WRITE_PROTECT: u64 = 1 << 0;
+pub(super) const EVENT_REMOVE: u64 = 1 << 3;
+pub(super) const FEATURE_MINOR_SHMEM: u64 = 1 << 10;
+/// The second came with the mode of CONTINUE that protects, which has no bit of its own.
+pub(super) const FEATURES_WRITE_PROTECT_SHMEM: u64 = 1 << 12 | 1 << 13;
 pub(super) const FEATURE_POISON: u64 = 1 << 14;
 pub(super) const FEATURE_MOVE: u64 = 1 << 16;
 
@@ -29,6 +34,7 @@ enum Request {
     Copy = 0x03,
     Move = 0x05,
     WriteProtect = 0x06,
+    Continue = 0x07,
     Poison = 0x08,
     Api = 0x3f,
 }
@@ -57,6 +63,13 @@ pub(crate) struct Partial {
     pub(crate) error: io::Error,
 }
 
+impl Partial {
+    /// The request's last word comes back as a length, or as a negative error number.
+    fn new(last_word: u64, error: io::Error) -> Self {
+        Self { done: (last_word as i64).max(0) as usize, error }
+    }
+}
+
 #[derive(Debug)]
 pub(crate) struct Uffd {
     file: File,
@@ -65,7 +78,12 @@ pub(crate) struct Uffd {
 }
 
 impl Uffd {
+    /// With no events: the ioctls that are used here need no opt-in.
     pub(crate) fn open(scope: FaultScope) -> io::Result<Self> {
+        Self::open_for(scope, 0)
+    }
+
+    pub(super) fn open_for(scope: FaultScope, events: u64) -> io::Result<Self> {
         let scope = if scope == FaultScope::User { USER_MODE_ONLY } else { 0 };
         let flags = libc::O_CLOEXEC | libc::O_NONBLOCK | scope;
         let device = File::options().read(true).write(true).open("/dev/userfaultfd");
@@ -80,8 +98,7 @@ impl Uffd {
         }
         // SAFETY: the descriptor is new and ours alone.
         let mut uffd = Self { file: unsafe { File::from_raw_fd(fd) }, features: 0 };
-        // Asks for no events: the ioctls that are used here need no opt-in.
-        let mut api = [MAGIC.into(), 0, 0];
+        let mut api = [MAGIC.into(), events, 0];
         uffd.call(Request::Api, &mut api)?;
         uffd.features = api[1];
         Ok(uffd)
@@ -99,8 +116,13 @@ impl Uffd {
         Ok(())
     }
 
-    pub(crate) fn register(&self, span: Span<'_>, missing: bool, write_protect: bool) -> io::Result<()> {
-        let mode = u64::from(missing) | u64::from(write_protect) << 1;
+    pub(super) fn has(&self, features: u64) -> bool {
+        self.features & features == features
+    }
+
+    pub(crate) fn register(&self, span: Span<'_>, paging: Paging, write_protect: bool) -> io::Result<()> {
+        let (missing, minor) = (paging != Paging::Kernel, paging == Paging::SharedImage);
+        let mode = u64::from(missing) | u64::from(write_protect) << 1 | u64::from(minor) << 2;
         self.call(Request::Register, &mut [span.address() as u64, span.len() as u64, mode, 0])
     }
 
@@ -128,11 +150,17 @@ impl Uffd {
         self.fill(Request::Move, to, from.into(), 0)
     }
 
+    /// Maps the pages that the file behind `to` has there, and wakes nobody.
+    pub(crate) fn map_cached(&self, to: Span<'_>, protected: bool) -> Result<(), Partial> {
+        const DONT_WAKE: u64 = 1;
+        let mut words = [to.address() as u64, to.len() as u64, DONT_WAKE | u64::from(protected) << 1, 0];
+        self.call(Request::Continue, &mut words).map_err(|error| Partial::new(words[3], error))
+    }
+
     fn fill(&self, request: Request, to: Span<'_>, from: Bytes<'_>, mode: u64) -> Result<(), Partial> {
         assert!(from.len >= to.len(), "the fill is longer than its bytes");
         let mut words = [to.address() as u64, from.address as u64, to.len() as u64, mode, 0];
-        // The last word comes back as a length, or as a negative error number.
-        self.call(request, &mut words).map_err(|error| Partial { done: (words[4] as i64).max(0) as usize, error })
+        self.call(request, &mut words).map_err(|error| Partial::new(words[4], error))
     }
 
     /// Appends the faults that wait, up to a small batch. Does not block.

@@ -4,12 +4,15 @@
 //! claim that the extent stands, fill, publish. Only a fault that must be refused goes on to take
 //! LR and the range lock, which keep a plug or an unprotect from crossing the refusal.
 
+use super::content::Content;
 use super::fill::Fill;
 use super::stock::Stock;
 use super::window::{self, Stream};
 use crate::addr::{BLOCK_PAGES, BlockId};
 use crate::error::host_call;
+use crate::extents::Entry;
 use crate::host::Protection;
+use crate::snapshot::Debt;
 use crate::space::Core;
 use crate::stats::Event;
 use crate::table::{Flags, Mask, Pages};
@@ -17,7 +20,7 @@ use crate::{ArenaId, Error, Gfn, PageRange, PageSize};
 
 pub(crate) enum Step<'c> {
     Fill(Fill<'c>),
-    /// The page is busy, and whoever has claimed it will wake the fault.
+    /// The page is busy or owed to a live copy, and whoever ends that will wake the fault.
     Parked,
     /// The page is there; the message is out of date.
     Stale,
@@ -30,6 +33,8 @@ pub(crate) struct Pager<'c> {
     pub(super) core: &'c Core,
     pub(super) arena: ArenaId,
     pub(super) stock: Stock<'c>,
+    /// What a source is read into. It goes when the pager is idle.
+    pub(super) buffer: Vec<u8>,
 }
 
 impl<'c> Pager<'c> {
@@ -37,8 +42,8 @@ impl<'c> Pager<'c> {
         Self::in_arena(core, core.pager_arena(shard))
     }
 
-    pub(super) fn in_arena(core: &'c Core, arena: ArenaId) -> Self {
-        Self { core, arena, stock: Stock::new(&core.stocked, arena) }
+    pub(crate) fn in_arena(core: &'c Core, arena: ArenaId) -> Self {
+        Self { core, arena, stock: Stock::new(&core.stocked, arena), buffer: Vec::new() }
     }
 
     pub(crate) fn serve(&mut self, page: Gfn, write_protected: bool) -> Result<(), Error> {
@@ -73,14 +78,23 @@ impl<'c> Pager<'c> {
     }
 
     fn judge_write(&self, page: Gfn) -> Step<'c> {
-        let protected = self.core.table.read(page.block()).0.protected.has(page.offset());
-        if protected { Step::Forbidden } else { Step::Stale }
+        self.core.table.update(self.arena, page.block(), |pages, flags| {
+            if pages.protected.has(page.offset()) {
+                Step::Forbidden
+            } else if self.core.copy.urge(page.block(), flags) || flags.in_span {
+                flags.parked = true;
+                Step::Parked
+            } else {
+                Step::Stale
+            }
+        })
     }
 
     pub(crate) fn claim(&mut self, page: Gfn) -> Step<'c> {
         let (core, block, offset) = (self.core, page.block(), page.offset());
         let everywhere = (core.host.page_size == PageSize::Transparent).then_some(Stream { streak: 0 });
         let stream = Stream::detect(&core.table, page).or(everywhere);
+        let (recording, mut origin) = (core.recording.as_ref().filter(|recording| recording.is_on()), None);
         let mut step = core.table.update(self.arena, block, |pages, flags| {
             if pages.busy().has(offset) {
                 flags.parked = true;
@@ -92,38 +106,43 @@ impl<'c> Pager<'c> {
             if core.host.is_hugetlb() && pages.barred.any() {
                 return Step::Stale;
             }
-            // A resident page has had its source's bytes. If it faults again, it was all zeros.
-            let source = match entry.source.filter(|_| !pages.resident.has(offset)) {
-                Some(source) => match core.sources.try_get(self.arena, source) {
-                    None => return Step::Stale,
-                    held => held,
-                },
-                None => None,
-            };
-            let protected = pages.protected.has(offset);
-            let alike = if protected { pages.protected } else { !pages.protected };
+            let Some((mut content, alike)) = self.content(page, entry, pages) else { return Step::Stale };
+            let (is_refault, single) = (pages.resident.has(offset), offset..offset + 1);
+            // A page that a live copy has yet to read must come back as protected as it went.
+            let protected = pages.protected.has(offset) || is_refault && flags.debt != Debt::None;
             let free = pages.vacant() & !pages.ballooned & alike & Mask::of(block, extent);
             // A page that is not free is filled alone. If it is resident already, the copy finds
             // that out, or else restores the zeros that the host dropped on splitting a huge page.
-            let (offsets, huge) = match stream {
+            let (offsets, huge) = match (stream, &content) {
                 _ if core.host.is_hugetlb() => (0..BLOCK_PAGES as usize, false),
-                Some(stream) if free.is_full() => {
+                (_, Content::Image) if recording.is_some() => (single, false),
+                // These cost no memory, so the whole block is mapped.
+                (_, Content::Shared(_)) if free.has(offset) => (0..core.host.clip(block).pages() as usize, false),
+                (Some(stream), _) if free.is_full() => {
                     flags.streak = stream.streak;
-                    (0..BLOCK_PAGES as usize, !protected && source.is_none() && self.takes_huge_frame(flags))
+                    (0..BLOCK_PAGES as usize, !protected && content.fits_frames() && self.takes_huge_frame(flags))
                 }
-                _ if extent.pages() <= window::SMALL_EXTENT => {
-                    (free.run_at(offset).unwrap_or(offset..offset + 1), false)
-                }
+                _ if extent.pages() <= window::SMALL_EXTENT => (free.run_at(offset).unwrap_or(single), false),
                 _ => (window::small(offset, pages.resident, free), false),
             };
-            Self::mark(pages, flags, Mask::span(offsets.clone()), huge);
-            Step::Fill(Fill { pages: block.pages(offsets), protected, huge, source })
+            let mut mask = Mask::span(offsets.clone());
+            if let (Content::Shared(shared), true) = (&mut content, free.has(offset)) {
+                (*shared, mask) = (free, free);
+            }
+            Self::mark(pages, flags, mask, huge);
+            origin = Some(entry);
+            Step::Fill(Fill { pages: block.pages(offsets), protected, huge, is_refault, content })
         });
-        if let (Step::Fill(fill @ Fill { huge: true, .. }), Some(stream)) = (&mut step, stream) {
+        if let (Step::Fill(Fill { content: Content::Image, .. }), Some(recording)) = (&step, recording) {
+            recording.note(page);
+        }
+        if let (Step::Fill(fill @ Fill { huge: true, .. }), Some(stream), Some(origin)) = (&mut step, stream, origin) {
             let stripe = core.host.stripe(page);
             for ahead in 1..self.stock.offer(stream.frames()) as u8 {
                 let block = BlockId(block.0 + u64::from(ahead));
-                if !stripe.covers(block.range()) || !self.claim_ahead(block, stream.streak.saturating_add(ahead)) {
+                if !stripe.covers(block.range())
+                    || !self.claim_ahead(block, origin, stream.streak.saturating_add(ahead))
+                {
                     break;
                 }
                 fill.pages.end += BLOCK_PAGES;
@@ -136,12 +155,12 @@ impl<'c> Pager<'c> {
         self.core.host.features.huge_frames() && !flags.has_host_table
     }
 
-    fn claim_ahead(&self, block: BlockId, streak: u8) -> bool {
+    fn claim_ahead(&self, block: BlockId, origin: Entry, streak: u8) -> bool {
         self.core.table.update(self.arena, block, |pages, flags| {
             let extent = self.core.query(self.arena, block.range().first(), block.range());
             let fits = *pages == Pages::default()
                 && self.takes_huge_frame(flags)
-                && extent.is_some_and(|(extent, entry)| extent.covers(block.range()) && entry.source.is_none());
+                && extent.is_some_and(|(extent, entry)| extent.covers(block.range()) && entry.source == origin.source);
             if fits {
                 flags.streak = streak;
                 Self::mark(pages, flags, Mask::ALL, true);

@@ -5,10 +5,12 @@
 //! Lock order: a pager that holds a claim waits for nothing but the host and a source.
 //! Guarantee: every fault is filled, barred, woken, or parked for its page's claimant to wake (I6).
 
+mod content;
 mod fault;
 mod fill;
 mod install;
 mod populate;
+mod prefetch;
 mod shortage;
 mod stock;
 mod window;
@@ -78,7 +80,8 @@ pub(crate) fn run(core: &Core, shard: usize, stop: BorrowedFd<'_>) {
             pager.stock.empty();
         }
         let mut fds = [stop, uffd.as_fd()].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
-        match poll(&mut fds, pager.stock.is_in_use().then_some(&nap)) {
+        match poll(&mut fds, (pager.stock.is_in_use() || pager.buffer.capacity() > 0).then_some(&nap)) {
+            Ok(0) => pager.buffer = Vec::new(),
             Ok(_) if !fds[0].revents().is_empty() => return,
             Ok(_) | Err(rustix::io::Errno::INTR) => {}
             Err(error) => return (core.on_failure)(Error::Thread(error.into())),

@@ -71,20 +71,15 @@ impl<'c> Pager<'c> {
     fn claim_run(&self, first: Gfn, absent: Mask, pages: &mut Pages, flags: &mut Flags) -> Option<Fill<'c>> {
         let (core, block) = (self.core, first.block());
         let (extent, entry) = core.query(self.arena, first, block.range()).expect("the gate keeps it plugged");
-        let source = match entry.source {
-            Some(source) => Some(core.sources.try_get(self.arena, source)?),
-            None => None,
-        };
-        let protected = pages.protected.has(first.offset());
-        let alike = if protected { pages.protected } else { !pages.protected };
-        let like = alike & Mask::of(block, extent);
+        let (content, alike) = self.content(first, entry, pages)?;
+        let (protected, like) = (pages.protected.has(first.offset()), alike & Mask::of(block, extent));
         // What a touch would bring, or else the block would keep small pages.
         let whole =
             core.host.page_size == PageSize::Transparent && (pages.vacant() & !pages.ballooned & like).is_full();
         let run = if whole { like } else { absent & like }.run_at(first.offset())?;
         let mask = Mask::span(run.clone());
-        let huge = mask.is_full() && !protected && source.is_none() && self.takes_huge_frame(flags);
+        let huge = mask.is_full() && !protected && content.fits_frames() && self.takes_huge_frame(flags);
         Self::mark(pages, flags, mask, huge);
-        Some(Fill { pages: block.pages(run), protected, huge, source })
+        Some(Fill { pages: block.pages(run), protected, huge, is_refault: false, content })
     }
 }

@@ -8,6 +8,7 @@ use crate::addr::{BLOCK_PAGES, BlockId};
 use crate::error::host_call;
 use crate::host::{Advice, Protection};
 use crate::sabotage::Sabotage;
+use crate::snapshot::Debt;
 use crate::space::Core;
 use crate::stats::Event;
 use crate::table::{Flags, Mask, Pages};
@@ -40,6 +41,7 @@ fn drain(core: &Core, from_logs: bool, blocks: impl FnOnce() -> Vec<BlockId>) ->
     let (start, mut blocks) = (Instant::now(), blocks());
     blocks.sort_unstable();
     blocks.dedup();
+    core.await_copy(&blocks);
     let stripe = |block: &BlockId| core.host.stripe(block.range().first());
     let mut result = Ok(());
     for mut rest in blocks.chunk_by(|a, b| stripe(a) == stripe(b)) {
@@ -58,7 +60,7 @@ fn drain(core: &Core, from_logs: bool, blocks: impl FnOnce() -> Vec<BlockId>) ->
 
 /// Kernel paging cannot refuse a fault, so it makes whole slots inaccessible once they are empty.
 fn seal_empty_slots(core: &Core, blocks: &[BlockId]) -> Result<(), Error> {
-    if core.managed() {
+    if !core.seals_slots() {
         return Ok(());
     }
     let mut slots: Vec<_> = blocks.iter().filter_map(|&block| core.layout.slots(core.host.clip(block))).collect();
@@ -244,21 +246,29 @@ impl<'c> Batch<'c> {
     }
 
     /// Drops the blocks from `first` to `last` from the EPT with one shootdown, by clearing a write
-    /// protection that they do not have. Declines if one of them has gained it meanwhile (I11).
+    /// protection that they do not have. Declines if one of them has gained it meanwhile, or has it for a
+    /// live copy (I11).
     fn drop_from_ept(&self, first: BlockId, last: BlockId) -> Result<bool, Error> {
         let (core, arena) = (self.core, self.core.drain_arena());
         let span = PageRange::raw(first.range().start, core.host.clip(last).end);
         let enter = |&block: &BlockId| {
             core.table.update(arena, block, |pages, flags| {
-                flags.in_span = !pages.protected.any();
-                flags.in_span
+                let enters = !pages.protected.any() && flags.debt == Debt::None && !flags.in_span;
+                flags.in_span |= enters;
+                enters
             })
         };
         let entered = span.blocks().take_while(enter).count();
         let whole = entered == span.blocks().count();
-        let result = if whole { core.host.write_protect(span, false) } else { Ok(()) };
+        let mut result = if whole { core.host.write_protect(span, false) } else { Ok(()) };
         for block in span.blocks().take(entered) {
-            core.table.update(arena, block, |_, flags| flags.in_span = false);
+            let parked = core.table.update(arena, block, |_, flags| {
+                flags.in_span = false;
+                std::mem::take(&mut flags.parked)
+            });
+            if parked {
+                result = result.and(core.host.wake(core.host.clip(block)));
+            }
         }
         result.map(|()| whole)
     }

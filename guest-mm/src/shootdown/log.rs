@@ -7,7 +7,7 @@ use crate::ldu::{self, Log, Scope};
 use crate::sabotage::Sabotage;
 use crate::stats::Event;
 use crate::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use crate::sync::{CachePadded, Condvar, Mutex};
+use crate::sync::{CachePadded, Condvar, Mutex, MutexGuard};
 use crate::table::{Mask, Pages};
 use crate::{Arena, Config, Error};
 
@@ -50,6 +50,11 @@ impl Shootdowns {
             budget_pages: config.drain_budget.pages(),
             max_age: config.drain_age,
         }
+    }
+
+    /// No drain runs while the guard lives.
+    pub(crate) fn hold_drains(&self) -> MutexGuard<'_, ()> {
+        self.draining.lock()
     }
 
     pub(crate) fn reconsider(&self) {

@@ -6,7 +6,7 @@
 //!
 //! Threads: any arena appends. One thread at a time drains, since KVM merges invalidations that
 //! overlap in time into one wide window: the reclaimer, or a caller that must see the result.
-//! Lock order: drain, block, log, alarm. A drain waits for fills and for nothing else.
+//! Lock order: drain, block, log, alarm. A drain waits for fills and a live copy, and for nothing else.
 //! Guarantee: once `take_back` returns, no discard touches those pages (I2).
 
 mod drain;

@@ -17,7 +17,7 @@ pub(crate) fn run_reclaimer(core: &Core) {
     loop {
         let deadline =
             shootdowns.log.oldest(|entry| entry.since).and_then(|since| since.checked_add(shootdowns.max_age));
-        let review = reviewed.checked_add(shootdowns.max_age.max(SHORTEST_REVIEW)).filter(|_| !core.sources.is_empty());
+        let review = reviewed.checked_add(shootdowns.max_age.max(SHORTEST_REVIEW)).filter(|_| core.has_sources());
         let alarm = {
             let (raised, signal) = &*shootdowns.alarm;
             let (mut raised, quiet) = (raised.lock(), |alarm: &mut Alarm| *alarm == Alarm::None);

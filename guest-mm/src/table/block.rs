@@ -2,6 +2,7 @@
 
 use super::Mask;
 use crate::ldu::Ticket;
+use crate::snapshot::Debt;
 
 /// One bit per page for each state. A page with no bit is absent.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -45,8 +46,10 @@ pub(crate) struct Flags {
     pub(crate) ticket: Ticket,
     /// A fault waits for a busy page here; whoever ends that work wakes it.
     pub(crate) parked: bool,
-    /// It is being dropped from the EPT as part of a span, so protection must not change.
+    /// A span, or the end of its debt, is clearing write protection here, so that must not change.
     pub(crate) in_span: bool,
+    /// Whether a live copy has yet to read it.
+    pub(crate) debt: Debt,
     /// One huge page backs it.
     pub(crate) huge: bool,
     /// The host has a last-level page table here, which would split a huge frame moved in.

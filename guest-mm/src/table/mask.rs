@@ -12,12 +12,30 @@ const WORDS: usize = BITS / 64;
 pub(crate) struct Mask([u64; WORDS]);
 
 impl Mask {
+    pub(crate) const WORDS: usize = WORDS;
+    pub(crate) const BYTES: usize = BITS / 8;
     pub(crate) const NONE: Self = Self([0; WORDS]);
     pub(crate) const ALL: Self = Self([u64::MAX; WORDS]);
 
     pub(crate) fn span(offsets: Range<usize>) -> Self {
         let below = |bit: usize, word: usize| !u64::MAX.unbounded_shl(bit.saturating_sub(word * 64) as u32);
         Self(std::array::from_fn(|word| below(offsets.end, word) & !below(offsets.start, word)))
+    }
+
+    pub(crate) fn from_words(words: [u64; WORDS]) -> Self {
+        Self(words)
+    }
+
+    pub(crate) fn words(self) -> [u64; WORDS] {
+        self.0
+    }
+
+    pub(crate) fn from_bytes(bytes: &[u8; Self::BYTES]) -> Self {
+        Self(std::array::from_fn(|word| u64::from_le_bytes(bytes.as_chunks().0[word])))
+    }
+
+    pub(crate) fn to_bytes(self) -> impl Iterator<Item = u8> {
+        self.0.into_iter().flat_map(u64::to_le_bytes)
     }
 
     /// The pages of `block` that lie in `range`.

@@ -1,11 +1,13 @@
 //! The address space through its public API, with threads for vCPUs and the host's real paging.
 
 mod access;
+mod live;
 mod page_sizes;
 mod paging;
 mod populate;
 mod reclaim;
 mod signals;
+mod snapshots;
 mod sources;
 mod threads;
 mod transactions;

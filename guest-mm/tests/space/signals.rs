@@ -86,3 +86,22 @@ fn i11_a_protected_page_amid_scraps_that_are_discarded_in_spans() {
     };
     expect_signal([config()].into_iter(), case, true);
 }
+
+#[test]
+fn i11_a_protected_page_after_a_live_copy_and_in_its_clones() {
+    let copy = |space: &AddressSpace| {
+        write(space, mib(0, 8).iter(), 1);
+        space.arena(A).protect(page(1501.into())).unwrap();
+        super::snapshots::write_out(space.capture(guest_mm::Pace::Live).unwrap())
+    };
+    let case = |space: &AddressSpace| {
+        if space.extents().iter().all(|extent| extent.1 == guest_mm::Extent::Ram) {
+            copy(space);
+        }
+        write(space, [1500.into(), 1502.into()], 2);
+        check(space, [1501.into()], 1);
+        1501.into()
+    };
+    let saved = copy(&build(&config()));
+    expect_signal([config(), saved.config(Paging::Managed), saved.config(Paging::SharedImage)].into_iter(), case, true);
+}

@@ -1,0 +1,45 @@
+//! Linux's account of this process's pages. Unlike `mincore` it knows swapped pages, and leaves out
+//! those of a file that are cached but not mapped.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::sync::LazyLock;
+
+use super::mapping::{PAGE, Span};
+
+const PRESENT: u64 = 1 << 63;
+const SWAPPED: u64 = 1 << 62;
+
+/// With the process that opened it, since a forked child would read its parent's.
+static PAGEMAP: LazyLock<Option<(u32, File)>> =
+    LazyLock::new(|| File::open("/proc/self/pagemap").ok().map(|file| (std::process::id(), file)));
+
+/// Opens what saves and file mappings need of `/proc`, for a process that is about to lose its paths.
+/// Without that file, a save on a host that has swap reads untouched pages too, unless a pager of ours
+/// knows them, and a file's cached pages count as resident.
+pub fn prepare_for_confinement() {
+    LazyLock::force(&PAGEMAP);
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Pagemap(&'static File);
+
+impl Pagemap {
+    pub(super) fn get() -> Option<Self> {
+        PAGEMAP.as_ref().filter(|(owner, _)| *owner == std::process::id()).map(|(_, file)| Self(file))
+    }
+
+    /// Calls `found` with the index of each page that is mapped, or `swapped` out.
+    pub(super) fn for_each(self, span: Span<'_>, swapped: bool, mut found: impl FnMut(usize)) -> io::Result<()> {
+        let (mut entries, pages) = ([[0u8; 8]; 4096], span.len() / PAGE);
+        let wanted = if swapped { PRESENT | SWAPPED } else { PRESENT };
+        for first in (0..pages).step_by(entries.len()) {
+            let entries = &mut entries[..4096.min(pages - first)];
+            self.0.read_exact_at(entries.as_flattened_mut(), (span.address() / PAGE + first) as u64 * 8)?;
+            let pages = (first..).zip(entries).filter(|(_, entry)| u64::from_ne_bytes(**entry) & wanted != 0);
+            pages.for_each(|(page, _)| found(page));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,194 @@
+//! The pages that a restored guest touches first, kept so that a later restore need not fault on them.
+//!
+//! The file holds the pages themselves, side by side, so one sequential read brings all of them. The
+//! idea is REAP's (Ustiugov et al., ASPLOS 2021).
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+// Relaxed: a fault that sees the end late is only filled alone once more.
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use rustix::fs::{Advice as FileAdvice, fadvise};
+
+use super::Image;
+use crate::addr::BlockId;
+use crate::error::host_call;
+use crate::host::{Advice, BLOCK, PAGE};
+use crate::pager::Pager;
+use crate::space::Core;
+use crate::sync::Mutex;
+use crate::table::Mask;
+use crate::{AddressSpace, ArenaId, ByteSize, Error, Gfn, PageSet, Paging};
+
+const MAGIC: [u8; 8] = *b"BELLWSET";
+const VERSION: u32 = 1;
+/// The magic, the version, the length of the set, the tag and a checksum.
+const HEADER: usize = 8 + 4 + 4 + 16 + 4;
+
+pub(crate) struct Recording {
+    is_on: AtomicBool,
+    pages: Mutex<PageSet>,
+}
+
+impl Recording {
+    pub(crate) fn new() -> Self {
+        Self { is_on: AtomicBool::new(true), pages: Mutex::default() }
+    }
+
+    pub(crate) fn is_on(&self) -> bool {
+        self.is_on.load(Relaxed)
+    }
+
+    pub(crate) fn note(&self, page: Gfn) {
+        self.pages.lock().insert(page.range());
+    }
+
+    /// Ends it. A further call gives the same pages.
+    pub(crate) fn finish(&self) -> PageSet {
+        self.is_on.store(false, Relaxed);
+        self.pages.lock().clone()
+    }
+}
+
+/// One block's pages in the file.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Piece {
+    pub(crate) block: BlockId,
+    pub(crate) pages: Mask,
+    offset: u64,
+    checksum: u32,
+}
+
+/// An open working set file.
+#[derive(Debug)]
+pub struct WorkingSet {
+    file: File,
+    pub(crate) pieces: Vec<Piece>,
+}
+
+fn invalid(flaw: &str) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, flaw)
+}
+
+/// Where the pages start, after the header, a set of so many blocks and their checksums.
+fn data_offset(set_bytes: usize, blocks: usize) -> u64 {
+    (HEADER + set_bytes + 4 * blocks).next_multiple_of(PAGE) as u64
+}
+
+impl WorkingSet {
+    /// Writes those of `pages` that hold data into an empty file, and returns their size.
+    pub(crate) fn write(file: &File, tag: u128, image: &Image, pages: &PageSet) -> io::Result<ByteSize> {
+        let mut set = PageSet::default();
+        pages.blocks().for_each(|(block, mask)| set.add(block, mask & image.data.of(block)));
+        let (mut index, mut bytes) = (set.to_bytes(), vec![0; BLOCK]);
+        let length = u32::try_from(index.len()).map_err(io::Error::other)?;
+        let mut offset = data_offset(index.len(), set.blocks().len());
+        for (block, mask) in set.blocks() {
+            image.layout.read_block(&image.file, block, mask, &mut bytes)?;
+            let packed = Vec::from_iter(mask.runs().map(|run| &bytes[run.start * PAGE..run.end * PAGE])).concat();
+            file.write_all_at(&packed, offset)?;
+            index.extend(crc32fast::hash(&packed).to_le_bytes());
+            offset += packed.len() as u64;
+        }
+        let sum = crc32fast::hash(&index).to_le_bytes();
+        let head = [&MAGIC[..], &VERSION.to_le_bytes(), &length.to_le_bytes(), &tag.to_le_bytes(), &sum, &index];
+        file.write_all_at(&head.concat(), 0)?;
+        file.set_len(offset).map(|()| set.size())
+    }
+
+    /// Reads the file's index. `tag` names the memory file, as it did for the recording.
+    ///
+    /// # Errors
+    /// With [`io::ErrorKind::InvalidData`], what is wrong with the file.
+    pub fn open(file: File, tag: u128) -> io::Result<Self> {
+        let (size, mut header) = (file.metadata()?.len(), [0; HEADER]);
+        if file.read_exact_at(&mut header, 0).is_err() || header[..8] != MAGIC {
+            return Err(invalid("it is no working set"));
+        }
+        let word = |at: usize| u32::from_le_bytes(header[at..at + 4].try_into().expect("four bytes"));
+        if word(8) != VERSION {
+            return Err(invalid("it has a newer format"));
+        }
+        if header[16..32] != tag.to_le_bytes() {
+            return Err(invalid("it was recorded from another snapshot"));
+        }
+        let (length, damaged) = (word(12) as usize, || invalid("it is truncated or damaged"));
+        let blocks = length / PageSet::RECORD;
+        let mut offset = Some(data_offset(length, blocks)).filter(|&offset| offset <= size).ok_or_else(damaged)?;
+        let mut index = vec![0; length + 4 * blocks];
+        file.read_exact_at(&mut index, HEADER as u64)?;
+        let set = PageSet::from_bytes(&index[..length])
+            .filter(|_| crc32fast::hash(&index) == word(32))
+            .ok_or_else(damaged)?;
+        let piece = |((block, pages), &sum): ((BlockId, Mask), &[u8; 4])| {
+            let next = offset + ByteSize::from_pages(pages.count()).bytes();
+            Piece { block, pages, offset: std::mem::replace(&mut offset, next), checksum: u32::from_le_bytes(sum) }
+        };
+        let pieces = set.blocks().zip(index[length..].as_chunks().0).map(piece).collect();
+        if offset == size { Ok(Self { file, pieces }) } else { Err(damaged()) }
+    }
+
+    /// The size of its pages.
+    pub fn size(&self) -> ByteSize {
+        ByteSize::from_pages(self.pieces.iter().map(|piece| piece.pages.count()).sum())
+    }
+
+    /// A piece's pages side by side, in a block's worth of bytes.
+    pub(crate) fn read<'b>(&self, piece: &Piece, bytes: &'b mut [u8]) -> io::Result<&'b [u8]> {
+        let packed = &mut bytes[..piece.pages.count() as usize * PAGE];
+        self.file.read_exact_at(packed, piece.offset)?;
+        if crc32fast::hash(packed) == piece.checksum { Ok(packed) } else { Err(invalid("it is damaged")) }
+    }
+}
+
+impl AddressSpace {
+    /// Ends the recording that [`Restore::record`](crate::Restore::record) began, writes the working
+    /// set into an empty file, and returns its size. `tag` must tell this memory file from any other.
+    pub fn finish_recording(&self, file: &File, tag: u128) -> Result<ByteSize, Error> {
+        let both = self.core.recording.as_ref().zip(self.core.image.as_ref());
+        let (recording, image) = both.ok_or(Error::Unsupported("no working set is being recorded"))?;
+        WorkingSet::write(file, tag, image, &recording.finish()).map_err(Error::Output)
+    }
+
+    /// Brings in the pages of a working set that still read as the memory file. The guest may run
+    /// meanwhile. With [`Paging::File`] they are read from that file, so that they stay shared.
+    ///
+    /// # Errors
+    /// After [`Error::WorkingSet`] the guest is unharmed, and faults on the rest.
+    pub fn prefetch(&self, set: &WorkingSet) -> Result<(), Error> {
+        let core = &*self.core;
+        let image = core.image.as_ref().filter(|_| matches!(core.host.paging, Paging::Managed | Paging::File));
+        let image = image.ok_or(Error::Unsupported("a working set is for a restore from a memory file"))?;
+        if set.pieces.iter().any(|piece| (piece.pages & !image.data.of(piece.block)).any()) {
+            return Err(Error::WorkingSet(invalid("it has pages that the snapshot lacks")));
+        }
+        if core.managed() { fill_from(core, set) } else { map_cached(core, image, set) }
+    }
+}
+
+fn fill_from(core: &Core, set: &WorkingSet) -> Result<(), Error> {
+    // Only advice, as below: the reads then overlap the fills.
+    let _ = fadvise(&set.file, 0, None, FileAdvice::Sequential);
+    let (pager, mut bytes) = (Pager::in_arena(core, ArenaId(0)), vec![0; BLOCK]);
+    set.pieces.iter().try_for_each(|piece| {
+        pager.prefetch(piece.block, piece.pages, set.read(piece, &mut bytes).map_err(Error::WorkingSet)?)
+    })
+}
+
+fn map_cached(core: &Core, image: &Image, set: &WorkingSet) -> Result<(), Error> {
+    let runs = || set.pieces.iter().flat_map(|piece| piece.pages.ranges(piece.block));
+    for run in runs() {
+        let _ = fadvise(
+            &*image.file,
+            image.layout.offset(run.first()),
+            run.size().bytes().try_into().ok(),
+            FileAdvice::WillNeed,
+        );
+    }
+    runs().try_for_each(|run| match core.host.span(run).advise(Advice::PopulateRead) {
+        // Older hosts lack the advice, and leave it to the touch.
+        Err(error) if error.raw_os_error() != Some(libc::EINVAL) => Err(host_call("read the image of", run)(error)),
+        _ => Ok(()),
+    })
+}
