@@ -93,12 +93,8 @@ impl Device for Entropy {
         self.worker.start(self.shared.clone(), queues);
     }
 
-    fn reset(&self) {
-        self.worker.stop();
-    }
-
-    fn set_paused(&self, paused: bool) {
-        self.worker.set_paused(paused);
+    fn workers(&self) -> Vec<&Worker> {
+        vec![&self.worker]
     }
 
     fn counts(&self) -> Counts {

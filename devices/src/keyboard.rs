@@ -6,6 +6,7 @@ use parking_lot::Mutex;
 use vmm_sys_util::eventfd::EventFd;
 
 use crate::counts::counts;
+use crate::saved::{self, RestoreError};
 use crate::{Counts, Registers};
 
 const DATA: u64 = 0;
@@ -70,6 +71,25 @@ impl Keyboard {
     /// What it has done so far.
     pub fn counts(&self) -> Counts {
         self.tally.read()
+    }
+
+    /// Its registers, and the bytes that the guest has not read.
+    pub fn save(&self) -> saved::Keyboard {
+        let state = self.state.lock();
+        let State { ref output, control, output_port, begun } = *state;
+        saved::Keyboard { output: output.iter().copied().collect(), control, output_port, begun_command: begun }
+    }
+
+    /// Takes a saved state over, and repeats the interrupt for unread bytes.
+    pub fn restore(&self, state: &saved::Keyboard) -> Result<(), RestoreError> {
+        let &saved::Keyboard { ref output, control, output_port, begun_command } = state;
+        if output.len() > CAPACITY {
+            return Err(RestoreError::Impossible("amount of output"));
+        }
+        let mut state = self.state.lock();
+        *state = State { output: output.clone().into(), control, output_port, begun: begun_command };
+        self.announce(&state);
+        Ok(())
     }
 
     fn announce(&self, state: &State) {

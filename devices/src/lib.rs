@@ -19,6 +19,7 @@ mod memory;
 pub mod net;
 mod observer;
 mod output;
+pub mod saved;
 mod serial;
 pub mod threads;
 pub mod virtio;

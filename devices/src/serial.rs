@@ -6,11 +6,12 @@ use std::sync::Arc;
 
 use parking_lot::{Condvar, Mutex};
 use vm_superio::Trigger;
-use vm_superio::serial::NoEvents;
+use vm_superio::serial::{NoEvents, SerialState};
 use vmm_sys_util::eventfd::EventFd;
 
 use crate::counts::counts;
 use crate::limiter::{Limiter, Limits, Rate};
+use crate::saved::{self, RestoreError};
 use crate::{Counts, Output, Registers};
 
 /// The most input that waits for the guest. Beyond it the sender waits.
@@ -18,7 +19,8 @@ const CAPACITY: usize = 4096;
 
 counts!(Tally { write_count, missed_write_count, rate_limiter_dropped_bytes });
 
-struct Line(EventFd);
+#[derive(Clone)]
+struct Line(Arc<EventFd>);
 
 impl Trigger for Line {
     type E = io::Error;
@@ -46,7 +48,7 @@ pub struct Serial {
 impl Serial {
     /// Writing to `interrupt` must raise the port's line.
     pub fn new(interrupt: EventFd, output: Arc<Output>) -> Self {
-        let port = Port { uart: vm_superio::Serial::new(Line(interrupt), Vec::new()), input: VecDeque::new() };
+        let port = Port { uart: vm_superio::Serial::new(Line(interrupt.into()), Vec::new()), input: VecDeque::new() };
         Self {
             port: Mutex::new(port),
             room: Condvar::new(),
@@ -64,6 +66,46 @@ impl Serial {
     /// What it has done so far.
     pub fn counts(&self) -> Counts {
         self.tally.read()
+    }
+
+    /// Its registers, and the input that the guest has not read.
+    pub fn save(&self) -> saved::Serial {
+        let port = self.port.lock();
+        let uart = port.uart.state();
+        saved::Serial {
+            divisor: u16::from_le_bytes([uart.baud_divisor_low, uart.baud_divisor_high]),
+            interrupt_enable: uart.interrupt_enable,
+            interrupt_identification: uart.interrupt_identification,
+            line_control: uart.line_control,
+            line_status: uart.line_status,
+            modem_control: uart.modem_control,
+            modem_status: uart.modem_status,
+            scratch: uart.scratch,
+            fifo: uart.in_buffer,
+            input: port.input.iter().copied().collect(),
+        }
+    }
+
+    /// Takes a saved state over, and repeats an interrupt that is pending in it.
+    pub fn restore(&self, state: &saved::Serial) -> Result<(), RestoreError> {
+        let [baud_divisor_low, baud_divisor_high] = state.divisor.to_le_bytes();
+        let uart = SerialState {
+            baud_divisor_low,
+            baud_divisor_high,
+            interrupt_enable: state.interrupt_enable,
+            interrupt_identification: state.interrupt_identification,
+            line_control: state.line_control,
+            line_status: state.line_status,
+            modem_control: state.modem_control,
+            modem_status: state.modem_status,
+            scratch: state.scratch,
+            in_buffer: state.fifo.clone(),
+        };
+        let mut port = self.port.lock();
+        let uart = vm_superio::Serial::from_state(&uart, port.uart.interrupt_evt().clone(), NoEvents, Vec::new());
+        let uart = uart.map_err(|_| RestoreError::Impossible("amount in its FIFO"))?;
+        *port = Port { uart, input: state.input.clone().into() };
+        Ok(())
     }
 
     /// Types `bytes`. Waits while much earlier input is still unread.

@@ -32,3 +32,13 @@ fn keys_arrive_whole_or_are_refused_and_the_reset_line_works() {
     keyboard.write(4, &[0xfe]);
     assert!(resets.try_recv().is_ok());
 }
+
+#[test]
+fn a_restored_keyboard_has_the_unread_keys_and_interrupts_for_them() {
+    let line = EventFd::new(EFD_NONBLOCK).unwrap();
+    let [saved, restored] = [(); 2].map(|()| Keyboard::new(line.try_clone().unwrap(), || {}));
+    assert!(saved.press_ctrl_alt_del() && line.read().is_ok());
+    restored.restore(&saved.save()).unwrap();
+    assert!(line.read().is_ok());
+    assert_eq!(drain(&restored), drain(&saved));
+}

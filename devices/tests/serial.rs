@@ -64,3 +64,17 @@ fn i9_output_that_may_be_dropped_never_waits_and_stays_bounded() {
     let kept = reader.read_to_end(&mut Vec::new()).unwrap();
     assert!((64 << 10..1 << 20).contains(&kept) && kept.is_multiple_of(100), "{kept}");
 }
+
+#[test]
+fn a_restored_port_has_the_unread_input_and_interrupts_for_it() {
+    let sink = || Output::new(std::io::sink(), Overflow::Wait, drop).unwrap();
+    let (saved, typed, line) = (serial(sink()), Vec::from_iter(0..200), EventFd::new(EFD_NONBLOCK).unwrap());
+    [(1, 1), (4, 0x0b)].into_iter().for_each(|(offset, byte)| saved.write(offset, &[byte]));
+    saved.send(&typed);
+    let restored = Serial::new(line.try_clone().unwrap(), Arc::new(sink()));
+    restored.restore(&saved.save()).unwrap();
+    assert!(line.read().is_ok());
+    for port in [saved, restored] {
+        assert_eq!(std::iter::from_fn(|| receive(&port)).collect::<Vec<_>>(), typed);
+    }
+}

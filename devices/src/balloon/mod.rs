@@ -10,7 +10,7 @@ mod statistics;
 
 use std::io;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use guest_mm::ByteSize;
 use parking_lot::Mutex;
@@ -21,8 +21,9 @@ pub use statistics::Statistics;
 use crate::Counts;
 use crate::complaint::complain;
 use crate::counts::counts;
+use crate::saved::{self, RestoreError};
 use crate::threads::Kind;
-use crate::virtio::{Device, Features, Interrupt, Memory, Virtqueue, Worker};
+use crate::virtio::{Device, Features, Interrupt, Memory, Request, Virtqueue, Worker};
 use size::Size;
 
 const MUST_TELL_HOST: u32 = 0;
@@ -72,6 +73,8 @@ struct State {
     statistics: Statistics,
     /// Ask for them now, whatever the interval.
     statistics_wanted: bool,
+    /// The guest's buffer for them, and when it came.
+    statistics_buffer: Option<(Request, Instant)>,
 }
 
 /// The balloon device.
@@ -111,10 +114,6 @@ impl Balloon {
                 .transpose()?,
             memory,
         })
-    }
-
-    fn workers(&self) -> impl Iterator<Item = &Worker> {
-        std::iter::once(&self.pages).chain(&self.reporting)
     }
 
     /// Whether the guest's driver is up.
@@ -214,7 +213,7 @@ impl Device for Balloon {
     }
 
     fn reset(&self) {
-        self.workers().for_each(Worker::stop);
+        self.workers().into_iter().for_each(Worker::stop);
         let mut state = self.state.lock();
         let (size, statistics_interval) = (Size::new(state.size.requested()), state.statistics_interval);
         let was_driven =
@@ -225,8 +224,37 @@ impl Device for Balloon {
         }
     }
 
-    fn set_paused(&self, paused: bool) {
-        self.workers().for_each(|worker| worker.set_paused(paused));
+    fn workers(&self) -> Vec<&Worker> {
+        std::iter::once(&self.pages).chain(&self.reporting).collect()
+    }
+
+    fn save(&self) -> saved::Device {
+        let state = self.state.lock();
+        saved::Device::Balloon(saved::Balloon {
+            requested_pages: state.size.requested,
+            shown_pages: state.size.shown,
+            seen_pages: state.size.seen,
+            actual_pages: state.size.actual,
+            poison: state.poison,
+            statistics: state.statistics.iter().map(|(name, value)| (name.into(), value)).collect(),
+            statistics_wanted: state.statistics_wanted,
+            statistics_buffer: state.statistics_buffer.as_ref().map(|(request, _)| request.head()),
+        })
+    }
+
+    fn restore(&self, state: &saved::Device, _: bool) -> Result<(), RestoreError> {
+        let saved::Device::Balloon(saved) = state else { return Err(RestoreError::OtherKind) };
+        let mut state = self.state.lock();
+        state.size = Size {
+            requested: saved.requested_pages,
+            shown: saved.shown_pages,
+            seen: saved.seen_pages,
+            actual: saved.actual_pages,
+        };
+        (state.poison, state.statistics_wanted) = (saved.poison, saved.statistics_wanted);
+        state.statistics = Statistics::from_names(&saved.statistics);
+        state.statistics_buffer = saved.statistics_buffer.map(|head| (Request::spent(head), Instant::now()));
+        Ok(())
     }
 
     fn counts(&self) -> Counts {

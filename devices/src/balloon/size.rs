@@ -4,7 +4,7 @@ use guest_mm::ByteSize;
 
 #[derive(Default)]
 pub(super) struct Size {
-    requested: u32,
+    pub(super) requested: u32,
     /// The target that the guest is shown.
     pub(super) shown: u32,
     /// The target that it last read.

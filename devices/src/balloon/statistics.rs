@@ -1,5 +1,6 @@
 //! The statistics queue. The device keeps the guest's one buffer, and returns it to ask for more.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -8,7 +9,7 @@ use parking_lot::Mutex;
 
 use super::{State, Tally};
 use crate::complaint::complain;
-use crate::virtio::{Fault, Progress, Request, Virtqueue};
+use crate::virtio::{Fault, Progress, Virtqueue};
 
 /// By tag, as Firecracker's API names them.
 const NAMES: [&str; 16] = [
@@ -48,6 +49,14 @@ impl Statistics {
         self.received.map(|at| at.elapsed())
     }
 
+    /// Saved figures, which count as new.
+    pub(super) fn from_names(figures: &BTreeMap<String, u64>) -> Self {
+        Self {
+            figures: NAMES.map(|name| figures.get(name).copied()),
+            received: (!figures.is_empty()).then(Instant::now),
+        }
+    }
+
     /// Takes entries of a 16-bit tag and a 64-bit value. A newer guest's tags are passed over.
     fn update(&mut self, bytes: &[u8]) {
         self.received = Some(Instant::now());
@@ -62,13 +71,11 @@ impl Statistics {
 pub(super) struct Poller {
     state: Arc<Mutex<State>>,
     tally: Arc<Tally>,
-    /// The buffer, and when it came.
-    held: Option<(Request, Instant)>,
 }
 
 impl Poller {
     pub(super) fn new(state: Arc<Mutex<State>>, tally: Arc<Tally>) -> Self {
-        Self { state, tally, held: None }
+        Self { state, tally }
     }
 
     pub(super) fn step(&mut self, arena: Arena<'_>, queue: &mut Virtqueue) -> Result<Progress, Fault> {
@@ -79,7 +86,8 @@ impl Poller {
                 Ok(bytes) => self.state.lock().statistics.update(&bytes),
                 Err(flaw) => complain!("balloon: ignored a statistics buffer: {flaw}"),
             }
-            if let Some((surplus, _)) = self.held.replace((request, Instant::now())) {
+            let earlier = self.state.lock().statistics_buffer.replace((request, Instant::now()));
+            if let Some((surplus, _)) = earlier {
                 queue.complete(arena, surplus, 0)?;
             }
             return Ok(Progress::Busy);
@@ -87,9 +95,11 @@ impl Poller {
         let mut state = self.state.lock();
         let interval =
             if std::mem::take(&mut state.statistics_wanted) { Some(Duration::ZERO) } else { state.statistics_interval };
+        let held = &mut state.statistics_buffer;
+        let due = held.as_ref().zip(interval).and_then(|((_, since), interval)| since.checked_add(interval));
+        let returned = held.take_if(|_| due.is_some_and(|due| due <= Instant::now()));
         drop(state);
-        let due = self.held.as_ref().zip(interval).and_then(|((_, since), interval)| since.checked_add(interval));
-        match self.held.take_if(|_| due.is_some_and(|due| due <= Instant::now())) {
+        match returned {
             Some((request, _)) => queue.complete(arena, request, 0).map(|()| Progress::Busy),
             None => Ok(Progress::Idle(due)),
         }

@@ -20,6 +20,7 @@ pub use disk::Disk;
 use crate::Counts;
 use crate::counts::counts;
 use crate::limiter::{Limiter, Limits};
+use crate::saved::{self, RestoreError};
 use crate::threads::Kind;
 use crate::virtio::{Device, Features, Interrupt, Memory, Virtqueue, Worker};
 use uring::Uring;
@@ -134,12 +135,18 @@ impl Device for Block {
         self.worker.start(requests::Requests { shared: self.shared.clone(), writes_through }, queues);
     }
 
-    fn reset(&self) {
-        self.worker.stop();
+    fn workers(&self) -> Vec<&Worker> {
+        vec![&self.worker]
     }
 
-    fn set_paused(&self, paused: bool) {
-        self.worker.set_paused(paused);
+    fn save(&self) -> saved::Device {
+        saved::Device::Block { serial: self.shared.disk.lock().serial }
+    }
+
+    fn restore(&self, state: &saved::Device, _: bool) -> Result<(), RestoreError> {
+        let &saved::Device::Block { serial } = state else { return Err(RestoreError::OtherKind) };
+        Arc::get_mut(&mut self.shared.disk.lock()).expect("a new device has no request in flight").serial = serial;
+        Ok(())
     }
 
     fn counts(&self) -> Counts {

@@ -16,6 +16,7 @@ pub use group::{Hotplug, split};
 
 use crate::Counts;
 use crate::counts::counts;
+use crate::saved::{self, RestoreError};
 use crate::threads::Kind;
 use crate::virtio::{Device, Features, Interrupt, Memory, Virtqueue, Worker};
 
@@ -102,8 +103,24 @@ impl Device for Mem {
         self.state.lock().driven = false;
     }
 
-    fn set_paused(&self, paused: bool) {
-        self.worker.set_paused(paused);
+    fn workers(&self) -> Vec<&Worker> {
+        vec![&self.worker]
+    }
+
+    fn save(&self) -> saved::Device {
+        let state = self.state.lock();
+        saved::Device::Mem { requested_bytes: state.requested.bytes(), plugged_bytes: state.plugged.bytes() }
+    }
+
+    fn restore(&self, state: &saved::Device, _: bool) -> Result<(), RestoreError> {
+        let &saved::Device::Mem { requested_bytes, plugged_bytes } = state else { return Err(RestoreError::OtherKind) };
+        let size = |bytes: u64, name| {
+            let fits = bytes <= self.region.size().bytes() && bytes.is_multiple_of(self.block.bytes());
+            fits.then_some(ByteSize::new(bytes)).ok_or(RestoreError::Impossible(name))
+        };
+        let (requested, plugged) = (size(requested_bytes, "requested size")?, size(plugged_bytes, "plugged size")?);
+        *self.state.lock() = State { requested, plugged, driven: false };
+        Ok(())
     }
 
     fn counts(&self) -> Counts {

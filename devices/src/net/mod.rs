@@ -121,12 +121,8 @@ impl Device for Net {
         self.worker.start(frames::Frames::new(self.shared.clone(), features), queues);
     }
 
-    fn reset(&self) {
-        self.worker.stop();
-    }
-
-    fn set_paused(&self, paused: bool) {
-        self.worker.set_paused(paused);
+    fn workers(&self) -> Vec<&Worker> {
+        vec![&self.worker]
     }
 
     fn counts(&self) -> Counts {

@@ -55,6 +55,14 @@ impl Interrupt {
         self.reasons.fetch_and(!reasons, SeqCst);
     }
 
+    /// The edge for a saved reason may not have reached the saved interrupt controller, so it is repeated.
+    pub(super) fn restore(&self, reasons: u32, broken: bool) {
+        self.broken.store(broken, SeqCst);
+        if reasons != 0 {
+            self.raise(reasons);
+        }
+    }
+
     pub(super) fn reset(&self) {
         self.reasons.store(0, SeqCst);
         self.broken.store(false, SeqCst);

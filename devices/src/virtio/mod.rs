@@ -8,6 +8,7 @@ mod spans;
 mod worker;
 
 use crate::Counts;
+use crate::saved::{self, RestoreError};
 
 pub use crate::memory::Memory;
 pub use interrupt::Interrupt;
@@ -16,7 +17,8 @@ pub use queue::Virtqueue;
 pub(crate) use queue::{Fault, Ring};
 pub(crate) use request::{BadRequest, Request, Side};
 pub(crate) use spans::Spans;
-pub(crate) use worker::{Job, Progress, Worker};
+pub use worker::Worker;
+pub(crate) use worker::{Job, Progress};
 
 /// Feature bits, of the device and of virtio as a whole.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -54,10 +56,26 @@ pub trait Device: Send + Sync {
     fn write_config(&self, _offset: usize, _data: &[u8]) {}
     /// Starts serving the queues.
     fn start(&self, features: Features, queues: Vec<Virtqueue>);
+    /// The threads that serve them, in the order of their queues.
+    fn workers(&self) -> Vec<&Worker> {
+        Vec::new()
+    }
     /// Stops serving them. When this returns, no request is in progress.
-    fn reset(&self);
+    fn reset(&self) {
+        self.workers().into_iter().for_each(Worker::stop);
+    }
     /// Holds back or resumes all queue work. When this returns, no request is in progress.
-    fn set_paused(&self, paused: bool);
+    fn set_paused(&self, paused: bool) {
+        self.workers().into_iter().for_each(|worker| worker.set_paused(paused));
+    }
+    /// What it has beside its queues.
+    fn save(&self) -> saved::Device {
+        saved::Device::Plain
+    }
+    /// Takes that over, while it is new and paused. If it `was_started`, [`Self::start`] follows.
+    fn restore(&self, state: &saved::Device, _was_started: bool) -> Result<(), RestoreError> {
+        if *state == saved::Device::Plain { Ok(()) } else { Err(RestoreError::OtherKind) }
+    }
     /// What it has done so far.
     fn counts(&self) -> Counts {
         Counts::new()

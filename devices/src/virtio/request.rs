@@ -42,6 +42,16 @@ pub(crate) struct Request {
 }
 
 impl Request {
+    /// One that was taken before a snapshot, and has only to go back.
+    pub(crate) fn spent(head: u16) -> Self {
+        Self { head, buffers: Some(Vec::new()) }
+    }
+
+    /// Its first descriptor.
+    pub(crate) fn head(&self) -> u16 {
+        self.head
+    }
+
     pub(crate) fn buffers(&self) -> Result<&[Buffer], BadRequest> {
         self.buffers.as_deref().ok_or(BadRequest::BrokenChain)
     }

@@ -11,6 +11,7 @@ use std::thread::JoinHandle;
 use std::time::Instant;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
+use virtio_queue::QueueState;
 use vmm_sys_util::epoll::{ControlOperation, Epoll, EpollEvent, EventSet};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
@@ -71,7 +72,8 @@ struct Shared {
     alarm: EventFd,
 }
 
-pub(crate) struct Worker {
+/// One of a device's threads.
+pub struct Worker {
     shared: Arc<Shared>,
     thread: Option<JoinHandle<()>>,
 }
@@ -125,6 +127,11 @@ impl Worker {
         let mut state = self.shared.state.lock();
         state.paused = paused;
         if paused { self.give(state, Order::Settle) } else { self.wake() }
+    }
+
+    /// Where the job is in each of its queues.
+    pub(super) fn positions(&self) -> Vec<QueueState> {
+        self.shared.state.lock().job.iter().flat_map(|job| &job.1).map(|queue| queue.ring.state()).collect()
     }
 
     /// Waits until the job has seen the requests that are in its queues now, unless it is paused.

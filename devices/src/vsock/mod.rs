@@ -10,14 +10,15 @@
 mod connection;
 mod packet;
 mod queues;
+mod severance;
 mod switch;
 
 use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 
 use parking_lot::Mutex;
 use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
@@ -26,6 +27,7 @@ use vmm_sys_util::epoll::{ControlOperation, Epoll, EpollEvent, EventSet};
 
 use crate::Counts;
 use crate::counts::counts;
+use crate::saved::{self, RestoreError};
 use crate::threads::Kind;
 use crate::virtio::{Device, Features, Memory, Virtqueue, Worker};
 use connection::Connection;
@@ -63,6 +65,10 @@ struct Shared {
     orphans: Mutex<Vec<Connection>>,
     /// What all connections hold for their sockets. Relaxed: its reader asks until it is zero.
     backlog: AtomicUsize,
+    /// Numbers the host's calls. Relaxed, like the next: the worker's lock orders a save and a restore with the thread.
+    calls: AtomicU32,
+    /// Whether the next job takes over from a saved one.
+    is_restored: AtomicBool,
     tally: Tally,
 }
 
@@ -108,6 +114,8 @@ impl Vsock {
             last_token: Mutex::new(LISTENER),
             orphans: Mutex::default(),
             backlog: 0.into(),
+            calls: 0.into(),
+            is_restored: false.into(),
             tally,
         });
         shared.watch(ControlOperation::Add, &shared.listener, LISTENER, false)?;
@@ -151,8 +159,20 @@ impl Device for Vsock {
         self.worker.stop();
     }
 
-    fn set_paused(&self, paused: bool) {
-        self.worker.set_paused(paused);
+    fn workers(&self) -> Vec<&Worker> {
+        vec![&self.worker]
+    }
+
+    fn save(&self) -> saved::Device {
+        saved::Device::Vsock { host_calls: self.shared.calls.load(Relaxed) }
+    }
+
+    /// The guest keeps the ports of a connection until its program closes it, so the numbering goes on.
+    fn restore(&self, state: &saved::Device, was_started: bool) -> Result<(), RestoreError> {
+        let &saved::Device::Vsock { host_calls } = state else { return Err(RestoreError::OtherKind) };
+        self.shared.calls.store(host_calls, Relaxed);
+        self.shared.is_restored.store(was_started, Relaxed);
+        Ok(())
     }
 
     fn counts(&self) -> Counts {

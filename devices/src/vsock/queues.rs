@@ -141,9 +141,13 @@ impl Switch {
 impl Job for Switch {
     fn step(&mut self, memory: &Memory, queues: &mut [Virtqueue]) -> Result<Progress, Fault> {
         let arena = memory.arena();
+        let held_until = self.severance.step(arena, &mut queues[2])?;
         let taken = queues[1].serve(arena, PACKETS, |ring| self.take_packet(ring, arena))?;
         let (polled, owed) = (self.poll(), self.resets.len());
-        let given = queues[0].serve(arena, TURNS, |ring| self.give_turn(ring, arena))?;
+        let given = match held_until {
+            Some(_) => Progress::Idle(held_until),
+            None => queues[0].serve(arena, TURNS, |ring| self.give_turn(ring, arena))?,
+        };
         let has_made_room = owed >= MAX_CONNECTIONS && self.resets.len() < owed;
         Ok(if has_made_room { Progress::Busy } else { taken.and(polled).and(given) })
     }

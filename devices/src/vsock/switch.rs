@@ -12,6 +12,7 @@ use vmm_sys_util::epoll::{ControlOperation, EpollEvent, EventSet};
 
 use super::connection::{Connection, Stage};
 use super::packet::*;
+use super::severance::Severance;
 use super::{LISTENER, MAX_CONNECTIONS, Shared};
 use crate::complaint::complain;
 use crate::virtio::{Progress, Request};
@@ -39,15 +40,15 @@ pub(super) struct Switch {
     pub(super) line: VecDeque<Token>,
     /// The resets that the guest is owed.
     pub(super) resets: VecDeque<Ports>,
-
-    calls: u32,
+    pub(super) severance: Severance,
     may_accept: bool,
 }
 
 impl Switch {
     pub(super) fn new(shared: Arc<Shared>) -> Self {
         let (connections, by_ports, line, resets) = Default::default();
-        Self { shared, connections, by_ports, line, resets, calls: 0, may_accept: true }
+        let severance = if shared.is_restored.swap(false, Relaxed) { Severance::Untold } else { Severance::Over };
+        Self { shared, connections, by_ports, line, resets, severance, may_accept: true }
     }
 
     /// For a token from `line` or `by_ports`.
@@ -132,8 +133,8 @@ impl Switch {
         let greeted = connection.greet().map(|port| {
             let Some(guest) = port else { return };
             let mut candidates = std::iter::repeat_with(|| {
-                self.calls = (self.calls + 1) % FIRST_PORT;
-                Ports { host: FIRST_PORT + self.calls, guest }
+                let call = self.shared.calls.fetch_add(1, Relaxed).wrapping_add(1);
+                Ports { host: FIRST_PORT + call % FIRST_PORT, guest }
             });
             let ports = candidates.find(|ports| !self.by_ports.contains_key(ports)).expect("the search has no end");
             connection.call(ports);

@@ -158,3 +158,25 @@ fn a_paused_device_serves_nothing_until_it_resumes() {
     device.set_paused(false);
     eventually("the request comes back", || driver.is_answered(INFLATE));
 }
+
+#[test]
+fn a_restored_balloon_has_its_sizes_its_figures_and_the_guests_buffer() {
+    let (mut driver, saved) = balloon(TELL_HOST | STATISTICS | REPORTING);
+    saved.set_target(ByteSize::from_pages(1000));
+    driver.set(ACTUAL, 600);
+    driver.guest.write(SCRATCH, &[&4u16.to_le_bytes()[..], &123u64.to_le_bytes()].concat());
+    driver.submit(2, &[(SCRATCH, 10, 0)]);
+    eventually("the figures arrive", || saved.statistics().age().is_some());
+    driver.call(3, &[(FREE, 4096, WRITABLE)]);
+    saved.set_paused(true);
+
+    let (guest, state, mut options) = (driver.guest.clone(), driver.save(), Options::default());
+    (options.reporting, options.statistics_interval) = (Some(guest.memory(2)), Some(Duration::from_millis(1)));
+    let device = driver.restore(state.clone(), |line| Balloon::new(options, guest.memory(1), line).unwrap()).unwrap();
+    assert_eq!((device.target().pages(), device.actual().pages(), driver.save()), (1000, 600, state));
+    assert!(device.is_driven() && device.statistics().iter().eq([("free_memory", 123)]));
+    device.set_paused(false);
+    assert_eq!(driver.take(2), (SCRATCH, 0));
+    driver.call(3, &[(FREE, 4096, WRITABLE)]);
+    send(&mut driver, INFLATE, &[FREE]);
+}

@@ -221,3 +221,27 @@ fn a_transaction_on_the_map_holds_up_no_disk() {
         assert_eq!(std::thread::scope(|scope| scope.spawn(|| rig.ask(WRITE, 0, &[(DATA, 512)])).join().unwrap()), OK);
     }
 }
+
+#[test]
+fn a_restored_disk_keeps_its_serial_and_announces_another_size() {
+    for (sectors, reasons) in [(SECTORS, 1), (2 * SECTORS, 3)] {
+        let guest = Guest::for_io();
+        let Rig { mut driver, device, .. } = Rig::new(&guest, 1, Options::default());
+        let ask = |at| [(SCRATCH, 16, 0), (at, 20, WRITABLE), (STATUS, 1, WRITABLE)];
+        guest.write(SCRATCH, &header(VIRTIO_BLK_T_GET_ID, 0));
+        driver.call(0, &ask(DATA));
+        device.set_paused(true);
+        driver.submit(0, &ask(DATA + 20));
+
+        let disk = Disk::new(image(sectors)).unwrap();
+        let build = |line| Block::new("d", disk, Options::default(), guest.memory(2), line).unwrap();
+        let device = driver.restore(driver.save(), build).unwrap();
+        assert_eq!(
+            [VIRTIO_MMIO_INTERRUPT_STATUS, VIRTIO_MMIO_CONFIG].map(|at| driver.get(at)),
+            [reasons, sectors as u32]
+        );
+        device.set_paused(false);
+        eventually("the waiting request is served", || driver.is_answered(0));
+        assert_eq!(guest.read::<20>(DATA), guest.read::<20>(DATA + 20));
+    }
+}

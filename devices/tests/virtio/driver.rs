@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use bellows_devices::Registers;
+use bellows_devices::saved::RestoreError;
 use bellows_devices::virtio::{Device, Interrupt, Mmio};
 use virtio_bindings::virtio_mmio::*;
 use vmm_sys_util::eventfd::{EFD_NONBLOCK, EventFd};
@@ -49,6 +50,24 @@ impl Driver {
             },
             device,
         )
+    }
+
+    /// The state of the paused device, as a snapshot has it.
+    pub fn save(&self) -> serde_json::Value {
+        assert_eq!(self.mmio.save(), self.mmio.save());
+        serde_json::to_value(self.mmio.save()).unwrap()
+    }
+
+    /// Goes on with a new device that has `state`, and is paused.
+    pub fn restore<D: Device + 'static>(
+        &mut self,
+        state: serde_json::Value,
+        build: impl FnOnce(Arc<Interrupt>) -> D,
+    ) -> Result<Arc<D>, RestoreError> {
+        let (new, device) = Self::new(&self.guest, build);
+        new.mmio.restore(&serde_json::from_value(state).unwrap())?;
+        (self.mmio, self.line) = (new.mmio, new.line);
+        Ok(device)
     }
 
     /// Moves the rings, so that a second driver can share the guest.

@@ -1,6 +1,7 @@
 use std::sync::Arc;
 
 use bellows_devices::mem::{Hotplug, Mem};
+use bellows_devices::virtio::Device;
 use guest_mm::{ArenaId, ByteSize};
 use virtio_bindings::virtio_mmio::{VIRTIO_MMIO_CONFIG, VIRTIO_MMIO_CONFIG_GENERATION, VIRTIO_MMIO_QUEUE_NOTIFY};
 
@@ -125,4 +126,19 @@ fn i1_a_reset_keeps_plugged_blocks_and_their_contents() {
 fn a_driver_that_may_read_unplugged_memory_is_turned_away() {
     let (mut driver, hotplug) = mem();
     assert!(!driver.start(VERSION_1, 1) && !hotplug.is_driven());
+}
+
+#[test]
+fn a_restored_device_plugs_only_what_is_left_of_the_request() {
+    let (mut driver, _saved) = mem();
+    assert_eq!(ask(&mut driver, PLUG, HOTPLUG, 3), ACK);
+    let (guest, state) = (driver.guest.clone(), driver.save());
+    let build = |line| Mem::new(range(HOTPLUG, 256 * MIB), ByteSize::BLOCK, guest.memory(2), line).unwrap();
+    let mut too_large = state.clone();
+    too_large["device"]["plugged_bytes"] = (258 * MIB).into();
+    assert!(driver.restore(too_large, build).err().unwrap().to_string().contains("plugged size"));
+    let device = driver.restore(state, build).unwrap();
+    device.set_paused(false);
+    assert_eq!([2, 1].map(|blocks| ask(&mut driver, PLUG, HOTPLUG + 6 * MIB, blocks)), [NACK, ACK]);
+    assert!(Hotplug::new(vec![device], ByteSize::from_mib(128)).is_driven());
 }

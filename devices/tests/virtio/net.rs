@@ -5,6 +5,7 @@ use std::os::unix::net::UnixDatagram;
 use std::sync::Arc;
 
 use bellows_devices::net::{Net, Options};
+use bellows_devices::virtio::Device;
 use virtio_bindings::virtio_mmio::VIRTIO_MMIO_CONFIG;
 
 use crate::driver::{Driver, SCRATCH, VERSION_1, WRITABLE};
@@ -103,4 +104,22 @@ fn frames_after_a_large_one_take_only_the_buffers_that_they_fill() {
         assert!(written == len && driver.guest.bytes(at, len) == numbered(noise(len), buffers as u8), "{len}");
         at += buffers as u64 * 4096;
     }
+}
+
+#[test]
+fn a_restored_interface_goes_on_with_its_buffers_on_another_tap() {
+    let (mut driver, saved, host) = net(MERGES, |_| {});
+    (0..2).for_each(|index| driver.submit(RECEIVE, &[(SCRATCH + index * 2048, 2048, WRITABLE)]));
+    host.send(&noise(100)).unwrap();
+    assert_eq!(driver.take(RECEIVE), (SCRATCH, 100));
+    saved.set_paused(true);
+    driver.submit(SEND, &[(SCRATCH, 100, 0)]);
+
+    let (memory, (tap, host)) = (driver.guest.memory(2), UnixDatagram::pair().unwrap());
+    tap.set_nonblocking(true).unwrap();
+    host.send(&noise(200)).unwrap();
+    let build = |line| Net::new("n", OwnedFd::from(tap).into(), Options::default(), memory, line).unwrap();
+    let device = driver.restore(driver.save(), build).unwrap();
+    device.set_paused(false);
+    assert_eq!((driver.take(RECEIVE), host.recv(&mut [0; 512]).unwrap()), ((SCRATCH + 2048, 200), 100));
 }

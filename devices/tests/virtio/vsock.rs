@@ -250,3 +250,32 @@ fn i5_a_buffer_outside_memory_costs_no_data_and_a_reset_closes_everything() {
     assert_eq!((rig.driver.take(0).1, rig.receive().payload), (0, b"kept".into()));
     assert!(rig.driver.start(VERSION_1, 3) && rest(&socket).is_empty());
 }
+
+#[test]
+fn a_restored_guest_hears_of_the_reset_before_any_call_and_the_saved_one_hears_nothing() {
+    const EVENTS: u64 = SCRATCH + 0x7_0000;
+    let mut rig = Rig::new(4);
+    let guest = rig.driver.guest.clone();
+    guest.write(EVENTS, &[0xff; 8]);
+    [EVENTS, EVENTS + 4].into_iter().for_each(|at| rig.driver.submit(2, &[(at, 4, WRITABLE)]));
+    let _first = rig.call(b"CONNECT 1000\n");
+    let earlier = rig.receive().host_port;
+    rig.device.set_paused(true);
+    let state = rig.driver.save();
+    rig.device.set_paused(false);
+    assert_eq!((rig.device.backlog(), rig.driver.used(2), count(&*rig.device, "conns_removed")), (0, 0, 0));
+    rig.device.set_paused(true);
+
+    rig.folder = TempDir::new().unwrap();
+    let listener = UnixListener::bind(rig.folder.path().join("socket")).unwrap();
+    let build = |_| Vsock::new(CID, listener, |_| Err(io::ErrorKind::NotFound.into()), guest.memory(2)).unwrap();
+    rig.device = rig.driver.restore(state, build).unwrap();
+    let _second = rig.call(b"CONNECT 1000\n");
+    rig.device.set_paused(false);
+    assert_eq!((rig.driver.take(2), guest.read(EVENTS)), ((EVENTS, 4), [0; 4]));
+    eventually("the call is taken", || count(&*rig.device, "conns_added") == 1);
+    assert_eq!((rig.device.backlog(), rig.driver.used(0)), (0, 1));
+    rig.driver.submit(2, &[(EVENTS, 4, WRITABLE)]);
+    let call = rig.receive();
+    assert_eq!((call.operation, call.host_port), (REQUEST, earlier + 1));
+}

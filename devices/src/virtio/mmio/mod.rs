@@ -1,5 +1,7 @@
 //! The virtio-mmio transport, version 2.
 
+mod state;
+
 use std::io;
 use std::sync::Arc;
 
@@ -21,7 +23,7 @@ pub(super) const QUEUE_SIZE: u16 = 256;
 const CONFIG: u64 = VIRTIO_MMIO_CONFIG as u64;
 
 /// What the driver has written since the last reset.
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Setup {
     status: u32,
     device_features_page: u32,
@@ -174,13 +176,15 @@ impl Mmio {
         }
     }
 
+    fn live_queue(&self, index: usize, state: QueueState, features: Features) -> Option<Virtqueue> {
+        let event_idx_enabled = features.has(VIRTIO_RING_F_EVENT_IDX);
+        let ring = Queue::try_from(QueueState { event_idx_enabled, ..state }).ok().filter(|_| state.ready)?;
+        Some(Virtqueue { ring, doorbell: self.doorbells.get(index)?.clone(), interrupt: self.interrupt.clone() })
+    }
+
     fn live_queues(&self, setup: &Setup) -> Option<Vec<Virtqueue>> {
-        let live = |(&state, doorbell): (&QueueState, &Arc<EventFd>)| {
-            let event_idx_enabled = setup.features.has(VIRTIO_RING_F_EVENT_IDX);
-            let ring = Queue::try_from(QueueState { event_idx_enabled, ..state }).ok().filter(|_| state.ready)?;
-            Some(Virtqueue { ring, doorbell: doorbell.clone(), interrupt: self.interrupt.clone() })
-        };
-        setup.queues.iter().zip(&self.doorbells).take(self.device.queue_count(setup.features)).map(live).collect()
+        let used = setup.queues.iter().take(self.device.queue_count(setup.features));
+        used.enumerate().map(|(index, &state)| self.live_queue(index, state, setup.features)).collect()
     }
 }
 
