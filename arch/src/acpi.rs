@@ -80,8 +80,35 @@ fn dsdt(virtio: &[VirtioSlot]) -> Sdt {
         let registers = aml::Memory32Fixed::new(true, slot.address().0 as u32, VirtioSlot::SIZE as u32);
         dsdt.append_slice(&device(&format!("V{index:03}"), &"LNRO0005", index, &[&registers], slot.irq()));
     }
+    dsdt.append_slice(&generation_id());
     dsdt.append_slice(&bytes(&aml::Name::new("_S5_".into(), &aml::Package::new(vec![&layout::SLEEP_TYPE_OFF]))));
     dsdt
+}
+
+/// The VM generation ID, and the Generic Event Device that announces a new one.
+fn generation_id() -> Vec<u8> {
+    const PATH: &str = "\\_SB_.VGEN";
+    const CHANGED: u8 = 0x80;
+    let halves = [layout::GENERATION_ID.0 as u32, (layout::GENERATION_ID.0 >> 32) as u32];
+    let counter = bytes(&aml::Device::new(
+        PATH.into(),
+        vec![
+            &aml::Name::new("_HID".into(), &"VMGENCTR"),
+            &aml::Name::new("_CID".into(), &"VM_Gen_Counter"),
+            &aml::Name::new("_DDN".into(), &"VM_Gen_Counter"),
+            &aml::Name::new("ADDR".into(), &aml::Package::new(vec![&halves[0], &halves[1]])),
+        ],
+    ));
+    let edge = aml::Interrupt::new(true, true, false, false, layout::GENERATION_IRQ.get());
+    let events = bytes(&aml::Device::new(
+        "\\_SB_.GED0".into(),
+        vec![
+            &aml::Name::new("_HID".into(), &"ACPI0013"),
+            &aml::Name::new("_CRS".into(), &aml::ResourceTemplate::new(vec![&edge])),
+            &aml::Method::new("_EVT".into(), 1, true, vec![&aml::Notify::new(&aml::Path::new(PATH), &CHANGED)]),
+        ],
+    ));
+    [counter, events].concat()
 }
 
 fn device(name: &str, hardware_id: &dyn Aml, unit: usize, registers: &[&dyn Aml], irq: Irq) -> Vec<u8> {

@@ -4,6 +4,7 @@
 mod acpi;
 mod boot;
 pub mod cpuid;
+pub mod features;
 mod kernel;
 pub mod layout;
 mod mptable;
