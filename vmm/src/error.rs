@@ -45,6 +45,12 @@ pub enum Error {
     /// A vCPU did not come to a halt.
     #[error("a vCPU cannot pause, most likely because nothing reads the console: the VM runs on")]
     Busy,
+    /// Only a paused VM has a state to save.
+    #[error("the VM is running or has ended: only a paused one can be saved")]
+    NotPaused,
+    /// A saved machine does not fit this host, or its configuration.
+    #[error("cannot restore the snapshot: {0}")]
+    Unrestorable(String),
     /// The guest used memory that it does not have.
     #[error("the guest touched memory at {0} that is unplugged or protected")]
     Forbidden(Gpa),

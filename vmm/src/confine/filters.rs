@@ -78,8 +78,12 @@ fn everyone() -> Vec<Permit> {
 /// Filling and discarding guest memory, which whoever changes the map or holds a guard on it may come to do.
 fn paging() -> Vec<Permit> {
     const USERFAULTFD: u32 = 0xaa;
-    [ioctl_family(USERFAULTFD), any(&[SYS_mincore]), with_one_of(SYS_process_madvise, 3, &[MADV_DONTNEED as u32])]
-        .concat()
+    [
+        ioctl_family(USERFAULTFD),
+        any(&[SYS_mincore, SYS_pread64, SYS_preadv, SYS_fadvise64]),
+        with_one_of(SYS_process_madvise, 3, &[MADV_DONTNEED as u32]),
+    ]
+    .concat()
 }
 
 fn vcpu() -> Vec<Permit> {
@@ -92,6 +96,38 @@ fn vcpu() -> Vec<Permit> {
     ioctls(&[KVM_RUN, KVM_KVMCLOCK_CTRL, KVM_GET_REGS, KVM_SET_GUEST_DEBUG, KVM_SET_USER_MEMORY_REGION])
 }
 
+/// A paused vCPU reads its own state.
+fn saving_a_vcpu() -> Vec<Permit> {
+    const KVM_GET_SREGS: u32 = 0x8138_ae83;
+    const KVM_GET_MSRS: u32 = 0xc008_ae88;
+    const KVM_GET_LAPIC: u32 = 0x8400_ae8e;
+    const KVM_GET_MP_STATE: u32 = 0x8004_ae98;
+    const KVM_GET_VCPU_EVENTS: u32 = 0x8040_ae9f;
+    const KVM_GET_DEBUGREGS: u32 = 0x8080_aea1;
+    const KVM_GET_TSC_KHZ: u32 = 0xaea3;
+    const KVM_GET_XSAVE: u32 = 0x9000_aea4;
+    const KVM_GET_XCRS: u32 = 0x8188_aea6;
+    const KVM_GET_XSAVE2: u32 = 0x9000_aecf;
+    let registers = [KVM_GET_SREGS, KVM_GET_MSRS, KVM_GET_DEBUGREGS, KVM_GET_XSAVE, KVM_GET_XSAVE2, KVM_GET_XCRS];
+    let others = [KVM_GET_LAPIC, KVM_GET_MP_STATE, KVM_GET_VCPU_EVENTS, KVM_GET_TSC_KHZ];
+    [with_one_of(SYS_ioctl, 1, &registers), with_one_of(SYS_ioctl, 1, &others)].concat()
+}
+
+/// Reading the rest of the machine's state, writing snapshots, and handing an image to clones.
+fn saving() -> Vec<Permit> {
+    const KVM_GET_DIRTY_LOG: u32 = 0x4010_ae42;
+    const KVM_GET_IRQCHIP: u32 = 0xc208_ae62;
+    const KVM_GET_CLOCK: u32 = 0x8030_ae7c;
+    const KVM_GET_PIT2: u32 = 0x8070_ae9f;
+    [
+        with_one_of(SYS_ioctl, 1, &[KVM_GET_DIRTY_LOG, KVM_GET_IRQCHIP, KVM_GET_CLOCK, KVM_GET_PIT2]),
+        any(&[SYS_pwrite64, SYS_ftruncate, SYS_fallocate, SYS_copy_file_range, SYS_fsync, SYS_sync_file_range]),
+        any(&[SYS_flock, SYS_sendmsg, SYS_memfd_create, SYS_sysinfo]),
+        with_one_of(SYS_fcntl, 1, &[F_ADD_SEALS as u32, F_GET_SEALS as u32]),
+    ]
+    .concat()
+}
+
 /// Taking connections on a listener, and descriptors from the broker.
 fn sockets() -> Vec<Permit> {
     [any(&[SYS_accept4, SYS_recvmsg, SYS_shutdown]), ioctls(&[FIONBIO])].concat()
@@ -100,7 +136,7 @@ fn sockets() -> Vec<Permit> {
 fn control() -> Vec<Permit> {
     let thread = (CLONE_VM | CLONE_SIGHAND | CLONE_THREAD) as u32;
     [
-        any(&[SYS_pread64, SYS_lseek, SYS_fstat, SYS_newfstatat, SYS_statx, SYS_fdatasync]),
+        any(&[SYS_lseek, SYS_fstat, SYS_newfstatat, SYS_statx, SYS_fdatasync]),
         any(&[SYS_set_robust_list, SYS_rseq, SYS_seccomp]),
         with_bits(SYS_clone, 0, thread, thread),
         with_one_of(SYS_prctl, 0, &[PR_SET_NAME as u32, PR_SET_NO_NEW_PRIVS as u32]),
@@ -128,8 +164,8 @@ impl Role {
                 let others = [Self::Control, Self::Vcpu, Self::Disk, Self::Network, Self::Vsock].map(Self::permits);
                 return [starter(), others.concat()].concat();
             }
-            Self::Control => vec![control(), sockets(), paging()],
-            Self::Vcpu => vec![vcpu(), paging()],
+            Self::Control => vec![control(), saving(), sockets(), paging()],
+            Self::Vcpu => vec![vcpu(), saving_a_vcpu(), paging()],
             Self::Paging | Self::Reclaim => vec![paging()],
             Self::Disk => vec![moves_data(), any(&[SYS_fdatasync, SYS_io_uring_enter])],
             Self::Network => vec![moves_data(), ioctls(&[TUNSETOFFLOAD])],

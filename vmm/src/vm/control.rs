@@ -3,9 +3,12 @@
 //! A vCPU looks at the order only after a kick, so a running one shares no cache line with another.
 //! The order changes under the lock, before the kicks, so none is missed.
 
+use std::collections::BTreeMap;
+use std::sync::mpsc;
 use std::time::Duration;
 
-use parking_lot::{Condvar, Mutex};
+use kvm_ioctls::VcpuFd;
+use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::Exit;
 use super::kick::Kicker;
@@ -21,10 +24,14 @@ enum Order {
     Stop,
 }
 
+type Errand = Box<dyn FnOnce(&VcpuFd) + Send>;
+
 struct State {
     order: Order,
     /// The vCPUs that are not waiting in `obey`, by number.
     running: Vec<(u32, Kicker)>,
+    /// What paused vCPUs have yet to do, by number. The end of the pause drops it.
+    errands: BTreeMap<u32, Errand>,
     on_exit: Option<Box<dyn FnOnce(Exit) + Send>>,
 }
 
@@ -32,6 +39,7 @@ impl State {
     fn give(&mut self, order: Order, changed: &Condvar) {
         if self.order != order && self.order != Order::Stop {
             self.order = order;
+            self.errands.clear();
             self.running.iter().for_each(|(_, kicker)| kicker.kick());
             changed.notify_all();
         }
@@ -46,7 +54,8 @@ pub(super) struct Control {
 impl Control {
     /// The vCPUs start paused.
     pub(super) fn new(on_exit: Box<dyn FnOnce(Exit) + Send>) -> Self {
-        let state = State { order: Order::Pause, running: Vec::new(), on_exit: Some(on_exit) };
+        let state =
+            State { order: Order::Pause, running: Vec::new(), errands: BTreeMap::new(), on_exit: Some(on_exit) };
         Self { state: Mutex::new(state), changed: Condvar::new() }
     }
 
@@ -69,6 +78,27 @@ impl Control {
         state.order == Order::Pause && state.running.is_empty()
     }
 
+    /// Has each of so many paused vCPUs answer `question` on its own thread, side by side.
+    pub(super) fn ask<T: Send + 'static>(
+        &self,
+        vcpus: usize,
+        question: impl FnOnce(u32, &VcpuFd) -> Result<T, Error> + Clone + Send + 'static,
+    ) -> Result<Vec<T>, Error> {
+        let mut state = self.state.lock();
+        if state.order != Order::Pause || !state.running.is_empty() {
+            return Err(Error::NotPaused);
+        }
+        let post = |number| {
+            let ((sender, answer), question) = (mpsc::sync_channel(1), question.clone());
+            state.errands.insert(number, Box::new(move |fd| _ = sender.send(question(number, fd))));
+            answer
+        };
+        let answers: Vec<_> = (0..vcpus as u32).map(post).collect();
+        drop(state);
+        self.changed.notify_all();
+        answers.into_iter().map(|answer| answer.recv().unwrap_or(Err(Error::NotPaused))).collect()
+    }
+
     /// Stops the vCPUs, and returns the owner's callback unless an earlier end has taken it.
     pub(super) fn stop(&self) -> Option<Box<dyn FnOnce(Exit) + Send>> {
         let mut state = self.state.lock();
@@ -83,18 +113,24 @@ impl Control {
         }
     }
 
-    /// For a vCPU's own thread: waits out a pause, after `on_pause`, and says whether to run. Once
+    /// For a vCPU's own thread: waits out a pause, in which it runs errands, and says whether to run. Once
     /// it has said yes, the thread must call it again before it ends.
-    pub(super) fn obey(&self, vcpu: u32, kicker: Kicker, on_pause: impl FnOnce()) -> bool {
+    pub(super) fn obey(&self, vcpu: u32, kicker: Kicker, fd: &VcpuFd) -> bool {
         let mut state = self.state.lock();
         state.running.retain(|(number, _)| *number != vcpu);
         if state.order == Order::Pause {
-            on_pause();
+            // The guest's watchdog is told of a pause. That fails while it has no clock to be told by.
+            let _ = fd.kvmclock_ctrl();
         }
         if state.running.is_empty() {
             self.changed.notify_all();
         }
-        self.changed.wait_while(&mut state, |state| state.order == Order::Pause);
+        while state.order == Order::Pause {
+            match state.errands.remove(&vcpu) {
+                Some(errand) => MutexGuard::unlocked(&mut state, || errand(fd)),
+                None => self.changed.wait(&mut state),
+            }
+        }
         if state.order == Order::Run {
             state.running.push((vcpu, kicker));
         }

@@ -27,6 +27,7 @@ use crate::config::*;
 /// A virtio device, and its place in the metrics.
 pub(super) struct Attached {
     pub(super) device: Arc<dyn Device>,
+    pub(super) transport: Arc<Mmio>,
     pub(super) section: &'static str,
     pub(super) id: Option<String>,
 }
@@ -82,12 +83,12 @@ impl<'a> Wiring<'a> {
         let slot = VirtioSlot::all().nth(self.virtio.len()).expect("the devices were counted");
         let interrupt = Arc::new(Interrupt::new(self.line(slot.irq())?));
         let device = Arc::new(build(self.arenas.next(), interrupt.clone())?);
-        let (transport, start) = (Mmio::new(device.clone(), interrupt)?, slot.address().0);
+        let (transport, start) = (Arc::new(Mmio::new(device.clone(), interrupt)?), slot.address().0);
         for (queue, doorbell) in (0u32..).zip(transport.doorbells()) {
             self.machine.register_ioevent(doorbell, &IoEventAddress::Mmio(start + Mmio::DOORBELL_OFFSET), queue)?;
         }
-        self.mmio.insert(start..start + VirtioSlot::SIZE, Arc::new(transport));
-        self.virtio.push(Attached { device: device.clone(), section, id: id.map(Into::into) });
+        self.mmio.insert(start..start + VirtioSlot::SIZE, transport.clone());
+        self.virtio.push(Attached { device: device.clone(), transport, section, id: id.map(Into::into) });
         Ok(device)
     }
 

@@ -11,6 +11,9 @@ use kvm_ioctls::{Kvm, VcpuFd, VmFd};
 use crate::Error;
 use crate::error::host_call;
 
+/// What one vCPU answers to `cpuid`.
+pub(super) type Leaves = Vec<kvm_cpuid_entry2>;
+
 /// Which vCPUs begin at the kernel's entry.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Starters {
@@ -56,16 +59,26 @@ impl Machine {
         Ok(())
     }
 
-    pub(super) fn add_vcpus(&self, entry: Entry, starters: Starters) -> Result<Vec<VcpuFd>, Error> {
-        let entry = |id| (id == VcpuId::BOOT || starters == Starters::All).then_some(entry);
-        let add = |id| self.add_vcpu(id, entry(id)).map_err(host_call("create a vCPU"));
-        self.topology.vcpus().map(add).collect()
+    /// What this host shows each vCPU.
+    pub(super) fn leaves(&self) -> Vec<Leaves> {
+        self.topology.vcpus().map(|id| cpuid::for_vcpu(self.supported.as_slice(), self.topology, id)).collect()
     }
 
-    fn add_vcpu(&self, id: VcpuId, entry: Option<Entry>) -> io::Result<VcpuFd> {
-        let vcpu = self.fd.create_vcpu(id.get().into())?;
-        let leaves = cpuid::for_vcpu(self.supported.as_slice(), self.topology, id);
-        vcpu.set_cpuid2(&CpuId::from_entries(&leaves).map_err(io::Error::other)?)?;
+    /// A vCPU as it comes out of reset.
+    pub(super) fn bare_vcpu(&self, number: u32, leaves: &Leaves) -> io::Result<VcpuFd> {
+        let vcpu = self.fd.create_vcpu(number.into())?;
+        vcpu.set_cpuid2(&CpuId::from_entries(leaves).map_err(io::Error::other)?)?;
+        Ok(vcpu)
+    }
+
+    pub(super) fn add_vcpus(&self, leaves: &[Leaves], entry: Entry, starters: Starters) -> Result<Vec<VcpuFd>, Error> {
+        let entry = |id| (id == VcpuId::BOOT || starters == Starters::All).then_some(entry);
+        let add = |(id, leaves)| self.add_vcpu(id, leaves, entry(id)).map_err(host_call("create a vCPU"));
+        self.topology.vcpus().zip(leaves).map(add).collect()
+    }
+
+    fn add_vcpu(&self, id: VcpuId, leaves: &Leaves, entry: Option<Entry>) -> io::Result<VcpuFd> {
+        let vcpu = self.bare_vcpu(id.get(), leaves)?;
         let msrs = registers::boot_msrs();
         if let Some(refused) = msrs.get(vcpu.set_msrs(&Msrs::from_entries(&msrs).map_err(io::Error::other)?)?) {
             return Err(io::Error::other(format!("KVM refuses MSR {:#x}", refused.index)));

@@ -4,6 +4,7 @@ mod backends;
 mod boot_timer;
 mod control;
 mod devices;
+mod generation;
 mod io;
 mod kick;
 mod machine;
@@ -12,6 +13,7 @@ mod power;
 mod report;
 mod slots;
 mod start;
+mod state;
 mod vcpu;
 
 use std::io::Write;
@@ -25,16 +27,18 @@ use bellows_arch::layout;
 use bellows_devices::balloon::{Balloon, Statistics};
 use bellows_devices::mem::Hotplug;
 use bellows_devices::{Output, Overflow, Registers, Serial};
-use guest_mm::{AddressSpace, ArenaId, ByteSize};
+use guest_mm::{AddressSpace, ArenaId, ByteSize, PageRange};
 use parking_lot::Mutex;
 use vm_memory::Bytes;
 
 pub(crate) use backends::{Backends, open_sink, refuse_vsock};
 pub(crate) use memory::{Instruments, host_cores};
 pub use report::MemoryReport;
+pub(crate) use state::MachineState;
 pub(crate) use vcpu::Vcpu;
 
 use crate::config::{BalloonConfig, ConfigError, VmConfig};
+use crate::error::host_call;
 use crate::kvm::Counters;
 use crate::{Error, Host};
 use control::Control;
@@ -102,9 +106,10 @@ pub struct Vm {
     devices: Devices,
     counters: Option<Counters>,
     exits: Vec<Arc<vcpu::Exits>>,
+    processors: Arc<state::Processors>,
     _backends: Backends,
     // KVM lets go of the memory before that is unmapped.
-    _machine: Arc<kvm_ioctls::VmFd>,
+    machine: Arc<kvm_ioctls::VmFd>,
     space: Arc<AddressSpace>,
 }
 
@@ -117,6 +122,11 @@ impl Vm {
     /// Halts the vCPUs and the devices. Pending discards go on.
     pub fn pause(&self) -> Result<(), Error> {
         let _order = self.run_state.lock();
+        self.halt()
+    }
+
+    /// The same, for a caller that holds `run_state`.
+    pub(super) fn halt(&self) -> Result<(), Error> {
         self.control.pause()?;
         self.devices.set_paused(true);
         Ok(())
@@ -125,6 +135,11 @@ impl Vm {
     /// Undoes [`Self::pause`].
     pub fn resume(&self) {
         let _order = self.run_state.lock();
+        self.proceed();
+    }
+
+    /// The same, for a caller that holds `run_state`.
+    pub(super) fn proceed(&self) {
         self.devices.set_paused(false);
         self.control.resume();
     }
@@ -155,6 +170,15 @@ impl Vm {
 
     pub(crate) fn space(&self) -> &Arc<AddressSpace> {
         &self.space
+    }
+
+    /// Visits what the guest and KVM have written since the last call, if `track_dirty_pages` is on.
+    /// What devices write is not among it.
+    pub(crate) fn take_dirty_log(&self, mark: impl FnMut(PageRange)) -> Result<(), Error> {
+        if !self.config.lock().machine.track_dirty_pages {
+            return Ok(());
+        }
+        slots::take_dirty_log(&self.machine, &self.space, mark).map_err(host_call("read KVM's log of written pages"))
     }
 
     pub(crate) fn serial(&self) -> &Arc<Serial> {

@@ -2,8 +2,10 @@
 
 #![allow(unsafe_code)] // KVM trusts the host addresses that it is given.
 
+use std::ops::Range;
+
 use guest_mm::{AddressSpace, ByteSize, Gpa, PageRange};
-use kvm_bindings::{KVM_GUESTDBG_BLOCKIRQ, KVM_GUESTDBG_ENABLE, KVM_GUESTDBG_SINGLESTEP};
+use kvm_bindings::{KVM_GUESTDBG_BLOCKIRQ, KVM_GUESTDBG_ENABLE, KVM_GUESTDBG_SINGLESTEP, KVM_MEM_LOG_DIRTY_PAGES};
 use kvm_bindings::{kvm_guest_debug, kvm_userspace_memory_region};
 use kvm_ioctls::{VcpuExit, VmFd};
 use vm_memory::GuestMemoryBackend;
@@ -11,11 +13,18 @@ use vm_memory::GuestMemoryBackend;
 use super::kick::Interruptible;
 
 /// Maps `size` at `at`, which lie in one region. A size of zero deletes the slot.
-fn set(vm: &VmFd, space: &AddressSpace, slot: u32, at: Gpa, size: ByteSize) -> Result<(), kvm_ioctls::Error> {
+fn set(
+    vm: &VmFd,
+    space: &AddressSpace,
+    slot: u32,
+    at: Gpa,
+    size: ByteSize,
+    flags: u32,
+) -> Result<(), kvm_ioctls::Error> {
     let host = space.host_memory().get_host_address(at.into()).expect("the address lies in a region");
     let slot = kvm_userspace_memory_region {
         slot,
-        flags: 0,
+        flags,
         guest_phys_addr: at.get(),
         memory_size: size.bytes(),
         userspace_addr: host as u64,
@@ -30,8 +39,42 @@ fn regions(space: &AddressSpace) -> impl Iterator<Item = (u32, PageRange)> {
 }
 
 /// One slot for each region, plugged or not: deleting a slot would empty the whole EPT.
-pub(super) fn map_all(vm: &VmFd, space: &AddressSpace) -> Result<(), kvm_ioctls::Error> {
-    regions(space).try_for_each(|(slot, range)| set(vm, space, slot, range.start(), range.size()))
+pub(super) fn map_all(vm: &VmFd, space: &AddressSpace, logs_writes: bool) -> Result<(), kvm_ioctls::Error> {
+    let flags = if logs_writes { KVM_MEM_LOG_DIRTY_PAGES } else { 0 };
+    regions(space).try_for_each(|(slot, range)| set(vm, space, slot, range.start(), range.size(), flags))
+}
+
+/// Visits the pages that KVM has seen written since the last call. The slots must log writes.
+pub(super) fn take_dirty_log(
+    vm: &VmFd,
+    space: &AddressSpace,
+    mut mark: impl FnMut(PageRange),
+) -> Result<(), kvm_ioctls::Error> {
+    for (slot, region) in regions(space) {
+        for run in runs(&vm.get_dirty_log(slot, region.size().bytes() as usize)?) {
+            let at = Gpa::new(region.start().get() + ByteSize::from_pages(run.start).bytes());
+            mark(PageRange::new(at, ByteSize::from_pages(run.end - run.start)).expect("it lies in the region"));
+        }
+    }
+    Ok(())
+}
+
+/// The runs of set bits.
+fn runs(bitmap: &[u64]) -> Vec<Range<u64>> {
+    let mut runs = Vec::<Range<u64>>::new();
+    for (first, mut word) in (0..).step_by(64).zip(bitmap.iter().copied()) {
+        while word != 0 {
+            let start = word.trailing_zeros();
+            let end = start + (word >> start).trailing_ones();
+            word &= u64::MAX.unbounded_shl(end);
+            let run = first + u64::from(start)..first + u64::from(end);
+            match runs.last_mut() {
+                Some(last) if last.end == run.start => last.end = run.end,
+                _ => runs.push(run),
+            }
+        }
+    }
+    runs
 }
 
 /// Finds the unplugged address behind a bare `EFAULT`. The VM must have been stopped for good.
@@ -39,10 +82,10 @@ pub(super) fn map_all(vm: &VmFd, space: &AddressSpace) -> Result<(), kvm_ioctls:
 /// KVM names only an address that has no slot. So this leaves slots under plugged memory alone,
 /// and has the vCPU try its instruction once more.
 pub(super) fn locate_fault(vm: &VmFd, space: &AddressSpace, vcpu: &mut Interruptible) -> Option<Gpa> {
-    regions(space).try_for_each(|(slot, range)| set(vm, space, slot, range.start(), ByteSize::ZERO)).ok()?;
+    regions(space).try_for_each(|(slot, range)| set(vm, space, slot, range.start(), ByteSize::ZERO, 0)).ok()?;
     (0..)
         .zip(space.extents())
-        .try_for_each(|(slot, (range, _))| set(vm, space, slot, range.start(), range.size()))
+        .try_for_each(|(slot, (range, _))| set(vm, space, slot, range.start(), range.size(), 0))
         .ok()?;
     let control = KVM_GUESTDBG_ENABLE | KVM_GUESTDBG_SINGLESTEP | KVM_GUESTDBG_BLOCKIRQ;
     vcpu.fd().set_guest_debug(&kvm_guest_debug { control, ..Default::default() }).ok()?;
@@ -50,5 +93,13 @@ pub(super) fn locate_fault(vm: &VmFd, space: &AddressSpace, vcpu: &mut Interrupt
     match vcpu.run().ok()? {
         VcpuExit::MmioRead(address, _) | VcpuExit::MmioWrite(address, _) => Some(Gpa::new(address)),
         _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_run_of_dirty_pages_goes_on_across_words() {
+        assert_eq!(super::runs(&[0b1101 | 1 << 63, u64::MAX, 1, 0, 2]), [0..1, 2..4, 63..129, 257..258]);
     }
 }

@@ -3,9 +3,9 @@
 use std::io::Write;
 use std::sync::Arc;
 
-use bellows_arch::layout;
+use bellows_arch::{BootPlan, Entry, layout};
 use bellows_devices::{Output, Overflow};
-use guest_mm::{ArenaId, ByteSize, Gpa, PageRange};
+use guest_mm::{AddressSpace, ArenaId, ByteSize, Gpa, PageRange};
 use parking_lot::Mutex;
 
 use super::boot_timer::BootTimer;
@@ -13,14 +13,35 @@ use super::control::Control;
 use super::devices::Wiring;
 use super::machine::{Machine, Starters};
 use super::memory::{self, Arenas};
+use super::state::{MachineState, Processors};
 use super::vcpu::{Board, Vcpu};
-use super::{Options, Vm, open_sink, slots};
+use super::{Options, Vm, generation, open_sink, slots};
 use crate::Error;
 use crate::config::{ConfigError, DriveConfig, VmConfig};
 use crate::confine::{self, Role};
 use crate::error::host_call;
 use crate::kvm::Counters;
 use crate::process::Lossy;
+
+/// Where a guest's first instruction comes from.
+enum Origin<'a> {
+    Boot(Box<BootPlan>, Starters),
+    Saved { state: &'a MachineState, clock_realtime: bool },
+}
+
+impl Origin<'_> {
+    fn boot(config: &VmConfig, options: &mut Options, starters: Starters) -> Result<Self, Error> {
+        Ok(Self::Boot(config.plan(std::mem::take(&mut options.overlay))?.into(), starters))
+    }
+}
+
+fn load(plan: BootPlan, space: &AddressSpace, tables: bellows_arch::Machine<'_>) -> Result<Entry, Error> {
+    for range in plan.footprint() {
+        let pages = PageRange::new(Gpa::new(range.start), ByteSize::new(range.end - range.start));
+        space.arena(ArenaId(0)).populate(pages.expect("they are whole pages"))?;
+    }
+    Ok(plan.load(space.host_memory(), tables).map_err(ConfigError::from)?)
+}
 
 impl Vm {
     /// Boots a guest. After an error no instruction of it has run, and nothing is left behind.
@@ -29,8 +50,27 @@ impl Vm {
     }
 
     /// The same, but the guest's first instruction waits for [`Self::resume`].
-    pub(crate) fn paused(config: &VmConfig, options: Options) -> Result<Self, Error> {
-        let (mut vm, vcpus) = Self::assemble(config, options, Starters::First)?;
+    pub(crate) fn paused(config: &VmConfig, mut options: Options) -> Result<Self, Error> {
+        let origin = Origin::boot(config, &mut options, Starters::First)?;
+        Self::assemble(config, options, origin, |_| Ok(())).and_then(Self::with_threads)
+    }
+
+    /// A paused VM that goes on where a saved one was. `prepare` gives the new address space its
+    /// contents, before anything touches it. With `clock_realtime` the guest's clock leaps by the time
+    /// since the save.
+    pub(crate) fn revive(
+        config: &VmConfig,
+        options: Options,
+        state: &MachineState,
+        clock_realtime: bool,
+        prepare: impl FnOnce(&AddressSpace) -> Result<(), Error>,
+    ) -> Result<Self, Error> {
+        config.check()?;
+        state.check_fit(config)?;
+        Self::assemble(config, options, Origin::Saved { state, clock_realtime }, prepare).and_then(Self::with_threads)
+    }
+
+    fn with_threads((mut vm, vcpus): (Self, Vec<Vcpu>)) -> Result<Self, Error> {
         for vcpu in vcpus {
             let thread = confine::spawn(Role::Vcpu, format!("vcpu {}", vcpu.number), || vcpu.bind().run());
             vm.vcpus.push(thread.map_err(host_call("start a vCPU's thread"))?);
@@ -40,24 +80,37 @@ impl Vm {
 
     /// A VM whose vCPUs all begin at the entry, and run only when the caller's own threads run them.
     /// It cannot be paused.
-    pub(crate) fn with_loose_vcpus(config: &VmConfig, options: Options) -> Result<(Self, Vec<Vcpu>), Error> {
-        Self::assemble(config, options, Starters::All).inspect(|(vm, _)| vm.control.resume())
+    pub(crate) fn with_loose_vcpus(config: &VmConfig, mut options: Options) -> Result<(Self, Vec<Vcpu>), Error> {
+        let origin = Origin::boot(config, &mut options, Starters::All)?;
+        Self::assemble(config, options, origin, |_| Ok(())).inspect(|(vm, _)| vm.control.resume())
     }
 
-    fn assemble(config: &VmConfig, options: Options, starters: Starters) -> Result<(Self, Vec<Vcpu>), Error> {
+    fn assemble(
+        config: &VmConfig,
+        options: Options,
+        origin: Origin<'_>,
+        prepare: impl FnOnce(&AddressSpace) -> Result<(), Error>,
+    ) -> Result<(Self, Vec<Vcpu>), Error> {
         let timer = options.boot_timer.then(BootTimer::new);
-        let (plan, topology, regions) = (config.plan(options.overlay)?, config.topology()?, memory::regions(config));
+        let (topology, regions) = (config.topology()?, memory::regions(config));
         let disks = config.drives.iter().map(DriveConfig::open).collect::<Result<_, _>>()?;
         let backends = options.backends.adapted_to(config)?;
         let (console, overflow) = match config.serial.as_ref().and_then(|serial| serial.serial_out_path.as_ref()) {
             Some(path) => (Box::new(Lossy(open_sink("console", path)?)) as Box<dyn Write + Send>, Overflow::Drop),
             None => (options.console, options.console_overflow),
         };
-        let machine = Machine::new(&options.host.open_kvm()?, topology, &regions)?;
+        let kvm = options.host.open_kvm()?;
+        let machine = Machine::new(&kvm, topology, &regions)?;
+        let mut processors = Processors::new(&kvm, &machine)?;
+        if let Origin::Saved { state, .. } = origin {
+            processors.adopt(state)?;
+        }
         let control = Arc::new(Control::new(options.on_exit));
         let mut arenas = Arenas::new(config, regions, options.instruments, &control)?;
+        prepare(&arenas.space)?;
         // Memory goes first: with the chipset in place, each new slot waits for a grace period.
-        slots::map_all(&machine.fd, &arenas.space).map_err(host_call("give KVM the guest's memory"))?;
+        slots::map_all(&machine.fd, &arenas.space, config.machine.track_dirty_pages)
+            .map_err(host_call("give KVM the guest's memory"))?;
         machine.add_chipset()?;
 
         let console = Output::new(console, overflow, options.on_console_error).map_err(host_call("start a thread"))?;
@@ -73,12 +126,18 @@ impl Vm {
         }
 
         let space = arenas.space.clone();
-        for range in plan.footprint() {
-            let pages = PageRange::new(Gpa::new(range.start), ByteSize::new(range.end - range.start));
-            space.arena(ArenaId(0)).populate(pages.expect("they are whole pages"))?;
-        }
-        let tables = bellows_arch::Machine { topology, virtio: &devices.slots() };
-        let fds = machine.add_vcpus(plan.load(space.host_memory(), tables).map_err(ConfigError::from)?, starters)?;
+        let fds = match origin {
+            Origin::Boot(plan, starters) => {
+                let entry = load(*plan, &space, bellows_arch::Machine { topology, virtio: &devices.slots() })?;
+                machine.add_vcpus(&processors.leaves, entry, starters)?
+            }
+            Origin::Saved { state, clock_realtime } => {
+                let fds = state.restore(&machine, &processors, &devices, clock_realtime)?;
+                generation::announce(&machine.fd).map_err(host_call("tell the guest of its new generation"))?;
+                fds
+            }
+        };
+        generation::renew(&space).map_err(host_call("write the generation ID"))?;
         let board =
             Arc::new(Board { mmio, control: control.clone(), machine: machine.fd.clone(), space: space.clone() });
         let counters = Counters::open(&machine.fd, &fds);
@@ -99,8 +158,9 @@ impl Vm {
             devices,
             counters,
             exits: vcpus.iter().map(|vcpu| vcpu.exits.clone()).collect(),
+            processors: Arc::new(processors),
             _backends: backends,
-            _machine: machine.fd,
+            machine: machine.fd,
             space,
         };
         Ok((vm, vcpus))

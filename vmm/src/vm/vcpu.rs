@@ -85,8 +85,7 @@ impl Vcpu<Bound> {
 
     /// Whether the VM runs. Once that was so, a stop kicks this thread.
     pub(crate) fn obey(&self) -> bool {
-        // The guest's watchdog is told of a pause. That fails while it has no clock to be told by.
-        self.board.control.obey(self.number, self.fd.1, || _ = self.fd.0.fd().kvmclock_ctrl())
+        self.board.control.obey(self.number, self.fd.1, self.fd.0.fd())
     }
 
     /// Runs the guest until it writes a byte to `port`, or until the VM ends.

@@ -1,0 +1,70 @@
+//! The interrupt controllers, the timer and the clock, all of which are inside KVM.
+//!
+//! Linux stops trusting a TSC that drifts from the clock. So the clock is saved as it was when the first
+//! vCPU's TSC was read, and counts again from when that was written.
+
+use std::time::{Duration, Instant, UNIX_EPOCH};
+
+use kvm_bindings::*;
+use kvm_ioctls::VmFd;
+use serde::{Deserialize, Serialize};
+
+use super::raw;
+use crate::Error;
+use crate::error::host_call;
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct ChipsetState {
+    #[serde(with = "raw")]
+    first_pic: kvm_irqchip,
+    #[serde(with = "raw")]
+    second_pic: kvm_irqchip,
+    #[serde(with = "raw")]
+    io_apic: kvm_irqchip,
+    #[serde(with = "raw")]
+    pit: kvm_pit_state2,
+    kvmclock_ns: u64,
+    /// The host's time of day at that reading. KVM's own record of it exists only on some hosts.
+    realtime_ns: u64,
+}
+
+fn realtime_ns() -> u64 {
+    UNIX_EPOCH.elapsed().map_or(0, |since| since.as_nanos() as u64)
+}
+
+fn ns_since(then: Instant) -> u64 {
+    then.elapsed().as_nanos() as u64
+}
+
+impl ChipsetState {
+    pub(super) fn save(machine: &VmFd, tsc_read: Instant) -> Result<Self, Error> {
+        let clock = machine.get_clock().map_err(host_call("save the guest's clock"))?.clock;
+        let (late, now) = (ns_since(tsc_read), realtime_ns());
+        let controller = |chip_id| {
+            let mut chip = kvm_irqchip { chip_id, ..Default::default() };
+            machine.get_irqchip(&mut chip).map(|()| chip).map_err(host_call("save an interrupt controller"))
+        };
+        Ok(Self {
+            first_pic: controller(KVM_IRQCHIP_PIC_MASTER)?,
+            second_pic: controller(KVM_IRQCHIP_PIC_SLAVE)?,
+            io_apic: controller(KVM_IRQCHIP_IOAPIC)?,
+            pit: machine.get_pit2().map_err(host_call("save the timer"))?,
+            kvmclock_ns: clock.saturating_sub(late),
+            realtime_ns: now.saturating_sub(late),
+        })
+    }
+
+    pub(super) fn clock(&self) -> Duration {
+        Duration::from_nanos(self.kvmclock_ns)
+    }
+
+    pub(super) fn restore(&self, machine: &VmFd, tsc_written: Instant, clock_realtime: bool) -> Result<(), Error> {
+        let leap = if clock_realtime { realtime_ns().saturating_sub(self.realtime_ns) } else { ns_since(tsc_written) };
+        let clock = kvm_clock_data { clock: self.kvmclock_ns.saturating_add(leap), ..Default::default() };
+        machine.set_clock(&clock).map_err(host_call("restore the guest's clock"))?;
+        for chip in [&self.first_pic, &self.second_pic, &self.io_apic] {
+            machine.set_irqchip(chip).map_err(host_call("restore an interrupt controller"))?;
+        }
+        machine.set_pit2(&self.pit).map_err(host_call("restore the timer"))
+    }
+}

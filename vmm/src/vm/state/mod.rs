@@ -1,0 +1,88 @@
+//! The state of a machine, apart from its memory. The names of the fields are part of the snapshot format.
+
+mod chipset;
+mod devices;
+mod msrs;
+mod processors;
+mod raw;
+mod vcpu;
+mod xsave;
+
+use bellows_arch::features;
+use kvm_ioctls::VcpuFd;
+use serde::{Deserialize, Serialize};
+
+pub(super) use processors::Processors;
+
+use super::Vm;
+use super::devices::Devices;
+use super::machine::Machine;
+use crate::Error;
+use crate::config::VmConfig;
+use chipset::ChipsetState;
+use devices::DevicesState;
+use vcpu::VcpuState;
+
+/// The vCPUs, the interrupt controllers, the clocks and the devices of a paused VM.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct MachineState {
+    vcpus: Vec<VcpuState>,
+    chipset: ChipsetState,
+    devices: DevicesState,
+}
+
+impl Vm {
+    /// For a caller that holds `run_state`. The VM must be paused, and can run on afterwards.
+    pub(crate) fn machine_state(&self) -> Result<MachineState, Error> {
+        let processors = self.processors.clone();
+        let vcpus = self.control.ask(self.vcpus.len(), move |number, fd| VcpuState::save(number, fd, &processors))?;
+        let &(_, tsc_read) = vcpus.first().ok_or(Error::NotPaused)?;
+        Ok(MachineState {
+            chipset: ChipsetState::save(&self.machine, tsc_read)?,
+            devices: DevicesState::save(&self.devices),
+            vcpus: vcpus.into_iter().map(|(vcpu, _)| vcpu).collect(),
+        })
+    }
+}
+
+impl MachineState {
+    /// A few facts for people, each with its label.
+    pub(crate) fn summary(&self) -> Vec<(&'static str, String)> {
+        let mut rows = Vec::new();
+        if let Some(vcpu) = self.vcpus.first() {
+            let (vendor, [family, model, stepping]) = (features::vendor(&vcpu.cpuid), features::model(&vcpu.cpuid));
+            rows.push(("processor", format!("{vendor}, family {family}, model {model}, stepping {stepping}")));
+            rows.push(("TSC rate", format!("{:.3} MHz", f64::from(vcpu.tsc_khz) / 1e3)));
+        }
+        rows.push(("guest clock", format!("{:.1} s", self.chipset.clock().as_secs_f64())));
+        rows.push(("virtio devices", self.devices.names()));
+        rows
+    }
+
+    pub(super) fn check_fit(&self, config: &VmConfig) -> Result<(), Error> {
+        let check = |what, saved, configured| {
+            let flaw = || format!("it has the state of {saved} {what}, and its configuration has {configured}");
+            if saved == configured { Ok(()) } else { Err(Error::Unrestorable(flaw())) }
+        };
+        check("vCPUs", self.vcpus.len(), config.topology()?.count().get())?;
+        check("virtio devices", self.devices.count(), config.virtio_count())
+    }
+
+    /// Creates the vCPUs. Each part comes after those that it sends its pending interrupts to.
+    pub(super) fn restore(
+        &self,
+        machine: &Machine,
+        processors: &Processors,
+        devices: &Devices,
+        clock_realtime: bool,
+    ) -> Result<Vec<VcpuFd>, Error> {
+        // KVM keeps the TSCs in step only if they are written close together, so all vCPUs exist by then.
+        let create = |(number, vcpu): (u32, &VcpuState)| vcpu.create(number, machine);
+        let fds = (0..).zip(&self.vcpus).map(create).collect::<Result<Vec<_>, _>>()?;
+        let restore = |(vcpu, fd): (&VcpuState, _)| vcpu.restore(fd, processors);
+        let tscs_written = self.vcpus.iter().zip(&fds).map(restore).collect::<Result<Vec<_>, _>>()?;
+        self.chipset.restore(&machine.fd, tscs_written[0], clock_realtime)?;
+        self.devices.restore(devices)?;
+        Ok(fds)
+    }
+}
