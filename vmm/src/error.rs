@@ -4,8 +4,8 @@ use std::io;
 
 use guest_mm::{ByteSize, Gpa};
 
-use crate::GateError;
 use crate::config::ConfigError;
+use crate::{GateError, SnapshotError};
 
 /// A refused request has changed nothing.
 #[derive(Debug, thiserror::Error)]
@@ -28,6 +28,9 @@ pub enum Error {
     /// The address space failed.
     #[error(transparent)]
     Memory(#[from] guest_mm::Error),
+    /// A snapshot cannot be written or used.
+    #[error(transparent)]
+    Snapshot(#[from] SnapshotError),
     /// A call to KVM or to the host kernel failed.
     #[error("cannot {action}")]
     Host {

@@ -39,10 +39,12 @@ mod guest;
 mod kvm;
 mod lab;
 mod process;
+mod snapshot;
 mod socket;
 mod vm;
 
 pub use error::Error;
 pub use guest_mm::{ByteSize, Gpa};
 pub use kvm::{GateError, Host, KvmCounts};
+pub use snapshot::SnapshotError;
 pub use vm::{Exit, MemoryReport, Options, Vm};

@@ -1,19 +1,22 @@
 //! Unix sockets that have a path.
 
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 use std::{fs, io};
 
 use rustix::fs::{Access, Mode, access, fchmod};
-use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, socket_with};
+use rustix::io::retry_on_intr;
+use rustix::net::*;
 use serde::{Deserialize, Serialize};
 
 pub(crate) const LONGEST_PATH: usize = 107;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub(crate) enum Purpose {
-    /// Only its owner can use it.
+    /// Only its owner can use it. A console is served as privately.
     Api,
     /// The umask decides who can.
     Vsock,
@@ -26,7 +29,7 @@ pub(crate) fn in_use() -> io::Error {
     io::Error::new(io::ErrorKind::AddrInUse, "another process listens there")
 }
 
-fn folder(path: &Path) -> &Path {
+pub(crate) fn folder(path: &Path) -> &Path {
     path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
@@ -79,4 +82,12 @@ pub(crate) fn connect(path: &Path) -> io::Result<UnixStream> {
     rustix::net::connect(&socket, &SocketAddrUnix::new(path)?)?;
     let stream = UnixStream::from(socket);
     stream.set_nonblocking(false).map(|()| stream)
+}
+
+/// One short message, with a descriptor attached.
+pub(crate) fn send_with(socket: impl AsFd, bytes: &[u8], descriptor: BorrowedFd<'_>) -> io::Result<()> {
+    let (descriptors, mut space) = ([descriptor], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+    let mut extras = SendAncillaryBuffer::new(&mut space);
+    extras.push(SendAncillaryMessage::ScmRights(&descriptors));
+    Ok(retry_on_intr(|| sendmsg(&socket, &[io::IoSlice::new(bytes)], &mut extras, SendFlags::NOSIGNAL)).map(drop)?)
 }

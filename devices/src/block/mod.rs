@@ -99,6 +99,11 @@ impl Block {
         if options.flushes && !options.read_only { disk.flush() } else { Ok(()) }
     }
 
+    /// When its image was last written to.
+    pub fn modified(&self) -> io::Result<std::time::SystemTime> {
+        self.shared.disk.lock().file.metadata()?.modified()
+    }
+
     /// Changes its rate limits.
     pub fn limit(&self, limits: Limits) {
         self.shared.limiter.update(limits);

@@ -21,12 +21,21 @@ impl Client {
 
     /// A null stands for no body, both ways.
     pub(crate) fn call(&self, method: &str, path: &str, body: &Value) -> Result<Value> {
+        self.call_within(Some(PATIENCE), method, path, body)
+    }
+
+    /// The same for a call that may take any time, such as a save.
+    pub(crate) fn put_and_wait(&self, path: &str, body: &Value) -> Result<Value> {
+        self.call_within(None, "PUT", path, body)
+    }
+
+    fn call_within(&self, patience: Option<Duration>, method: &str, path: &str, body: &Value) -> Result<Value> {
         let body = if body.is_null() { String::new() } else { body.to_string() };
         let request = format!(
             "{method} {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Length: {}\r\n\r\n{body}",
             body.len()
         );
-        let reply = self.exchange(&request).with_context(|| format!("no VM answers at {:?}", self.0))?;
+        let reply = self.exchange(&request, patience).with_context(|| format!("no VM answers at {:?}", self.0))?;
         let Some((code, body)) = reply else {
             bail!("no VM answers at {:?}: it has ended, or this is no API socket", self.0)
         };
@@ -37,9 +46,9 @@ impl Client {
     }
 
     /// Reads no further than the reply, since Firecracker leaves the connection open.
-    fn exchange(&self, request: &str) -> io::Result<Option<(u16, Value)>> {
+    fn exchange(&self, request: &str, patience: Option<Duration>) -> io::Result<Option<(u16, Value)>> {
         let (mut stream, mut reply, mut chunk) = (UnixStream::connect(&self.0)?, Vec::new(), [0; 4096]);
-        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(patience)?;
         stream.write_all(request.as_bytes())?;
         while let count @ 1.. = stream.read(&mut chunk)? {
             reply.extend(&chunk[..count]);

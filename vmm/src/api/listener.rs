@@ -15,6 +15,16 @@ pub(crate) enum Refusal {
     Other(PathBuf, io::Error),
 }
 
+impl Refusal {
+    /// Without the advice, which is about a flag.
+    pub(crate) fn cause(self) -> io::Error {
+        match self {
+            Self::InUse(_) => socket::in_use(),
+            Self::Other(_, cause) => cause,
+        }
+    }
+}
+
 fn refuse(path: &Path, cause: io::Error) -> Refusal {
     if cause.kind() == io::ErrorKind::AddrInUse {
         Refusal::InUse(path.into())

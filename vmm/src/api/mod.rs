@@ -11,7 +11,7 @@ mod routes;
 pub(crate) use client::Client;
 pub(crate) use http::{LONGEST_BODY, serve};
 pub(crate) use listener::{Listener, Refusal};
-pub(crate) use monitor::Monitor;
+pub(crate) use monitor::{Monitor, Plan};
 
 /// The release of Firecracker whose API this is. Clients compare it to choose their calls.
 pub(crate) const FIRECRACKER_VERSION: &str = "1.17.0";

@@ -7,11 +7,18 @@ use anyhow::{Result, bail, ensure};
 use parking_lot::Mutex;
 
 use super::metrics::Metrics;
-use crate::config::{LoggerConfig, MetricsConfig, VmConfig};
+use crate::config::{LoggerConfig, MetricsConfig, SnapshotLoad, VmConfig};
+use crate::snapshot::Load;
 use crate::vm::{Backends, open_sink};
 use crate::{Vm, process};
 
-type Launch = Box<dyn Fn(VmConfig, Backends) -> Result<Arc<Vm>> + Send + Sync>;
+/// How a VM comes to be.
+pub(crate) enum Plan {
+    Boot(Box<VmConfig>),
+    Restore { load: Box<Load>, resume: bool },
+}
+
+type Launch = Box<dyn Fn(Plan, Backends) -> Result<Arc<Vm>> + Send + Sync>;
 
 #[expect(clippy::large_enum_variant, reason = "a process has one")]
 enum Stage {
@@ -29,7 +36,7 @@ pub(crate) struct Monitor {
 impl Monitor {
     pub(crate) fn new(
         id: String,
-        launch: impl Fn(VmConfig, Backends) -> Result<Arc<Vm>> + Send + Sync + 'static,
+        launch: impl Fn(Plan, Backends) -> Result<Arc<Vm>> + Send + Sync + 'static,
     ) -> Arc<Self> {
         Self::at(id, Stage::Configuring(VmConfig::default(), Backends::with_lasting_socket(), Box::new(launch)))
     }
@@ -45,9 +52,26 @@ impl Monitor {
 
     /// Boots the VM. After an error it can be configured and started again.
     pub(crate) fn start(&self) -> Result<()> {
+        self.launch(|config| Ok(Plan::Boot(config.clone().into())))
+    }
+
+    /// Restores a VM. After an error the same holds.
+    pub(super) fn restore(&self, request: &SnapshotLoad) -> Result<()> {
+        self.launch(|config| {
+            let rest =
+                VmConfig { memory: Default::default(), serial: None, logger: None, metrics: None, ..config.clone() };
+            ensure!(
+                rest == VmConfig::default(),
+                "a snapshot cannot be loaded once a machine or a device is configured: use a new process"
+            );
+            Ok(Plan::Restore { load: Load::open(request, config)?.into(), resume: request.resume_vm })
+        })
+    }
+
+    fn launch(&self, plan: impl FnOnce(&VmConfig) -> Result<Plan>) -> Result<()> {
         let mut stage = self.stage.lock();
         let Stage::Configuring(config, backends, launch) = &*stage else { bail!("the VM has been started already") };
-        let vm = launch(config.clone(), backends.clone())?;
+        let vm = launch(plan(config)?, backends.clone())?;
         self.metrics.lock().flush(&vm);
         *stage = Stage::Started(vm);
         Ok(())

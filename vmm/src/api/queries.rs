@@ -39,6 +39,10 @@ pub(super) fn get(monitor: &Monitor, path: &str) -> Result<Value> {
             status["requested_size_mib"] = hotplug.requested().mib().into();
             status
         }
+        "/snapshot/progress" => {
+            let (done, total) = monitor.vm()?.copy_progress();
+            json!({ "done_bytes": done.bytes(), "total_bytes": total.bytes() })
+        }
         "/memory" => match monitor.vm() {
             Ok(vm) => json!(vm.memory()?),
             Err(_) => {

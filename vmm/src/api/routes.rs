@@ -1,5 +1,6 @@
 //! What each route does. A refusal changes nothing.
 
+use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Result, anyhow, bail, ensure};
@@ -10,18 +11,19 @@ use serde_json::{Map, Value, json};
 
 use super::{Monitor, queries};
 use crate::config::*;
+use crate::snapshot::Fork;
 use crate::vm::open_sink;
 
 /// Firecracker's other routes, by how their path starts, and the feature behind each.
-const ABSENT: [(&str, &str); 5] = [
-    ("/balloon/hinting", "free page hinting"),
-    ("/cpu-config", "CPU templates"),
-    ("/mmds", "MMDS"),
-    ("/pmem", "pmem"),
-    ("/snapshot", "snapshots"),
-];
+const ABSENT: [(&str, &str); 4] =
+    [("/balloon/hinting", "free page hinting"), ("/cpu-config", "CPU templates"), ("/mmds", "MMDS"), ("/pmem", "pmem")];
 /// The fields that Firecracker has deprecated, by their route.
-const DEPRECATED: [(&str, &str); 2] = [("/machine-config", "cpu_template"), ("/vsock", "vsock_id")];
+const DEPRECATED: [(&str, &str); 4] = [
+    ("/machine-config", "cpu_template"),
+    ("/vsock", "vsock_id"),
+    ("/snapshot/load", "mem_file_path"),
+    ("/snapshot/load", "enable_diff_snapshots"),
+];
 
 /// Parses a body that has exactly one field.
 macro_rules! field {
@@ -40,6 +42,7 @@ enum Action {
     InstanceStart,
     FlushMetrics,
     SendCtrlAltDel,
+    Stop,
 }
 
 #[derive(Deserialize)]
@@ -84,8 +87,24 @@ fn route(monitor: &Monitor, method: &str, path: &str, body: &[u8]) -> Result<Opt
             ensure!(body.is_empty() || from_json::<Map<_, _>>(body)?.is_empty(), "this call takes no fields");
             return Ok(Some(json!({ "freed_bytes": monitor.vm()?.reclaim()?.bytes() })));
         }
+        ("PUT", "/fork") => return from_json::<Fork>(body)?.perform(&*monitor.vm()?, &monitor.id).map(Some),
+        ("PUT", "/snapshot/working-set") => {
+            let size = monitor.vm()?.save_working_set(&field!(body, working_set_path: PathBuf))?;
+            return Ok(Some(json!({ "working_set_bytes": size.bytes() })));
+        }
+        ("PUT", "/snapshot/create") => {
+            let request: SnapshotCreate = from_json(body)?;
+            let name = if request.snapshot_type == SnapshotType::Diff {
+                "diff_create_snapshot"
+            } else {
+                "full_create_snapshot"
+            };
+            timed(monitor, name, || Ok(monitor.vm()?.save(&request)?))?
+        }
+        ("PUT", "/snapshot/load") => timed(monitor, "load_snapshot", || monitor.restore(&from_json(body)?))?,
         ("PUT", "/actions") => match field!(body, action_type: Action) {
             Action::InstanceStart => monitor.start()?,
+            Action::Stop => monitor.vm()?.stop(),
             Action::FlushMetrics => monitor.flush_metrics()?,
             Action::SendCtrlAltDel => monitor.vm()?.send_ctrl_alt_del()?,
         },
@@ -163,17 +182,17 @@ fn replace<T>(sections: &mut Vec<T>, section: T, is_old: impl Fn(&T) -> bool) {
     }
 }
 
+/// If `work` succeeds, its time goes into the metrics.
+fn timed(monitor: &Monitor, name: &str, work: impl FnOnce() -> Result<()>) -> Result<()> {
+    let start = Instant::now();
+    work().map(|()| monitor.metrics.lock().set("latencies_us", name, start.elapsed()))
+}
+
 fn set_state(monitor: &Monitor, state: RunState) -> Result<()> {
-    let (vm, start) = (monitor.vm()?, Instant::now());
-    let name = match state {
-        RunState::Paused => vm.pause().map(|()| "pause_vm")?,
-        RunState::Resumed => {
-            vm.resume();
-            "resume_vm"
-        }
-    };
-    monitor.metrics.lock().set("latencies_us", name, start.elapsed());
-    Ok(())
+    match state {
+        RunState::Paused => timed(monitor, "pause_vm", || Ok(monitor.vm()?.pause()?)),
+        RunState::Resumed => timed(monitor, "resume_vm", || monitor.vm().map(|vm| vm.resume())),
+    }
 }
 
 pub(super) fn unknown(method: &str, path: &str) -> anyhow::Error {

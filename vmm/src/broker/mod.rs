@@ -4,6 +4,8 @@
 //! ends when the monitor does. A process without one, such as a library's, does the same work itself.
 
 mod channel;
+mod clones;
+mod drafts;
 mod request;
 mod rights;
 
@@ -19,19 +21,22 @@ use rustix::io::{Errno, retry_on_intr};
 use rustix::process::{Pid, WaitOptions, waitpid};
 use serde::{Deserialize, Serialize};
 
+pub(crate) use channel::Channel;
+pub(crate) use drafts::{Draft, resolve};
 pub(crate) use request::Request;
-pub(crate) use rights::Rights;
+pub(crate) use rights::{Reach, Rights, derived_name};
 
 use crate::process;
-use channel::Channel;
+use request::Deed;
 
 /// How long the end of the monitor waits for that of the broker.
 const PATIENCE: Timespec = Timespec { tv_sec: 2, tv_nsec: 0 };
 
 #[derive(Deserialize, Serialize)]
 enum Message {
-    /// The only one with an answer.
+    /// These two have an answer.
     Open(Request),
+    Do(Deed),
     RemoveSocket(OsString),
     /// Only the first counts.
     Restrict(Rights),
@@ -51,11 +56,14 @@ struct Broker {
 
 static BROKER: OnceLock<Broker> = OnceLock::new();
 
-/// The process must have one thread. The broker closes its copies of `ours_alone`.
-pub(crate) fn start(ours_alone: &[BorrowedFd<'_>]) -> io::Result<()> {
+/// The process must have one thread. The broker closes its copies of `ours_alone`, and gives clones
+/// the `flags`.
+pub(crate) fn start(ours_alone: &[BorrowedFd<'_>], flags: &[OsString]) -> io::Result<()> {
     let (ours, theirs) = Channel::pair()?;
     let id = process::fork_helper(c"bellows broker", &[ours_alone, &[ours.0.as_fd()]].concat(), || {
-        if serve(&theirs).is_ok() {
+        let served = serve(&theirs, flags);
+        drafts::abandon_all();
+        if served.is_ok() {
             process::remove_all_temporary();
         }
     })?;
@@ -65,20 +73,28 @@ pub(crate) fn start(ours_alone: &[BorrowedFd<'_>]) -> io::Result<()> {
 
 /// Succeeds if the monitor has ended in good order. After a kill its sockets stay, since a successor
 /// may be taking their paths at that very moment.
-fn serve(monitor: &Channel) -> io::Result<()> {
+fn serve(monitor: &Channel, flags: &[OsString]) -> io::Result<()> {
     let mut rights: Option<Rights> = None;
     loop {
         match monitor.receive()?.0 {
             Message::Open(request) => {
                 let is_allowed = rights.as_ref().is_none_or(|rights| rights.allow(&request));
                 let refusal = || {
-                    Err(io::Error::other("the broker may open it no more (`bellows run` needs --api-sock for that)"))
+                    Err(io::Error::other(
+                        "the broker may open it no more (`run` and `restore` need --api-sock for that)",
+                    ))
                 };
-                match if is_allowed { request.perform() } else { refusal() } {
+                let opened = match &request {
+                    _ if !is_allowed => refusal(),
+                    Request::Clone(clone) => clones::spawn(clone, flags, rights.as_ref().and_then(Rights::of_clones)),
+                    _ => request.perform(),
+                };
+                match opened {
                     Ok(descriptor) => monitor.send_with(&Answer::Ok(()), descriptor.as_fd())?,
-                    Err(error) => monitor.send(&Answer::Err(error.raw_os_error().ok_or_else(|| error.to_string())))?,
+                    Err(error) => monitor.send(&answer(Err(error)))?,
                 }
             }
+            Message::Do(deed) => monitor.send(&answer(deed.perform()))?,
             Message::RemoveSocket(path) => request::remove_socket(&path),
             Message::Restrict(narrower) => _ = rights.get_or_insert(narrower),
             Message::Finish => return Ok(()),
@@ -86,18 +102,30 @@ fn serve(monitor: &Channel) -> io::Result<()> {
     }
 }
 
-fn ask(channel: &Channel, request: Request) -> io::Result<OwnedFd> {
+fn answer(result: io::Result<()>) -> Answer {
+    result.map_err(|error| error.raw_os_error().ok_or_else(|| error.to_string()))
+}
+
+fn exchange(channel: &Channel, message: &Message) -> io::Result<Option<OwnedFd>> {
     let explain = |error: io::Error| match error.kind() {
         io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => {
             io::Error::other("the monitor's broker has been killed")
         }
         _ => error,
     };
-    let (answer, descriptor) =
-        channel.send(&Message::Open(request)).and_then(|()| channel.receive::<Answer>()).map_err(explain)?;
-    answer.map_err(|error| error.map_or_else(io::Error::other, io::Error::from_raw_os_error))?;
+    let (answer, descriptor) = channel.send(message).and_then(|()| channel.receive::<Answer>()).map_err(explain)?;
+    answer.map(|()| descriptor).map_err(|error| error.map_or_else(io::Error::other, io::Error::from_raw_os_error))
+}
+
+fn ask(channel: &Channel, request: Request) -> io::Result<OwnedFd> {
     // The kernel drops a descriptor for which there is no room.
-    descriptor.ok_or(Errno::MFILE.into())
+    exchange(channel, &Message::Open(request))?.ok_or(Errno::MFILE.into())
+}
+
+fn act(deed: Deed) -> io::Result<()> {
+    let Some(broker) = BROKER.get() else { return deed.perform() };
+    let _turn = broker.turn.lock();
+    exchange(&broker.channel, &Message::Do(deed)).map(drop)
 }
 
 pub(crate) fn open<T: From<OwnedFd>>(request: Request) -> io::Result<T> {
@@ -133,7 +161,7 @@ pub(crate) fn finish() -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::config::{DriveConfig, VmConfig, VsockConfig};
+    use crate::config::{CloneConfig, DriveConfig, VmConfig, VsockConfig};
 
     #[test]
     fn once_a_guest_runs_it_opens_only_what_that_guest_needs() {
@@ -142,30 +170,37 @@ mod tests {
         std::fs::write(at("disk"), [0; 512]).unwrap();
         let _listeners = ["vsock_1", "other_1"].map(|name| std::os::unix::net::UnixListener::bind(at(name)).unwrap());
         let (ours, theirs) = Channel::pair().unwrap();
-        let broker = std::thread::spawn(move || serve(&theirs));
+        let broker = std::thread::spawn(move || serve(&theirs, &[]));
         let granted = || {
             let requests = [
                 Request::Disk { path: at("disk"), writable: false },
                 Request::Connect { socket: at("vsock"), port: 1 },
+                Request::Draft(at("invited")),
+                Request::Draft(at("disk")),
                 Request::Disk { path: at("disk"), writable: true },
                 Request::Connect { socket: at("other"), port: 1 },
                 Request::Image(at("disk")),
                 Request::Sink(at("log")),
                 Request::Disk { path: "/proc/self/mem".into(), writable: false },
             ];
-            requests.map(|request| ask(&ours, request).is_ok())
+            std::fs::write(at("invited.partial"), []).unwrap();
+            let granted = requests.map(|request| if ask(&ours, request).is_ok() { 'y' } else { 'n' });
+            ["invited", "disk"].into_iter().for_each(|name| _ = exchange(&ours, &Message::Do(Deed::Abandon(at(name)))));
+            String::from_iter(granted)
         };
-        assert_eq!(granted(), [true, true, true, true, true, true, false]);
+        assert_eq!(granted(), "yyyyyyyyn");
 
         let drive = DriveConfig { is_read_only: true, ..DriveConfig::new("disk", at("disk")) };
-        let mut config =
+        let config =
             VmConfig { drives: vec![drive], vsock: Some(VsockConfig::new(at("vsock"))), ..VmConfig::default() };
         // The second try at wider rights must change nothing.
-        for is_read_only in [true, false] {
-            config.drives[0].is_read_only = is_read_only;
-            ours.send(&Message::Restrict(Rights::of(&config, true))).unwrap();
-            assert_eq!(granted(), [true, true, false, false, false, false, false]);
+        for reach in [Reach::Commands, Reach::Clients] {
+            ours.send(&Message::Restrict(Rights::of(&config, reach))).unwrap();
+            assert_eq!(granted(), "yyynnnnnn");
         }
+        let elsewhere = CloneConfig { api_sock: at("clone").into(), ..CloneConfig::default() };
+        assert!(ask(&ours, Request::Clone(elsewhere)).is_err());
+        assert!(!Rights::of(&config, Reach::Nobody).allow(&Request::Draft(at("invited"))));
         drop(ours);
         assert!(broker.join().unwrap().is_err());
     }

@@ -11,14 +11,17 @@ use bellows_devices::net::Tap;
 use rustix::fs::{OFlags, fcntl_setfl, fstatfs};
 use serde::{Deserialize, Serialize};
 
+use super::drafts;
+use crate::config::CloneConfig;
+use crate::emulate;
 use crate::socket::Purpose;
-use crate::{emulate, process};
 
 /// Each gives a descriptor.
 #[derive(Debug, Deserialize, Serialize)]
 pub(crate) enum Request {
-    /// A kernel or an initrd.
+    /// A kernel, an initrd, or a file of a snapshot.
     Image(OsString),
+    /// Also a memory file that a diff is merged into.
     Disk {
         path: OsString,
         writable: bool,
@@ -33,6 +36,27 @@ pub(crate) enum Request {
         socket: OsString,
         port: u32,
     },
+    /// A file that is to take this name.
+    Draft(OsString),
+    /// A new process, and the channel to it.
+    Clone(CloneConfig),
+}
+
+/// What becomes of drafts.
+#[derive(Debug, Deserialize, Serialize)]
+pub(super) enum Deed {
+    Commit(Vec<OsString>),
+    Abandon(OsString),
+}
+
+impl Deed {
+    pub(super) fn perform(&self) -> io::Result<()> {
+        match self {
+            Self::Commit(paths) => return drafts::commit(paths),
+            Self::Abandon(path) => drafts::abandon(path),
+        }
+        Ok(())
+    }
 }
 
 /// Without waiting, as a FIFO would have it.
@@ -79,6 +103,8 @@ impl Request {
             Self::Image(path) => open_image(path)?.into(),
             Self::Disk { path, writable } => open_disk(path, *writable)?.into(),
             Self::Sink(path) => emulate::open_sink(path.as_ref())?.into(),
+            Self::Draft(path) => drafts::open(path)?,
+            Self::Clone(_) => return Err(io::Error::other("only the `bellows` command can fork")),
             Self::Tap(name) => open_tap(name)?.into(),
             Self::Listen(path, purpose) => emulate::listen(path.as_ref(), *purpose)?.into(),
             Self::Connect { socket, port } => {
@@ -92,5 +118,5 @@ impl Request {
 
 /// Undoes [`Request::Listen`], unless the socket is to last. It removes no other file.
 pub(super) fn remove_socket(path: &OsString) {
-    process::remove_temporary(path.as_ref());
+    emulate::stop_listening(path.as_ref());
 }

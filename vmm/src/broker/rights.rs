@@ -1,35 +1,75 @@
 //! What the broker still does once a guest runs, and may have taken the monitor over.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::Request;
+use super::{Request, drafts};
 use crate::config::VmConfig;
 
-#[derive(Debug, Deserialize, Serialize)]
+/// Who can name paths to the monitor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+pub(crate) enum Reach {
+    Nobody,
+    /// Bellows' own commands, through the runtime folder. The paths that they name follow rules.
+    Commands,
+    /// Any client of the API.
+    Clients,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub(crate) struct Rights {
+    reach: Reach,
     vsock: Option<OsString>,
-    reads_disks: bool,
-    writes_disks: bool,
+    /// Each with whether it is writable.
+    disks: Vec<(OsString, bool)>,
+}
+
+/// What `bellows fork` calls the counterpart of `path` for the clone `id`.
+pub(crate) fn derived_name(path: &Path, id: &str) -> PathBuf {
+    path.with_added_extension(id)
+}
+
+fn is_derived(path: &OsStr, from: &OsStr) -> bool {
+    let suffix = path.as_encoded_bytes().strip_prefix(from.as_encoded_bytes());
+    suffix.is_some_and(|suffix| suffix.starts_with(b".") && !suffix.contains(&b'/'))
+}
+
+fn is_in_runtime_folder(path: &Path) -> bool {
+    crate::folders::runtime().is_ok_and(|folder| path.parent() == Some(&folder))
 }
 
 impl Rights {
-    /// Only the API can name another disk.
-    pub(crate) fn of(config: &VmConfig, has_api: bool) -> Self {
+    pub(crate) fn of(config: &VmConfig, reach: Reach) -> Self {
         Self {
+            reach,
             vsock: config.vsock.as_ref().map(|vsock| vsock.uds_path.clone().into()),
-            reads_disks: has_api && !config.drives.is_empty(),
-            writes_disks: has_api && config.drives.iter().any(|drive| !drive.is_read_only),
+            disks: config.drives.iter().map(|drive| (drive.path_on_host.clone().into(), !drive.is_read_only)).collect(),
         }
     }
 
+    /// Those that a clone has from its start. `None` if it is as free as a new monitor.
+    pub(super) fn of_clones(&self) -> Option<&Self> {
+        (self.reach != Reach::Clients).then_some(self)
+    }
+
     pub(super) fn allow(&self, request: &Request) -> bool {
-        match request {
-            Request::Disk { writable: true, .. } => self.writes_disks,
-            Request::Disk { writable: false, .. } => self.reads_disks,
-            Request::Connect { socket, .. } => self.vsock.as_ref() == Some(socket),
-            Request::Image(_) | Request::Sink(_) | Request::Tap(_) | Request::Listen(..) => false,
+        let is_clones_vsock = |path| self.vsock.as_ref().is_some_and(|own| is_derived(path, own));
+        match (request, self.reach) {
+            (Request::Connect { socket, .. }, _) if self.vsock.as_ref() == Some(socket) => true,
+            (Request::Disk { .. } | Request::Draft(_) | Request::Clone(_), Reach::Clients) => true,
+            (Request::Connect { socket, .. } | Request::Listen(socket, _), Reach::Commands) => is_clones_vsock(socket),
+            (Request::Disk { path, writable }, Reach::Commands) => self
+                .disks
+                .iter()
+                .any(|(own, is_writable)| if *is_writable { is_derived(path, own) } else { path == own && !writable }),
+            (Request::Draft(path), Reach::Commands) => drafts::is_invited(path),
+            (Request::Clone(clone), Reach::Commands) => {
+                clone.log_path.is_none()
+                    && clone.console_sock.iter().chain([&clone.api_sock]).all(|path| is_in_runtime_folder(path))
+            }
+            _ => false,
         }
     }
 }

@@ -8,10 +8,10 @@ use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueHint};
 use guest_mm::ByteSize;
 
-use super::{BAD_ARGUMENTS, bench, firecracker, size, stress};
+use super::{BAD_ARGUMENTS, bench, clone, firecracker, fork, inspect, lodging, restore, size, snapshot, stress};
 use crate::api::FIRECRACKER_VERSION;
-use crate::config::{Index, Paging};
-use crate::{Host, confine, process};
+use crate::config::{Index, Paging, check_name};
+use crate::{Host, process};
 
 /// A KVM microVM monitor whose guest memory grows and shrinks live.
 ///
@@ -48,6 +48,25 @@ pub(super) enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Save a running guest
+    Snapshot(snapshot::Flags),
+    /// Go on with a saved guest
+    Restore(restore::Flags),
+    /// Show what a snapshot holds, and check it
+    Inspect(inspect::Flags),
+    /// Clone a running guest into new processes that share its memory
+    Fork(fork::Flags),
+    /// End a guest at once, as a cut of its power would
+    Stop {
+        #[command(flatten)]
+        vm: Selector,
+    },
+    /// Make this terminal a clone's console
+    Attach {
+        /// The clone's name, if several are running
+        #[arg(long, value_parser = check_name)]
+        id: Option<String>,
+    },
     /// Boot Linux, and grow and shrink it while it checks its data
     Demo,
     /// Race faults, balloon, hotplug and arena calls at random, and check every page
@@ -67,6 +86,8 @@ pub(super) enum Command {
     Emulate(Emulate),
     #[command(hide = true)]
     EmulatedRelay { port: PathBuf },
+    #[command(hide = true)]
+    Clone(clone::Flags),
     #[command(hide = true)]
     MetadataFootprint {
         #[arg(value_parser = super::index::one())]
@@ -121,14 +142,8 @@ pub(super) struct Run {
     /// How many devices share the memory above --memory, up to 8 [default: 1]
     #[arg(long, value_name = "N")]
     pub(super) hotplug_devices: Option<NonZeroUsize>,
-    /// The name by which `resize` and `status` know it [default: vm1, vm2 and so on]
-    #[arg(long, value_parser = id)]
-    pub(super) id: Option<String>,
-    /// Serve the API at this path too
-    #[arg(long, value_name = "PATH")]
-    pub(super) api_sock: Option<PathBuf>,
     #[command(flatten)]
-    pub(super) confinement: confine::Flags,
+    pub(super) lodging: lodging::Flags,
     /// Run this instead of a shell, and exit with its status
     #[arg(last = true, value_name = "COMMAND")]
     pub(super) command: Vec<OsString>,
@@ -139,7 +154,7 @@ pub(super) struct Run {
 #[group(multiple = false)]
 pub(super) struct Selector {
     /// The guest's name, if several are running
-    #[arg(long, value_parser = id)]
+    #[arg(long, value_parser = check_name)]
     pub(super) id: Option<String>,
     /// The API socket of any Bellows process
     #[arg(long, value_name = "PATH")]
@@ -157,12 +172,6 @@ pub(super) struct Emulate {
     /// The command and its arguments
     #[arg(required = true, trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
     pub(super) command: Vec<OsString>,
-}
-
-pub(super) fn id(text: &str) -> Result<String, &'static str> {
-    let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_".contains(&byte);
-    let valid = (1..=64).contains(&text.len()) && text.bytes().all(allowed);
-    if valid { Ok(text.into()) } else { Err("use 1 to 64 letters, digits, hyphens and underscores") }
 }
 
 impl Arguments {

@@ -29,26 +29,31 @@ pub(super) fn announce(id: &str) {
     process::notice(format_args!("this terminal is now the console of {id}; Ctrl-] and then q stops it"));
 }
 
-/// Makes standard input the serial console's. On a terminal every key goes to the guest, Ctrl-C
-/// included, except that Ctrl-] and then q stops the VM.
-pub(super) fn attach(vm: Arc<Vm>) -> std::io::Result<()> {
+/// Calls `deliver` with each piece of input, and with `None` at its end. On a terminal that is every key,
+/// Ctrl-C included, except that Ctrl-] and then q ends the process with `status`.
+pub(super) fn read_keys(status: u8, mut deliver: impl FnMut(Option<&[u8]>) + Send + 'static) -> std::io::Result<()> {
     if !std::io::stdin().is_terminal() {
-        return read_input(false, move |bytes| vm.send_input(bytes));
+        return read_input(false, move |bytes| deliver(Some(bytes).filter(|bytes| !bytes.is_empty())));
     }
     // Keys wait here, so that the escape works even if the guest reads nothing.
     let (typed, keys) = std::sync::mpsc::channel::<Vec<u8>>();
-    confine::spawn(Role::Plain, "keys", move || keys.iter().for_each(|keys| vm.send_input(&keys)))?;
+    confine::spawn(Role::Plain, "keys", move || keys.iter().for_each(|keys| deliver(Some(&keys))))?;
     let mut escaped = false;
     read_input(true, move |bytes| {
         let mut keys = Vec::new();
         for &key in bytes {
             match (std::mem::take(&mut escaped), key) {
                 (false, ESCAPE) => escaped = true,
-                (true, b'q') => process::exit(STOPPED),
+                (true, b'q') => process::exit(status),
                 (true, ESCAPE) | (false, _) => keys.push(key),
                 (true, _) => keys.extend([ESCAPE, key]),
             }
         }
         let _ = typed.send(keys);
     })
+}
+
+/// Makes standard input the serial console's. The escape stops the VM.
+pub(super) fn attach(vm: Arc<Vm>) -> std::io::Result<()> {
+    read_keys(STOPPED, move |keys| vm.send_to_job(keys.unwrap_or_default()))
 }

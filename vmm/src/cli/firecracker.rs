@@ -5,9 +5,8 @@ use std::time::Duration;
 
 use clap::Args;
 
-use super::arguments::id;
 use crate::api::LONGEST_BODY;
-use crate::config::{ConfigError, LogLevel};
+use crate::config::{ConfigError, LogLevel, check_name};
 use crate::{confine, process};
 
 #[derive(Args)]
@@ -23,7 +22,7 @@ pub(super) struct Flags {
     #[arg(long, requires = "config_file")]
     pub(super) no_api: bool,
     /// The VM's name in the API and the log
-    #[arg(long, default_value = "anonymous-instance", value_parser = id)]
+    #[arg(long, default_value = "anonymous-instance", value_parser = check_name)]
     pub(super) id: String,
     /// Log to this file or FIFO instead of standard output
     #[arg(long, value_name = "PATH")]
@@ -49,6 +48,12 @@ pub(super) struct Flags {
     /// The longest body of an API call
     #[arg(long, value_name = "BYTES", default_value_t = LONGEST_BODY)]
     pub(super) http_api_max_payload_size: usize,
+    /// Print the snapshot format that this release writes
+    #[arg(long)]
+    pub(super) snapshot_version: bool,
+    /// Print that of a state file
+    #[arg(long, value_name = "PATH")]
+    pub(super) describe_snapshot: Option<PathBuf>,
     #[command(flatten)]
     pub(super) confinement: confine::Flags,
 
@@ -69,10 +74,6 @@ pub(super) struct Flags {
     seccomp_filter: Option<PathBuf>,
     #[arg(long, hide = true)]
     enable_pci: bool,
-    #[arg(long, hide = true)]
-    snapshot_version: bool,
-    #[arg(long, hide = true)]
-    describe_snapshot: Option<PathBuf>,
 }
 
 impl Flags {
@@ -82,8 +83,6 @@ impl Flags {
             (self.mmds_size_limit.is_some(), "MMDS (--mmds-size-limit)"),
             (self.seccomp_filter.is_some(), "custom seccomp filters (--seccomp-filter)"),
             (self.enable_pci, "PCI (--enable-pci)"),
-            (self.snapshot_version, "snapshots (--snapshot-version)"),
-            (self.describe_snapshot.is_some(), "snapshots (--describe-snapshot)"),
         ];
         if let Some((_, feature)) = absent.into_iter().find(|(asked, _)| *asked) {
             super::refuse_arguments(ConfigError::Unsupported(feature));

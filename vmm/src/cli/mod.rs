@@ -2,18 +2,28 @@
 
 mod arguments;
 mod bench;
+mod clone;
 mod console;
+mod console_socket;
+mod copying;
 mod demo;
 mod doctor;
 mod firecracker;
+mod folder;
+mod fork;
 mod index;
+mod inspect;
+mod lodging;
 mod placement;
 mod registry;
 mod resize;
+mod restore;
 mod run;
+mod run_state;
 mod seconds;
 mod serve;
 mod size;
+mod snapshot;
 mod status;
 mod stress;
 
@@ -49,11 +59,20 @@ pub fn main() -> ! {
 /// Returns the exit status.
 fn dispatch(Arguments { command, serve, host }: Arguments) -> Result<u8> {
     let Some(command) = command else { return serve::serve(serve, host) };
-    process::log_for_people();
+    if !matches!(command, Command::Clone(_)) {
+        process::log_for_people();
+    }
     match command {
         Command::Run(arguments) => run::run(*arguments, host),
         Command::Resize { size, vm } => resize::resize(&vm.find()?, size),
         Command::Status { vm, json } => status::status(&vm, json),
+        Command::Snapshot(flags) => snapshot::snapshot(&flags),
+        Command::Restore(flags) => restore::restore(flags, host),
+        Command::Inspect(flags) => inspect::inspect(&flags),
+        Command::Fork(flags) => fork::fork(flags),
+        Command::Stop { vm } => run_state::stop(&vm.find()?).map(|()| 0),
+        Command::Attach { id } => console_socket::attach(id),
+        Command::Clone(flags) => clone::serve(flags, host),
         Command::Stress(arguments) => stress::stress(&arguments, host),
         Command::Bench(arguments) => bench::bench(&arguments, host),
         Command::MetadataFootprint { index } => {

@@ -1,5 +1,5 @@
-//! How `resize` and `status` find the VMs of `bellows run`: each has an API socket that is named
-//! after it in the runtime folder.
+//! How commands find the VMs of `run`, `restore` and `fork`: each has an API socket that is named after
+//! it in the runtime folder.
 
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
@@ -13,8 +13,32 @@ use crate::folders;
 /// The highest default name.
 const MOST: u32 = 9999;
 
-fn entry(id: &str) -> Result<PathBuf> {
+pub(super) fn entry(id: &str) -> Result<PathBuf> {
     Ok(folders::runtime()?.join(format!("{id}.sock")))
+}
+
+/// Where a clone's console is.
+pub(super) fn console(id: &str) -> Result<PathBuf> {
+    Ok(entry(id)?.with_extension("console"))
+}
+
+fn default_names() -> impl Iterator<Item = String> {
+    (1..=MOST).map(|number| format!("vm{number}"))
+}
+
+/// The default names that no VM has just now.
+pub(super) fn free_names() -> Result<impl Iterator<Item = String>> {
+    running().map(|taken| default_names().filter(move |name| !taken.contains(name)))
+}
+
+/// The clone that is named, or else the only one.
+pub(super) fn find_console(id: Option<String>) -> Result<(String, PathBuf)> {
+    let mut clones = running()?;
+    clones.retain(|name| console(name).is_ok_and(|path| path.exists()));
+    ensure!(!clones.is_empty(), "no clone is running: make one with `bellows fork`");
+    let chosen = id.or(clones.first().filter(|_| clones.len() == 1).cloned()).filter(|id| clones.contains(id));
+    let chosen = chosen.ok_or_else(|| anyhow!("choose one of the clones {} with --id", clones.join(", ")))?;
+    console(&chosen).map(|path| (chosen, path))
 }
 
 fn is_live(entry: &Path) -> bool {
@@ -31,7 +55,7 @@ pub(super) fn check_free(id: &str) -> Result<()> {
 
 /// Takes a name, by default the first free one, and listens under it until the process ends.
 pub(super) fn enter(id: Option<String>) -> Result<(String, Listener)> {
-    let defaults = (1..=MOST).take_while(|_| id.is_none()).map(|number| format!("vm{number}"));
+    let defaults = default_names().take_while(|_| id.is_none());
     for name in id.clone().into_iter().chain(defaults) {
         match Listener::new(&entry(&name)?) {
             Err(Refusal::InUse(_)) => {}
@@ -43,9 +67,11 @@ pub(super) fn enter(id: Option<String>) -> Result<(String, Listener)> {
 
 /// The names of the running VMs, sorted.
 fn running() -> Result<Vec<String>> {
-    let entries = std::fs::read_dir(folders::runtime()?)?.flatten().filter(|entry| is_live(&entry.path()));
-    let mut names: Vec<_> =
-        entries.filter_map(|entry| Some(entry.file_name().to_str()?.strip_suffix(".sock")?.to_owned())).collect();
+    let name = |entry: std::fs::DirEntry| {
+        let name = entry.file_name().to_str()?.strip_suffix(".sock")?.to_owned();
+        is_live(&entry.path()).then_some(name)
+    };
+    let mut names: Vec<_> = std::fs::read_dir(folders::runtime()?)?.flatten().filter_map(name).collect();
     names.sort_by_key(|name| (name.len(), name.clone()));
     Ok(names)
 }

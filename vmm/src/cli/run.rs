@@ -1,46 +1,31 @@
 //! `bellows run`: a shell or a command in a guest.
 
 use std::ffi::{OsStr, OsString};
-use std::fs::{File, TryLockError};
 use std::io::{self, IsTerminal};
-use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::{Arc, mpsc};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use guest_mm::ByteSize;
 
 use super::arguments::Run;
-use super::{console, output_failed, placement, registry};
-use crate::api::{self, Listener, Monitor};
+use super::lodging::{self, conclude};
+use super::{console, output_failed, placement};
 use crate::config::*;
 use crate::guest::{BOOT_ARGS, Ending, Images, Job, Streams};
-use crate::process::{self, terminal};
-use crate::{Exit, Host, Options, Vm, confine};
-
-/// The exit status when the guest ends without one from its command.
-const NO_STATUS: u8 = 125;
+use crate::process::terminal;
+use crate::{Host, Options, Vm};
 
 /// At this many times its boot size, a guest spends a quarter of that on page descriptors.
 const SAFE_GROWTH: u64 = 16;
 
 fn drive(number: usize, word: &Path) -> DriveConfig {
     let read_only = word.as_os_str().as_bytes().strip_suffix(b":ro").map(OsStr::from_bytes);
-    let drive = DriveConfig::new(format!("disk{number}"), read_only.unwrap_or(word.as_os_str()));
+    // Snapshots and forks name it from other folders.
+    let path = Path::new(read_only.unwrap_or(word.as_os_str()));
+    let drive = DriveConfig::new(format!("disk{number}"), std::path::absolute(path).unwrap_or(path.into()));
     DriveConfig { is_read_only: read_only.is_some(), cache_type: CacheType::Writeback, ..drive }
-}
-
-/// Keeps a second guest off an image that one writes to, for as long as the file is open.
-fn lock(drive: &DriveConfig) -> Result<File> {
-    let (path, file) = (&drive.path_on_host, File::open(&drive.path_on_host)?);
-    // A file system without locks is no reason to refuse.
-    let is_taken = matches!(
-        if drive.is_read_only { file.try_lock_shared() } else { file.try_lock() },
-        Err(TryLockError::WouldBlock)
-    );
-    ensure!(!is_taken, "the disk {path:?} is in use: stop the guest that has it, or add `:ro` for both");
-    Ok(file)
 }
 
 impl Run {
@@ -93,35 +78,20 @@ impl Run {
 
 pub(super) fn run(arguments: Run, host: Host) -> Result<u8> {
     let config = arguments.config()?;
-    let locks = config.drives.iter().map(lock).collect::<Result<Vec<_>>>()?;
+    let locks = config.drives.iter().map(lodging::lock).collect::<Result<Vec<_>>>()?;
     if let Some(reason) = placement::reason_to_move(host) {
-        arguments.id.as_deref().map(registry::check_free).transpose()?;
-        arguments.api_sock.as_deref().map(Listener::check_free).transpose()?;
-        placement::check_devices(reason, &config)?;
-        let paths = config.paths().chain(arguments.api_sock.as_deref());
-        return placement::move_over(reason, Some(config.max_size()), paths);
+        return arguments.lodging.move_over(reason, &config, config.paths());
     }
-    let chosen = arguments.api_sock.as_deref().map(Listener::new).transpose()?;
     if config.max_size().mib() > config.boot_size().mib() * SAFE_GROWTH + HotplugConfig::MIN_SLOT_MIB {
         tracing::warn!(
             "Linux keeps track of plugged memory in boot memory, and may not grow past {SAFE_GROWTH} times --memory"
         );
     }
-    let (id, named) = registry::enter(arguments.id)?;
+    let lodging = arguments.lodging.settle(host, &locks)?;
     if terminal::is_interactive() && arguments.command.is_empty() {
-        console::announce(&id);
+        console::announce(&lodging.id);
     }
-    let listeners = Vec::from_iter(chosen.into_iter().chain([named]));
-    let ours = listeners.iter().map(AsFd::as_fd).chain(locks.iter().map(AsFd::as_fd));
-    confine::process(arguments.confinement, &Vec::from_iter(ours))?;
-    let release = |vm: &Arc<Vm>| {
-        // The API waits for the channel to close, so that no client finds the VM paused.
-        let (_starting, started) = mpsc::channel::<()>();
-        api::serve(listeners, &Monitor::of(id, vm.clone()), api::LONGEST_BODY, move || _ = started.recv())?;
-        // The socket in the runtime folder is for `resize` and `status`, which name no disk.
-        confine::release(vm, arguments.api_sock.is_some());
-        Ok(())
-    };
+    let release = |vm: &Arc<Vm>| lodging.open(vm, true);
     if (arguments.initrd.is_some() || arguments.own_init) && arguments.command.is_empty() {
         run_own_init(&config, host, release)
     } else {
@@ -174,20 +144,4 @@ fn run_job(
         }
         Ending::Guest { exit, .. } => conclude(&session.vm, exit, (!is_shell).then_some("before the command ended")),
     }
-}
-
-/// The exit status for a guest that has ended by itself, perhaps `too_early`.
-fn conclude(vm: &Vm, exit: Exit, too_early: Option<&str>) -> Result<u8> {
-    terminal::restore();
-    match (exit, too_early) {
-        (Exit::Failed(error), _) => return Err(error.into()),
-        (Exit::Reboot, _) if vm.reset_was_warm() => {
-            process::notice("the guest's kernel has panicked: its reason is above")
-        }
-        (_, Some(when)) => {
-            process::notice(format_args!("the guest shut down {when}; --boot-args loglevel=7 shows more"))
-        }
-        (_, None) => return Ok(0),
-    }
-    Ok(NO_STATUS)
 }

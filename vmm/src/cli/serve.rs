@@ -5,37 +5,33 @@ use std::os::fd::AsFd;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use bellows_devices::Overflow;
 
 use super::firecracker::Flags;
 use super::{console, placement};
-use crate::api::{self, Listener, Monitor};
-use crate::broker::{self, Request};
+use crate::api::{self, Listener, Monitor, Plan};
+use crate::broker::Reach;
 use crate::config::{LoggerConfig, MetricsConfig, VmConfig};
 
-use crate::vm::Backends;
+use crate::guest::Ports;
+use crate::snapshot::{self, State};
+use crate::vm::{Backends, open_sink};
 use crate::{Exit, Host, Options, Vm, confine, process};
 
 const METRICS_PERIOD: Duration = Duration::from_secs(60);
 
 /// What the first thread waits for. It alone may build a VM, until it has built one.
 enum Event {
-    Launch(Box<VmConfig>, Backends, mpsc::Sender<Result<Arc<Vm>>>),
+    Launch(Plan, Backends, mpsc::Sender<Result<Arc<Vm>>>),
     /// The config file's guest could not be started.
     Refused(anyhow::Error),
     Ended(Exit),
+    /// The command of a guest that `bellows run` had started has ended with this status.
+    Finished(u8),
 }
 
 impl Flags {
-    fn open_log(&self) -> Result<Option<std::fs::File>> {
-        let open = |path: &std::path::PathBuf| {
-            broker::open(Request::Sink(path.into()))
-                .with_context(|| format!("cannot log to {path:?} (choose another --log-path)"))
-        };
-        self.log_path.as_ref().map(open).transpose()
-    }
-
     fn logger(&self) -> LoggerConfig {
         LoggerConfig {
             log_path: self.log_path.clone(),
@@ -49,10 +45,20 @@ impl Flags {
 
 pub(super) fn serve(flags: Flags, host: Host) -> Result<u8> {
     flags.refuse_absent_features();
+    let described = flags.describe_snapshot.as_deref().map(State::read).transpose()?.map(|state| state.format);
+    if let Some(format) = described.or(flags.snapshot_version.then_some(snapshot::VERSION)) {
+        super::print(format_args!("v{format}.0.0"));
+        return Ok(0);
+    }
     let (socket, moving) = ((!flags.no_api).then_some(&*flags.api_sock), placement::reason_to_move(host));
     // A process that moves never starts its log, and so leaves that to the one that it becomes.
-    process::log_like_firecracker(flags.id.clone(), flags.logger(), flags.open_log()?);
+    process::log_like_firecracker(
+        flags.id.clone(),
+        flags.logger(),
+        flags.log_path.as_deref().map(|path| open_sink("log", path)).transpose()?,
+    );
     let config = flags.config_file.as_deref().map(VmConfig::from_file).transpose()?;
+    config.iter().flat_map(|config| &config.drives).try_for_each(|drive| drive.open().map(drop))?;
     config.as_ref().map(|config| config.plan(Vec::new())).transpose()?;
 
     if let Some(reason) = moving {
@@ -64,13 +70,13 @@ pub(super) fn serve(flags: Flags, host: Host) -> Result<u8> {
     }
 
     let listener = socket.map(Listener::new).transpose()?;
-    confine::process(flags.confinement, listener.as_ref().map(AsFd::as_fd).as_slice())?;
+    confine::process(flags.confinement, host, listener.as_ref().map(AsFd::as_fd).as_slice())?;
     process::start_log()?;
     let (events, awaited) = mpsc::channel();
     let launches = events.clone();
-    let monitor = Monitor::new(flags.id.clone(), move |config, backends| {
+    let monitor = Monitor::new(flags.id.clone(), move |plan, backends| {
         let (answer, answered) = mpsc::channel();
-        let _ = launches.send(Event::Launch(config.into(), backends, answer));
+        let _ = launches.send(Event::Launch(plan, backends, answer));
         answered.recv()?
     });
     flags.start_up_times().for_each(|(name, time)| monitor.note_start_up(name, time));
@@ -90,42 +96,54 @@ pub(super) fn serve(flags: Flags, host: Host) -> Result<u8> {
     let mut period = Duration::MAX;
     let exit = loop {
         match awaited.recv_timeout(period) {
-            Ok(Event::Launch(config, backends, answer)) => {
-                let launched = launch(&flags, host, &config, backends, events.clone());
+            Ok(Event::Launch(plan, backends, answer)) => {
+                let launched = launch(&flags, host, plan, backends, events.clone());
                 _ = answer.send(launched.inspect(|_| period = METRICS_PERIOD));
             }
             Ok(Event::Refused(error)) => return Err(error),
-            Ok(Event::Ended(exit)) => break exit,
+            Ok(Event::Ended(exit)) => break Ok(exit),
+            Ok(Event::Finished(status)) => break Err(status),
             Err(_) => monitor.flush_metrics()?,
         }
     };
     monitor.vm()?.finish_output();
     monitor.flush_metrics()?;
     match exit {
-        Exit::PowerOff => tracing::info!("the guest has powered off"),
-        Exit::Reboot => tracing::info!("the guest has reset its machine, which ends it"),
-        Exit::Failed(error) => return Err(error.into()),
+        Ok(Exit::PowerOff) => tracing::info!("the guest has powered off"),
+        Ok(Exit::Reboot) => tracing::info!("the guest has reset its machine, which ends it"),
+        Ok(Exit::Stopped) => tracing::info!("the guest has been stopped"),
+        Ok(Exit::Failed(error)) => return Err(error.into()),
+        Err(status) => return Ok(status),
     }
     Ok(0)
 }
 
-fn launch(
-    flags: &Flags,
-    host: Host,
-    config: &VmConfig,
-    backends: Backends,
-    events: mpsc::Sender<Event>,
-) -> Result<Arc<Vm>> {
+fn launch(flags: &Flags, host: Host, plan: Plan, backends: Backends, events: mpsc::Sender<Event>) -> Result<Arc<Vm>> {
+    let finished = events.clone();
     let mut options = Options::new(io::stdout(), move |exit| _ = events.send(Event::Ended(exit)));
     // As under Firecracker, a guest runs on although nobody reads its console.
     (options.host, options.console_overflow) = (host, Overflow::Drop);
     (options.boot_timer, options.backends) = (flags.boot_timer, backends);
-    let vm = Arc::new(Vm::paused(config, options)?);
+    let (vm, resume, news) = match plan {
+        Plan::Boot(config) => (Vm::paused(&config, options)?, true, "has started"),
+        Plan::Restore { load, resume } => {
+            let (pipes, on_status) = ([Box::new(io::stdout()) as _, Box::new(io::stderr()) as _], move |status| {
+                _ = finished.send(Event::Finished(status))
+            });
+            options.job =
+                load.job().map(|job| Ports::resume(job, pipes, options.on_console_error, on_status)).transpose()?;
+            (load.revive(options)?, resume, "has been restored")
+        }
+    };
+    let vm = Arc::new(vm);
     if process::terminal::is_interactive() {
         console::announce(&flags.id);
     }
     console::attach(vm.clone())?;
-    confine::release(&vm, !flags.no_api);
-    tracing::info!("the guest has started");
+    confine::tighten(&vm, if flags.no_api { Reach::Nobody } else { Reach::Clients });
+    if resume {
+        vm.resume();
+    }
+    tracing::info!("the guest {news}");
     Ok(vm)
 }

@@ -7,7 +7,7 @@ use bellows_arch::layout::VirtioSlot;
 use bellows_devices::net::Tap;
 use guest_mm::ByteSize;
 
-use super::{ConfigError, HotplugConfig, VmConfig};
+use super::{ConfigError, HotplugConfig, Paging, VmConfig};
 
 /// For boot memory, hotplug memory and the pool, each. One KVM memory slot holds less than twice this.
 pub(crate) const MAX_MIB: u64 = 4 << 20;
@@ -33,6 +33,13 @@ fn check_size(name: &str, mib: u64) -> Result<(), ConfigError> {
     Ok(())
 }
 
+/// For a VM's id. The error says what would do.
+pub(crate) fn check_name(text: &str) -> Result<String, &'static str> {
+    let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_".contains(&byte);
+    let valid = (1..=64).contains(&text.len()) && text.bytes().all(allowed);
+    if valid { Ok(text.into()) } else { Err("use 1 to 64 letters, digits, hyphens and underscores") }
+}
+
 /// Firecracker's API takes letters, digits and underscores, and its config file anything.
 fn check_id<'a>(field: &str, id: &str, mut earlier: impl Iterator<Item = &'a String>) -> Result<(), ConfigError> {
     require!(
@@ -50,7 +57,6 @@ impl VmConfig {
         check_size("boot memory (mem_size_mib)", self.machine.mem_size_mib)?;
         self.memory.pool_mib.map_or(Ok(()), |mib| check_size("the pool (pool_mib)", mib))?;
         let unsupported = [
-            (self.machine.track_dirty_pages, "snapshots (track_dirty_pages)"),
             (self.machine.cpu_template.as_ref().is_some_and(|name| name != "None"), "CPU templates (cpu_template)"),
             (self.balloon.is_some_and(|balloon| balloon.free_page_hinting), "free page hinting (free_page_hinting)"),
             (self.drives.iter().any(|drive| drive.socket.is_some()), "vhost-user drives (socket)"),
@@ -58,6 +64,10 @@ impl VmConfig {
         if let Some((_, feature)) = unsupported.into_iter().find(|(asked, _)| *asked) {
             return Err(ConfigError::Unsupported(feature));
         }
+        require!(
+            matches!(self.memory.paging, Paging::Auto | Paging::Managed | Paging::Kernel),
+            "that paging follows from a restore or a fork: choose auto, managed or kernel"
+        );
         let (threads, most) = (self.memory.pager_threads.map_or(1, NonZeroUsize::get), Topology::MAX_VCPUS as usize);
         require!(threads <= most, "pager_threads cannot be {threads}: choose 1 to {most}");
         let devices = self.hotplug_devices().get();

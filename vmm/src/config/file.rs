@@ -78,7 +78,7 @@ impl VmConfig {
         })
     }
 
-    fn parse(text: &[u8]) -> Result<Self, ConfigError> {
+    pub(crate) fn parse(text: &[u8]) -> Result<Self, ConfigError> {
         let sections: Sections = from_json(text)?;
         for (key, value) in &sections.others {
             match ABSENT.iter().find(|(name, _)| name == key) {

@@ -52,10 +52,10 @@ impl BootSource {
 }
 
 impl VmConfig {
-    /// Checks all that can be checked without KVM.
+    /// Checks the values, and places the images.
     pub(crate) fn plan(&self, overlay: Vec<u8>) -> Result<BootPlan, ConfigError> {
         self.check()?;
-        self.drives.iter().try_for_each(|drive| drive.open().map(drop))?;
+
         self.boot_source.plan(self.boot_size().bytes(), overlay, &self.command_line())
     }
 }

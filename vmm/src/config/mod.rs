@@ -9,18 +9,20 @@ mod images;
 mod limits;
 mod reporting;
 mod sections;
+mod snapshots;
 
 use std::io;
 use std::path::{Path, PathBuf};
 
 use guest_mm::ByteSize;
 
-pub(crate) use check::MAX_MIB;
+pub(crate) use check::{MAX_MIB, check_name};
 pub use devices::*;
 pub(crate) use file::from_json;
 pub use limits::*;
 pub use reporting::*;
 pub use sections::*;
+pub use snapshots::*;
 
 /// Everything that is decided before boot.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -35,7 +35,7 @@ pub struct MachineConfig {
     /// Shows the vCPUs as pairs of sibling threads.
     #[serde(default)]
     pub smt: bool,
-    /// Must be off.
+    /// Keeps diff snapshots small, and costs the guest its huge EPT entries.
     #[serde(default)]
     pub track_dirty_pages: bool,
     /// The host pages that back the guest.
@@ -146,4 +146,13 @@ pub enum Paging {
     Managed,
     /// The host kernel
     Kernel,
+    /// Only reported: the pager threads of a clone, on its fork's image
+    #[value(skip)]
+    SharedImage,
+    /// Only reported: the host kernel, on a restore's memory file
+    #[value(skip)]
+    File,
+    /// Only reported: a restore's handler
+    #[value(skip)]
+    External,
 }

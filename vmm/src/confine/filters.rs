@@ -152,6 +152,9 @@ fn starter() -> Vec<Permit> {
         any(&[SYS_io_uring_setup, SYS_io_uring_register, SYS_sched_getattr, SYS_sched_setattr]),
         with_one_of(SYS_fcntl, 1, &[F_GETFL as u32, F_SETFL as u32, F_SETFD as u32]),
         ioctl_family(KVM),
+        // A page-fault handler finds the monitor by its connection, so the broker cannot make that.
+        with_one_of(SYS_socket, 0, &[AF_UNIX as u32]),
+        any(&[SYS_connect]),
     ]
     .concat()
 }

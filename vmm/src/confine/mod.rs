@@ -8,6 +8,7 @@ mod filters;
 mod paths;
 mod seccomp;
 
+use std::ffi::OsString;
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -18,9 +19,9 @@ use bellows_devices::threads::{self, Kind};
 
 pub(crate) use filters::Role;
 
-use crate::broker::{self, Rights};
+use crate::broker::{self, Reach, Rights};
 use crate::process::priority;
-use crate::{Vm, kvm, process};
+use crate::{Host, Vm, kvm, process};
 
 // Relaxed: both are set while there is one thread.
 static STARTED: AtomicBool = AtomicBool::new(false);
@@ -36,14 +37,24 @@ pub(crate) struct Flags {
     no_landlock: bool,
 }
 
+impl Flags {
+    /// What a clone needs to run as its parent does.
+    fn for_clones(self, host: Host) -> Vec<OsString> {
+        let all =
+            [("--no-seccomp", self.no_seccomp), ("--no-landlock", self.no_landlock), ("--host=kvm", host == Host::Kvm)];
+        all.into_iter().filter(|(_, is_set)| *is_set).map(|(flag, _)| flag.into()).collect()
+    }
+}
+
 /// The broker closes its copies of `ours_alone`.
-pub(crate) fn process(flags: Flags, ours_alone: &[BorrowedFd<'_>]) -> Result<()> {
-    // All three read files the first time.
+pub(crate) fn process(flags: Flags, host: Host, ours_alone: &[BorrowedFd<'_>]) -> Result<()> {
+    // All of these open files the first time.
+    guest_mm::prepare_for_confinement();
     let _ = (kvm::has_hardware_virtualization(), crate::vm::host_cores(), process::local_time());
     threads::prepare_with(|kind| assume(role_of(kind)));
     process::alone(|| {
         STARTED.store(true, Relaxed);
-        broker::start(ours_alone).context("cannot start the broker")?;
+        broker::start(ours_alone, &flags.for_clones(host)).context("cannot start the broker")?;
         if !flags.no_landlock {
             paths::give_up().context("cannot set Landlock up (do without it by --no-landlock)")?;
         }
@@ -55,11 +66,10 @@ pub(crate) fn process(flags: Flags, ours_alone: &[BorrowedFd<'_>]) -> Result<()>
     })?
 }
 
-/// Gives up what only building a VM needs, and then lets its guest run. For the first thread.
-pub(crate) fn release(vm: &Vm, has_api: bool) {
-    broker::restrict(Rights::of(&vm.config(), has_api));
+/// Gives up what only building a VM needs. For the first thread, before the guest runs.
+pub(crate) fn tighten(vm: &Vm, reach: Reach) {
+    broker::restrict(Rights::of(&vm.config(), reach));
     assume(Role::Control);
-    vm.resume();
 }
 
 fn role_of(kind: Kind) -> Role {

@@ -95,7 +95,10 @@ mod tests {
             };
             String::from_iter((0..ROLES.len()).map(outcome))
         };
-        assert_eq!(["open", "flush", "thread"].map(outcomes), ["ynnnnnnn", "yyXXyXXX", "yyXXXXXX"]);
-        assert_eq!(["connect", "remove", "exec", "signal"].map(outcomes), ["XXXXXXXX"; 4]);
+        assert_eq!(
+            ["open", "flush", "thread", "connect"].map(outcomes),
+            ["ynnnnnnn", "yyXXyXXX", "yyXXXXXX", "nXXXXXXX"]
+        );
+        assert_eq!(["remove", "exec", "signal"].map(outcomes), ["XXXXXXXX"; 3]);
     }
 }

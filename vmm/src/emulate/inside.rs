@@ -3,15 +3,21 @@
 
 use std::fs::File;
 use std::io;
+use std::net::Shutdown;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
-use super::protocol::{Grant, MOVED_VARIABLE, RELAY_VARIABLE, Refusal, Wish, receive, send};
+use parking_lot::Mutex;
+
+use super::protocol::{CLONES, Grant, MOVED_VARIABLE, RELAY_VARIABLE, Refusal, Wish, receive, send};
 use crate::process;
 use crate::socket::{self, Purpose};
+
+/// The wishes of listeners, by their paths.
+static LISTENING: Mutex<Vec<(PathBuf, UnixStream)>> = Mutex::new(Vec::new());
 
 fn relay() -> Option<PathBuf> {
     std::env::var_os(RELAY_VARIABLE).map(PathBuf::from)
@@ -48,14 +54,33 @@ fn wish(relay: &Path, wish: &Wish) -> io::Result<UnixStream> {
 
 /// Listens at `path` until the process ends.
 pub(crate) fn listen(path: &Path, purpose: Purpose) -> io::Result<UnixListener> {
-    let Some((relay, path)) = shared(path) else {
+    let Some((relay, whole)) = shared(path) else {
         return socket::create(path, purpose, || socket::bind(path, purpose));
     };
     static NEXT: AtomicU32 = AtomicU32::new(0);
     let inner = relay.with_file_name(format!("socket-{}-{}", std::process::id(), NEXT.fetch_add(1, Relaxed)));
     let listener = socket::bind(&inner, purpose)?;
-    std::mem::forget(wish(&relay, &Wish::Listen { path: path.into(), inner: inner.into(), purpose })?);
+    let held = wish(&relay, &Wish::Listen { path: whole.into(), inner: inner.into(), purpose })?;
+    LISTENING.lock().push((path.into(), held));
     Ok(listener)
+}
+
+/// Frees the path of a listener that is closed.
+pub(crate) fn stop_listening(path: &Path) {
+    for (_, mut held) in LISTENING.lock().extract_if(.., |(listened, _)| listened == path) {
+        // The relay closes its end once the outside has let go.
+        let _ = held.shutdown(Shutdown::Write).and_then(|()| io::copy(&mut held, &mut io::sink()));
+    }
+    process::remove_temporary(path);
+}
+
+/// For a clone: keeps a host that its parent has moved to from ending with that.
+pub(crate) fn keep_host_up() -> io::Result<()> {
+    if let Some(relay) = relay().filter(|_| has_moved()) {
+        let file = File::create(relay.with_file_name(CLONES))?;
+        file.lock_shared().map(|()| std::mem::forget(file))?;
+    }
+    Ok(())
 }
 
 /// To a listener on either side.

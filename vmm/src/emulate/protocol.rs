@@ -22,6 +22,8 @@ pub(super) const RELAY_VARIABLE: &str = "BELLOWS_EMULATED";
 
 /// Set there for a command that the user started outside, as if it were to run there.
 pub(super) const MOVED_VARIABLE: &str = "BELLOWS_MOVED";
+/// Beside the relay's socket: a file on which each clone holds a shared lock.
+pub(super) const CLONES: &str = "clones";
 
 #[derive(Deserialize, Serialize)]
 pub(super) struct Task {

@@ -2,13 +2,14 @@
 
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::Command;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread;
 
 use anyhow::{Result, ensure};
@@ -20,7 +21,7 @@ use rustix::termios::{Winsize, tcsetwinsize};
 
 use super::mux::{Mux, Receiver, Side};
 use super::protocol::{
-    Grant, Order, Outcome, RELAY_VARIABLE, Refusal, Task, Wish, pump, receive, send, serve_each, splice,
+    CLONES, Grant, Order, Outcome, RELAY_VARIABLE, Refusal, Task, Wish, pump, receive, send, serve_each, splice,
 };
 use crate::process::{self, terminal::WindowSize};
 
@@ -30,6 +31,9 @@ const WISHES: &str = "/dev/bellows/relay";
 
 /// Held for reading by each wish while it lasts.
 static WISHING: RwLock<()> = RwLock::new(());
+
+/// The command has ended, and its clones have not.
+static ONLY_CLONES: AtomicBool = AtomicBool::new(false);
 
 pub(crate) fn relay(port: &Path) -> Result<u8> {
     // It ends by killing every other process, which must never happen on a real machine.
@@ -50,8 +54,8 @@ pub(crate) fn relay(port: &Path) -> Result<u8> {
         }
     });
 
-    let (mut command, [feed, output, errors]) = prepare(&task)?;
-    let spawned = command.spawn();
+    let (mut command, [feed, output, errors], notices) = prepare(&task)?;
+    let (spawned, mut notices) = (command.spawn(), File::from(notices));
     drop(command);
     let outcome = match spawned {
         Ok(mut child) => {
@@ -59,10 +63,11 @@ pub(crate) fn relay(port: &Path) -> Result<u8> {
             // A pipe's end must not be kept open, or the command would never see its input end.
             let terminal = task.terminal.map(|_| terminal);
             thread::spawn(move || obey(orders, group, terminal));
-            thread::spawn(|| pump(stdin, feed));
+            thread::spawn(|| pump(Keys(stdin), feed));
             thread::spawn(|| pump(output, stdout));
             thread::spawn(|| pump(errors, stderr));
             let status = child.wait()?;
+            outlast_clones(&mut notices);
             let _ = kill_process_group(Pid::INIT, Signal::KILL);
 
             drop(WISHING.write());
@@ -74,6 +79,7 @@ pub(crate) fn relay(port: &Path) -> Result<u8> {
             Outcome::Exited(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 })
         }
     };
+    drop(notices);
     rustix::fs::sync();
     send(&mut reports, &outcome)?;
     // The outside stops the host once it has everything.
@@ -86,19 +92,43 @@ fn resize(terminal: &File, size: WindowSize) -> io::Result<()> {
     Ok(tcsetwinsize(terminal, Winsize { ws_row: size.rows, ws_col: size.columns, ws_xpixel: 0, ws_ypixel: 0 })?)
 }
 
-/// The command, and our ends of its input, output and errors.
-fn prepare(task: &Task) -> io::Result<(Command, [File; 3])> {
+/// Waits for the clones of a guest that came here by itself, since they would end with the host.
+fn outlast_clones(notices: &mut File) {
+    let Ok(lock) = File::open(Path::new(FOLDER).join(CLONES)) else { return };
+    if lock.try_lock().is_err() {
+        ONLY_CLONES.store(true, SeqCst);
+        let _ = notices.write_all(b"bellows: the emulated host stays up for the guest's clones; Ctrl-C ends them\r\n");
+        let _ = lock.lock();
+    }
+}
+
+/// Input, of which Ctrl-C ends the clones once no command has the terminal.
+struct Keys(Receiver);
+
+impl Read for Keys {
+    fn read(&mut self, keys: &mut [u8]) -> io::Result<usize> {
+        let count = self.0.read(keys)?;
+        if ONLY_CLONES.load(SeqCst) && keys[..count].contains(&3) {
+            let _ = kill_process_group(Pid::INIT, Signal::INT);
+        }
+        Ok(count)
+    }
+}
+
+/// The command, our ends of its input, output and errors, and a way to add to the last.
+fn prepare(task: &Task) -> io::Result<(Command, [File; 3], OwnedFd)> {
     rustix::process::umask(rustix::fs::Mode::from_bits_retain(task.umask));
     let mut command = Command::new(&task.command[0]);
     command.args(&task.command[1..]).current_dir(&task.folder);
     command.env_clear().envs(task.environment.iter().cloned()).env(RELAY_VARIABLE, WISHES);
     let file = |end: OwnedFd| File::from(end);
     let (errors, stderr) = io::pipe()?;
+    let notices = stderr.try_clone()?.into();
     process::lead_session(&mut command).stderr(stderr);
     let Some(size) = task.terminal else {
         let ((stdin, feed), (output, stdout)) = (io::pipe()?, io::pipe()?);
         command.stdin(stdin).stdout(stdout);
-        return Ok((command, [feed.into(), output.into(), errors.into()].map(file)));
+        return Ok((command, [feed.into(), output.into(), errors.into()].map(file), notices));
     };
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
     let ours = file(openpt(flags)?);
@@ -109,11 +139,12 @@ fn prepare(task: &Task) -> io::Result<(Command, [File; 3])> {
         command.stderr(theirs.try_clone()?);
     }
     command.stdin(theirs.try_clone()?).stdout(theirs);
-    Ok((command, [ours.try_clone()?, ours, file(errors.into())]))
+    Ok((command, [ours.try_clone()?, ours, file(errors.into())], notices))
 }
 
 fn obey(mut orders: Receiver, group: Pid, terminal: Option<File>) {
     while let Ok(order) = receive(&mut orders) {
+        let group = if ONLY_CLONES.load(SeqCst) { Pid::INIT } else { group };
         match order {
             Order::Signal(signal) => _ = Signal::from_named_raw(signal).map(|signal| kill_process_group(group, signal)),
             Order::Pulse => {}

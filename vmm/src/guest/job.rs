@@ -7,7 +7,6 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, mpsc};
 
 use anyhow::Result;
-use bellows_devices::{Output, Overflow};
 
 use super::ports::Ports;
 use super::{AGENT, AGENT_PATH, Archive, protocol};
@@ -86,28 +85,24 @@ impl Job {
         on_output_error: fn(io::Error),
     ) -> Result<(Session, mpsc::Receiver<Ending>), Error> {
         let overlay = self.overlay();
-        let output = |sink| {
-            Output::new(sink, Overflow::Wait, on_output_error).map_err(crate::error::host_call("start a thread"))
-        };
-        let outputs = match self.streams {
+        let pipes = match self.streams {
             Streams::Terminal(_) => None,
-            Streams::Pipes { stdout, stderr } => Some([output(stdout)?, output(stderr)?]),
+            Streams::Pipes { stdout, stderr } => Some([stdout, stderr]),
         };
         let (ended, ending) = mpsc::channel();
-        let ports = Arc::new(Ports::new(outputs, ended.clone()));
+        let finished = ended.clone();
+        let ports = Ports::new(pipes, on_output_error, move |status| _ = finished.send(Ending::Status(status)))?;
         let watched = ports.clone();
         let on_exit = move |exit| _ = ended.send(Ending::Guest { exit, command_started: watched.started.load(SeqCst) });
         let mut options = Options::new(console, on_exit);
         (options.host, options.overlay, options.on_console_error) = (host, overlay, on_output_error);
         options.instruments = self.instruments;
-        options.ports = Some((protocol::PORTS, ports.clone()));
+        options.job = Some(ports);
 
         let mut config = config.clone();
         let given = config.boot_source.boot_args.unwrap_or_default();
         config.boot_source.boot_args = Some(format!("rdinit={AGENT_PATH} {given}"));
-        let vm = Arc::new(Vm::paused(&config, options)?);
-        ports.doorbell.get_or_init(|| vm.serial().clone());
-        Ok((Session { vm, ports }, ending))
+        Ok((Session { vm: Arc::new(Vm::paused(&config, options)?) }, ending))
     }
 }
 
@@ -115,18 +110,16 @@ impl Job {
 #[derive(Clone)]
 pub(crate) struct Session {
     pub(crate) vm: Arc<Vm>,
-    ports: Arc<Ports>,
 }
 
 impl Session {
     /// Feeds the input pipe. No bytes mean its end.
     pub(crate) fn send(&self, bytes: &[u8]) {
-        self.ports.send(bytes);
+        self.vm.send_to_job(bytes);
     }
 
     /// Waits until all output so far has been written.
     pub(crate) fn flush(&self) {
-        self.ports.outputs.iter().flatten().for_each(Output::flush);
         self.vm.finish_output();
     }
 }

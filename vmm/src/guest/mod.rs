@@ -11,6 +11,7 @@ mod protocol;
 pub(crate) use archive::Archive;
 pub(crate) use images::Images;
 pub(crate) use job::{BOOT_ARGS, Ending, Job, Session, Streams};
+pub(crate) use ports::{JobState, Pipes, Ports};
 
 /// The program in `agent/`, as the build script compiled it.
 const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/agent"));

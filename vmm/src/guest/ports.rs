@@ -1,14 +1,17 @@
 //! The monitor's end of the agent's ports. A guest may use them in any way, and gains nothing by it.
 
 use std::collections::VecDeque;
+use std::io::{self, Write};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, OnceLock, mpsc};
+use std::sync::{Arc, OnceLock};
 
-use bellows_devices::{Output, Registers, Serial};
+use bellows_devices::{Bus, Output, Overflow, Registers, Serial};
 use parking_lot::{Condvar, Mutex};
+use serde::{Deserialize, Serialize};
 
-use super::Ending;
 use super::protocol::*;
+use crate::Error;
+use crate::error::host_call;
 
 /// The most input that waits for the guest. Beyond it the sender waits.
 const CAPACITY: usize = 64 << 10;
@@ -21,25 +24,93 @@ struct Input {
     awaited: bool,
 }
 
-pub(super) struct Ports {
+/// What a snapshot keeps of a job. The names of the fields are part of its format.
+#[derive(Clone, Deserialize, Serialize)]
+pub(crate) struct JobState {
+    pub(crate) on_pipes: bool,
+    #[serde(with = "hex")]
+    input: Vec<u8>,
+    input_ended: bool,
+    input_awaited: bool,
+}
+
+pub(crate) struct Ports {
     /// Standard output and error, unless the command is on the terminal.
-    pub(super) outputs: Option<[Output; 2]>,
+    outputs: Option<[Output; 2]>,
     pub(super) started: AtomicBool,
-    pub(super) doorbell: OnceLock<Arc<Serial>>,
+    doorbell: OnceLock<Arc<Serial>>,
     input: Mutex<Input>,
     room: Condvar,
     /// Used once, however often the guest reports.
-    ended: Mutex<Option<mpsc::Sender<Ending>>>,
+    on_status: Mutex<Option<OnStatus>>,
 }
 
+type OnStatus = Box<dyn FnOnce(u8) + Send>;
+
+/// Where standard output and error go.
+pub(crate) type Pipes = [Box<dyn Write + Send>; 2];
+
 impl Ports {
-    pub(super) fn new(outputs: Option<[Output; 2]>, ended: mpsc::Sender<Ending>) -> Self {
+    /// `on_output_error` hears of a pipe that fails, and `on_status` of the command's end.
+    pub(super) fn new(
+        pipes: Option<Pipes>,
+        on_output_error: fn(io::Error),
+        on_status: impl FnOnce(u8) + Send + 'static,
+    ) -> Result<Arc<Self>, Error> {
+        let output = |sink| Output::new(sink, Overflow::Wait, on_output_error).map_err(host_call("start a thread"));
+        let outputs = match pipes {
+            Some([stdout, stderr]) => Some([output(stdout)?, output(stderr)?]),
+            None => None,
+        };
         let (started, doorbell, input, room) = Default::default();
-        Self { outputs, started, doorbell, input, room, ended: Mutex::new(Some(ended)) }
+        Ok(Arc::new(Self { outputs, started, doorbell, input, room, on_status: Mutex::new(Some(Box::new(on_status))) }))
+    }
+
+    /// The same for a job that was saved, which may have no use for `pipes`.
+    pub(crate) fn resume(
+        saved: &JobState,
+        pipes: Pipes,
+        on_output_error: fn(io::Error),
+        on_status: impl FnOnce(u8) + Send + 'static,
+    ) -> Result<Arc<Self>, Error> {
+        let ports = Self::new(saved.on_pipes.then_some(pipes), on_output_error, on_status)?;
+        *ports.input.lock() =
+            Input { bytes: saved.input.clone().into(), ended: saved.input_ended, awaited: saved.input_awaited };
+        Ok(ports)
+    }
+
+    pub(crate) fn save(&self) -> JobState {
+        let input = self.input.lock();
+
+        JobState {
+            on_pipes: self.is_on_pipes(),
+            input: input.bytes.clone().into(),
+            input_ended: input.ended,
+            input_awaited: input.awaited,
+        }
+    }
+
+    pub(crate) fn attach(self: &Arc<Self>, ports: &mut Bus, doorbell: &Arc<Serial>) {
+        ports.insert(PORTS, self.clone());
+        self.doorbell.get_or_init(|| doorbell.clone());
+        let input = self.input.lock();
+        // The saved serial port may lack the ring for input that came during the save.
+        if !input.bytes.is_empty() || input.ended {
+            doorbell.try_send(b"!");
+        }
+    }
+
+    pub(crate) fn is_on_pipes(&self) -> bool {
+        self.outputs.is_some()
+    }
+
+    /// Waits until the command's output so far has been written.
+    pub(crate) fn flush(&self) {
+        self.outputs.iter().flatten().for_each(Output::flush);
     }
 
     /// No bytes mean the end of the input.
-    pub(super) fn send(&self, bytes: &[u8]) {
+    pub(crate) fn send(&self, bytes: &[u8]) {
         let mut input = self.input.lock();
         self.room.wait_while(&mut input, |input| input.bytes.len() >= CAPACITY);
         input.bytes.extend(bytes);
@@ -74,7 +145,7 @@ impl Registers for Ports {
         match (PORTS.start + offset as u16, &self.outputs, data) {
             (STDOUT, Some([output, _]), _) | (STDERR, Some([_, output]), _) => output.push(data),
             (STARTED, ..) => self.started.store(true, SeqCst),
-            (EXITED, _, &[status]) => _ = self.ended.lock().take().map(|ended| ended.send(Ending::Status(status))),
+            (EXITED, _, &[status]) => _ = self.on_status.lock().take().map(|on_status| on_status(status)),
             _ => {}
         }
     }

@@ -27,6 +27,27 @@ pub(crate) fn lead_session(command: &mut Command) -> &mut Command {
     unsafe { command.pre_exec(lead) }
 }
 
+/// The program runs in a grandchild that has a session of its own and takes every signal, so it outlives
+/// this process and needs no reaping. The child ends at once.
+pub(crate) fn detach(command: &mut Command) -> &mut Command {
+    let detach = || {
+        // SAFETY: these calls are async-signal-safe, and the set is emptied before it is used.
+        unsafe {
+            match libc::fork() {
+                ..0 => return Err(io::Error::last_os_error()),
+                0 => {}
+                _ => libc::_exit(0),
+            }
+            let mut none = std::mem::zeroed();
+            libc::sigemptyset(&mut none);
+            libc::sigprocmask(libc::SIG_SETMASK, &none, std::ptr::null_mut());
+        }
+        Ok(setsid().map(drop)?)
+    };
+    // SAFETY: the closure neither allocates nor locks.
+    unsafe { command.pre_exec(detach) }
+}
+
 /// Runs `body` in a copy of this process, which must have one thread. The copy closes `unwanted`, and
 /// takes no signal but `SIGKILL`, so that it is still there when one ends its parent.
 pub(crate) fn fork_helper(name: &CStr, unwanted: &[BorrowedFd<'_>], body: impl FnOnce()) -> io::Result<Pid> {

@@ -14,7 +14,7 @@ use std::path::PathBuf;
 
 use parking_lot::Mutex;
 
-pub(crate) use child::{fork_helper, lead_session, tie};
+pub(crate) use child::{detach, fork_helper, lead_session, tie};
 pub(crate) use clocks::{cpu_time, local_time, uptime};
 pub(crate) use log::*;
 pub(crate) use progress::Progress;
@@ -51,6 +51,11 @@ pub(crate) fn remove_temporary(path: &std::path::Path) {
     for path in LEFTOVERS.lock().extract_if(.., |leftover| leftover == path) {
         let _ = std::fs::remove_file(path);
     }
+}
+
+/// Lets such a file stay.
+pub(crate) fn keep_temporary(path: &std::path::Path) {
+    LEFTOVERS.lock().retain(|leftover| leftover != path);
 }
 
 /// Removes all of them, and lets no further one be made.

@@ -74,13 +74,19 @@ impl Vm {
         Ok(())
     }
 
-    /// For a guest that has ended: waits until what it wrote has arrived. That is the console's output, the
-    /// data of `Writeback` disks, and what vsock holds for programs that go on reading. A loss is logged.
-    pub fn finish_output(&self) {
-        self.flush_console();
+    /// Makes the data of `Writeback` disks durable. A failure is logged.
+    pub(crate) fn flush_disks(&self) {
         for (id, disk) in &self.devices.disks {
             disk.flush().unwrap_or_else(|error| tracing::warn!("disk {id}: cannot flush its image: {error}"));
         }
+    }
+
+    /// For a guest that has ended: waits until what it wrote has arrived. That is the console's output, the
+    /// data of `Writeback` disks, and what vsock holds for programs that go on reading. A loss is logged.
+    pub fn finish_output(&self) {
+        self.job.iter().for_each(|job| job.flush());
+        self.flush_console();
+        self.flush_disks();
         let Some(vsock) = &self.devices.vsock else { return };
         let (mut least, mut since) = (usize::MAX, Instant::now());
         while let backlog @ 1.. = vsock.backlog() {

@@ -18,7 +18,7 @@ use crate::confine::{self, Role};
 
 /// Boot memory, and above it one region for each hotplug device, and then the pool. The config must
 /// have been checked.
-pub(super) fn regions(config: &VmConfig) -> Vec<Region> {
+pub(crate) fn regions(config: &VmConfig) -> Vec<Region> {
     let range = |at, size| PageRange::new(Gpa::new(at), size).expect("the sizes were checked");
     let ram = layout::ram(config.boot_size().bytes());
     let mut next = ram.iter().map(|ram| ram.end).fold(layout::DEVICE_GAP.end, u64::max);
@@ -84,10 +84,11 @@ impl Arenas {
         let mut settings = guest_mm::Config::new(regions, arenas);
         settings.index = config.memory.index;
         settings.paging = match config.memory.paging {
-            Paging::Auto => None,
             Paging::Managed => Some(guest_mm::Paging::Managed),
             Paging::Kernel => Some(guest_mm::Paging::Kernel),
+            _ => None,
         };
+        settings.track_dirty = config.machine.track_dirty_pages;
         settings.page_size = match config.machine.huge_pages {
             HugePages::None => PageSize::Adaptive,
             // Firecracker takes it for advice, and a fragmented host may have none just now.
@@ -108,7 +109,8 @@ impl Arenas {
         }
         let space = AddressSpace::new(&settings, stop_on_failure(control))?;
         if let Some(cause) = space.fallback_cause() {
-            tracing::warn!("using kernel paging, since no userfaultfd can be opened: {cause}; see `bellows doctor`");
+            let mode = if space.paging() == guest_mm::Paging::Kernel { "kernel" } else { "file" };
+            tracing::warn!("using {mode} paging, since no userfaultfd can be opened: {cause}; see `bellows doctor`");
         }
         Ok(Self {
             space: Arc::new(space),

@@ -4,6 +4,7 @@ mod backends;
 mod boot_timer;
 mod control;
 mod devices;
+mod freeze;
 mod generation;
 mod io;
 mod kick;
@@ -18,28 +19,32 @@ mod vcpu;
 
 use std::io::Write;
 use std::num::NonZeroU16;
-use std::ops::Range;
+use std::os::unix::net::UnixStream;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
 use bellows_arch::layout;
 use bellows_devices::balloon::{Balloon, Statistics};
 use bellows_devices::mem::Hotplug;
-use bellows_devices::{Output, Overflow, Registers, Serial};
+use bellows_devices::{Output, Overflow};
 use guest_mm::{AddressSpace, ArenaId, ByteSize, PageRange};
 use parking_lot::Mutex;
 use vm_memory::Bytes;
 
 pub(crate) use backends::{Backends, open_sink, refuse_vsock};
-pub(crate) use memory::{Instruments, host_cores};
+pub(crate) use freeze::{Base, Frozen, History, Moment, Purpose};
+pub(crate) use memory::{Instruments, host_cores, regions};
 pub use report::MemoryReport;
 pub(crate) use state::MachineState;
 pub(crate) use vcpu::Vcpu;
 
 use crate::config::{BalloonConfig, ConfigError, VmConfig};
 use crate::error::host_call;
+use crate::guest::Ports;
 use crate::kvm::Counters;
+use crate::snapshot::Stamp;
 use crate::{Error, Host};
 use control::Control;
 use devices::Devices;
@@ -52,6 +57,8 @@ pub enum Exit {
     PowerOff,
     /// The guest reset the machine, or faulted so badly that the processor did.
     Reboot,
+    /// Its owner has stopped it.
+    Stopped,
     /// The monitor stopped it.
     Failed(Error),
 }
@@ -68,8 +75,8 @@ pub struct Options {
     pub(crate) backends: Backends,
     /// An archive to append to the initrd.
     pub(crate) overlay: Vec<u8>,
-    /// A further device, and its ports.
-    pub(crate) ports: Option<(Range<u16>, Arc<dyn Registers>)>,
+    /// The ports of the agent, if that runs a job.
+    pub(crate) job: Option<Arc<Ports>>,
     pub(crate) instruments: Instruments,
     pub(crate) console_overflow: Overflow,
     pub(crate) on_console_error: fn(std::io::Error),
@@ -86,7 +93,7 @@ impl Options {
             console: Box::new(console),
             on_exit: Box::new(on_exit),
             overlay: Vec::new(),
-            ports: None,
+            job: None,
             instruments: Instruments::default(),
             console_overflow: Overflow::Wait,
             on_console_error: |error| tracing::warn!("the guest's console output is dropped from here on: {error}"),
@@ -98,6 +105,16 @@ impl Options {
 pub struct Vm {
     /// Orders pauses and resumes, which may wait long.
     run_state: Mutex<()>,
+    /// How often it has gone on. Relaxed: `run_state` orders it.
+    resumes: AtomicU64,
+    history: Mutex<History>,
+    /// Of the latest save or fork: what is done, and what there is in all.
+    progress: Mutex<(ByteSize, ByteSize)>,
+    /// The snapshot whose working set is recorded.
+    pub(crate) recorded_from: Option<Stamp>,
+    /// A page-fault handler takes the end of this for the VM's.
+    pub(crate) handler: Option<UnixStream>,
+    job: Option<Arc<Ports>>,
     /// Kept current. Its lock also orders the other changes, and is never held across a wait.
     config: Mutex<VmConfig>,
     control: Arc<Control>,
@@ -140,8 +157,14 @@ impl Vm {
 
     /// The same, for a caller that holds `run_state`.
     pub(super) fn proceed(&self) {
+        self.resumes.fetch_add(1, Relaxed);
         self.devices.set_paused(false);
         self.control.resume();
+    }
+
+    /// Ends the guest with [`Exit::Stopped`], and gives it no warning.
+    pub fn stop(&self) {
+        self.control.end(Exit::Stopped);
     }
 
     /// Whether the VM is paused.
@@ -181,8 +204,12 @@ impl Vm {
         slots::take_dirty_log(&self.machine, &self.space, mark).map_err(host_call("read KVM's log of written pages"))
     }
 
-    pub(crate) fn serial(&self) -> &Arc<Serial> {
-        &self.devices.serial
+    /// Feeds the input pipe of its job, or else the console. No bytes mean the pipe's end.
+    pub(crate) fn send_to_job(&self, bytes: &[u8]) {
+        match self.job.as_ref().filter(|job| job.is_on_pipes()) {
+            Some(job) => job.send(bytes),
+            None => self.send_input(bytes),
+        }
     }
 
     pub(crate) fn balloon(&self) -> Result<&Balloon, Error> {

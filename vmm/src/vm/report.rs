@@ -74,7 +74,13 @@ impl Vm {
         let wanted: ByteSize = [config.boot_size(), requested, allocated].into_iter().sum();
         Ok(MemoryReport {
             index: self.space.index(),
-            paging: if self.space.paging() == guest_mm::Paging::Kernel { Paging::Kernel } else { Paging::Managed },
+            paging: match self.space.paging() {
+                guest_mm::Paging::Kernel => Paging::Kernel,
+                guest_mm::Paging::SharedImage => Paging::SharedImage,
+                guest_mm::Paging::File => Paging::File,
+                guest_mm::Paging::External => Paging::External,
+                _ => Paging::Managed,
+            },
             pager_threads: NonZeroUsize::new(self.space.pager_threads()),
             hotplug_devices: hotplug.map(|_| config.hotplug_devices()),
             pool_mib: config.memory.pool_mib,

@@ -118,9 +118,7 @@ impl Vm {
         let devices =
             wiring.build(config, disks, &backends, console.clone()).map_err(host_call("set up the devices"))?;
         let Wiring { mut ports, mut mmio, .. } = wiring;
-        if let Some((range, device)) = options.ports {
-            ports.insert(range, device);
-        }
+        options.job.iter().for_each(|job| job.attach(&mut ports, &devices.serial));
         if let Some(timer) = timer {
             mmio.insert(layout::BOOT_TIMER.0..layout::BOOT_TIMER.0 + 1, Arc::new(timer));
         }
@@ -151,6 +149,12 @@ impl Vm {
         let vcpus: Vec<_> = (0..).zip(fds).map(vcpu).collect();
         let vm = Self {
             run_state: Mutex::new(()),
+            resumes: 0.into(),
+            history: Mutex::default(),
+            progress: Mutex::default(),
+            recorded_from: None,
+            handler: None,
+            job: options.job,
             config: Mutex::new(config.clone()),
             control,
             vcpus: Vec::new(),

@@ -1,0 +1,24 @@
+//! Starts the processes of a fork.
+
+use std::ffi::OsString;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use super::{Channel, Rights};
+use crate::config::CloneConfig;
+use crate::process;
+
+/// Returns the channel to it. It gets the monitor's `flags`, and no wider `rights` than that has.
+pub(super) fn spawn(clone: &CloneConfig, flags: &[OsString], rights: Option<&Rights>) -> io::Result<OwnedFd> {
+    // The link holds also after the binary has been replaced. A jail has none, and the jailer gives a full path.
+    let (own, name) = (Path::new("/proc/self/exe"), std::env::args_os().next().unwrap_or_default());
+    let (mut command, (ours, theirs)) =
+        (Command::new(if own.exists() { own.as_os_str() } else { &name }), Channel::pair()?);
+    command.arg0(&name).arg("clone").args(flags).arg(serde_json::to_string(clone)?);
+    command.args(rights.map(serde_json::to_string).transpose()?);
+    process::detach(&mut command).stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());
+    command.spawn()?.wait().map(|_| ours.into())
+}

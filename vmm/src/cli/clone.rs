@@ -1,0 +1,94 @@
+//! The process of one clone, which a broker starts.
+
+use std::io::{self, Write};
+use std::os::fd::AsFd;
+use std::sync::Arc;
+
+use anyhow::Result;
+use bellows_devices::Overflow;
+
+use super::console_socket::Console;
+use super::lodging::Lodging;
+use super::restore;
+use crate::api::Listener;
+use crate::broker::{self, Reach, Rights};
+use crate::config::{CloneConfig, LoggerConfig};
+use crate::error::one_line;
+use crate::guest::Ending;
+use crate::snapshot::Parent;
+use crate::socket::Purpose;
+use crate::vm::open_sink;
+use crate::{Host, Options, Vm, confine, emulate, process};
+
+#[derive(clap::Args)]
+#[group(id = "clone")]
+pub(super) struct Flags {
+    #[arg(value_parser = |json: &str| serde_json::from_str::<CloneConfig>(json))]
+    config: CloneConfig,
+    #[arg(value_parser = |json: &str| serde_json::from_str::<Rights>(json))]
+    rights: Option<Rights>,
+    #[command(flatten)]
+    confinement: confine::Flags,
+}
+
+pub(super) fn serve(flags: Flags, host: Host) -> Result<u8> {
+    let (parent, console) = (Parent(io::stdin().as_fd().try_clone_to_owned()?.into()), Console::default());
+    rustix::stdio::dup2_stdin(
+        std::fs::File::open("/dev/null")
+            .or_else(|_| io::pipe().map(|pipe| std::os::fd::OwnedFd::from(pipe.0).into()))?,
+    )?;
+    let (vm, ending) = match start(flags, host, &parent, &console) {
+        Ok(started) => started,
+        Err(error) => {
+            parent.give_up(one_line(&*error));
+            // The channel closes with the process, and so after its sockets have gone.
+            std::mem::forget(parent);
+            return Err(error);
+        }
+    };
+    drop(parent);
+    restore::finish(&vm, ending.recv()?)
+        .inspect_err(|error| _ = writeln!(console.clone(), "bellows: {}\r", one_line(&**error)))
+}
+
+fn start(
+    flags: Flags,
+    host: Host,
+    parent: &Parent,
+    console: &Console,
+) -> Result<(Arc<Vm>, std::sync::mpsc::Receiver<Ending>)> {
+    let (clone, id) = (&flags.config, flags.config.id.clone().unwrap_or_default());
+    let log = clone.log_path.as_deref().map(|path| open_sink("log", path)).transpose()?;
+    process::log_like_firecracker(
+        id.clone(),
+        LoggerConfig { log_path: clone.log_path.clone(), ..LoggerConfig::default() },
+        log,
+    );
+    emulate::keep_host_up()?;
+    let api = Listener::new(&clone.api_sock).map_err(|refusal| refusal.cause())?;
+    let listen = |path: &std::path::PathBuf| {
+        emulate::listen(path, Purpose::Api)
+            .map_err(|cause| anyhow::anyhow!("cannot create the console socket {path:?}: {cause}"))
+    };
+    let listener = clone.console_sock.as_ref().map(listen).transpose()?;
+    let ours = [parent.0.as_fd(), api.as_fd()].into_iter().chain(listener.iter().map(AsFd::as_fd));
+    confine::process(flags.confinement, host, &Vec::from_iter(ours))?;
+    // The parent may have been taken over, and all that follows is its word.
+    flags.rights.into_iter().for_each(broker::restrict);
+    process::start_log()?;
+    parent.confirm()?;
+
+    let options = |on_exit| {
+        let mut options = Options::new(console.clone(), on_exit);
+        (options.host, options.console_overflow) = (host, Overflow::Drop);
+        options
+    };
+    let (vm, ending) =
+        restore::revive(parent.receive_vm(clone)?, options, [(); 2].map(|()| Box::new(console.clone()) as _))?;
+    listener.map(|listener| console.serve(listener, vm.clone())).transpose()?;
+    parent.confirm()?;
+    Lodging { id, listeners: vec![api], reach: Reach::Clients }.open(&vm, parent.await_start()?)?;
+    // A parent that has gone by now takes no clone with it.
+    let _ = parent.confirm();
+    Ok((vm, ending))
+}

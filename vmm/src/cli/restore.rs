@@ -1,0 +1,145 @@
+//! `bellows restore`: a saved guest, on this terminal.
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, ensure};
+
+use super::folder::{self, Files, Saved};
+use super::{console, inspect, lodging, output_failed, placement, seconds};
+use crate::config::*;
+use crate::guest::{Ending, Pipes, Ports};
+use crate::process::{self, terminal};
+use crate::snapshot::{Load, State};
+use crate::{Host, Options, Vm};
+
+#[derive(clap::Args)]
+#[group(id = "restore")]
+pub(super) struct Flags {
+    #[command(flatten)]
+    saved: Saved,
+    /// Check all of the memory file first
+    #[arg(long)]
+    verify: bool,
+    /// Keep the pages that the guest touches in so many seconds, for later restores to prefetch
+    #[arg(long, value_name = "SECONDS", value_parser = seconds::parse)]
+    record: Option<Duration>,
+    /// Who fills a page on first touch. Only `managed` gives live snapshots and forks; the others share the file's pages
+    #[arg(long, value_enum, default_value_t)]
+    paging: Paging,
+    /// Other images, for the guest's disks in their order; may be repeated
+    #[arg(long = "disk", value_name = "PATH")]
+    disks: Vec<PathBuf>,
+    /// Other taps, in the same way
+    #[arg(long = "tap", value_name = "NAME")]
+    taps: Vec<String>,
+    /// Another socket for vsock
+    #[arg(long, value_name = "PATH")]
+    vsock: Option<PathBuf>,
+    #[command(flatten)]
+    lodging: lodging::Flags,
+}
+
+impl Flags {
+    fn load(&self, files: &Files) -> Result<Load> {
+        let (state, mut request) = (State::read(&files.state)?, SnapshotLoad::new(&files.state, &files.memory));
+        let (drives, interfaces) = (&state.moment.config.drives, &state.moment.config.network_interfaces);
+        for (what, given, saved) in
+            [("--disk", self.disks.len(), drives.len()), ("--tap", self.taps.len(), interfaces.len())]
+        {
+            ensure!(given <= saved, "{what} is given {given} times, and the saved guest has {saved} of those");
+        }
+        // The guest's caches would not know of those changes, and it would wreck the file system.
+        for drive in drives.iter().skip(self.disks.len()).filter(|drive| !drive.is_read_only) {
+            let (path, changed) = (&drive.path_on_host, drive.path_on_host.metadata().and_then(|it| it.modified()));
+            ensure!(
+                !changed.is_ok_and(|changed| state.moment.disks_modified.get(&drive.drive_id) != Some(&changed)),
+                "the disk {path:?} has changed since the snapshot: give a copy from then with --disk"
+            );
+        }
+        for (drive, path) in drives.iter().zip(&self.disks) {
+            request
+                .drive_overrides
+                .push(DriveOverride { drive_id: drive.drive_id.clone(), path_on_host: std::path::absolute(path)? });
+        }
+        let tap = |(it, name): (&NetworkConfig, &String)| NetworkOverride {
+            iface_id: it.iface_id.clone(),
+            host_dev_name: name.clone(),
+        };
+        request.network_overrides = interfaces.iter().zip(&self.taps).map(tap).collect();
+        request.vsock_override = self.vsock.clone().map(|uds_path| VsockOverride { uds_path });
+        (request.record_working_set, request.clock_realtime) = (self.record.is_some(), true);
+        let mut settings = VmConfig::default();
+        settings.memory.paging = self.paging;
+        Ok(Load::open(&request, &settings)?)
+    }
+}
+
+/// A paused VM, and the channel that tells of its end or its job's.
+pub(super) fn revive(
+    load: Load,
+    options: impl FnOnce(Box<dyn FnOnce(crate::Exit) + Send>) -> Options,
+    pipes: Pipes,
+) -> Result<(Arc<Vm>, mpsc::Receiver<Ending>)> {
+    let (ended, ending) = mpsc::channel();
+    let finished = ended.clone();
+    let mut options = options(Box::new(move |exit| _ = ended.send(Ending::Guest { exit, command_started: true })));
+    let on_status = move |status| _ = finished.send(Ending::Status(status));
+    options.job = load.job().map(|job| Ports::resume(job, pipes, options.on_console_error, on_status)).transpose()?;
+    Ok((Arc::new(load.revive(options)?), ending))
+}
+
+/// Returns the exit status.
+pub(super) fn finish(vm: &Vm, ending: Ending) -> Result<u8> {
+    vm.finish_output();
+    match ending {
+        Ending::Status(status) => Ok(status),
+        Ending::Guest { exit, .. } => lodging::conclude(vm, exit, None),
+    }
+}
+
+pub(super) fn restore(flags: Flags, host: Host) -> Result<u8> {
+    let files = flags.saved.files();
+    let mut load = flags.load(&files)?;
+    // A command that moves has done this already.
+    if flags.verify && !crate::emulate::has_moved() {
+        inspect::verify(&load.state, &files.memory)?;
+    }
+    let locks = load.config().drives.iter().map(lodging::lock).collect::<Result<Vec<_>>>()?;
+    if let Some(reason) = placement::reason_to_move(host) {
+        return flags.lodging.move_over(reason, load.config(), [&*files.state, &files.memory].into_iter());
+    }
+    if flags.record.is_some() {
+        folder::invite(&files.working_set)?;
+    } else if files.working_set.exists() {
+        load.prefetch(&files.working_set).unwrap_or_else(|error| tracing::warn!("{error}; it is left out"));
+    }
+    let lodging = flags.lodging.settle(host, &locks)?;
+
+    let on_pipes = load.job().is_some_and(|job| job.on_pipes);
+    let options = |on_exit| {
+        let console =
+            if on_pipes { Box::new(io::stderr()) as Box<dyn io::Write + Send> } else { Box::new(io::stdout()) };
+        let mut options = Options::new(console, on_exit);
+        (options.host, options.on_console_error) = (host, output_failed);
+        options
+    };
+    let (vm, ending) = revive(load, options, [Box::new(io::stdout()), Box::new(io::stderr())])?;
+    if terminal::is_interactive() && !on_pipes {
+        console::announce(&lodging.id);
+    }
+    let fed = vm.clone();
+    if on_pipes { console::read_input(false, move |bytes| fed.send_to_job(bytes)) } else { console::attach(fed) }?;
+    lodging.open(&vm, true)?;
+
+    let early = flags.record.and_then(|time| ending.recv_timeout(time).ok());
+    if flags.record.is_some() {
+        match vm.save_working_set(&files.working_set) {
+            Ok(size) => process::notice(format_args!("recorded a working set of {size}")),
+            Err(error) => process::notice(error),
+        }
+    }
+    finish(&vm, early.or_else(|| ending.recv().ok()).ok_or(anyhow!("the VM has gone"))?)
+}

@@ -1,0 +1,64 @@
+//! Pausing another process's VM for a while, and `bellows stop`.
+
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+use serde_json::{Value, json};
+
+use crate::api::Client;
+use crate::process;
+
+const POLL: Duration = Duration::from_millis(20);
+/// A monitor first flushes disks and waits for readers of vsock.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+fn set(api: &Client, state: &str) -> Result<()> {
+    api.call("PATCH", "/vm", &json!({ "state": state })).map(drop)
+}
+
+/// Resumes the VM when it is dropped, and when a signal ends this process.
+pub(super) struct Pause<'a>(&'a Client);
+
+impl<'a> Pause<'a> {
+    /// `None` if the VM is paused already.
+    pub(super) fn new(api: &'a Client) -> Result<Option<Self>> {
+        if api.get::<Value>("/")?["state"] != "Running" {
+            return Ok(None);
+        }
+        let theirs = Client(api.0.clone());
+        process::intercept_signals(move |signal| {
+            if signal != libc::SIGWINCH {
+                let _ = set(&theirs, "Resumed");
+            }
+            false
+        });
+        set(api, "Paused").map(|()| Some(Self(api)))
+    }
+
+    /// Leaves the VM paused.
+    pub(super) fn keep(self) {
+        process::intercept_signals(|_| false);
+        std::mem::forget(self);
+    }
+}
+
+impl Drop for Pause<'_> {
+    fn drop(&mut self) {
+        set(self.0, "Resumed").unwrap_or_else(process::notice);
+    }
+}
+
+/// Waits until its socket has gone.
+pub(super) fn stop(api: &Client) -> Result<()> {
+    // The process may end before it has answered, so a refusal is asked for first.
+    api.get::<Value>("/snapshot/progress")?;
+    let (answer, start) = (api.call("PUT", "/actions", &json!({ "action_type": "Stop" })), Instant::now());
+    while UnixStream::connect(&api.0).is_ok() {
+        if start.elapsed() > PATIENCE {
+            return answer.and_then(|_| bail!("the VM is still there after {PATIENCE:?}: kill its process"));
+        }
+        std::thread::sleep(POLL);
+    }
+    Ok(())
+}

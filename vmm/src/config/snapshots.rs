@@ -1,0 +1,194 @@
+//! The bodies of the calls that save, restore and fork a VM, field by field.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use super::file::or_default;
+use super::{ConfigError, HugePages, VmConfig};
+
+/// A save.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct SnapshotCreate {
+    /// The state file.
+    pub snapshot_path: PathBuf,
+    /// The memory file.
+    pub mem_file_path: PathBuf,
+    /// What goes into that.
+    #[serde(default, deserialize_with = "or_default")]
+    pub snapshot_type: SnapshotType,
+    /// Takes a running VM, which runs on while its memory is written.
+    #[serde(default, deserialize_with = "or_default")]
+    pub live: bool,
+    /// Takes a running VM, which is paused until then.
+    #[serde(default, deserialize_with = "or_default")]
+    pub pause: bool,
+}
+
+impl SnapshotCreate {
+    /// A full save of a paused VM.
+    pub fn new(snapshot_path: impl Into<PathBuf>, mem_file_path: impl Into<PathBuf>) -> Self {
+        Self { snapshot_path: snapshot_path.into(), mem_file_path: mem_file_path.into(), ..Self::default() }
+    }
+}
+
+/// What a save writes of the memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[non_exhaustive]
+pub enum SnapshotType {
+    /// All of it.
+    #[default]
+    Full,
+    /// What has changed since the last save or the restore.
+    Diff,
+}
+
+/// A restore.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct SnapshotLoad {
+    /// The state file.
+    pub snapshot_path: PathBuf,
+    /// Where the memory comes from.
+    pub mem_backend: Option<MemoryBackend>,
+    /// Deprecated by Firecracker: a memory file, in the place of that.
+    pub mem_file_path: Option<PathBuf>,
+    /// Keeps diffs small.
+    #[serde(deserialize_with = "or_default")]
+    pub track_dirty_pages: bool,
+    /// Deprecated by Firecracker: the same.
+    #[serde(deserialize_with = "or_default")]
+    pub enable_diff_snapshots: bool,
+    /// Otherwise the VM is paused.
+    #[serde(deserialize_with = "or_default")]
+    pub resume_vm: bool,
+    /// Other taps than the saved VM had.
+    #[serde(deserialize_with = "or_default")]
+    pub network_overrides: Vec<NetworkOverride>,
+    /// Another socket.
+    pub vsock_override: Option<VsockOverride>,
+    /// Other images.
+    #[serde(deserialize_with = "or_default")]
+    pub drive_overrides: Vec<DriveOverride>,
+    /// Has the guest's clock leap by the time since the save.
+    #[serde(deserialize_with = "or_default")]
+    pub clock_realtime: bool,
+    /// Other host pages.
+    #[serde(deserialize_with = "saved_or_given")]
+    pub huge_pages: Option<HugePages>,
+    /// Notes the pages that the guest touches, until they are written as a working set.
+    #[serde(deserialize_with = "or_default")]
+    pub record_working_set: bool,
+    /// A working set to bring in before the guest runs.
+    pub working_set_path: Option<PathBuf>,
+}
+
+impl SnapshotLoad {
+    /// From a memory file, and paused.
+    pub fn new(snapshot_path: impl Into<PathBuf>, mem_file_path: impl Into<PathBuf>) -> Self {
+        let backend = MemoryBackend { backend_type: BackendType::File, backend_path: mem_file_path.into() };
+        Self { snapshot_path: snapshot_path.into(), mem_backend: Some(backend), ..Self::default() }
+    }
+
+    pub(crate) fn backend(&self) -> Result<MemoryBackend, ConfigError> {
+        let file = self
+            .mem_file_path
+            .clone()
+            .map(|backend_path| MemoryBackend { backend_type: BackendType::File, backend_path });
+        let flaw = || ConfigError::Value("a load needs one of mem_backend and mem_file_path: set the first".into());
+        self.mem_backend.clone().xor(file).ok_or_else(flaw)
+    }
+}
+
+fn saved_or_given<'de, D: serde::Deserializer<'de>>(from: D) -> Result<Option<HugePages>, D::Error> {
+    let name = Option::<String>::deserialize(from)?.filter(|name| name != "Snapshot");
+    name.map(|name| HugePages::deserialize(serde::de::value::StringDeserializer::new(name))).transpose()
+}
+
+/// Where a restored VM's memory comes from.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct MemoryBackend {
+    /// What the path names.
+    pub backend_type: BackendType,
+    /// A file or a socket.
+    pub backend_path: PathBuf,
+}
+
+/// The kinds of [`MemoryBackend`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[non_exhaustive]
+pub enum BackendType {
+    /// A memory file.
+    File,
+    /// The socket of a page-fault handler.
+    Uffd,
+}
+
+/// Another tap for an interface.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct NetworkOverride {
+    /// Which interface.
+    pub iface_id: String,
+    /// The host's tap.
+    pub host_dev_name: String,
+}
+
+/// Another socket for vsock.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct VsockOverride {
+    /// Where the host calls the guest.
+    pub uds_path: PathBuf,
+}
+
+/// Another image for a disk.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct DriveOverride {
+    /// Which disk.
+    pub drive_id: String,
+    /// A copy of the image as it was at the save.
+    pub path_on_host: PathBuf,
+}
+
+/// One clone of a fork.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct CloneConfig {
+    pub(crate) api_sock: PathBuf,
+    pub(crate) id: Option<String>,
+    pub(crate) console_sock: Option<PathBuf>,
+    pub(crate) log_path: Option<PathBuf>,
+    pub(crate) network_overrides: Vec<NetworkOverride>,
+    pub(crate) vsock_override: Option<VsockOverride>,
+    pub(crate) drive_overrides: Vec<DriveOverride>,
+}
+
+impl VmConfig {
+    /// Points the devices at other taps, another socket and other images.
+    pub(crate) fn redirect(
+        &mut self,
+        taps: &[NetworkOverride],
+        vsock: Option<&VsockOverride>,
+        drives: &[DriveOverride],
+    ) -> Result<(), ConfigError> {
+        let lacks = |what: String| ConfigError::Value(format!("the VM has no {what}: leave its override out"));
+        for NetworkOverride { iface_id: id, host_dev_name } in taps {
+            let section = self.network_interfaces.iter_mut().find(|section| section.iface_id == *id);
+            section.ok_or_else(|| lacks(format!("network interface {id}")))?.host_dev_name = host_dev_name.clone();
+        }
+        for DriveOverride { drive_id: id, path_on_host } in drives {
+            let section = self.drives.iter_mut().find(|section| section.drive_id == *id);
+            section.ok_or_else(|| lacks(format!("drive {id}")))?.path_on_host = path_on_host.clone();
+        }
+        if let Some(VsockOverride { uds_path }) = vsock {
+            self.vsock.as_mut().ok_or_else(|| lacks("vsock".into()))?.uds_path = uds_path.clone();
+        }
+        self.check()
+    }
+}

@@ -1,0 +1,170 @@
+//! A fork, from the parent's side and from a clone's.
+//!
+//! The broker starts each clone with a channel to the parent. The clone takes its sockets and answers.
+//! The parent then makes the image, and sends it with the state. The clone builds its VM and answers.
+//! Only when all have done so does any run, so a fork that fails leaves none.
+
+use std::collections::HashSet;
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::FileExt;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use guest_mm::Pace;
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::{Load, State};
+use crate::Vm;
+use crate::broker::{self, Channel, Request};
+use crate::config::{CloneConfig, SnapshotType, VmConfig, check_name};
+use crate::vm::{Frozen, Purpose};
+
+/// A clone's process id, or why it gives up.
+type Answer = Result<u32, String>;
+
+/// The body of `PUT /fork`.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Fork {
+    /// Each a path, or a [`CloneConfig`].
+    api_socks: Vec<Value>,
+    resume_vm: Option<bool>,
+}
+
+fn memfd(name: &str) -> io::Result<File> {
+    Ok(memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?.into())
+}
+
+/// Checks that no two of the VMs would have one tap, one socket or one disk that they write.
+fn check_apart(parent: &VmConfig, clones: &[CloneConfig]) -> Result<()> {
+    let mut taken = HashSet::new();
+    let configs = clones.iter().map(|clone| {
+        let mut config = parent.clone();
+        config
+            .redirect(&clone.network_overrides, clone.vsock_override.as_ref(), &clone.drive_overrides)
+            .map(|()| config)
+    });
+    for config in [Ok(parent.clone())].into_iter().chain(configs) {
+        let config = config?;
+        let disks = config.drives.iter().filter(|drive| !drive.is_read_only);
+        let disks = disks.map(|drive| ("writable disk", drive.path_on_host.clone(), "drive_overrides"));
+        let taps =
+            config.network_interfaces.iter().map(|it| ("tap", it.host_dev_name.as_str().into(), "network_overrides"));
+        let vsock = config.vsock.iter().map(|vsock| ("vsock socket", vsock.uds_path.clone(), "vsock_override"));
+        if let Some((what, name, field)) = disks.chain(taps).chain(vsock).find(|used| !taken.insert(used.clone())) {
+            bail!("two VMs would have the {what} {name:?}: give each clone its own, with {field}");
+        }
+    }
+    Ok(())
+}
+
+/// Does `step` with every clone, and then waits for all of their answers.
+fn ask_all(
+    links: &[(&CloneConfig, Channel)],
+    step: impl Fn(&CloneConfig, &Channel) -> io::Result<()>,
+) -> Result<Vec<u32>> {
+    // A clone that has gone may have said why.
+    let sent = Vec::from_iter(links.iter().map(|(clone, link)| step(clone, link)));
+    let answer = |((clone, link), sent): (&(&CloneConfig, Channel), io::Result<()>)| {
+        let answer = match sent {
+            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.to_string()),
+            _ => link.receive::<Answer>().map_or(Err("its process has ended".into()), |received| received.0),
+        };
+        answer.map_err(|cause| anyhow!("the clone at {:?} cannot start: {cause}", clone.api_sock))
+    };
+    links.iter().zip(sent).map(answer).collect()
+}
+
+impl Fork {
+    pub(crate) const MOST: usize = 256;
+
+    fn clones(&self, parent: &str) -> Result<Vec<CloneConfig>> {
+        let count = self.api_socks.len();
+        ensure!((1..=Self::MOST).contains(&count), "api_socks cannot have {count} entries: give 1 to {}", Self::MOST);
+        let clone = |(place, entry): (usize, &Value)| {
+            let entry = if entry.is_string() { &json!({ "api_sock": entry }) } else { entry };
+            let mut clone: CloneConfig =
+                serde_path_to_error::deserialize(entry).with_context(|| format!("api_socks[{place}]"))?;
+            let id = clone.id.get_or_insert_with(|| format!("{parent:.60}-{}", place + 1));
+            check_name(id).map_err(|fix| anyhow!("a clone's id cannot be {id:?}: {fix}"))?;
+            Ok(clone)
+        };
+        self.api_socks.iter().enumerate().map(clone).collect()
+    }
+
+    /// Answers once every clone is up. `parent` is the VM's id.
+    pub(crate) fn perform(&self, vm: &Vm, parent: &str) -> Result<Value> {
+        let (clones, mut history) = (self.clones(parent)?, vm.history()?);
+        check_apart(&vm.config(), &clones)?;
+        let spawn = |clone: &CloneConfig| {
+            broker::open::<OwnedFd>(Request::Clone(clone.clone())).context("cannot start a clone")
+        };
+        let links = clones.iter().map(|clone| Ok((clone, Channel::from(spawn(clone)?)))).collect::<Result<Vec<_>>>()?;
+        let result = self.populate(vm, &mut history, &links);
+        if result.is_err() {
+            // Their sockets are free again by the time that the caller hears of it.
+            links.iter().for_each(|(_, link)| link.hang_up());
+        }
+        result
+    }
+
+    fn populate(&self, vm: &Vm, history: &mut crate::vm::History, links: &[(&CloneConfig, Channel)]) -> Result<Value> {
+        ask_all(links, |_, _| Ok(()))?;
+        let unmade = "cannot make the image";
+        let (image, mut state) = (memfd("bellows image").context(unmade)?, memfd("bellows state").context(unmade)?);
+        image.set_len(vm.memory_file_size().bytes()).context(unmade)?;
+        let Frozen { moment, capture, hold } = vm.freeze(history, Pace::Live, Purpose::Fork)?;
+        let (is_live, progress) = (capture.is_live(), vm.report_progress(capture.size()));
+        let manifest = capture.write(&image, progress).context(unmade)?;
+        let pause = hold.end();
+        state.write_all(&State::encode(&moment, SnapshotType::Full, &manifest)).context(unmade)?;
+        // No clone can then change what another sees.
+        let seal =
+            |file| fcntl_add_seals(file, SealFlags::WRITE | SealFlags::GROW | SealFlags::SHRINK | SealFlags::SEAL);
+        seal(&image).and(seal(&state)).context(unmade)?;
+
+        ask_all(links, |_, link| link.send_with(&(), state.as_fd()).and_then(|()| link.send_with(&(), image.as_fd())))?;
+        let ids = ask_all(links, |_, link| link.send(&self.resume_vm.unwrap_or(true)))?;
+        let clones = links
+            .iter()
+            .zip(ids)
+            .map(|((clone, _), pid)| json!({ "id": clone.id, "api_sock": clone.api_sock, "pid": pid }));
+        Ok(json!({
+            "clones": Vec::from_iter(clones),
+            "image_bytes": manifest.data.size().bytes(),
+            "live": is_live,
+            "pause_us": pause.as_micros() as u64,
+        }))
+    }
+}
+
+/// A clone's channel to the VM that is forked.
+pub(crate) struct Parent(pub(crate) Channel);
+
+impl Parent {
+    /// Says that the last step went well.
+    pub(crate) fn confirm(&self) -> io::Result<()> {
+        self.0.send(&Answer::Ok(std::process::id()))
+    }
+
+    pub(crate) fn give_up(&self, cause: String) {
+        let _ = self.0.send(&Answer::Err(cause));
+    }
+
+    pub(crate) fn receive_vm(&self, clone: &CloneConfig) -> Result<Load> {
+        let next = || self.0.receive::<()>()?.1.map(File::from).context("there is no room for a descriptor");
+        let (state, image) = (next()?, next()?);
+        // All clones share the file's offset.
+        let mut bytes = vec![0; state.metadata()?.len() as usize];
+        state.read_exact_at(&mut bytes, 0)?;
+        Ok(Load::of_clone(State::decode(&bytes[..]).map_err(anyhow::Error::msg)?, image, clone)?)
+    }
+
+    /// Waits for the other clones, and says whether to run.
+    pub(crate) fn await_start(&self) -> io::Result<bool> {
+        self.0.receive().map(|received| received.0)
+    }
+}

@@ -1,0 +1,39 @@
+//! Hands guest memory to a page-fault handler, as Firecracker does.
+
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+
+use guest_mm::{AddressSpace, ByteSize};
+use serde_json::json;
+use vm_memory::GuestMemoryBackend;
+
+use super::{SnapshotError, file_call};
+use crate::{emulate, socket};
+
+/// The monitor connects by itself, since handlers find its process by the connection.
+pub(super) fn connect(path: &Path) -> Result<UnixStream, SnapshotError> {
+    let action =
+        if emulate::has_moved() { "reach, from the emulated host, the handler at" } else { "reach the handler at" };
+    socket::connect(path).map_err(file_call(action, path))
+}
+
+pub(super) fn send(
+    handler: &UnixStream,
+    path: &Path,
+    space: &AddressSpace,
+    page: ByteSize,
+) -> Result<(), SnapshotError> {
+    let mut next = 0;
+    let regions = space.host_memory().iter().map(|region| {
+        let size = region.range().size().bytes();
+        next += size;
+        // The last field has always been in bytes.
+        json!({
+            "base_host_virt_addr": region.as_ptr().addr(), "size": size, "offset": next - size,
+            "page_size": page.bytes(), "page_size_kib": page.bytes(),
+        })
+    });
+    let (message, uffd) =
+        (json!(Vec::from_iter(regions)), space.handlers_userfaultfd().expect("the paging is external"));
+    socket::send_with(handler, message.to_string().as_bytes(), uffd).map_err(file_call("greet the handler at", path))
+}

@@ -1,0 +1,200 @@
+//! From a snapshot's files to a paused VM.
+
+use std::fs::File;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use guest_mm::{AddressSpace, ByteSize, Extent, Restore, WorkingSet};
+
+use super::{SnapshotError, Stamp, State, file_call, handshake, memory_file, unusable};
+use crate::broker::{self, Draft, Request};
+use crate::config::*;
+use crate::guest::{JobState, Ports};
+use crate::vm::Base;
+use crate::{Error, Options, Vm};
+
+enum Memory {
+    File(Arc<File>),
+    /// A fork's.
+    Image(Arc<File>),
+    Handler(PathBuf),
+}
+
+/// A restore whose files are open and checked.
+pub(crate) struct Load {
+    /// With the configuration that the VM will have.
+    pub(crate) state: State,
+    memory: Memory,
+    working_set: Option<(PathBuf, WorkingSet)>,
+    records: bool,
+    clock_realtime: bool,
+}
+
+/// The state that belongs to `memory`. A save that was killed between its two renames has left that
+/// beside the old one.
+fn read_state(path: &Path, memory: &File) -> Result<State, SnapshotError> {
+    let fits = |state: &State| Stamp::of(memory).is_ok_and(|stamp| stamp == state.moment.stamp);
+    match State::read(path) {
+        Ok(state) if fits(&state) => Ok(state),
+        other => State::read(&Draft::name(path)).ok().filter(fits).map_or(other, Ok),
+    }
+}
+
+/// The saved VM's, changed by those that were set for the restore.
+fn memory_settings(saved: MemoryConfig, wanted: MemoryConfig) -> Result<MemoryConfig, ConfigError> {
+    let devices = |config: MemoryConfig| config.hotplug_devices.map_or(1, usize::from);
+    if wanted.hotplug_devices.is_some() && devices(wanted) != devices(saved)
+        || wanted.pool_mib.or(saved.pool_mib) != saved.pool_mib
+    {
+        return Err(ConfigError::Value(
+            "hotplug_devices and pool_mib are the snapshot's: leave them out of /memory".into(),
+        ));
+    }
+    let index = if wanted.index == Index::default() { saved.index } else { wanted.index };
+    Ok(MemoryConfig {
+        index,
+        paging: wanted.paging,
+        pager_threads: wanted.pager_threads.or(saved.pager_threads),
+        ..saved
+    })
+}
+
+impl Load {
+    /// Of `settings` it takes the sections that a snapshot leaves open: `memory`, `serial`, `logger` and `metrics`.
+    pub(crate) fn open(request: &SnapshotLoad, settings: &VmConfig) -> Result<Self, Error> {
+        let (state_path, MemoryBackend { backend_type, backend_path: path }) =
+            (&request.snapshot_path, request.backend()?);
+        if state_path.as_os_str().is_empty() {
+            return Err(ConfigError::Value("a load needs the state file: set snapshot_path".into()).into());
+        }
+        let (mut state, memory) = match backend_type {
+            BackendType::Uffd => (State::read(state_path)?, Memory::Handler(path)),
+            BackendType::File => {
+                // A wrong state file says more than the memory file that it would explain.
+                let file = memory_file::open(&path).or_else(|error| State::read(state_path).and(Err(error)))?;
+                let state = read_state(state_path, &file)?;
+                state.check_file(&file, &path)?;
+                (state, Memory::File(file.into()))
+            }
+        };
+        let config = &mut state.moment.config;
+        config.machine.track_dirty_pages = request.track_dirty_pages || request.enable_diff_snapshots;
+        config.machine.huge_pages = request.huge_pages.unwrap_or(config.machine.huge_pages);
+        config.memory = memory_settings(config.memory, settings.memory)?;
+        (config.serial, config.logger, config.metrics) =
+            (settings.serial.clone(), settings.logger.clone(), settings.metrics.clone());
+        config.redirect(&request.network_overrides, request.vsock_override.as_ref(), &request.drive_overrides)?;
+
+        let (records, clock_realtime) = (request.record_working_set, request.clock_realtime);
+        let mut load = Self { state, memory, working_set: None, records, clock_realtime };
+        request.working_set_path.as_deref().map(|path| load.prefetch(path)).transpose()?;
+        load.paging().map(|_| load)
+    }
+
+    /// A clone has small pages, since it shares them.
+    pub(super) fn of_clone(mut state: State, image: File, clone: &CloneConfig) -> Result<Self, Error> {
+        let config = &mut state.moment.config;
+        config.machine.huge_pages = HugePages::None;
+        config.redirect(&clone.network_overrides, clone.vsock_override.as_ref(), &clone.drive_overrides)?;
+        Ok(Self {
+            state,
+            memory: Memory::Image(image.into()),
+            working_set: None,
+            records: false,
+            clock_realtime: false,
+        })
+    }
+
+    /// Has a working set brought in before the guest runs.
+    pub(crate) fn prefetch(&mut self, path: &Path) -> Result<(), SnapshotError> {
+        let file = broker::open(Request::Image(path.into())).map_err(file_call("read the working set", path))?;
+        let set = WorkingSet::open(file, self.state.moment.stamp.tag())
+            .map_err(|flaw| unusable("working set", path, flaw))?;
+        self.working_set = Some((path.into(), set));
+        Ok(())
+    }
+
+    pub(crate) fn config(&self) -> &VmConfig {
+        &self.state.moment.config
+    }
+
+    pub(crate) fn job(&self) -> Option<&JobState> {
+        self.state.moment.job.as_ref()
+    }
+
+    fn paging(&self) -> Result<guest_mm::Paging, Error> {
+        let (config, refuse) = (self.config(), |flaw: &str| Err(SnapshotError::Refused(flaw.into()).into()));
+        let needs_pager = self.records
+            || config.machine.huge_pages == HugePages::Transparent
+            || self.state.manifest.extents.iter().any(|extent| extent.1 == Extent::ReadOnly);
+        match (&self.memory, config.memory.paging) {
+            (Memory::Image(_), Paging::Kernel) => Ok(guest_mm::Paging::File),
+            (Memory::Image(_), _) => Ok(guest_mm::Paging::SharedImage),
+            (Memory::Handler(_), _) if self.records || self.working_set.is_some() => {
+                refuse("with the Uffd back end, working sets are the handler's job: see `bellows pager --help`")
+            }
+            (Memory::Handler(_), Paging::Auto) => Ok(guest_mm::Paging::External),
+            (Memory::Handler(_), _) => {
+                refuse("with the Uffd back end, the handler does the paging: leave paging out of /memory")
+            }
+            _ if self.records && self.working_set.is_some() => {
+                refuse("a working set cannot be recorded while another is prefetched: choose one")
+            }
+            _ if config.machine.huge_pages == HugePages::Hugetlb => refuse(
+                "a memory file cannot back 2M pages: use the Uffd back end, or set huge_pages to None or Transparent",
+            ),
+            (_, Paging::Managed) => Ok(guest_mm::Paging::Managed),
+            (_, Paging::Auto) if needs_pager => Ok(guest_mm::Paging::Managed),
+            _ => Ok(guest_mm::Paging::File),
+        }
+    }
+
+    /// The VM is paused.
+    pub(crate) fn revive(self, mut options: Options) -> Result<Vm, Error> {
+        let (paging, State { moment, manifest, .. }) = (self.paging()?, &self.state);
+        let (file, handler) = match &self.memory {
+            Memory::File(file) | Memory::Image(file) => (Some(file.clone()), None),
+            Memory::Handler(path) => (None, Some((handshake::connect(path)?, path))),
+        };
+        let mut restore = Restore::new(manifest.clone(), file);
+        restore.record = self.records;
+        options.instruments.adjust =
+            Some(Box::new(move |config| (config.paging, config.restore) = (Some(paging), Some(restore))));
+        if let (None, Some(job)) = (&options.job, self.job()) {
+            let on_status = |status| tracing::warn!("the guest's command has ended with status {status}");
+            options.job = Some(Ports::resume(job, [Box::new(io::stdout()), Box::new(io::stderr())], drop, on_status)?);
+        }
+        let page =
+            if moment.config.machine.huge_pages == HugePages::Hugetlb { ByteSize::BLOCK } else { ByteSize::PAGE };
+        let prepare = |space: &AddressSpace| {
+            handler.iter().try_for_each(|(handler, path)| handshake::send(handler, path, space, page))?;
+            match self.working_set.as_ref().map(|(path, set)| (path, space.prefetch(set))) {
+                Some((path, Err(guest_mm::Error::WorkingSet(flaw)))) => {
+                    tracing::warn!("{}; the guest faults on the rest of it", unusable("working set", path, flaw));
+                    Ok(())
+                }
+                other => Ok(other.map_or(Ok(()), |(_, result)| result)?),
+            }
+        };
+        let mut vm = Vm::revive(&moment.config, options, &moment.machine, self.clock_realtime, prepare)?;
+        (vm.recorded_from, vm.handler) = (self.records.then_some(moment.stamp), handler.map(|(handler, _)| handler));
+        // No file holds a fork's image, so a clone's first diff is a full snapshot.
+        if !matches!(self.memory, Memory::Image(_)) {
+            vm.history()?.begin_at(Base { stamp: moment.stamp, manifest: manifest.clone() });
+        }
+        Ok(vm)
+    }
+}
+
+impl Vm {
+    /// Goes on where a saved VM was. `memory` may choose the index and the paging. After an error no
+    /// instruction of the guest has run.
+    pub fn restore(request: &SnapshotLoad, memory: MemoryConfig, options: Options) -> Result<Self, Error> {
+        let vm = Load::open(request, &VmConfig { memory, ..VmConfig::default() })?.revive(options)?;
+        if request.resume_vm {
+            vm.resume();
+        }
+        Ok(vm)
+    }
+}

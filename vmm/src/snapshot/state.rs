@@ -1,0 +1,154 @@
+//! The body of a state file. The names of the fields are part of the format.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use guest_mm::{ByteSize, Extent, Gpa, Manifest, PageRange, PageSet};
+use serde::{Deserialize, Serialize};
+
+use super::{SnapshotError, Stamp, file_call, format, unusable};
+use crate::broker::{self, Request};
+use crate::config::{SnapshotType, VmConfig};
+use crate::error::one_line;
+use crate::guest::JobState;
+use crate::vm::{self, MachineState, Moment};
+
+#[derive(Deserialize, Serialize)]
+struct Body<M> {
+    bellows_version: String,
+    saved_at_ms: u64,
+    snapshot_type: SnapshotType,
+    stamp: Stamp,
+    config: serde_json::Value,
+    disks_modified_ns: BTreeMap<String, u64>,
+    job: Option<JobState>,
+    machine: M,
+    memory: Memory,
+}
+
+#[derive(Deserialize, Serialize)]
+struct Memory {
+    extents: Vec<SavedExtent>,
+    #[serde(with = "hex")]
+    ballooned: Vec<u8>,
+    #[serde(with = "hex")]
+    data: Vec<u8>,
+    checksums: Vec<u32>,
+    witnesses: Vec<Witness>,
+}
+
+#[derive(Deserialize, Serialize)]
+struct SavedExtent {
+    address: u64,
+    bytes: u64,
+    read_only: bool,
+}
+
+#[derive(Deserialize, Serialize)]
+struct Witness {
+    address: u64,
+    checksum: u32,
+}
+
+impl Memory {
+    /// Which extents are wholly in the balloon follows from its pages.
+    fn of(manifest: &Manifest) -> Self {
+        let extent = |&(range, extent): &(PageRange, Extent)| SavedExtent {
+            address: range.start().get(),
+            bytes: range.size().bytes(),
+            read_only: extent == Extent::ReadOnly,
+        };
+        Self {
+            extents: manifest.extents.iter().map(extent).collect(),
+            ballooned: manifest.ballooned.to_bytes(),
+            data: manifest.data.to_bytes(),
+            checksums: manifest.checksums.clone(),
+            witnesses: manifest
+                .witnesses
+                .iter()
+                .map(|&(page, checksum)| Witness { address: page.gpa().get(), checksum })
+                .collect(),
+        }
+    }
+
+    fn into_manifest(self) -> Option<Manifest> {
+        let extent = |SavedExtent { address, bytes, read_only }| {
+            let range = PageRange::new(Gpa::new(address), ByteSize::new(bytes)).ok()?;
+            Some((range, if read_only { Extent::ReadOnly } else { Extent::Ram }))
+        };
+        let mut manifest = Manifest::default();
+        manifest.extents = self.extents.into_iter().map(extent).collect::<Option<_>>()?;
+        (manifest.ballooned, manifest.data) = (PageSet::from_bytes(&self.ballooned)?, PageSet::from_bytes(&self.data)?);
+        manifest.checksums = self.checksums;
+        manifest.witnesses = self.witnesses.iter().map(|it| (Gpa::new(it.address).gfn(), it.checksum)).collect();
+        Some(manifest)
+    }
+}
+
+fn since_epoch(time: SystemTime) -> Duration {
+    time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default()
+}
+
+/// A state file that has been read and checked.
+pub(crate) struct State {
+    pub(crate) format: u32,
+    pub(crate) bellows_version: String,
+    pub(crate) snapshot_type: SnapshotType,
+    pub(crate) moment: Moment,
+    pub(crate) manifest: Arc<Manifest>,
+}
+
+impl State {
+    /// The bytes of the file.
+    pub(super) fn encode(moment: &Moment, snapshot_type: SnapshotType, manifest: &Manifest) -> Vec<u8> {
+        // These three belong to the process.
+        let config = VmConfig { serial: None, logger: None, metrics: None, ..moment.config.clone() };
+        let body = Body {
+            bellows_version: env!("CARGO_PKG_VERSION").into(),
+            saved_at_ms: since_epoch(moment.time).as_millis() as u64,
+            snapshot_type,
+            stamp: moment.stamp,
+            config: config.to_json(),
+            disks_modified_ns: moment
+                .disks_modified
+                .iter()
+                .map(|(id, &time)| (id.clone(), since_epoch(time).as_nanos() as u64))
+                .collect(),
+            job: moment.job.clone(),
+            machine: &moment.machine,
+            memory: Memory::of(manifest),
+        };
+        format::seal(&serde_json::to_vec(&body).expect("every key is a string"))
+    }
+
+    pub(crate) fn read(path: &Path) -> Result<Self, SnapshotError> {
+        let file: File = broker::open(Request::Image(path.into())).map_err(file_call("read the state file", path))?;
+        Self::decode(file).map_err(|flaw| unusable("state file", path, flaw))
+    }
+
+    pub(super) fn decode(file: impl std::io::Read) -> Result<Self, String> {
+        let (format, body) = format::open(file).map_err(|flaw| flaw.to_string())?;
+        let invalid =
+            |cause: &(dyn std::error::Error + 'static)| format!("its contents are invalid: {}", one_line(cause));
+        let body: Body<MachineState> = serde_json::from_slice(&body).map_err(|error| invalid(&error))?;
+        let config = VmConfig::parse(body.config.to_string().as_bytes()).map_err(|error| invalid(&error))?;
+        let manifest = body.memory.into_manifest().ok_or("its map of the memory is invalid")?;
+        manifest.check(&vm::regions(&config)).map_err(|error| invalid(&error))?;
+        let time = SystemTime::UNIX_EPOCH + Duration::from_millis(body.saved_at_ms);
+        let disks_modified = body
+            .disks_modified_ns
+            .into_iter()
+            .map(|(id, ns)| (id, SystemTime::UNIX_EPOCH + Duration::from_nanos(ns)))
+            .collect();
+        Ok(Self {
+            format,
+            bellows_version: body.bellows_version,
+            snapshot_type: body.snapshot_type,
+            moment: Moment { time, stamp: body.stamp, config, disks_modified, job: body.job, machine: body.machine },
+            manifest: manifest.into(),
+        })
+    }
+}
