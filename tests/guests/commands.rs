@@ -1,13 +1,12 @@
 //! `bellows run` on a host that has KVM.
 
 use std::os::unix::process::ExitStatusExt;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 
 use bellows_tests::{Api, Process, Terminal, eventually};
 use rustix::process::Signal;
-use tempfile::TempDir;
 
-use crate::lab::{Guest, MIB, bellows, config, scratch, shelved, with_balloon};
+use crate::lab::{Guest, MIB, bellows, config, run, scratch, with_balloon};
 
 crate::tests![
     a_command_that_cannot_finish_says_why,
@@ -17,11 +16,6 @@ crate::tests![
     a_shell_outlasts_a_lack_of_memory_and_reports_a_panic,
     a_resize_that_fails_or_is_interrupted_goes_back,
 ];
-
-fn run(folder: &TempDir, rest: &str) -> Command {
-    let (kernel, initrd) = (shelved("kernel"), shelved("initrd"));
-    bellows(folder, &format!("run --kernel {} --initrd {} --memory 160M {rest}", kernel.display(), initrd.display()))
-}
 
 fn a_command_that_cannot_finish_says_why() {
     let folder = scratch();

@@ -2,10 +2,10 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+
 use std::time::{Duration, Instant};
 
-use crate::lab::{Guest, MIB, config, with_balloon};
+use crate::lab::{Cgroup, Guest, MIB, config, with_balloon};
 
 crate::tests![a_contiguous_inflate_costs_few_flushes, a_fragmented_inflate_costs_few_flushes];
 
@@ -20,22 +20,15 @@ fn number(path: &Path) -> u64 {
 
 struct Watched {
     guest: Guest,
-    cgroup: PathBuf,
+    cgroup: Cgroup,
     kvm: PathBuf,
 }
 
 impl Watched {
     /// A stock guest of 512 MiB, in a cgroup of its own from its first instruction.
     fn boot(name: &str) -> Self {
-        let cgroup = Path::new("/sys/fs/cgroup").join(name);
-        fs::write("/sys/fs/cgroup/cgroup.subtree_control", "+memory").unwrap();
-        fs::create_dir(&cgroup).unwrap();
-        let guest = Guest::boot_with(&with_balloon(config(2, 512)), |inner| {
-            let mut command = Command::new("sh");
-            command.args(["-c", r#"echo $$ >"$0"/cgroup.procs && exec "$@""#]).arg(&cgroup);
-            command.arg(inner.get_program()).args(inner.get_args()).current_dir(inner.get_current_dir().unwrap());
-            command
-        });
+        let cgroup = Cgroup::new(name);
+        let guest = Guest::boot_with(&with_balloon(config(2, 512)), |command| cgroup.holding(command));
         let folders = fs::read_dir("/sys/kernel/debug/kvm").unwrap().map(|entry| entry.unwrap().path());
         let mut ours = folders.filter(|path| path.to_string_lossy().contains(&format!("/{}-", guest.console.id())));
         Self { kvm: ours.next().unwrap(), guest, cgroup }
@@ -43,7 +36,7 @@ impl Watched {
 
     /// Inflates, has the guest `check` what it keeps, and returns the flushes per GiB freed.
     fn inflate(&mut self, mib: u64, check: &str) -> u64 {
-        let charged = || number(&self.cgroup.join("memory.current"));
+        let charged = || self.cgroup.figure("memory.current");
         let counts = || ["remote_tlb_flush_requests", "pf_fixed"].map(|name| number(&self.kvm.join(name)));
         self.guest.shell(check);
         let (held, [flushes_before, faults_before]) = (charged(), counts());

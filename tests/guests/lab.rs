@@ -83,6 +83,36 @@ pub fn busybox(words: &str) {
     assert!(Command::new("/proc/1/root/bin/busybox").args(words.split(' ')).status().unwrap().success(), "{words}");
 }
 
+/// Counts and limits the memory of what runs in it.
+pub struct Cgroup(pub PathBuf);
+
+impl Cgroup {
+    pub fn new(name: &str) -> Self {
+        let path = Path::new("/sys/fs/cgroup").join(name);
+        fs::write("/sys/fs/cgroup/cgroup.subtree_control", "+memory").unwrap();
+        fs::create_dir(&path).map(|()| Self(path)).unwrap()
+    }
+
+    /// The same command, in here from its first instruction.
+    pub fn holding(&self, inner: Command) -> Command {
+        let mut command = Command::new("sh");
+        command.args(["-c", r#"echo $$ >"$0"/cgroup.procs && exec "$@""#]).arg(&self.0);
+        command.arg(inner.get_program()).args(inner.get_args()).current_dir(inner.get_current_dir().unwrap());
+        command.envs(inner.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        command
+    }
+
+    pub fn figure(&self, name: &str) -> u64 {
+        fs::read_to_string(self.0.join(name)).unwrap().trim().parse().unwrap()
+    }
+}
+
+/// `bellows run` on the default guest.
+pub fn run(folder: &TempDir, rest: &str) -> Command {
+    let (kernel, initrd) = (shelved("kernel"), shelved("initrd"));
+    bellows(folder, &format!("run --kernel {} --initrd {} --memory 160M {rest}", kernel.display(), initrd.display()))
+}
+
 pub fn only_child(parent: &Process) -> String {
     fs::read_to_string(format!("/proc/{0}/task/{0}/children", parent.id())).unwrap().trim().into()
 }
@@ -151,6 +181,17 @@ impl Guest {
         let mut console = Process::spawn(adapt(bellows(&folder, "--api-sock api --config-file config")));
         console.quieten_shell();
         Self { console, api: Api::connect(&folder.path().join("api")), folder }
+    }
+
+    /// A monitor that waits for its configuration, or for a snapshot.
+    pub fn unstarted(adapt: impl FnOnce(Command) -> Command) -> Self {
+        let folder = scratch();
+        let console = Process::spawn(adapt(bellows(&folder, "--api-sock api --level warning")));
+        Self { console, api: Api::connect(&folder.path().join("api")), folder }
+    }
+
+    pub fn set_state(&self, state: &str) {
+        self.api.send("PATCH /vm", json!({ "state": state }));
     }
 
     #[track_caller]

@@ -8,12 +8,15 @@ mod commands;
 mod confinement;
 mod disks;
 mod flushes;
+mod forks;
 mod hotplug;
 mod huge_pages;
 mod indexes;
 mod jail;
 mod lab;
 mod reports;
+mod saved;
+mod snapshots;
 mod streams;
 mod workloads;
 
@@ -38,7 +41,7 @@ fn emulate(tests: &[&str]) -> bool {
     let has_two_cores = std::thread::available_parallelism().is_ok_and(|cores| cores.get() > 1);
     let is_apart = |name: &&str| {
         has_two_cores
-            && ["disks::", "flushes::", "huge_pages::", "indexes::", "workloads::"]
+            && ["disks::", "flushes::", "forks::", "huge_pages::", "indexes::", "workloads::"]
                 .iter()
                 .any(|it| name.starts_with(it))
     };
@@ -71,10 +74,12 @@ fn main() -> ExitCode {
         confinement::TESTS,
         disks::TESTS,
         flushes::TESTS,
+        forks::TESTS,
         hotplug::TESTS,
         huge_pages::TESTS,
         indexes::TESTS,
         reports::TESTS,
+        snapshots::TESTS,
         streams::TESTS,
         workloads::TESTS,
     ]

@@ -141,6 +141,7 @@ impl Terminal {
         let (theirs, initial) = (ioctl_tiocgptpeer(&ours, flags).unwrap(), Self::settings(&ours));
         let mut leader = Command::new("setsid");
         leader.arg("--ctty").arg(command.get_program()).args(command.get_args());
+        command.get_current_dir().map(|folder| leader.current_dir(folder));
         leader.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
         let child =
             leader.stdin(theirs.try_clone().unwrap()).stdout(theirs.try_clone().unwrap()).stderr(theirs).spawn();

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use guest_mm::{ByteSize, PageRange};
+use guest_mm::{ByteSize, PageRange, Paging};
 use parking_lot::Mutex;
 
 use super::{State, Tally};
@@ -23,6 +23,12 @@ impl Reports {
     fn discard(&self, memory: &Memory, request: &Request) -> Option<ByteSize> {
         if self.poisons && self.state.lock().poison != 0 {
             complain!("balloon: reported pages stay resident, because the guest poisons its free memory");
+            return None;
+        }
+        if self.poisons && memory.space().paging() == Paging::File {
+            complain!(
+                "balloon: reported pages stay resident, because the guest expects zeros and would get the snapshot's bytes"
+            );
             return None;
         }
         let buffers =

@@ -21,7 +21,10 @@ const ACTUAL: u32 = VIRTIO_MMIO_CONFIG + 4;
 
 /// A balloon that offers everything, driven with `features`, and one page of data at `FREE`.
 pub fn balloon(features: u64) -> (Driver, Arc<Balloon>) {
-    let guest = Guest::new();
+    balloon_in(Guest::new(), features)
+}
+
+fn balloon_in(guest: Guest, features: u64) -> (Driver, Arc<Balloon>) {
     let mut options = Options::default();
     (options.deflate_on_oom, options.reporting) = (true, Some(guest.memory(2)));
     options.statistics_interval = Some(Duration::from_secs(3600));
@@ -114,6 +117,16 @@ fn a_reported_page_keeps_its_poison() {
     driver.guest.write(FREE, &[0xaa; 4096]);
     driver.call(2, &[(FREE, 4096, WRITABLE)]);
     assert_eq!(driver.guest.read(FREE), [0xaa; 4096]);
+}
+
+#[test]
+fn a_reported_page_shows_a_memory_file_only_to_a_guest_that_expects_no_zeros() {
+    for (features, byte) in [(REPORTING, 1), (REPORTING | POISON, 0)] {
+        let (mut driver, _device) = balloon_in(Guest::restored(), features);
+        driver.guest.write(FREE, &[0; 4096]);
+        driver.call(2, &[(FREE, 4096, WRITABLE)]);
+        assert_eq!(driver.guest.read(FREE), [byte; 4096]);
+    }
 }
 
 #[test]

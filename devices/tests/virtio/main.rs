@@ -16,7 +16,9 @@ use std::time::{Duration, Instant};
 
 use bellows_devices::limiter::{Limits, Rate};
 use bellows_devices::virtio::{Device, Memory};
-use guest_mm::{AddressSpace, ArenaId, ByteSize, Config, FaultScope, Gpa, PageRange, Paging, Region, RegionKind};
+use guest_mm::{
+    AddressSpace, ArenaId, ByteSize, Config, FaultScope, Gpa, Pace, PageRange, Paging, Region, RegionKind, Restore,
+};
 use vm_memory::Bytes;
 
 const MIB: u64 = 1 << 20;
@@ -34,12 +36,27 @@ struct Guest(Arc<AddressSpace>);
 
 impl Guest {
     fn new() -> Self {
+        Self::with(|_| {})
+    }
+
+    /// The same from a memory file that has ones in the page at `FREE`.
+    fn restored() -> Self {
+        let (first, file) = (Self::new(), tempfile::tempfile().unwrap());
+        first.write(FREE, &[1; 4096]);
+        let capture = first.0.capture(Pace::Paused).unwrap();
+        file.set_len(capture.file_size().bytes()).unwrap();
+        let restore = Restore::new(capture.write(&file, drop).unwrap().into(), Some(file.into()));
+        Self::with(|config| (config.paging, config.restore) = (Some(Paging::File), Some(restore)))
+    }
+
+    fn with(adjust: impl FnOnce(&mut Config)) -> Self {
         let hotplug = RegionKind::Hotplug { slot: ByteSize::from_mib(128) };
         let regions = [(range(0, 64 * MIB), RegionKind::Ram), (range(HOTPLUG, 256 * MIB), hotplug)];
         let regions = regions.map(|(range, kind)| Region { range, kind });
         let mut config = Config::new(regions.into(), NonZeroUsize::new(3).unwrap());
         (config.paging, config.fault_scope) = (Some(Paging::Managed), FaultScope::User);
         (config.drain_age, config.drain_budget) = (Duration::from_secs(3600), ByteSize::from_mib(1024));
+        adjust(&mut config);
         Self(Arc::new(AddressSpace::new(&config, |error| panic!("{error}")).unwrap()))
     }
 

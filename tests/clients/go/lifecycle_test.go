@@ -1,4 +1,5 @@
-// Firecracker's Go SDK takes a guest through its life. tests/clients/run builds and starts this test.
+// Firecracker's Go SDK takes a guest through its life, and a second from a snapshot.
+// tests/clients/run builds and starts this test.
 package clients
 
 import (
@@ -6,6 +7,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"strings"
 	"sync"
@@ -84,9 +86,12 @@ func TestLifecycle(t *testing.T) {
 	defer keys.Close()
 	defer keyboard.Close()
 	// These are the flags of the SDK's default command, whose console cannot be redirected.
-	command := sdk.VMCommandBuilder{}.WithBin(given(t, "CLIENT_MONITOR")).
-		WithSocketPath(config.SocketPath).AddArgs("--id", id, "--no-seccomp").
-		WithStdin(keys).WithStdout(console).WithStderr(console).Build(ctx)
+	monitor := func(socket string) *exec.Cmd {
+		return sdk.VMCommandBuilder{}.WithBin(given(t, "CLIENT_MONITOR")).
+			WithSocketPath(socket).AddArgs("--id", id, "--no-seccomp").
+			WithStdin(keys).WithStdout(console).WithStderr(console).Build(ctx)
+	}
+	command := monitor(config.SocketPath)
 	machine, err := sdk.NewMachine(ctx, config, sdk.WithProcessRunner(command))
 	must(t, err)
 	machine.Handlers.FcInit = machine.Handlers.FcInit.Append(sdk.NewCreateBalloonHandler(0, true, 1))
@@ -149,8 +154,10 @@ func TestLifecycle(t *testing.T) {
 	must(t, machine.UpdateGuestDrive(ctx, "data", at("second.img")))
 	eventually("only the second disk is open", func() bool { return openDisks() == at("second.img") })
 
+	equal(t, "what is kept", shell("pattern fill /tmp/kept 8 && echo filled"), "filled")
 	must(t, machine.PauseVM(ctx))
 	expectState("Paused")
+	must(t, machine.CreateSnapshot(ctx, at("memory"), at("state")))
 	must(t, machine.ResumeVM(ctx))
 	expectState("Running")
 	equal(t, "the resumed guest's answer", shell("expr 6 + 7"), "13")
@@ -173,6 +180,21 @@ func TestLifecycle(t *testing.T) {
 	equal(t, "exit status", command.ProcessState.ExitCode(), 0)
 	// A panic would end the monitor with the same status.
 	equal(t, "the guest restarted in order", strings.Contains(console.String(), "reboot: Restarting system"), true)
+
+	// Like Firecracker, the monitor leaves vsock's socket behind, which Firecracker would then refuse.
+	must(t, os.RemoveAll(at("vsock")))
+	saved := sdk.Config{VMID: id, SocketPath: at("restored")}
+	machine, err = sdk.NewMachine(ctx, saved, sdk.WithProcessRunner(monitor(saved.SocketPath)),
+		sdk.WithSnapshot(at("memory"), at("state")))
+	must(t, err)
+	must(t, machine.Start(ctx))
+	expectState("Paused")
+	must(t, machine.ResumeVM(ctx))
+	equal(t, "the restored guest's data", shell("pattern check /tmp/kept 8 && echo whole"), "whole")
+	balloon, err = machine.GetBalloonConfig(ctx)
+	must(t, err)
+	equal(t, "the restored amount_mib", sdk.Int64Value(balloon.AmountMib), balloonMib)
+	must(t, machine.StopVMM())
 }
 
 func createTap(t *testing.T) {

@@ -10,11 +10,11 @@ use crate::guest::Archive;
 use crate::{folders, process};
 
 /// The cache's entry. Its number changes with its contents.
-const ENTRY: &str = "host-1";
+const ENTRY: &str = "host-2";
 const QEMU: [&str; 4] = ["qemu-system-x86", "qemu-system-common", "qemu-system-data", "seabios"];
 /// In the order in which they load.
-const MODULES: [&str; 10] =
-    ["virtio_pci", "netfs", "9pnet", "9pnet_virtio", "9p", "tun", "irqbypass", "kvm", "ccp", "kvm-amd"];
+const MODULES: [&str; 11] =
+    ["virtio_pci", "netfs", "9pnet", "9pnet_virtio", "9p", "tun", "loop", "irqbypass", "kvm", "ccp", "kvm-amd"];
 
 pub(crate) struct Assets(pub(super) PathBuf);
 

@@ -74,6 +74,10 @@ impl Monitor {
         Ok(monitor)
     }
 
+    pub(super) fn id(&self) -> u32 {
+        self.child.id()
+    }
+
     pub(super) fn send(&self, route: &str, body: Value) -> Result<()> {
         let (method, path) = route.split_once(' ').expect("a route has a method");
         self.api.call(method, path, &body).map(drop).with_context(|| route.to_owned())

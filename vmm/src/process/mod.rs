@@ -46,6 +46,11 @@ pub(crate) fn create_temporary<T, E>(path: PathBuf, create: impl FnOnce() -> Res
     create().inspect(|_| leftovers.push(path))
 }
 
+/// The same for one that another process is about to create.
+pub(crate) fn expect_temporary(path: PathBuf) {
+    LEFTOVERS.lock().push(path);
+}
+
 /// Removes such a file early.
 pub(crate) fn remove_temporary(path: &std::path::Path) {
     for path in LEFTOVERS.lock().extract_if(.., |leftover| leftover == path) {

@@ -2,6 +2,7 @@
 
 mod io;
 mod memory;
+mod restore;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -63,14 +64,18 @@ impl<'a> Scenarios<'a> {
         })
     }
 
-    fn configure(&self, who: Who<'_>, vcpus: usize, size: ByteSize) -> Result<Monitor> {
-        let monitor = match who {
-            Who::Peer(path) => Monitor::start(&Program(path.into(), Vec::new()), &self.socket)?,
+    fn start(&self, who: Who<'_>) -> Result<Monitor> {
+        match who {
+            Who::Peer(path) => Monitor::start(&Program(path.into(), Vec::new()), &self.socket),
             Who::Bellows(paging) => {
                 let monitor = Monitor::start(&self.ours, &self.socket)?;
-                monitor.send("PUT /memory", json!({ "index": self.index, "paging": paging })).map(|()| monitor)?
+                monitor.send("PUT /memory", json!({ "index": self.index, "paging": paging })).map(|()| monitor)
             }
-        };
+        }
+    }
+
+    fn configure(&self, who: Who<'_>, vcpus: usize, size: ByteSize) -> Result<Monitor> {
+        let monitor = self.start(who)?;
         monitor.send("PUT /boot-source", self.boot_source.clone())?;
         monitor.send("PUT /machine-config", json!({ "vcpu_count": vcpus, "mem_size_mib": size.mib() }))?;
         Ok(monitor)

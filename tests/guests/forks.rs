@@ -1,0 +1,129 @@
+//! Forks of a running Linux.
+
+use std::fs;
+
+use bellows_tests::{Api, Process, eventually};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::lab::*;
+use crate::saved::{assert_refused, with};
+
+crate::tests![
+    i4_i11_both_sides_keep_their_data_through_a_fork_under_writes_and_an_inflate,
+    ten_clones_share_what_their_parent_wrote,
+    people_fork_a_command_with_its_disk,
+];
+
+/// A clone's place, under names that `bellows attach` and `bellows stop` find.
+fn entry(folder: &TempDir, id: &str) -> Value {
+    let at = |kind: &str| folder.path().join(id).with_extension(kind);
+    json!({ "api_sock": at("sock"), "console_sock": at("console"), "id": id })
+}
+
+/// Stopped when it is dropped.
+struct Clone<'a> {
+    console: Process,
+    api: Api,
+    id: String,
+    folder: &'a TempDir,
+}
+
+impl<'a> Clone<'a> {
+    fn find(folder: &'a TempDir, id: &str) -> Self {
+        let console = Process::spawn(bellows(folder, &format!("attach --id {id}")));
+        Self { console, api: Api::connect(&folder.path().join(id).with_extension("sock")), id: id.into(), folder }
+    }
+}
+
+impl Drop for Clone<'_> {
+    fn drop(&mut self) {
+        let _ = bellows(self.folder, &format!("stop --id {}", self.id)).output();
+    }
+}
+
+#[track_caller]
+fn fork(api: &Api, clones: Vec<Value>) -> Value {
+    let (status, reply) = api.call("PUT /fork", &json!({ "api_socks": clones }).to_string());
+    assert!(status == 200 && reply["live"] == true, "{reply}");
+    reply
+}
+
+fn i4_i11_both_sides_keep_their_data_through_a_fork_under_writes_and_an_inflate() {
+    let (folder, mut config) = (scratch(), with_balloon(config(2, 192)));
+    config["vsock"] = json!({ "guest_cid": 3, "uds_path": "vsock" });
+    let own = |id: &str| with(entry(&folder, id), json!({ "vsock_override": { "uds_path": folder.path().join(id) } }));
+    let mut parent = Guest::boot(&config);
+    // The balloon gets scraps between live pages, so its discards come in spans.
+    parent.shell("pattern fill /tmp/kept 64 && pattern thin /tmp/kept 64");
+    assert_refused(&parent, "PUT /fork", json!({ "api_socks": [folder.path().join("a.sock")] }), "vsock_override");
+    let lost = with(own("lost"), json!({ "vsock_override": { "uds_path": "/absent/vsock" } }));
+    assert_refused(&parent, "PUT /fork", json!({ "api_socks": [own("child"), lost] }), "/absent/vsock");
+    assert_eq!(fs::read_dir(&folder).unwrap().count(), 0, "a fork that failed has left something");
+
+    let churn = "while [ ! -e /tmp/stop ]; do pattern fill /tmp/hot 4 && pattern check /tmp/hot 4 || exit 1; done";
+    parent.shell(&format!("({churn}) & true"));
+    parent.ask_balloon(88);
+    eventually("the balloon is on its way", || parent.api.figure("ballooned_bytes") > 0);
+    let ballooned = parent.api.figure("ballooned_bytes");
+    fork(&parent.api, vec![own("child")]);
+    assert!(ballooned < 88 * MIB, "the inflate was over before the fork");
+    let finish = "touch /tmp/stop; wait $! && pattern check-thin /tmp/kept 64";
+    let mut child = Clone::find(&folder, "child");
+    assert_eq!(child.api.get("/memory")["paging"], "shared-image");
+    fork(&child.api, vec![own("grandchild")]);
+    parent.shell(finish);
+    parent.settle();
+    assert!(parent.api.figure("span_refaults") > 0);
+    drop(parent);
+
+    child.console.shell(finish);
+
+    drop(child);
+    let mut grandchild = Clone::find(&folder, "grandchild");
+    grandchild.console.shell(finish);
+    eventually("the balloon is full", || grandchild.api.figure("ballooned_bytes") == 88 * MIB);
+    grandchild.console.shell("pattern check-thin /tmp/kept 64 && dmesg | grep 'reseeded due to virtual machine fork'");
+}
+
+/// The image is charged to the cgroup of the parent that wrote it, and stays so when that has gone.
+fn ten_clones_share_what_their_parent_wrote() {
+    let (folder, cgroup) = (scratch(), Cgroup::new("clones"));
+    let mut parent = Guest::boot_with(&config(1, 256), |command| cgroup.holding(command));
+    parent.shell("pattern fill /tmp/data 128");
+    let ids = Vec::from_iter((0..10).map(|number| format!("clone{number}")));
+    let image = fork(&parent.api, ids.iter().map(|id| entry(&folder, id)).collect())["image_bytes"].as_u64().unwrap();
+    drop(parent);
+    let mut clones = Vec::from_iter(ids.iter().map(|id| Clone::find(&folder, id)));
+    clones.iter_mut().for_each(|clone| _ = clone.console.shell("pattern check /tmp/data 128"));
+    let charged = cgroup.figure("memory.current");
+    println!("emulated: ten clones cost {} MiB, of which the image is {}", charged / MIB, image / MIB);
+    assert!(image > 128 * MIB && (image..=512 * MIB).contains(&charged));
+}
+
+fn people_fork_a_command_with_its_disk() {
+    let folder = scratch();
+    fs::write(folder.path().join("disk"), vec![0; MIB as usize]).unwrap();
+    let mut parent = Process::spawn(run(&folder, "--disk disk --no-root -- sh"));
+    parent.shell("x=kept");
+    let done = bellows(&folder, "fork --count 2").output().unwrap();
+    assert!(done.status.success(), "{done:?}");
+    assert!(String::from_utf8(done.stdout).unwrap().starts_with("vm2, disk /"));
+    let write = |name: &str| format!("echo $x {name} | dd of=/dev/vda conv=fsync");
+    parent.shell(&write("vm1"));
+    for id in ["vm2", "vm3"] {
+        let mut clone = Clone::find(&folder, id);
+        clone.console.shell(&write(id));
+        clone.console.send("exit\n");
+        assert!(clone.console.wait().success());
+    }
+    for (name, text) in [("disk", "kept vm1"), ("disk.vm2", "kept vm2"), ("disk.vm3", "kept vm3")] {
+        assert!(fs::read(folder.path().join(name)).unwrap().starts_with(text.as_bytes()), "{name}");
+    }
+    // Without --api-sock, a monitor that has been taken over could write no file by this.
+    let (api, elsewhere) = (Api::connect(&folder.path().join("vm1.sock")), folder.path().join("disk"));
+    let body = json!({ "snapshot_path": "state", "mem_file_path": elsewhere, "pause": true });
+    assert!(
+        api.call("PUT /snapshot/create", &body.to_string()).1["fault_message"].as_str().unwrap().contains("--api-sock")
+    );
+}

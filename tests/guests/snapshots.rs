@@ -1,0 +1,216 @@
+//! Saves and restores of Linux.
+
+use std::fs;
+use std::io::Write;
+use std::os::unix::net::UnixStream;
+
+use bellows_tests::{Process, Terminal, eventually};
+use rustix::process::Signal;
+use serde_json::json;
+
+use crate::lab::*;
+use crate::saved::{Saved, assert_refused};
+
+crate::tests![
+    data_holds_through_inflates_diffs_and_saves_over_the_file_in_use,
+    memory_that_the_host_has_swapped_out_is_saved,
+    a_save_that_fails_or_is_killed_leaves_the_earlier_one,
+    people_save_inspect_and_restore_with_a_working_set,
+];
+
+const CHECK: &str = "pattern check /tmp/kept 8";
+const DIFF: &str = "Diff";
+const FULL: &str = "Full";
+
+fn mappings(guest: &Guest) -> usize {
+    let maps = fs::read_to_string(format!("/proc/{}/maps", guest.console.id())).unwrap();
+    maps.lines().filter(|line| line.contains(".memory")).count()
+}
+
+/// Each generation starts from the one file that all of them are merged into.
+fn data_holds_through_inflates_diffs_and_saves_over_the_file_in_use() {
+    let (folder, mut config) = (scratch(), elastic(config(1, 160)));
+    config["machine-config"]["track_dirty_pages"] = true.into();
+    let (mut guest, [base, diff, full]) =
+        (Guest::boot(&config), ["base", "diff", "full"].map(|name| Saved::at(&folder, name)));
+    guest.shell("pattern fill /tmp/kept 8 && pattern fill /tmp/0 8");
+    assert_refused(&guest, "PUT /snapshot/create", base.create(json!({})), "only a paused one");
+    guest.set_state("Paused");
+    let resident = guest.api.figure("resident_bytes");
+    base.write(&guest, FULL);
+    assert_eq!(base.memory.metadata().unwrap().len(), (160 + 128) * MIB);
+    assert!(base.on_disk() <= resident + MIB && guest.api.figure("resident_bytes") <= resident + MIB);
+    guest.set_state("Resumed");
+
+    for (round, (paging, mode)) in (1..).zip([("auto", "file"), ("managed", "managed"), ("auto", "file")]) {
+        guest.ask_hotplug(if round % 2 == 1 { 32 } else { 0 });
+        guest.ask_balloon(if round % 2 == 1 { 24 } else { 0 });
+        guest.shell(&format!("pattern check /tmp/{0} 8 && rm /tmp/{0} && pattern fill /tmp/{round} 8", round - 1));
+        guest.reach_target();
+        assert_eq!(mappings(&guest), if round == 2 { 2 } else { 0 });
+        // The save finds the balloon on its way.
+        guest.ask_balloon(12);
+        guest.set_state("Paused");
+        base.write(&guest, DIFF);
+        full.write(&guest, FULL);
+        assert!(base.has_the_memory_of(&full), "the diff of round {round} is incomplete");
+
+        let mut next = base.restore(paging, json!({ "track_dirty_pages": true }));
+        assert_eq!(next.api.get("/memory")["paging"], mode);
+        guest.set_state("Resumed");
+        guest.shell(CHECK);
+        next.reach_target();
+        assert_eq!(
+            next.shell(&format!("{CHECK} && dmesg | grep -c 'reseeded due to virtual machine fork'")),
+            round.to_string()
+        );
+        guest = next;
+    }
+
+    // A diff in a file of its own is small, and is refused until all of it is merged.
+    let sibling = &mut base.restore("auto", json!({}));
+    guest.shell("pattern fill /tmp/last 2");
+    guest.set_state("Paused");
+    diff.write(&guest, DIFF);
+    assert!(diff.on_disk() < full.on_disk() / 3, "{} of {} bytes", diff.on_disk(), full.on_disk());
+    let (merged, mut next) = (Saved { state: diff.state.clone(), ..full.clone() }, Guest::unstarted(|command| command));
+    assert_refused(&next, "PUT /snapshot/load", diff.load(json!({})), "a diff alone");
+    assert_refused(&next, "PUT /snapshot/load", merged.load(json!({})), "has not been merged");
+    diff.lay_over(&full, 20);
+    assert_refused(&next, "PUT /snapshot/load", merged.load(json!({})), "half merged");
+    diff.lay_over(&full, usize::MAX);
+    let deprecated =
+        json!({ "snapshot_path": merged.state, "mem_file_path": merged.memory, "enable_diff_snapshots": true });
+    next.api.send("PUT /snapshot/load", deprecated);
+    assert_eq!(next.api.get("/")["state"], "Paused");
+    next.set_state("Resumed");
+    next.shell("pattern check /tmp/last 2");
+
+    // Both still run from the file that this replaces, and a diff knows that it does not belong there.
+    assert_refused(
+        &guest,
+        "PUT /snapshot/create",
+        base.create(json!({ "snapshot_type": DIFF })),
+        "not what the last save",
+    );
+    base.write(&guest, FULL);
+    guest.set_state("Resumed");
+    [&mut guest, sibling].into_iter().for_each(|guest| _ = guest.shell(&format!("{CHECK} && pattern check /tmp/3 8")));
+}
+
+/// With a pager of ours the page table knows those pages, and without one `mincore` would call them absent.
+fn memory_that_the_host_has_swapped_out_is_saved() {
+    let (folder, cgroup) = (scratch(), Cgroup::new("swapped"));
+    fs::write(folder.path().join("swap"), vec![0; 96 * MIB as usize]).unwrap();
+    let swap = format!("losetup /dev/loop0 {}/swap", folder.path().display());
+    [&swap, "mkswap /dev/loop0", "swapon /dev/loop0"].into_iter().for_each(busybox);
+    let push_out = |guest: &Guest, saved: &Saved| {
+        guest.set_state("Paused");
+        // It fails when there is nothing more to take.
+        let _ = fs::write(cgroup.0.join("memory.reclaim"), "200M");
+        assert!(cgroup.figure("memory.swap.current") > 8 * MIB);
+        saved.write(guest, FULL);
+    };
+    let [first, second] = ["first", "second"].map(|name| Saved::at(&folder, name));
+    let mut guest = Guest::boot_with(&config(1, 128), |command| cgroup.holding(command));
+    guest.shell("pattern fill /tmp/kept 8");
+    push_out(&guest, &first);
+
+    guest = Guest::unstarted(|command| cgroup.holding(command));
+    guest.api.send("PUT /snapshot/load", first.load(json!({})));
+    guest.shell("pattern fill /tmp/more 12");
+    push_out(&guest, &second);
+    second.restore("auto", json!({})).shell(&format!("{CHECK} && pattern check /tmp/more 12"));
+    drop(guest);
+    ["swapoff /dev/loop0", "losetup -d /dev/loop0"].into_iter().for_each(busybox);
+}
+
+fn a_save_that_fails_or_is_killed_leaves_the_earlier_one() {
+    let (folder, mut guest) = (scratch(), Guest::boot(&config(1, 128)));
+    let (saved, mount) = (Saved::at(&folder, "only"), folder.path().display());
+    let files = || fs::read_dir(&folder).unwrap().count();
+    let resize = |size: &str| busybox(&format!("mount -o remount,size={size} {mount}"));
+    busybox(&format!("mount -t tmpfs small {mount}"));
+    guest.shell("pattern fill /tmp/kept 8");
+    guest.api.send("PUT /snapshot/create", saved.create(json!({ "pause": true })));
+
+    resize(&(saved.on_disk() + 4 * MIB).to_string());
+    for how in [json!({ "pause": true }), json!({ "live": true })] {
+        assert_refused(&guest, "PUT /snapshot/create", saved.create(how), "No space left");
+        guest.shell(CHECK);
+        assert_eq!(files(), 2);
+    }
+    resize("1g");
+    let kill_in = |guest: Guest, body: serde_json::Value, has_begun: &dyn Fn() -> bool| {
+        let (body, mut call) = (body.to_string(), UnixStream::connect(guest.path("api")).unwrap());
+        write!(call, "PUT /snapshot/create HTTP/1.1\r\nContent-Length: {}\r\n\r\n{body}", body.len()).unwrap();
+        while !has_begun() {
+            std::thread::yield_now();
+        }
+        guest.console.signal(Signal::KILL);
+        eventually("the broker has removed the unfinished files", || files() == 2);
+    };
+    guest.shell("rm /tmp/kept");
+    let draft = Saved { memory: saved.memory.with_added_extension("partial"), ..saved.clone() };
+    kill_in(guest, saved.create(json!({ "live": true })), &|| draft.memory.exists() && draft.on_disk() > MIB);
+
+    let mut guest = saved.restore("auto", json!({}));
+    guest.shell(CHECK);
+    // One that is killed between its two renames has left the new state under its unfinished name.
+    let (old_state, other) = (fs::read(&saved.state).unwrap(), Saved::at(&folder, "other"));
+    guest.shell("touch /tmp/newer");
+    guest.api.send("PUT /snapshot/create", saved.create(json!({ "pause": true })));
+    fs::rename(&saved.state, &other.state).and(fs::write(&saved.state, old_state)).unwrap();
+    let mut next = Guest::unstarted(|command| command);
+    assert_refused(&next, "PUT /snapshot/load", saved.load(json!({})), "belongs to another snapshot");
+    fs::rename(&other.state, saved.state.with_added_extension("partial")).unwrap();
+    next.api.send("PUT /snapshot/load", saved.load(json!({})));
+    next.shell("test -e /tmp/newer");
+    drop(next);
+
+    let length = || saved.memory.metadata().unwrap().len();
+    let whole = length();
+    kill_in(guest, saved.create(json!({ "snapshot_type": DIFF, "pause": true })), &|| length() != whole);
+    assert_refused(&Guest::unstarted(|command| command), "PUT /snapshot/load", saved.load(json!({})), "did not finish");
+    busybox(&format!("umount -l {mount}"));
+}
+
+fn people_save_inspect_and_restore_with_a_working_set() {
+    let folder = scratch();
+    let say = |words: &str| {
+        let done = bellows(&folder, words).output().unwrap();
+        (done.status.success(), String::from_utf8([done.stdout, done.stderr].concat()).unwrap())
+    };
+    let expect = |words: &str, works: bool, says: &str| {
+        let said = say(words);
+        assert!(said.0 == works && said.1.contains(says), "`{words}` said: {}", said.1);
+    };
+    let faults = || {
+        serde_json::from_str::<serde_json::Value>(&say("status --json").1).unwrap()["memory"]["faults"]
+            .as_u64()
+            .unwrap()
+    };
+    fs::write(folder.path().join("disk"), noise(MIB)).unwrap();
+    let (_terminal, mut shell) = Terminal::spawn(&run(&folder, "--disk disk --no-root -- sh"));
+    shell.quieten_shell();
+    shell.shell("pattern fill /tmp/kept 8");
+    expect("snapshot --live earlier", true, "does not hold the disk");
+    shell.shell(&format!("{CHECK} && echo mark | dd of=/dev/vda conv=fsync"));
+    expect("snapshot --stop saved", true, "saved ");
+    assert_eq!(shell.wait().code(), Some(125));
+    expect("inspect --verify saved", true, "verified");
+    expect("restore earlier", false, "has changed since the snapshot");
+
+    let mut recorded = Process::spawn(bellows(&folder, "restore saved --record 600"));
+    recorded.shell(&format!("{CHECK} && head -c 4 /dev/vda | grep mark"));
+    let unaided = faults();
+    recorded.send("exit 7\n");
+    recorded.expect("recorded a working set");
+    assert_eq!(recorded.wait().code(), Some(7));
+
+    let mut aided = Process::spawn(bellows(&folder, "restore saved --paging managed"));
+    aided.shell(CHECK);
+    assert!(faults() < unaided / 4, "{} faults, against {unaided}", faults());
+    expect("stop", true, "");
+    assert!(aided.wait().success());
+}
