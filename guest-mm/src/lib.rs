@@ -33,6 +33,7 @@
 //! | check the books against the host | [`AddressSpace::audit`] |
 //! | save it, paused or live | [`AddressSpace::capture`] |
 //! | start from a save | [`Config::restore`], [`AddressSpace::prefetch`] |
+//! | serve another monitor's faults from a memory file | [`handler`] |
 //! | back a range with other bytes than zeros | [`Arena::add_source`], [`Arena::plug_from`] |
 //! | choose an index, use one alone, or add one | [`index`] |
 //! | use another part alone | [`refcache`], [`ldu`], [`range_lock`] |
@@ -62,6 +63,7 @@ mod epoch;
 mod error;
 mod extents;
 mod gate;
+pub mod handler;
 mod host;
 pub mod index;
 mod layout;

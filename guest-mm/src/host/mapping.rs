@@ -50,7 +50,7 @@ impl Mapping {
     }
 
     /// A copy-on-write view of `file` from `offset` on.
-    pub(super) fn of_file(file: &File, offset: u64, len: usize) -> io::Result<Self> {
+    pub(crate) fn of_file(file: &File, offset: u64, len: usize) -> io::Result<Self> {
         let mapping = Self::inaccessible(len, libc::MAP_NORESERVE)?;
         let (at, flags) = (mapping.all().as_ptr().cast(), libc::MAP_PRIVATE | libc::MAP_NORESERVE | libc::MAP_FIXED);
         // SAFETY: it replaces part of the mapping just made, which nothing uses yet.

@@ -19,7 +19,7 @@ pub(crate) use mapping::{Advice, BLOCK, Bytes, Mapping, PAGE, Protection, Span};
 pub use pagemap::prepare_for_confinement;
 pub use region::HostRegion;
 pub use uffd::FaultScope;
-pub(crate) use uffd::{Partial, Uffd};
+pub(crate) use uffd::{Event, Message, Partial, Uffd};
 
 use crate::addr::{BlockId, overlapping};
 use crate::error::{Error, host_call};

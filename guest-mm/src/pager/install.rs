@@ -7,7 +7,7 @@ use crate::host::Partial;
 /// Calls `attempt` with an offset and a length until each of `len` bytes is in place. Returns
 /// whether it skipped a host page, of `page` bytes, that was there already and whose waiters nobody
 /// has woken.
-pub(super) fn install(
+pub(crate) fn install(
     len: usize,
     page: usize,
     mut attempt: impl FnMut(usize, usize) -> Result<(), Partial>,

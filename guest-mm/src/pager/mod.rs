@@ -8,12 +8,12 @@
 mod content;
 mod fault;
 mod fill;
-mod install;
+pub(crate) mod install;
 mod populate;
 mod prefetch;
 mod shortage;
 mod stock;
-mod window;
+pub(crate) mod window;
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};

@@ -1,4 +1,4 @@
-//! How much to fill for one fault. The page table is the only memory that this has, so the faults
+//! How much to fill for one fault. Which pages are resident is all that this remembers, so the faults
 //! of many vCPUs may interleave in any way.
 
 use std::ops::Range;
@@ -21,7 +21,7 @@ pub(super) fn reach(block: BlockId) -> PageRange {
 
 /// The small pages to fill for a fault at `offset`: one for a scattered touch, more along a run of
 /// resident pages, and more where the block is dense. They are a run of `free` that holds `offset`.
-pub(super) fn small(offset: usize, resident: Mask, free: Mask) -> Range<usize> {
+pub(crate) fn small(offset: usize, resident: Mask, free: Mask) -> Range<usize> {
     let run =
         |at: Option<usize>| at.filter(|&at| at <= LAST).and_then(|at| resident.run_at(at)).map_or(0, |run| run.len());
     let (below, above) = (run(offset.checked_sub(1)), run(Some(offset + 1)));
@@ -39,27 +39,33 @@ pub(super) fn small(offset: usize, resident: Mask, free: Mask) -> Range<usize> {
 
 /// Evidence that a fault is a stream entering a new block.
 #[derive(Clone, Copy)]
-pub(super) struct Stream {
+pub(crate) struct Stream {
     /// How many full blocks lie behind it, ascending.
-    pub(super) streak: u8,
+    pub(crate) streak: u8,
 }
 
 impl Stream {
-    /// A stream enters a block at either end, close to a block that is full. Linux hands out pairs
-    /// of blocks in descending order, so close means up to two away.
     pub(super) fn detect(table: &PageTable, page: Gfn) -> Option<Self> {
+        Self::detect_by(page, |block| {
+            let (pages, flags) = table.read(block);
+            pages.resident.is_full().then_some(flags.streak)
+        })
+    }
+
+    /// A stream enters a block at either end, close to a block that is full. Linux hands out pairs
+    /// of blocks in descending order, so close means up to two away. `full` gives a full block's streak.
+    pub(crate) fn detect_by(page: Gfn, full: impl Fn(BlockId) -> Option<u8>) -> Option<Self> {
         if ![0, LAST].contains(&page.offset()) {
             return None;
         }
         [-1, 1, 2, -2].into_iter().find_map(|distance| {
-            let (pages, flags) = table.read(BlockId(page.block().0.checked_add_signed(distance)?));
-            let streak = if distance == -1 { flags.streak.saturating_add(1) } else { 0 };
-            pages.resident.is_full().then_some(Self { streak })
+            let streak = full(BlockId(page.block().0.checked_add_signed(distance)?))?;
+            Some(Self { streak: if distance == -1 { streak.saturating_add(1) } else { 0 } })
         })
     }
 
     /// Runs ahead by an eighth of the way so far, which bounds the waste when the stream ends.
-    pub(super) fn frames(self) -> usize {
+    pub(crate) fn frames(self) -> usize {
         (1 + usize::from(self.streak) / 8).min(MAX_FRAMES)
     }
 }

@@ -63,7 +63,7 @@ pub(crate) struct Piece {
 /// An open working set file.
 #[derive(Debug)]
 pub struct WorkingSet {
-    file: File,
+    pub(crate) file: File,
     pub(crate) pieces: Vec<Piece>,
 }
 
