@@ -8,7 +8,7 @@ use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueHint};
 use guest_mm::ByteSize;
 
-use super::{BAD_ARGUMENTS, bench, firecracker, size, stress};
+use super::{BAD_ARGUMENTS, bench, firecracker, pager, size, stress};
 use crate::api::FIRECRACKER_VERSION;
 use crate::config::{Index, Paging};
 use crate::{Host, confine, process};
@@ -48,6 +48,8 @@ pub(super) enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Serve a snapshot's memory to Firecracker or Bellows, as their userfaultfd handler
+    Pager(pager::Flags),
     /// Boot Linux, and grow and shrink it while it checks its data
     Demo,
     /// Race faults, balloon, hotplug and arena calls at random, and check every page

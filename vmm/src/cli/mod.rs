@@ -7,6 +7,7 @@ mod demo;
 mod doctor;
 mod firecracker;
 mod index;
+mod pager;
 mod placement;
 mod registry;
 mod resize;
@@ -60,6 +61,7 @@ fn dispatch(Arguments { command, serve, host }: Arguments) -> Result<u8> {
             print(bellows_workloads::bench::metadata_footprint(index)?.bytes());
             Ok(0)
         }
+        Command::Pager(arguments) => pager::pager(arguments),
         Command::Demo => demo::demo(host),
         Command::Doctor => doctor::doctor(host),
         Command::Guest { disk: Some(path) } => Images::debian_disk(&path).map(|()| 0),

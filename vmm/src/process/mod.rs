@@ -6,6 +6,7 @@ mod clocks;
 mod log;
 pub(crate) mod priority;
 mod progress;
+mod sender;
 mod signals;
 pub(crate) mod terminal;
 
@@ -18,6 +19,7 @@ pub(crate) use child::{fork_helper, lead_session, tie};
 pub(crate) use clocks::{cpu_time, local_time, uptime};
 pub(crate) use log::*;
 pub(crate) use progress::Progress;
+pub(crate) use sender::receive;
 pub(crate) use signals::{alone, die_of, intercept_signals};
 
 /// Also held for good by whichever thread ends the process, so that only one does.

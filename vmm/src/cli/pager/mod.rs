@@ -1,0 +1,133 @@
+//! `bellows pager`: a userfaultfd handler for any monitor that speaks Firecracker's handshake.
+//!
+//! Threads: one accepts, one serves each monitor, and one waits for the end of a recording.
+
+mod handshake;
+mod monitor;
+mod roster;
+mod working_set;
+
+use std::fs::{File, TryLockError};
+use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, mpsc};
+use std::thread::{self, Builder};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use clap::Args;
+use guest_mm::handler::{Handler, MemoryFile, Served};
+use parking_lot::Mutex;
+use rustix::net::sockopt::set_socket_passcred;
+
+use super::seconds;
+use crate::error::one_line;
+use crate::process::{self, notice};
+use crate::socket::{self, Purpose};
+use handshake::Attachments;
+use monitor::Monitor;
+use roster::Visit;
+use working_set::Draft;
+
+/// The pause after a connection that could not be taken, as for want of descriptors.
+const RETRY: Duration = Duration::from_secs(1);
+
+#[derive(Args)]
+pub(super) struct Flags {
+    /// Where to listen: the `backend_path` of a load with the Uffd back end
+    #[arg(long, value_name = "PATH")]
+    socket: PathBuf,
+    /// The snapshot's memory file
+    #[arg(long, value_name = "PATH")]
+    mem_file: PathBuf,
+    /// Prefetch this working set for each monitor
+    #[arg(long, value_name = "PATH")]
+    working_set: Option<PathBuf>,
+    /// Write the working set first, from what the first monitor touches in this time
+    #[arg(long, value_name = "SECONDS", requires = "working_set", value_parser = seconds::parse)]
+    record: Option<Duration>,
+}
+
+struct Service {
+    memory: MemoryFile,
+    working_set: Option<PathBuf>,
+    /// The first monitor takes it.
+    draft: Mutex<Option<Draft>>,
+}
+
+pub(super) fn pager(Flags { socket: path, mem_file, working_set, record }: Flags) -> Result<u8> {
+    let unusable = || format!("cannot serve {mem_file:?}");
+    let file = open_locked(&mem_file).with_context(unusable)?;
+    let draft = working_set.as_ref().zip(record).map(|(path, length)| Draft::new(path, length, &file)).transpose()?;
+    let memory = MemoryFile::new(file).with_context(unusable)?;
+    let service = Arc::new(Service { memory, working_set, draft: draft.into() });
+    // Whoever can connect can read the guest's memory, so the socket is its owner's alone.
+    let listener = socket::create(&path, Purpose::Api, || socket::bind(&path, Purpose::Api))
+        .with_context(|| format!("cannot listen at {path:?}"))?;
+    set_socket_passcred(&listener, true)?;
+    let ready = format!("serving {mem_file:?} at {path:?}");
+    process::intercept_signals(move |signal| {
+        if signal != libc::SIGWINCH {
+            roster::on_signal(signal, &path);
+        }
+        true
+    });
+    notice(ready);
+    loop {
+        let started = listener.accept().and_then(|(socket, _)| {
+            let (service, visit) = (service.clone(), Visit::begin());
+            Builder::new().name("pager".into()).spawn(move || service.attend(socket, &visit))
+        });
+        if let Err(error) = started {
+            notice(format_args!("cannot take a connection: {error}"));
+            thread::sleep(RETRY);
+        }
+    }
+}
+
+/// The lock keeps a diff from being merged into the file.
+fn open_locked(path: &Path) -> Result<File> {
+    // A FIFO is refused later, and must not block here.
+    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
+    match file.try_lock_shared() {
+        Err(TryLockError::WouldBlock) => bail!("another process is writing it"),
+        // A file system without locks has none for a writer either.
+        Ok(()) | Err(TryLockError::Error(_)) => Ok(file),
+    }
+}
+
+impl Service {
+    fn attend(&self, socket: UnixStream, visit: &Visit) {
+        let mut attached = Attachments::default();
+        let Some(regions) = handshake::read(&socket, &mut attached).transpose() else { return };
+        // A caller that has sent no descriptor waits for no page.
+        let Some(uffd) = attached.descriptors.first() else {
+            let cause = regions.map_or_else(|error| one_line(&*error), |_| "the handshake has no userfaultfd".into());
+            return notice(format_args!("refused a connection: {cause}"));
+        };
+        let monitor = visit.admit(Monitor::new(socket, attached.sender));
+        // The original stays open until the monitor is stopped: without any, its absent pages would be zeros.
+        let handler = regions.and_then(|regions| Ok(Handler::new(&self.memory, uffd.try_clone()?, &regions)?));
+        if let Err(error) = handler.and_then(|handler| self.serve(handler, &monitor)) {
+            monitor.stop(one_line(&*error));
+        }
+    }
+
+    fn serve(&self, mut handler: Handler, monitor: &Monitor) -> Result<()> {
+        notice(format_args!("serving {monitor}"));
+        let draft = self.draft.lock().take();
+        thread::scope(|scope| {
+            let (_serving, served) = mpsc::channel();
+            if let Some(draft) = draft {
+                let recorder = handler.record();
+                Builder::new().name("recorder".into()).spawn_scoped(scope, || draft.complete(recorder, served))?;
+            } else if let Some(path) = &self.working_set {
+                working_set::prefetch(&mut handler, path, &self.memory);
+            }
+            let Served { faults, filled, removed, .. } = handler.serve(monitor.end())?;
+            notice(format_args!("{monitor} has gone: {faults} faults, {filled} filled, {removed} removed"));
+            Ok(())
+        })
+    }
+}

@@ -1,0 +1,57 @@
+//! Who depends on this process, and what a signal therefore does to it.
+
+use std::ffi::c_int;
+use std::path::Path;
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+
+use super::monitor::Monitor;
+use crate::process::{self, notice};
+
+struct Roster {
+    visits: usize,
+    monitors: Vec<Weak<Monitor>>,
+    /// The signal that ends the process after the last visit.
+    leaving: Option<c_int>,
+}
+
+static ROSTER: Mutex<Roster> = Mutex::new(Roster { visits: 0, monitors: Vec::new(), leaving: None });
+
+/// A connection, from its start until its monitor has gone.
+pub(super) struct Visit(());
+
+impl Visit {
+    pub(super) fn begin() -> Self {
+        ROSTER.lock().visits += 1;
+        Self(())
+    }
+
+    pub(super) fn admit(&self, monitor: Monitor) -> Arc<Monitor> {
+        let (monitor, monitors) = (Arc::new(monitor), &mut ROSTER.lock().monitors);
+        monitors.retain(|earlier| earlier.strong_count() > 0);
+        monitors.push(Arc::downgrade(&monitor));
+        monitor
+    }
+}
+
+impl Drop for Visit {
+    fn drop(&mut self) {
+        let mut roster = ROSTER.lock();
+        roster.visits -= 1;
+        if let Some(signal) = roster.leaving.filter(|_| roster.visits == 0) {
+            process::die_of(signal);
+        }
+    }
+}
+
+/// The first signal only takes `socket` away while there are monitors. The second stops them.
+pub(super) fn on_signal(signal: c_int, socket: &Path) {
+    let mut roster = ROSTER.lock();
+    if roster.visits > 0 && roster.leaving.replace(signal).is_none() {
+        process::remove_temporary(socket);
+        return notice("the pager ends when its monitors have; a second signal kills them");
+    }
+    roster.monitors.iter().filter_map(Weak::upgrade).for_each(|monitor| monitor.stop("the pager was told to end"));
+    process::die_of(signal)
+}

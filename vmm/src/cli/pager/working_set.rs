@@ -1,0 +1,66 @@
+//! The working set's file: recorded from one monitor, and prefetched for the others.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::Receiver;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use guest_mm::handler::{Handler, MemoryFile, Recorder};
+use guest_mm::{ByteSize, WorkingSet};
+
+use crate::error::one_line;
+use crate::process::{self, notice};
+
+/// A flaw in the set costs only time, so it is a warning.
+pub(super) fn prefetch(handler: &mut Handler, path: &Path, memory: &MemoryFile) {
+    let name = path.to_owned();
+    let warn = move |error: io::Error| notice(format_args!("not prefetching {name:?}: {}", one_line(&error)));
+    // A FIFO must not hold the monitor up.
+    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path);
+    match file.and_then(|file| WorkingSet::open(file, memory.tag())) {
+        Ok(set) => handler.prefetch(set, |outcome| outcome.unwrap_or_else(warn)),
+        Err(error) => warn(error),
+    }
+}
+
+/// A recording that is still to be made. It replaces the set only once it is whole.
+pub(super) struct Draft {
+    file: File,
+    temporary: PathBuf,
+    path: PathBuf,
+    length: Duration,
+}
+
+impl Draft {
+    pub(super) fn new(path: &Path, length: Duration, memory: &File) -> Result<Self> {
+        if let Ok(old) = fs::metadata(path) {
+            let memory = memory.metadata()?;
+            ensure!(old.is_file(), "cannot record into {path:?}: it is no regular file");
+            ensure!((old.dev(), old.ino()) != (memory.dev(), memory.ino()), "cannot record into the memory file");
+        }
+        let temporary = path.with_added_extension(format!("{}.part", std::process::id()));
+        // It holds guest memory.
+        let create = || File::options().write(true).create_new(true).mode(0o600).open(&temporary);
+        let file = process::create_temporary(temporary.clone(), create);
+        let file = file.with_context(|| format!("cannot record into {path:?}"))?;
+        Ok(Self { file, temporary, path: path.into(), length })
+    }
+
+    /// Waits until the time is up or the sender of `served` is dropped, and then writes the set.
+    pub(super) fn complete(self, recorder: Recorder, served: Receiver<()>) {
+        let _ = served.recv_timeout(self.length);
+        match self.write(recorder) {
+            Ok(size) => notice(format_args!("recorded a working set of {size} in {:?}", self.path)),
+            Err(error) => notice(format_args!("cannot record into {:?}: {error}", self.path)),
+        }
+        process::remove_temporary(&self.temporary);
+    }
+
+    fn write(&self, recorder: Recorder) -> io::Result<ByteSize> {
+        let size = recorder.finish(&self.file)?;
+        fs::rename(&self.temporary, &self.path).map(|()| size)
+    }
+}
