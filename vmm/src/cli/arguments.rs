@@ -8,7 +8,7 @@ use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueHint};
 use guest_mm::ByteSize;
 
-use super::{BAD_ARGUMENTS, bench, clone, firecracker, fork, inspect, lodging, restore, size, snapshot, stress};
+use super::{BAD_ARGUMENTS, bench, clone, firecracker, fork, inspect, lodging, pager, restore, size, snapshot, stress};
 use crate::api::FIRECRACKER_VERSION;
 use crate::config::{Index, Paging, check_name};
 use crate::{Host, process};
@@ -67,6 +67,8 @@ pub(super) enum Command {
         #[arg(long, value_parser = check_name)]
         id: Option<String>,
     },
+    /// Serve a snapshot's memory to Firecracker or Bellows, as their userfaultfd handler
+    Pager(pager::Flags),
     /// Boot Linux, and grow and shrink it while it checks its data
     Demo,
     /// Race faults, balloon, hotplug and arena calls at random, and check every page
