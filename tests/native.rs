@@ -35,6 +35,18 @@ fn every_other_index_passes_a_stress_run() {
     }
 }
 
+#[test]
+fn every_save_and_fork_of_a_stress_run_is_restored_whole() {
+    let outcome = json_of(&mut bellows("stress --guest native --saves --forks --seconds 6 --seed 1 --json"));
+    assert_passed(&outcome, "native", &format!("{EVERYTHING} save diff fork"));
+}
+
+#[test]
+fn a_stress_run_of_linux_refuses_saves() {
+    let done = bellows("stress --guest linux --saves").output().unwrap();
+    assert!(!done.status.success() && String::from_utf8_lossy(&done.stderr).contains("use --guest builtin or native"));
+}
+
 /// The run ends as soon as it has found something.
 const UNTIL_CAUGHT: &str = "stress --guest native --cpus 4 --seconds 300 --seed 77";
 
@@ -50,6 +62,45 @@ fn i2_stress_catches_a_discard_that_outlasts_its_take_back() {
 fn i3_stress_catches_a_fill_that_lands_after_a_discard() {
     let history = assert_caught(&json_of(bellows(UNTIL_CAUGHT).arg("--json").env("GUEST_MM_SABOTAGE", "I3")));
     assert!(["report", "inflate", "free", "unplug"].iter().any(|name| history.contains(name)), "{history}");
+}
+
+/// The cause that a run with forks gives for a mistake, at an address.
+fn caught_in_a_fork(mistake: &str) -> String {
+    let (status, report) = json_of(bellows(UNTIL_CAUGHT).args(["--forks", "--json"]).env("GUEST_MM_SABOTAGE", mistake));
+    assert!(status == 1 && report["failure"]["address"].is_string(), "{report:#}");
+    report["failure"]["cause"].as_str().unwrap().into()
+}
+
+/// The copy then reads zeros, or is refused a page that is unplugged.
+#[test]
+fn i4_stress_catches_a_discard_that_overtakes_a_live_copy() {
+    let cause = caught_in_a_fork("I4");
+    assert!(cause.starts_with("in a fork, ") || cause.contains("a copy has yet to read"), "{cause}");
+}
+
+#[test]
+fn i4_stress_catches_a_write_that_overtakes_a_live_copy() {
+    let cause = caught_in_a_fork("UnprotectedCopy");
+    assert!(cause.starts_with("in a fork, ") && cause.contains("and should be"), "{cause}");
+}
+
+#[test]
+fn the_snapshot_rows_run_beside_their_baselines_and_leave_no_file() {
+    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let mut command = bellows(&format!("bench restore-stream restore-working-set save-sparse fork-pause {BRIEFLY}"));
+    let rows = Rows::new(&json_of(command.args(["--quick", "--scratch"]).arg(folder.path())));
+    assert_eq!(rows.0.len(), 8);
+    assert!(rows.0.iter().all(|row| row["kind"] == "native" && row["ratio"].is_number() && row["met"].is_null()));
+    assert!(rows.figure("restore-stream", "faults_per_op") < 0.1);
+    assert!(rows.figure("save-sparse", "disk_mib") <= 34.0);
+    assert_eq!(rows.figure("fork-pause/small-pages", "huge_share"), 0.0);
+    assert_eq!(std::fs::read_dir(&folder).unwrap().count(), 0);
+}
+
+#[test]
+fn a_cold_row_refuses_a_folder_in_memory() {
+    let (status, document) = json_of(&mut bellows("bench restore-working-set --quick --scratch /dev/shm --json"));
+    assert!(status == 1 && document["errors"][0].as_str().unwrap().contains("needs a disk"), "{document}");
 }
 
 #[test]

@@ -22,6 +22,10 @@ mistakes! {
     I2,
     /// A discard does not wait for a fill, and fills are slow.
     I3,
+    /// A drain does not wait for a live copy.
+    I4,
+    /// Nor does a write.
+    UnprotectedCopy,
     /// Taking memory back does not wait for a discard that has begun.
     HastyTakeBack,
     /// The counter checks its limit and adds in two steps.

@@ -6,6 +6,7 @@ use super::Debt;
 use crate::addr::BlockId;
 use crate::error::host_call;
 use crate::host::PAGE;
+use crate::sabotage::Sabotage;
 use crate::source::SourceRef;
 use crate::space::Core;
 use crate::table::{Flags, Mask, PageTable, Pages};
@@ -140,8 +141,9 @@ impl<'s> Capture<'s> {
         owed.iter()
             .for_each(|&block| core.table.update_when(ArenaId(0), block, filled, |_, flags| flags.debt = Debt::Owed));
         let mut runs = owed.chunk_by(|a, b| core.host.clip(*a).end == b.range().start);
+        let on = !Sabotage::UnprotectedCopy.is_on();
         runs.try_for_each(|run| {
-            core.host.write_protect(PageRange::raw(run[0].range().start, core.host.clip(run[run.len() - 1]).end), true)
+            core.host.write_protect(PageRange::raw(run[0].range().start, core.host.clip(run[run.len() - 1]).end), on)
         })
     }
 

@@ -6,6 +6,7 @@
 use std::collections::VecDeque;
 
 use crate::addr::BlockId;
+use crate::sabotage::Sabotage;
 use crate::space::Core;
 use crate::sync::Mutex;
 use crate::table::{Flags, Mask, Pages};
@@ -44,7 +45,7 @@ impl Core {
     /// Waits until none of `blocks` is owed. The caller holds the drain's lock, so none becomes so,
     /// and no claim, which a pager might wait for while the copier waits for that pager.
     pub(crate) fn await_copy(&self, blocks: &[BlockId]) {
-        if !*self.copy.is_taken.lock() {
+        if !*self.copy.is_taken.lock() || Sabotage::I4.is_on() {
             return;
         }
         let arena = self.drain_arena();

@@ -8,7 +8,7 @@ use bellows_workloads::stress::{self, ARENA_CALLS, Action, Run, Settings, VIRTIO
 use bellows_workloads::{Kind, cores};
 use clap::{Args, ValueEnum, value_parser};
 
-use super::{FAILED, placement, print, seconds};
+use super::{FAILED, placement, print, refuse_arguments, seconds};
 use crate::config::Index;
 use crate::process::Progress;
 use crate::{Host, lab};
@@ -30,6 +30,12 @@ pub(super) struct Flags {
     /// For the random choices [default: a new one]
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
+    /// Also save memory now and then, in full and as diffs, and check a restore of each
+    #[arg(long)]
+    saves: bool,
+    /// Also copy it while the vCPUs run, as a fork does, and check each clone
+    #[arg(long)]
+    forks: bool,
     /// Print the report as JSON
     #[arg(long)]
     json: bool,
@@ -47,7 +53,13 @@ enum Guest {
 }
 
 pub(super) fn stress(flags: &Flags, host: Host) -> Result<u8> {
-    let (guest, most) = (flags.guest, Topology::MAX_VCPUS as usize);
+    let (&Flags { guest, index, saves, forks, .. }, most) = (flags, Topology::MAX_VCPUS as usize);
+    if guest == Guest::Linux && (saves || forks) {
+        refuse_arguments(
+            "--saves and --forks check each page of a copy, and only Linux knows what its pages hold: \
+             use --guest builtin or native",
+        );
+    }
     let kind = if guest == Guest::Native { lab::thread_kind() } else { lab::guest_kind() };
     let cpus = flags.cpus.map_or_else(|| cores().clamp(4, most), |cpus| cpus as usize);
     let linux = (guest == Guest::Linux).then(|| lab::linux_stress::config(cpus, kind)).transpose()?;
@@ -58,25 +70,21 @@ pub(super) fn stress(flags: &Flags, host: Host) -> Result<u8> {
     // Small enough to type, and to survive as a number in JSON.
     let seed = flags.seed.unwrap_or_else(|| fastrand::u32(..).into());
     let patience = Duration::from_secs(if kind == Kind::Emulated { 180 } else { 30 });
-    let (run, watch) = Run::new(Settings { cpus, index: flags.index, duration, seed, kind, patience });
+    let (run, watch) = Run::new(Settings { cpus, index, duration, seed, kind, patience, saves, forks });
 
     let progress = Progress::new(&format!("stressing {cpus} vCPUs for {duration:?} with seed {seed}"));
     let (name, operations) = if let Some(config) = linux {
         lab::linux_stress::start(&run, &config, host)?;
         ("linux", VIRTIO.to_vec())
     } else if guest == Guest::Builtin {
-        let (instruments, watched) = (lab::stress_instruments(&run), run.clone());
-        stress::start_builtin(
-            &run,
-            lab::builtin::start(cpus, host, instruments, move |exit| watched.fail(lab::untimely(exit)))?,
-        );
+        lab::builtin::start_stress(&run, host)?;
         ("builtin", ARENA_CALLS.to_vec())
     } else {
         stress::start_native(&run)?;
         ("native", [VIRTIO, ARENA_CALLS].concat())
     };
-    let required: Vec<_> =
-        [Action::Write, Action::Check].into_iter().chain(operations.into_iter().map(Action::Device)).collect();
+    let requests = operations.into_iter().map(Action::Device).collect();
+    let required = [vec![Action::Write, Action::Check], requests, run.settings.captures()].concat();
     let report = watch.finish(name, &required, |fraction, done| {
         progress.set(fraction);
         progress.say(format!("{done} operations"));

@@ -1,11 +1,12 @@
 //! Starts the built-in guest.
 
 use std::io;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, mpsc};
 
 use anyhow::{Result, anyhow};
 use bellows_workloads::crew::{BUILT_IN_GUEST, Crew, Guest, Seat, pool_size};
 use bellows_workloads::program::{RAM, SIGNAL_PORT, Station};
+use bellows_workloads::stress::{self, Run};
 use guest_mm::ByteSize;
 
 use crate::config::{Paging, VmConfig};
@@ -55,4 +56,18 @@ pub(crate) fn start(
         [counts.remote_tlb_flush_requests, counts.ept_faults]
     };
     Ok(Crew { seats, space, kvm_counts: has_counts.then(|| Box::new(counts) as _) })
+}
+
+/// Returns once the run has its threads.
+pub(crate) fn start_stress(run: &Arc<Run>, host: Host) -> Result<()> {
+    let (mut instruments, (tell, regions)) = (super::stress_instruments(run), mpsc::channel());
+    let (adjust, saves, watched) = (instruments.adjust.take(), run.settings.saves, run.clone());
+    instruments.adjust = Some(Box::new(move |config| {
+        adjust.into_iter().for_each(|adjust| adjust(config));
+        config.track_dirty |= saves;
+        let _ = tell.send(config.regions.clone());
+    }));
+    let crew = start(run.settings.cpus, host, instruments, move |exit| watched.fail(super::untimely(exit)))?;
+    stress::start_builtin(run, crew, regions.try_recv()?);
+    Ok(())
 }

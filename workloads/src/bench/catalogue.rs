@@ -7,6 +7,7 @@ use guest_mm::index::Design;
 use super::rivals::arrbench::{self, Ranges};
 use super::rivals::indexes::{self, Pattern};
 use super::rivals::parts;
+use super::snapshots::{fork, save, stream, working_set};
 use super::{MAX_VCPUS, Row, Settings, Sweep, growth, index, memory, sweep, traced};
 use crate::program::Script;
 
@@ -108,6 +109,14 @@ pub const CATALOGUE: &[Benchmark] = &[
         "256 MiB of such requests, until freed; a random quarter stays, or in /alternate every other page",
         memory::reclaim_scattered,
     ),
+    fixed("restore-stream", "One thread reads 1 GiB in order, which the pager fills from a cached file", stream::rows),
+    fixed(
+        "restore-working-set",
+        "A restore, its prefetch, and a touch of a recorded, scattered 128 MiB of 1 GiB; cold, or in /warm cached",
+        working_set::rows,
+    ),
+    fixed("save-sparse", "A full save of 4 GiB with 512 MiB in use, until it is on the disk", save::rows),
+    fixed("fork-pause", "The pause for a live copy of 2 GiB in use, in huge pages or in /small-pages", fork::rows),
     other(
         "metadata-1t",
         "The memory that an address space for 256 vCPUs takes, with 1 TiB plugged and untouched",

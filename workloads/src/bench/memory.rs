@@ -31,7 +31,7 @@ fn stream<'m>(size: ByteSize, page: impl Fn(u64) -> &'m [AtomicU64; 512]) -> Dur
 
 /// Runs `work` on a thread of its own, which may be bound to a processor while those that the
 /// caller has started are not.
-fn on_thread<T: Send>(settings: &Settings, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+pub(super) fn on_thread<T: Send>(settings: &Settings, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
     std::thread::scope(|scope| {
         scope.spawn(|| host::pin(settings, 0).and_then(|()| work())).join().expect("no benchmark panics")
     })

@@ -11,11 +11,13 @@ mod memory;
 mod rivals;
 mod rounds;
 mod row;
+mod snapshots;
 pub mod structures;
 mod sweep;
 mod table;
 mod traced;
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use guest_mm::index::Design;
@@ -52,6 +54,11 @@ pub struct Settings {
     pub variants: Vec<Variant>,
     /// The indexes that the user has named.
     pub indexes: Vec<Design>,
+    /// Whether the snapshot rows are cut down to a check that they work.
+    pub quick: bool,
+    /// Where they keep their files.
+    #[serde(skip)]
+    pub scratch: PathBuf,
     /// What runs of host threads are labelled.
     #[serde(skip, default = "native")]
     pub host_kind: Kind,

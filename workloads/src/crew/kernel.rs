@@ -4,12 +4,14 @@
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
+use std::fs::File;
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use guest_mm::ByteSize;
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
+use vm_memory::{VolatileSlice, WriteVolatile};
 
 use super::{Crew, native, pool_size};
 use crate::program::{Call, Cpu, PAGE, RAM, Span, Status};
@@ -52,6 +54,18 @@ impl Anonymous {
         assert!(address / PAGE < self.used.pages);
         // SAFETY: the page is mapped until `self` is dropped, and is only used as atomics.
         unsafe { &*parts(self.used.part(address / PAGE, 1)).0.cast() }
+    }
+
+    /// Where it lies in this process.
+    pub(super) fn place(&self) -> Span {
+        self.used
+    }
+
+    /// Writes all of it, touched or not.
+    pub(crate) fn write_to(&self, mut file: &File) -> io::Result<()> {
+        let (at, len) = parts(self.used);
+        // SAFETY: the range is mapped until `self` is dropped, and no plain reference covers it.
+        file.write_all_volatile(&unsafe { VolatileSlice::new(at.cast(), len) }).map_err(io::Error::other)
     }
 
     pub(crate) fn discard(&self, span: Span) -> io::Result<()> {

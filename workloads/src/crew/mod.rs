@@ -1,7 +1,9 @@
 //! Sets of vCPUs that run the [`program`].
 
 mod builtin;
+pub(crate) mod handler;
 pub(crate) mod kernel;
+pub(crate) mod mapped;
 pub(crate) mod native;
 mod setup;
 pub(crate) mod traced;

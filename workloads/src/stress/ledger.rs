@@ -28,6 +28,12 @@ pub enum Action {
     Check,
     /// A device served a request.
     Device(Operation),
+    /// All memory was saved.
+    Save,
+    /// What had changed was merged into the last save.
+    Diff,
+    /// All memory was copied while the vCPUs ran.
+    Fork,
 }
 
 impl fmt::Display for Action {

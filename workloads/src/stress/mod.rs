@@ -3,12 +3,14 @@
 //!
 //! A seed fixes what each player would like to do, but not how the players interleave.
 
+mod belief;
 mod driver;
 mod ledger;
 mod native;
 mod player;
 mod pool;
 mod report;
+mod saver;
 mod trap;
 mod virtio;
 
@@ -44,6 +46,18 @@ pub struct Settings {
     pub kind: Kind,
     /// How long one operation may take before it counts as stalled.
     pub patience: Duration,
+    /// Whether memory is saved at rest, in full and as diffs. The space must track dirty pages.
+    pub saves: bool,
+    /// Whether it is copied while the vCPUs run.
+    pub forks: bool,
+}
+
+impl Settings {
+    /// The kinds of capture that are mixed in.
+    pub fn captures(&self) -> Vec<Action> {
+        let all = [(Action::Save, self.saves), (Action::Diff, self.saves), (Action::Fork, self.forks)];
+        all.into_iter().filter_map(|(action, is_on)| is_on.then_some(action)).collect()
+    }
 }
 
 /// Makes drains small and frequent, so that they race with everything else.

@@ -62,6 +62,7 @@ pub fn start_native(run: &Arc<Run>) -> Result<()> {
     let regions = [(ram, RegionKind::Ram)].into_iter().chain(pluggable).chain([(pool, RegionKind::Pool)]);
     let mut config = native::config(regions, arenas, run.settings.index.into());
     hasten_drains(&mut config);
+    config.track_dirty = run.settings.saves;
 
     let on_failure = || {
         let run = run.clone();
@@ -83,6 +84,6 @@ pub fn start_native(run: &Arc<Run>) -> Result<()> {
         let caller = Caller { space: space.clone(), station: Station(cpu), doorbell };
         (native::seat(caller), Some(Estate { plots, drivers: drivers.clone() }))
     };
-    player::start(run, space.clone(), native::range(ram).size(), (0..cpus).map(player).collect());
+    player::start(run, space.clone(), config.regions, (0..cpus).map(player).collect());
     Ok(())
 }

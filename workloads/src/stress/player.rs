@@ -5,12 +5,13 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use bellows_devices::Operation::{self, *};
-use guest_mm::{AddressSpace, ByteSize, Gpa};
+use guest_mm::{AddressSpace, ByteSize, Gpa, Region, RegionKind};
 use parking_lot::{Mutex, RwLock};
 
+use super::belief::Belief;
 use super::pool::{Holdings, Lot};
 use super::virtio::Estate;
-use super::{Action, Failure, Run};
+use super::{Action, Failure, Run, saver};
 use crate::crew::native::range;
 use crate::crew::{Crew, Seat, Vcpu};
 use crate::program::{Call, Order, Reply, Span};
@@ -26,11 +27,19 @@ const BETWEEN_AUDITS: Duration = Duration::from_millis(100);
 /// However late it gets its first turn, as one of hundreds on few cores may, a vCPU makes so many.
 const FEWEST_MOVES: u64 = 8;
 
+/// All that one vCPU owns.
+struct Property {
+    holdings: Holdings,
+    estate: Option<Estate>,
+}
+
 /// What the players share.
 #[derive(Default)]
 pub(super) struct Table {
-    /// Read for a move, and written for an audit, which orders the counts.
-    rest: RwLock<()>,
+    /// Read for a move, and written for an audit or a capture, which orders the counts.
+    pub(super) rest: RwLock<()>,
+    /// Each vCPU's. It is locked after `rest`, so nobody ever waits for one.
+    properties: Vec<Mutex<Property>>,
     playing: AtomicU64,
     /// In pages, as the players believe.
     pub(super) plugged: AtomicU64,
@@ -39,11 +48,25 @@ pub(super) struct Table {
     pub(super) handed_over: Mutex<Vec<Lot>>,
 }
 
+impl Table {
+    /// What the players, who must be at rest, believe of all but boot memory.
+    pub(super) fn belief(&self) -> Belief {
+        let mut belief = Belief::default();
+        for property in self.properties.iter().map(Mutex::lock) {
+            property.holdings.declare(&mut belief);
+            property.estate.iter().for_each(|estate| estate.declare(&mut belief));
+        }
+        self.handed_over.lock().iter().for_each(|lot| lot.declare(&mut belief));
+        belief
+    }
+}
+
 /// A player's means.
 pub(super) struct Hand<'a> {
     pub(super) run: &'a Run,
     pub(super) table: &'a Table,
     pub(super) rng: fastrand::Rng,
+    space: &'a AddressSpace,
     number: usize,
     vcpu: Box<dyn Vcpu>,
 }
@@ -73,6 +96,8 @@ impl Hand<'_> {
     }
 
     pub(super) fn restore(&mut self, span: Span, stamp: u64) -> Result<(), Failure> {
+        // In place of KVM's dirty log.
+        self.space.mark_dirty(range(span));
         self.access(Action::Write, span, Order::Fill(span, stamp))
     }
 
@@ -80,37 +105,51 @@ impl Hand<'_> {
         self.access(Action::Check, span, Order::Check(span, stamp))
     }
 
-    fn play(&mut self, mut estate: Option<Estate>) -> Result<(), Failure> {
-        let (mut holdings, table) = (Holdings::default(), self.table);
+    fn play(&mut self) -> Result<(), Failure> {
+        let (table, property) = (self.table, &self.table.properties[self.number]);
         for moves in 0u64.. {
             self.run.ledger.idles(self.number);
             let _moving = table.rest.read();
             if moves >= FEWEST_MOVES && self.run.is_over() {
                 break;
             }
-            match &mut estate {
+            let Property { holdings, estate } = &mut *property.lock();
+            match estate {
                 Some(estate) if self.rng.bool() => estate.step(self)?,
                 _ => holdings.step(self)?,
             }
         }
         let _moving = table.rest.read();
+        let Property { holdings, estate } = &mut *property.lock();
         holdings.check_all(self)?;
-        estate.map_or(Ok(()), |estate| estate.check_all(self))
+        estate.as_ref().map_or(Ok(()), |estate| estate.check_all(self))
     }
 }
 
-/// Starts the players, each with what it owns beside the pool, and the auditor.
-pub(super) fn start(run: &Arc<Run>, space: Arc<AddressSpace>, ram: ByteSize, players: Vec<(Seat, Option<Estate>)>) {
-    let table =
-        Arc::new(Table { plugged: ram.pages().into(), playing: (players.len() as u64).into(), ..Table::default() });
-    for (number, (seat, estate)) in players.into_iter().enumerate() {
-        let table = table.clone();
+/// Starts the players, each with what it owns beside the pool, the auditor, and the saver if one is wanted.
+pub(super) fn start(
+    run: &Arc<Run>,
+    space: Arc<AddressSpace>,
+    regions: Vec<Region>,
+    players: Vec<(Seat, Option<Estate>)>,
+) {
+    let ram = regions.iter().filter(|region| region.kind == RegionKind::Ram).map(|region| region.range.pages());
+    let (plugged, playing) = (ram.sum::<u64>().into(), (players.len() as u64).into());
+    let seated = |(seat, estate)| (seat, Mutex::new(Property { holdings: Holdings::default(), estate }));
+    let (seats, properties): (Vec<_>, _) = players.into_iter().map(seated).unzip();
+    let table = Arc::new(Table { plugged, playing, properties, ..Table::default() });
+    for (number, seat) in seats.into_iter().enumerate() {
+        let (table, space) = (table.clone(), space.clone());
         run.spawn(format!("vcpu {number}"), move |run| {
-            Hand { run, table: &table, rng: run.rng(number), number, vcpu: seat() }.play(estate)?;
+            Hand { run, table: &table, rng: run.rng(number), space: &space, number, vcpu: seat() }.play()?;
             run.ledger.idles(number);
             table.playing.fetch_sub(1, Relaxed);
             Ok(())
         });
+    }
+    if !run.settings.captures().is_empty() {
+        let (table, space) = (table.clone(), space.clone());
+        run.spawn("saver".into(), move |run| saver::work(run, &table, &space, &regions));
     }
     run.spawn("auditor".into(), move |run| {
         let (sheet, mut took) = (run.ledger.steward(0), Duration::ZERO);
@@ -134,8 +173,9 @@ pub(super) fn start(run: &Arc<Run>, space: Arc<AddressSpace>, ram: ByteSize, pla
     });
 }
 
-/// Starts a run of arena calls. The crew's devices must report to the run's ledger.
-pub fn start_builtin(run: &Arc<Run>, crew: Crew) {
+/// Starts a run of arena calls. The crew's space has these regions, and its devices must report to the
+/// run's ledger.
+pub fn start_builtin(run: &Arc<Run>, crew: Crew, regions: Vec<Region>) {
     let players = crew.seats.into_iter().map(|seat| (seat, None)).collect();
-    start(run, crew.space.expect("a guest has a space"), ByteSize::new(crate::program::RAM), players);
+    start(run, crew.space.expect("a guest has a space"), regions, players);
 }

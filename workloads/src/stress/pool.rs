@@ -3,6 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::Failure;
+use super::belief::Belief;
 use super::player::Hand;
 use crate::program::{Call, Mishap, PAGE, PART, Span, Status};
 
@@ -16,6 +17,13 @@ pub(super) struct Lot {
     used: Span,
     stamp: u64,
     protected: bool,
+}
+
+impl Lot {
+    pub(super) fn declare(&self, belief: &mut Belief) {
+        belief.plugged(self.span, self.protected);
+        belief.holds(self.used, self.stamp);
+    }
 }
 
 #[derive(Default)]
@@ -84,9 +92,13 @@ impl Holdings {
         }
     }
 
-    pub(super) fn check_all(&self, hand: &mut Hand<'_>) -> Result<(), Failure> {
-        let stray = hand.table.handed_over.lock().pop();
-        self.0.iter().chain(&stray).try_for_each(|lot| hand.check(lot.used, lot.stamp))
+    pub(super) fn check_all(&mut self, hand: &mut Hand<'_>) -> Result<(), Failure> {
+        self.0.extend(hand.table.handed_over.lock().pop());
+        self.0.iter().try_for_each(|lot| hand.check(lot.used, lot.stamp))
+    }
+
+    pub(super) fn declare(&self, belief: &mut Belief) {
+        self.0.iter().for_each(|lot| lot.declare(belief));
     }
 }
 

@@ -46,7 +46,8 @@ impl<E: Into<anyhow::Error>> From<E> for Failure {
     }
 }
 
-/// One operation's rate and latencies. For a device these are the times that the monitor took.
+/// One operation's rate and latencies. For a device these are the times that the monitor took, and for
+/// a save or a fork the pauses.
 #[derive(Clone, Debug, Serialize)]
 #[allow(missing_docs)]
 pub struct Figures {
@@ -70,6 +71,8 @@ pub struct Report {
     /// Whether there were more threads than cores, with a pager for each vCPU.
     pub oversubscribed: bool,
     pub seed: u64,
+    pub saves: bool,
+    pub forks: bool,
     pub seconds_asked: f64,
     pub seconds: f64,
     pub operations: Vec<Figures>,
@@ -115,6 +118,8 @@ impl Report {
             cpus: run.settings.cpus,
             oversubscribed: 2 * run.settings.cpus > crate::cores(),
             seed: run.settings.seed,
+            saves: run.settings.saves,
+            forks: run.settings.forks,
             seconds_asked: run.settings.duration.as_secs_f64(),
             seconds,
             failure: failure.map(history),
@@ -146,6 +151,9 @@ impl fmt::Display for Report {
         let Some(Failure { cause, address, history }) = &self.failure else {
             let freed = self.freed_bytes >> 20;
             writeln!(f, "\nFaults: {faults}. Discards cancelled: {shootdowns_cancelled}. Freed: {freed} MiB.")?;
+            if self.saves || self.forks {
+                writeln!(f, "Every copy was restored, and had the map and the pages of its moment.")?;
+            }
             return write!(
                 f,
                 "Passed: no page changed, nothing stalled, and {audits} audits at rest agreed with the host."
@@ -157,10 +165,11 @@ impl fmt::Display for Report {
             writeln!(f, "Address: {address}. Recent operations on its page:{none}")?;
             history.iter().try_for_each(|line| writeln!(f, "{line}"))?;
         }
-        let asked = self.seconds_asked;
+        let (asked, flag) = (self.seconds_asked, |is_on, flag| if is_on { flag } else { "" });
+        let mixed = [flag(self.saves, " --saves"), flag(self.forks, " --forks")].concat();
         write!(
             f,
-            "The same choices again: bellows stress --guest {guest} --index {index} --cpus {cpus} --seconds {asked} --seed {seed}"
+            "The same choices again: bellows stress --guest {guest} --index {index} --cpus {cpus} --seconds {asked} --seed {seed}{mixed}"
         )
     }
 }

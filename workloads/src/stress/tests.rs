@@ -9,7 +9,8 @@ use crate::program::Span;
 
 fn run() -> (Arc<Run>, Watch) {
     let (duration, patience) = (Duration::from_millis(50), Duration::from_millis(200));
-    Run::new(Settings { cpus: 1, index: Default::default(), duration, seed: 7, kind: Kind::Native, patience })
+    let (index, kind) = (Default::default(), Kind::Native);
+    Run::new(Settings { cpus: 1, index, duration, seed: 7, kind, patience, saves: false, forks: true })
 }
 
 #[test]
@@ -24,7 +25,7 @@ fn a_stall_fails_the_run_with_the_history_of_its_page() {
         Ok(ever.recv()?)
     });
     let text = watch.finish("native", &[], |_, _| {}).to_string();
-    assert!(text.contains("FAILED: stalled: vCPU 0 has waited") && text.contains("--seed 7"), "{text}");
+    assert!(text.contains("FAILED: stalled: vCPU 0 has waited") && text.contains("--seed 7 --forks"), "{text}");
     assert!(text.contains("write     0x5000..0x6000 by vCPU 0") && !text.contains("check"), "{text}");
 }
 

@@ -50,7 +50,7 @@ pub(super) fn set(run: &Arc<Run>, space: &Arc<AddressSpace>) -> Result<()> {
     std::thread::Builder::new().name("trap".into()).spawn(move || {
         let mut address = [0; 8];
         if reader.read_exact(&mut address).is_ok() {
-            let cause = "the host refused an access to memory that the vCPU owns";
+            let cause = "the host refused an access to memory that a vCPU owns, or that a copy has yet to read";
             run.fail(Failure::new(Some(Gpa::new(u64::from_ne_bytes(address))), cause.into()));
         }
     })?;

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::Failure;
+use super::belief::Belief;
 use super::driver::Drivers;
 use super::player::Hand;
 use crate::program::Span;
@@ -51,6 +52,13 @@ impl Plot {
     fn check(&self, hand: &mut Hand<'_>) -> Result<(), Failure> {
         let State::Plugged { stamp, ballooned } = &self.state else { return Ok(()) };
         runs(self.span, ballooned, false).into_iter().try_for_each(|run| hand.check(run, *stamp))
+    }
+
+    fn declare(&self, belief: &mut Belief) {
+        let State::Plugged { stamp, ballooned } = &self.state else { return };
+        belief.plugged(self.span, false);
+        runs(self.span, ballooned, false).into_iter().for_each(|run| belief.holds(run, *stamp));
+        runs(self.span, ballooned, true).into_iter().for_each(|run| belief.ballooned(run));
     }
 
     fn step(&mut self, hand: &mut Hand<'_>, drivers: &Drivers) -> Result<(), Failure> {
@@ -110,5 +118,9 @@ impl Estate {
 
     pub(super) fn check_all(&self, hand: &mut Hand<'_>) -> Result<(), Failure> {
         self.plots.iter().try_for_each(|plot| plot.check(hand))
+    }
+
+    pub(super) fn declare(&self, belief: &mut Belief) {
+        self.plots.iter().for_each(|plot| plot.declare(belief));
     }
 }

@@ -1,0 +1,67 @@
+//! Writing and checking one pattern, in whichever memory a contender has.
+
+use std::sync::atomic::AtomicU64;
+
+use anyhow::Result;
+use guest_mm::AddressSpace;
+
+use crate::crew::kernel::Anonymous;
+use crate::crew::mapped::Mapped;
+use crate::crew::native;
+use crate::program::{Call, Cpu, Order, Span, Status, obey};
+
+const STAMP: u64 = 1;
+
+pub(super) trait Memory: Sized + Sync {
+    fn words(&self, address: u64) -> &[AtomicU64; 512];
+
+    fn fill(&self, span: Span) {
+        obey(&mut Plain(self), Order::Fill(span, STAMP)).expect("a fill cannot fail");
+    }
+
+    /// Reads every word.
+    fn check(&self, span: Span) -> Result<()> {
+        Ok(obey(&mut Plain(self), Order::Check(span, STAMP)).map(drop)?)
+    }
+
+    fn check_zeros(&self, span: Span) -> Result<()> {
+        Ok(obey(&mut Plain(self), Order::Check(span, 0)).map(drop)?)
+    }
+}
+
+impl Memory for AddressSpace {
+    fn words(&self, address: u64) -> &[AtomicU64; 512] {
+        native::page(self, address)
+    }
+}
+
+impl Memory for Anonymous {
+    fn words(&self, address: u64) -> &[AtomicU64; 512] {
+        self.page(address)
+    }
+}
+
+impl Memory for Mapped {
+    fn words(&self, address: u64) -> &[AtomicU64; 512] {
+        self.page(address)
+    }
+}
+
+/// A processor that cannot change its map.
+struct Plain<'m, M>(&'m M);
+
+impl<M: Memory> Cpu for Plain<'_, M> {
+    fn number(&self) -> u64 {
+        0
+    }
+
+    fn call(&mut self, _: Call, _: Span) -> Result<Span, Status> {
+        Err(Status::UNSUPPORTED)
+    }
+
+    fn page(&self, address: u64) -> &[AtomicU64; 512] {
+        self.0.words(address)
+    }
+
+    fn relax(&self) {}
+}

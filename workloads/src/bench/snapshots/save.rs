@@ -1,0 +1,57 @@
+//! `save-sparse`: a full save of memory that is mostly untouched.
+
+use std::fs::File;
+use std::os::unix::fs::MetadataExt;
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use guest_mm::index::Design;
+use guest_mm::{ByteSize, Pace};
+
+use super::{Memory, config, demand, disk, milliseconds, size, sized};
+use crate::bench::{Better, Row, Sample, Settings, contest};
+use crate::crew::kernel::Anonymous;
+use crate::crew::mapped::Mapped;
+use crate::crew::native;
+use crate::program::Span;
+
+const BLOCK: u64 = ByteSize::BLOCK.pages();
+
+/// Every eighth 2 MiB block, from this one on. Those from 0 on are in use.
+fn blocks(ram: Span, first: u64) -> impl Iterator<Item = Span> {
+    (first..ram.pages / BLOCK).step_by(8).map(move |block| ram.part(block * BLOCK, BLOCK))
+}
+
+fn save(settings: &Settings, ram: Span, memory: &impl Memory, write: impl Fn(&File) -> Result<()>) -> Result<Sample> {
+    blocks(ram, 0).for_each(|block| memory.fill(block));
+    let file = disk::file(settings)?;
+    // The file system may still be freeing the last run's file.
+    rustix::fs::syncfs(&file)?;
+    let start = Instant::now();
+    write(&file)?;
+    file.sync_all()?;
+    let (took, written, saved) = (milliseconds(start), file.metadata()?, Mapped::new(&file)?);
+    ensure!(written.len() == size(ram).bytes(), "the file has {} bytes", written.len());
+    blocks(ram, 0).try_for_each(|block| saved.check(block))?;
+    blocks(ram, 7).try_for_each(|block| saved.check_zeros(block))?;
+    Ok(took.with("disk_mib", ByteSize::new(written.blocks() * 512).mib() as f64))
+}
+
+pub(in crate::bench) fn rows(settings: &Settings, name: &str, index: Design) -> Result<Vec<Row>> {
+    let ram = sized(settings, 4096);
+    let ours = || {
+        let space = native::space(&config(ram, index))?;
+        save(settings, ram, &*space, |file| {
+            let capture = space.capture(Pace::Paused)?;
+            file.set_len(capture.file_size().bytes())?;
+            Ok(capture.write(file, drop).map(drop)?)
+        })
+    };
+    let dense = || {
+        let memory = Anonymous::new(size(ram), false)?;
+        save(settings, ram, &memory, |file| Ok(memory.write_to(file)?))
+    };
+    let samples = contest(settings.repeat, vec![Box::new(ours), Box::new(dense)])?;
+    let row = Row::new(name, settings.host_kind, 1, ("ms", Better::Lower), &samples[0]);
+    Ok(vec![demand(settings, row.against([("a dense write", &samples[1])]), 5.0)])
+}
