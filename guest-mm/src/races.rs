@@ -289,3 +289,19 @@ fn i4_a_shared_page_that_the_host_has_unmapped_comes_back_with_its_data_and_prot
     });
     assert_eq!(read(), 8);
 }
+
+/// Its discard waits for the copy, so a copy that waited for that discard would never end.
+#[test]
+fn i6_a_live_copy_gets_an_unplugged_page_that_the_host_has_dropped() {
+    let space = AddressSpace::new(&config(), |error| panic!("{error}")).unwrap();
+    space.host_memory().write_obj(0u64, PAGE.gpa().into()).unwrap();
+    let capture = space.capture(Pace::Live).unwrap();
+    space.core.host.span(PAGE.range()).advise(Advice::DontNeed).unwrap();
+    space.arena(ArenaId(0)).unplug(PAGE.range()).unwrap();
+    let mut pager = Pager::new(&space.core, 0);
+    let Step::Fill(fill) = pager.claim(PAGE) else { panic!("the copy would fault on it for ever") };
+    pager.fill(fill).unwrap();
+    assert!(in_core(&space.core, PAGE));
+    drop(capture);
+    assert_eq!(space.audit().unwrap(), None);
+}

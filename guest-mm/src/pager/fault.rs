@@ -16,7 +16,7 @@ use crate::snapshot::Debt;
 use crate::space::Core;
 use crate::stats::Event;
 use crate::table::{Flags, Mask, Pages};
-use crate::{ArenaId, Error, Gfn, PageRange, PageSize};
+use crate::{ArenaId, Error, Extent, Gfn, PageRange, PageSize};
 
 pub(crate) enum Step<'c> {
     Fill(Fill<'c>),
@@ -100,7 +100,10 @@ impl<'c> Pager<'c> {
                 flags.parked = true;
                 return Step::Parked;
             }
-            let Some((extent, entry)) = core.query(self.arena, page, window::reach(block)) else {
+            // The discard of an unplugged page waits for a live copy, which may have yet to read it.
+            let is_owed = pages.resident.has(offset) && flags.debt != Debt::None;
+            let owed = || is_owed.then(|| (page.range(), Entry::of_zeros(Extent::Ram)));
+            let Some((extent, entry)) = core.query(self.arena, page, window::reach(block)).or_else(owed) else {
                 return if pages.resident.has(offset) { Step::Stale } else { Step::Forbidden };
             };
             if core.host.is_hugetlb() && pages.barred.any() {
@@ -109,7 +112,7 @@ impl<'c> Pager<'c> {
             let Some((mut content, alike)) = self.content(page, entry, pages) else { return Step::Stale };
             let (is_refault, single) = (pages.resident.has(offset), offset..offset + 1);
             // A page that a live copy has yet to read must come back as protected as it went.
-            let protected = pages.protected.has(offset) || is_refault && flags.debt != Debt::None;
+            let protected = pages.protected.has(offset) || is_owed;
             let free = pages.vacant() & !pages.ballooned & alike & Mask::of(block, extent);
             // A page that is not free is filled alone. If it is resident already, the copy finds
             // that out, or else restores the zeros that the host dropped on splitting a huge page.
