@@ -9,6 +9,7 @@ mod confinement;
 mod disks;
 mod flushes;
 mod forks;
+mod handlers;
 mod hotplug;
 mod huge_pages;
 mod indexes;
@@ -75,6 +76,7 @@ fn main() -> ExitCode {
         disks::TESTS,
         flushes::TESTS,
         forks::TESTS,
+        handlers::TESTS,
         hotplug::TESTS,
         huge_pages::TESTS,
         indexes::TESTS,

@@ -48,7 +48,8 @@ fn the_linux_scenarios_run_beside_a_peer() {
     // Bellows speaks the API too, so it can be its own peer.
     let rows = Rows::new(&json_of(bellows(&scratch(), "bench linux --repeat 1 --json --peer").arg(shelved("bellows"))));
     let names = "idle-overhead idle-resident boot-time inflate unplug api-latency disk-latency \
-        disk/read disk/write net/send net/receive vsock/send vsock/receive";
+        disk/read disk/write net/send net/receive vsock/send vsock/receive restore-response \
+        idle-clone/threads idle-clone/descriptors idle-clone/memory idle-clone/forked-memory";
     for name in names.split(' ') {
         assert!(rows.figure(name, "ratio") > 0.0);
     }

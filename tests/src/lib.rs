@@ -3,6 +3,7 @@
 mod api;
 mod process;
 mod reports;
+pub mod state_file;
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};

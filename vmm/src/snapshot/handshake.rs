@@ -3,9 +3,9 @@
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 
-use guest_mm::{AddressSpace, ByteSize};
+use guest_mm::AddressSpace;
+use guest_mm::handler::MappedRegion;
 use serde_json::json;
-use vm_memory::GuestMemoryBackend;
 
 use super::{SnapshotError, file_call};
 use crate::{emulate, socket};
@@ -17,20 +17,12 @@ pub(super) fn connect(path: &Path) -> Result<UnixStream, SnapshotError> {
     socket::connect(path).map_err(file_call(action, path))
 }
 
-pub(super) fn send(
-    handler: &UnixStream,
-    path: &Path,
-    space: &AddressSpace,
-    page: ByteSize,
-) -> Result<(), SnapshotError> {
-    let mut next = 0;
-    let regions = space.host_memory().iter().map(|region| {
-        let size = region.range().size().bytes();
-        next += size;
+pub(super) fn send(handler: &UnixStream, path: &Path, space: &AddressSpace) -> Result<(), SnapshotError> {
+    let regions = space.mapped_regions().into_iter().map(|MappedRegion { address, size, offset, page_size }| {
         // The last field has always been in bytes.
         json!({
-            "base_host_virt_addr": region.as_ptr().addr(), "size": size, "offset": next - size,
-            "page_size": page.bytes(), "page_size_kib": page.bytes(),
+            "base_host_virt_addr": address, "size": size.bytes(), "offset": offset,
+            "page_size": page_size.bytes(), "page_size_kib": page_size.bytes(),
         })
     });
     let (message, uffd) =

@@ -5,7 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use guest_mm::{AddressSpace, ByteSize, Extent, Restore, WorkingSet};
+use guest_mm::{AddressSpace, Extent, Restore, WorkingSet};
 
 use super::{SnapshotError, Stamp, State, file_call, handshake, memory_file, unusable};
 use crate::broker::{self, Draft, Request};
@@ -165,10 +165,8 @@ impl Load {
             let on_status = |status| tracing::warn!("the guest's command has ended with status {status}");
             options.job = Some(Ports::resume(job, [Box::new(io::stdout()), Box::new(io::stderr())], drop, on_status)?);
         }
-        let page =
-            if moment.config.machine.huge_pages == HugePages::Hugetlb { ByteSize::BLOCK } else { ByteSize::PAGE };
         let prepare = |space: &AddressSpace| {
-            handler.iter().try_for_each(|(handler, path)| handshake::send(handler, path, space, page))?;
+            handler.iter().try_for_each(|(handler, path)| handshake::send(handler, path, space))?;
             match self.working_set.as_ref().map(|(path, set)| (path, space.prefetch(set))) {
                 Some((path, Err(guest_mm::Error::WorkingSet(flaw)))) => {
                     tracing::warn!("{}; the guest faults on the rest of it", unusable("working set", path, flaw));

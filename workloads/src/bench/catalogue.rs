@@ -31,6 +31,8 @@ pub enum Method {
     BusyLinux,
     /// By the monitor, on a Linux guest with a disk, a network and vsock.
     LinuxWithIo,
+    /// By the monitor, on a Linux guest that is restored or forked.
+    RestoredLinux,
 }
 
 /// An entry of the catalogue.
@@ -250,4 +252,14 @@ pub const CATALOGUE: &[Benchmark] = &[
         Method::LinuxWithIo,
     ),
     other("disk-latency", "The same for the guest's direct 4 KiB reads meanwhile", Method::LinuxWithIo),
+    other(
+        "restore-response",
+        "From the load request to the shell's first answer: Linux, 1 vCPU, 128 MiB, a cached file",
+        Method::RestoredLinux,
+    ),
+    other(
+        "idle-clone",
+        "The threads, descriptors and unshared memory of that guest, and of a forked one",
+        Method::RestoredLinux,
+    ),
 ];

@@ -94,7 +94,7 @@ pub(in crate::cli) fn catalogue() -> String {
 }
 
 pub(super) fn boots_linux(entry: &Benchmark) -> bool {
-    matches!(entry.method, Method::IdleLinux | Method::BusyLinux | Method::LinuxWithIo)
+    matches!(entry.method, Method::IdleLinux | Method::BusyLinux | Method::LinuxWithIo | Method::RestoredLinux)
 }
 
 impl Flags {
@@ -105,7 +105,14 @@ impl Flags {
             let belongs = |entry: &Benchmark, name: &str| match (name, entry.method) {
                 ("sweeps", method) => matches!(method, Method::Sweep(_)) || entry.name == "shared-lines",
                 ("designs", method) => matches!(method, Method::Rivals(_)),
-                ("targets", Method::Sweep(_) | Method::Rivals(_) | Method::BusyLinux | Method::LinuxWithIo) => false,
+                (
+                    "targets",
+                    Method::Sweep(_)
+                    | Method::Rivals(_)
+                    | Method::BusyLinux
+                    | Method::LinuxWithIo
+                    | Method::RestoredLinux,
+                ) => false,
                 ("targets", _) => entry.name != "shared-lines",
                 ("linux", _) => boots_linux(entry),
                 _ => entry.name == name,

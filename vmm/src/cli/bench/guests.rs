@@ -65,6 +65,9 @@ impl Guests<'_> {
             if has(|entry| matches!(entry.method, Method::BusyLinux)) {
                 report.measure_on(index, "a Linux guest that resizes", || scenarios.busy(&names).map(wanted));
             }
+            if has(|entry| matches!(entry.method, Method::RestoredLinux)) {
+                report.measure_on(index, "a restored Linux guest", || scenarios.restored().map(wanted));
+            }
             if has(|entry| matches!(entry.method, Method::LinuxWithIo)) {
                 report.measure_on(index, "a Linux guest's I/O", || scenarios.io(&names).map(wanted));
             }

@@ -2,6 +2,7 @@
 
 use std::time::Instant;
 
+use bellows_arch::features;
 use kvm_bindings::*;
 use kvm_ioctls::{Cap, VcpuFd};
 use serde::{Deserialize, Serialize};
@@ -78,11 +79,22 @@ impl VcpuState {
         Err(Error::Unrestorable(flaw))
     }
 
+    /// An AMD processor keeps the task register's type as available, and KVM reports it as busy. Given back
+    /// so, it makes QEMU's processor refuse every port that a program has been granted.
+    fn special_registers(&self) -> kvm_sregs {
+        const BUSY: u8 = 2;
+        let mut special = self.sregs;
+        if features::vendor(&self.cpuid) == "AuthenticAMD" {
+            special.tr.type_ &= !BUSY;
+        }
+        special
+    }
+
     /// Returns when the TSC was written.
     pub(super) fn restore(&self, fd: &VcpuFd, processors: &Processors) -> Result<Instant, Error> {
         fd.set_regs(&self.regs).map_err(host_call("restore a vCPU's registers"))?;
         // They hold the APIC's mode, which decides how its state is read.
-        fd.set_sregs(&self.sregs).map_err(host_call("restore a vCPU's special registers"))?;
+        fd.set_sregs(&self.special_registers()).map_err(host_call("restore a vCPU's special registers"))?;
         fd.set_debug_regs(&self.debug_regs).map_err(host_call("restore a vCPU's debug registers"))?;
         fd.set_xcrs(&self.xcrs).map_err(host_call("restore a vCPU's XCRs"))?;
         processors.xsave.restore(fd, &self.xsave).map_err(host_call("restore a vCPU's XSAVE area"))?;
