@@ -17,6 +17,15 @@ use crate::{Counts, Output, Registers};
 /// The most input that waits for the guest. Beyond it the sender waits.
 const CAPACITY: usize = 4096;
 
+const INTERRUPT_ENABLE: u8 = 1;
+const INTERRUPT_CAUSE: u64 = 2;
+const LINE_CONTROL: u8 = 3;
+const MODEM_CONTROL: u8 = 4;
+const LINE_STATUS: u8 = 5;
+/// Two of the causes.
+const NO_CAUSE: u8 = 1;
+const RECEIVED_DATA: u8 = 4;
+
 counts!(Tally { write_count, missed_write_count, rate_limiter_dropped_bytes });
 
 #[derive(Clone)]
@@ -34,6 +43,13 @@ struct Port {
     /// Writes into a vector, so that no wait for the host happens under the lock.
     uart: vm_superio::Serial<Line, NoEvents, Vec<u8>>,
     input: VecDeque<u8>,
+}
+
+impl Port {
+    fn has_data_to_report(&mut self) -> bool {
+        let divisor_latched = self.uart.read(LINE_CONTROL) & 0x80 != 0;
+        !divisor_latched && self.uart.read(INTERRUPT_ENABLE) & self.uart.read(LINE_STATUS) & 1 != 0
+    }
 }
 
 /// The guest's console.
@@ -130,9 +146,6 @@ impl Serial {
     /// Refills the FIFO, but only once the driver has opened the port: while it probes and starts
     /// the port, it throws away what is there.
     fn feed(&self, Port { uart, input }: &mut Port) {
-        const INTERRUPT_ENABLE: u8 = 1;
-        const LINE_CONTROL: u8 = 3;
-        const MODEM_CONTROL: u8 = 4;
         if input.is_empty() {
             return;
         }
@@ -154,6 +167,11 @@ impl Registers for Serial {
         let mut port = self.port.lock();
         if let [byte] = data {
             *byte = port.uart.read(offset as u8);
+            // The model reports received data once, and a real port until it has been read. Linux takes
+            // 256 bytes and then asks again, so it would leave the rest of a longer line waiting.
+            if offset == INTERRUPT_CAUSE && *byte & NO_CAUSE != 0 && port.has_data_to_report() {
+                *byte ^= NO_CAUSE | RECEIVED_DATA;
+            }
             self.feed(&mut port);
         }
     }

@@ -30,6 +30,24 @@ fn input_waits_until_the_driver_has_opened_the_port() {
     assert_eq!(std::iter::from_fn(|| receive(&serial)).collect::<Vec<_>>(), typed);
 }
 
+/// As Linux does it: up to 256 bytes for each time that the port names a cause.
+#[test]
+fn one_interrupt_is_enough_for_a_line_of_any_length() {
+    let serial = serial(Output::new(std::io::sink(), Overflow::Wait, drop).unwrap());
+    [(1, 1), (4, 0x0b)].into_iter().for_each(|(register, value)| serial.write(register, &[value]));
+    for length in 1..700 {
+        serial.send(&vec![b'x'; length]);
+        let (mut cause, mut received) = ([0], 0);
+        while {
+            serial.read(2, &mut cause);
+            cause[0] & 1 == 0
+        } {
+            received += std::iter::from_fn(|| receive(&serial)).take(256).count();
+        }
+        assert_eq!(received, length);
+    }
+}
+
 #[test]
 fn output_waits_for_a_slow_reader() {
     let (mut reader, writer) = std::io::pipe().unwrap();

@@ -5,7 +5,7 @@ use crate::index::{Census, Index};
 use crate::space::Core;
 use crate::sync::Backoff;
 use crate::table::{Mask, Pages};
-use crate::{AddressSpace, ByteSize, Error, Gpa};
+use crate::{AddressSpace, ByteSize, Error, Gpa, Paging};
 
 /// A disagreement that [`AddressSpace::audit`] found.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -58,9 +58,12 @@ fn compare(core: &Core) -> Result<Option<Flaw>, Error> {
             .take_while(|(range, _)| range.start < block.range().end)
             .fold(Mask::NONE, |mask, &(range, _)| mask | Mask::of(block, range));
         let known = if core.managed() { pages.resident } else { backed };
+        // The host may unmap the pages of a shared image at any time.
+        let shared = core.image.as_ref().filter(|_| core.host.paging == Paging::SharedImage);
+        let shared = shared.map_or(Mask::NONE, |image| image.data.of(block));
         let rules = [
             (backed & !known, "the host backs a page that counts as absent"),
-            (known & !backed, "the host does not back a page that counts as resident"),
+            (known & !backed & !shared, "the host does not back a page that counts as resident"),
             (backed & !plugged, "the host backs an unplugged page"),
             (pages.pending, "a page is still to be discarded after a drain"),
             (pages.ballooned & !plugged, "an unplugged page is in the balloon"),

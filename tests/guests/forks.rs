@@ -1,6 +1,7 @@
 //! Forks of a running Linux.
 
 use std::fs;
+use std::path::Path;
 
 use bellows_tests::{Api, Process, eventually};
 use serde_json::{Value, json};
@@ -104,16 +105,22 @@ fn ten_clones_share_what_their_parent_wrote() {
 fn people_fork_a_command_with_its_disk() {
     let folder = scratch();
     fs::write(folder.path().join("disk"), vec![0; MIB as usize]).unwrap();
-    let mut parent = Process::spawn(run(&folder, "--disk disk --no-root -- sh"));
+    let mut parent = Process::spawn(run(&folder, "--disk disk --no-root --tap parent0 -- sh"));
     parent.shell("x=kept");
-    let done = bellows(&folder, "fork --count 2").output().unwrap();
+    let done = bellows(&folder, "fork --count 2 --tap clone2 --tap clone3").output().unwrap();
     assert!(done.status.success(), "{done:?}");
     assert!(String::from_utf8(done.stdout).unwrap().starts_with("vm2, disk /"));
-    let write = |name: &str| format!("echo $x {name} | dd of=/dev/vda conv=fsync");
+    let write = |name: &str| format!("echo $x {name} | dd of=/dev/vda conv=fsync 2>/dev/null");
     parent.shell(&write("vm1"));
     for id in ["vm2", "vm3"] {
         let mut clone = Clone::find(&folder, id);
+        assert!(fs::File::open(folder.path().join("disk").with_extension(id)).unwrap().try_lock().is_err());
+        // The next client takes the console over.
         clone.console.shell(&write(id));
+        let next = Process::spawn(bellows(&folder, &format!("attach --id {id}")));
+        assert!(clone.console.wait().success());
+        clone.console = next;
+        assert!(Path::new("/sys/class/net").join(id.replace("vm", "clone")).exists());
         clone.console.send("exit\n");
         assert!(clone.console.wait().success());
     }

@@ -51,6 +51,8 @@ fn i6_faults_on_every_vcpu_go_on_beside_the_balloon_and_through_a_save() {
     guest.shell(
         "pattern fill /tmp/kept 16 && mkfifo /tmp/a /tmp/b /tmp/ready /tmp/done && exec 3<>/tmp/done 4<>/tmp/ready",
     );
+    // On the emulator, a pipe between two vCPUs is very slow.
+    guest.shell("taskset -p 1 $$");
     guest.shell(&format!("{} {} read _ <&4 && read _ <&4", task("a"), task("b")));
     guest.api.send("PUT /snapshot/create", first.create(json!({ "pause": true })));
 
@@ -124,5 +126,14 @@ fn the_state_file_of_the_first_format_loads() {
     let (memory, config) = (guest.api.get("/memory"), guest.api.get("/vm/config"));
     assert_eq!([&memory["plugged_bytes"], &memory["ballooned_bytes"]], [160 * MIB, 16 * MIB]);
     assert_eq!([&memory["drivers_ready"], &config["machine-config"]["vcpu_count"]], [&json!(true), &json!(2)]);
+    // Its disk is known by any name.
+    let alias = json!({ "snapshot_path": "state", "mem_file_path": "./disk" });
+    assert_refused(&guest, "PUT /snapshot/create", alias, "one of the VM's disks");
+    let alias = json!({
+        "api_sock": "clone", "vsock_override": { "uds_path": "other" },
+        "network_overrides": [{ "iface_id": "eth0", "host_dev_name": "other" }],
+        "drive_overrides": [{ "drive_id": "data", "path_on_host": "./disk" }],
+    });
+    assert_refused(&guest, "PUT /fork", json!({ "api_socks": [alias] }), "the writable disk");
     assert!(guest.api.get("/balloon/statistics")["total_memory"].as_u64() > Some(0) && guest.path("vsock").exists());
 }

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::io::Write;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 
 use bellows_tests::{Process, Terminal, eventually};
@@ -141,6 +142,14 @@ fn a_save_that_fails_or_is_killed_leaves_the_earlier_one() {
         assert_eq!(files(), 2);
     }
     resize("1g");
+    // A guest on another emulated host may run from a file of this machine, so no diff goes into that.
+    let (shared, file) = (tempfile::tempdir().unwrap(), |saved: &Saved| saved.memory.metadata().unwrap().ino());
+    let outside = Saved::at(&shared, "outside");
+    let files_after = [FULL, DIFF].map(|kind| {
+        guest.api.send("PUT /snapshot/create", outside.create(json!({ "snapshot_type": kind, "pause": true })));
+        file(&outside)
+    });
+    assert_ne!(files_after[0], files_after[1]);
     let kill_in = |guest: Guest, body: serde_json::Value, has_begun: &dyn Fn() -> bool| {
         let (body, mut call) = (body.to_string(), UnixStream::connect(guest.path("api")).unwrap());
         write!(call, "PUT /snapshot/create HTTP/1.1\r\nContent-Length: {}\r\n\r\n{body}", body.len()).unwrap();
@@ -156,17 +165,20 @@ fn a_save_that_fails_or_is_killed_leaves_the_earlier_one() {
 
     let mut guest = saved.restore("auto", json!({}));
     guest.shell(CHECK);
-    // One that is killed between its two renames has left the new state under its unfinished name.
+    // One that is killed between its two renames has left the new state beside the old.
     let (old_state, other) = (fs::read(&saved.state).unwrap(), Saved::at(&folder, "other"));
     guest.shell("touch /tmp/newer");
     guest.api.send("PUT /snapshot/create", saved.create(json!({ "pause": true })));
     fs::rename(&saved.state, &other.state).and(fs::write(&saved.state, old_state)).unwrap();
     let mut next = Guest::unstarted(|command| command);
     assert_refused(&next, "PUT /snapshot/load", saved.load(json!({})), "belongs to another snapshot");
-    fs::rename(&other.state, saved.state.with_added_extension("partial")).unwrap();
+    fs::rename(&other.state, saved.state.with_added_extension("next")).unwrap();
+    let elsewhere = json!({ "pause": true, "mem_file_path": "/absent/memory" });
+    assert_refused(&guest, "PUT /snapshot/create", saved.create(elsewhere), "/absent/memory");
     next.api.send("PUT /snapshot/load", saved.load(json!({})));
     next.shell("test -e /tmp/newer");
     drop(next);
+    fs::rename(saved.state.with_added_extension("next"), &saved.state).unwrap();
 
     let length = || saved.memory.metadata().unwrap().len();
     let whole = length();

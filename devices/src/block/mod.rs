@@ -99,9 +99,9 @@ impl Block {
         if options.flushes && !options.read_only { disk.flush() } else { Ok(()) }
     }
 
-    /// When its image was last written to.
-    pub fn modified(&self) -> io::Result<std::time::SystemTime> {
-        self.shared.disk.lock().file.metadata()?.modified()
+    /// Of its image.
+    pub fn metadata(&self) -> io::Result<std::fs::Metadata> {
+        self.shared.disk.lock().file.metadata()
     }
 
     /// Changes its rate limits.

@@ -22,7 +22,7 @@ use rustix::process::{Pid, WaitOptions, waitpid};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use channel::Channel;
-pub(crate) use drafts::{Draft, resolve};
+pub(crate) use drafts::{Draft, FileId};
 pub(crate) use request::Request;
 pub(crate) use rights::{Reach, Rights, derived_name};
 
@@ -38,7 +38,7 @@ enum Message {
     Open(Request),
     Do(Deed),
     RemoveSocket(OsString),
-    /// Only the first counts.
+    /// Only the first counts, and a clone's second.
     Restrict(Rights),
     /// Remove every socket, and end.
     Finish,
@@ -86,7 +86,9 @@ fn serve(monitor: &Channel, flags: &[OsString]) -> io::Result<()> {
                 };
                 let opened = match &request {
                     _ if !is_allowed => refusal(),
-                    Request::Clone(clone) => clones::spawn(clone, flags, rights.as_ref().and_then(Rights::of_clones)),
+                    Request::Clone(clone) => {
+                        clones::spawn(clone, flags, rights.as_ref().and_then(Rights::of_clones).as_ref())
+                    }
                     _ => request.perform(),
                 };
                 match opened {
@@ -96,7 +98,10 @@ fn serve(monitor: &Channel, flags: &[OsString]) -> io::Result<()> {
             }
             Message::Do(deed) => monitor.send(&answer(deed.perform()))?,
             Message::RemoveSocket(path) => request::remove_socket(&path),
-            Message::Restrict(narrower) => _ = rights.get_or_insert(narrower),
+            Message::Restrict(next) if rights.as_ref().is_none_or(|rights| rights.yield_to(&next)) => {
+                rights = Some(next)
+            }
+            Message::Restrict(_) => {}
             Message::Finish => return Ok(()),
         }
     }
@@ -171,12 +176,13 @@ mod tests {
         let _listeners = ["vsock_1", "other_1"].map(|name| std::os::unix::net::UnixListener::bind(at(name)).unwrap());
         let (ours, theirs) = Channel::pair().unwrap();
         let broker = std::thread::spawn(move || serve(&theirs, &[]));
+        let draft = |name: &str| Request::Draft { path: at(name), spare: Vec::new() };
         let granted = || {
             let requests = [
                 Request::Disk { path: at("disk"), writable: false },
                 Request::Connect { socket: at("vsock"), port: 1 },
-                Request::Draft(at("invited")),
-                Request::Draft(at("disk")),
+                draft("invited"),
+                draft("disk"),
                 Request::Disk { path: at("disk"), writable: true },
                 Request::Connect { socket: at("other"), port: 1 },
                 Request::Image(at("disk")),
@@ -196,11 +202,17 @@ mod tests {
         // The second try at wider rights must change nothing.
         for reach in [Reach::Commands, Reach::Clients] {
             ours.send(&Message::Restrict(Rights::of(&config, reach))).unwrap();
-            assert_eq!(granted(), "yyynnnnnn");
+            assert_eq!(granted(), "nyynnnnnn");
         }
         let elsewhere = CloneConfig { api_sock: at("clone").into(), ..CloneConfig::default() };
         assert!(ask(&ours, Request::Clone(elsewhere)).is_err());
-        assert!(!Rights::of(&config, Reach::Nobody).allow(&Request::Draft(at("invited"))));
+        assert!(!Rights::of(&config, Reach::Nobody).allow(&draft("invited")));
+        let of_a_clone =
+            Rights::of(&VmConfig { drives: vec![DriveConfig::new("disk", at("disk"))], ..config }, Reach::Commands)
+                .of_clones()
+                .unwrap();
+        let may_write = |name| of_a_clone.allow(&Request::Disk { path: at(name), writable: true });
+        assert_eq!(["disk.vm2", "disk", "disk./../other", "other"].map(may_write), [true, false, false, false]);
         drop(ours);
         assert!(broker.join().unwrap().is_err());
     }

@@ -11,7 +11,7 @@ use bellows_devices::net::Tap;
 use rustix::fs::{OFlags, fcntl_setfl, fstatfs};
 use serde::{Deserialize, Serialize};
 
-use super::drafts;
+use super::drafts::{self, FileId};
 use crate::config::CloneConfig;
 use crate::emulate;
 use crate::socket::Purpose;
@@ -36,8 +36,11 @@ pub(crate) enum Request {
         socket: OsString,
         port: u32,
     },
-    /// A file that is to take this name.
-    Draft(OsString),
+    /// A file that is to take this name, unless one to spare has it.
+    Draft {
+        path: OsString,
+        spare: Vec<FileId>,
+    },
     /// A new process, and the channel to it.
     Clone(CloneConfig),
 }
@@ -103,7 +106,7 @@ impl Request {
             Self::Image(path) => open_image(path)?.into(),
             Self::Disk { path, writable } => open_disk(path, *writable)?.into(),
             Self::Sink(path) => emulate::open_sink(path.as_ref())?.into(),
-            Self::Draft(path) => drafts::open(path)?,
+            Self::Draft { path, spare } => drafts::open(path, spare)?,
             Self::Clone(_) => return Err(io::Error::other("only the `bellows` command can fork")),
             Self::Tap(name) => open_tap(name)?.into(),
             Self::Listen(path, purpose) => emulate::listen(path.as_ref(), *purpose)?.into(),

@@ -14,6 +14,8 @@ pub(crate) enum Reach {
     Nobody,
     /// Bellows' own commands, through the runtime folder. The paths that they name follow rules.
     Commands,
+    /// The parent of a clone that is being built, where that has `Commands`. The disks and the socket are its own.
+    Parent,
     /// Any client of the API.
     Clients,
 }
@@ -24,6 +26,7 @@ pub(crate) struct Rights {
     vsock: Option<OsString>,
     /// Each with whether it is writable.
     disks: Vec<(OsString, bool)>,
+    has_taps: bool,
 }
 
 /// What `bellows fork` calls the counterpart of `path` for the clone `id`.
@@ -46,25 +49,34 @@ impl Rights {
             reach,
             vsock: config.vsock.as_ref().map(|vsock| vsock.uds_path.clone().into()),
             disks: config.drives.iter().map(|drive| (drive.path_on_host.clone().into(), !drive.is_read_only)).collect(),
+            has_taps: !config.network_interfaces.is_empty(),
         }
     }
 
     /// Those that a clone has from its start. `None` if it is as free as a new monitor.
-    pub(super) fn of_clones(&self) -> Option<&Self> {
-        (self.reach != Reach::Clients).then_some(self)
+    pub(super) fn of_clones(&self) -> Option<Self> {
+        (self.reach != Reach::Clients).then(|| Self { reach: Reach::Parent, ..self.clone() })
+    }
+
+    /// Whether `next` may take their place. A clone's do so once, before its guest runs.
+    pub(super) fn yield_to(&self, next: &Self) -> bool {
+        (self.reach, next.reach) == (Reach::Parent, Reach::Commands)
     }
 
     pub(super) fn allow(&self, request: &Request) -> bool {
-        let is_clones_vsock = |path| self.vsock.as_ref().is_some_and(|own| is_derived(path, own));
         match (request, self.reach) {
-            (Request::Connect { socket, .. }, _) if self.vsock.as_ref() == Some(socket) => true,
-            (Request::Disk { .. } | Request::Draft(_) | Request::Clone(_), Reach::Clients) => true,
-            (Request::Connect { socket, .. } | Request::Listen(socket, _), Reach::Commands) => is_clones_vsock(socket),
-            (Request::Disk { path, writable }, Reach::Commands) => self
+            (Request::Disk { path, writable }, Reach::Parent) => self
                 .disks
                 .iter()
                 .any(|(own, is_writable)| if *is_writable { is_derived(path, own) } else { path == own && !writable }),
-            (Request::Draft(path), Reach::Commands) => drafts::is_invited(path),
+            (Request::Listen(socket, _), Reach::Parent) => {
+                self.vsock.as_ref().is_some_and(|own| is_derived(socket, own))
+            }
+            (Request::Tap(_), Reach::Parent) => self.has_taps,
+            (_, Reach::Parent) => false,
+            (Request::Connect { socket, .. }, _) => self.vsock.as_ref() == Some(socket),
+            (Request::Disk { .. } | Request::Draft { .. } | Request::Clone(_), Reach::Clients) => true,
+            (Request::Draft { path, .. }, Reach::Commands) => drafts::is_invited(path),
             (Request::Clone(clone), Reach::Commands) => {
                 clone.log_path.is_none()
                     && clone.console_sock.iter().chain([&clone.api_sock]).all(|path| is_in_runtime_folder(path))

@@ -8,7 +8,7 @@ use anyhow::Result;
 use bellows_devices::Overflow;
 
 use super::console_socket::Console;
-use super::lodging::Lodging;
+use super::lodging::{self, Lodging};
 use super::restore;
 use crate::api::Listener;
 use crate::broker::{self, Reach, Rights};
@@ -72,22 +72,25 @@ fn start(
     };
     let listener = clone.console_sock.as_ref().map(listen).transpose()?;
     let ours = [parent.0.as_fd(), api.as_fd()].into_iter().chain(listener.iter().map(AsFd::as_fd));
-    confine::process(flags.confinement, host, &Vec::from_iter(ours))?;
+    confine::process(flags.confinement, host, confine::Role::Starter, &Vec::from_iter(ours))?;
     // The parent may have been taken over, and all that follows is its word.
+    let reach = if flags.rights.is_some() { Reach::Commands } else { Reach::Clients };
     flags.rights.into_iter().for_each(broker::restrict);
     process::start_log()?;
     parent.confirm()?;
 
+    let load = parent.receive_vm(clone)?;
+    // They last as long as the process.
+    std::mem::forget(load.config().drives.iter().map(lodging::lock).collect::<Result<Vec<_>>>()?);
     let options = |on_exit| {
         let mut options = Options::new(console.clone(), on_exit);
         (options.host, options.console_overflow) = (host, Overflow::Drop);
         options
     };
-    let (vm, ending) =
-        restore::revive(parent.receive_vm(clone)?, options, [(); 2].map(|()| Box::new(console.clone()) as _))?;
+    let (vm, ending) = restore::revive(load, options, [(); 2].map(|()| Box::new(console.clone()) as _))?;
     listener.map(|listener| console.serve(listener, vm.clone())).transpose()?;
     parent.confirm()?;
-    Lodging { id, listeners: vec![api], reach: Reach::Clients }.open(&vm, parent.await_start()?)?;
+    Lodging { id, listeners: vec![api], reach }.open(&vm, parent.await_start()?)?;
     // A parent that has gone by now takes no clone with it.
     let _ = parent.confirm();
     Ok((vm, ending))

@@ -3,12 +3,14 @@
 use std::collections::VecDeque;
 use std::io::{self, Read, Write};
 use std::net::Shutdown;
+use std::os::fd::AsFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
+use rustix::event::{PollFd, PollFlags, poll};
 
 use super::{console, output_failed, registry};
 use crate::Vm;
@@ -47,16 +49,24 @@ impl Write for Console {
 }
 
 impl Console {
-    /// One client at a time. The next is taken once that has sent all it has.
+    /// One client at a time, of which each takes over from the last.
     pub(super) fn serve(&self, listener: UnixListener, vm: Arc<Vm>) -> io::Result<()> {
-        let (mut console, mut keys) = (self.clone(), [0; 4096]);
-        let serve = move || {
-            for client in listener.incoming() {
-                let Ok(client) = client.map(Arc::new).inspect_err(|_| std::thread::sleep(RETRY)) else { continue };
-                console.admit(client.clone());
-                while let Ok(count @ 1..) = (&*client).read(&mut keys) {
-                    vm.send_to_job(&keys[..count]);
+        let (mut console, mut keys, mut typist) = (self.clone(), [0; 4096], None::<Arc<UnixStream>>);
+        let serve = move || loop {
+            let sockets = [listener.as_fd()].into_iter().chain(typist.as_ref().map(AsFd::as_fd));
+            let mut waits = Vec::from_iter(sockets.map(|socket| PollFd::from_borrowed_fd(socket, PollFlags::IN)));
+            let _ = poll(&mut waits, None);
+            let [is_called, has_keys] =
+                [0, 1].map(|place| waits.get(place).is_some_and(|wait| !wait.revents().is_empty()));
+            if has_keys {
+                match typist.as_deref().map(|mut client| client.read(&mut keys)) {
+                    Some(Ok(count @ 1..)) => vm.send_to_job(&keys[..count]),
+                    _ => typist = None,
                 }
+            } else if is_called && let Ok((client, _)) = listener.accept().inspect_err(|_| std::thread::sleep(RETRY)) {
+                // A write that waits for the last client ends with this.
+                typist.take().inspect(|last| _ = last.shutdown(Shutdown::Both));
+                console.admit(typist.insert(Arc::new(client)).clone());
             }
         };
         confine::spawn(Role::Vsock, "console", serve).map(drop)

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use crate::broker::{self, Draft};
+use crate::broker::Draft;
 use crate::process;
 
 #[derive(clap::Args)]
@@ -47,7 +47,7 @@ impl Saved {
 
 /// Lets a monitor write `path` although its broker creates no files. It is undone when this process ends.
 pub(super) fn invite(path: &Path) -> Result<()> {
-    let draft = Draft::name(&broker::resolve(path));
+    let draft = Draft::name(path);
     let create = || File::options().write(true).create_new(true).mode(0o600).open(&draft).map(drop);
     match process::create_temporary(draft.clone(), create) {
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),

@@ -11,12 +11,12 @@ use serde_json::{Value, json};
 
 use super::arguments::Selector;
 use super::run_state::Pause;
-use super::{copying, print, registry};
+use super::{copying, disk_copy, print, registry};
 
 use crate::broker::derived_name;
 use crate::config::*;
 use crate::process;
-use crate::snapshot::{Fork, copy_sparse};
+use crate::snapshot::Fork;
 
 #[derive(clap::Args)]
 #[group(id = "fork")]
@@ -62,7 +62,7 @@ fn copy_disk(from: &Path, to: &Path) -> Result<()> {
     let copied = File::open(from).and_then(|from| {
         let mode = from.metadata()?.permissions().mode();
         let create = || File::options().write(true).create_new(true).mode(mode).open(to);
-        copy_sparse(&from, &process::create_temporary(to.into(), create)?)
+        disk_copy::copy(&from, &process::create_temporary(to.into(), create)?)
     });
     copied.with_context(|| format!("cannot copy the disk {from:?} to {to:?}"))
 }
@@ -91,7 +91,10 @@ pub(super) fn fork(flags: Flags) -> Result<u8> {
     let body = serde_json::to_value(&clones).map(|clones| json!({ "api_socks": clones }))?;
     let reply = copying::put(&api, "forking", "/fork", &body);
     drop(pause);
-    let reply = reply.inspect_err(|_| copies().for_each(|(_, copy)| _ = std::fs::remove_file(&copy.path_on_host)))?;
+    // A parent may have ended after its clones had started.
+    let unused = clones.iter().filter(|clone| reply.is_err() && !registry::is_live(&clone.api_sock));
+    unused.flat_map(|clone| &clone.drive_overrides).for_each(|copy| _ = std::fs::remove_file(&copy.path_on_host));
+    let reply = reply?;
 
     for clone in &clones {
         let disks = clone.drive_overrides.iter().map(|it| format!(", disk {}", it.path_on_host.display()));

@@ -35,7 +35,7 @@ pub(super) fn verify(state: &State, memory: &Path) -> Result<()> {
 /// The state is shown even if the memory file is then refused.
 pub(super) fn inspect(flags: &Flags) -> Result<u8> {
     let files = flags.saved.files();
-    let state = State::read(&files.state)?;
+    let state = State::read_for(&files.state, &files.memory)?;
     let (moment, manifest, config) = (&state.moment, &state.manifest, &state.moment.config);
     let plugged: ByteSize = manifest.extents.iter().map(|extent| extent.0.size()).sum();
     let on_disk = |path: &Path| path.metadata().ok().map(|found| ByteSize::new(found.blocks() * 512));

@@ -33,8 +33,7 @@ pub(super) struct Flags {
 
 /// Keeps a second guest off an image that one writes to, for as long as the file is open.
 pub(super) fn lock(drive: &DriveConfig) -> Result<File> {
-    drive.open()?;
-    let (path, file) = (&drive.path_on_host, File::open(&drive.path_on_host)?);
+    let (path, file) = (&drive.path_on_host, drive.open_file()?);
     // A file system without locks is no reason to refuse.
     let is_taken = matches!(
         if drive.is_read_only { file.try_lock_shared() } else { file.try_lock() },
@@ -73,7 +72,7 @@ impl Flags {
         let listeners = Vec::from_iter(chosen.into_iter().chain([named]));
         let ours: Vec<BorrowedFd<'_>> =
             listeners.iter().map(AsFd::as_fd).chain(locks.iter().map(AsFd::as_fd)).collect();
-        confine::process(self.confinement, host, &ours)?;
+        confine::process(self.confinement, host, confine::Role::Starter, &ours)?;
         Ok(Lodging { id, listeners, reach })
     }
 }

@@ -37,6 +37,7 @@ pub(super) fn check_devices(reason: &str, config: &VmConfig) -> Result<()> {
              `bellows emulate -- sh -c ...`"
         );
     }
+    config.drives.iter().try_for_each(|drive| drive.open().map(drop))?;
     let mut sockets = config.vsock.iter().map(|vsock| &vsock.uds_path);
     Ok(sockets.try_for_each(|path| socket::check_free(path).map_err(|cause| refuse_vsock(path, cause)))?)
 }

@@ -41,7 +41,7 @@ pub(super) fn find_console(id: Option<String>) -> Result<(String, PathBuf)> {
     console(&chosen).map(|path| (chosen, path))
 }
 
-fn is_live(entry: &Path) -> bool {
+pub(super) fn is_live(entry: &Path) -> bool {
     UnixStream::connect(entry).is_ok()
 }
 

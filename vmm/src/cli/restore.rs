@@ -44,7 +44,8 @@ pub(super) struct Flags {
 
 impl Flags {
     fn load(&self, files: &Files) -> Result<Load> {
-        let (state, mut request) = (State::read(&files.state)?, SnapshotLoad::new(&files.state, &files.memory));
+        let (state, mut request) =
+            (State::read_for(&files.state, &files.memory)?, SnapshotLoad::new(&files.state, &files.memory));
         let (drives, interfaces) = (&state.moment.config.drives, &state.moment.config.network_interfaces);
         for (what, given, saved) in
             [("--disk", self.disks.len(), drives.len()), ("--tap", self.taps.len(), interfaces.len())]

@@ -58,7 +58,7 @@ pub(super) fn serve(flags: Flags, host: Host) -> Result<u8> {
         flags.log_path.as_deref().map(|path| open_sink("log", path)).transpose()?,
     );
     let config = flags.config_file.as_deref().map(VmConfig::from_file).transpose()?;
-    config.iter().flat_map(|config| &config.drives).try_for_each(|drive| drive.open().map(drop))?;
+
     config.as_ref().map(|config| config.plan(Vec::new())).transpose()?;
 
     if let Some(reason) = moving {
@@ -70,7 +70,8 @@ pub(super) fn serve(flags: Flags, host: Host) -> Result<u8> {
     }
 
     let listener = socket.map(Listener::new).transpose()?;
-    confine::process(flags.confinement, host, listener.as_ref().map(AsFd::as_fd).as_slice())?;
+    let role = if config.is_some() { confine::Role::Starter } else { confine::Role::Loader };
+    confine::process(flags.confinement, host, role, listener.as_ref().map(AsFd::as_fd).as_slice())?;
     process::start_log()?;
     let (events, awaited) = mpsc::channel();
     let launches = events.clone();

@@ -11,9 +11,9 @@ use super::arguments::Selector;
 use super::folder::{self, Files};
 use super::run_state::{self, Pause};
 use super::{copying, print};
-use crate::config::SnapshotCreate;
-use crate::process;
+use crate::config::{Paging, SnapshotCreate};
 use crate::snapshot::{self, State};
+use crate::{MemoryReport, process};
 
 #[derive(clap::Args)]
 #[group(id = "snapshot")]
@@ -48,6 +48,9 @@ pub(super) fn snapshot(flags: &Flags) -> Result<u8> {
 
     let request = SnapshotCreate { live: flags.live, pause: true, ..SnapshotCreate::new(&files.state, &files.memory) };
     let body = serde_json::to_value(request).with_context(|| format!("the API cannot name {folder:?}"))?;
+    if flags.live && !matches!(api.get::<MemoryReport>("/memory")?.paging, Paging::Managed | Paging::SharedImage) {
+        process::notice("the guest pauses for the whole save, since its paging allows no live copy; see --paging");
+    }
     let pause = if flags.stop { Pause::new(&api)? } else { None };
     copying::put(&api, "saving", "/snapshot/create", &body)?;
     pause.into_iter().for_each(Pause::keep);

@@ -15,9 +15,17 @@ fn open(role: &'static str, path: &Path) -> Result<File, ConfigError> {
 
 impl DriveConfig {
     pub(crate) fn open(&self) -> Result<Disk, ConfigError> {
+        self.open_as(Disk::new)
+    }
+
+    pub(crate) fn open_file(&self) -> Result<File, ConfigError> {
+        self.open_as(Ok)
+    }
+
+    fn open_as<T>(&self, wrap: fn(File) -> std::io::Result<T>) -> Result<T, ConfigError> {
         let opened =
             broker::open(Request::Disk { path: self.path_on_host.clone().into(), writable: !self.is_read_only });
-        opened.and_then(Disk::new).map_err(|cause| {
+        opened.and_then(wrap).map_err(|cause| {
             let may_read = !self.is_read_only && matches!(cause.raw_os_error(), Some(libc::EACCES | libc::EROFS));
             let fix = if may_read {
                 "check its permissions, or make the drive read-only"

@@ -7,6 +7,9 @@ use libc::*;
 pub(crate) enum Role {
     /// The first thread until the guest runs. It has what all the others have, since they start from it.
     Starter,
+    /// The same where the API may load a snapshot. A page-fault handler finds the monitor by its
+    /// connection, so the broker cannot make that.
+    Loader,
     /// That thread afterwards, and the API's.
     Control,
     Vcpu,
@@ -80,7 +83,7 @@ fn paging() -> Vec<Permit> {
     const USERFAULTFD: u32 = 0xaa;
     [
         ioctl_family(USERFAULTFD),
-        any(&[SYS_mincore, SYS_pread64, SYS_preadv, SYS_fadvise64]),
+        any(&[SYS_mincore, SYS_pread64, SYS_fadvise64]),
         with_one_of(SYS_process_madvise, 3, &[MADV_DONTNEED as u32]),
     ]
     .concat()
@@ -121,9 +124,9 @@ fn saving() -> Vec<Permit> {
     const KVM_GET_PIT2: u32 = 0x8070_ae9f;
     [
         with_one_of(SYS_ioctl, 1, &[KVM_GET_DIRTY_LOG, KVM_GET_IRQCHIP, KVM_GET_CLOCK, KVM_GET_PIT2]),
-        any(&[SYS_pwrite64, SYS_ftruncate, SYS_fallocate, SYS_copy_file_range, SYS_fsync, SYS_sync_file_range]),
-        any(&[SYS_flock, SYS_sendmsg, SYS_memfd_create, SYS_sysinfo]),
-        with_one_of(SYS_fcntl, 1, &[F_ADD_SEALS as u32, F_GET_SEALS as u32]),
+        any(&[SYS_pwrite64, SYS_ftruncate, SYS_fsync]),
+        any(&[SYS_fstatfs, SYS_flock, SYS_sendmsg, SYS_memfd_create, SYS_sysinfo]),
+        with_one_of(SYS_fcntl, 1, &[F_ADD_SEALS as u32]),
     ]
     .concat()
 }
@@ -152,9 +155,6 @@ fn starter() -> Vec<Permit> {
         any(&[SYS_io_uring_setup, SYS_io_uring_register, SYS_sched_getattr, SYS_sched_setattr]),
         with_one_of(SYS_fcntl, 1, &[F_GETFL as u32, F_SETFL as u32, F_SETFD as u32]),
         ioctl_family(KVM),
-        // A page-fault handler finds the monitor by its connection, so the broker cannot make that.
-        with_one_of(SYS_socket, 0, &[AF_UNIX as u32]),
-        any(&[SYS_connect]),
     ]
     .concat()
 }
@@ -166,6 +166,9 @@ impl Role {
             Self::Starter => {
                 let others = [Self::Control, Self::Vcpu, Self::Disk, Self::Network, Self::Vsock].map(Self::permits);
                 return [starter(), others.concat()].concat();
+            }
+            Self::Loader => {
+                vec![Self::Starter.permits(), with_one_of(SYS_socket, 0, &[AF_UNIX as u32]), any(&[SYS_connect])]
             }
             Self::Control => vec![control(), saving(), sockets(), paging()],
             Self::Vcpu => vec![vcpu(), saving_a_vcpu(), paging()],

@@ -46,8 +46,8 @@ impl Flags {
     }
 }
 
-/// The broker closes its copies of `ours_alone`.
-pub(crate) fn process(flags: Flags, host: Host, ours_alone: &[BorrowedFd<'_>]) -> Result<()> {
+/// `role` is the first thread's, and so the widest. The broker closes its copies of `ours_alone`.
+pub(crate) fn process(flags: Flags, host: Host, role: Role, ours_alone: &[BorrowedFd<'_>]) -> Result<()> {
     // All of these open files the first time.
     guest_mm::prepare_for_confinement();
     let _ = (kvm::has_hardware_virtualization(), crate::vm::host_cores(), process::local_time());
@@ -59,7 +59,7 @@ pub(crate) fn process(flags: Flags, host: Host, ours_alone: &[BorrowedFd<'_>]) -
             paths::give_up().context("cannot set Landlock up (do without it by --no-landlock)")?;
         }
         if !flags.no_seccomp {
-            seccomp::install(Role::Starter).context("cannot set seccomp up (do without it by --no-seccomp)")?;
+            seccomp::install(role).context("cannot set seccomp up (do without it by --no-seccomp)")?;
             FILTERS.store(true, Relaxed);
         }
         Ok(())

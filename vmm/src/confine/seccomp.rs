@@ -95,10 +95,7 @@ mod tests {
             };
             String::from_iter((0..ROLES.len()).map(outcome))
         };
-        assert_eq!(
-            ["open", "flush", "thread", "connect"].map(outcomes),
-            ["ynnnnnnn", "yyXXyXXX", "yyXXXXXX", "nXXXXXXX"]
-        );
-        assert_eq!(["remove", "exec", "signal"].map(outcomes), ["XXXXXXXX"; 3]);
+        assert_eq!(["open", "flush", "thread"].map(outcomes), ["ynnnnnnn", "yyXXyXXX", "yyXXXXXX"]);
+        assert_eq!(["connect", "remove", "exec", "signal"].map(outcomes), ["XXXXXXXX"; 4]);
     }
 }

@@ -33,6 +33,12 @@ pub(crate) fn has_moved() -> bool {
     std::env::var_os(MOVED_VARIABLE).is_some()
 }
 
+/// Whether a process outside may have a lock on `file`, of which none here learns.
+pub(crate) fn hides_locks(file: &File) -> bool {
+    const NINE_P: rustix::fs::FsWord = 0x0102_1997;
+    is_inside() && rustix::fs::fstatfs(file).is_ok_and(|found| found.f_type == NINE_P)
+}
+
 /// The relay and the absolute path, if `path` is in one of the outside's folders.
 fn shared(path: &Path) -> Option<(PathBuf, PathBuf)> {
     let device = |path: &Path| path.metadata().ok().map(|found| found.dev());

@@ -9,8 +9,9 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::FileExt;
+use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use guest_mm::Pace;
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 use serde::Deserialize;
@@ -18,8 +19,8 @@ use serde_json::{Value, json};
 
 use super::{Load, State};
 use crate::Vm;
-use crate::broker::{self, Channel, Request};
-use crate::config::{CloneConfig, SnapshotType, VmConfig, check_name};
+use crate::broker::{self, Channel, FileId, Request};
+use crate::config::{CloneConfig, SnapshotType, check_name};
 use crate::vm::{Frozen, Purpose};
 
 /// A clone's process id, or why it gives up.
@@ -39,23 +40,33 @@ fn memfd(name: &str) -> io::Result<File> {
 }
 
 /// Checks that no two of the VMs would have one tap, one socket or one disk that they write.
-fn check_apart(parent: &VmConfig, clones: &[CloneConfig]) -> Result<()> {
-    let mut taken = HashSet::new();
-    let configs = clones.iter().map(|clone| {
+fn check_apart(vm: &Vm, clones: &[CloneConfig]) -> Result<()> {
+    let (parent, mut names, mut files) =
+        (vm.config(), HashSet::new(), HashSet::<_>::from_iter(vm.disk_files().into_values()));
+    let shared = |what, name: &Path, field| {
+        anyhow!("two VMs would have the {what} {name:?}: give each clone its own, with {field}")
+    };
+    for clone in [None].into_iter().chain(clones.iter().map(Some)) {
         let mut config = parent.clone();
-        config
-            .redirect(&clone.network_overrides, clone.vsock_override.as_ref(), &clone.drive_overrides)
-            .map(|()| config)
-    });
-    for config in [Ok(parent.clone())].into_iter().chain(configs) {
-        let config = config?;
-        let disks = config.drives.iter().filter(|drive| !drive.is_read_only);
-        let disks = disks.map(|drive| ("writable disk", drive.path_on_host.clone(), "drive_overrides"));
-        let taps =
-            config.network_interfaces.iter().map(|it| ("tap", it.host_dev_name.as_str().into(), "network_overrides"));
-        let vsock = config.vsock.iter().map(|vsock| ("vsock socket", vsock.uds_path.clone(), "vsock_override"));
-        if let Some((what, name, field)) = disks.chain(taps).chain(vsock).find(|used| !taken.insert(used.clone())) {
-            bail!("two VMs would have the {what} {name:?}: give each clone its own, with {field}");
+        clone
+            .map(|it| config.redirect(&it.network_overrides, it.vsock_override.as_ref(), &it.drive_overrides))
+            .transpose()?;
+        let disks = config.drives.iter().filter(|drive| !drive.is_read_only).map(|drive| &*drive.path_on_host);
+        let taps = config.network_interfaces.iter().map(|it| ("tap", it.host_dev_name.as_ref(), "network_overrides"));
+        let vsock = config.vsock.iter().map(|vsock| ("vsock socket", &*vsock.uds_path, "vsock_override"));
+        for (what, name, field) in
+            disks.clone().map(|path| ("writable disk", path, "drive_overrides")).chain(taps).chain(vsock)
+        {
+            ensure!(names.insert((what, name.to_owned())), shared(what, name, field));
+        }
+        for path in disks.filter(|_| clone.is_some()) {
+            // The clone says why one cannot be opened. Where the broker may not, the parent has locks on its own.
+            let about = broker::open(Request::Disk { path: path.into(), writable: false })
+                .and_then(|file: File| file.metadata());
+            ensure!(
+                about.map_or(true, |about| files.insert(FileId::from(&about))),
+                shared("writable disk", path, "drive_overrides")
+            );
         }
     }
     Ok(())
@@ -98,7 +109,7 @@ impl Fork {
     /// Answers once every clone is up. `parent` is the VM's id.
     pub(crate) fn perform(&self, vm: &Vm, parent: &str) -> Result<Value> {
         let (clones, mut history) = (self.clones(parent)?, vm.history()?);
-        check_apart(&vm.config(), &clones)?;
+        check_apart(vm, &clones)?;
         let spawn = |clone: &CloneConfig| {
             broker::open::<OwnedFd>(Request::Clone(clone.clone())).context("cannot start a clone")
         };

@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use guest_mm::{AddressSpace, Extent, Restore, WorkingSet};
 
-use super::{SnapshotError, Stamp, State, file_call, handshake, memory_file, unusable};
-use crate::broker::{self, Draft, Request};
+use super::{SnapshotError, State, file_call, handshake, memory_file, unusable};
+use crate::broker::{self, Request};
 use crate::config::*;
 use crate::guest::{JobState, Ports};
 use crate::vm::Base;
@@ -29,16 +29,6 @@ pub(crate) struct Load {
     working_set: Option<(PathBuf, WorkingSet)>,
     records: bool,
     clock_realtime: bool,
-}
-
-/// The state that belongs to `memory`. A save that was killed between its two renames has left that
-/// beside the old one.
-fn read_state(path: &Path, memory: &File) -> Result<State, SnapshotError> {
-    let fits = |state: &State| Stamp::of(memory).is_ok_and(|stamp| stamp == state.moment.stamp);
-    match State::read(path) {
-        Ok(state) if fits(&state) => Ok(state),
-        other => State::read(&Draft::name(path)).ok().filter(fits).map_or(other, Ok),
-    }
 }
 
 /// The saved VM's, changed by those that were set for the restore.
@@ -72,8 +62,7 @@ impl Load {
             BackendType::Uffd => (State::read(state_path)?, Memory::Handler(path)),
             BackendType::File => {
                 // A wrong state file says more than the memory file that it would explain.
-                let file = memory_file::open(&path).or_else(|error| State::read(state_path).and(Err(error)))?;
-                let state = read_state(state_path, &file)?;
+                let (state, file) = (State::read_for(state_path, &path)?, memory_file::open(&path)?);
                 state.check_file(&file, &path)?;
                 (state, Memory::File(file.into()))
             }
@@ -179,7 +168,7 @@ impl Load {
         (vm.recorded_from, vm.handler) = (self.records.then_some(moment.stamp), handler.map(|(handler, _)| handler));
         // No file holds a fork's image, so a clone's first diff is a full snapshot.
         if !matches!(self.memory, Memory::Image(_)) {
-            vm.history()?.begin_at(Base { stamp: moment.stamp, manifest: manifest.clone() });
+            vm.history()?.begin_at(Base { stamp: moment.stamp, manifest: manifest.clone(), alone: None });
         }
         Ok(vm)
     }

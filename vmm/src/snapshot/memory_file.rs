@@ -7,12 +7,11 @@ use std::path::Path;
 
 use bellows_arch::layout::SNAPSHOT_STAMP;
 use guest_mm::{ByteSize, Damage};
-use rustix::fs::{SeekFrom, copy_file_range, seek};
-use rustix::io::Errno;
+
 use serde::{Deserialize, Serialize};
 
 use super::{SnapshotError, State, file_call, unusable};
-use crate::broker::{self, Request};
+use crate::broker::{self, Draft, Request};
 use crate::config::SnapshotType;
 use crate::vm;
 
@@ -50,6 +49,16 @@ pub(super) fn open(path: &Path) -> Result<File, SnapshotError> {
 }
 
 impl State {
+    /// The state at `path`, or the one that belongs to `memory` and that a save has left beside it
+    /// when it was killed between its renames.
+    pub(crate) fn read_for(path: &Path, memory: &Path) -> Result<Self, SnapshotError> {
+        let stamp = broker::open(Request::Image(memory.into())).and_then(|file| Stamp::of(&file)).ok();
+        let fits = |state: &Self| Some(state.moment.stamp) == stamp;
+        match Self::read(path) {
+            Ok(state) if fits(&state) => Ok(state),
+            other => Self::read(&Draft::leftover(path)).ok().filter(fits).map_or(other, Ok),
+        }
+    }
     /// Checks, with a few small reads, that `file` is this snapshot's memory file.
     pub(super) fn check_file(&self, file: &File, path: &Path) -> Result<(), SnapshotError> {
         let is_ours = || Stamp::of(file).is_ok_and(|stamp| stamp == self.moment.stamp);
@@ -98,30 +107,4 @@ pub(super) fn while_marked<T, E>(
     let merged = merge()?;
     file.sync_all().map_err(&failed)?;
     resize(size).map(|()| merged)
-}
-
-/// Into an empty file. Holes stay holes, and a file system that can share blocks does.
-pub(crate) fn copy_sparse(from: &File, to: &File) -> io::Result<()> {
-    let (length, mut at, mut buffer) = (seek(from, SeekFrom::End(0))?, 0, vec![0; 1 << 20]);
-    to.set_len(length)?;
-    while at < length {
-        let end;
-        (at, end) = match seek(from, SeekFrom::Data(at)) {
-            Err(Errno::NXIO) => break,
-            // A block device knows no holes.
-            Err(Errno::INVAL) => (at, length),
-            start => (start?, seek(from, SeekFrom::Hole(start?))?),
-        };
-        while at < end {
-            let (rest, mut offsets) = ((end - at) as usize, (at, at));
-            at += match copy_file_range(from, Some(&mut offsets.0), to, Some(&mut offsets.1), rest) {
-                Ok(count @ 1..) => count,
-                _ => {
-                    let part = &mut buffer[..rest.min(1 << 20)];
-                    from.read_exact_at(part, at).and_then(|()| to.write_all_at(part, at)).map(|()| part.len())?
-                }
-            } as u64;
-        }
-    }
-    Ok(())
 }

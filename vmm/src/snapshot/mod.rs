@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 pub(crate) use fork::{Fork, Parent};
 pub(crate) use format::{VERSION, is_state_file};
 pub(crate) use load::Load;
-pub(crate) use memory_file::{Stamp, copy_sparse};
+pub(crate) use memory_file::Stamp;
 pub(crate) use state::State;
 
 /// Why a snapshot cannot be written or used.

@@ -14,17 +14,23 @@ use rustix::rand::{GetRandomFlags, getrandom};
 use vm_memory::{Bytes, GuestMemoryBackend};
 
 use super::{MachineState, Vm};
+use crate::broker::FileId;
 use crate::config::VmConfig;
 use crate::error::host_call;
 use crate::guest::JobState;
 use crate::snapshot::Stamp;
 use crate::{Error, SnapshotError};
 
+/// Flushing a memory file shows no progress.
+const COPY_PATIENCE: Duration = Duration::from_secs(60);
+
 /// The snapshot that a diff builds on.
 #[derive(Clone)]
 pub(crate) struct Base {
     pub(crate) stamp: Stamp,
     pub(crate) manifest: Arc<Manifest>,
+    /// Its memory file, if that is a diff alone, from which no guest can run.
+    pub(crate) alone: Option<FileId>,
 }
 
 /// What earlier saves have left.
@@ -106,6 +112,16 @@ impl Vm {
         self.history.try_lock().ok_or_else(refusal)
     }
 
+    /// Waits for a save or a fork that is under way, for as long as it gets on.
+    pub(super) fn await_copy(&self) {
+        let mut before = self.copy_progress();
+        while self.history.try_lock_for(COPY_PATIENCE).is_none() {
+            if std::mem::replace(&mut before, self.copy_progress()) == before {
+                return tracing::warn!("gave up a save or a fork, which has stood still for {COPY_PATIENCE:?}");
+            }
+        }
+    }
+
     pub(crate) fn memory_file_size(&self) -> ByteSize {
         self.space.host_memory().iter().map(|region| region.range().size()).sum()
     }
@@ -124,8 +140,12 @@ impl Vm {
         let stamp = if purpose == Purpose::Save { self.stamp(history)? } else { Stamp::default() };
         // Reading a vCPU's state may make KVM write to guest memory, so that comes first.
         let (machine, job) = (self.machine_state()?, self.job.as_ref().map(|ports| ports.save()));
-        let disks_modified =
-            self.devices.disks.iter().filter_map(|(id, disk)| Some((id.clone(), disk.modified().ok()?))).collect();
+        let disks_modified = self
+            .devices
+            .disks
+            .iter()
+            .filter_map(|(id, disk)| Some((id.clone(), disk.metadata().ok()?.modified().ok()?)))
+            .collect();
         let moment = Moment { time: SystemTime::now(), stamp, config: self.config(), disks_modified, job, machine };
         let capture = self.space.capture(pace)?;
         if purpose == Purpose::Save {

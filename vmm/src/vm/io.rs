@@ -7,6 +7,7 @@ use bellows_devices::Counts;
 
 use super::Vm;
 use crate::Error;
+use crate::broker::FileId;
 use crate::config::{CacheType, ConfigError, DriveConfig, DriveUpdate, NetworkUpdate, RateLimiter};
 
 const READER_PATIENCE: Duration = Duration::from_secs(10);
@@ -74,6 +75,11 @@ impl Vm {
         Ok(())
     }
 
+    /// Each disk's image, by the drive's id.
+    pub(crate) fn disk_files(&self) -> BTreeMap<&str, FileId> {
+        self.devices.disks.iter().filter_map(|(id, disk)| Some((&**id, FileId::from(&disk.metadata().ok()?)))).collect()
+    }
+
     /// Makes the data of `Writeback` disks durable. A failure is logged.
     pub(crate) fn flush_disks(&self) {
         for (id, disk) in &self.devices.disks {
@@ -81,9 +87,11 @@ impl Vm {
         }
     }
 
-    /// For a guest that has ended: waits until what it wrote has arrived. That is the console's output, the
-    /// data of `Writeback` disks, and what vsock holds for programs that go on reading. A loss is logged.
+    /// For a guest that has ended: waits until what it wrote has arrived. That is a save or a fork that is under
+    /// way, the console's output, the data of `Writeback` disks, and what vsock holds for programs that go on
+    /// reading. A loss is logged.
     pub fn finish_output(&self) {
+        self.await_copy();
         self.job.iter().for_each(|job| job.flush());
         self.flush_console();
         self.flush_disks();

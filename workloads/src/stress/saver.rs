@@ -98,8 +98,8 @@ impl Saver<'_> {
         let copy = Arc::new(AddressSpace::new(&config, move |error| _ = ends.send(Err(error.into())))?);
         belief.check(&copy, &saved.manifest)?;
         saved.manifest.verify(&saved.file, self.regions, drop)?;
-        // The host may unmap a file's page at any time, which an audit would take for a flaw.
-        let flaw = if copy.paging() == Paging::Managed { copy.audit()? } else { None };
+        // With file paging, the host maps the neighbours of a page that is read, plugged or not.
+        let flaw = if copy.paging() == Paging::File { None } else { copy.audit()? };
         flaw.map_or(Ok(()), |flaw| Err(Failure::new(flaw.at, flaw.what)))
     }
 }
