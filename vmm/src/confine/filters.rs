@@ -125,7 +125,7 @@ fn saving() -> Vec<Permit> {
     [
         with_one_of(SYS_ioctl, 1, &[KVM_GET_DIRTY_LOG, KVM_GET_IRQCHIP, KVM_GET_CLOCK, KVM_GET_PIT2]),
         any(&[SYS_pwrite64, SYS_ftruncate, SYS_fsync]),
-        any(&[SYS_fstatfs, SYS_flock, SYS_sendmsg, SYS_memfd_create, SYS_sysinfo]),
+        any(&[SYS_flock, SYS_sendmsg, SYS_memfd_create, SYS_sysinfo]),
         with_one_of(SYS_fcntl, 1, &[F_ADD_SEALS as u32]),
     ]
     .concat()

@@ -35,8 +35,8 @@ pub(crate) fn has_moved() -> bool {
 
 /// Whether a process outside may have a lock on `file`, of which none here learns.
 pub(crate) fn hides_locks(file: &File) -> bool {
-    const NINE_P: rustix::fs::FsWord = 0x0102_1997;
-    is_inside() && rustix::fs::fstatfs(file).is_ok_and(|found| found.f_type == NINE_P)
+    let device = |about: io::Result<std::fs::Metadata>| about.ok().map(|about| about.dev());
+    is_inside() && device(file.metadata()) == device(Path::new("/").metadata())
 }
 
 /// The relay and the absolute path, if `path` is in one of the outside's folders.
