@@ -93,6 +93,10 @@ impl From<u32> for Gfn {
 pub(crate) struct BlockId(pub(crate) u64);
 
 impl BlockId {
+    pub(crate) const fn page(self, offset: usize) -> Gfn {
+        Gfn(self.0 * BLOCK_PAGES + offset as u64)
+    }
+
     pub(crate) const fn range(self) -> PageRange {
         PageRange::raw(self.0 * BLOCK_PAGES, (self.0 + 1) * BLOCK_PAGES)
     }

@@ -1,6 +1,6 @@
 //! Checks the books: the index, the page table, the counters and the host's own figures.
 
-use crate::addr::BlockId;
+use crate::addr::{BLOCK_PAGES, BlockId};
 use crate::index::{Census, Index};
 use crate::space::Core;
 use crate::sync::Backoff;
@@ -36,12 +36,13 @@ impl AddressSpace {
             return Ok(Some(flaw));
         }
         let core = &*self.core;
-        let _all = core.modes.global_write();
+        let (_all, _no_eviction) = (core.modes.global_write(), core.cold.get().map(|store| store.hold()));
         // A fault message that is out of date can still be served now, and make the sums lag.
         loop {
-            let before = core.table.resident.sum();
+            let sums = || (core.table.resident.sum(), core.budget.used(), core.stocked.sum());
+            let before = sums();
             let flaw = compare(core)?;
-            if flaw.is_none() || core.table.resident.sum() == before {
+            if flaw.is_none() || sums() == before {
                 return Ok(flaw);
             }
         }
@@ -50,7 +51,7 @@ impl AddressSpace {
 
 fn compare(core: &Core) -> Result<Option<Flaw>, Error> {
     let extents = core.entries();
-    let (mut resident, mut ballooned) = (0, 0);
+    let (mut resident, mut ballooned, mut cold) = (0, 0, 0);
     for block in core.layout.regions.iter().flat_map(|region| region.range.blocks()) {
         let (pages, backed) = settled(core, block)?;
         let later = extents.iter().skip(extents.partition_point(|(range, _)| range.end <= block.range().start));
@@ -67,18 +68,30 @@ fn compare(core: &Core) -> Result<Option<Flaw>, Error> {
             (backed & !plugged, "the host backs an unplugged page"),
             (pages.pending, "a page is still to be discarded after a drain"),
             (pages.ballooned & !plugged, "an unplugged page is in the balloon"),
+            (pages.cold & (known | !plugged), "a page that counts as cold is resident or unplugged"),
         ];
         if let Some((at, what)) = rules.into_iter().find_map(|(mask, what)| Some((mask.ranges(block).next()?, what))) {
             return Ok(Some(Flaw { at: Some(at.start()), what: what.into() }));
         }
         (resident, ballooned) = (resident + pages.resident.count(), ballooned + pages.ballooned.count());
+        cold += pages.cold.count();
     }
     let sums = [
         ("plugged", &core.plugged, extents.iter().map(|(range, _)| range.pages()).sum()),
         ("resident", &core.table.resident, resident),
         ("ballooned", &core.table.ballooned, ballooned),
         ("pending", &core.table.pending, 0),
+        ("cold", &core.table.cold, cold),
     ];
+    // A stock's next frame is charged while it is being zeroed, and so before it counts.
+    let known = resident + core.stocked.sum() + core.cold.get().map_or(0, |store| store.staged().pages());
+    let (charged, unready) = (core.budget.used(), core.host.uffds.len() as u64 * BLOCK_PAGES);
+    if !(known..=known + unready).contains(&charged) || !(charged - known).is_multiple_of(BLOCK_PAGES) {
+        return Ok(Some(Flaw {
+            at: None,
+            what: format!("{charged} pages are charged to the limit, and {known} are in use"),
+        }));
+    }
     Ok(sums.into_iter().find(|(_, counter, pages)| counter.sum() != *pages).map(|(name, counter, pages)| {
         let [counted, found] = [counter.sum(), pages].map(|pages| ByteSize::from_pages(pages).bytes());
         Flaw { at: None, what: format!("{counted} bytes are counted as {name}, and {found} are") }

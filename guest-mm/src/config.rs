@@ -158,6 +158,8 @@ pub struct Config {
     pub on_pager_start: fn(),
     /// The same on the reclaimer's.
     pub on_reclaimer_start: fn(),
+    /// The same on the evictor's.
+    pub on_evictor_start: fn(),
 }
 
 impl Config {
@@ -181,6 +183,7 @@ impl Config {
             mechanisms: Mechanisms::ALL,
             on_pager_start: || {},
             on_reclaimer_start: || {},
+            on_evictor_start: || {},
         }
     }
 

@@ -7,21 +7,26 @@
 use crate::ArenaId;
 use crate::sabotage::Sabotage;
 use crate::sync::CachePadded;
-use crate::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use crate::sync::atomic::Ordering::{Relaxed, SeqCst};
+use crate::sync::atomic::{AtomicU64, fence};
 
 /// A count that many arenas change, and that never passes its limit.
 pub(crate) struct Counter {
     /// The count plus all unspent credit.
     total: CachePadded<AtomicU64>,
     credit: Box<[CachePadded<AtomicU64>]>,
-    batch: u64,
-    limit: u64,
+    batch: Setting,
+    limit: Setting,
+    is_batched: bool,
 }
+
+/// Read on every change and hardly ever written, so models and traces take it for a constant.
+type Setting = std::sync::atomic::AtomicU64;
 
 impl Counter {
     /// A counter that refuses to pass `limit`.
     pub(crate) fn limited(arenas: usize, limit: u64) -> Self {
-        Self { limit, ..Self::unlimited(arenas, limit) }
+        Self { limit: limit.into(), ..Self::unlimited(arenas, limit) }
     }
 
     /// A counter whose [`Self::upper_bound`] is within an eighth of `scale` of the truth.
@@ -29,14 +34,38 @@ impl Counter {
         Self {
             total: CachePadded::default(),
             credit: (0..arenas).map(|_| CachePadded::default()).collect(),
-            batch: scale / 16 / arenas as u64,
-            limit: u64::MAX,
+            batch: Self::batch_for(arenas, scale).into(),
+            limit: u64::MAX.into(),
+            is_batched: true,
         }
+    }
+
+    fn batch_for(arenas: usize, scale: u64) -> u64 {
+        scale / 16 / arenas as u64
     }
 
     /// Without batches, every change goes to the shared word.
     pub(crate) fn batched(self, on: bool) -> Self {
-        Self { batch: if on { self.batch } else { 0 }, ..self }
+        if on { self } else { Self { batch: 0.into(), is_batched: false, ..self } }
+    }
+
+    pub(crate) fn limit(&self) -> u64 {
+        self.limit.load(Relaxed)
+    }
+
+    /// It may be below the count, which then cannot rise, but by credit that has been bought.
+    pub(crate) fn set_limit(&self, limit: u64) {
+        self.limit.store(limit, Relaxed);
+    }
+
+    /// The same with batches for a new `scale`. All credit is called in.
+    pub(crate) fn rescale(&self, limit: u64, scale: u64) {
+        self.batch.store(if self.is_batched { Self::batch_for(self.credit.len(), scale) } else { 0 }, Relaxed);
+        // Against the fence in `try_add`: either this finds a batch of the old size, or its buyer sees the
+        // new size and returns it.
+        fence(SeqCst);
+        self.call_in();
+        self.set_limit(limit);
     }
 
     /// Adds `amount`, unless that would pass the limit.
@@ -46,22 +75,37 @@ impl Counter {
         if credit.fetch_update(Relaxed, Relaxed, |have| have.checked_sub(amount)).is_ok() {
             return true;
         }
-        let margin = self.batch * self.credit.len() as u64;
-        if self.charge(amount.saturating_add(self.batch), self.limit - margin) {
-            credit.fetch_add(self.batch, Relaxed);
+        let batch = self.batch.load(Relaxed);
+        if self.charge(amount.saturating_add(batch), self.limit().saturating_sub(batch * self.credit.len() as u64)) {
+            credit.fetch_add(batch, Relaxed);
+            fence(SeqCst); // See `rescale`.
+            if self.batch.load(Relaxed) != batch {
+                self.refund(credit, 0);
+            }
             return true;
         }
-        // Near the limit every change goes to the total, and idle credit is called in.
-        self.charge(amount, self.limit) || {
-            self.credit.iter().for_each(|credit| self.refund(credit, 0));
-            self.charge(amount, self.limit)
+        self.try_add_beyond(amount, 0)
+    }
+
+    /// Adds `amount` to the shared word, unless that would pass the limit by more than `allowance`. Idle
+    /// credit is called in before it refuses.
+    #[must_use]
+    pub(crate) fn try_add_beyond(&self, amount: u64, allowance: u64) -> bool {
+        let ceiling = self.limit().saturating_add(allowance);
+        self.charge(amount, ceiling) || {
+            self.call_in();
+            self.charge(amount, ceiling)
         }
     }
 
+    fn call_in(&self) {
+        self.credit.iter().for_each(|credit| self.refund(credit, 0));
+    }
+
     pub(crate) fn sub(&self, arena: ArenaId, amount: u64) {
-        let credit = &self.credit[arena.0];
-        if credit.fetch_add(amount, Relaxed) + amount > 2 * self.batch {
-            self.refund(credit, self.batch);
+        let (credit, batch) = (&self.credit[arena.0], self.batch.load(Relaxed));
+        if credit.fetch_add(amount, Relaxed) + amount > 2 * batch {
+            self.refund(credit, batch);
         }
     }
 
@@ -127,6 +171,16 @@ mod tests {
             assert_eq!(counter.upper_bound(), total);
             counter.sub(ArenaId(0), 500);
         }
+    }
+
+    #[test]
+    fn credit_from_before_a_limit_is_not_spent_past_it() {
+        let counter = Counter::unlimited(2, 1 << 32);
+        assert!(counter.try_add(ArenaId(0), 10));
+        counter.rescale(100, 64);
+        assert!(!counter.try_add(ArenaId(0), 91) && counter.try_add(ArenaId(1), 90));
+        assert!(!counter.try_add_beyond(6, 5) && counter.try_add_beyond(5, 5));
+        assert_eq!(counter.sum(), 105);
     }
 
     #[test]

@@ -160,16 +160,20 @@ impl<'s> Cursor<'s> {
         for (pages, entry) in self.extents_in(range)?.into_iter().filter(|extent| extent.1.extent == Extent::ReadOnly) {
             self.arena.unbar(pages, false)?;
             // A block that is owed to a live copy keeps the host's protection until that has read it.
-            let owed = PageTable::all(pages).filter(|&(block, mask)| self.mark_protected(block, mask, false));
-            let owed = Vec::from_iter(owed.filter_map(|(block, _)| block.range().intersect(pages)));
-            pages.gaps(owed.into_iter()).try_for_each(|free| self.arena.core.host.write_protect(free, false))?;
+            let (free, owed): (Vec<_>, Vec<_>) =
+                PageTable::all(pages).partition(|&(block, mask)| self.mark_protected(block, mask, false));
+            let (Arena { core, id }, owed) =
+                (self.arena, owed.iter().filter_map(|(block, _)| block.range().intersect(pages)));
+            let cleared = pages.gaps(owed).try_for_each(|part| core.host.write_protect(part, false));
+            free.into_iter().map(|(block, _)| core.leave_span(id, block)).fold(cleared, Result::and)?;
             self.guard.replace(pages, &[(pages, entry)], Some(Entry { extent: Extent::Ram, ..entry }));
         }
         Ok(())
     }
 
     /// Waits out fills, which install the protection that they saw, and spans, which clear it (I11).
-    /// Says whether the block is owed to a live copy.
+    /// Says whether the caller is to clear the host's protection. It has then entered a span, so that it
+    /// cannot clear an eviction's.
     fn mark_protected(&self, block: BlockId, mask: Mask, on: bool) -> bool {
         self.arena.core.table.update_when(
             self.arena.id,
@@ -177,7 +181,8 @@ impl<'s> Cursor<'s> {
             |pages, flags| !flags.in_span && !(pages.filling & mask).any(),
             |pages, flags| {
                 pages.protected = if on { pages.protected | mask } else { pages.protected & !mask };
-                flags.debt != Debt::None
+                flags.in_span = !on && flags.debt == Debt::None;
+                flags.in_span
             },
         )
     }

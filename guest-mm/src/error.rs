@@ -2,11 +2,11 @@
 
 use std::io;
 
-use crate::{ByteSize, PageRange};
+use crate::{AddressSpace, ByteSize, PageRange, Stall};
 
 /// Why an address space cannot be built, or an operation on it was refused.
 ///
-/// Apart from [`Error::Host`] and [`Error::NoHugePages`], a refused operation has changed nothing.
+/// Apart from [`Error::Host`], [`Error::NoHugePages`] and [`Error::ColdStore`], a refused operation has changed nothing.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -43,6 +43,12 @@ pub enum Error {
     /// Plugging this much more would pass [`Config::plug_limit`](crate::Config::plug_limit).
     #[error("{0} more would pass the limit on plugged memory")]
     OverLimit(ByteSize),
+    /// The limit on resident memory is below [`AddressSpace::MIN_LIMIT`].
+    #[error("a limit of {0} leaves eviction no room: choose at least {least}", least = AddressSpace::MIN_LIMIT)]
+    LimitTooLow(ByteSize),
+    /// The cold store cannot take or give what was needed.
+    #[error(transparent)]
+    ColdStore(#[from] Stall),
     /// An [`Access`](crate::Access) held part of the range for the whole wait.
     #[error("a device is still using {0}")]
     InUse(PageRange),
@@ -59,7 +65,7 @@ pub enum Error {
         /// The host's reason.
         source: io::Error,
     },
-    /// A pager or the reclaimer cannot start or cannot go on.
+    /// A pager, the reclaimer or the evictor cannot start or cannot go on.
     #[error("a memory thread failed")]
     Thread(#[source] io::Error),
 }

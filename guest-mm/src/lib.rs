@@ -30,6 +30,7 @@
 //! | plug, unplug, allocate, protect | [`Arena`], or [`Cursor`] for several steps under one lock |
 //! | run a balloon | [`Arena::inflate`], [`Arena::deflate`], [`Arena::discard`] |
 //! | get the memory back now | [`AddressSpace::reclaim`] |
+//! | bound what is resident, or evict it all | [`AddressSpace::attach_cold_store`], [`AddressSpace::set_limit`], [`AddressSpace::evict_all`] |
 //! | check the books against the host | [`AddressSpace::audit`] |
 //! | save it, paused or live | [`AddressSpace::capture`] |
 //! | start from a save | [`Config::restore`], [`AddressSpace::prefetch`] |
@@ -40,11 +41,12 @@
 //!
 //! # Contract
 //!
-//! Threads: the callers', one pager per shard, and one reclaimer.
+//! Threads: the callers', one pager per shard, one reclaimer, and with a cold store one evictor.
 //!
 //! Lock order: the gate that keeps devices out of a range, the watch on the hugetlb pool, the two-level
 //! lock, ranges of the index (ascending), one block of the page table, and then a query, a source's count
-//! or a shootdown log. Nobody touches guest memory while holding anything that a pager or the reclaimer needs.
+//! or a shootdown log. Nobody touches guest memory while holding anything that a pager, the reclaimer or
+//! the evictor needs.
 //!
 //! Guarantees: a page that the guest owns never changes under it. A discard is deferred only where
 //! the guest must ask before reuse, and asking cancels it or waits for it. A fill that was claimed
@@ -55,6 +57,8 @@ mod addr;
 mod arena;
 mod audit;
 mod balloon;
+mod budget;
+mod cold;
 mod config;
 mod counter;
 mod cursor;
@@ -68,6 +72,7 @@ mod host;
 pub mod index;
 mod layout;
 pub mod ldu;
+mod occupancy;
 mod page_set;
 mod pager;
 pub mod range_lock;
@@ -93,13 +98,15 @@ pub use access::Access;
 pub use addr::{ArenaId, ByteSize, Gfn, Gpa, PageRange, RangeError};
 pub use arena::Arena;
 pub use audit::Flaw;
+pub use cold::{COLD_STORE_MAGIC, Stall};
 pub use config::{Config, Mechanisms, PageSize, Paging, Region, RegionKind};
 pub use cursor::Cursor;
 pub use error::Error;
 pub use extents::Extent;
 pub use host::{FaultScope, Features, HostRegion, prepare_for_confinement, probe_userfaultfd};
+pub use occupancy::Occupancy;
 pub use page_set::PageSet;
 pub use snapshot::{Capture, Damage, Manifest, Pace, Restore, WorkingSet};
 pub use source::{Source, SourceHandle};
 pub use space::AddressSpace;
-pub use stats::Stats;
+pub use stats::{ArenaStats, Stats, Worker};

@@ -26,6 +26,10 @@ mistakes! {
     I4,
     /// Nor does a write.
     UnprotectedCopy,
+    /// A page is writable while it is being evicted.
+    UnprotectedEviction,
+    /// Fills go past the limit.
+    I7,
     /// Taking memory back does not wait for a discard that has begun.
     HastyTakeBack,
     /// The counter checks its limit and adds in two steps.

@@ -9,9 +9,10 @@ use std::time::Duration;
 use rustix::event::{EventfdFlags, eventfd};
 use vm_memory::{GuestMemoryBackend, GuestRegionCollection};
 
+use crate::budget::Budget;
+use crate::cold::Store;
 use crate::counter::Counter;
 use crate::drought::Drought;
-
 use crate::gate::Gate;
 use crate::host::{self, Host, Mapping, PAGE, Protection};
 use crate::index::{AnyIndex, Design};
@@ -26,7 +27,7 @@ use crate::table::PageTable;
 use crate::two_level::TwoLevelLock;
 use crate::{
     Arena, ArenaId, ByteSize, Config, Error, Extent, Features, Gpa, HostRegion, Mechanisms, PageRange, PageSet, Paging,
-    RegionKind, Stats, pager,
+    RegionKind, pager,
 };
 
 /// What the callers and the threads share.
@@ -54,6 +55,10 @@ pub(crate) struct Core {
     pub(crate) shootdowns: Shootdowns,
     pub(crate) plugged: Counter,
     pub(crate) stocked: Counter,
+    pub(crate) budget: Budget,
+    /// Set once. Not modelled, since a model sets it before its threads start.
+    pub(crate) cold: std::sync::OnceLock<Box<Store>>,
+    pub(crate) on_evictor_start: fn(),
     pub(crate) events: Events,
     pub(crate) last_refused: Mutex<Option<Gpa>>,
     pub(crate) access_wait: Duration,
@@ -95,6 +100,9 @@ impl Core {
             shootdowns: Shootdowns::new(config),
             plugged: batches(Counter::limited(arenas, config.plug_limit.unwrap_or(ByteSize::new(u64::MAX)).pages())),
             stocked: Counter::unlimited(all, 0),
+            budget: Budget::new(all, config.mechanisms.scalable_counter),
+            cold: std::sync::OnceLock::new(),
+            on_evictor_start: config.on_evictor_start,
             events: Events::new(all),
             last_refused: Mutex::default(),
             access_wait: config.access_wait,
@@ -153,41 +161,45 @@ impl Core {
 pub struct AddressSpace {
     pub(crate) core: Arc<Core>,
     stop: Arc<OwnedFd>,
-    threads: Vec<JoinHandle<()>>,
+    pub(crate) threads: Mutex<Vec<JoinHandle<()>>>,
 }
 
 impl AddressSpace {
     /// Maps the regions and starts the threads.
     ///
-    /// A pager or the reclaimer calls `on_failure` when the host fails it. No data is lost, and a
+    /// A pager, the reclaimer or the evictor calls `on_failure` when the host fails it. No data is lost, and a
     /// fault that could not be served is tried again, but the owner should stop the guest.
     ///
     /// It is also called with [`Error::NoHugePages`], by a pager or by whoever uses an
     /// [`Access`](crate::Access). A fault is then not tried again, and ends in a signal.
     pub fn new(config: &Config, on_failure: impl Fn(Error) + Send + Sync + 'static) -> Result<Self, Error> {
-        let mut space = Self {
+        let space = Self {
             core: Arc::new(Core::new(config, Box::new(on_failure))?),
             stop: Arc::new(eventfd(0, EventfdFlags::CLOEXEC).map_err(|errno| Error::Thread(errno.into()))?),
-            threads: Vec::new(),
+            threads: Mutex::default(),
         };
-        space.spawn(config.on_reclaimer_start, "reclaimer".into(), shootdown::run_reclaimer)?;
+        let keep = |thread| space.threads.lock().push(thread);
+        space.spawn(config.on_reclaimer_start, "reclaimer".into(), shootdown::run_reclaimer).map(keep)?;
         for shard in 0..space.pager_threads() {
             let stop = space.stop.clone();
-            space.spawn(config.on_pager_start, format!("pager {shard}"), move |core| {
-                pager::run(core, shard, stop.as_fd())
-            })?;
+            let serve = move |core: &Core| pager::run(core, shard, stop.as_fd());
+            space.spawn(config.on_pager_start, format!("pager {shard}"), serve).map(keep)?;
         }
         Ok(space)
     }
 
-    fn spawn(&mut self, prepare: fn(), name: String, body: impl FnOnce(&Core) + Send + 'static) -> Result<(), Error> {
+    pub(crate) fn spawn(
+        &self,
+        prepare: fn(),
+        name: String,
+        body: impl FnOnce(&Core) + Send + 'static,
+    ) -> Result<JoinHandle<()>, Error> {
         let core = self.core.clone();
         let thread = std::thread::Builder::new().name(name).spawn(move || {
             prepare();
             body(&core);
         });
-        self.threads.push(thread.map_err(Error::Thread)?);
-        Ok(())
+        thread.map_err(Error::Thread)
     }
 
     /// The handle through which one thread at a time best reads and changes the map.
@@ -301,37 +313,14 @@ impl AddressSpace {
     pub fn page_table_size(&self) -> ByteSize {
         self.core.table.footprint()
     }
-
-    /// The current figures. Kernel paging asks the host, as [`Self::host_resident`] does.
-    pub fn stats(&self) -> Result<Stats, Error> {
-        let core = &*self.core;
-        let size = |counter: &Counter| ByteSize::from_pages(counter.sum());
-        let count = |event| core.events.sum(event);
-        Ok(Stats {
-            plugged: size(&core.plugged),
-            ballooned: size(&core.table.ballooned),
-            resident: if core.managed() { size(&core.table.resident) } else { self.host_resident()? },
-            pending: size(&core.table.pending),
-            stocked: size(&core.stocked),
-            freed: ByteSize::from_pages(count(Event::PageFreed)),
-            faults: count(Event::Fault),
-            parked_faults: count(Event::ParkedFault),
-            refused_faults: count(Event::RefusedFault),
-            huge_frames: count(Event::HugeFrame),
-            shootdowns_asked: count(Event::Asked),
-            shootdowns_cancelled: count(Event::Cancelled),
-            shootdowns_issued: count(Event::Issued),
-            span_refaults: count(Event::SpanRefault),
-            drain_time: Duration::from_nanos(count(Event::DrainNanosecond)),
-        })
-    }
 }
 
 impl Drop for AddressSpace {
     fn drop(&mut self) {
         self.core.shootdowns.stop();
+        self.core.budget.stop_evictor();
         rustix::io::write(&self.stop, &1u64.to_ne_bytes()).expect("an eventfd takes its first write");
-        for thread in self.threads.drain(..) {
+        for thread in self.threads.lock().drain(..) {
             // A panic there has been reported already.
             let _ = thread.join();
         }

@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
+use crate::cold::Store;
+use crate::counter::Counter;
 use crate::sync::CachePadded;
 use crate::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use crate::{ArenaId, ByteSize};
+use crate::{AddressSpace, ArenaId, ByteSize, Error};
 
 /// A reading of an address space's figures. They agree with each other only at rest.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -42,6 +44,99 @@ pub struct Stats {
     pub span_refaults: u64,
     /// How long drains have taken, on the reclaimer or on a caller that needed the result.
     pub drain_time: Duration,
+    /// The bound on `resident`, `stocked` and `staged` together.
+    pub limit: Option<ByteSize>,
+    /// Guest memory that has been evicted, and has not come back.
+    pub cold: ByteSize,
+    /// What that takes in the cold store, compressed.
+    pub stored: ByteSize,
+    /// The part of the cold store that is in memory.
+    pub staged: ByteSize,
+    /// The length of its file.
+    pub store_file: ByteSize,
+    /// All that has been evicted.
+    pub evicted: ByteSize,
+    /// All that has come back, read-ahead included.
+    pub refaulted: ByteSize,
+    /// Faults on cold pages.
+    pub refaults: u64,
+    /// Faults that had to wait for room under the limit.
+    pub starved_faults: u64,
+}
+
+/// Whose an arena is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Worker {
+    /// One of [`Config::arenas`](crate::Config::arenas).
+    Caller(ArenaId),
+    /// The pager of this shard.
+    Pager(usize),
+    /// Whoever drains or evicts.
+    Reclaimer,
+}
+
+/// One arena's share of the [`Stats`] of the same names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ArenaStats {
+    /// Whose it is.
+    pub worker: Worker,
+    /// Only pagers have these.
+    pub faults: u64,
+    /// Only callers have these.
+    pub shootdowns_asked: u64,
+    /// Only the reclaimer has these.
+    pub shootdowns_issued: u64,
+}
+
+impl AddressSpace {
+    /// The current figures. Kernel paging asks the host, as [`Self::host_resident`] does.
+    pub fn stats(&self) -> Result<Stats, Error> {
+        let core = &*self.core;
+        let size = |counter: &Counter| ByteSize::from_pages(counter.sum());
+        let count = |event| core.events.sum(event);
+        let of_store = |figure: fn(&Store) -> ByteSize| core.cold.get().map_or(ByteSize::ZERO, |store| figure(store));
+        Ok(Stats {
+            plugged: size(&core.plugged),
+            ballooned: size(&core.table.ballooned),
+            resident: if core.managed() { size(&core.table.resident) } else { self.host_resident()? },
+            pending: size(&core.table.pending),
+            stocked: size(&core.stocked),
+            freed: ByteSize::from_pages(count(Event::PageFreed)),
+            faults: count(Event::Fault),
+            parked_faults: count(Event::ParkedFault),
+            refused_faults: count(Event::RefusedFault),
+            huge_frames: count(Event::HugeFrame),
+            shootdowns_asked: count(Event::Asked),
+            shootdowns_cancelled: count(Event::Cancelled),
+            shootdowns_issued: count(Event::Issued),
+            span_refaults: count(Event::SpanRefault),
+            drain_time: Duration::from_nanos(count(Event::DrainNanosecond)),
+            limit: core.budget.limit(),
+            cold: size(&core.table.cold),
+            stored: of_store(Store::live),
+            staged: of_store(Store::staged),
+            store_file: of_store(Store::file_size),
+            evicted: ByteSize::from_pages(count(Event::PageEvicted)),
+            refaulted: ByteSize::from_pages(count(Event::PageRefaulted)),
+            refaults: count(Event::Refault),
+            starved_faults: count(Event::StarvedFault),
+        })
+    }
+
+    /// The figures of each arena: the callers', the pagers', and last the reclaimer's.
+    pub fn arena_stats(&self) -> Vec<ArenaStats> {
+        let core = &*self.core;
+        let callers = (0..core.arenas).map(ArenaId).map(|id| (Worker::Caller(id), id));
+        let pagers = (0..self.pager_threads()).map(|shard| (Worker::Pager(shard), core.pager_arena(shard)));
+        let read = |(worker, id): (Worker, ArenaId)| {
+            let [faults, shootdowns_asked, shootdowns_issued] = [Event::Fault, Event::Asked, Event::Issued]
+                .map(|event| core.events.0[id.0][event as usize].load(Relaxed));
+            ArenaStats { worker, faults, shootdowns_asked, shootdowns_issued }
+        };
+        callers.chain(pagers).chain([(Worker::Reclaimer, core.drain_arena())]).map(read).collect()
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -55,6 +150,10 @@ pub(crate) enum Event {
     Issued,
     SpanRefault,
     DrainNanosecond,
+    StarvedFault,
+    Refault,
+    PageRefaulted,
+    PageEvicted,
     PageFreed,
 }
 

@@ -1,6 +1,6 @@
 //! Private host memory, and the system calls that act on it.
 
-// Wraps mmap, madvise, mprotect, mincore and pread.
+// Wraps mmap, madvise, mprotect, mincore, pread and pwrite.
 #![allow(unsafe_code)]
 
 use std::fs::File;
@@ -187,6 +187,19 @@ impl<'m> Span<'m> {
             match usize::try_from(read).map_err(|_| io::Error::last_os_error())? {
                 0 => return Err(io::ErrorKind::UnexpectedEof.into()),
                 read => (self, offset) = (self.after(read), offset + read as u64),
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes all of the span to `file`.
+    pub(crate) fn write_to(mut self, file: &File, mut offset: u64) -> io::Result<()> {
+        while self.len > 0 {
+            // SAFETY: the span is mapped, and the kernel only reads it.
+            let done = unsafe { libc::pwrite(file.as_raw_fd(), self.as_ptr().cast(), self.len, offset as libc::off_t) };
+            match usize::try_from(done).map_err(|_| io::Error::last_os_error())? {
+                0 => return Err(io::ErrorKind::WriteZero.into()),
+                done => (self, offset) = (self.after(done), offset + done as u64),
             }
         }
         Ok(())

@@ -6,6 +6,7 @@
 
 use super::content::Content;
 use super::fill::Fill;
+use super::refault::Refault;
 use super::stock::Stock;
 use super::window::{self, Stream};
 use crate::addr::{BLOCK_PAGES, BlockId};
@@ -20,6 +21,9 @@ use crate::{ArenaId, Error, Extent, Gfn, PageRange, PageSize};
 
 pub(crate) enum Step<'c> {
     Fill(Fill<'c>),
+    Refault(Refault<'c>),
+    /// The limit leaves no room, and the evictor will wake the fault.
+    Starved,
     /// The page is busy or owed to a live copy, and whoever ends that will wake the fault.
     Parked,
     /// The page is there; the message is out of date.
@@ -33,8 +37,10 @@ pub(crate) struct Pager<'c> {
     pub(super) core: &'c Core,
     pub(super) arena: ArenaId,
     pub(super) stock: Stock<'c>,
-    /// What a source is read into. It goes when the pager is idle.
+    /// What a source or a cold page is read into. It goes when the pager is idle.
     pub(super) buffer: Vec<u8>,
+    /// The same for the cold store's records.
+    pub(super) scratch: Vec<u8>,
 }
 
 impl<'c> Pager<'c> {
@@ -43,7 +49,7 @@ impl<'c> Pager<'c> {
     }
 
     pub(crate) fn in_arena(core: &'c Core, arena: ArenaId) -> Self {
-        Self { core, arena, stock: Stock::new(&core.stocked, arena), buffer: Vec::new() }
+        Self { core, arena, stock: Stock::new(core, arena), buffer: Vec::new(), scratch: Vec::new() }
     }
 
     pub(crate) fn serve(&mut self, page: Gfn, write_protected: bool) -> Result<(), Error> {
@@ -69,6 +75,18 @@ impl<'c> Pager<'c> {
         }
         match step {
             Step::Fill(fill) => self.fill(fill),
+            Step::Refault(refault) => match self.refault(refault) {
+                Err(Error::ColdStore(_)) => {
+                    core.budget.park_unserved(page);
+                    Ok(())
+                }
+                result => result,
+            },
+            Step::Starved => {
+                core.events.add(arena, Event::StarvedFault, 1);
+                core.budget.park_starved(page);
+                Ok(())
+            }
             Step::Parked => {
                 core.events.add(self.arena, Event::ParkedFault, 1);
                 Ok(())
@@ -93,9 +111,10 @@ impl<'c> Pager<'c> {
     pub(crate) fn claim(&mut self, page: Gfn) -> Step<'c> {
         let (core, block, offset) = (self.core, page.block(), page.offset());
         let everywhere = (core.host.page_size == PageSize::Transparent).then_some(Stream { streak: 0 });
-        let stream = Stream::detect(&core.table, page).or(everywhere);
+        let detected = Stream::detect(&core.table, page);
+        let stream = detected.or(everywhere);
         let (recording, mut origin) = (core.recording.as_ref().filter(|recording| recording.is_on()), None);
-        let mut step = core.table.update(self.arena, block, |pages, flags| {
+        let mut step = core.table.update_shelf(self.arena, block, |pages, flags, shelf| {
             if pages.busy().has(offset) {
                 flags.parked = true;
                 return Step::Parked;
@@ -108,6 +127,9 @@ impl<'c> Pager<'c> {
             };
             if core.host.is_hugetlb() && pages.barred.any() {
                 return Step::Stale;
+            }
+            if pages.cold.has(offset) {
+                return self.claim_refault(page, detected, (pages, flags, shelf)).map_or(Step::Starved, Step::Refault);
             }
             let Some((mut content, alike)) = self.content(page, entry, pages) else { return Step::Stale };
             let (is_refault, single) = (pages.resident.has(offset), offset..offset + 1);
@@ -132,7 +154,9 @@ impl<'c> Pager<'c> {
             if let (Content::Shared(shared), true) = (&mut content, free.has(offset)) {
                 (*shared, mask) = (free, free);
             }
-            Self::mark(pages, flags, mask, huge);
+            if !self.mark(pages, flags, mask, huge) {
+                return Step::Starved;
+            }
             origin = Some(entry);
             Step::Fill(Fill { pages: block.pages(offsets), protected, huge, is_refault, content })
         });
@@ -163,20 +187,27 @@ impl<'c> Pager<'c> {
             let extent = self.core.query(self.arena, block.range().first(), block.range());
             let fits = *pages == Pages::default()
                 && self.takes_huge_frame(flags)
-                && extent.is_some_and(|(extent, entry)| extent.covers(block.range()) && entry.source == origin.source);
+                && extent.is_some_and(|(extent, entry)| extent.covers(block.range()) && entry.source == origin.source)
+                && self.mark(pages, flags, Mask::ALL, true);
             if fits {
                 flags.streak = streak;
-                Self::mark(pages, flags, Mask::ALL, true);
             }
             fits
         })
     }
 
-    pub(super) fn mark(pages: &mut Pages, flags: &mut Flags, mask: Mask, huge: bool) {
+    /// Claims the pages of `mask` for a fill, unless the limit leaves no room for them (I7).
+    #[must_use]
+    pub(super) fn mark(&self, pages: &mut Pages, flags: &mut Flags, mask: Mask, huge: bool) -> bool {
+        if !self.core.budget.try_charge(self.arena, (mask & !pages.resident).count()) {
+            return false;
+        }
+        flags.filled_at = self.core.table.now();
         pages.resident |= mask;
         pages.filling |= mask;
         flags.huge |= huge;
         flags.has_host_table |= !flags.huge;
+        true
     }
 
     /// Arranges that a real access raises a signal, and lets the fault go on to find that out. The

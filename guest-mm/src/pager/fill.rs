@@ -63,8 +63,19 @@ impl Pager<'_> {
         undo: bool,
         note: impl FnOnce(&mut Flags),
     ) -> Result<(), Error> {
+        let absent = if undo { mask & !self.core.host.in_core(block).unwrap_or(Mask::NONE) } else { Mask::NONE };
+        self.release(block, mask, absent, note)
+    }
+
+    /// The same, for a caller that knows which pages are `absent`.
+    pub(super) fn release(
+        &self,
+        block: BlockId,
+        mask: Mask,
+        absent: Mask,
+        note: impl FnOnce(&mut Flags),
+    ) -> Result<(), Error> {
         let core = self.core;
-        let absent = if undo { mask & !core.host.in_core(block).unwrap_or(Mask::NONE) } else { Mask::NONE };
         let parked = core.table.update(self.arena, block, |pages, flags| {
             pages.filling &= !mask;
             pages.resident &= !absent;
@@ -72,6 +83,7 @@ impl Pager<'_> {
             note(flags);
             std::mem::take(&mut flags.parked)
         });
+        core.budget.refund(self.arena, absent.count());
         if parked { core.host.wake(core.host.clip(block)) } else { Ok(()) }
     }
 
@@ -128,7 +140,12 @@ impl Pager<'_> {
     }
 
     /// `from` gives the bytes for an offset in `pages`: up to their end, or a block's worth.
-    fn copy<'b>(&self, pages: PageRange, protected: bool, from: impl Fn(usize) -> Bytes<'b>) -> Result<(), Error> {
+    pub(super) fn copy<'b>(
+        &self,
+        pages: PageRange,
+        protected: bool,
+        from: impl Fn(usize) -> Bytes<'b>,
+    ) -> Result<(), Error> {
         let host = &self.core.host;
         let (uffd, to) = (host.uffd(pages.first()), host.span(pages));
         let copy = |offset, len: usize| uffd.copy(to.part(offset, len), from(offset), protected);

@@ -2,8 +2,9 @@
 //!
 //! Threads: a stripe belongs to one shard, so no two pagers ever fill the same block. A caller that
 //! populates a range claims and fills beside them, in the same steps.
-//! Lock order: a pager that holds a claim waits for nothing but the host and a source.
-//! Guarantee: every fault is filled, barred, woken, or parked for its page's claimant to wake (I6).
+//! Lock order: a pager that holds a claim waits for nothing but the host, a source and the cold store's
+//! file. It never waits for room.
+//! Guarantee: every fault is filled, barred, woken, or parked for its page's claimant or the evictor to wake (I6).
 
 mod content;
 mod fault;
@@ -11,6 +12,7 @@ mod fill;
 pub(crate) mod install;
 mod populate;
 mod prefetch;
+mod refault;
 mod shortage;
 mod stock;
 pub(crate) mod window;
@@ -68,6 +70,9 @@ pub(crate) fn run(core: &Core, shard: usize, stop: BorrowedFd<'_>) {
                 let _ = core.host.wake(page.range());
             }
         }
+        if pager.stock.is_in_use() && core.budget.is_pressed() {
+            pager.stock.empty();
+        }
         if !idle {
             continue;
         }
@@ -81,7 +86,7 @@ pub(crate) fn run(core: &Core, shard: usize, stop: BorrowedFd<'_>) {
         }
         let mut fds = [stop, uffd.as_fd()].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
         match poll(&mut fds, (pager.stock.is_in_use() || pager.buffer.capacity() > 0).then_some(&nap)) {
-            Ok(0) => pager.buffer = Vec::new(),
+            Ok(0) => (pager.buffer, pager.scratch) = Default::default(),
             Ok(_) if !fds[0].revents().is_empty() => return,
             Ok(_) | Err(rustix::io::Errno::INTR) => {}
             Err(error) => return (core.on_failure)(Error::Thread(error.into())),

@@ -21,10 +21,9 @@ impl Pager<'_> {
                 next = found.map_or(next + 1, |found| found.0.end);
             }
             let claimed = wanted & imaged & pages.vacant() & !pages.ballooned & !pages.protected;
-            if claimed.any() {
-                Self::mark(pages, flags, claimed, false);
-            }
-            claimed
+            // Under a limit, it would only push out what came before it.
+            let fits = claimed.any() && !core.budget.is_pressed() && self.mark(pages, flags, claimed, false);
+            if fits { claimed } else { Mask::NONE }
         });
         let result = claimed.runs().try_for_each(|run| {
             let (pages, before) = (block.pages(run.clone()), (wanted & Mask::span(0..run.start)).count() as usize);

@@ -5,8 +5,8 @@ use std::io;
 use super::window::MAX_FRAMES;
 use crate::ArenaId;
 use crate::addr::BLOCK_PAGES;
-use crate::counter::Counter;
 use crate::host::{Advice, BLOCK, Mapping, Span};
+use crate::space::Core;
 
 pub(super) struct Stock<'c> {
     /// Mapped on demand. Unmapping it when idle also sheds any page table that a split or a
@@ -16,13 +16,13 @@ pub(super) struct Stock<'c> {
     ready: usize,
     /// How many the next fault is expected to take.
     wanted: usize,
-    counter: &'c Counter,
+    core: &'c Core,
     arena: ArenaId,
 }
 
 impl<'c> Stock<'c> {
-    pub(super) fn new(counter: &'c Counter, arena: ArenaId) -> Self {
-        Self { frames: None, ready: 0, wanted: 0, counter, arena }
+    pub(super) fn new(core: &'c Core, arena: ArenaId) -> Self {
+        Self { frames: None, ready: 0, wanted: 0, core, arena }
     }
 
     pub(super) fn is_short(&self) -> bool {
@@ -41,9 +41,14 @@ impl<'c> Stock<'c> {
 
     /// Zeroes one more frame. A failure only means that fills copy instead, until the next demand.
     pub(super) fn refill_one(&mut self) {
-        match self.populate() {
-            Ok(()) => self.set_ready(self.ready + 1),
-            Err(_) => self.empty(),
+        let budget = &self.core.budget;
+        if budget.is_pressed() || !budget.try_charge(self.arena, BLOCK_PAGES) {
+            return self.empty();
+        }
+        let populated = self.populate();
+        self.set_ready(self.ready + 1);
+        if populated.is_err() {
+            self.empty();
         }
     }
 
@@ -59,12 +64,14 @@ impl<'c> Stock<'c> {
         frames.all().part(self.ready * BLOCK, BLOCK).advise(Advice::PopulateWrite)
     }
 
-    /// Takes `count` frames out of the stock. The caller moves them away, or empties the stock.
+    /// Takes `count` frames out of the stock, for pages that have been claimed, and so are charged. The
+    /// caller moves them away, or empties the stock.
     pub(super) fn take(&mut self, count: usize) -> Option<Span<'_>> {
-        if self.ready == 0 {
-            self.refill_one();
+        if (self.ready, count) == (0, 1) {
+            self.populate().ok()?;
+        } else {
+            self.set_ready(self.ready.checked_sub(count)?);
         }
-        self.set_ready(self.ready.checked_sub(count)?);
         Some(self.frames.as_ref()?.all().part(self.ready * BLOCK, count * BLOCK))
     }
 
@@ -73,8 +80,11 @@ impl<'c> Stock<'c> {
         self.set_ready(0);
     }
 
+    /// A frame that is added has been charged.
     fn set_ready(&mut self, ready: usize) {
-        self.counter.track(self.arena, self.ready as u64 * BLOCK_PAGES, ready as u64 * BLOCK_PAGES);
+        let [before, after] = [self.ready, ready].map(|frames| frames as u64 * BLOCK_PAGES);
+        self.core.stocked.track(self.arena, before, after);
+        self.core.budget.refund(self.arena, before.saturating_sub(after));
         self.ready = ready;
     }
 }

@@ -22,19 +22,22 @@ pub(super) fn reach(block: BlockId) -> PageRange {
 /// The small pages to fill for a fault at `offset`: one for a scattered touch, more along a run of
 /// resident pages, and more where the block is dense. They are a run of `free` that holds `offset`.
 pub(crate) fn small(offset: usize, resident: Mask, free: Mask) -> Range<usize> {
-    let run =
-        |at: Option<usize>| at.filter(|&at| at <= LAST).and_then(|at| resident.run_at(at)).map_or(0, |run| run.len());
-    let (below, above) = (run(offset.checked_sub(1)), run(Some(offset + 1)));
     let aligned = match resident.count() {
         0..64 => 1,
         64..192 => 4,
         _ => 16,
     };
     let base = offset / aligned * aligned;
-    let start = base.min((offset + 1).saturating_sub(above));
-    let end = (base + aligned).max(offset + below);
-    let wanted = Mask::span(start..end.min(LAST + 1));
+    let wanted = Mask::span(base..base + aligned) | along(offset, resident);
     (free & wanted).run_at(offset).unwrap_or(offset..offset + 1)
+}
+
+/// From `offset` on, as far as a run of `known` pages that leads up to it is long, in either direction.
+pub(super) fn along(offset: usize, known: Mask) -> Mask {
+    let run =
+        |at: Option<usize>| at.filter(|&at| at <= LAST).and_then(|at| known.run_at(at)).map_or(0, |run| run.len());
+    let (below, above) = (run(offset.checked_sub(1)), run(Some(offset + 1)));
+    Mask::span((offset + 1).saturating_sub(above.max(1))..(offset + below.max(1)).min(LAST + 1))
 }
 
 /// Evidence that a fault is a stream entering a new block.

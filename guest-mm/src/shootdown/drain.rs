@@ -12,7 +12,7 @@ use crate::snapshot::Debt;
 use crate::space::Core;
 use crate::stats::Event;
 use crate::table::{Flags, Mask, Pages};
-use crate::{Error, PageRange};
+use crate::{ArenaId, Error, PageRange};
 
 /// Blocks claimed at a time, which bounds how long a take-back or a fault can wait.
 const BATCH_BLOCKS: usize = 256;
@@ -70,6 +70,17 @@ fn seal_empty_slots(core: &Core, blocks: &[BlockId]) -> Result<(), Error> {
         let guard = core.lock(core.drain_arena(), slot);
         if guard.entries(slot).is_empty() { core.host.protect(slot, Protection::None) } else { Ok(()) }
     })
+}
+
+impl Core {
+    /// Lets others change a block's write protection again, and its writers go on.
+    pub(crate) fn leave_span(&self, arena: ArenaId, block: BlockId) -> Result<(), Error> {
+        let parked = self.table.update(arena, block, |_, flags| {
+            flags.in_span = false;
+            std::mem::take(&mut flags.parked)
+        });
+        if parked { self.host.wake(self.host.clip(block)) } else { Ok(()) }
+    }
 }
 
 /// The pages of one block that a drain has claimed.
@@ -260,16 +271,8 @@ impl<'c> Batch<'c> {
         };
         let entered = span.blocks().take_while(enter).count();
         let whole = entered == span.blocks().count();
-        let mut result = if whole { core.host.write_protect(span, false) } else { Ok(()) };
-        for block in span.blocks().take(entered) {
-            let parked = core.table.update(arena, block, |_, flags| {
-                flags.in_span = false;
-                std::mem::take(&mut flags.parked)
-            });
-            if parked {
-                result = result.and(core.host.wake(core.host.clip(block)));
-            }
-        }
+        let cleared = if whole { core.host.write_protect(span, false) } else { Ok(()) };
+        let result = span.blocks().take(entered).map(|block| core.leave_span(arena, block)).fold(cleared, Result::and);
         result.map(|()| whole)
     }
 
@@ -277,17 +280,18 @@ impl<'c> Batch<'c> {
     /// told that it can use them.
     fn release(&self, claim: &Claim, discarded: bool) -> Result<(), Error> {
         let core = self.core;
+        let mut freed = 0;
         let parked = core.table.update(core.drain_arena(), claim.block, |pages, flags| {
             pages.discarding &= !claim.mask;
             pages.pending &= !claim.mask;
             if discarded {
+                freed = (pages.resident & claim.mask).count();
                 pages.resident &= !claim.mask;
-                flags.has_host_table |= claim.needs_split();
-                flags.has_host_table &= !(claim.mask.is_full() && core.host.features.frees_page_tables);
-                (flags.huge, flags.streak) = (false, 0);
+                flags.note_discard(claim.mask.is_full(), core.host.features);
             }
             std::mem::take(&mut flags.parked)
         });
+        core.budget.refund(core.drain_arena(), freed);
         if parked { core.host.wake(core.host.clip(claim.block)) } else { Ok(()) }
     }
 }

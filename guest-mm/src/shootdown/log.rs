@@ -78,14 +78,17 @@ impl Shootdowns {
 
 impl Arena<'_> {
     /// Logs the discard of the pages that `choose` picks under the block's lock. Pages that were
-    /// never resident cost nothing. A hugetlb page is logged whole, if those and the ballooned pages
+    /// never resident cost nothing, and cold ones go at once. A hugetlb page is logged whole, if those and the ballooned pages
     /// are all of it, and otherwise not at all.
     pub(crate) fn give_back(self, block: BlockId, choose: impl FnOnce(&mut Pages) -> Mask) {
         let Self { core, id } = self;
         let shootdowns = &core.shootdowns;
-        let fresh = core.table.update(id, block, |pages, flags| {
+        let fresh = core.table.update_shelf(id, block, |pages, flags, shelf| {
             let backed = if core.managed() { pages.resident } else { Mask::ALL };
             let mut chosen = choose(pages);
+            if (chosen & pages.cold).any() {
+                core.store().forget(id, pages, shelf, chosen);
+            }
             if core.host.is_hugetlb() {
                 chosen = if (chosen | pages.ballooned).is_full() { Mask::ALL } else { Mask::NONE };
             }

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use super::Debt;
-use crate::addr::BlockId;
+use crate::addr::{BLOCK_PAGES, BlockId};
+use crate::cold::{Recall, STRIDE, Shelf};
 use crate::error::host_call;
 use crate::host::PAGE;
 use crate::sabotage::Sabotage;
@@ -28,11 +29,13 @@ pub(super) struct Share<'s> {
     memory: Mask,
     image: Mask,
     others: Vec<(SourceRef<'s>, Mask)>,
+    cold: Vec<Recall<'s>>,
 }
 
 impl Share<'_> {
     pub(super) fn pages(&self) -> Mask {
-        self.others.iter().fold(self.memory | self.image, |all, other| all | other.1)
+        let others = self.others.iter().map(|other| other.1).chain(self.cold.iter().map(Recall::data));
+        others.fold(self.memory | self.image, |all, other| all | other)
     }
 }
 
@@ -66,7 +69,8 @@ impl AddressSpace {
         shootdown::drain_all(core)?;
         let (_all, _no_drain) = (core.modes.global_write(), core.shootdowns.hold_drains());
         capture.survey()?;
-        if is_live {
+        // Eviction goes on in a pause, and must wait for what is owed too.
+        if is_live || self.has_cold_store() {
             capture.protect()?;
         }
         Ok(capture)
@@ -101,7 +105,7 @@ impl<'s> Capture<'s> {
         for (range, entry) in core.entries() {
             self.map.extents.push((range, entry.extent));
             for (block, plugged) in PageTable::all(range) {
-                let pages = Self::at_rest(core, block);
+                let (pages, cold) = Self::at_rest(core, block, plugged);
                 self.map.ballooned.add(block, pages.ballooned & plugged);
                 let owned = plugged & !pages.ballooned;
                 let memory = match core.host.paging {
@@ -111,7 +115,8 @@ impl<'s> Capture<'s> {
                     Paging::External => owned & (core.host.touched(block)? | core.handlers_data.of(block)),
                     _ => owned & core.host.touched(block)?,
                 };
-                let (absent, mut share) = (owned & !memory, Share { memory, ..Share::default() });
+                let (absent, mut share) = (owned & !memory & !pages.cold, Share { memory, ..Share::default() });
+                share.cold.extend(cold);
                 if core.host.paging == Paging::File || core.is_image(entry) {
                     share.image = absent & saved.of(block);
                 } else if let Some(source) = entry.source.filter(|_| absent.any()) {
@@ -121,16 +126,26 @@ impl<'s> Capture<'s> {
                     let whole = self.shares.entry(block).or_default();
                     (whole.memory, whole.image) = (whole.memory | share.memory, whole.image | share.image);
                     whole.others.append(&mut share.others);
+                    whole.cold.append(&mut share.cold);
                 }
             }
         }
         Ok(())
     }
 
-    /// A fault may outlast the pause, since KVM's workers take some.
-    fn at_rest(core: &Core, block: BlockId) -> Pages {
-        let (pages, filled) = (core.table.read(block).0, |pages: &Pages, _: &Flags| !pages.filling.any());
-        if pages.filling.any() { core.table.update_when(ArenaId(0), block, filled, |pages, _| *pages) } else { pages }
+    /// A block's state, and the cold ones of its `plugged` pages. A fault may outlast the pause, since KVM's
+    /// workers take some.
+    fn at_rest(core: &Core, block: BlockId, plugged: Mask) -> (Pages, Option<Recall<'_>>) {
+        let look = |pages: Pages, shelf: Option<&Shelf>| {
+            (pages, pages.cold.any().then(|| core.store().recall(ArenaId(0), block, shelf, plugged)))
+        };
+        let filled = |pages: &Pages, _: &Flags| !pages.filling.any();
+        core.table
+            .inspect(block, |pages, flags, shelf| filled(&pages, &flags).then(|| look(pages, shelf)))
+            .unwrap_or_else(|| {
+                core.table
+                    .update_shelf_when(ArenaId(0), block, filled, |pages, _, shelf| look(*pages, shelf.as_deref()))
+            })
     }
 
     fn protect(&self) -> Result<(), Error> {
@@ -176,6 +191,12 @@ impl<'s> Capture<'s> {
         if let Some(image) = &core.image {
             let read = image.layout.read_block(&image.file, block, share.image, into);
             read.map_err(host_call("read the image of", block.range()))?;
+        }
+        let mut scratch = Vec::new();
+        for (recall, start) in
+            share.cold.iter().flat_map(|it| (0..BLOCK_PAGES as usize).step_by(STRIDE).map(move |at| (it, at)))
+        {
+            recall.read(start..start + STRIDE, &mut into[start * PAGE..], &mut scratch)?;
         }
         let mut runs = share.others.iter().flat_map(|(source, mask)| mask.runs().map(move |run| (source, run)));
         runs.try_for_each(|(from, run)| source::read(from.as_ref(), block.pages(run.clone()), &mut into[place(&run)]))

@@ -1,7 +1,8 @@
 //! The write protection under which a live copy runs.
 //!
 //! A block is *owed* from the capture until the copier has read it. Meanwhile its resident pages are
-//! write-protected in the host, a write to one is parked, a drain waits, and no span covers it (I4, I11).
+//! write-protected in the host, a write to one is parked, a drain or an eviction waits,
+//! and no span covers it (I4, I11).
 
 use std::collections::VecDeque;
 
@@ -31,6 +32,10 @@ pub(crate) struct LiveCopy {
 }
 
 impl LiveCopy {
+    pub(crate) fn is_taken(&self) -> bool {
+        *self.is_taken.lock()
+    }
+
     /// Has an owed block go next, and says whether it is one. Call it under the block's lock.
     pub(crate) fn urge(&self, block: BlockId, flags: &mut Flags) -> bool {
         if flags.debt == Debt::Owed {
@@ -45,7 +50,7 @@ impl Core {
     /// Waits until none of `blocks` is owed. The caller holds the drain's lock, so none becomes so,
     /// and no claim, which a pager might wait for while the copier waits for that pager.
     pub(crate) fn await_copy(&self, blocks: &[BlockId]) {
-        if !*self.copy.is_taken.lock() || Sabotage::I4.is_on() {
+        if !self.copy.is_taken() || Sabotage::I4.is_on() {
             return;
         }
         let arena = self.drain_arena();
@@ -68,10 +73,6 @@ impl Core {
         let pages = self.host.clip(block);
         let result =
             (Mask::of(block, pages) & !protected).ranges(block).try_for_each(|run| self.host.write_protect(run, false));
-        let parked = self.table.update(arena, block, |_, flags| {
-            flags.in_span = false;
-            std::mem::take(&mut flags.parked)
-        });
-        result.and(if parked { self.host.wake(pages) } else { Ok(()) })
+        result.and(self.leave_span(arena, block))
     }
 }

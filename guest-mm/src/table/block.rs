@@ -1,6 +1,7 @@
 //! The state of the 512 pages of one block, and its folded form.
 
 use super::Mask;
+use crate::Features;
 use crate::ldu::Ticket;
 use crate::snapshot::Debt;
 
@@ -13,7 +14,7 @@ pub(crate) struct Pages {
     pub(crate) filling: Mask,
     /// Given back, and to be discarded unless it is taken back first.
     pub(crate) pending: Mask,
-    /// Claimed by a drain, as a pending page or as a bridge. Excludes `filling`.
+    /// Claimed by a drain, as a pending page or as a bridge, or by an eviction. Excludes `filling`.
     pub(crate) discarding: Mask,
     /// In the balloon of a guest that must ask before reuse.
     pub(crate) ballooned: Mask,
@@ -21,6 +22,8 @@ pub(crate) struct Pages {
     pub(crate) protected: Mask,
     /// Set up in the host so that a forbidden access raises a signal.
     pub(crate) barred: Mask,
+    /// Its content is in the cold store. Excludes `resident`, but while it is `filling`.
+    pub(crate) cold: Mask,
 }
 
 impl Pages {
@@ -30,12 +33,12 @@ impl Pages {
 
     /// Absent, and nobody is working on it.
     pub(crate) fn vacant(&self) -> Mask {
-        !(self.resident | self.pending | self.discarding | self.barred)
+        !(self.resident | self.pending | self.discarding | self.barred | self.cold)
     }
 
-    fn planes(&mut self) -> [&mut Mask; 7] {
-        let Self { resident, filling, pending, discarding, ballooned, protected, barred } = self;
-        [resident, filling, pending, discarding, ballooned, protected, barred]
+    fn planes(&mut self) -> [&mut Mask; 8] {
+        let Self { resident, filling, pending, discarding, ballooned, protected, barred, cold } = self;
+        [resident, filling, pending, discarding, ballooned, protected, barred, cold]
     }
 }
 
@@ -46,7 +49,7 @@ pub(crate) struct Flags {
     pub(crate) ticket: Ticket,
     /// A fault waits for a busy page here; whoever ends that work wakes it.
     pub(crate) parked: bool,
-    /// A span, or the end of its debt, is clearing write protection here, so that must not change.
+    /// Somebody is changing the host's write protection here, so nobody else may, and no write goes on.
     pub(crate) in_span: bool,
     /// Whether a live copy has yet to read it.
     pub(crate) debt: Debt,
@@ -56,6 +59,17 @@ pub(crate) struct Flags {
     pub(crate) has_host_table: bool,
     /// How many blocks a stream had filled before it reached this one.
     pub(crate) streak: u8,
+    /// When a page was last claimed for a fill, by [`PageTable::now`](super::PageTable::now).
+    pub(crate) filled_at: u64,
+}
+
+impl Flags {
+    /// The host has discarded some of the block's pages, or the `whole` of it.
+    pub(crate) fn note_discard(&mut self, whole: bool, features: Features) {
+        self.has_host_table |= self.huge && !whole;
+        self.has_host_table &= !(whole && features.frees_page_tables);
+        (self.huge, self.streak) = (false, 0);
+    }
 }
 
 /// [`Pages`] as stored: one bit per state where all pages agree.

@@ -91,6 +91,11 @@ impl Mask {
         Self(std::array::from_fn(starts)).count()
     }
 
+    /// From the first member to the last.
+    pub(crate) fn hull(self) -> Option<Range<usize>> {
+        self.runs().reduce(|first, last| first.start..last.end)
+    }
+
     /// The run that holds `offset`.
     pub(crate) fn run_at(self, offset: usize) -> Option<Range<usize>> {
         self.has(offset).then(|| self.runs().find(|run| run.end > offset))?

@@ -2,8 +2,8 @@
 //!
 //! Threads: all. Each block has a lock that is held for bit operations only, never across a system
 //! call or a touch of guest memory. Slow work is announced by a claim (`filling`, `discarding`).
-//! Lock order: one block at a time; under it only a shootdown log, a source's count, and queries, which
-//! wait for no transaction.
+//! Lock order: one block at a time; under it only a log, a count of Refcache's, the budget, and queries,
+//! which wait for no transaction.
 //! Guarantee: the counters follow the bits, because both change in the same critical section.
 //!
 //! Whoever changes the index does so first and visits [`PageTable::existing`] blocks afterwards.
@@ -13,10 +13,13 @@
 mod block;
 mod mask;
 
+use std::time::Instant;
+
 pub(crate) use block::{Flags, Pages};
 pub(crate) use mask::Mask;
 
 use crate::addr::{BLOCK_PAGES, BlockId};
+use crate::cold::{Shelf, Shelved};
 use crate::counter::Counter;
 use crate::sync::atomic::{Ordering, fence};
 use crate::sync::{Condvar, Mutex, OnceLock, scaled};
@@ -29,7 +32,7 @@ const CHUNK_BLOCKS: u64 = scaled(64, 2) as u64;
 #[derive(Default)]
 #[repr(align(64))]
 struct Slot {
-    state: Mutex<(Stored, Flags)>,
+    state: Mutex<(Stored, Flags, Shelved)>,
     changed: Condvar,
 }
 
@@ -40,6 +43,8 @@ pub(crate) struct PageTable {
     pub(crate) resident: Counter,
     pub(crate) pending: Counter,
     pub(crate) ballooned: Counter,
+    pub(crate) cold: Counter,
+    made: Instant,
 }
 
 impl PageTable {
@@ -52,7 +57,14 @@ impl PageTable {
             resident: counter(u32::MAX.into()),
             pending: counter(config.drain_budget.pages()),
             ballooned: counter(u32::MAX.into()),
+            cold: counter(u32::MAX.into()),
+            made: Instant::now(),
         }
+    }
+
+    /// A time that needs no shared counter, in nanoseconds.
+    pub(crate) fn now(&self) -> u64 {
+        self.made.elapsed().as_nanos() as u64
     }
 
     /// Changes a block under its lock.
@@ -73,6 +85,27 @@ impl PageTable {
         ready: impl Fn(&Pages, &Flags) -> bool,
         change: impl FnOnce(&mut Pages, &mut Flags) -> R,
     ) -> R {
+        self.update_shelf_when(arena, block, ready, |pages, flags, _| change(pages, flags))
+    }
+
+    /// As [`Self::update`], with the block's place in the cold store.
+    pub(crate) fn update_shelf<R>(
+        &self,
+        arena: ArenaId,
+        block: BlockId,
+        change: impl FnOnce(&mut Pages, &mut Flags, &mut Shelved) -> R,
+    ) -> R {
+        self.update_shelf_when(arena, block, |_, _| true, change)
+    }
+
+    /// As [`Self::update_when`], with the same.
+    pub(crate) fn update_shelf_when<R>(
+        &self,
+        arena: ArenaId,
+        block: BlockId,
+        ready: impl Fn(&Pages, &Flags) -> bool,
+        change: impl FnOnce(&mut Pages, &mut Flags, &mut Shelved) -> R,
+    ) -> R {
         let chunk = self.chunks[(block.0 / CHUNK_BLOCKS) as usize]
             .get_or_init(|| Box::new(std::array::from_fn(|_| Slot::default())));
         // Against the fence in `existing`: either that sees this chunk, or a query in `change`
@@ -86,11 +119,17 @@ impl PageTable {
             before = state.0.load();
         }
         let mut pages = before;
-        let result = change(&mut pages, &mut state.1);
+        let (_, flags, shelf) = &mut *state;
+        let result = change(&mut pages, flags, shelf);
+        shelf.take_if(|shelf| {
+            shelf.proven &= pages.resident;
+            !(shelf.proven | pages.cold).any()
+        });
         for (counter, before, after) in [
             (&self.resident, &before.resident, &pages.resident),
             (&self.pending, &before.pending, &pages.pending),
             (&self.ballooned, &before.ballooned, &pages.ballooned),
+            (&self.cold, &before.cold, &pages.cold),
         ] {
             if before != after {
                 counter.track(arena, before.count(), after.count());
@@ -103,16 +142,21 @@ impl PageTable {
 
     /// A copy of a block's state. Any block may be asked for.
     pub(crate) fn read(&self, block: BlockId) -> (Pages, Flags) {
-        let chunk = self.chunks.get((block.0 / CHUNK_BLOCKS) as usize).and_then(OnceLock::get);
-        chunk.map_or_else(Default::default, |chunk| {
-            let state = chunk[(block.0 % CHUNK_BLOCKS) as usize].state.lock();
-            (state.0.load(), state.1)
-        })
+        self.inspect(block, |pages, flags, _| (pages, flags))
+    }
+
+    /// Looks at any block under its lock.
+    pub(crate) fn inspect<R>(&self, block: BlockId, look: impl FnOnce(Pages, Flags, Option<&Shelf>) -> R) -> R {
+        let Some(chunk) = self.chunks.get((block.0 / CHUNK_BLOCKS) as usize).and_then(OnceLock::get) else {
+            return look(Pages::default(), Flags::default(), None);
+        };
+        let state = chunk[(block.0 % CHUNK_BLOCKS) as usize].state.lock();
+        look(state.0.load(), state.1, state.2.as_deref())
     }
 
     /// The blocks of `range` that may hold any state, each with its share of the range.
     pub(crate) fn existing(&self, range: PageRange) -> impl Iterator<Item = (BlockId, Mask)> {
-        fence(Ordering::SeqCst); // See `update_when`.
+        fence(Ordering::SeqCst); // See `update_shelf_when`.
         let pages = CHUNK_BLOCKS * BLOCK_PAGES;
         (range.start / pages..range.end.div_ceil(pages))
             .filter(|&chunk| self.chunks[chunk as usize].get().is_some())

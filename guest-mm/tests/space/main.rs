@@ -1,6 +1,8 @@
 //! The address space through its public API, with threads for vCPUs and the host's real paging.
 
 mod access;
+mod cold;
+mod limit;
 mod live;
 mod page_sizes;
 mod paging;

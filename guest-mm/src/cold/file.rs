@@ -1,0 +1,85 @@
+//! The store's file: a page with its mark, and then a slot for each segment.
+//!
+//! It stays out of the host's page cache, which would hold as much as was evicted, and would report a
+//! failed write only after the pages had gone.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+
+use rustix::fs::{Advice, OFlags, fadvise, fcntl_setfl};
+
+use super::Stall;
+use super::segments::SEGMENT;
+use crate::host::{PAGE, Span};
+
+/// How the file of a cold store begins. Its contents mean nothing once its address space has gone.
+pub const COLD_STORE_MAGIC: &[u8] = b"guest-mm cold store\n";
+
+/// The place of one segment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Slot(pub(super) u64);
+
+impl Slot {
+    pub(super) fn offset(self) -> u64 {
+        PAGE as u64 + self.0 * SEGMENT as u64
+    }
+}
+
+pub(super) struct StoreFile {
+    file: File,
+    is_direct: bool,
+}
+
+/// So many bytes of `scratch` that start on a page boundary, as direct I/O needs.
+fn aligned(scratch: &mut Vec<u8>, len: usize) -> &mut [u8] {
+    if scratch.len() < len + PAGE {
+        scratch.resize(len + PAGE, 0);
+    }
+    let start = scratch.as_ptr().addr().wrapping_neg() % PAGE;
+    &mut scratch[start..start + len]
+}
+
+impl StoreFile {
+    pub(super) fn new(file: File) -> Result<Self, Stall> {
+        let mut scratch = Vec::new();
+        let header = aligned(&mut scratch, PAGE);
+        header[..COLD_STORE_MAGIC.len()].copy_from_slice(COLD_STORE_MAGIC);
+        let is_direct = fcntl_setfl(&file, OFlags::DIRECT).is_ok() && file.write_all_at(header, 0).is_ok();
+        if !is_direct {
+            let plain = fcntl_setfl(&file, OFlags::empty()).map_err(io::Error::from);
+            plain.and_then(|()| file.write_all_at(header, 0)).map_err(Stall::of_write)?;
+        }
+        let this = Self { file, is_direct };
+        this.truncate(Slot(0));
+        Ok(this)
+    }
+
+    /// `bytes` are whole pages.
+    pub(super) fn write(&self, slot: Slot, bytes: Span<'_>) -> Result<(), Stall> {
+        let flush = |()| if self.is_direct { Ok(()) } else { self.file.sync_data() };
+        bytes.write_to(&self.file, slot.offset()).and_then(flush).map_err(Stall::of_write)?;
+        self.uncache(slot);
+        Ok(())
+    }
+
+    pub(super) fn read<'s>(&self, slot: Slot, bytes: Range<usize>, scratch: &'s mut Vec<u8>) -> io::Result<&'s [u8]> {
+        let start = bytes.start / PAGE * PAGE;
+        let pages = aligned(scratch, bytes.end.next_multiple_of(PAGE) - start);
+        self.file.read_exact_at(pages, slot.offset() + start as u64)?;
+        self.uncache(slot);
+        Ok(&pages[bytes.start - start..bytes.end - start])
+    }
+
+    fn uncache(&self, slot: Slot) {
+        if !self.is_direct {
+            let _ = fadvise(&self.file, slot.offset(), (SEGMENT as u64).try_into().ok(), Advice::DontNeed);
+        }
+    }
+
+    /// Cuts off `first` and the slots after it, and says whether it could. If not, they are only reused.
+    pub(super) fn truncate(&self, first: Slot) -> bool {
+        self.file.set_len(first.offset()).is_ok()
+    }
+}

@@ -1,0 +1,226 @@
+//! Cold pages: what works on them, the size of their file, and a store that fails.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::sync::mpsc;
+use std::thread::{scope, sleep};
+
+use guest_mm::{Error, Pace, Stall};
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
+
+use super::snapshots::{empty_file, save, write_out};
+use super::*;
+
+/// A space whose store is on a disk, and never stalls.
+pub fn with_store(config: &Config) -> Checked {
+    let (space, file) = (build(config), tempfile::tempfile_in(env!("CARGO_TARGET_TMPDIR")).unwrap());
+    space.attach_cold_store(file, |stall| panic!("{stall:?}")).unwrap();
+    space
+}
+
+fn noise(page: Gfn, stamp: u64) -> [u8; 4096] {
+    let mut bytes = [0; 4096];
+    fastrand::Rng::with_seed(page.get() << 24 | stamp).fill(&mut bytes);
+    bytes
+}
+
+/// As [`write`], with whole pages that do not compress.
+pub fn write_noise(space: &AddressSpace, pages: impl IntoIterator<Item = Gfn>, stamp: u64) {
+    pages.into_iter().for_each(|page| space.host_memory().write_slice(&noise(page, stamp), page.gpa().into()).unwrap());
+}
+
+#[track_caller]
+pub fn check_noise(space: &AddressSpace, pages: impl IntoIterator<Item = Gfn>, stamp: u64) {
+    let mut found = [0; 4096];
+    for page in pages {
+        space.host_memory().read_slice(&mut found, page.gpa().into()).unwrap();
+        assert!(found == noise(page, stamp), "the page at {} changed", page.gpa());
+    }
+}
+
+fn evict(space: &AddressSpace) {
+    space.evict_all(drop).unwrap();
+    assert_eq!([space.host_resident().unwrap(), space.stats().unwrap().staged], [ByteSize::ZERO; 2]);
+}
+
+#[test]
+fn i1_every_kind_of_page_comes_back_and_only_data_takes_space() {
+    let mut without_huge_frames = config();
+    without_huge_frames.features.move_pages = false;
+    for config in every_design().chain([without_huge_frames]) {
+        let space = with_store(&config);
+        write_noise(&space, mib(0, 8).iter(), 1);
+        write(&space, mib(8, 8).iter(), 2);
+        mib(16, 8).iter().for_each(|page| assert_eq!(read(&space, page), 0));
+        evict(&space);
+        let stats = space.stats().unwrap();
+        assert!(stats.cold >= ByteSize::from_mib(24) && stats.stored.mib() == 8, "{stats:?}");
+        assert_eq!(space.occupancy(mib(0, 24)).unwrap().cold, ByteSize::from_mib(24));
+
+        check_noise(&space, mib(0, 8).iter(), 1);
+        check(&space, mib(8, 8).iter().rev(), 2);
+        mib(16, 8).iter().for_each(|page| assert_eq!(read(&space, page), 0));
+        assert!(space.stats().unwrap().refaults < 100, "there is no read-ahead");
+        eventually("the file is empty", || space.stats().unwrap().store_file == ByteSize::ZERO);
+        assert_eq!(space.audit().unwrap(), None);
+    }
+}
+
+#[test]
+fn a_scattered_touch_brings_back_no_more_than_its_page() {
+    let space = with_store(&config());
+    write_noise(&space, mib(0, 16).iter(), 1);
+    evict(&space);
+    check_noise(&space, mib(0, 16).iter().step_by(8), 1);
+    assert_eq!(space.host_resident().unwrap(), ByteSize::from_mib(2));
+}
+
+#[test]
+fn giving_cold_pages_back_empties_the_store_and_reads_none() {
+    let space = with_store(&config());
+    let arena = space.arena(A);
+    arena.plug(mib(HOTPLUG, 4)).unwrap();
+    write_noise(&space, mib(0, 6).iter().chain(mib(HOTPLUG, 4).iter()), 1);
+    evict(&space);
+    arena.inflate(&Vec::from_iter(mib(0, 4).iter().step_by(2)));
+    arena.discard(&[mib(4, 2)]).unwrap();
+    arena.unplug(mib(HOTPLUG, 4)).unwrap();
+    let stats = space.stats().unwrap();
+    assert_eq!((stats.stored.mib(), stats.refaults), (2, 0));
+    assert_eq!(space.audit().unwrap(), None);
+    mib(4, 2).iter().for_each(|page| assert_eq!(read(&space, page), 0));
+    check_noise(&space, mib(0, 4).iter().skip(1).step_by(2), 1);
+}
+
+#[test]
+fn devices_and_populate_reach_cold_pages_and_protection_outlasts_eviction() {
+    let space = with_store(&config());
+    let arena = space.arena(A);
+    write_noise(&space, mib(0, 6).iter(), 1);
+    arena.protect(mib(3, 2)).unwrap();
+    evict(&space);
+    assert_eq!(arena.access().read_obj::<[u8; 8]>(mib(1, 1).start().into()).unwrap(), noise(mib(1, 1).first(), 1)[..8]);
+    arena.populate(mib(2, 4)).unwrap();
+    assert_eq!(space.occupancy(mib(2, 4)).unwrap().resident, ByteSize::from_mib(4));
+    let pagemap = File::open("/proc/self/pagemap").unwrap();
+    for page in mib(2, 4).iter() {
+        let (mut entry, base) = ([0; 8], vm_memory::GuestMemoryBackend::iter(space.host_memory()).next().unwrap());
+        pagemap.read_exact_at(&mut entry, (base.as_ptr().addr() as u64 / 4096 + page.get()) * 8).unwrap();
+        assert_eq!(u64::from_ne_bytes(entry) >> 57 & 1 == 1, mib(3, 2).contains(page), "at {}", page.gpa());
+    }
+    check_noise(&space, mib(0, 6).iter(), 1);
+}
+
+#[test]
+fn a_page_that_was_zeroed_does_not_come_back_as_its_image() {
+    let parent = build(&config());
+    write(&parent, mib(0, 4).iter(), 1);
+    let space = with_store(&save(&parent).config(Paging::Managed));
+    mib(0, 1).iter().for_each(|page| space.host_memory().write_obj(0u64, page.gpa().into()).unwrap());
+    evict(&space);
+    for space in [&save(&space).restore(Paging::File), &space] {
+        mib(0, 1).iter().for_each(|page| assert_eq!(read(space, page), 0));
+        check(space, mib(1, 3).iter(), 1);
+    }
+}
+
+#[test]
+fn saves_and_diffs_hold_cold_pages_and_leave_them_cold() {
+    let mut config = config();
+    config.track_dirty = true;
+    let space = with_store(&config);
+    write_noise(&space, mib(0, 8).iter(), 1);
+    evict(&space);
+    let base = save(&space);
+    write_noise(&space, mib(2, 1).iter(), 2);
+    space.mark_dirty(mib(2, 1));
+    evict(&space);
+    let capture = space.capture(Pace::Paused).unwrap();
+    let manifest = capture.write_diff(&base.file, &base.manifest, space.take_dirty().as_ref(), drop).unwrap();
+    assert_eq!(space.host_resident().unwrap(), ByteSize::ZERO);
+    let restored = super::snapshots::Saved { manifest: manifest.into(), ..base }.restore(Paging::Managed);
+    check_noise(&restored, mib(0, 2).iter().chain(mib(3, 5).iter()), 1);
+    check_noise(&restored, mib(2, 1).iter(), 2);
+}
+
+/// The copy reads records that the guest has since replaced, and pages that the evictor wants.
+#[test]
+fn i4_eviction_and_refaults_never_reach_a_live_copy() {
+    let (space, all) = (with_store(&config()), mib(0, 96));
+    space.set_limit(Some(ByteSize::from_mib(32))).unwrap();
+    write_noise(&space, all.iter(), 1);
+    let capture = space.capture(Pace::Live).unwrap();
+    let saved = scope(|scope| {
+        scope.spawn(|| write_noise(&space, all.iter().rev(), 2));
+        scope.spawn(|| write_noise(&space, mib(128, 48).iter(), 3));
+        sleep(Duration::from_millis(20));
+        write_out(capture)
+    });
+    check_noise(&saved.restore(Paging::SharedImage), all.iter(), 1);
+    check_noise(&space, all.iter(), 2);
+    assert_eq!(space.audit().unwrap(), None);
+}
+
+#[test]
+fn the_file_shrinks_to_twice_its_live_bytes_wherever_those_lie() {
+    let kept: [fn(Gfn) -> bool; 3] =
+        [|page| page.get() % 5 == 0, |page| page >= mib(52, 1).first(), |page| page.get() / 300 % 4 == 3];
+    for is_kept in kept {
+        let (space, file) = (build(&config()), tempfile::tempfile_in(env!("CARGO_TARGET_TMPDIR")).unwrap());
+        space.attach_cold_store(file.try_clone().unwrap(), |stall| panic!("{stall:?}")).unwrap();
+        write_noise(&space, mib(0, 64).iter(), 1);
+        evict(&space);
+        assert!(file.metadata().unwrap().len() > 64 << 20);
+        space.arena(A).inflate(&Vec::from_iter(mib(0, 64).iter().filter(|&page| !is_kept(page))));
+        let live = mib(0, 64).iter().filter(|&page| is_kept(page)).count() as u64 * 4096;
+        eventually("the file has shrunk", || file.metadata().unwrap().len() <= 2 * live);
+        assert_eq!(space.stats().unwrap().refaults, 0);
+        check_noise(&space, mib(0, 64).iter().filter(|&page| is_kept(page)), 1);
+    }
+}
+
+#[test]
+fn i6_a_full_store_holds_faults_up_until_the_limit_is_raised() {
+    let (space, (tell, told)) = (build(&config()), mpsc::channel());
+    let file = File::from(memfd_create("cold", MemfdFlags::ALLOW_SEALING).unwrap());
+    space.attach_cold_store(file.try_clone().unwrap(), move |stall| tell.send(stall).unwrap()).unwrap();
+    space.set_limit(Some(ByteSize::from_mib(32))).unwrap();
+    write_noise(&space, mib(0, 40).iter(), 1);
+    fcntl_add_seals(&file, SealFlags::GROW).unwrap();
+    scope(|scope| {
+        let writer = scope.spawn(|| write_noise(&space, mib(40, 40).iter(), 1));
+        assert_eq!(told.recv().unwrap(), Some(Stall::Unwritable(libc::EPERM)));
+        assert!(matches!(space.arena(A).populate(mib(128, 16)), Err(Error::ColdStore(_))));
+        assert!(matches!(space.evict_all(drop), Err(Error::ColdStore(_))));
+        assert!(!writer.is_finished() && space.host_resident().unwrap().mib() <= 32);
+        space.set_limit(Some(ByteSize::from_mib(256))).unwrap();
+    });
+    eventually("the stall is over", || space.stall().is_none());
+    assert_eq!(told.iter().find(Option::is_none), Some(None));
+    check_noise(&space, mib(0, 80).iter(), 1);
+    assert_eq!(space.audit().unwrap(), None);
+}
+
+#[test]
+fn i1_a_damaged_page_is_never_handed_out_and_its_neighbours_are() {
+    let (space, (tell, told)) = (build(&config()), mpsc::channel());
+    let named = tempfile::NamedTempFile::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    space.attach_cold_store(named.reopen().unwrap(), move |stall| tell.send(stall).unwrap()).unwrap();
+    write_noise(&space, mib(0, 2).iter(), 1);
+    evict(&space);
+    let (victim, stored) = (mib(0, 2).iter().nth(100).unwrap(), std::fs::read(&named).unwrap());
+    let place = stored.windows(16).position(|bytes| *bytes == noise(victim, 1)[..16]).unwrap();
+    let put = |byte: u8| named.as_file().write_all_at(&[byte], place as u64).and(named.as_file().sync_all()).unwrap();
+    put(!stored[place]);
+
+    check_noise(&space, mib(0, 2).iter().filter(|&page| page != victim), 1);
+    let unsaved = space.capture(Pace::Paused).unwrap().write(&empty_file(), drop);
+    assert!(matches!(unsaved, Err(Error::ColdStore(Stall::Damaged(at))) if at == victim.gpa()));
+    scope(|scope| {
+        let reader = scope.spawn(|| check_noise(&space, [victim], 1));
+        assert_eq!(told.recv().unwrap(), Some(Stall::Damaged(victim.gpa())));
+        assert!(!reader.is_finished());
+        put(stored[place]);
+        assert_eq!(told.recv().unwrap(), None);
+    });
+}
