@@ -42,6 +42,34 @@ fn every_save_and_fork_of_a_stress_run_is_restored_whole() {
 }
 
 #[test]
+fn i7_64_vcpus_press_on_a_limit_beside_saves_and_forks() {
+    for (more, captures) in [("--cpus 64", ""), ("--cpus 8 --saves --forks", " save diff fork")] {
+        let outcome =
+            json_of(&mut bellows(&format!("stress --guest native --limit --seconds 6 --seed 1 --json {more}")));
+        assert_passed(&outcome, "native", &format!("{EVERYTHING}{captures}"));
+        assert!(outcome.1["limit_mib"] == 32 && outcome.1["starved_faults"].as_u64() > Some(0), "{:#}", outcome.1);
+    }
+}
+
+#[test]
+fn i7_i1_stress_catches_a_fill_past_the_limit_and_a_write_that_an_eviction_misses() {
+    for (mistake, cause) in [("I7", "under a limit of 32 MiB"), ("UnprotectedEviction", "and should be")] {
+        let mut command = bellows("stress --guest native --cpus 16 --limit --seconds 300 --seed 77 --json");
+        let (status, report) = json_of(command.env("GUEST_MM_SABOTAGE", mistake));
+        assert!(status == 1 && report["failure"]["cause"].as_str().unwrap().contains(cause), "{report:#}");
+    }
+}
+
+#[test]
+fn the_cold_stores_rows_run_beside_their_baselines() {
+    let mut command = bellows(&format!("bench evict refault hot-set {BRIEFLY} --quick --scratch"));
+    let rows = Rows::new(&json_of(command.arg(env!("CARGO_TARGET_TMPDIR"))));
+    assert!(rows.0.len() == 4 && rows.0.iter().all(|row| row["ratio"].is_number()));
+    assert!(rows.figure("refault", "refaults") < 64.0 && rows.figure("refault/scattered", "resident_mib") <= 2.0);
+    assert!(rows.figure("hot-set", "evicted_mib") > 128.0);
+}
+
+#[test]
 fn a_stress_run_of_linux_refuses_saves() {
     let done = bellows("stress --guest linux --saves").output().unwrap();
     assert!(!done.status.success() && String::from_utf8_lossy(&done.stderr).contains("use --guest builtin or native"));

@@ -15,6 +15,7 @@ mod huge_pages;
 mod indexes;
 mod jail;
 mod lab;
+mod limits;
 mod reports;
 mod saved;
 mod snapshots;
@@ -80,6 +81,7 @@ fn main() -> ExitCode {
         hotplug::TESTS,
         huge_pages::TESTS,
         indexes::TESTS,
+        limits::TESTS,
         reports::TESTS,
         snapshots::TESTS,
         streams::TESTS,

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use guest_mm::{ByteSize, Gpa};
+use guest_mm::{ByteSize, Gpa, Stall};
 
 use crate::config::ConfigError;
 use crate::{GateError, SnapshotError};
@@ -48,6 +48,9 @@ pub enum Error {
     /// A vCPU did not come to a halt.
     #[error("a vCPU cannot pause, most likely because nothing reads the console: the VM runs on")]
     Busy,
+    /// The request must wait until the cold store lets the VM go on.
+    #[error("the VM is held up, since {0}")]
+    Stalled(Stall),
     /// Only a paused VM has a state to save.
     #[error("the VM is running or has ended: only a paused one can be saved")]
     NotPaused,

@@ -44,7 +44,7 @@ mod socket;
 mod vm;
 
 pub use error::Error;
-pub use guest_mm::{ByteSize, Gpa};
+pub use guest_mm::{ByteSize, Gpa, Stall};
 pub use kvm::{GateError, Host, KvmCounts};
 pub use snapshot::SnapshotError;
 pub use vm::{Exit, MemoryReport, Options, Vm};

@@ -149,6 +149,17 @@ impl Balloon {
         self.pages.wake();
     }
 
+    /// Asks for statistics now. Has no effect if they were not offered.
+    pub fn ask_for_statistics(&self) {
+        self.state.lock().statistics_wanted = true;
+        self.pages.wake();
+    }
+
+    /// Whether the guest's driver takes pages back rather than kill a process.
+    pub fn yields(&self) -> bool {
+        self.state.lock().features.is_some_and(|features| features.has(DEFLATE_ON_OOM))
+    }
+
     /// The guest's latest figures.
     pub fn statistics(&self) -> Statistics {
         self.state.lock().statistics

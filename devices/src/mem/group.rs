@@ -16,6 +16,7 @@ pub fn split(size: ByteSize, slot: ByteSize, devices: NonZeroUsize) -> impl Iter
 }
 
 /// All of a guest's hotplug memory.
+#[derive(Clone)]
 pub struct Hotplug {
     devices: Vec<Arc<Mem>>,
     slot: ByteSize,

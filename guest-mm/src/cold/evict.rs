@@ -120,10 +120,10 @@ impl<'c> Eviction<'c> {
             flags.in_span = false;
             (kept, std::mem::take(&mut flags.parked))
         });
-        core.budget.refund(arena, gone.count());
         core.events.add(arena, Event::PageEvicted, kept.count());
         core.events.add(arena, Event::PageFreed, (gone & !kept).count());
         core.events.add(arena, Event::Issued, 1);
+        core.budget.refund(arena, gone.count());
         if parked { core.host.wake(core.host.clip(block)) } else { Ok(()) }
     }
 }

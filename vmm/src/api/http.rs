@@ -15,10 +15,10 @@ use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::server::conn::http1;
 use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::routes::{self, Reply};
-use super::{Listener, Monitor};
+use super::{Listener, Monitor, prometheus};
 use crate::confine::{self, Role};
 use crate::error::one_line;
 
@@ -108,8 +108,12 @@ async fn respond(server: Server, request: Request<Incoming>) -> Result<Response<
         response.headers_mut().insert("deprecation", HeaderValue::from_static("true"));
     }
     if let Some(body) = body {
-        response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
-        *response.body_mut() = body.to_string().into();
+        let (kind, text) = match body {
+            Value::String(text) => (prometheus::CONTENT_TYPE, text),
+            body => ("application/json", body.to_string()),
+        };
+        response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(kind));
+        *response.body_mut() = text.into();
     }
     Ok(response)
 }

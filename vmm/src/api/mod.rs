@@ -5,6 +5,7 @@ mod http;
 mod listener;
 mod metrics;
 mod monitor;
+mod prometheus;
 mod queries;
 mod routes;
 

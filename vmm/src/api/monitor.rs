@@ -58,8 +58,14 @@ impl Monitor {
     /// Restores a VM. After an error the same holds.
     pub(super) fn restore(&self, request: &SnapshotLoad) -> Result<()> {
         self.launch(|config| {
-            let rest =
-                VmConfig { memory: Default::default(), serial: None, logger: None, metrics: None, ..config.clone() };
+            let rest = VmConfig {
+                memory: Default::default(),
+                cold_path: None,
+                serial: None,
+                logger: None,
+                metrics: None,
+                ..config.clone()
+            };
             ensure!(
                 rest == VmConfig::default(),
                 "a snapshot cannot be loaded once a machine or a device is configured: use a new process"

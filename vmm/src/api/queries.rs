@@ -1,17 +1,38 @@
 //! What each `GET` answers.
 
+use std::path::Path;
+
 use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::routes::unknown;
-use super::{FIRECRACKER_VERSION, Monitor};
+use super::{FIRECRACKER_VERSION, Monitor, prometheus};
 use crate::config::MemoryConfig;
-use crate::{Error, MemoryReport};
+use crate::{ByteSize, Error, MemoryReport};
 
+/// All that there is to report before the VM starts.
+fn settings(memory: MemoryConfig) -> MemoryReport {
+    let MemoryConfig { index, paging, pager_threads, hotplug_devices, pool_mib, auto_size, .. } = memory;
+    let limit_mib = memory.limit().map(ByteSize::mib);
+    MemoryReport {
+        index,
+        paging,
+        pager_threads,
+        hotplug_devices,
+        pool_mib,
+        limit_mib,
+        auto_size,
+        ..MemoryReport::default()
+    }
+}
+
+/// A string stands for Prometheus' text.
 pub(super) fn get(monitor: &Monitor, path: &str) -> Result<Value> {
     Ok(match path {
         "/" => {
-            let state = monitor.vm().map_or("Not started", |vm| if vm.is_paused() { "Paused" } else { "Running" });
+            let state = monitor
+                .vm()
+                .map_or("Not started", |vm| if vm.is_paused() || vm.stall().is_some() { "Paused" } else { "Running" });
             json!({ "app_name": "Bellows", "id": monitor.id, "state": state, "vmm_version": FIRECRACKER_VERSION })
         }
         "/version" => {
@@ -43,20 +64,20 @@ pub(super) fn get(monitor: &Monitor, path: &str) -> Result<Value> {
             let (done, total) = monitor.vm()?.copy_progress();
             json!({ "done_bytes": done.bytes(), "total_bytes": total.bytes() })
         }
-        "/memory" => match monitor.vm() {
-            Ok(vm) => json!(vm.memory()?),
-            Err(_) => {
-                let MemoryConfig { index, paging, pager_threads, hotplug_devices, pool_mib } = monitor.config().memory;
-                json!(MemoryReport {
-                    index,
-                    paging,
-                    pager_threads,
-                    hotplug_devices,
-                    pool_mib,
-                    ..MemoryReport::default()
-                })
-            }
-        },
+        "/memory" => {
+            let (config, vm) = (monitor.config(), monitor.vm().ok());
+            let mut reply = json!(vm.as_ref().map_or_else(|| Ok(settings(config.memory)), |vm| vm.memory())?);
+            let stall = vm.and_then(|vm| vm.stall());
+            (reply["stalled"], reply["stall"]) = (stall.is_some().into(), stall.map(|cause| cause.to_string()).into());
+            reply["cold_path"] = config.cold_path.as_deref().map(Path::to_string_lossy).into();
+            reply
+        }
+        "/memory/map" => json!(monitor.vm()?.memory_map()?),
+        "/memory/arenas" => json!(monitor.vm()?.arenas()),
+        "/memory/metrics" => {
+            let vm = monitor.vm()?;
+            prometheus::render(&monitor.id, &vm.memory()?, &vm.memory_map()?, &vm.arenas()).into()
+        }
         _ => return Err(unknown("GET", path)),
     })
 }

@@ -11,6 +11,7 @@ use serde_json::{Map, Value, json};
 
 use super::{Monitor, queries};
 use crate::config::*;
+use crate::process;
 use crate::snapshot::Fork;
 use crate::vm::open_sink;
 
@@ -58,7 +59,7 @@ pub(super) struct Reply {
 
 /// Whether the call takes no time, whatever the guest and the host's disks do.
 pub(super) fn is_instant(monitor: &Monitor, method: &str, path: &str) -> bool {
-    monitor.is_settled() && method == "GET" && path.trim_matches('/') != "memory"
+    monitor.is_settled() && method == "GET" && !path.trim_matches('/').starts_with("memory")
 }
 
 /// Makes a call, and counts it.
@@ -84,8 +85,13 @@ fn route(monitor: &Monitor, method: &str, path: &str, body: &[u8]) -> Result<Opt
     match (method, path) {
         ("GET", path) => return queries::get(monitor, path).map(Some),
         ("PUT", "/memory/reclaim") => {
-            ensure!(body.is_empty() || from_json::<Map<_, _>>(body)?.is_empty(), "this call takes no fields");
+            no_fields(body)?;
             return Ok(Some(json!({ "freed_bytes": monitor.vm()?.reclaim()?.bytes() })));
+        }
+        ("PUT", "/memory/hibernate") => {
+            no_fields(body)?;
+            process::outlive_file_size_limit();
+            return Ok(Some(json!({ "evicted_bytes": monitor.vm()?.hibernate()?.bytes() })));
         }
         ("PUT", "/fork") => return from_json::<Fork>(body)?.perform(&*monitor.vm()?, &monitor.id).map(Some),
         ("PUT", "/snapshot/working-set") => {
@@ -116,7 +122,9 @@ fn route(monitor: &Monitor, method: &str, path: &str, body: &[u8]) -> Result<Opt
         ("PUT", "/machine-config") => put(monitor, body, |config, section| config.machine = section)?,
         ("PUT", "/balloon") => put(monitor, body, |config, section| config.balloon = Some(section))?,
         ("PUT", "/hotplug/memory") => put(monitor, body, |config, section| config.hotplug = Some(section))?,
-        ("PUT", "/memory") => put(monitor, body, |config, section| config.memory = section)?,
+        ("PUT", "/memory") => {
+            put(monitor, body, |config, section: MemorySection| (config.memory, config.cold_path) = section.split())?
+        }
         ("PUT", "/vsock") => put(monitor, body, |config, section| config.vsock = Some(section))?,
         ("PUT", "/entropy") => put(monitor, body, |config, section| config.entropy = Some(section))?,
         ("PUT", "/serial") => monitor.configure(|config| {
@@ -135,10 +143,21 @@ fn route(monitor: &Monitor, method: &str, path: &str, body: &[u8]) -> Result<Opt
         ("PATCH", "/hotplug/memory") => {
             monitor.vm()?.set_hotplug(ByteSize::from_mib(field!(body, requested_size_mib: u32).into()))?;
         }
-        ("PATCH", "/memory") => bail!("no setting of /memory can be changed in place: PUT it before the VM starts"),
+        ("PATCH", "/memory") => {
+            let update: MemoryUpdate = from_json(body)?;
+            match monitor.vm() {
+                Ok(vm) => vm.update_memory(&update)?,
+                Err(_) => monitor.configure(|config| Ok(update.apply(&mut config.memory)?))?,
+            }
+        }
         (method, path) => return Err(unknown(method, path)),
     }
     Ok(None)
+}
+
+fn no_fields(body: &[u8]) -> Result<()> {
+    ensure!(body.is_empty() || from_json::<Map<_, _>>(body)?.is_empty(), "this call takes no fields");
+    Ok(())
 }
 
 /// The routes that have an id in their path.
@@ -191,7 +210,10 @@ fn timed(monitor: &Monitor, name: &str, work: impl FnOnce() -> Result<()>) -> Re
 fn set_state(monitor: &Monitor, state: RunState) -> Result<()> {
     match state {
         RunState::Paused => timed(monitor, "pause_vm", || Ok(monitor.vm()?.pause()?)),
-        RunState::Resumed => timed(monitor, "resume_vm", || monitor.vm().map(|vm| vm.resume())),
+        RunState::Resumed => timed(monitor, "resume_vm", || {
+            let vm = monitor.vm()?;
+            Ok(vm.check_not_stalled().map(|()| vm.resume())?)
+        }),
     }
 }
 

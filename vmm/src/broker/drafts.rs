@@ -105,6 +105,10 @@ pub(super) fn open(path: &OsStr, spare: &[FileId]) -> io::Result<OwnedFd> {
     if earlier.as_ref().is_some_and(|earlier| spare.contains(&earlier.into())) {
         return refuse("it is one of the VM's disks, or the snapshot's other file");
     }
+    // Its monitor removes that name when it ends.
+    if File::open(&target).is_ok_and(|earlier| super::cold_store::is_a_store(&earlier)) {
+        return refuse("it is a VM's cold store");
+    }
     if target.extension().is_some_and(|ending| ending == UNFINISHED || ending == FOLLOWING) {
         return refuse("names that end in .partial or .next are kept for unfinished saves");
     }

@@ -5,6 +5,7 @@
 
 mod channel;
 mod clones;
+mod cold_store;
 mod drafts;
 mod request;
 mod rights;
@@ -37,7 +38,7 @@ enum Message {
     /// These two have an answer.
     Open(Request),
     Do(Deed),
-    RemoveSocket(OsString),
+    RemoveTemporary(OsString),
     /// Only the first counts, and a clone's second.
     Restrict(Rights),
     /// Remove every socket, and end.
@@ -97,7 +98,7 @@ fn serve(monitor: &Channel, flags: &[OsString]) -> io::Result<()> {
                 }
             }
             Message::Do(deed) => monitor.send(&answer(deed.perform()))?,
-            Message::RemoveSocket(path) => request::remove_socket(&path),
+            Message::RemoveTemporary(path) => request::remove_temporary(&path),
             Message::Restrict(next) if rights.as_ref().is_none_or(|rights| rights.yield_to(&next)) => {
                 rights = Some(next)
             }
@@ -139,11 +140,11 @@ pub(crate) fn open<T: From<OwnedFd>>(request: Request) -> io::Result<T> {
     ask(&broker.channel, request).map(T::from)
 }
 
-/// Undoes [`Request::Listen`].
-pub(crate) fn remove_socket(path: &Path) {
+/// Undoes [`Request::Listen`] or [`Request::ColdStore`].
+pub(crate) fn remove_temporary(path: &Path) {
     match BROKER.get() {
-        Some(broker) => _ = broker.channel.send(&Message::RemoveSocket(path.into())),
-        None => request::remove_socket(&path.into()),
+        Some(broker) => _ = broker.channel.send(&Message::RemoveTemporary(path.into())),
+        None => request::remove_temporary(&path.into()),
     }
 }
 
@@ -187,6 +188,7 @@ mod tests {
                 Request::Connect { socket: at("other"), port: 1 },
                 Request::Image(at("disk")),
                 Request::Sink(at("log")),
+                Request::ColdStore { path: Some(at("")), beside: false },
                 Request::Disk { path: "/proc/self/mem".into(), writable: false },
             ];
             std::fs::write(at("invited.partial"), []).unwrap();
@@ -194,7 +196,7 @@ mod tests {
             ["invited", "disk"].into_iter().for_each(|name| _ = exchange(&ours, &Message::Do(Deed::Abandon(at(name)))));
             String::from_iter(granted)
         };
-        assert_eq!(granted(), "yyyyyyyyn");
+        assert_eq!(granted(), "yyyyyyyyyn");
 
         let drive = DriveConfig { is_read_only: true, ..DriveConfig::new("disk", at("disk")) };
         let config =
@@ -202,7 +204,7 @@ mod tests {
         // The second try at wider rights must change nothing.
         for reach in [Reach::Commands, Reach::Clients] {
             ours.send(&Message::Restrict(Rights::of(&config, reach))).unwrap();
-            assert_eq!(granted(), "nyynnnnnn");
+            assert_eq!(granted(), "nyynnnnnnn");
         }
         let elsewhere = CloneConfig { api_sock: at("clone").into(), ..CloneConfig::default() };
         assert!(ask(&ours, Request::Clone(elsewhere)).is_err());

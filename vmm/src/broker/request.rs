@@ -11,6 +11,7 @@ use bellows_devices::net::Tap;
 use rustix::fs::{OFlags, fcntl_setfl, fstatfs};
 use serde::{Deserialize, Serialize};
 
+use super::cold_store;
 use super::drafts::{self, FileId};
 use crate::config::CloneConfig;
 use crate::emulate;
@@ -40,6 +41,11 @@ pub(crate) enum Request {
     Draft {
         path: OsString,
         spare: Vec<FileId>,
+    },
+    /// A new file for evicted pages: at the path, `beside` it with no name, or else on some disk.
+    ColdStore {
+        path: Option<OsString>,
+        beside: bool,
     },
     /// A new process, and the channel to it.
     Clone(CloneConfig),
@@ -107,6 +113,7 @@ impl Request {
             Self::Disk { path, writable } => open_disk(path, *writable)?.into(),
             Self::Sink(path) => emulate::open_sink(path.as_ref())?.into(),
             Self::Draft { path, spare } => drafts::open(path, spare)?,
+            Self::ColdStore { path, beside } => cold_store::create(path.as_ref().map(Path::new), *beside)?.into(),
             Self::Clone(_) => return Err(io::Error::other("only the `bellows` command can fork")),
             Self::Tap(name) => open_tap(name)?.into(),
             Self::Listen(path, purpose) => emulate::listen(path.as_ref(), *purpose)?.into(),
@@ -119,7 +126,7 @@ impl Request {
     }
 }
 
-/// Undoes [`Request::Listen`], unless the socket is to last. It removes no other file.
-pub(super) fn remove_socket(path: &OsString) {
+/// Undoes [`Request::ColdStore`], or [`Request::Listen`] unless the socket is to last. It removes no other file.
+pub(super) fn remove_temporary(path: &OsString) {
     emulate::stop_listening(path.as_ref());
 }

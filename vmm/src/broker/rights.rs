@@ -27,6 +27,7 @@ pub(crate) struct Rights {
     /// Each with whether it is writable.
     disks: Vec<(OsString, bool)>,
     has_taps: bool,
+    cold_path: Option<OsString>,
 }
 
 /// What `bellows fork` calls the counterpart of `path` for the clone `id`.
@@ -50,6 +51,7 @@ impl Rights {
             vsock: config.vsock.as_ref().map(|vsock| vsock.uds_path.clone().into()),
             disks: config.drives.iter().map(|drive| (drive.path_on_host.clone().into(), !drive.is_read_only)).collect(),
             has_taps: !config.network_interfaces.is_empty(),
+            cold_path: config.cold_path.clone().map(Into::into),
         }
     }
 
@@ -65,6 +67,8 @@ impl Rights {
 
     pub(super) fn allow(&self, request: &Request) -> bool {
         match (request, self.reach) {
+            // One with a name is made before the guest runs.
+            (Request::ColdStore { path, beside }, _) => *path == self.cold_path && (*beside || path.is_none()),
             (Request::Disk { path, writable }, Reach::Parent) => self
                 .disks
                 .iter()

@@ -8,7 +8,10 @@ use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueHint};
 use guest_mm::ByteSize;
 
-use super::{BAD_ARGUMENTS, bench, clone, firecracker, fork, inspect, lodging, pager, restore, size, snapshot, stress};
+use super::{
+    BAD_ARGUMENTS, bench, clone, firecracker, fork, inspect, limit, lodging, pager, resize, restore, size, snapshot,
+    stress, top,
+};
 use crate::api::FIRECRACKER_VERSION;
 use crate::config::{Index, Paging, check_name};
 use crate::{Host, process};
@@ -32,14 +35,15 @@ pub(super) struct Arguments {
 pub(super) enum Command {
     /// Boot a guest, and give a shell in it or run a command
     Run(Box<Run>),
-    /// Grow or shrink a running guest
-    Resize {
-        /// The new size, such as 2G or 384M
-        #[arg(value_parser = size::parse)]
-        size: ByteSize,
+    /// Grow or shrink a running guest, or change its limit
+    Resize(resize::Flags),
+    /// Move all of an idle guest's memory to disk, from where it comes back on demand
+    Hibernate {
         #[command(flatten)]
         vm: Selector,
     },
+    /// Watch the memory of running guests
+    Top(top::Flags),
     /// Show the memory of running guests
     Status {
         #[command(flatten)]
@@ -114,7 +118,7 @@ pub(super) struct Run {
     /// Memory at boot
     #[arg(long, value_name = "SIZE", default_value = "512M", value_parser = size::parse)]
     pub(super) memory: ByteSize,
-    /// The most that `resize` can give it, in steps of 128M above --memory [default: four times --memory]
+    /// The most that `resize` or --auto-size can give it, in steps of 128M above --memory [default: four times --memory]
     #[arg(long, value_name = "SIZE", value_parser = size::parse)]
     pub(super) max_memory: Option<ByteSize>,
     /// An image or a block device, with `:ro` read-only; may be repeated. A system on the first is the root
@@ -144,6 +148,8 @@ pub(super) struct Run {
     /// How many devices share the memory above --memory, up to 8 [default: 1]
     #[arg(long, value_name = "N")]
     pub(super) hotplug_devices: Option<NonZeroUsize>,
+    #[command(flatten)]
+    pub(super) limiting: limit::Flags,
     #[command(flatten)]
     pub(super) lodging: lodging::Flags,
     /// Run this instead of a shell, and exit with its status

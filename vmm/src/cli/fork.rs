@@ -11,8 +11,7 @@ use serde_json::{Value, json};
 
 use super::arguments::Selector;
 use super::run_state::Pause;
-use super::{copying, disk_copy, print, registry};
-
+use super::{copying, disk_copy, limit, print, registry};
 use crate::broker::derived_name;
 use crate::config::*;
 use crate::process;
@@ -27,12 +26,20 @@ pub(super) struct Flags {
     /// A tap for each interface of each clone; may be repeated
     #[arg(long = "tap", value_name = "NAME")]
     taps: Vec<String>,
+    /// Each clone's limit on host memory, or `none`. A clone with one shares no pages [default: the parent's]
+    #[arg(long, value_name = "SIZE", value_parser = limit::parse)]
+    limit: Option<ByteSize>,
     #[command(flatten)]
     vm: Selector,
 }
 
 /// Each clone's disks and vsock socket are named after the parent's, with its id at the end.
-fn plan(config: &VmConfig, id: String, taps: &mut impl Iterator<Item = String>) -> Result<CloneConfig> {
+fn plan(
+    config: &VmConfig,
+    id: String,
+    limit: Option<ByteSize>,
+    taps: &mut impl Iterator<Item = String>,
+) -> Result<CloneConfig> {
     let disk = |drive: &DriveConfig| {
         let path = &drive.path_on_host;
         ensure!(
@@ -46,7 +53,6 @@ fn plan(config: &VmConfig, id: String, taps: &mut impl Iterator<Item = String>) 
     Ok(CloneConfig {
         api_sock: registry::entry(&id)?,
         console_sock: Some(registry::console(&id)?),
-        log_path: None,
         network_overrides: config.network_interfaces.iter().zip(taps).map(tap).collect(),
         vsock_override: config
             .vsock
@@ -54,6 +60,8 @@ fn plan(config: &VmConfig, id: String, taps: &mut impl Iterator<Item = String>) 
             .map(|vsock| VsockOverride { uds_path: derived_name(&vsock.uds_path, &id) }),
         drive_overrides: config.drives.iter().filter(|drive| !drive.is_read_only).map(disk).collect::<Result<_>>()?,
         id: Some(id),
+        limit_mib: limit.map(ByteSize::mib),
+        ..CloneConfig::default()
     })
 }
 
@@ -79,7 +87,7 @@ pub(super) fn fork(flags: Flags) -> Result<u8> {
     let writable = || config.drives.iter().filter(|drive| !drive.is_read_only).map(|drive| &drive.path_on_host);
     let ids = registry::free_names()?.filter(|id| !writable().any(|path| derived_name(path, id).exists()));
     let mut taps = flags.taps.into_iter();
-    let clones = ids.take(count).map(|id| plan(&config, id, &mut taps)).collect::<Result<Vec<_>>>()?;
+    let clones = ids.take(count).map(|id| plan(&config, id, flags.limit, &mut taps)).collect::<Result<Vec<_>>>()?;
 
     // Disks are copied as they are at the moment of the fork.
     let must_pause = writable().next().is_some();

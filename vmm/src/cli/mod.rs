@@ -14,6 +14,7 @@ mod folder;
 mod fork;
 mod index;
 mod inspect;
+mod limit;
 mod lodging;
 mod pager;
 mod placement;
@@ -28,6 +29,7 @@ mod size;
 mod snapshot;
 mod status;
 mod stress;
+mod top;
 
 use std::io::Write;
 
@@ -66,7 +68,9 @@ fn dispatch(Arguments { command, serve, host }: Arguments) -> Result<u8> {
     }
     match command {
         Command::Run(arguments) => run::run(*arguments, host),
-        Command::Resize { size, vm } => resize::resize(&vm.find()?, size),
+        Command::Resize(flags) => resize::resize(&flags),
+        Command::Hibernate { vm } => limit::hibernate(&vm),
+        Command::Top(flags) => top::top(flags),
         Command::Status { vm, json } => status::status(&vm, json),
         Command::Snapshot(flags) => snapshot::snapshot(&flags),
         Command::Restore(flags) => restore::restore(flags, host),

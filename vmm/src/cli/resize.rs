@@ -7,7 +7,8 @@ use anyhow::{Result, bail, ensure};
 use guest_mm::ByteSize;
 use serde_json::{Value, json};
 
-use super::print;
+use super::arguments::Selector;
+use super::{limit, print, size};
 use crate::MemoryReport;
 use crate::api::Client;
 use crate::config::{BalloonConfig, HotplugConfig, MachineConfig};
@@ -20,6 +21,23 @@ const BOOT: Duration = Duration::from_secs(120);
 
 /// Set by Ctrl-C, and cleared by the wait that it ends. Relaxed: it stands alone.
 static INTERRUPTED: AtomicBool = AtomicBool::new(false);
+
+#[derive(clap::Args)]
+#[group(id = "resize")]
+pub(super) struct Flags {
+    /// The new size, such as 2G or 384M
+    #[arg(value_parser = size::parse, required_unless_present_any = ["limit", "auto_size"])]
+    size: Option<ByteSize>,
+    /// The most host memory that the guest's pages may take, or `none`
+    #[arg(long, value_name = "SIZE", value_parser = limit::parse)]
+    limit: Option<ByteSize>,
+    /// Whether the guest grows and shrinks as it needs
+    #[arg(long, value_name = "on|off", num_args = 0..=1, default_missing_value = "on", hide_possible_values = true)]
+    #[arg(value_parser = clap::builder::BoolishValueParser::new())]
+    auto_size: Option<bool>,
+    #[command(flatten)]
+    vm: Selector,
+}
 
 /// What the two devices are asked for.
 #[derive(Clone, Copy, PartialEq)]
@@ -149,7 +167,18 @@ impl Guest<'_> {
     }
 }
 
-pub(super) fn resize(api: &Client, size: ByteSize) -> Result<u8> {
+pub(super) fn resize(flags: &Flags) -> Result<u8> {
+    let api = flags.vm.find()?;
+    if let Some(is_on) = flags.auto_size {
+        api.call("PATCH", "/memory", &json!({ "auto_size": is_on }))?;
+        print(if is_on { "the guest sizes itself" } else { "the guest keeps the size that it is given" });
+    }
+    flags.limit.map(|limit| limit::set_limit(&api, limit)).transpose()?;
+    flags.size.map_or(Ok(0), |size| set_size(&api, size))
+}
+
+fn set_size(api: &Client, size: ByteSize) -> Result<u8> {
+    ensure!(!api.get::<MemoryReport>("/memory")?.auto_size, "the guest sizes itself: add --auto-size off");
     let state = api.get::<Value>("/")?["state"].as_str().unwrap_or_default().to_lowercase();
     ensure!(state == "running", "the VM is {state}: a guest must run to change its size");
     let mut config: Value = api.get("/vm/config")?;

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Result, anyhow, ensure};
 
 use super::folder::{self, Files, Saved};
-use super::{console, inspect, lodging, output_failed, placement, seconds};
+use super::{console, inspect, limit, lodging, output_failed, placement, seconds};
 use crate::config::*;
 use crate::guest::{Ending, Pipes, Ports};
 use crate::process::{self, terminal};
@@ -38,6 +38,8 @@ pub(super) struct Flags {
     /// Another socket for vsock
     #[arg(long, value_name = "PATH")]
     vsock: Option<PathBuf>,
+    #[command(flatten)]
+    limiting: limit::Flags,
     #[command(flatten)]
     lodging: lodging::Flags,
 }
@@ -74,6 +76,7 @@ impl Flags {
         (request.record_working_set, request.clock_realtime) = (self.record.is_some(), true);
         let mut settings = VmConfig::default();
         settings.memory.paging = self.paging;
+        self.limiting.apply(&mut settings);
         Ok(Load::open(&request, &settings)?)
     }
 }
@@ -110,7 +113,11 @@ pub(super) fn restore(flags: Flags, host: Host) -> Result<u8> {
     }
     let locks = load.config().drives.iter().map(lodging::lock).collect::<Result<Vec<_>>>()?;
     if let Some(reason) = placement::reason_to_move(host) {
-        return flags.lodging.move_over(reason, load.config(), [&*files.state, &files.memory].into_iter());
+        return flags.lodging.move_over(
+            reason,
+            load.config(),
+            [&*files.state, &files.memory].into_iter().chain(load.config().cold_path.as_deref()),
+        );
     }
     if flags.record.is_some() {
         folder::invite(&files.working_set)?;

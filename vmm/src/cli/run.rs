@@ -55,7 +55,8 @@ impl Run {
         config.network_interfaces =
             (0..).zip(&self.taps).map(|(number, tap)| NetworkConfig::new(format!("eth{number}"), tap)).collect();
         config.vsock = self.vsock.as_ref().map(VsockConfig::new);
-        config.check()?;
+        self.limiting.apply(&mut config);
+        config.check().and_then(|()| config.check_auto_size())?;
 
         let source = &mut config.boot_source;
         let root = if self.disks.is_empty() || self.no_root { "" } else { " bellows.root=auto" };

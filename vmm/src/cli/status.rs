@@ -20,19 +20,20 @@ pub(super) fn status(selector: &Selector, as_json: bool) -> Result<u8> {
 }
 
 fn show(api: &Client, as_json: bool) -> Result<()> {
-    let (about, config, memory): (Value, Value, MemoryReport) =
-        (api.get("/")?, api.get("/vm/config")?, api.get("/memory")?);
+    let (about, config, memory): (Value, Value, Value) = (api.get("/")?, api.get("/vm/config")?, api.get("/memory")?);
     if as_json {
         print(
             json!({ "id": about["id"], "state": about["state"], "api_sock": api.0.to_string_lossy(), "memory": memory }),
         );
         return Ok(());
     }
+    let stall = memory["stall"].as_str().map(|cause| ("paused", format!("since {cause}")));
+    let memory: MemoryReport = serde_json::from_value(memory)?;
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
     let (state, vcpus) = (text(&about["state"]).to_lowercase(), &config["machine-config"]["vcpu_count"]);
     let (id, paging) = (text(&about["id"]), text(&json!(memory.paging)));
     print(format_args!("{id}: {state}, vCPUs: {vcpus}, paging: {paging}, index: {}", memory.index));
-    for (name, value) in rows(&config, &memory).into_iter().chain([("API", api.0.display().to_string())]) {
+    for (name, value) in stall.into_iter().chain(rows(&config, &memory)).chain([("API", api.0.display().to_string())]) {
         print(format_args!("  {name:<11} {value}"));
     }
     Ok(())
@@ -49,9 +50,12 @@ fn rows(config: &Value, memory: &MemoryReport) -> Vec<(&'static str, String)> {
     } else if !memory.drivers_ready {
         guest += ", drivers not up yet";
     }
+    if memory.auto_size {
+        guest += ", sizes itself";
+    }
     let MemoryReport { shootdowns_asked: asked, shootdowns_cancelled: cancelled, shootdowns_issued: issued, .. } =
         memory;
-    vec![
+    let mut rows = vec![
         ("guest", guest),
         ("balloon", size(memory.ballooned_bytes).to_string()),
         (
@@ -62,7 +66,12 @@ fn rows(config: &Value, memory: &MemoryReport) -> Vec<(&'static str, String)> {
                 size(memory.pending_bytes.min(memory.resident_bytes))
             ),
         ),
-        ("faults", memory.faults.to_string()),
-        ("shootdowns", format!("{asked} asked for, {cancelled} cancelled, {issued} issued")),
-    ]
+    ];
+    rows.extend(memory.limit_mib.map(|mib| ("limit", ByteSize::from_mib(mib).to_string())));
+    if memory.evicted_bytes > 0 {
+        rows.push(("cold", format!("{}, compressed to {}", size(memory.cold_bytes), size(memory.stored_bytes))));
+    }
+    rows.push(("faults", memory.faults.to_string()));
+    rows.push(("shootdowns", format!("{asked} asked for, {cancelled} cancelled, {issued} issued")));
+    rows
 }

@@ -7,8 +7,9 @@ use bellows_arch::Topology;
 use bellows_workloads::stress::{self, ARENA_CALLS, Action, Run, Settings, VIRTIO};
 use bellows_workloads::{Kind, cores};
 use clap::{Args, ValueEnum, value_parser};
+use guest_mm::{AddressSpace, ByteSize};
 
-use super::{FAILED, placement, print, refuse_arguments, seconds};
+use super::{FAILED, placement, print, refuse_arguments, seconds, size};
 use crate::config::Index;
 use crate::process::Progress;
 use crate::{Host, lab};
@@ -36,6 +37,9 @@ pub(super) struct Flags {
     /// Also copy it while the vCPUs run, as a fork does, and check each clone
     #[arg(long)]
     forks: bool,
+    /// Keep resident memory under a limit, so that pages go through a cold store [default: 32M, and 96M for Linux]
+    #[arg(long, value_name = "SIZE", value_parser = size::parse)]
+    limit: Option<Option<ByteSize>>,
     /// Print the report as JSON
     #[arg(long)]
     json: bool,
@@ -60,9 +64,14 @@ pub(super) fn stress(flags: &Flags, host: Host) -> Result<u8> {
              use --guest builtin or native",
         );
     }
+    let by_default = if guest == Guest::Linux { ByteSize::from_mib(96) } else { AddressSpace::MIN_LIMIT };
+    let limit = flags.limit.map(|limit| limit.unwrap_or(by_default));
+    if let Some(limit) = limit.filter(|&limit| limit < AddressSpace::MIN_LIMIT) {
+        refuse_arguments(guest_mm::Error::LimitTooLow(limit));
+    }
     let kind = if guest == Guest::Native { lab::thread_kind() } else { lab::guest_kind() };
     let cpus = flags.cpus.map_or_else(|| cores().clamp(4, most), |cpus| cpus as usize);
-    let linux = (guest == Guest::Linux).then(|| lab::linux_stress::config(cpus, kind)).transpose()?;
+    let linux = (guest == Guest::Linux).then(|| lab::linux_stress::config(cpus, kind, limit)).transpose()?;
     if let Some(reason) = (guest != Guest::Native).then(|| placement::reason_to_move_unprivileged(host)).flatten() {
         return placement::move_over(reason, None, []);
     }
@@ -70,7 +79,7 @@ pub(super) fn stress(flags: &Flags, host: Host) -> Result<u8> {
     // Small enough to type, and to survive as a number in JSON.
     let seed = flags.seed.unwrap_or_else(|| fastrand::u32(..).into());
     let patience = Duration::from_secs(if kind == Kind::Emulated { 180 } else { 30 });
-    let (run, watch) = Run::new(Settings { cpus, index, duration, seed, kind, patience, saves, forks });
+    let (run, watch) = Run::new(Settings { cpus, index, duration, seed, kind, patience, saves, forks, limit });
 
     let progress = Progress::new(&format!("stressing {cpus} vCPUs for {duration:?} with seed {seed}"));
     let (name, operations) = if let Some(config) = linux {

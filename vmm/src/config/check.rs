@@ -5,9 +5,9 @@ use std::num::NonZeroUsize;
 use bellows_arch::Topology;
 use bellows_arch::layout::VirtioSlot;
 use bellows_devices::net::Tap;
-use guest_mm::ByteSize;
+use guest_mm::{AddressSpace, ByteSize};
 
-use super::{ConfigError, HotplugConfig, Paging, VmConfig};
+use super::{ConfigError, HotplugConfig, HugePages, Paging, VmConfig};
 
 /// For boot memory, hotplug memory and the pool, each. One KVM memory slot holds less than twice this.
 pub(crate) const MAX_MIB: u64 = 4 << 20;
@@ -68,6 +68,7 @@ impl VmConfig {
             matches!(self.memory.paging, Paging::Auto | Paging::Managed | Paging::Kernel),
             "that paging follows from a restore or a fork: choose auto, managed or kernel"
         );
+        self.check_limit()?;
         let (threads, most) = (self.memory.pager_threads.map_or(1, NonZeroUsize::get), Topology::MAX_VCPUS as usize);
         require!(threads <= most, "pager_threads cannot be {threads}: choose 1 to {most}");
         let devices = self.hotplug_devices().get();
@@ -93,6 +94,44 @@ impl VmConfig {
             u32::MAX - 1
         );
         self.check_drives().and_then(|()| self.check_interfaces())
+    }
+
+    fn check_limit(&self) -> Result<(), ConfigError> {
+        let is_empty = self.cold_path.as_ref().is_some_and(|path| path.as_os_str().is_empty());
+        require!(!is_empty, "cold_path is empty: name a file or a folder, or leave it out");
+        let Some(mib @ 1..) = self.memory.limit_mib else { return Ok(()) };
+        let (least, most) = (AddressSpace::MIN_LIMIT.mib(), 3 * MAX_MIB);
+        require!(
+            (least..=most).contains(&mib),
+            "the limit (limit_mib) cannot be {mib} MiB: choose {least} to {most}, or 0 for none"
+        );
+        require!(
+            self.memory.paging != Paging::Kernel,
+            "a limit needs managed paging, and paging is kernel: leave one of them out"
+        );
+        require!(
+            self.machine.huge_pages != HugePages::Hugetlb,
+            "a limit cannot evict pages of the hugetlb pool: set huge_pages to None or Transparent"
+        );
+        Ok(())
+    }
+
+    /// Apart from [`Self::check`], since the API's sections may come in any order.
+    pub(crate) fn check_auto_size(&self) -> Result<(), ConfigError> {
+        let is_off = !self.memory.auto_size;
+        require!(
+            is_off || self.hotplug.is_some(),
+            "auto size needs memory to plug: give the VM a --max-memory above its --memory, or hotplug memory"
+        );
+        require!(
+            is_off || self.has_statistics(),
+            "auto size needs the guest's statistics: give the VM a balloon with a stats_polling_interval_s"
+        );
+        Ok(())
+    }
+
+    pub(crate) fn has_statistics(&self) -> bool {
+        self.balloon.is_some_and(|balloon| balloon.stats_polling_interval_s > 0)
     }
 
     fn check_drives(&self) -> Result<(), ConfigError> {

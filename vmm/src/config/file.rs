@@ -22,7 +22,7 @@ struct Sections {
     machine_config: Option<MachineConfig>,
     balloon: Option<BalloonConfig>,
     memory_hotplug: Option<HotplugConfig>,
-    memory: Option<MemoryConfig>,
+    memory: Option<MemorySection>,
     drives: Option<Vec<DriveConfig>>,
     network_interfaces: Option<Vec<NetworkConfig>>,
     vsock: Option<VsockConfig>,
@@ -90,12 +90,14 @@ impl VmConfig {
                 ),
             }
         }
+        let (memory, cold_path) = sections.memory.unwrap_or_default().split();
         let config = Self {
             boot_source: sections.boot_source,
             machine: sections.machine_config.unwrap_or_default(),
             balloon: sections.balloon,
             hotplug: sections.memory_hotplug,
-            memory: sections.memory.unwrap_or_default(),
+            memory,
+            cold_path,
             drives: sections.drives.unwrap_or_default(),
             network_interfaces: sections.network_interfaces.unwrap_or_default(),
             vsock: sections.vsock,
@@ -109,6 +111,8 @@ impl VmConfig {
 
     /// The object that a config file would hold. A path that is not UTF-8 is shown approximately.
     pub fn to_json(&self) -> Value {
+        let mut memory = json!(self.memory);
+        self.cold_path.iter().for_each(|path| memory["cold_path"] = path.to_string_lossy().into());
         json!({
             "boot-source": self.boot_source,
             "machine-config": self.machine,
@@ -119,7 +123,7 @@ impl VmConfig {
             "serial": self.serial,
             "balloon": self.balloon,
             "memory-hotplug": self.hotplug,
-            "memory": self.memory,
+            "memory": memory,
             "logger": self.logger,
             "metrics": self.metrics,
             "pmem": [],
@@ -140,7 +144,8 @@ mod tests {
     #[test]
     fn what_is_shown_can_be_read_again() {
         let config = parse(
-            r#""memory-hotplug": {"total_size_mib": 256}, "memory": {"hotplug_devices": 2},
+            r#""memory-hotplug": {"total_size_mib": 256}, "memory": {"hotplug_devices": 2, "limit_mib": 64,
+                "cold_path": "c", "auto_size": true},
             "drives": [{"drive_id": "a", "is_root_device": true, "path_on_host": "p", "io_engine": null}],
             "network-interfaces": [{"iface_id": "a", "host_dev_name": "t", "guest_mac": "06:00:AC:10:00:02",
                 "tx_rate_limiter": {"ops": {"size": 1, "refill_time": 2, "one_time_burst": 3}}}],
@@ -170,6 +175,9 @@ mod tests {
             (r#""pmem": [{}]"#, "support pmem"),
             (r#""cpu-config": "template.json""#, "support CPU templates"),
             (r#""memory": {"pagin": "auto"}"#, "unknown field `pagin`, expected one of `index`, `paging`"),
+            (r#""memory": {"limit_mib": 31}"#, "cannot be 31 MiB: choose 32 to"),
+            (r#""memory": {"limit_mib": 64, "paging": "kernel"}"#, "needs managed paging"),
+            (r#""memory": {"cold_path": ""}"#, "cold_path is empty"),
             (r#""memory": {"pager_threads": 0}"#, "memory.pager_threads: invalid value"),
             (r#""machine-config": {"vcpu_count": 257, "mem_size_mib": 128}"#, "choose 1 to 256"),
             (r#""machine-config": {"vcpu_count": 3, "mem_size_mib": 128, "smt": true}"#, "an even number"),

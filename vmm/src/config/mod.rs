@@ -38,6 +38,9 @@ pub struct VmConfig {
     pub hotplug: Option<HotplugConfig>,
     /// `memory`
     pub memory: MemoryConfig,
+    /// `cold_path` of `memory`: the cold store's file, or a folder for an unnamed one. By default it is
+    /// unnamed, on a disk.
+    pub cold_path: Option<PathBuf>,
     /// `drives`. The guest finds the root device first, and the others in this order.
     pub drives: Vec<DriveConfig>,
     /// `network-interfaces`, in the order in which the guest finds them.
@@ -68,6 +71,7 @@ impl VmConfig {
     /// Every file that it names.
     pub(crate) fn paths(&self) -> impl Iterator<Item = &Path> {
         let others = [
+            self.cold_path.as_ref(),
             self.vsock.as_ref().map(|vsock| &vsock.uds_path),
             self.serial.as_ref().and_then(|serial| serial.serial_out_path.as_ref()),
             self.logger.as_ref().and_then(|logger| logger.log_path.as_ref()),

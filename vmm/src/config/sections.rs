@@ -3,9 +3,11 @@
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
+use guest_mm::ByteSize;
 pub use guest_mm::index::Design as Index;
 use serde::{Deserialize, Serialize};
 
+use super::ConfigError;
 use super::file::{lossy, lossy_if_any};
 
 /// What the guest boots.
@@ -132,6 +134,65 @@ pub struct MemoryConfig {
     /// The size of the pool from which arena calls allocate. Without it there is no such device.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pool_mib: Option<u64>,
+    /// The most host memory that the guest's pages may take. Zero means no limit, also where a snapshot has one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub limit_mib: Option<u64>,
+    /// Sizes the guest between its boot size and its maximum, by its balloon statistics.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub auto_size: bool,
+}
+
+impl MemoryConfig {
+    /// The limit, if there is one.
+    pub fn limit(&self) -> Option<ByteSize> {
+        self.limit_mib.filter(|&mib| mib > 0).map(ByteSize::from_mib)
+    }
+}
+
+/// The section as JSON has it. Its path is [`VmConfig::cold_path`](super::VmConfig::cold_path), so that the rest can be copied freely.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct MemorySection {
+    index: Index,
+    paging: Paging,
+    pager_threads: Option<NonZeroUsize>,
+    hotplug_devices: Option<NonZeroUsize>,
+    pool_mib: Option<u64>,
+    limit_mib: Option<u64>,
+    cold_path: Option<PathBuf>,
+    auto_size: Option<bool>,
+}
+
+impl MemorySection {
+    pub(crate) fn split(self) -> (MemoryConfig, Option<PathBuf>) {
+        let Self { index, paging, pager_threads, hotplug_devices, pool_mib, limit_mib, cold_path, auto_size } = self;
+        let auto_size = auto_size.unwrap_or_default();
+        (MemoryConfig { index, paging, pager_threads, hotplug_devices, pool_mib, limit_mib, auto_size }, cold_path)
+    }
+}
+
+/// What can be changed of that while the VM runs. A field that is absent stays as it is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct MemoryUpdate {
+    /// Zero lifts the limit.
+    pub limit_mib: Option<u64>,
+    /// When it is switched off, the guest keeps the size that it has.
+    pub auto_size: Option<bool>,
+}
+
+impl MemoryUpdate {
+    pub(crate) fn apply(self, memory: &mut MemoryConfig) -> Result<(), ConfigError> {
+        if self == Self::default() {
+            return Err(ConfigError::Value(
+                "the body names nothing to change: set limit_mib (0 lifts it) or auto_size".into(),
+            ));
+        }
+        (memory.limit_mib, memory.auto_size) =
+            (self.limit_mib.or(memory.limit_mib), self.auto_size.unwrap_or(memory.auto_size));
+        Ok(())
+    }
 }
 
 /// Who fills a page on first touch.

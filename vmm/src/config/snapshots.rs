@@ -164,6 +164,9 @@ pub(crate) struct CloneConfig {
     pub(crate) id: Option<String>,
     pub(crate) console_sock: Option<PathBuf>,
     pub(crate) log_path: Option<PathBuf>,
+    /// These two are the parent's by default. The store is an unnamed file beside that path.
+    pub(crate) limit_mib: Option<u64>,
+    pub(crate) cold_path: Option<PathBuf>,
     pub(crate) network_overrides: Vec<NetworkOverride>,
     pub(crate) vsock_override: Option<VsockOverride>,
     pub(crate) drive_overrides: Vec<DriveOverride>,

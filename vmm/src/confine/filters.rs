@@ -17,10 +17,11 @@ pub(crate) enum Role {
     Paging,
     /// The reclaimer, the balloon and hotplug memory.
     Reclaim,
+    Evict,
     Disk,
     Network,
     Vsock,
-    /// The console, the log and signals, which only read and write what is open.
+    /// The console, the log, signals and the governor, which only read and write what is open.
     Plain,
 }
 
@@ -87,6 +88,11 @@ fn paging() -> Vec<Permit> {
         with_one_of(SYS_process_madvise, 3, &[MADV_DONTNEED as u32]),
     ]
     .concat()
+}
+
+/// Writing the cold store, and asking whether the host has swap.
+fn evicting() -> Vec<Permit> {
+    any(&[SYS_pwrite64, SYS_ftruncate, SYS_fdatasync, SYS_sysinfo])
 }
 
 fn vcpu() -> Vec<Permit> {
@@ -170,9 +176,12 @@ impl Role {
             Self::Loader => {
                 vec![Self::Starter.permits(), with_one_of(SYS_socket, 0, &[AF_UNIX as u32]), any(&[SYS_connect])]
             }
-            Self::Control => vec![control(), saving(), sockets(), paging()],
+            Self::Control => {
+                vec![control(), saving(), sockets(), paging(), evicting(), with_one_of(SYS_fcntl, 1, &[F_SETFL as u32])]
+            }
             Self::Vcpu => vec![vcpu(), saving_a_vcpu(), paging()],
             Self::Paging | Self::Reclaim => vec![paging()],
+            Self::Evict => vec![paging(), evicting()],
             Self::Disk => vec![moves_data(), any(&[SYS_fdatasync, SYS_io_uring_enter])],
             Self::Network => vec![moves_data(), ioctls(&[TUNSETOFFLOAD])],
             Self::Vsock => vec![moves_data(), sockets()],

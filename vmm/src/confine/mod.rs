@@ -90,6 +90,7 @@ pub(crate) fn assume(role: Role) {
         _ if !STARTED.load(Relaxed) => return,
         Role::Control | Role::Disk | Role::Network | Role::Vsock => priority::hurry(),
         Role::Reclaim => priority::give_way(),
+        Role::Evict => process::outlive_file_size_limit(),
         _ => {}
     }
     if FILTERS.load(Relaxed)

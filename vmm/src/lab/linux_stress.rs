@@ -25,7 +25,7 @@ const POLL: Duration = Duration::from_millis(20);
 
 type Task = Box<dyn FnOnce(&Run, &Session) -> Result<(), Failure> + Send>;
 
-pub(crate) fn config(cpus: usize, kind: Kind) -> Result<VmConfig> {
+pub(crate) fn config(cpus: usize, kind: Kind, limit: Option<ByteSize>) -> Result<VmConfig> {
     let mut config = VmConfig { boot_source: Images::prepare()?.boot_source(), ..VmConfig::default() };
     // Room for each vCPU's 16 MiB with a full balloon and nothing plugged.
     (config.machine.vcpu_count, config.machine.mem_size_mib) = (cpus.try_into()?, 224 + 24 * cpus as u64);
@@ -34,6 +34,7 @@ pub(crate) fn config(cpus: usize, kind: Kind) -> Result<VmConfig> {
     let block_size_mib = if kind == Kind::Emulated { 16 } else { 2 };
     config.hotplug = Some(HotplugConfig { block_size_mib, ..HotplugConfig::new(HOTPLUG_MIB) });
     (config.memory.paging, config.memory.hotplug_devices) = (Paging::Managed, NonZeroUsize::new(3));
+    config.memory.limit_mib = limit.map(ByteSize::mib);
     Ok(config)
 }
 
@@ -53,6 +54,7 @@ pub(crate) fn start(run: &Arc<Run>, config: &VmConfig, host: Host) -> Result<()>
             bail!("Linux did not boot within {:.0?}: try fewer --cpus", since.elapsed());
         }
     }
+    run.limit(session.vm.space()).unwrap_or_else(|failure| run.fail(failure));
     let watched = run.clone();
     std::thread::Builder::new().spawn(move || ending.recv().map(|ending| watched.fail(failure(&ending))))?;
 

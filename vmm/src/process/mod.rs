@@ -20,7 +20,7 @@ pub(crate) use clocks::{cpu_time, local_time, uptime};
 pub(crate) use log::*;
 pub(crate) use progress::Progress;
 pub(crate) use sender::receive;
-pub(crate) use signals::{alone, die_of, intercept_signals};
+pub(crate) use signals::{alone, die_of, intercept_signals, outlive_file_size_limit};
 
 /// Also held for good by whichever thread ends the process, so that only one does.
 static LEFTOVERS: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());

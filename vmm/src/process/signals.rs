@@ -29,6 +29,11 @@ pub(crate) fn intercept_signals(take: impl FnMut(c_int) -> bool + Send + 'static
     *INTERCEPTOR.lock() = Some(Box::new(take));
 }
 
+/// A write of this thread's that meets the limit then only fails.
+pub(crate) fn outlive_file_size_limit() {
+    let _ = vmm_sys_util::signal::block_signal(SIGXFSZ);
+}
+
 /// Async-signal-safe.
 fn end(signal: c_int) -> ! {
     low_level::exit(match signal {

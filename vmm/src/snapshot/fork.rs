@@ -9,7 +9,7 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::FileExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use guest_mm::Pace;
@@ -92,13 +92,14 @@ fn ask_all(
 impl Fork {
     pub(crate) const MOST: usize = 256;
 
-    fn clones(&self, parent: &str) -> Result<Vec<CloneConfig>> {
+    fn clones(&self, parent: &str, cold_path: Option<PathBuf>) -> Result<Vec<CloneConfig>> {
         let count = self.api_socks.len();
         ensure!((1..=Self::MOST).contains(&count), "api_socks cannot have {count} entries: give 1 to {}", Self::MOST);
         let clone = |(place, entry): (usize, &Value)| {
             let entry = if entry.is_string() { &json!({ "api_sock": entry }) } else { entry };
             let mut clone: CloneConfig =
                 serde_path_to_error::deserialize(entry).with_context(|| format!("api_socks[{place}]"))?;
+            clone.cold_path = clone.cold_path.or(cold_path.clone());
             let id = clone.id.get_or_insert_with(|| format!("{parent:.60}-{}", place + 1));
             check_name(id).map_err(|fix| anyhow!("a clone's id cannot be {id:?}: {fix}"))?;
             Ok(clone)
@@ -108,7 +109,7 @@ impl Fork {
 
     /// Answers once every clone is up. `parent` is the VM's id.
     pub(crate) fn perform(&self, vm: &Vm, parent: &str) -> Result<Value> {
-        let (clones, mut history) = (self.clones(parent)?, vm.history()?);
+        let (clones, mut history) = (self.clones(parent, vm.config().cold_path)?, vm.history()?);
         check_apart(vm, &clones)?;
         let spawn = |clone: &CloneConfig| {
             broker::open::<OwnedFd>(Request::Clone(clone.clone())).context("cannot start a clone")

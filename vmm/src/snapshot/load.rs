@@ -46,6 +46,8 @@ fn memory_settings(saved: MemoryConfig, wanted: MemoryConfig) -> Result<MemoryCo
         index,
         paging: wanted.paging,
         pager_threads: wanted.pager_threads.or(saved.pager_threads),
+        limit_mib: wanted.limit_mib.or(saved.limit_mib),
+        auto_size: wanted.auto_size || saved.auto_size,
         ..saved
     })
 }
@@ -71,6 +73,7 @@ impl Load {
         config.machine.track_dirty_pages = request.track_dirty_pages || request.enable_diff_snapshots;
         config.machine.huge_pages = request.huge_pages.unwrap_or(config.machine.huge_pages);
         config.memory = memory_settings(config.memory, settings.memory)?;
+        config.cold_path = settings.cold_path.clone();
         (config.serial, config.logger, config.metrics) =
             (settings.serial.clone(), settings.logger.clone(), settings.metrics.clone());
         config.redirect(&request.network_overrides, request.vsock_override.as_ref(), &request.drive_overrides)?;
@@ -85,6 +88,8 @@ impl Load {
     pub(super) fn of_clone(mut state: State, image: File, clone: &CloneConfig) -> Result<Self, Error> {
         let config = &mut state.moment.config;
         config.machine.huge_pages = HugePages::None;
+        (config.memory.limit_mib, config.cold_path) =
+            (clone.limit_mib.or(config.memory.limit_mib), clone.cold_path.clone());
         config.redirect(&clone.network_overrides, clone.vsock_override.as_ref(), &clone.drive_overrides)?;
         Ok(Self {
             state,
@@ -114,10 +119,16 @@ impl Load {
 
     fn paging(&self) -> Result<guest_mm::Paging, Error> {
         let (config, refuse) = (self.config(), |flaw: &str| Err(SnapshotError::Refused(flaw.into()).into()));
+        let has_limit = config.memory.limit().is_some();
         let needs_pager = self.records
+            || has_limit
             || config.machine.huge_pages == HugePages::Transparent
             || self.state.manifest.extents.iter().any(|extent| extent.1 == Extent::ReadOnly);
         match (&self.memory, config.memory.paging) {
+            (Memory::Image(_), _) if has_limit => Ok(guest_mm::Paging::Managed),
+            (Memory::Handler(_), _) if has_limit => {
+                refuse("a limit needs managed paging: use the File back end, or set limit_mib to 0 in /memory")
+            }
             (Memory::Image(_), Paging::Kernel) => Ok(guest_mm::Paging::File),
             (Memory::Image(_), _) => Ok(guest_mm::Paging::SharedImage),
             (Memory::Handler(_), _) if self.records || self.working_set.is_some() => {
@@ -146,6 +157,7 @@ impl Load {
             Memory::File(file) | Memory::Image(file) => (Some(file.clone()), None),
             Memory::Handler(path) => (None, Some((handshake::connect(path)?, path))),
         };
+        options.is_clone = matches!(self.memory, Memory::Image(_));
         let mut restore = Restore::new(manifest.clone(), file);
         restore.record = self.records;
         options.instruments.adjust =
@@ -175,10 +187,11 @@ impl Load {
 }
 
 impl Vm {
-    /// Goes on where a saved VM was. `memory` may choose the index and the paging. After an error no
-    /// instruction of the guest has run.
+    /// Goes on where a saved VM was. `memory` may choose the index, the paging and the limit. After an error
+    /// no instruction of the guest has run.
     pub fn restore(request: &SnapshotLoad, memory: MemoryConfig, options: Options) -> Result<Self, Error> {
-        let vm = Load::open(request, &VmConfig { memory, ..VmConfig::default() })?.revive(options)?;
+        let settings = VmConfig { memory, cold_path: options.cold_path.clone(), ..VmConfig::default() };
+        let vm = Load::open(request, &settings)?.revive(options)?;
         if request.resume_vm {
             vm.resume();
         }

@@ -104,8 +104,8 @@ pub(crate) struct State {
 impl State {
     /// The bytes of the file.
     pub(super) fn encode(moment: &Moment, snapshot_type: SnapshotType, manifest: &Manifest) -> Vec<u8> {
-        // These three belong to the process.
-        let config = VmConfig { serial: None, logger: None, metrics: None, ..moment.config.clone() };
+        // These belong to the process.
+        let config = VmConfig { serial: None, logger: None, metrics: None, cold_path: None, ..moment.config.clone() };
         let body = Body {
             bellows_version: env!("CARGO_PKG_VERSION").into(),
             saved_at_ms: since_epoch(moment.time).as_millis() as u64,

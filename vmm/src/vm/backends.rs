@@ -24,7 +24,7 @@ struct Socket {
 
 impl Drop for Socket {
     fn drop(&mut self) {
-        broker::remove_socket(&self.path);
+        broker::remove_temporary(&self.path);
     }
 }
 

@@ -28,6 +28,8 @@ type Errand = Box<dyn FnOnce(&VcpuFd) + Send>;
 
 struct State {
     order: Order,
+    /// The cold store holds the vCPUs as a pause does, whatever the order.
+    is_stalled: bool,
     /// The vCPUs that are not waiting in `obey`, by number.
     running: Vec<(u32, Kicker)>,
     /// What paused vCPUs have yet to do, by number. The end of the pause drops it.
@@ -36,6 +38,10 @@ struct State {
 }
 
 impl State {
+    fn holds(&self) -> bool {
+        self.order == Order::Pause || self.order == Order::Run && self.is_stalled
+    }
+
     fn give(&mut self, order: Order, changed: &Condvar) {
         if self.order != order && self.order != Order::Stop {
             self.order = order;
@@ -54,8 +60,13 @@ pub(super) struct Control {
 impl Control {
     /// The vCPUs start paused.
     pub(super) fn new(on_exit: Box<dyn FnOnce(Exit) + Send>) -> Self {
-        let state =
-            State { order: Order::Pause, running: Vec::new(), errands: BTreeMap::new(), on_exit: Some(on_exit) };
+        let state = State {
+            order: Order::Pause,
+            is_stalled: false,
+            running: Vec::new(),
+            errands: BTreeMap::new(),
+            on_exit: Some(on_exit),
+        };
         Self { state: Mutex::new(state), changed: Condvar::new() }
     }
 
@@ -71,6 +82,19 @@ impl Control {
             return Err(Error::Busy);
         }
         Ok(())
+    }
+
+    /// Returns at once: a vCPU may be waiting for a page.
+    pub(super) fn set_stalled(&self, is_stalled: bool) {
+        let mut state = self.state.lock();
+        state.is_stalled = is_stalled;
+        state.running.iter().filter(|_| is_stalled).for_each(|(_, kicker)| kicker.kick());
+        self.changed.notify_all();
+    }
+
+    pub(super) fn is_running(&self) -> bool {
+        let state = self.state.lock();
+        state.order == Order::Run && !state.is_stalled
     }
 
     pub(super) fn is_paused(&self) -> bool {
@@ -118,14 +142,14 @@ impl Control {
     pub(super) fn obey(&self, vcpu: u32, kicker: Kicker, fd: &VcpuFd) -> bool {
         let mut state = self.state.lock();
         state.running.retain(|(number, _)| *number != vcpu);
-        if state.order == Order::Pause {
+        if state.holds() {
             // The guest's watchdog is told of a pause. That fails while it has no clock to be told by.
             let _ = fd.kvmclock_ctrl();
         }
         if state.running.is_empty() {
             self.changed.notify_all();
         }
-        while state.order == Order::Pause {
+        while state.holds() {
             match state.errands.remove(&vcpu) {
                 Some(errand) => MutexGuard::unlocked(&mut state, || errand(fd)),
                 None => self.changed.wait(&mut state),

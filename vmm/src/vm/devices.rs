@@ -82,7 +82,13 @@ impl<'a> Wiring<'a> {
     ) -> io::Result<Arc<D>> {
         let slot = VirtioSlot::all().nth(self.virtio.len()).expect("the devices were counted");
         let interrupt = Arc::new(Interrupt::new(self.line(slot.irq())?));
-        let device = Arc::new(build(self.arenas.next(), interrupt.clone())?);
+        let twins = self.virtio.iter().filter(|other| other.section == section).count();
+        let name = match id {
+            Some(id) => format!("{section} {id}"),
+            None if section == "memory_hotplug" => format!("hotplug {twins}"),
+            None => section.into(),
+        };
+        let device = Arc::new(build(self.arenas.next(name), interrupt.clone())?);
         let (transport, start) = (Arc::new(Mmio::new(device.clone(), interrupt)?), slot.address().0);
         for (queue, doorbell) in (0u32..).zip(transport.doorbells()) {
             self.machine.register_ioevent(doorbell, &IoEventAddress::Mmio(start + Mmio::DOORBELL_OFFSET), queue)?;
@@ -169,7 +175,7 @@ impl<'a> Wiring<'a> {
         options.target = ByteSize::from_mib(section.amount_mib);
         options.deflate_on_oom = section.deflate_on_oom;
         options.statistics_interval = statistics_interval(section.stats_polling_interval_s);
-        options.reporting = section.free_page_reporting.then(|| self.arenas.next());
+        options.reporting = section.free_page_reporting.then(|| self.arenas.next("page reports"));
         self.attach("balloon", None, |memory, line| Balloon::new(options, memory, line))
     }
 

@@ -60,7 +60,8 @@ pub(crate) struct Instruments {
 pub(super) struct Arenas {
     pub(super) space: Arc<AddressSpace>,
     pub(super) regions: Vec<Region>,
-    free: std::ops::Range<usize>,
+    /// Of the arenas that have been handed out.
+    pub(super) names: Vec<String>,
     control: Arc<Control>,
     observer: Option<Arc<dyn Observer>>,
 }
@@ -104,6 +105,7 @@ impl Arenas {
         settings.pager_threads = Some(config.memory.pager_threads.unwrap_or(topology.count().min(host_cores())));
         settings.on_pager_start = || confine::assume(Role::Paging);
         settings.on_reclaimer_start = || confine::assume(Role::Reclaim);
+        settings.on_evictor_start = || confine::assume(Role::Evict);
         if let Some(adjust) = instruments.adjust {
             adjust(&mut settings);
         }
@@ -115,7 +117,7 @@ impl Arenas {
         Ok(Self {
             space: Arc::new(space),
             regions: settings.regions,
-            free: topology.count().get()..arenas.get(),
+            names: (0..topology.count().get()).map(|vcpu| format!("vcpu {vcpu}")).collect(),
             control: control.clone(),
             observer: instruments.observer,
         })
@@ -126,9 +128,9 @@ impl Arenas {
             .observed_by(self.observer.clone())
     }
 
-    pub(super) fn next(&mut self) -> Memory {
-        let arena = self.free.next().expect("every device thread was counted");
-        self.memory(arena)
+    pub(super) fn next(&mut self, name: impl Into<String>) -> Memory {
+        self.names.push(name.into());
+        self.memory(self.names.len() - 1)
     }
 
     /// A vCPU's own doorbell, if there is a pool.

@@ -8,10 +8,13 @@ mod freeze;
 mod generation;
 mod io;
 mod kick;
+mod limit;
 mod machine;
+mod map;
 mod memory;
 mod power;
 mod report;
+mod sizing;
 mod slots;
 mod start;
 mod state;
@@ -20,6 +23,7 @@ mod vcpu;
 use std::io::Write;
 use std::num::NonZeroU16;
 use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::thread::JoinHandle;
@@ -35,6 +39,9 @@ use vm_memory::Bytes;
 
 pub(crate) use backends::{Backends, open_sink, refuse_vsock};
 pub(crate) use freeze::{Base, Frozen, History, Moment, Purpose};
+#[cfg(test)]
+pub(crate) use map::MappedRegion;
+pub(crate) use map::{ArenaReport, MemoryMap};
 pub(crate) use memory::{Instruments, host_cores, regions};
 pub use report::MemoryReport;
 pub(crate) use state::MachineState;
@@ -69,6 +76,8 @@ pub struct Options {
     pub host: Host,
     /// Logs the time until the guest writes the byte 123 to address `0xc0000000`.
     pub boot_timer: bool,
+    /// For [`Vm::restore`], what [`VmConfig::cold_path`] is for a boot.
+    pub cold_path: Option<PathBuf>,
     console: Box<dyn Write + Send>,
     on_exit: Box<dyn FnOnce(Exit) + Send>,
     /// Those that are open already.
@@ -78,6 +87,8 @@ pub struct Options {
     /// The ports of the agent, if that runs a job.
     pub(crate) job: Option<Arc<Ports>>,
     pub(crate) instruments: Instruments,
+    /// Whether the cold store's path is its parent's too.
+    pub(crate) is_clone: bool,
     pub(crate) console_overflow: Overflow,
     pub(crate) on_console_error: fn(std::io::Error),
 }
@@ -89,6 +100,8 @@ impl Options {
         Self {
             host: Host::Auto,
             boot_timer: false,
+            cold_path: None,
+            is_clone: false,
             backends: Backends::default(),
             console: Box::new(console),
             on_exit: Box::new(on_exit),
@@ -104,7 +117,7 @@ impl Options {
 /// A guest with its threads. Dropping it stops the guest at once.
 pub struct Vm {
     /// Orders pauses and resumes, which may wait long.
-    run_state: Mutex<()>,
+    run_state: Arc<Mutex<()>>,
     /// How often it has gone on. Relaxed: `run_state` orders it.
     resumes: AtomicU64,
     history: Mutex<History>,
@@ -116,7 +129,10 @@ pub struct Vm {
     pub(crate) handler: Option<UnixStream>,
     job: Option<Arc<Ports>>,
     /// Kept current. Its lock also orders the other changes, and is never held across a wait.
-    config: Mutex<VmConfig>,
+    config: Arc<Mutex<VmConfig>>,
+    governor: Mutex<Option<sizing::Handle>>,
+    cold_store: limit::ColdStore,
+    arena_names: Vec<String>,
     control: Arc<Control>,
     vcpus: Vec<JoinHandle<()>>,
     console: Arc<Output>,
@@ -144,6 +160,7 @@ impl Vm {
 
     /// The same, for a caller that holds `run_state`.
     pub(super) fn halt(&self) -> Result<(), Error> {
+        self.check_not_stalled()?;
         self.control.pause()?;
         self.devices.set_paused(true);
         Ok(())
@@ -237,7 +254,7 @@ impl Vm {
     /// The guest's latest balloon statistics.
     pub fn balloon_statistics(&self) -> Result<Statistics, Error> {
         let statistics = self.balloon()?.statistics();
-        let enabled = self.config.lock().balloon.is_some_and(|balloon| balloon.stats_polling_interval_s > 0);
+        let enabled = self.config.lock().has_statistics();
         if enabled { Ok(statistics) } else { Err(Error::NoDevice("balloon statistics (stats_polling_interval_s)")) }
     }
 
@@ -258,6 +275,9 @@ impl Vm {
     pub fn set_hotplug(&self, size: ByteSize) -> Result<(), Error> {
         let (hotplug, config) = (self.hotplug()?, self.config.lock());
         config.hotplug.expect("the device has its section").check_request(size)?;
+        if config.memory.auto_size {
+            return Err(ConfigError::Value("the VM sizes itself: switch auto size off first".into()).into());
+        }
         if !hotplug.is_driven() {
             return Err(Error::NoDriver("virtio_mem"));
         }
@@ -283,6 +303,9 @@ fn statistics_interval(seconds: u16) -> Option<Duration> {
 impl Drop for Vm {
     fn drop(&mut self) {
         self.control.stop();
+        self.governor.lock().take();
+        // A thread may be waiting for room that a full store cannot make.
+        let _ = self.space.set_limit(None);
         self.console.close();
         for thread in self.vcpus.drain(..) {
             // A panic there has been reported already.

@@ -24,6 +24,12 @@ pub struct MemoryReport {
     pub hotplug_devices: Option<NonZeroUsize>,
     /// The pool of arena calls, if there is one.
     pub pool_mib: Option<u64>,
+    /// The bound on resident, stocked and staged memory together, if there is one.
+    pub limit_mib: Option<u64>,
+    /// Whether the VM sizes itself.
+    pub auto_size: bool,
+    /// Whether the cold store has paused it. [`Vm::stall`] says why.
+    pub stalled: bool,
     /// Whether the guest drives its balloon and every hotplug device.
     pub drivers_ready: bool,
     /// What the guest can use: plugged memory without the balloon.
@@ -42,7 +48,23 @@ pub struct MemoryReport {
     pub pending_bytes: u64,
     /// Zeroed huge frames that the pagers keep ready.
     pub stocked_bytes: u64,
-    /// All that has gone back to the host.
+    /// Guest memory in the cold store.
+    pub cold_bytes: u64,
+    /// What that takes there, compressed.
+    pub stored_bytes: u64,
+    /// The part of the cold store that is in memory.
+    pub staged_bytes: u64,
+    /// The length of its file.
+    pub store_file_bytes: u64,
+    /// All that has gone there.
+    pub evicted_bytes: u64,
+    /// All that has come back, read-ahead included.
+    pub refaulted_bytes: u64,
+    /// Faults on cold pages.
+    pub refaults: u64,
+    /// Faults that waited for room under the limit.
+    pub starved_faults: u64,
+    /// All that discards have given back to the host.
     pub freed_bytes: u64,
     /// Faults that reached a pager.
     pub faults: u64,
@@ -84,6 +106,9 @@ impl Vm {
             pager_threads: NonZeroUsize::new(self.space.pager_threads()),
             hotplug_devices: hotplug.map(|_| config.hotplug_devices()),
             pool_mib: config.memory.pool_mib,
+            limit_mib: stats.limit.map(ByteSize::mib),
+            auto_size: config.memory.auto_size,
+            stalled: self.stall().is_some(),
             drivers_ready: balloon.is_none_or(|it| it.is_driven()) && hotplug.is_none_or(|it| it.is_driven()),
             guest_bytes: stats.plugged.saturating_sub(ballooned).bytes(),
             target_bytes: wanted.saturating_sub(balloon_target).bytes(),
@@ -93,6 +118,14 @@ impl Vm {
             resident_bytes: stats.resident.bytes(),
             pending_bytes: stats.pending.bytes(),
             stocked_bytes: stats.stocked.bytes(),
+            cold_bytes: stats.cold.bytes(),
+            stored_bytes: stats.stored.bytes(),
+            staged_bytes: stats.staged.bytes(),
+            store_file_bytes: stats.store_file.bytes(),
+            evicted_bytes: stats.evicted.bytes(),
+            refaulted_bytes: stats.refaulted.bytes(),
+            refaults: stats.refaults,
+            starved_faults: stats.starved_faults,
             freed_bytes: stats.freed.bytes(),
             faults: stats.faults,
             refused_faults: stats.refused_faults,

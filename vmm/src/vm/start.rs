@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use super::boot_timer::BootTimer;
 use super::control::Control;
 use super::devices::Wiring;
+use super::limit::ColdStore;
 use super::machine::{Machine, Starters};
 use super::memory::{self, Arenas};
 use super::state::{MachineState, Processors};
@@ -65,7 +66,7 @@ impl Vm {
         clock_realtime: bool,
         prepare: impl FnOnce(&AddressSpace) -> Result<(), Error>,
     ) -> Result<Self, Error> {
-        config.check()?;
+        config.check().and_then(|()| config.check_auto_size())?;
         state.check_fit(config)?;
         Self::assemble(config, options, Origin::Saved { state, clock_realtime }, prepare).and_then(Self::with_threads)
     }
@@ -107,6 +108,7 @@ impl Vm {
         }
         let control = Arc::new(Control::new(options.on_exit));
         let mut arenas = Arenas::new(config, regions, options.instruments, &control)?;
+        let cold_store = ColdStore::new(config, options.is_clone, &arenas.space, &control)?;
         prepare(&arenas.space)?;
         // Memory goes first: with the chipset in place, each new slot waits for a grace period.
         slots::map_all(&machine.fd, &arenas.space, config.machine.track_dirty_pages)
@@ -148,14 +150,17 @@ impl Vm {
         };
         let vcpus: Vec<_> = (0..).zip(fds).map(vcpu).collect();
         let vm = Self {
-            run_state: Mutex::new(()),
+            run_state: Arc::default(),
             resumes: 0.into(),
             history: Mutex::default(),
             progress: Mutex::default(),
             recorded_from: None,
             handler: None,
             job: options.job,
-            config: Mutex::new(config.clone()),
+            config: Arc::new(Mutex::new(config.clone())),
+            governor: Mutex::default(),
+            cold_store,
+            arena_names: arenas.names.clone(),
             control,
             vcpus: Vec::new(),
             console,
@@ -167,6 +172,7 @@ impl Vm {
             machine: machine.fd,
             space,
         };
+        vm.govern(config)?;
         Ok((vm, vcpus))
     }
 }

@@ -8,7 +8,7 @@ use super::rivals::arrbench::{self, Ranges};
 use super::rivals::indexes::{self, Pattern};
 use super::rivals::parts;
 use super::snapshots::{fork, save, stream, working_set};
-use super::{MAX_VCPUS, Row, Settings, Sweep, growth, index, memory, sweep, traced};
+use super::{MAX_VCPUS, Row, Settings, Sweep, cold, growth, index, memory, sweep, traced};
 use crate::program::Script;
 
 type Fixed = fn(&Settings, &str, Design) -> Result<Vec<Row>>;
@@ -119,6 +119,13 @@ pub const CATALOGUE: &[Benchmark] = &[
     ),
     fixed("save-sparse", "A full save of 4 GiB with 512 MiB in use, until it is on the disk", save::rows),
     fixed("fork-pause", "The pause for a live copy of 2 GiB in use, in huge pages or in /small-pages", fork::rows),
+    fixed("evict", "1 GiB that does not compress goes to the cold store", cold::evict),
+    fixed("refault", "One thread reads it again in order, or in /scattered a random 64th of its pages", cold::refault),
+    fixed(
+        "hot-set",
+        "Random work on half of a 128 MiB limit, beside a 50 MiB/s scan of four times that",
+        cold::hot_set,
+    ),
     other(
         "metadata-1t",
         "The memory that an address space for 256 vCPUs takes, with 1 TiB plugged and untouched",

@@ -2,7 +2,10 @@
 
 mod catalogue;
 mod chart;
+mod cold;
+mod contents;
 mod contest;
+mod disk;
 mod growth;
 mod host;
 mod html;
@@ -54,7 +57,7 @@ pub struct Settings {
     pub variants: Vec<Variant>,
     /// The indexes that the user has named.
     pub indexes: Vec<Design>,
-    /// Whether the snapshot rows are cut down to a check that they work.
+    /// Whether the rows that use a disk are cut down to a check that they work.
     pub quick: bool,
     /// Where they keep their files.
     #[serde(skip)]

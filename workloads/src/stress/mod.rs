@@ -6,6 +6,7 @@
 mod belief;
 mod driver;
 mod ledger;
+mod limit;
 mod native;
 mod player;
 mod pool;
@@ -50,6 +51,8 @@ pub struct Settings {
     pub saves: bool,
     /// Whether it is copied while the vCPUs run.
     pub forks: bool,
+    /// The bound on resident memory, if there is one.
+    pub limit: Option<ByteSize>,
 }
 
 impl Settings {

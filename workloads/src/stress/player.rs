@@ -133,6 +133,7 @@ pub(super) fn start(
     regions: Vec<Region>,
     players: Vec<(Seat, Option<Estate>)>,
 ) {
+    run.limit(&space).unwrap_or_else(|failure| run.fail(failure));
     let ram = regions.iter().filter(|region| region.kind == RegionKind::Ram).map(|region| region.range.pages());
     let (plugged, playing) = (ram.sum::<u64>().into(), (players.len() as u64).into());
     let seated = |(seat, estate)| (seat, Mutex::new(Property { holdings: Holdings::default(), estate }));

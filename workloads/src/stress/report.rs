@@ -3,8 +3,8 @@
 use std::fmt;
 use std::time::Duration;
 
-use guest_mm::Gpa;
 use guest_mm::index::Design;
+use guest_mm::{ByteSize, Gpa};
 use serde::{Serialize, Serializer};
 
 use super::{Action, Run};
@@ -73,15 +73,19 @@ pub struct Report {
     pub seed: u64,
     pub saves: bool,
     pub forks: bool,
+    pub limit_mib: Option<u64>,
     pub seconds_asked: f64,
     pub seconds: f64,
     pub operations: Vec<Figures>,
     /// How often the books were found equal to the host's.
     pub audits: u64,
-    /// These three are as of the last audit.
+    /// These are as of the last audit.
     pub faults: u64,
     pub shootdowns_cancelled: u64,
     pub freed_bytes: u64,
+    pub evicted_bytes: u64,
+    pub refaults: u64,
+    pub starved_faults: u64,
     pub failure: Option<Failure>,
 }
 
@@ -120,6 +124,7 @@ impl Report {
             seed: run.settings.seed,
             saves: run.settings.saves,
             forks: run.settings.forks,
+            limit_mib: run.settings.limit.map(ByteSize::mib),
             seconds_asked: run.settings.duration.as_secs_f64(),
             seconds,
             failure: failure.map(history),
@@ -128,6 +133,9 @@ impl Report {
             faults: stats.faults,
             shootdowns_cancelled: stats.shootdowns_cancelled,
             freed_bytes: stats.freed.bytes(),
+            evicted_bytes: stats.evicted.bytes(),
+            refaults: stats.refaults,
+            starved_faults: stats.starved_faults,
         }
     }
 }
@@ -151,6 +159,14 @@ impl fmt::Display for Report {
         let Some(Failure { cause, address, history }) = &self.failure else {
             let freed = self.freed_bytes >> 20;
             writeln!(f, "\nFaults: {faults}. Discards cancelled: {shootdowns_cancelled}. Freed: {freed} MiB.")?;
+            if let Some(limit) = self.limit_mib {
+                let (evicted, Self { refaults, starved_faults, .. }) = (self.evicted_bytes >> 20, self);
+                writeln!(
+                    f,
+                    "Evicted: {evicted} MiB. Refaults: {refaults}. Faults that waited for room: {starved_faults}."
+                )?;
+                writeln!(f, "No count of the host's was over the limit of {limit} MiB.")?;
+            }
             if self.saves || self.forks {
                 writeln!(f, "Every copy was restored, and had the map and the pages of its moment.")?;
             }
@@ -166,7 +182,8 @@ impl fmt::Display for Report {
             history.iter().try_for_each(|line| writeln!(f, "{line}"))?;
         }
         let (asked, flag) = (self.seconds_asked, |is_on, flag| if is_on { flag } else { "" });
-        let mixed = [flag(self.saves, " --saves"), flag(self.forks, " --forks")].concat();
+        let limit = self.limit_mib.map(|mib| format!(" --limit {mib}M")).unwrap_or_default();
+        let mixed = [flag(self.saves, " --saves"), flag(self.forks, " --forks"), &limit].concat();
         write!(
             f,
             "The same choices again: bellows stress --guest {guest} --index {index} --cpus {cpus} --seconds {asked} --seed {seed}{mixed}"

@@ -10,7 +10,7 @@ use crate::program::Span;
 fn run() -> (Arc<Run>, Watch) {
     let (duration, patience) = (Duration::from_millis(50), Duration::from_millis(200));
     let (index, kind) = (Default::default(), Kind::Native);
-    Run::new(Settings { cpus: 1, index, duration, seed: 7, kind, patience, saves: false, forks: true })
+    Run::new(Settings { cpus: 1, index, duration, seed: 7, kind, patience, saves: false, forks: true, limit: None })
 }
 
 #[test]

@@ -45,10 +45,10 @@ pub(in crate::cli) struct Flags {
     /// Who plays the vCPUs of the sweeps [default: native, and builtin too on hardware KVM]
     #[arg(long, value_name = "NAME,...", value_delimiter = ',', value_enum)]
     pub(super) guest: Vec<Guest>,
-    /// Run the snapshot rows at a sixteenth of their sizes, and without their targets
+    /// Run the rows of snapshots and the cold store at a fraction of their sizes, and without their targets
     #[arg(long)]
     quick: bool,
-    /// A folder on a disk, for the unnamed files of the snapshot rows
+    /// A folder on a disk, for the unnamed files of those rows
     #[arg(long, value_name = "FOLDER", default_value = "/var/tmp")]
     scratch: PathBuf,
     /// Print JSON instead of a table

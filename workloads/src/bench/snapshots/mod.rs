@@ -1,8 +1,6 @@
 //! Saves, restores and forks, beside the plain way of doing each. Every run checks its data.
 
-mod disk;
 pub(super) mod fork;
-mod memory;
 pub(super) mod save;
 pub(super) mod stream;
 pub(super) mod working_set;
@@ -13,26 +11,12 @@ use std::time::Instant;
 
 use anyhow::Result;
 use guest_mm::index::Design;
-use guest_mm::{ByteSize, Config, Pace, Paging, RegionKind, Restore};
+use guest_mm::{Config, Pace, Paging, RegionKind, Restore};
 
-use super::{Row, Sample, Settings};
+use super::contents::{Memory, demand, size, sized};
+use super::{Sample, disk};
 use crate::crew::native;
 use crate::program::Span;
-use memory::Memory;
-
-/// So much memory from address 0 on, or the part of it that a quick run takes.
-fn sized(settings: &Settings, mib: u64) -> Span {
-    Span::of(ByteSize::from_mib(if settings.quick { mib / 16 } else { mib }).pages())
-}
-
-fn size(span: Span) -> ByteSize {
-    ByteSize::from_pages(span.pages)
-}
-
-/// A target holds only for the full size.
-fn demand(settings: &Settings, row: Row, ratio: f64) -> Row {
-    if settings.quick { row } else { row.at_least(ratio) }
-}
 
 fn milliseconds(since: Instant) -> Sample {
     (since.elapsed().as_secs_f64() * 1e3).into()

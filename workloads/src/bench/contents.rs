@@ -1,10 +1,11 @@
-//! Writing and checking one pattern, in whichever memory a contender has.
+//! The memory of the rows that use a disk: its size, and one pattern in whichever kind a contender has.
 
 use std::sync::atomic::AtomicU64;
 
 use anyhow::Result;
-use guest_mm::AddressSpace;
+use guest_mm::{AddressSpace, ByteSize};
 
+use super::{Row, Settings};
 use crate::crew::kernel::Anonymous;
 use crate::crew::mapped::Mapped;
 use crate::crew::native;
@@ -64,4 +65,18 @@ impl<M: Memory> Cpu for Plain<'_, M> {
     }
 
     fn relax(&self) {}
+}
+
+/// So much memory from address 0 on, or the part of it that a quick run takes.
+pub(super) fn sized(settings: &Settings, mib: u64) -> Span {
+    Span::of(ByteSize::from_mib(if settings.quick { mib / 16 } else { mib }).pages())
+}
+
+pub(super) fn size(span: Span) -> ByteSize {
+    ByteSize::from_pages(span.pages)
+}
+
+/// A target holds only for the full size.
+pub(super) fn demand(settings: &Settings, row: Row, ratio: f64) -> Row {
+    if settings.quick { row } else { row.at_least(ratio) }
 }

@@ -1,0 +1,201 @@
+//! Linux under a limit, hibernated, and sizing itself.
+
+use std::fs;
+use std::io::{Read, Write};
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::UnixStream;
+
+use bellows_tests::{Api, Process, Terminal, eventually};
+use serde_json::{Value, json};
+
+use crate::lab::*;
+use crate::saved::{Saved, assert_refused, with};
+
+crate::tests![
+    i7_a_guest_holds_more_than_its_limit,
+    a_guest_sizes_itself_up_and_down,
+    a_hibernated_guest_wakes_with_its_data_and_is_saved_and_forked_cold,
+    a_full_store_pauses_the_guest_and_loses_nothing,
+    people_limit_a_running_guest_and_watch_it,
+];
+
+/// A size of the whole process, by the host kernel's count.
+fn status(guest: &Guest, name: &str) -> u64 {
+    let status = fs::read_to_string(format!("/proc/{}/status", guest.console.id())).unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':')).unwrap();
+    line.trim_end_matches("kB").trim().parse::<u64>().unwrap() << 10
+}
+
+fn with_memory(mut config: Value, settings: Value) -> Value {
+    config["memory"] = with(config["memory"].take(), settings);
+    config
+}
+
+fn i7_a_guest_holds_more_than_its_limit() {
+    let mut guest = Guest::boot(&with_memory(config(1, 512), json!({ "limit_mib": 192, "cold_path": "cold" })));
+    guest.shell("pattern fill /tmp/data 320 && pattern check /tmp/data 320");
+    let (peak, memory, store) =
+        (status(&guest, "VmHWM"), guest.api.get("/memory"), guest.path("cold").metadata().unwrap());
+    println!("emulated: the process peaked at {} MiB under a limit of 192 MiB: {memory}", peak / MIB);
+    assert!(peak <= 216 * MIB && memory["refaulted_bytes"].as_u64() > Some(128 * MIB));
+    assert!(store.mode() & 0o777 == 0o600 && store.len() <= 2 * memory["stored_bytes"].as_u64().unwrap());
+    let over_the_store = json!({ "snapshot_path": "state", "mem_file_path": "cold", "pause": true });
+    assert_refused(&guest, "PUT /snapshot/create", over_the_store, "cold store");
+    guest.api.send("PUT /actions", json!({ "action_type": "Stop" }));
+    assert!(guest.console.wait().success() && !guest.path("cold").exists());
+}
+
+fn a_guest_sizes_itself_up_and_down() {
+    let mut config = with_memory(config(1, 256), json!({ "auto_size": true }));
+    config["boot-source"] = boot_source("init_on_alloc=0");
+    config["memory-hotplug"] = json!({ "total_size_mib": 1024 });
+    config["balloon"] =
+        json!({ "amount_mib": 0, "deflate_on_oom": true, "stats_polling_interval_s": 2, "free_page_reporting": true });
+    let mut guest = Guest::boot(&config);
+    eventually("the drivers are up", || guest.api.get("/memory")["drivers_ready"] == true);
+    assert_refused(&guest, "PATCH /hotplug/memory", json!({ "requested_size_mib": 128 }), "sizes itself");
+    // At rest once the guest has reported what its boot has freed.
+    let (mut idle, mut polls) = (0, 0);
+    eventually("the guest is idle", || {
+        let before = std::mem::replace(&mut idle, guest.host_bytes());
+        polls = if before.abs_diff(idle) < MIB { polls + 1 } else { 0 };
+        polls > 50
+    });
+    assert_eq!(guest.api.figure("plugged_bytes"), 256 * MIB);
+
+    guest.shell("for n in $(seq 48); do pattern fill /tmp/$n 16 && sleep 0.2 || exit; done");
+    let most = guest.api.figure("plugged_bytes");
+    guest.shell(
+        "pattern check /tmp/1 16 && pattern check /tmp/48 16 && grep 'oom_kill 0' /proc/vmstat && rm /tmp/[0-9]*",
+    );
+    let mut size = u64::MAX;
+    eventually("it is back at its boot size and near its idle memory", || {
+        let before = std::mem::replace(&mut size, guest.api.figure("target_bytes"));
+        assert!(size <= before, "it has grown again");
+        guest.api.figure("plugged_bytes") == 256 * MIB && guest.host_bytes() <= idle + idle / 5
+    });
+    println!(
+        "emulated: it grew to {} MiB; on the host {} MiB idle, and {} MiB afterwards",
+        most / MIB,
+        idle / MIB,
+        guest.host_bytes() / MIB
+    );
+    assert!(most > 768 * MIB);
+}
+
+fn a_hibernated_guest_wakes_with_its_data_and_is_saved_and_forked_cold() {
+    let (folder, mut config) = (scratch(), with_balloon(config(1, 192)));
+    fs::write(folder.path().join("disk"), vec![0; 8 * MIB as usize]).unwrap();
+    config["drives"] =
+        json!([{ "drive_id": "disk", "is_root_device": false, "path_on_host": folder.path().join("disk") }]);
+    let mut guest = Guest::boot(&config);
+    guest.shell("pattern fill /tmp/data 48 && pattern fill /tmp/file 4 && pattern fill /tmp/gone 16");
+    let hibernate =
+        |guest: &Guest| assert!(bellows(&guest.folder, "hibernate --api-sock api").status().unwrap().success());
+    hibernate(&guest);
+    std::thread::sleep(std::time::Duration::from_secs(3));
+    let resident = status(&guest, "VmRSS");
+    println!(
+        "emulated: hibernated, the process has {} KiB, of which {} KiB are the guest's",
+        resident >> 10,
+        guest.api.figure("resident_bytes") >> 10
+    );
+    assert!(resident < 16 * MIB && guest.api.figure("cold_bytes") > 100 * MIB);
+
+    let saved = Saved::at(&folder, "cold");
+    guest.api.send("PUT /snapshot/create", saved.create(json!({ "live": true })));
+    fs::copy(folder.path().join("disk"), folder.path().join("copy")).unwrap();
+    let own_disk = json!({ "drive_overrides": [{ "drive_id": "disk", "path_on_host": folder.path().join("copy") }] });
+    let place = json!({ "api_sock": folder.path().join("clone.sock"), "console_sock": folder.path().join("clone.console"), "limit_mib": 64 });
+    assert_eq!(guest.api.call("PUT /fork", &json!({ "api_socks": [with(place, own_disk)] }).to_string()).0, 200);
+    assert!(guest.api.figure("resident_bytes") < 16 * MIB);
+
+    // The disk reads from pages that have not been touched since, and the balloon takes such pages.
+    guest.shell("dd if=/tmp/file of=/dev/vda bs=4M conv=fsync 2>/dev/null && rm /tmp/gone && cp /tmp/file /tmp/twin");
+    hibernate(&guest);
+    let cold = guest.api.figure("cold_bytes");
+    guest.ask_balloon(48);
+    guest.settle();
+    assert!(guest.api.figure("cold_bytes") < cold - 8 * MIB);
+    guest.shell("dd if=/dev/vda of=/tmp/file bs=1M count=4 iflag=direct 2>/dev/null && pattern check /tmp/file 4");
+    guest.shell("pattern check /tmp/data 48");
+    drop(guest);
+
+    let mut clone = Process::spawn(bellows(&folder, "attach --id clone"));
+    clone.shell("pattern check /tmp/data 48");
+    let api = Api::connect(&folder.path().join("clone.sock"));
+    assert!(api.figure("resident_bytes") < 64 * MIB && api.figure("evicted_bytes") > 0);
+    api.send("PUT /actions", json!({ "action_type": "Stop" }));
+    let mut restored = saved.restore("auto", json!({}));
+    assert_refused(&restored, "PATCH /memory", json!({ "limit_mib": 64 }), "needs managed paging");
+    restored.shell("pattern check /tmp/data 48");
+}
+
+fn a_full_store_pauses_the_guest_and_loses_nothing() {
+    let small = scratch();
+    let mount = |options: &str| busybox(&format!("mount -t tmpfs -o {options} small {}", small.path().display()));
+    mount("size=32m");
+    let mut guest = Guest::boot(&with_memory(config(2, 256), json!({ "limit_mib": 112, "cold_path": small.path() })));
+    let stall = |guest: &Guest| guest.api.get("/memory")["stall"].as_str().map(String::from);
+    // Once there is space again, and once the limit is raised.
+    let remedies: [&dyn Fn(&Guest); 2] =
+        [&|_| mount("remount,size=64m"), &|guest| guest.api.send("PATCH /memory", json!({ "limit_mib": 240 }))];
+    guest.console.send("pattern fill /tmp/data 144; echo \"<filled>$?\"\n");
+    for remedy in remedies {
+        guest.console.expect("the guest is paused, since the cold store is full (No space left on device");
+        let (memory, evicted) = (guest.api.get("/memory"), guest.api.figure("evicted_bytes"));
+        assert!(stall(&guest).unwrap().contains("is full") && guest.api.get("/")["state"] == "Paused");
+        assert!(memory["resident_bytes"].as_u64().unwrap() + memory["staged_bytes"].as_u64().unwrap() <= 112 * MIB);
+        assert_refused(&guest, "PATCH /vm", json!({ "state": "Resumed" }), "is full");
+        assert_refused(
+            &guest,
+            "PUT /snapshot/create",
+            Saved::at(&guest.folder, "a").create(json!({ "pause": true })),
+            "is full",
+        );
+        remedy(&guest);
+        eventually("the guest goes on", || {
+            stall(&guest).is_none() || guest.api.figure("evicted_bytes") > evicted + 16 * MIB
+        });
+    }
+    guest.console.expect("<filled>0");
+    guest.shell("pattern check /tmp/data 144");
+    assert_eq!(guest.api.get("/")["state"], "Running");
+    drop(guest);
+    busybox(&format!("umount -l {}", small.path().display()));
+}
+
+fn people_limit_a_running_guest_and_watch_it() {
+    let folder = scratch();
+    let mut guest = Process::spawn(run(&folder, "--max-memory 512M -- sh"));
+    guest.shell("pattern fill /tmp/data 16");
+    let said = |words: &str| {
+        let done = bellows(&folder, words).output().unwrap();
+        String::from_utf8([done.stdout, done.stderr].concat()).unwrap()
+    };
+    assert!(said("resize 416M").contains("-> 416 MiB"));
+    assert!(said("resize --limit 8M").contains("choose 32 to"));
+    assert!(said("resize --limit 64M").contains("limit 64 MiB; on the host"));
+    let api = Api::connect(&folder.path().join("vm1.sock"));
+    eventually("the guest is asked for what it can spare", || api.figure("ballooned_bytes") > 128 * MIB);
+    assert!(said("status").contains("limit       64 MiB") && api.figure("resident_bytes") < 64 * MIB);
+
+    let (terminal, mut top) = Terminal::spawn(&bellows(&folder, "top --interval 0.2"));
+    ["vm1", "Guest-physical", "pager"].into_iter().for_each(|word| _ = top.expect(word));
+    top.send("q");
+    assert!(top.wait().success() && terminal.is_as_found());
+    let plain = said("top --interval 0.2");
+    assert!(["vm1", "running", "█", "▒", "oo", "··", "balloon"].iter().all(|part| plain.contains(part)), "{plain}");
+    let (mut socket, mut metrics) = (UnixStream::connect(folder.path().join("vm1.sock")).unwrap(), String::new());
+    socket
+        .write_all(b"GET /memory/metrics HTTP/1.0\r\n\r\n")
+        .and_then(|()| socket.read_to_string(&mut metrics))
+        .unwrap();
+    let limit = format!("\nbellows_memory_limit_bytes{{vm=\"vm1\"}} {}\n", 64 * MIB);
+    assert!(metrics.contains("Content-Type: text/plain; version=0.0.4") && metrics.contains(&limit), "{metrics}");
+
+    assert!(said("resize --auto-size").contains("sizes itself") && said("resize 256M").contains("--auto-size off"));
+    said("resize --limit none --auto-size off");
+    eventually("the guest has its memory back", || api.figure("ballooned_bytes") == 0);
+    guest.shell("pattern check /tmp/data 16");
+}

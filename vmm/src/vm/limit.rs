@@ -1,0 +1,117 @@
+//! The limit on a VM's host memory, its cold store, and hibernation.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use guest_mm::{AddressSpace, ByteSize, Stall};
+use parking_lot::Mutex;
+
+use super::Vm;
+use super::control::Control;
+use crate::Error;
+use crate::broker::{self, Request};
+use crate::config::{ConfigError, MemoryUpdate, VmConfig};
+
+/// Makes the store when it is first needed, and removes its name in the end.
+pub(super) struct ColdStore {
+    path: Option<PathBuf>,
+    /// The path is another VM's too, so the file lies beside it.
+    is_shared: bool,
+    /// Whether there is a file. Its lock is held while that is made.
+    is_made: Mutex<bool>,
+}
+
+impl ColdStore {
+    /// A path is taken at once, so that a wrong one is refused before the guest runs.
+    pub(super) fn new(
+        config: &VmConfig,
+        is_shared: bool,
+        space: &AddressSpace,
+        control: &Arc<Control>,
+    ) -> Result<Self, Error> {
+        let (store, limit) =
+            (Self { path: config.cold_path.clone(), is_shared, is_made: false.into() }, config.memory.limit());
+        if limit.is_some() || store.path.is_some() && space.why_no_eviction().is_none() {
+            store.attach(space, control)?;
+        }
+        space.set_limit(limit)?;
+        Ok(store)
+    }
+
+    fn attach(&self, space: &AddressSpace, control: &Arc<Control>) -> Result<(), Error> {
+        if let Some(reason) = space.why_no_eviction() {
+            let fix = match space.paging() {
+                guest_mm::Paging::File => "restore it with a limit, or with managed paging",
+                guest_mm::Paging::SharedImage => "fork it with a limit",
+                guest_mm::Paging::External => "restore it with the File back end",
+                _ => "see `bellows doctor`, and the settings paging and huge_pages",
+            };
+            return Err(ConfigError::Value(format!("{reason}: {fix}")).into());
+        }
+        let mut is_made = self.is_made.lock();
+        if space.has_cold_store() {
+            return Ok(());
+        }
+        let file = broker::open(Request::ColdStore { path: self.path.clone().map(Into::into), beside: self.is_shared });
+        let file = file.map_err(|cause| {
+            let what = self.path.as_ref().map_or("a cold store".into(), |path| format!("{path:?} for the cold store"));
+            ConfigError::Backend { what, cause, fix: "choose another cold_path" }
+        })?;
+        *is_made = true;
+        let control = control.clone();
+        Ok(space.attach_cold_store(file, move |stall| {
+            control.set_stalled(stall.is_some());
+            match stall {
+                Some(cause) => tracing::error!("the guest is paused, since {cause}"),
+                None => tracing::warn!("the cold store holds the guest up no longer"),
+            }
+        })?)
+    }
+}
+
+impl Drop for ColdStore {
+    fn drop(&mut self) {
+        self.path.iter().filter(|_| *self.is_made.lock()).for_each(|path| broker::remove_temporary(path));
+    }
+}
+
+impl Vm {
+    /// Changes the limit or auto size, and returns at once. A guest above a new limit runs on while it is
+    /// brought down to that.
+    pub fn update_memory(&self, update: &MemoryUpdate) -> Result<(), Error> {
+        let apply = |config: &VmConfig| {
+            let mut changed = config.clone();
+            update.apply(&mut changed.memory)?;
+            changed.check().and_then(|()| changed.check_auto_size()).map(|()| changed)
+        };
+        let wanted = apply(&self.config())?;
+        if wanted.memory.limit().is_some() {
+            self.cold_store.attach(&self.space, &self.control)?;
+        }
+        self.govern(&wanted)?;
+        let mut config = self.config.lock();
+        let changed = apply(&config)?;
+        self.space.set_limit(changed.memory.limit())?;
+        *config = changed;
+        drop(config);
+        self.rouse_governor();
+        Ok(())
+    }
+
+    /// Moves all of the guest's memory to the cold store, and returns how much that was. The guest runs on,
+    /// and each page comes back when it is touched.
+    pub fn hibernate(&self) -> Result<ByteSize, Error> {
+        self.cold_store.attach(&self.space, &self.control)?;
+        Ok(self.space.evict_all(drop)?)
+    }
+
+    /// Why the cold store has paused the VM, if it has. The VM goes on by itself once that is put right.
+    pub fn stall(&self) -> Option<Stall> {
+        self.space.stall()
+    }
+
+    /// A vCPU or a device may be waiting for a page then, and could not come to rest.
+    pub(crate) fn check_not_stalled(&self) -> Result<(), Error> {
+        self.stall().map_or(Ok(()), |cause| Err(Error::Stalled(cause)))
+    }
+}

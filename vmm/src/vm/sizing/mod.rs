@@ -1,0 +1,187 @@
+//! The governor: a thread that sizes the guest by its balloon statistics, for auto size and on the way to a
+//! limit. It only asks, and nothing waits for it (I7).
+
+mod policy;
+
+use std::sync::{Arc, mpsc};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use bellows_devices::balloon::Balloon;
+use bellows_devices::mem::Hotplug;
+use guest_mm::{AddressSpace, ByteSize};
+use parking_lot::Mutex;
+
+use super::Vm;
+use super::control::Control;
+use crate::Error;
+use crate::config::VmConfig;
+use crate::confine::{self, Role};
+use crate::error::host_call;
+use policy::{Means, Policy, Reading, Setting};
+
+const TICK: Duration = Duration::from_millis(200);
+/// After meeting a busy page, Linux puts an unplug off for a minute or more unless it is asked again.
+const NUDGE: Duration = Duration::from_secs(10);
+
+/// Dropping it ends the thread.
+pub(super) struct Handle(Option<(mpsc::Sender<()>, JoinHandle<()>)>);
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        // A panic there has been reported already.
+        let _ = self.0.take().map(|(_, thread)| thread).map(JoinHandle::join);
+    }
+}
+
+/// How things stood when the guest was asked for its statistics.
+#[derive(Clone, Copy)]
+struct Question {
+    at: Instant,
+    plugged: ByteSize,
+    ballooned: ByteSize,
+}
+
+struct Governor {
+    run_state: Arc<Mutex<()>>,
+    config: Arc<Mutex<VmConfig>>,
+    control: Arc<Control>,
+    space: Arc<AddressSpace>,
+    balloon: Arc<Balloon>,
+    hotplug: Option<Hotplug>,
+    policy: Policy,
+    started: Instant,
+    question: Option<Question>,
+    /// When the hotplug memory last changed, or was asked to.
+    moved: (Instant, ByteSize),
+}
+
+impl Vm {
+    /// Starts the thread, if `config` has a use for one and there is none.
+    pub(super) fn govern(&self, config: &VmConfig) -> Result<(), Error> {
+        let mut handle = self.governor.lock();
+        let is_wanted = handle.is_none() && (config.memory.auto_size || config.memory.limit().is_some());
+        let Some(balloon) = self.devices.balloon.clone().filter(|_| is_wanted && config.has_statistics()) else {
+            return Ok(());
+        };
+        let governor = Governor {
+            run_state: self.run_state.clone(),
+            config: self.config.clone(),
+            control: self.control.clone(),
+            space: self.space.clone(),
+            balloon,
+            hotplug: self.devices.hotplug.clone(),
+            policy: Policy::new(),
+            started: Instant::now(),
+            question: None,
+            moved: (Instant::now(), ByteSize::ZERO),
+        };
+        let (rouse, roused) = mpsc::channel();
+        let thread = confine::spawn(Role::Plain, "governor", move || governor.run(&roused));
+        *handle = Some(Handle(Some((rouse, thread.map_err(host_call("start a thread"))?))));
+        Ok(())
+    }
+
+    pub(super) fn rouse_governor(&self) {
+        self.governor.lock().iter().flat_map(|handle| &handle.0).for_each(|(rouse, _)| _ = rouse.send(()));
+    }
+}
+
+impl Governor {
+    fn run(mut self, roused: &mpsc::Receiver<()>) {
+        while roused.recv_timeout(if self.tick() { TICK } else { Duration::MAX })
+            != Err(mpsc::RecvTimeoutError::Disconnected)
+        {}
+    }
+
+    /// Says whether there is anything to watch.
+    fn tick(&mut self) -> bool {
+        // A save must find the devices as the pause has left them.
+        let (run_state, config) = (self.run_state.clone(), self.config.clone());
+        let Some(_running) = run_state.try_lock().filter(|_| self.control.is_running() && self.balloon.is_driven())
+        else {
+            self.question = None;
+            return true;
+        };
+        let config = config.lock();
+        let (owners, limit) =
+            (config.balloon.map_or(ByteSize::ZERO, |it| ByteSize::from_mib(it.amount_mib)), config.memory.limit());
+        let hotplug = config.hotplug.filter(|_| config.memory.auto_size && self.hotplug.iter().all(Hotplug::is_driven));
+        let means = Means {
+            hotplug: hotplug.map(|it| (ByteSize::from_mib(it.total_size_mib), ByteSize::from_mib(it.block_size_mib))),
+            // A guest that cannot take its pages back unasked could be killed between two ticks.
+            balloon: limit
+                .filter(|_| self.balloon.yields())
+                .map(|limit| (config.boot_size().saturating_sub(owners), limit)),
+        };
+        let setting = Setting {
+            plugged: self.hotplug.as_ref().map_or(ByteSize::ZERO, Hotplug::requested),
+            squeeze: self.balloon.goal().saturating_sub(owners),
+        };
+        let is_pressed = limit.is_some_and(|limit| {
+            self.space
+                .stats()
+                .is_ok_and(|stats| stats.resident.saturating_add(stats.cold).bytes() > limit.bytes() / 4 * 3)
+        });
+        let mut next = self.read(setting, is_pressed).map_or(setting, |reading| self.policy.decide(reading, means));
+        next.squeeze = next.squeeze.min(means.most_squeeze(next.plugged));
+        if next.squeeze != setting.squeeze {
+            self.balloon.set_target(owners.saturating_add(next.squeeze));
+        }
+        if means.hotplug.is_some() {
+            self.ask_hotplug(next.plugged);
+        }
+        if next != setting {
+            tracing::debug!(
+                "asked the guest for {} of hotplug memory, and {} for the limit",
+                next.plugged,
+                next.squeeze
+            );
+        }
+        let has_a_say =
+            means.hotplug.is_some() || next.squeeze > ByteSize::ZERO || is_pressed && means.balloon.is_some();
+        if has_a_say && self.question.is_none() {
+            self.question =
+                Some(Question { at: Instant::now(), plugged: self.plugged(), ballooned: self.balloon.actual() });
+            self.balloon.ask_for_statistics();
+        }
+        config.memory.auto_size || limit.is_some()
+    }
+
+    fn plugged(&self) -> ByteSize {
+        self.hotplug.as_ref().map_or(ByteSize::ZERO, Hotplug::plugged)
+    }
+
+    /// The answer to the last question, once it has come.
+    fn read(&mut self, setting: Setting, is_pressed: bool) -> Option<Reading> {
+        let (statistics, goal) = (self.balloon.statistics(), self.balloon.goal());
+        let then = self.question.take_if(|question| statistics.age().is_some_and(|age| age < question.at.elapsed()))?;
+        let figure =
+            |wanted| statistics.iter().find(|&(name, _)| name == wanted).map(|(_, bytes)| ByteSize::new(bytes));
+        let (total, available) = (figure("total_memory")?, figure("available_memory")?);
+        // Linux leaves a balloon that yields in its total.
+        let total = total.saturating_sub(if self.balloon.yields() { then.ballooned } else { ByteSize::ZERO });
+        let (gains, losses) = ([available, setting.plugged, then.ballooned], [then.plugged, goal]);
+        let sum = |sizes: &[ByteSize]| sizes.iter().fold(ByteSize::ZERO, |sum, &size| sum.saturating_add(size));
+        Some(Reading {
+            time: self.started.elapsed(),
+            setting,
+            is_reached: (then.plugged, then.ballooned) == (setting.plugged, goal),
+            spare: sum(&gains).saturating_sub(sum(&losses)),
+            used: total.saturating_sub(available),
+            is_pressed,
+        })
+    }
+
+    fn ask_hotplug(&mut self, size: ByteSize) {
+        let Some(hotplug) = &self.hotplug else { return };
+        let plugged = hotplug.plugged();
+        let asks = size != hotplug.requested() || size != plugged && self.moved.0.elapsed() > NUDGE;
+        if asks {
+            hotplug.request(size);
+        }
+        if asks || plugged != self.moved.1 {
+            self.moved = (Instant::now(), plugged);
+        }
+    }
+}

@@ -1,0 +1,157 @@
+//! How large a guest should be, from what it says that it has to spare.
+//!
+//! The aim is twice a *reserve* to spare. Below one reserve the guest gets that at once. It gives memory
+//! back only after it has had over three for a *calm*. So nothing happens in a wide band around the aim,
+//! and a shrink that has to be undone soon doubles the calm.
+
+use std::time::Duration;
+
+use guest_mm::ByteSize;
+
+const LEAST_RESERVE: ByteSize = ByteSize::from_mib(64);
+/// The reserve also covers so long of the guest's present rate of allocation.
+const LOOK_AHEAD: Duration = Duration::from_secs(2);
+/// The time over which that rate is smoothed.
+const SMOOTHING: Duration = Duration::from_millis(500);
+const SHORTEST_CALM: Duration = Duration::from_secs(10);
+const LONGEST_CALM: Duration = Duration::from_secs(640);
+/// Near the limit, the calm is shorter by this factor.
+const HASTE: u32 = 5;
+/// A shrink takes a quarter of the surplus, or at least so much, at such intervals.
+const LEAST_STEP: ByteSize = ByteSize::from_mib(32);
+const BETWEEN_STEPS: Duration = Duration::from_secs(2);
+
+/// What the guest is asked for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Setting {
+    pub(super) plugged: ByteSize,
+    /// The part of the balloon that is there for the limit, beyond what its owner has asked for.
+    pub(super) squeeze: ByteSize,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Reading {
+    /// Since any fixed moment.
+    pub(super) time: Duration,
+    pub(super) setting: Setting,
+    /// Whether the guest has done all of that.
+    pub(super) is_reached: bool,
+    /// What it will have available once it has.
+    pub(super) spare: ByteSize,
+    pub(super) used: ByteSize,
+    /// Its host memory is close to the limit.
+    pub(super) is_pressed: bool,
+}
+
+/// What may be changed.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Means {
+    /// With auto size, the most that can be plugged, and the unit.
+    pub(super) hotplug: Option<(ByteSize, ByteSize)>,
+    /// Where the balloon may be used, the guest's size with nothing plugged or squeezed, and the limit.
+    pub(super) balloon: Option<(ByteSize, ByteSize)>,
+}
+
+impl Means {
+    /// A guest is not squeezed to below the limit.
+    pub(super) fn most_squeeze(self, plugged: ByteSize) -> ByteSize {
+        self.balloon.map_or(ByteSize::ZERO, |(base, limit)| base.saturating_add(plugged).saturating_sub(limit))
+    }
+}
+
+pub(super) struct Policy {
+    last: Option<Reading>,
+    /// In bytes a second.
+    rate: f64,
+    calm: Duration,
+    /// Since when there has been too much to spare.
+    ample_since: Option<Duration>,
+    /// The latest step of a shrink, and whether that is still going on.
+    shrink: Option<(Duration, bool)>,
+}
+
+fn times(size: ByteSize, factor: u64) -> ByteSize {
+    ByteSize::new(size.bytes().saturating_mul(factor))
+}
+
+impl Policy {
+    pub(super) fn new() -> Self {
+        Self { last: None, rate: 0.0, calm: SHORTEST_CALM, ample_since: None, shrink: None }
+    }
+
+    fn reserve(&mut self, now: Reading) -> ByteSize {
+        // A balloon on its way blurs what is used.
+        let last = self.last.replace(now).filter(|last| last.is_reached || last.setting.squeeze == ByteSize::ZERO);
+        let gain = last.map_or(0.0, |last| now.used.bytes() as f64 - last.used.bytes() as f64);
+        let elapsed = last.map_or(SMOOTHING, |last| now.time - last.time);
+        self.rate = (self.rate * SMOOTHING.as_secs_f64() + gain).max(0.0) / (SMOOTHING + elapsed).as_secs_f64();
+        let ahead = ByteSize::new((self.rate * LOOK_AHEAD.as_secs_f64()) as u64);
+        LEAST_RESERVE.max(ByteSize::new(now.used.bytes() / 8)).saturating_add(ahead)
+    }
+
+    pub(super) fn decide(&mut self, now: Reading, means: Means) -> Setting {
+        let reserve = self.reserve(now);
+        let (aim, is_shrinking) = (times(reserve, 2), self.shrink.is_some_and(|(_, goes_on)| goes_on));
+        if now.spare <= if is_shrinking { aim } else { times(reserve, 3) } {
+            self.rest();
+        } else {
+            self.ample_since.get_or_insert(now.time);
+        }
+        if now.spare < reserve {
+            self.grow(now, means, aim.saturating_sub(now.spare))
+        } else {
+            self.shrink(now, means, aim)
+        }
+    }
+
+    fn rest(&mut self) {
+        self.ample_since = None;
+        self.shrink.iter_mut().for_each(|(_, goes_on)| *goes_on = false);
+    }
+
+    fn grow(&mut self, now: Reading, means: Means, by: ByteSize) -> Setting {
+        if let Some((at, _)) = self.shrink.take() {
+            let calm = if now.time - at < 6 * self.calm { self.calm * 2 } else { self.calm / 2 };
+            self.calm = calm.clamp(SHORTEST_CALM, LONGEST_CALM);
+        }
+        let Setting { plugged, squeeze } = now.setting;
+        let wanted = plugged.saturating_add(by.saturating_sub(squeeze));
+        let fit =
+            |(most, unit): (ByteSize, ByteSize)| ByteSize::new(wanted.min(most).bytes().next_multiple_of(unit.bytes()));
+        Setting {
+            plugged: means.hotplug.map_or(plugged, fit),
+            squeeze: ByteSize::from_mib(squeeze.saturating_sub(by).mib()),
+        }
+    }
+
+    fn shrink(&mut self, now: Reading, means: Means, aim: ByteSize) -> Setting {
+        let calm = if now.is_pressed { self.calm / HASTE } else { self.calm };
+        let is_due = self.ample_since.is_some_and(|since| now.time - since >= calm)
+            && self.shrink.is_none_or(|(at, _)| now.time - at >= BETWEEN_STEPS);
+        if !is_due || !now.is_reached {
+            return now.setting;
+        }
+        let (surplus, mut next) = (now.spare.saturating_sub(aim), now.setting);
+        let step =
+            if now.is_pressed { surplus } else { ByteSize::new(surplus.bytes() / 4).max(LEAST_STEP).min(surplus) };
+        if let Some((_, unit)) = means.hotplug {
+            // A unit that is larger than a step goes when the surplus covers it.
+            let units = (step.bytes() / unit.bytes()).max((surplus >= unit).into());
+            next.plugged = next.plugged.saturating_sub(times(unit, units));
+        }
+        if now.is_pressed {
+            let rest = ByteSize::from_mib(step.saturating_sub(now.setting.plugged.saturating_sub(next.plugged)).mib());
+            next.squeeze = next.squeeze.saturating_add(rest).min(means.most_squeeze(next.plugged));
+        }
+        if next != now.setting {
+            self.shrink = Some((now.time, true));
+        } else if self.shrink.is_some_and(|(_, goes_on)| goes_on) {
+            self.rest();
+        }
+        next
+    }
+}
+
+#[cfg(test)]
+#[path = "policy_tests.rs"]
+mod tests;

@@ -1,0 +1,82 @@
+//! The policy on a guest that boots with 256 MiB, and follows a request in a second.
+
+use super::*;
+
+const BOOT: u64 = 256;
+const TICKS: u64 = 5;
+
+fn auto() -> Means {
+    Means { hotplug: Some((ByteSize::from_mib(4096), ByteSize::BLOCK)), balloon: None }
+}
+
+fn size(setting: Setting) -> u64 {
+    BOOT + setting.plugged.mib() - setting.squeeze.mib()
+}
+
+/// The guest's size at each tick, as it uses so many MiB at each second. It must never run out.
+fn play(seconds: u64, from: Setting, means: Means, is_pressed: bool, mut load: impl FnMut(f64) -> f64) -> Vec<u64> {
+    let (mut policy, mut settings) = (Policy::new(), vec![from; TICKS as usize]);
+    let tick = |tick: u64| {
+        let time = Duration::from_secs(tick) / TICKS as u32;
+        let (used, setting, reached) =
+            (load(time.as_secs_f64()) as u64, settings[settings.len() - 1], settings[tick as usize]);
+        assert!(used < size(reached), "at {time:?} it needs {used} MiB, and has {reached:?}");
+        let [spare, used] = [size(setting).saturating_sub(used), used].map(ByteSize::from_mib);
+        settings.push(
+            policy.decide(Reading { time, setting, is_reached: setting == reached, spare, used, is_pressed }, means),
+        );
+        size(reached)
+    };
+    (0..seconds * TICKS).map(tick).collect()
+}
+
+fn turns(sizes: &[u64]) -> usize {
+    let moves = Vec::from_iter(sizes.windows(2).filter(|pair| pair[0] != pair[1]).map(|pair| pair[0] < pair[1]));
+    moves.windows(2).filter(|pair| pair[0] != pair[1]).count()
+}
+
+#[test]
+fn it_grows_ahead_of_the_guest_and_goes_back_to_the_boot_size_slowly() {
+    for pace in [5.0, 40.0, 120.0] {
+        let end = 700.0 / pace + 5.0;
+        let load = |time: f64| 90.0 + if time < end { (time * pace).min(700.0) } else { 0.0 };
+        let sizes = play(end as u64 + 90, Setting::default(), auto(), false, load);
+        let (at, most) = (|time: f64| sizes[(time * TICKS as f64) as usize], *sizes.iter().max().unwrap());
+        assert!(most < 1600 && at(end + 3.0) == most && at(end + 14.0) > 500, "at {pace} MiB/s: {sizes:?}");
+        assert_eq!((turns(&sizes), sizes.last()), (1, Some(&BOOT)));
+    }
+}
+
+#[test]
+fn a_load_that_only_wavers_changes_nothing_once_it_is_met() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    for level in (100..1500).step_by(37) {
+        let load = |time: f64| (90.0 + time * 50.0).min(level as f64) + rng.f64() * 6.0;
+        let sizes = play(1200, Setting::default(), auto(), false, load);
+        assert!(
+            turns(&sizes) <= 1 && sizes[1000..].iter().all(|&size| size == sizes[1000]),
+            "at {level} MiB: {sizes:?}"
+        );
+    }
+}
+
+#[test]
+fn a_load_that_comes_and_goes_is_soon_left_its_peak() {
+    for period in [30.0, 60.0, 90.0] {
+        let load = |time: f64| 90.0 + if time % period < 12.0 { time % period * 40.0 } else { 0.0 };
+        let sizes = play(3600, Setting::default(), auto(), false, load);
+        assert!(turns(&sizes) <= 8 && turns(&sizes[3000..]) == 0, "every {period} s: {} turns", turns(&sizes));
+    }
+}
+
+#[test]
+fn near_the_limit_the_guest_gives_up_what_it_can_spare_and_gets_it_back_when_it_needs_it() {
+    let (from, limit) = (Setting { plugged: ByteSize::from_mib(768), ..Setting::default() }, 300);
+    for hotplug in [None, auto().hotplug] {
+        let means = Means { hotplug, balloon: Some((ByteSize::from_mib(BOOT), ByteSize::from_mib(limit))) };
+        let sizes = play(60, from, means, true, |time| 90.0 + ((time - 20.0) * 40.0).clamp(0.0, 800.0));
+        assert_eq!(sizes[25], if hotplug.is_some() { BOOT } else { limit });
+        assert!(turns(&sizes[..200]) == 1 && sizes[200] >= 1000);
+        assert_eq!(play(9, from, means, false, |_| 90.0).last(), Some(&1024));
+    }
+}

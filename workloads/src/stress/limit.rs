@@ -1,0 +1,47 @@
+//! The thread that holds the host's count of resident pages against the limit, while the vCPUs run (I7).
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use guest_mm::{AddressSpace, ByteSize};
+
+use super::{Failure, Run};
+
+/// The least time between counts. It is also at least four times what the last one took.
+const BETWEEN_COUNTS: Duration = Duration::from_millis(10);
+
+impl Run {
+    /// Gives the run's limit, if there is one, to a space that is not above it, and watches over that.
+    pub fn limit(self: &Arc<Self>, space: &Arc<AddressSpace>) -> Result<(), Failure> {
+        let Some(limit) = self.settings.limit else { return Ok(()) };
+        if !space.has_cold_store() {
+            let ends = self.ends.clone();
+            let file = tempfile::tempfile_in("/var/tmp").or_else(|_| tempfile::tempfile())?;
+            space
+                .attach_cold_store(file, move |stall| stall.into_iter().for_each(|it| _ = ends.send(Err(it.into()))))?;
+        }
+        space.set_limit(Some(limit))?;
+        let space = space.clone();
+        self.spawn("limit".into(), move |run| watch(run, &space, limit));
+        Ok(())
+    }
+}
+
+fn watch(run: &Run, space: &AddressSpace, limit: ByteSize) -> Result<(), Failure> {
+    let gone = || space.stats().map(|stats| stats.freed.saturating_add(stats.evicted));
+    let (began, mut took) = (Instant::now(), Duration::ZERO);
+    while run.pause(BETWEEN_COUNTS.max(4 * took)) {
+        // A count takes time, and may have both a page that has left and the one that took its room.
+        let (start, before, counted) = (Instant::now(), gone()?, space.host_resident()?);
+        let at_once = counted.saturating_sub(gone()?.saturating_sub(before));
+        if at_once > limit {
+            return Err(Failure::new(None, format!("the host backed at least {at_once}, under a limit of {limit}")));
+        }
+        took = start.elapsed();
+    }
+    let idle = format!(
+        "no page came back from the cold store in {:.0?}: choose a lower --limit, or more --cpus",
+        began.elapsed()
+    );
+    if space.stats()?.refaults > 0 { Ok(()) } else { Err(Failure::new(None, idle)) }
+}
