@@ -146,6 +146,8 @@ pub(super) fn evict_all(core: &Core, store: &Store, mut progress: impl FnMut(Byt
         if !core.table.read(block).0.resident.any() {
             continue;
         }
+        // A touch returns before its fill is published.
+        core.table.update_when(core.drain_arena(), block, |pages, _| !pages.filling.any(), |_, _| ());
         let mut segments = store.segments.lock();
         evicted += loop {
             match evict(core, &mut segments, block, |_, _| Mask::ALL)? {

@@ -56,14 +56,20 @@ struct Governor {
     moved: (Instant, ByteSize),
 }
 
+fn owners_target(config: &VmConfig) -> ByteSize {
+    ByteSize::from_mib(config.balloon.map_or(0, |balloon| balloon.amount_mib))
+}
+
 impl Vm {
     /// Starts the thread, if `config` has a use for one and there is none.
     pub(super) fn govern(&self, config: &VmConfig) -> Result<(), Error> {
         let mut handle = self.governor.lock();
-        let is_wanted = handle.is_none() && (config.memory.auto_size || config.memory.limit().is_some());
-        let Some(balloon) = self.devices.balloon.clone().filter(|_| is_wanted && config.has_statistics()) else {
-            return Ok(());
+        let has_work = |balloon: &Arc<Balloon>| {
+            // A saved guest may come with what was squeezed for a limit that it no longer has.
+            config.memory.auto_size || config.memory.limit().is_some() || balloon.target() > owners_target(config)
         };
+        let balloon = self.devices.balloon.clone().filter(|_| handle.is_none() && config.has_statistics());
+        let Some(balloon) = balloon.filter(has_work) else { return Ok(()) };
         let governor = Governor {
             run_state: self.run_state.clone(),
             config: self.config.clone(),
@@ -104,8 +110,7 @@ impl Governor {
             return true;
         };
         let config = config.lock();
-        let (owners, limit) =
-            (config.balloon.map_or(ByteSize::ZERO, |it| ByteSize::from_mib(it.amount_mib)), config.memory.limit());
+        let (owners, limit) = (owners_target(&config), config.memory.limit());
         let hotplug = config.hotplug.filter(|_| config.memory.auto_size && self.hotplug.iter().all(Hotplug::is_driven));
         let means = Means {
             hotplug: hotplug.map(|it| (ByteSize::from_mib(it.total_size_mib), ByteSize::from_mib(it.block_size_mib))),
@@ -125,8 +130,10 @@ impl Governor {
         });
         let mut next = self.read(setting, is_pressed).map_or(setting, |reading| self.policy.decide(reading, means));
         next.squeeze = next.squeeze.min(means.most_squeeze(next.plugged));
-        if next.squeeze != setting.squeeze {
-            self.balloon.set_target(owners.saturating_add(next.squeeze));
+        // The second holds once the guest has taken pages back by itself.
+        let target = owners.saturating_add(next.squeeze);
+        if next.squeeze != setting.squeeze || self.balloon.target() > target {
+            self.balloon.set_target(target);
         }
         if means.hotplug.is_some() {
             self.ask_hotplug(next.plugged);

@@ -90,6 +90,10 @@ impl Policy {
     }
 
     pub(super) fn decide(&mut self, now: Reading, means: Means) -> Setting {
+        // Nothing is known of a time without readings.
+        if self.last.is_some_and(|last| now.time - last.time > SHORTEST_CALM) {
+            self.rest();
+        }
         let reserve = self.reserve(now);
         let (aim, is_shrinking) = (times(reserve, 2), self.shrink.is_some_and(|(_, goes_on)| goes_on));
         if now.spare <= if is_shrinking { aim } else { times(reserve, 3) } {

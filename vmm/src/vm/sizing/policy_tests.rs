@@ -48,15 +48,12 @@ fn it_grows_ahead_of_the_guest_and_goes_back_to_the_boot_size_slowly() {
 }
 
 #[test]
-fn a_load_that_only_wavers_changes_nothing_once_it_is_met() {
+fn a_load_that_only_wavers_never_makes_it_grow_again() {
     let mut rng = fastrand::Rng::with_seed(1);
     for level in (100..1500).step_by(37) {
         let load = |time: f64| (90.0 + time * 50.0).min(level as f64) + rng.f64() * 6.0;
         let sizes = play(1200, Setting::default(), auto(), false, load);
-        assert!(
-            turns(&sizes) <= 1 && sizes[1000..].iter().all(|&size| size == sizes[1000]),
-            "at {level} MiB: {sizes:?}"
-        );
+        assert!(turns(&sizes) <= 1 && sizes[200..].is_sorted_by(|a, b| a >= b), "at {level} MiB");
     }
 }
 
