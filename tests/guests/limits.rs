@@ -161,7 +161,12 @@ fn a_full_store_pauses_the_guest_and_loses_nothing() {
     guest.console.expect("<filled>0");
     guest.shell("pattern check /tmp/data 144");
     assert_eq!(guest.api.get("/")["state"], "Running");
-    drop(guest);
+    // It can be ended while it waits for pages.
+    guest.console.send("pattern check /tmp/data 144\n");
+    guest.api.send("PATCH /memory", json!({ "limit_mib": 64 }));
+    guest.console.expect("the guest is paused");
+    guest.console.signal(rustix::process::Signal::TERM);
+    assert!(!guest.console.wait().success() && !guest.path("api").exists());
     busybox(&format!("umount -l {}", small.path().display()));
 }
 

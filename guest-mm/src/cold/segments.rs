@@ -74,8 +74,10 @@ pub(super) struct Segments {
     /// A page of it stands for a slot.
     slots: IntervalSkiplist<()>,
     pub(super) written: BTreeMap<Slot, Weak>,
-    /// The slots that the file has.
+    /// The slot after the last that is in use.
     pub(super) end: Slot,
+    /// The same for the file, which is longer where it cannot be cut.
+    file_end: Slot,
     next: Serial,
 }
 
@@ -104,6 +106,7 @@ impl Segments {
             slots: IntervalSkiplist::new(&[PageRange::raw(0, u32::MAX.into())], 1),
             written: BTreeMap::new(),
             end: Slot(0),
+            file_end: Slot(0),
             next: Serial::default(),
         }
     }
@@ -137,6 +140,8 @@ impl Segments {
     pub(super) fn pack(&mut self, core: &Core, packing: &mut Packing, (offset, era): (usize, u64), record: &[u8]) {
         if self.staged.back().is_none_or(|last| last.filled + record.len() > SEGMENT) {
             let memory = Arc::new(self.spare.pop().expect("there is room for a block"));
+            // Only quicker than a fault for each page.
+            let _ = memory.all().advise(Advice::PopulateWrite);
             let segment = Segment { serial: self.next, place: Mutex::new(Place::Memory(memory.clone())) };
             let name = core.store().counted.local(core.drain_arena()).insert(segment);
             self.staged.push_back(Staged { name, memory, filled: 0 });
@@ -170,6 +175,7 @@ impl Segments {
         *segment.place.lock() = Place::File(slot);
         self.written.insert(slot, oldest.name);
         self.end = self.end.max(Slot(place.end));
+        self.file_end = self.file_end.max(self.end);
         self.staged.pop_front();
         core.budget.refund(arena, SEGMENT_PAGES);
         self.publish(store);
@@ -193,15 +199,14 @@ impl Segments {
         // The log holds on to removed entries until this.
         drop(store.reverse.synchronize());
         let end = self.written.last_key_value().map_or(Slot(0), |(last, _)| Slot(last.0 + 1));
-        if end < self.end {
-            store.file.truncate(end);
-            self.end = end;
+        if end < std::mem::replace(&mut self.end, end) && store.file.truncate(end) {
+            self.file_end = end;
         }
         self.publish(store);
     }
 
     fn publish(&self, store: &Store) {
         store.staged_pages.store(self.staged.len() as u64 * SEGMENT_PAGES, Relaxed);
-        store.file_bytes.store(self.end.0 * SEGMENT as u64, Relaxed);
+        store.file_bytes.store(self.file_end.0 * SEGMENT as u64, Relaxed);
     }
 }

@@ -58,6 +58,9 @@ fn i1_every_kind_of_page_comes_back_and_only_data_takes_space() {
         assert_eq!(space.occupancy(mib(0, 24)).unwrap().cold, ByteSize::from_mib(24));
 
         check_noise(&space, mib(0, 8).iter(), 1);
+        let features = space.features();
+        let has_frames = features.move_pages && features.huge_pages && features.frees_page_tables;
+        assert_eq!(space.stats().unwrap().huge_frames > stats.huge_frames, has_frames);
         check(&space, mib(8, 8).iter().rev(), 2);
         mib(16, 8).iter().for_each(|page| assert_eq!(read(&space, page), 0));
         assert!(space.stats().unwrap().refaults < 100, "there is no read-ahead");

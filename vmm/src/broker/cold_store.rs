@@ -6,6 +6,7 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use guest_mm::COLD_STORE_MAGIC;
+use rustix::fs::statfs;
 
 use crate::{emulate, folders, process};
 
@@ -29,9 +30,9 @@ pub(super) fn create(path: Option<&Path>, beside: bool) -> io::Result<File> {
 }
 
 fn on_some_disk() -> io::Result<File> {
-    let is_on_disk = |file: &File| rustix::fs::fstatfs(file).is_ok_and(|it| !IN_MEMORY.contains(&(it.f_type as u32)));
+    let is_on_disk = |folder: &PathBuf| statfs(folder).is_ok_and(|it| !IN_MEMORY.contains(&(it.f_type as u32)));
     let folders = [Some(PathBuf::from("/var/tmp")), folders::cache().ok(), Some(".".into())];
-    let found = folders.iter().flatten().flat_map(tempfile::tempfile_in).find(is_on_disk);
+    let found = folders.into_iter().flatten().filter(is_on_disk).find_map(|folder| tempfile::tempfile_in(folder).ok());
     found.ok_or_else(|| io::Error::other("neither /var/tmp, the cache nor the current folder is on a writable disk"))
 }
 

@@ -14,7 +14,7 @@ use super::{Better, Row, Sample, Settings, contest, disk, host};
 use crate::crew::kernel::Anonymous;
 use crate::crew::mapped::Mapped;
 use crate::crew::native;
-use crate::program::{PAGE, Span};
+use crate::program::Span;
 
 const RATE: (&str, Better) = ("MiB/s", Better::Higher);
 const MIB: u64 = ByteSize::from_mib(1).pages();
@@ -86,10 +86,11 @@ pub(super) fn refault(settings: &Settings, name: &str, index: Design) -> Result<
 /// Reads and writes random words until `is_over`, and returns how many millions a second. No word changes.
 fn work(space: &AddressSpace, hot: Span, is_over: &AtomicBool) -> f64 {
     const BETWEEN_LOOKS: u32 = 1024;
+    let pages = Vec::from_iter(hot.addresses().map(|page| space.words(page)));
     let (start, mut rng, mut steps) = (Instant::now(), fastrand::Rng::with_seed(1), 0.0);
     while steps == 0.0 || !is_over.load(Relaxed) {
         for _ in 0..BETWEEN_LOOKS {
-            let word = &space.words(hot.start + rng.u64(..hot.pages) * PAGE)[rng.usize(..512)];
+            let word = &pages[rng.usize(..pages.len())][rng.usize(..512)];
             word.store(word.load(Relaxed), Relaxed);
         }
         steps += f64::from(BETWEEN_LOOKS);
