@@ -93,14 +93,16 @@ fn a_hibernated_guest_wakes_with_its_data_and_is_saved_and_forked_cold() {
     let hibernate =
         |guest: &Guest| assert!(bellows(&guest.folder, "hibernate --api-sock api").status().unwrap().success());
     hibernate(&guest);
+    let at_once = status(&guest, "VmRSS");
     std::thread::sleep(std::time::Duration::from_secs(3));
-    let resident = status(&guest, "VmRSS");
+    let (later, own) = (status(&guest, "VmRSS"), status(&guest, "RssAnon"));
     println!(
-        "emulated: hibernated, the process has {} KiB, of which {} KiB are the guest's",
-        resident >> 10,
-        guest.api.figure("resident_bytes") >> 10
+        "emulated: hibernated, the process has {} KiB, and 3 s later {}, of which {} are not code",
+        at_once >> 10,
+        later >> 10,
+        own >> 10
     );
-    assert!(resident < 16 * MIB && guest.api.figure("cold_bytes") > 100 * MIB);
+    assert!(at_once < 16 * MIB && own < 16 * MIB && guest.api.figure("cold_bytes") > 100 * MIB);
 
     let saved = Saved::at(&folder, "cold");
     guest.api.send("PUT /snapshot/create", saved.create(json!({ "live": true })));

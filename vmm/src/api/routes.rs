@@ -91,7 +91,9 @@ fn route(monitor: &Monitor, method: &str, path: &str, body: &[u8]) -> Result<Opt
         ("PUT", "/memory/hibernate") => {
             no_fields(body)?;
             process::outlive_file_size_limit();
-            return Ok(Some(json!({ "evicted_bytes": monitor.vm()?.hibernate()?.bytes() })));
+            let evicted = monitor.vm()?.hibernate()?;
+            crate::process::trim();
+            return Ok(Some(json!({ "evicted_bytes": evicted.bytes() })));
         }
         ("PUT", "/fork") => return from_json::<Fork>(body)?.perform(&*monitor.vm()?, &monitor.id).map(Some),
         ("PUT", "/snapshot/working-set") => {

@@ -1,22 +1,23 @@
 //! Firecracker's way in: an API socket, a config file, or both.
 
+use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
+use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use bellows_devices::Overflow;
 
 use super::firecracker::Flags;
 use super::{console, placement};
 use crate::api::{self, Listener, Monitor, Plan};
-use crate::broker::Reach;
+use crate::broker::{self, Reach, Request};
 use crate::config::{LoggerConfig, MetricsConfig, VmConfig};
-
 use crate::guest::Ports;
 use crate::snapshot::{self, State};
-use crate::vm::{Backends, open_sink};
+use crate::vm::Backends;
 use crate::{Exit, Host, Options, Vm, confine, process};
 
 const METRICS_PERIOD: Duration = Duration::from_secs(60);
@@ -32,6 +33,14 @@ enum Event {
 }
 
 impl Flags {
+    fn open_log(&self) -> Result<Option<File>> {
+        let open = |path: &PathBuf| {
+            broker::open(Request::Sink(path.into()))
+                .with_context(|| format!("cannot log to {path:?} (choose another --log-path)"))
+        };
+        self.log_path.as_ref().map(open).transpose()
+    }
+
     fn logger(&self) -> LoggerConfig {
         LoggerConfig {
             log_path: self.log_path.clone(),
@@ -52,13 +61,8 @@ pub(super) fn serve(flags: Flags, host: Host) -> Result<u8> {
     }
     let (socket, moving) = ((!flags.no_api).then_some(&*flags.api_sock), placement::reason_to_move(host));
     // A process that moves never starts its log, and so leaves that to the one that it becomes.
-    process::log_like_firecracker(
-        flags.id.clone(),
-        flags.logger(),
-        flags.log_path.as_deref().map(|path| open_sink("log", path)).transpose()?,
-    );
+    process::log_like_firecracker(flags.id.clone(), flags.logger(), flags.open_log()?);
     let config = flags.config_file.as_deref().map(VmConfig::from_file).transpose()?;
-
     config.as_ref().map(|config| config.plan(Vec::new())).transpose()?;
 
     if let Some(reason) = moving {

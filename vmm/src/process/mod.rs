@@ -9,6 +9,7 @@ mod progress;
 mod sender;
 mod signals;
 pub(crate) mod terminal;
+mod trim;
 
 use std::io::Write;
 use std::path::PathBuf;
@@ -21,6 +22,7 @@ pub(crate) use log::*;
 pub(crate) use progress::Progress;
 pub(crate) use sender::receive;
 pub(crate) use signals::{alone, die_of, intercept_signals, outlive_file_size_limit};
+pub(crate) use trim::trim;
 
 /// Also held for good by whichever thread ends the process, so that only one does.
 static LEFTOVERS: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());

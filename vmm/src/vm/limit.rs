@@ -102,7 +102,9 @@ impl Vm {
     /// and each page comes back when it is touched.
     pub fn hibernate(&self) -> Result<ByteSize, Error> {
         self.cold_store.attach(&self.space, &self.control)?;
-        Ok(self.space.evict_all(drop)?)
+        // A fault beside memory that has yet to go looks like a stream, and reads ahead. That goes second.
+        let passes = [self.space.evict_all(drop)?, self.space.evict_all(drop)?];
+        Ok(ByteSize::new(passes.map(ByteSize::bytes).iter().sum()))
     }
 
     /// Why the cold store has paused the VM, if it has. The VM goes on by itself once that is put right.
