@@ -52,6 +52,12 @@ fn i7_64_vcpus_press_on_a_limit_beside_saves_and_forks() {
 }
 
 #[test]
+fn the_shortest_run_of_one_vcpu_reaches_its_limit() {
+    let (status, report) = json_of(&mut bellows("stress --guest native --cpus 1 --limit 80M --seconds 0.001 --json"));
+    assert!(report["refaults"].as_u64() > Some(0), "{status}: {report:#}");
+}
+
+#[test]
 fn i7_i1_stress_catches_a_fill_past_the_limit_and_a_write_that_an_eviction_misses() {
     for (mistake, cause) in [("I7", "under a limit of 32 MiB"), ("UnprotectedEviction", "and should be")] {
         let mut command = bellows("stress --guest native --cpus 16 --limit --seconds 300 --seed 77 --json");

@@ -24,6 +24,7 @@ mod workloads;
 
 use std::io::Write;
 use std::process::{Command, ExitCode, Stdio};
+use std::time::Instant;
 
 use libtest_mimic::{Arguments, Trial};
 
@@ -90,7 +91,10 @@ fn main() -> ExitCode {
     .concat();
     let trial = |(name, test): (&str, fn())| {
         Trial::test(name.trim_start_matches("guests::"), move || {
+            let start = Instant::now();
             test();
+            // What the two hosts are balanced by.
+            print!("{} s, ", start.elapsed().as_secs());
             Ok(())
         })
     };

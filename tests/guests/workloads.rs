@@ -7,6 +7,7 @@ use crate::lab::{bellows, scratch, shelved};
 crate::tests![
     the_built_in_guest_passes_on_1_and_on_256_vcpus,
     i2_the_built_in_guest_catches_a_discard_that_outlasts_its_take_back,
+    i7_the_built_in_guest_presses_on_a_limit_with_64_vcpus,
     linux_passes_a_stress_run,
     the_built_in_guest_runs_every_sweep,
     the_linux_scenarios_run_beside_a_peer,
@@ -25,6 +26,12 @@ fn the_built_in_guest_passes_on_1_and_on_256_vcpus() {
 fn i2_the_built_in_guest_catches_a_discard_that_outlasts_its_take_back() {
     let outcome = json_of(bellows(&scratch(), "stress --seconds 300 --seed 1 --json").env("GUEST_MM_SABOTAGE", "I2"));
     assert!(assert_caught(&outcome).contains("write"));
+}
+
+fn i7_the_built_in_guest_presses_on_a_limit_with_64_vcpus() {
+    let outcome = json_of(&mut bellows(&scratch(), "stress --cpus 64 --limit --seconds 5 --seed 1 --json"));
+    assert_passed(&outcome, "emulated", "alloc map free protect unprotect");
+    assert!(outcome.1["limit_mib"] == 32 && outcome.1["refaults"].as_u64() > Some(0), "{:#}", outcome.1);
 }
 
 fn linux_passes_a_stress_run() {

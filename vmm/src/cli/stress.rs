@@ -37,7 +37,7 @@ pub(super) struct Flags {
     /// Also copy it while the vCPUs run, as a fork does, and check each clone
     #[arg(long)]
     forks: bool,
-    /// Keep resident memory under a limit, so that pages go through a cold store [default: 32M, and 96M for Linux]
+    /// Keep resident memory under a limit, so that pages go through a cold store [default: 32M, and 48M for Linux]
     #[arg(long, value_name = "SIZE", value_parser = size::parse)]
     limit: Option<Option<ByteSize>>,
     /// Print the report as JSON
@@ -64,7 +64,7 @@ pub(super) fn stress(flags: &Flags, host: Host) -> Result<u8> {
              use --guest builtin or native",
         );
     }
-    let by_default = if guest == Guest::Linux { ByteSize::from_mib(96) } else { AddressSpace::MIN_LIMIT };
+    let by_default = if guest == Guest::Linux { ByteSize::from_mib(48) } else { AddressSpace::MIN_LIMIT };
     let limit = flags.limit.map(|limit| limit.unwrap_or(by_default));
     if let Some(limit) = limit.filter(|&limit| limit < AddressSpace::MIN_LIMIT) {
         refuse_arguments(guest_mm::Error::LimitTooLow(limit));

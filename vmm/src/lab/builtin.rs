@@ -4,7 +4,7 @@ use std::io;
 use std::sync::{Arc, OnceLock, mpsc};
 
 use anyhow::{Result, anyhow};
-use bellows_workloads::crew::{BUILT_IN_GUEST, Crew, Guest, Seat, pool_size};
+use bellows_workloads::crew::{BUILT_IN_GUEST, Crew, Guest, Seat};
 use bellows_workloads::program::{RAM, SIGNAL_PORT, Station};
 use bellows_workloads::stress::{self, Run};
 use guest_mm::ByteSize;
@@ -16,6 +16,7 @@ use crate::{Exit, Host, Options, Vm, folders};
 /// The VM lasts until the crew's last part is dropped. `on_exit` hears if it ends before that.
 pub(crate) fn start(
     vcpus: usize,
+    pool: ByteSize,
     host: Host,
     instruments: Instruments,
     on_exit: impl FnOnce(&Exit) + Send + 'static,
@@ -24,7 +25,7 @@ pub(crate) fn start(
     let mut config = VmConfig::default();
     config.boot_source.kernel_image_path = path.into();
     (config.machine.vcpu_count, config.machine.mem_size_mib) = (vcpus.try_into()?, ByteSize::new(RAM).mib());
-    (config.memory.paging, config.memory.pool_mib) = (Paging::Managed, Some(pool_size(vcpus).mib()));
+    (config.memory.paging, config.memory.pool_mib) = (Paging::Managed, Some(pool.mib()));
 
     let cause = Arc::new(OnceLock::new());
     let noted = cause.clone();
@@ -67,7 +68,9 @@ pub(crate) fn start_stress(run: &Arc<Run>, host: Host) -> Result<()> {
         config.track_dirty |= saves;
         let _ = tell.send(config.regions.clone());
     }));
-    let crew = start(run.settings.cpus, host, instruments, move |exit| watched.fail(super::untimely(exit)))?;
+    let cpus = run.settings.cpus;
+    let crew =
+        start(cpus, run.settings.pool_size(cpus), host, instruments, move |exit| watched.fail(super::untimely(exit)))?;
     stress::start_builtin(run, crew, regions.try_recv()?);
     Ok(())
 }

@@ -54,7 +54,7 @@ pub(crate) fn start(run: &Arc<Run>, config: &VmConfig, host: Host) -> Result<()>
             bail!("Linux did not boot within {:.0?}: try fewer --cpus", since.elapsed());
         }
     }
-    run.limit(session.vm.space()).unwrap_or_else(|failure| run.fail(failure));
+    run.limit(session.vm.space(), || false).unwrap_or_else(|failure| run.fail(failure));
     let watched = run.clone();
     std::thread::Builder::new().spawn(move || ending.recv().map(|ending| watched.fail(failure(&ending))))?;
 

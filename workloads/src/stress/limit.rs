@@ -11,8 +11,13 @@ use super::{Failure, Run};
 const BETWEEN_COUNTS: Duration = Duration::from_millis(10);
 
 impl Run {
-    /// Gives the run's limit, if there is one, to a space that is not above it, and watches over that.
-    pub fn limit(self: &Arc<Self>, space: &Arc<AddressSpace>) -> Result<(), Failure> {
+    /// Gives the run's limit, if there is one, to a space that is not above it, and watches over that until the
+    /// run is over and the guest no longer `is_busy`.
+    pub fn limit(
+        self: &Arc<Self>,
+        space: &Arc<AddressSpace>,
+        is_busy: impl Fn() -> bool + Send + 'static,
+    ) -> Result<(), Failure> {
         let Some(limit) = self.settings.limit else { return Ok(()) };
         if !space.has_cold_store() {
             let ends = self.ends.clone();
@@ -22,15 +27,16 @@ impl Run {
         }
         space.set_limit(Some(limit))?;
         let space = space.clone();
-        self.spawn("limit".into(), move |run| watch(run, &space, limit));
+        self.spawn("limit".into(), move |run| watch(&space, limit, || !run.is_over() || is_busy()));
         Ok(())
     }
 }
 
-fn watch(run: &Run, space: &AddressSpace, limit: ByteSize) -> Result<(), Failure> {
+fn watch(space: &AddressSpace, limit: ByteSize, goes_on: impl Fn() -> bool) -> Result<(), Failure> {
     let gone = || space.stats().map(|stats| stats.freed.saturating_add(stats.evicted));
     let (began, mut took) = (Instant::now(), Duration::ZERO);
-    while run.pause(BETWEEN_COUNTS.max(4 * took)) {
+    while goes_on() {
+        std::thread::sleep(BETWEEN_COUNTS.max(4 * took));
         // A count takes time, and may have both a page that has left and the one that took its room.
         let (start, before, counted) = (Instant::now(), gone()?, space.host_resident()?);
         let at_once = counted.saturating_sub(gone()?.saturating_sub(before));
@@ -39,9 +45,6 @@ fn watch(run: &Run, space: &AddressSpace, limit: ByteSize) -> Result<(), Failure
         }
         took = start.elapsed();
     }
-    let idle = format!(
-        "no page came back from the cold store in {:.0?}: choose a lower --limit, or more --cpus",
-        began.elapsed()
-    );
+    let idle = format!("no page came back from the cold store in {:.0?}: choose a lower --limit", began.elapsed());
     if space.stats()?.refaults > 0 { Ok(()) } else { Err(Failure::new(None, idle)) }
 }

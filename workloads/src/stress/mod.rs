@@ -56,6 +56,17 @@ pub struct Settings {
 }
 
 impl Settings {
+    /// What each vCPU keeps so that all together hold more than the limit.
+    fn ballast(&self) -> ByteSize {
+        ByteSize::from_pages(self.limit.map_or(0, |limit| (limit.pages() / 8 * 9).div_ceil(self.cpus as u64)))
+    }
+
+    /// The pool for so many arenas. Half of a pool is divided among them, and each part has room for ballast.
+    pub fn pool_size(&self, arenas: usize) -> ByteSize {
+        let ballast = self.ballast().pages().next_multiple_of(ByteSize::BLOCK.pages());
+        crate::crew::pool_size(arenas).saturating_add(ByteSize::from_pages(2 * ballast * arenas as u64))
+    }
+
     /// The kinds of capture that are mixed in.
     pub fn captures(&self) -> Vec<Action> {
         let all = [(Action::Save, self.saves), (Action::Diff, self.saves), (Action::Fork, self.forks)];

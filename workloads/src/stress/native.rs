@@ -12,7 +12,7 @@ use guest_mm::{AddressSpace, ArenaId, ByteSize, RegionKind};
 use super::driver::Drivers;
 use super::virtio::{Estate, Plot};
 use super::{Run, hasten_drains, player, trap};
-use crate::crew::{native, pool_size};
+use crate::crew::native;
 use crate::program::{Call, Cpu, PAGE, RAM, Span, Station, Status};
 
 const DEVICES: usize = 3;
@@ -57,7 +57,7 @@ pub fn start_native(run: &Arc<Run>) -> Result<()> {
     let ram = Span::of(strips.start / PAGE + strips.pages);
     let hotplug: [_; DEVICES] =
         std::array::from_fn(|device| Span { start: (device as u64 + 1) << 32, pages: blocks.pages });
-    let pool = Span { start: 1 << 36, pages: pool_size(arenas).pages() };
+    let pool = Span { start: 1 << 36, pages: run.settings.pool_size(arenas).pages() };
     let pluggable = hotplug.map(|region| (region, RegionKind::Hotplug { slot: ByteSize::BLOCK }));
     let regions = [(ram, RegionKind::Ram)].into_iter().chain(pluggable).chain([(pool, RegionKind::Pool)]);
     let mut config = native::config(regions, arenas, run.settings.index.into());

@@ -9,7 +9,7 @@ use guest_mm::{AddressSpace, ByteSize, Gpa, Region, RegionKind};
 use parking_lot::{Mutex, RwLock};
 
 use super::belief::Belief;
-use super::pool::{Holdings, Lot};
+use super::pool::{Ballast, Holdings, Lot};
 use super::virtio::Estate;
 use super::{Action, Failure, Run, saver};
 use crate::crew::native::range;
@@ -30,6 +30,7 @@ const FEWEST_MOVES: u64 = 8;
 /// All that one vCPU owns.
 struct Property {
     holdings: Holdings,
+    ballast: Ballast,
     estate: Option<Estate>,
 }
 
@@ -54,6 +55,7 @@ impl Table {
         let mut belief = Belief::default();
         for property in self.properties.iter().map(Mutex::lock) {
             property.holdings.declare(&mut belief);
+            property.ballast.declare(&mut belief);
             property.estate.iter().for_each(|estate| estate.declare(&mut belief));
         }
         self.handed_over.lock().iter().for_each(|lot| lot.declare(&mut belief));
@@ -107,21 +109,28 @@ impl Hand<'_> {
 
     fn play(&mut self) -> Result<(), Failure> {
         let (table, property) = (self.table, &self.table.properties[self.number]);
-        for moves in 0u64.. {
+        let (settings, mut moves) = (&self.run.settings, 0);
+        loop {
             self.run.ledger.idles(self.number);
             let _moving = table.rest.read();
             if moves >= FEWEST_MOVES && self.run.is_over() {
                 break;
             }
-            let Property { holdings, estate } = &mut *property.lock();
+            let Property { holdings, ballast, estate } = &mut *property.lock();
+            if !ballast.is_loaded(settings) || settings.limit.is_some() && self.rng.u8(..4) == 0 {
+                ballast.step(self)?;
+                continue;
+            }
             match estate {
                 Some(estate) if self.rng.bool() => estate.step(self)?,
                 _ => holdings.step(self)?,
             }
+            moves += 1;
         }
         let _moving = table.rest.read();
-        let Property { holdings, estate } = &mut *property.lock();
+        let Property { holdings, ballast, estate } = &mut *property.lock();
         holdings.check_all(self)?;
+        ballast.check_all(self)?;
         estate.as_ref().map_or(Ok(()), |estate| estate.check_all(self))
     }
 }
@@ -133,12 +142,15 @@ pub(super) fn start(
     regions: Vec<Region>,
     players: Vec<(Seat, Option<Estate>)>,
 ) {
-    run.limit(&space).unwrap_or_else(|failure| run.fail(failure));
     let ram = regions.iter().filter(|region| region.kind == RegionKind::Ram).map(|region| region.range.pages());
     let (plugged, playing) = (ram.sum::<u64>().into(), (players.len() as u64).into());
-    let seated = |(seat, estate)| (seat, Mutex::new(Property { holdings: Holdings::default(), estate }));
+    let seated = |(seat, estate)| {
+        (seat, Mutex::new(Property { holdings: Holdings::default(), ballast: Ballast::default(), estate }))
+    };
     let (seats, properties): (Vec<_>, _) = players.into_iter().map(seated).unzip();
     let table = Arc::new(Table { plugged, playing, properties, ..Table::default() });
+    let watched = table.clone();
+    run.limit(&space, move || watched.playing.load(Relaxed) > 0).unwrap_or_else(|failure| run.fail(failure));
     for (number, seat) in seats.into_iter().enumerate() {
         let (table, space) = (table.clone(), space.clone());
         run.spawn(format!("vcpu {number}"), move |run| {

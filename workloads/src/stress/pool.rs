@@ -2,13 +2,15 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::Failure;
 use super::belief::Belief;
 use super::player::Hand;
+use super::{Failure, Settings};
 use crate::program::{Call, Mishap, PAGE, PART, Span, Status};
 
 /// The most allocations that a vCPU holds.
 const MOST: usize = 12;
+/// The pages of one piece of ballast.
+const SANDBAG: u64 = 32;
 
 /// An allocation, of which `used` holds the pattern of `stamp`.
 #[derive(Clone, Copy)]
@@ -20,9 +22,48 @@ pub(super) struct Lot {
 }
 
 impl Lot {
+    /// Counts a span that has just been mapped, and writes to it.
+    fn new(hand: &mut Hand<'_>, span: Span) -> Result<Self, Failure> {
+        hand.table.plugged.fetch_add(span.pages, Relaxed);
+        let used = if span.pages > 2048 { span.part(0, 4) } else { span };
+        Ok(Self { span, used, stamp: hand.write(used)?, protected: false })
+    }
+
     pub(super) fn declare(&self, belief: &mut Belief) {
         belief.plugged(self.span, self.protected);
         belief.holds(self.used, self.stamp);
+    }
+}
+
+/// What a vCPU keeps for the whole run, so that all together are over the limit.
+#[derive(Default)]
+pub(super) struct Ballast(Vec<Lot>);
+
+impl Ballast {
+    pub(super) fn is_loaded(&self, settings: &Settings) -> bool {
+        self.0.len() as u64 * SANDBAG >= settings.ballast().pages()
+    }
+
+    /// Takes on a piece, or once it has all checks one, and perhaps writes it anew.
+    pub(super) fn step(&mut self, hand: &mut Hand<'_>) -> Result<(), Failure> {
+        if !self.is_loaded(&hand.run.settings) {
+            let span = hand.call(Call::Alloc, Span::of(SANDBAG))??;
+            return Lot::new(hand, span).map(|lot| self.0.push(lot));
+        }
+        let Some(lot) = hand.rng.choice(&mut self.0) else { return Ok(()) };
+        hand.check(lot.used, lot.stamp)?;
+        if hand.rng.bool() {
+            lot.stamp = hand.write(lot.used)?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn check_all(&self, hand: &mut Hand<'_>) -> Result<(), Failure> {
+        self.0.iter().try_for_each(|lot| hand.check(lot.used, lot.stamp))
+    }
+
+    pub(super) fn declare(&self, belief: &mut Belief) {
+        self.0.iter().for_each(|lot| lot.declare(belief));
     }
 }
 
@@ -72,10 +113,7 @@ impl Holdings {
     }
 
     fn adopt(&mut self, hand: &mut Hand<'_>, span: Span) -> Result<(), Failure> {
-        hand.table.plugged.fetch_add(span.pages, Relaxed);
-        let used = if span.pages > 2048 { span.part(0, 4) } else { span };
-        self.0.push(Lot { span, used, stamp: hand.write(used)?, protected: false });
-        Ok(())
+        Lot::new(hand, span).map(|lot| self.0.push(lot))
     }
 
     /// Frees the end of a lot, and at once tries to map that again.

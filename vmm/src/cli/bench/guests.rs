@@ -6,8 +6,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, anyhow};
 use bellows_arch::Topology;
 use bellows_workloads::bench::{Benchmark, Document, Method, Row, Settings};
-
-use bellows_workloads::crew::Setup;
+use bellows_workloads::crew::{Setup, pool_size};
 
 use super::flags::boots_linux;
 use super::report::Report;
@@ -29,7 +28,13 @@ impl Guests<'_> {
     pub(super) fn run_here(&self, host: Host, report: &Report) {
         let hire = |vcpus, setup: Setup| {
             let adjust = Box::new(move |config: &mut guest_mm::Config| setup.apply(config));
-            lab::builtin::start(vcpus, host, Instruments { adjust: Some(adjust), observer: None }, |_| {})
+            lab::builtin::start(
+                vcpus,
+                pool_size(vcpus),
+                host,
+                Instruments { adjust: Some(adjust), observer: None },
+                |_| {},
+            )
         };
         for &&Benchmark { name, method, .. } in &self.entries {
             let Method::Sweep(sweep) = method else { continue };
