@@ -26,11 +26,20 @@ pub struct Access<'s> {
     held: RefCell<SmallVec<[(Pass<'s>, bool); 4]>>,
     /// The hugetlb pages that were last found to be backed.
     backed: Cell<Option<PageRange>>,
+    /// The gate's count when this was made.
+    clashes: u64,
 }
 
 impl<'s> Access<'s> {
     pub(crate) fn new(core: &'s Core, arena: ArenaId) -> Self {
-        Self { core, arena, held: RefCell::default(), backed: Cell::default() }
+        Self { core, arena, held: RefCell::default(), backed: Cell::default(), clashes: core.gate.clashes() }
+    }
+
+    /// Whether pages may have been evicted while this held them. An ordinary access only faults then, but
+    /// what the host has written to a page that it had pinned, as direct I/O does, may be lost. Ask after such
+    /// a transfer, and if so do it again through a buffer.
+    pub fn has_met_eviction(&self) -> bool {
+        self.core.gate.clashes() != self.clashes
     }
 
     fn hold(&self, at: GuestAddress, count: usize, access: Permissions) -> Option<()> {

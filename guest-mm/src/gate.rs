@@ -7,6 +7,7 @@
 //! nothing that the device's page faults need (I10). Nor does it hold any part of the closure, so
 //! a device can always get the next range that it needs to finish.
 
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use crate::addr::overlapping;
@@ -28,11 +29,28 @@ struct Section {
 pub(crate) struct Gate {
     bounds: Box<[PageRange]>,
     sections: Box<[CachePadded<Section>]>,
+    /// How often pages have been evicted from under a hold. SeqCst: whoever misses a rise has had the
+    /// transfer's bytes in memory before the eviction copies them.
+    clashes: AtomicU64,
 }
 
 impl Gate {
     pub(crate) fn new(sections: &[PageRange]) -> Self {
-        Self { bounds: sections.into(), sections: sections.iter().map(|_| Default::default()).collect() }
+        let (bounds, clashes) = (sections.into(), AtomicU64::new(0));
+        Self { bounds, sections: sections.iter().map(|_| Default::default()).collect(), clashes }
+    }
+
+    /// Call it between protecting `range` and copying it. An eviction waits for no device, whose own faults
+    /// may be waiting for the room.
+    pub(crate) fn note_eviction(&self, range: PageRange) {
+        let clashes = |&(side, at): &(Side, PageRange)| side == Side::Hold && at.intersect(range).is_some();
+        if self.sections[overlapping(&self.bounds, range)].iter().any(|it| it.entries.lock().iter().any(clashes)) {
+            self.clashes.fetch_add(1, SeqCst);
+        }
+    }
+
+    pub(crate) fn clashes(&self) -> u64 {
+        self.clashes.load(SeqCst)
     }
 
     pub(crate) fn hold(&self, range: PageRange) -> Pass<'_> {

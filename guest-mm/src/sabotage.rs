@@ -28,6 +28,8 @@ mistakes! {
     UnprotectedCopy,
     /// A page is writable while it is being evicted.
     UnprotectedEviction,
+    /// An eviction keeps a page that has been given back meanwhile.
+    KeptGarbage,
     /// Fills go past the limit.
     I7,
     /// Taking memory back does not wait for a discard that has begun.

@@ -112,9 +112,10 @@ fn a_hibernated_guest_wakes_with_its_data_and_is_saved_and_forked_cold() {
     assert_eq!(guest.api.call("PUT /fork", &json!({ "api_socks": [with(place, own_disk)] }).to_string()).0, 200);
     assert!(guest.api.figure("resident_bytes") < 16 * MIB);
 
-    // The disk reads from pages that have not been touched since, and the balloon takes such pages.
-    guest.shell("dd if=/tmp/file of=/dev/vda bs=4M conv=fsync 2>/dev/null && rm /tmp/gone && cp /tmp/file /tmp/twin");
+    // The disk reads from pages of the guest's cache that are cold by then, and the balloon takes such pages.
+    guest.shell("exec 3</dev/vda && dd if=/tmp/file of=/dev/vda bs=4M 2>/dev/null && rm /tmp/gone");
     hibernate(&guest);
+    guest.shell("sync");
     let cold = guest.api.figure("cold_bytes");
     guest.ask_balloon(48);
     guest.settle();
@@ -148,7 +149,9 @@ fn a_full_store_pauses_the_guest_and_loses_nothing() {
         let (memory, evicted) = (guest.api.get("/memory"), guest.api.figure("evicted_bytes"));
         assert!(stall(&guest).unwrap().contains("is full") && guest.api.get("/")["state"] == "Paused");
         assert!(memory["resident_bytes"].as_u64().unwrap() + memory["staged_bytes"].as_u64().unwrap() <= 112 * MIB);
-        assert_refused(&guest, "PATCH /vm", json!({ "state": "Resumed" }), "is full");
+        // This is no pause that a client could rely on.
+        assert_eq!(guest.api.get("/")["resumes_by_itself"], true);
+        assert_refused(&guest, "PATCH /vm", json!({ "state": "Paused" }), "is full");
         assert_refused(
             &guest,
             "PUT /snapshot/create",
@@ -163,6 +166,15 @@ fn a_full_store_pauses_the_guest_and_loses_nothing() {
     guest.console.expect("<filled>0");
     guest.shell("pattern check /tmp/data 144");
     assert_eq!(guest.api.get("/")["state"], "Running");
+    // A stall that begins in a pause does not make that last.
+    guest.set_state("Paused");
+    guest.api.send("PATCH /memory", json!({ "limit_mib": 64 }));
+    guest.console.expect("the guest is paused");
+    assert!(guest.api.get("/")["resumes_by_itself"].is_null());
+    ["Paused", "Resumed"].into_iter().for_each(|state| guest.set_state(state));
+    guest.api.send("PATCH /memory", json!({ "limit_mib": 240 }));
+    guest.shell("true");
+    guest.api.send("PUT /snapshot/create", Saved::at(&guest.folder, "a").create(json!({ "pause": true })));
     // It can be ended while it waits for pages.
     guest.console.send("pattern check /tmp/data 144\n");
     guest.api.send("PATCH /memory", json!({ "limit_mib": 64 }));
@@ -185,6 +197,8 @@ fn people_limit_a_running_guest_and_watch_it() {
     assert!(said("resize --limit 64M").contains("limit 64 MiB; on the host"));
     let api = Api::connect(&folder.path().join("vm1.sock"));
     eventually("the guest is asked for what it can spare", || api.figure("ballooned_bytes") > 128 * MIB);
+    assert!(said("fork --limit 8M").starts_with("bellows: the limit (limit_mib) cannot be 8 MiB"));
+    assert!(said("status").contains("is borrowed for the limit"));
     assert!(said("status").contains("limit       64 MiB") && api.figure("resident_bytes") < 64 * MIB);
 
     let (terminal, mut top) = Terminal::spawn(&bellows(&folder, "top --interval 0.2"));

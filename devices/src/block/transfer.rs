@@ -48,6 +48,9 @@ impl Transfer {
         let Work::Move { mut data, mut offset, flags } = self.work else { return Ok(()) };
         data.with_dependent_mut(|_, spans| {
             loop {
+                if spans.may_have_lost_data() {
+                    return spans.copy_from(&self.disk.file, offset);
+                }
                 spans.advance(moved);
                 offset += moved as u64;
                 if spans.is_empty() {

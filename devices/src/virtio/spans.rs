@@ -3,15 +3,21 @@
 #![allow(unsafe_code)] // Vectored system calls on memory that no Rust reference may cover.
 
 use std::ffi::c_int;
+use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::unix::fs::FileExt;
 
 use guest_mm::{Access, Arena};
 use libc::iovec;
-use vm_memory::{GuestMemory, Permissions};
+use vm_memory::{GuestMemory, Permissions, VolatileSlice};
 
 use super::{BadRequest, Request, Side};
+
+/// Aligned as direct I/O needs.
+#[repr(align(4096))]
+struct Bounce([u8; 64 << 10]);
 
 /// Bytes of one side of some requests, which stay plugged for as long as this lives (I5).
 pub(crate) struct Spans<'s> {
@@ -39,7 +45,7 @@ impl<'s> Spans<'s> {
             (self.vector.len(), if self.fills_guest() { Permissions::Write } else { Permissions::Read });
         let added = request.visit(self.side, bytes, |at, part| {
             let Ok(mut slices) = self.memory.get_slices(at.into(), part.len(), access) else { return false };
-            let span = |slice: vm_memory::VolatileSlice<'_>| iovec {
+            let span = |slice: VolatileSlice<'_>| iovec {
                 iov_base: slice.ptr_guard_mut().as_ptr().cast(),
                 iov_len: slice.len(),
             };
@@ -69,6 +75,29 @@ impl<'s> Spans<'s> {
                 (span.iov_base.wrapping_byte_add(done), span.iov_len - done, bytes - done);
             span.iov_len > 0
         });
+    }
+
+    /// Whether what the host has put here so far may be gone again. Some file systems pin the pages even of
+    /// a plain read, and eviction does not see writes to those.
+    pub(crate) fn may_have_lost_data(&self) -> bool {
+        self.fills_guest() && self.memory.has_met_eviction()
+    }
+
+    /// Fills all of it from a file, without letting the host touch guest memory.
+    #[cold]
+    pub(crate) fn copy_from(&self, file: &File, mut offset: u64) -> io::Result<()> {
+        assert!(self.fills_guest(), "these spans may be read-only");
+        let Bounce(bounce) = &mut Bounce([0; _]);
+        for span in &self.vector {
+            for start in (0..span.iov_len).step_by(bounce.len()) {
+                let len = bounce.len().min(span.iov_len - start);
+                file.read_exact_at(&mut bounce[..len], offset)?;
+                // SAFETY: it is part of a span, which `memory` keeps mapped, plugged and writable.
+                unsafe { VolatileSlice::new(span.iov_base.cast::<u8>().add(start), len) }.copy_from(&bounce[..len]);
+                offset += len as u64;
+            }
+        }
+        Ok(())
     }
 
     /// One read from a stream into the guest, or one write out of it.

@@ -2,6 +2,7 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::{Arc, mpsc};
+use std::time::Duration;
 
 use bellows_devices::block::{Block, Disk, Options};
 use bellows_devices::virtio::Device;
@@ -12,7 +13,7 @@ use virtio_bindings::virtio_blk::*;
 use virtio_bindings::virtio_mmio::{VIRTIO_MMIO_CONFIG, VIRTIO_MMIO_DEVICE_FEATURES, VIRTIO_MMIO_INTERRUPT_STATUS};
 
 use crate::driver::{Driver, SCRATCH, VERSION_1, WRITABLE};
-use crate::{Guest, HOTPLUG, MIB, count, eventually, noise, only, range};
+use crate::{FREE, Guest, HOTPLUG, MIB, count, eventually, noise, only, range};
 
 const SECTORS: u64 = 256;
 const STATUS: u64 = SCRATCH + 0x800;
@@ -39,7 +40,10 @@ struct Rig {
 
 impl Rig {
     fn new(guest: &Guest, arena: usize, options: Options) -> Self {
-        let file = image(SECTORS);
+        Self::on(image(SECTORS), guest, arena, options)
+    }
+
+    fn on(file: File, guest: &Guest, arena: usize, options: Options) -> Self {
         let disk = Disk::new(file.try_clone().unwrap()).unwrap();
         let (mut driver, device) =
             Driver::new(guest, |line| Block::new("d", disk, options, guest.memory(arena), line).unwrap());
@@ -243,5 +247,36 @@ fn a_restored_disk_keeps_its_serial_and_announces_another_size() {
         device.set_paused(false);
         eventually("the waiting request is served", || driver.is_answered(0));
         assert_eq!(guest.read::<20>(DATA), guest.read::<20>(DATA + 20));
+    }
+}
+
+/// Direct I/O pins the guest's pages, and writes to them past any protection.
+#[test]
+fn i1_a_read_into_pinned_pages_outlasts_their_eviction() {
+    const BYTES: usize = 16 << 20;
+    let on_disk = || tempfile::tempfile_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let (file, data) = (on_disk(), noise(BYTES));
+    file.write_all_at(&data, 0).and_then(|()| file.sync_all()).unwrap();
+    rustix::fs::fcntl_setfl(&file, rustix::fs::OFlags::DIRECT).unwrap();
+    for asynchronous in [false, true] {
+        let (guest, mut options) = (Guest::new(), Options::default());
+        options.asynchronous = asynchronous;
+        guest.0.attach_cold_store(on_disk(), |stall| panic!("{stall:?}")).unwrap();
+        let mut rig = Rig::on(file.try_clone().unwrap(), &guest, 1, options);
+        let (mut successes, mut delay) = (0, Duration::from_micros(100));
+        while successes < 8 {
+            guest.write(FREE, &vec![1; BYTES]);
+            let status = std::thread::scope(|scope| {
+                scope.spawn(|| {
+                    std::thread::sleep(delay);
+                    guest.0.evict_all(drop).unwrap();
+                });
+                rig.ask(READ, 0, &[(FREE, BYTES as u32)])
+            });
+            // Without privilege, a read that finds a page gone already fails.
+            assert!(status == FAILED || guest.bytes(FREE, BYTES) == data, "a read has succeeded with wrong data");
+            assert!(delay < Duration::from_secs(10), "no read succeeds");
+            (successes, delay) = (successes + u32::from(status == OK), delay.mul_f64(1.3));
+        }
     }
 }

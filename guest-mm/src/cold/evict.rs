@@ -87,6 +87,7 @@ impl<'c> Eviction<'c> {
             host.span(page).advise(Advice::Cold).map_err(host_call("split the huge page at", page))?;
         }
         host.write_protect(hull, !Sabotage::UnprotectedEviction.is_on())?;
+        core.gate.note_eviction(hull);
         // A page that the host lacks is all zeros, and reading it would wait for this very claim.
         let backed = self.mask & host.touched(self.block)?;
         let (mut bytes, mut room) = ([0; PAGE], [0; record::ROOM]);
@@ -108,7 +109,8 @@ impl<'c> Eviction<'c> {
     fn publish(&self, packing: Packing, gone: Mask) -> Result<(), Error> {
         let (core, arena, block) = (self.core, self.core.drain_arena(), self.block);
         let (kept, parked) = core.table.update_shelf(arena, block, |pages, flags, shelf| {
-            let (kept, shelf) = (gone & !pages.pending, shelf.get_or_insert_default());
+            let unwanted = if Sabotage::KeptGarbage.is_on() { Mask::NONE } else { pages.pending };
+            let (kept, shelf) = (gone & !unwanted, shelf.get_or_insert_default());
             packing.parcels().for_each(|parcel| shelf.add(core.store(), arena, block, parcel, kept));
             (shelf.era, shelf.is_collapsed) = (self.era, false);
             pages.discarding &= !self.mask;

@@ -67,7 +67,9 @@ impl StoreFile {
     pub(super) fn read<'s>(&self, slot: Slot, bytes: Range<usize>, scratch: &'s mut Vec<u8>) -> io::Result<&'s [u8]> {
         let start = bytes.start / PAGE * PAGE;
         let pages = aligned(scratch, bytes.end.next_multiple_of(PAGE) - start);
-        self.file.read_exact_at(pages, slot.offset() + start as u64)?;
+        let mut read = || self.file.read_exact_at(pages, slot.offset() + start as u64);
+        // A file system may hand the error of an earlier write to the next call.
+        read().or_else(|_| read())?;
         self.uncache(slot);
         Ok(&pages[bytes.start - start..bytes.end - start])
     }

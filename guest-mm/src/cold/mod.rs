@@ -60,6 +60,27 @@ pub(crate) struct Store {
 }
 
 impl Store {
+    pub(crate) fn new(core: &Core, file: File, on_stall: OnStall) -> Result<Self, Stall> {
+        let arenas = core.drain_arena().0 + 1;
+        Ok(Self {
+            file: StoreFile::new(file)?,
+            counted: Refcache::new(arenas),
+            reverse: ldu::Map::new(Scope::PerArena(arenas)),
+            segments: Mutex::new(Segments::new()),
+            live: Counter::unlimited(arenas, segments::SEGMENT as u64),
+            era: AtomicU64::default(),
+            staged_pages: AtomicU64::default(),
+            file_bytes: AtomicU64::default(),
+            on_stall,
+        })
+    }
+
+    /// One step of the evictor, for a model to take.
+    #[cfg(all(test, loom))]
+    pub(crate) fn evict(&self, core: &Core, block: BlockId) -> Result<Option<u64>, Error> {
+        evict::evict(core, &mut self.segments.lock(), block, |_, _| crate::table::Mask::ALL)
+    }
+
     pub(crate) fn live(&self) -> ByteSize {
         ByteSize::new(self.live.sum())
     }
@@ -110,8 +131,8 @@ impl AddressSpace {
     }
 
     /// Gives the space a file for evicted pages, and starts the evictor. The file must be open for reading
-    /// and writing, and is emptied. A page that is pinned for DMA, as by direct I/O, must not be evicted,
-    /// so guest memory may be used for no such transfer from here on.
+    /// and writing, and is emptied. From here on, whoever lets the host pin guest memory for a transfer
+    /// must heed [`Access::has_met_eviction`](crate::Access::has_met_eviction).
     ///
     /// The evictor calls `on_stall` when the store holds the guest up, and with `None` when that is over.
     /// The faults concerned wait meanwhile. It must not wait for anything that touches guest memory.
@@ -128,18 +149,7 @@ impl AddressSpace {
         if self.has_cold_store() {
             return Err(Error::Unsupported("there is a cold store already"));
         }
-        let arenas = core.drain_arena().0 + 1;
-        let store = Store {
-            file: StoreFile::new(file)?,
-            counted: Refcache::new(arenas),
-            reverse: ldu::Map::new(Scope::PerArena(arenas)),
-            segments: Mutex::new(Segments::new()),
-            live: Counter::unlimited(arenas, segments::SEGMENT as u64),
-            era: AtomicU64::default(),
-            staged_pages: AtomicU64::default(),
-            file_bytes: AtomicU64::default(),
-            on_stall: Box::new(on_stall),
-        };
+        let store = Store::new(core, file, Box::new(on_stall))?;
         threads.push(self.spawn(core.on_evictor_start, "evictor".into(), evictor::run)?);
         core.cold.get_or_init(|| Box::new(store));
         Ok(())

@@ -69,8 +69,13 @@ impl Condvar {
         }
     }
 
-    pub(crate) fn wait_while_for<T, D>(&self, guard: &mut MutexGuard<'_, T>, waits: impl FnMut(&mut T) -> bool, _: D) {
-        self.wait_while(guard, waits);
+    pub(crate) fn wait_while_for<T, D>(
+        &self,
+        guard: &mut MutexGuard<'_, T>,
+        waits: impl FnMut(&mut T) -> bool,
+        time: D,
+    ) -> bool {
+        self.wait_while_until(guard, waits, time)
     }
 
     /// Says whether it timed out.

@@ -30,10 +30,14 @@ fn settings(memory: MemoryConfig) -> MemoryReport {
 pub(super) fn get(monitor: &Monitor, path: &str) -> Result<Value> {
     Ok(match path {
         "/" => {
-            let state = monitor
-                .vm()
-                .map_or("Not started", |vm| if vm.is_paused() || vm.stall().is_some() { "Paused" } else { "Running" });
-            json!({ "app_name": "Bellows", "id": monitor.id, "state": state, "vmm_version": FIRECRACKER_VERSION })
+            let halted = monitor.vm().map(|vm| (vm.is_paused(), vm.stall().is_some())).ok();
+            let state = halted.map_or("Not started", |it| if it == (false, false) { "Running" } else { "Paused" });
+            let mut about =
+                json!({ "app_name": "Bellows", "id": monitor.id, "state": state, "vmm_version": FIRECRACKER_VERSION });
+            if halted == Some((false, true)) {
+                about["resumes_by_itself"] = true.into();
+            }
+            about
         }
         "/version" => {
             json!({ "firecracker_version": FIRECRACKER_VERSION, "bellows_version": env!("CARGO_PKG_VERSION") })

@@ -212,10 +212,7 @@ fn timed(monitor: &Monitor, name: &str, work: impl FnOnce() -> Result<()>) -> Re
 fn set_state(monitor: &Monitor, state: RunState) -> Result<()> {
     match state {
         RunState::Paused => timed(monitor, "pause_vm", || Ok(monitor.vm()?.pause()?)),
-        RunState::Resumed => timed(monitor, "resume_vm", || {
-            let vm = monitor.vm()?;
-            Ok(vm.check_not_stalled().map(|()| vm.resume())?)
-        }),
+        RunState::Resumed => timed(monitor, "resume_vm", || monitor.vm().map(|vm| vm.resume())),
     }
 }
 

@@ -78,6 +78,7 @@ fn copy_disk(from: &Path, to: &Path) -> Result<()> {
 pub(super) fn fork(flags: Flags) -> Result<u8> {
     let (api, count) = (flags.vm.find()?, usize::from(flags.count));
     let config = VmConfig::parse(api.get::<Value>("/vm/config")?.to_string().as_bytes())?;
+    config.check_clones_limit(flags.limit.map(ByteSize::mib))?;
     let (given, needed) = (flags.taps.len(), count * config.network_interfaces.len());
     ensure!(
         given == needed,

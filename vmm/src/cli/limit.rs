@@ -44,6 +44,12 @@ fn on_the_host(memory: &MemoryReport) -> ByteSize {
     ByteSize::new(memory.resident_bytes + memory.stocked_bytes + memory.staged_bytes)
 }
 
+/// The part of the balloon that is there for the limit, beyond the `owners_mib`.
+pub(super) fn squeezed(memory: &MemoryReport, owners_mib: u64) -> ByteSize {
+    let beyond = ByteSize::new(memory.ballooned_bytes).saturating_sub(ByteSize::from_mib(owners_mib));
+    memory.limit_mib.map_or(ByteSize::ZERO, |_| beyond)
+}
+
 /// Waits until the guest is under it.
 pub(super) fn set_limit(api: &Client, limit: ByteSize) -> Result<u8> {
     let before = on_the_host(&api.get("/memory")?);

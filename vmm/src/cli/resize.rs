@@ -24,9 +24,10 @@ static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
 #[derive(clap::Args)]
 #[group(id = "resize")]
+#[command(group = clap::ArgGroup::new("change").args(["size", "limit", "auto_size"]).required(true).multiple(true))]
 pub(super) struct Flags {
     /// The new size, such as 2G or 384M
-    #[arg(value_parser = size::parse, required_unless_present_any = ["limit", "auto_size"])]
+    #[arg(value_parser = size::parse)]
     size: Option<ByteSize>,
     /// The most host memory that the guest's pages may take, or `none`
     #[arg(long, value_name = "SIZE", value_parser = limit::parse)]
@@ -196,7 +197,9 @@ fn set_size(api: &Client, size: ByteSize) -> Result<u8> {
     }
     let before: MemoryReport = api.get("/memory")?;
     let was = ByteSize::new(before.guest_bytes);
-    let earlier = guest.setting_for(ByteSize::from_mib(was.bytes().div_ceil(1 << 20)))?;
+    // What a limit has asked for must not become the owner's balloon.
+    let owned = was.saturating_add(limit::squeezed(&before, guest.balloon.map_or(0, |balloon| balloon.amount_mib)));
+    let earlier = guest.setting_for(ByteSize::from_mib(owned.bytes().div_ceil(1 << 20)))?;
     guest.check_spare(was.saturating_sub(size), earlier.plugged.saturating_sub(wanted.plugged))?;
 
     process::intercept_signals(|signal| {
@@ -214,7 +217,11 @@ fn set_size(api: &Client, size: ByteSize) -> Result<u8> {
         bail!("the guest got no further than {reached}, and {end}: {fix}");
     }
     api.call("PUT", "/memory/reclaim", &Value::Null)?;
+    let is_over_limit = before.limit_mib.is_some_and(|limit| limit < size.mib());
     let resident = [before, api.get("/memory")?].map(|report| ByteSize::new(report.resident_bytes));
     print(format_args!("guest {was} -> {size}; resident on the host {} -> {}", resident[0], resident[1]));
+    if is_over_limit && guest.balloon.is_some_and(|it| it.deflate_on_oom && it.stats_polling_interval_s > 0) {
+        process::notice("near its limit the balloon borrows what the guest can spare, until the guest needs it");
+    }
     Ok(0)
 }

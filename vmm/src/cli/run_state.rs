@@ -21,9 +21,10 @@ fn set(api: &Client, state: &str) -> Result<()> {
 pub(super) struct Pause<'a>(&'a Client);
 
 impl<'a> Pause<'a> {
-    /// `None` if the VM is paused already.
+    /// `None` if the VM is paused already. A stall of its cold store may end at any moment, and so is refused.
     pub(super) fn new(api: &'a Client) -> Result<Option<Self>> {
-        if api.get::<Value>("/")?["state"] != "Running" {
+        let about: Value = api.get("/")?;
+        if about["state"] != "Running" && about["resumes_by_itself"] != true {
             return Ok(None);
         }
         let theirs = Client(api.0.clone());

@@ -5,7 +5,7 @@ use guest_mm::ByteSize;
 use serde_json::{Value, json};
 
 use super::arguments::Selector;
-use super::{FAILED, print};
+use super::{FAILED, limit, print};
 use crate::api::Client;
 use crate::error::one_line;
 use crate::{MemoryReport, process};
@@ -55,9 +55,13 @@ fn rows(config: &Value, memory: &MemoryReport) -> Vec<(&'static str, String)> {
     }
     let MemoryReport { shootdowns_asked: asked, shootdowns_cancelled: cancelled, shootdowns_issued: issued, .. } =
         memory;
+    let balloon = match limit::squeezed(memory, config["balloon"]["amount_mib"].as_u64().unwrap_or(0)) {
+        ByteSize::ZERO => size(memory.ballooned_bytes).to_string(),
+        borrowed => format!("{}, of which {borrowed} is borrowed for the limit", size(memory.ballooned_bytes)),
+    };
     let mut rows = vec![
         ("guest", guest),
-        ("balloon", size(memory.ballooned_bytes).to_string()),
+        ("balloon", balloon),
         (
             "resident",
             format!(

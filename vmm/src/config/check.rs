@@ -96,6 +96,13 @@ impl VmConfig {
         self.check_drives().and_then(|()| self.check_interfaces())
     }
 
+    /// For a clone, which chooses its own paging, before anything is copied for it.
+    pub(crate) fn check_clones_limit(&self, limit_mib: Option<u64>) -> Result<(), ConfigError> {
+        let mut clone = self.clone();
+        (clone.memory.limit_mib, clone.memory.paging) = (limit_mib, Paging::Auto);
+        clone.check_limit()
+    }
+
     fn check_limit(&self) -> Result<(), ConfigError> {
         let is_empty = self.cold_path.as_ref().is_some_and(|path| path.as_os_str().is_empty());
         require!(!is_empty, "cold_path is empty: name a file or a folder, or leave it out");

@@ -3,6 +3,7 @@
 
 mod child;
 mod clocks;
+mod leftovers;
 mod log;
 pub(crate) mod priority;
 mod progress;
@@ -12,20 +13,15 @@ pub(crate) mod terminal;
 mod trim;
 
 use std::io::Write;
-use std::path::PathBuf;
-
-use parking_lot::Mutex;
 
 pub(crate) use child::{detach, fork_helper, lead_session, tie};
 pub(crate) use clocks::{cpu_time, local_time, uptime};
+pub(crate) use leftovers::*;
 pub(crate) use log::*;
 pub(crate) use progress::Progress;
 pub(crate) use sender::receive;
 pub(crate) use signals::{alone, die_of, intercept_signals, outlive_file_size_limit};
 pub(crate) use trim::trim;
-
-/// Also held for good by whichever thread ends the process, so that only one does.
-static LEFTOVERS: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
 
 /// From here on, every end of the process that it can notice restores the terminal.
 pub(crate) fn init() -> std::io::Result<()> {
@@ -42,39 +38,6 @@ pub(crate) fn init() -> std::io::Result<()> {
 /// One line for the user, apart from the program's output.
 pub(crate) fn notice(message: impl std::fmt::Display) {
     let _ = std::io::stderr().write_all(format!("bellows: {message}\n").as_bytes());
-}
-
-/// Creates a file such as a socket, and has it removed when the process ends.
-pub(crate) fn create_temporary<T, E>(path: PathBuf, create: impl FnOnce() -> Result<T, E>) -> Result<T, E> {
-    let mut leftovers = LEFTOVERS.lock();
-    create().inspect(|_| leftovers.push(path))
-}
-
-/// The same for one that another process is about to create.
-pub(crate) fn expect_temporary(path: PathBuf) {
-    LEFTOVERS.lock().push(path);
-}
-
-/// Removes such a file early.
-pub(crate) fn remove_temporary(path: &std::path::Path) {
-    for path in LEFTOVERS.lock().extract_if(.., |leftover| leftover == path) {
-        let _ = std::fs::remove_file(path);
-    }
-}
-
-/// Lets such a file stay.
-pub(crate) fn keep_temporary(path: &std::path::Path) {
-    LEFTOVERS.lock().retain(|leftover| leftover != path);
-}
-
-/// Removes all of them, and lets no further one be made.
-pub(crate) fn remove_all_temporary() {
-    let leftovers = LEFTOVERS.lock();
-    // A broker has taken the list over.
-    if !crate::broker::finish() {
-        leftovers.iter().for_each(|path| _ = std::fs::remove_file(path));
-    }
-    std::mem::forget(leftovers);
 }
 
 fn clean_up() {

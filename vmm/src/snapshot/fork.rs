@@ -51,6 +51,7 @@ fn check_apart(vm: &Vm, clones: &[CloneConfig]) -> Result<()> {
         clone
             .map(|it| config.redirect(&it.network_overrides, it.vsock_override.as_ref(), &it.drive_overrides))
             .transpose()?;
+        parent.check_clones_limit(clone.and_then(|clone| clone.limit_mib))?;
         let disks = config.drives.iter().filter(|drive| !drive.is_read_only).map(|drive| &*drive.path_on_host);
         let taps = config.network_interfaces.iter().map(|it| ("tap", it.host_dev_name.as_ref(), "network_overrides"));
         let vsock = config.vsock.iter().map(|vsock| ("vsock socket", &*vsock.uds_path, "vsock_override"));

@@ -131,6 +131,8 @@ impl Vm {
         if let Some(reason) = self.space.why_not_live().filter(|_| pace == Pace::Live && !self.is_paused()) {
             tracing::info!("the VM pauses while its memory is copied, since {reason}");
         }
+        // Even at rest, the stamp and KVM may have to write to a page that is cold.
+        self.check_not_stalled()?;
         // What is pending now need not be discarded in the pause.
         self.space.reclaim()?;
         let order = Some(self.run_state.lock());

@@ -29,8 +29,9 @@ impl ColdStore {
         space: &AddressSpace,
         control: &Arc<Control>,
     ) -> Result<Self, Error> {
-        let (store, limit) =
-            (Self { path: config.cold_path.clone(), is_shared, is_made: false.into() }, config.memory.limit());
+        // It is removed by the name that it was made with.
+        let path = config.cold_path.as_ref().map(|path| std::path::absolute(path).unwrap_or(path.clone()));
+        let (store, limit) = (Self { path, is_shared, is_made: false.into() }, config.memory.limit());
         if limit.is_some() || store.path.is_some() && space.why_no_eviction().is_none() {
             store.attach(space, control)?;
         }
@@ -113,7 +114,7 @@ impl Vm {
     }
 
     /// A vCPU or a device may be waiting for a page then, and could not come to rest.
-    pub(crate) fn check_not_stalled(&self) -> Result<(), Error> {
+    pub(super) fn check_not_stalled(&self) -> Result<(), Error> {
         self.stall().map_or(Ok(()), |cause| Err(Error::Stalled(cause)))
     }
 }

@@ -160,7 +160,9 @@ impl Vm {
 
     /// The same, for a caller that holds `run_state`.
     pub(super) fn halt(&self) -> Result<(), Error> {
-        self.check_not_stalled()?;
+        if !self.is_paused() {
+            self.check_not_stalled()?;
+        }
         self.control.pause()?;
         self.devices.set_paused(true);
         Ok(())

@@ -22,7 +22,11 @@ const SCAN_MIB_PER_SECOND: u32 = 50;
 
 fn space(settings: &Settings, ram: Span, index: Design) -> Result<Arc<AddressSpace>> {
     let space = native::space(&native::config([(ram, RegionKind::Ram)], 1, index.into()))?;
-    space.attach_cold_store(disk::file(settings)?, |stall| stall.into_iter().for_each(|cause| panic!("{cause}")))?;
+    space.attach_cold_store(disk::file(settings)?, |stall| {
+        if let Some(cause) = stall {
+            panic!("{cause}")
+        }
+    })?;
     Ok(space)
 }
 

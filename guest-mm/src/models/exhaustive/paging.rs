@@ -1,16 +1,20 @@
-//! Faults, discards and their cancellation, on the real host. No pager or reclaimer thread runs: the
+//! Faults, discards, their cancellation and eviction, on the real host. No pager or reclaimer thread runs: the
 //! models take those steps themselves, and ask the host what it backs.
 
 use std::num::NonZeroUsize;
 
+use rustix::fs::{MemfdFlags, memfd_create};
+
 use super::*;
+use crate::cold::Store;
 use crate::pager::{Pager, Step};
 use crate::shootdown::{Batch, drain_all};
 use crate::space::Core;
 use crate::sync::atomic::AtomicU64;
-use crate::{Arena, Config, FaultScope, Features, Gfn, PageRange, Paging, Region, RegionKind, index::Index};
+use crate::{Arena, ByteSize, Config, FaultScope, Features, Gfn, PageRange, Paging, Region, RegionKind, index::Index};
 
 const PAGE: Gfn = Gfn(100);
+const WORD: u64 = 0x5eed;
 
 struct Machine {
     core: Core,
@@ -20,10 +24,13 @@ struct Machine {
 
 impl Machine {
     fn new() -> Self {
+        Self::with(Features::NONE)
+    }
+
+    fn with(features: Features) -> Self {
         let ram = Region { range: PageRange::raw(0, 512), kind: RegionKind::Ram };
         let mut config = Config::new(vec![ram], NonZeroUsize::MIN);
-        (config.paging, config.fault_scope, config.features) =
-            (Some(Paging::Managed), FaultScope::User, Features::NONE);
+        (config.paging, config.fault_scope, config.features) = (Some(Paging::Managed), FaultScope::User, features);
         config.pager_threads = Some(NonZeroUsize::MIN);
         Self { core: Core::new(&config, Box::new(|error| panic!("{error}"))).unwrap(), host: AtomicU64::default() }
     }
@@ -38,10 +45,34 @@ impl Machine {
 
     fn fault(&self) {
         let mut pager = Pager::new(&self.core, 0);
-        if let Step::Fill(fill) = pager.claim(PAGE) {
-            self.meet_the_host();
-            pager.fill(fill).unwrap();
+        let step = pager.claim(PAGE);
+        self.meet_the_host();
+        match step {
+            Step::Fill(fill) => pager.fill(fill).unwrap(),
+            Step::Refault(refault) => pager.refault(refault).unwrap(),
+            _ => {}
         }
+    }
+
+    /// With a cold store, and with [`WORD`] in the page.
+    fn evicting() -> Self {
+        let machine = Self::with(Features { write_protect: true, ..Features::NONE });
+        let file = memfd_create("store", MemfdFlags::CLOEXEC).unwrap().into();
+        machine.core.cold.get_or_init(|| Store::new(&machine.core, file, Box::new(drop)).unwrap().into());
+        machine.fault();
+        machine.core.host.span(PAGE.range()).volatile().copy_from(&[WORD]);
+        machine
+    }
+
+    fn evict(&self) {
+        self.core.store().evict(&self.core, PAGE.block()).unwrap().expect("there is no limit");
+    }
+
+    /// Nothing is left in the store, and only what is backed or staged counts against a limit.
+    fn assert_nothing_cold(&self) {
+        let (pages, store) = (self.core.table.read(PAGE.block()).0, self.core.store());
+        assert!(!pages.cold.any() && store.live() == ByteSize::ZERO, "the store keeps a page that nobody wants");
+        assert_eq!(self.core.budget.used(), pages.resident.count() + store.staged().pages());
     }
 
     fn is_backed(&self) -> bool {
@@ -108,4 +139,29 @@ fn i2_a_cancellation_against_a_drain() {
 #[test]
 fn seeded_a_take_back_that_does_not_wait_for_a_discard() {
     assert_caught(i2_a_cancellation_against_a_drain, Sabotage::HastyTakeBack, "that the guest owns was discarded");
+}
+
+/// The page comes back whole after a fault at any moment, and leaves no record after an unplug.
+#[test]
+fn i1_an_eviction_against_a_fault_and_an_unplug() {
+    explore(2, || {
+        let machine = race(Machine::evicting(), Machine::evict, Machine::fault);
+        machine.fault();
+        machine.assert_at_rest(true, "a fault has not brought the page back");
+        machine.assert_nothing_cold();
+        let mut found = [0];
+        machine.core.host.span(PAGE.range()).volatile().copy_to(&mut found);
+        assert_eq!(found, [WORD]);
+    });
+    explore(2, || {
+        let machine = race(Machine::evicting(), Machine::evict, |it| it.arena().unplug(PAGE.range()).unwrap());
+        drain_all(&machine.core).unwrap();
+        machine.assert_at_rest(false, "the page has outlasted its unplug");
+        machine.assert_nothing_cold();
+    });
+}
+
+#[test]
+fn seeded_an_eviction_that_overlooks_an_unplug() {
+    assert_caught(i1_an_eviction_against_a_fault_and_an_unplug, Sabotage::KeptGarbage, "that nobody wants");
 }
