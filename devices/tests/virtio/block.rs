@@ -258,6 +258,8 @@ fn i1_a_read_into_pinned_pages_outlasts_their_eviction() {
     let (file, data) = (on_disk(), noise(BYTES));
     file.write_all_at(&data, 0).and_then(|()| file.sync_all()).unwrap();
     rustix::fs::fcntl_setfl(&file, rustix::fs::OFlags::DIRECT).unwrap();
+    // What is evicted first arrives last.
+    let pieces = Vec::from_iter((0..BYTES as u64 / MIB).rev().map(|mib| (FREE + mib * MIB, MIB as u32)));
     for asynchronous in [false, true] {
         let (guest, mut options) = (Guest::new(), Options::default());
         options.asynchronous = asynchronous;
@@ -271,10 +273,11 @@ fn i1_a_read_into_pinned_pages_outlasts_their_eviction() {
                     std::thread::sleep(delay);
                     guest.0.evict_all(drop).unwrap();
                 });
-                rig.ask(READ, 0, &[(FREE, BYTES as u32)])
+                rig.ask(READ, 0, &pieces)
             });
             // Without privilege, a read that finds a page gone already fails.
-            assert!(status == FAILED || guest.bytes(FREE, BYTES) == data, "a read has succeeded with wrong data");
+            let found = pieces.iter().map(|&(at, _)| guest.bytes(at, MIB as usize));
+            assert!(status == FAILED || found.eq(data.chunks(MIB as usize)), "a read has succeeded with wrong data");
             assert!(delay < Duration::from_secs(10), "no read succeeds");
             (successes, delay) = (successes + u32::from(status == OK), delay.mul_f64(1.3));
         }
