@@ -3,9 +3,9 @@
 //! The claim is a drain's, so a fault on those pages is parked and a take-back waits. The block counts as
 //! in a span, so a write to it is parked and its protection stays as it is (I11).
 
-use super::Shelf;
 use super::record;
 use super::segments::{Packing, Segments};
+use super::{Guess, Shelf};
 use crate::addr::BlockId;
 use crate::error::host_call;
 use crate::host::{Advice, PAGE};
@@ -113,6 +113,9 @@ impl<'c> Eviction<'c> {
             let (kept, shelf) = (gone & !unwanted, shelf.get_or_insert_default());
             packing.parcels().for_each(|parcel| shelf.add(core.store(), arena, block, parcel, kept));
             (shelf.era, shelf.is_collapsed) = (self.era, false);
+            if shelf.guess == Guess::Standing && (gone & shelf.proven).any() {
+                shelf.guess = Guess::Withdrawn;
+            }
             pages.discarding &= !self.mask;
             (pages.resident, pages.pending, pages.cold) =
                 (pages.resident & !gone, pages.pending & !gone, pages.cold | kept);

@@ -26,7 +26,7 @@ use std::fs::File;
 
 pub use file::COLD_STORE_MAGIC;
 pub(crate) use recall::{Recall, STRIDE};
-pub(crate) use shelf::{Shelf, Shelved};
+pub(crate) use shelf::{Guess, Shelf, Shelved};
 pub use stall::Stall;
 
 use crate::addr::BlockId;
@@ -34,7 +34,7 @@ use crate::counter::Counter;
 use crate::ldu::{self, Scope};
 use crate::refcache::Refcache;
 use crate::space::Core;
-use crate::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use crate::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use crate::sync::{Mutex, MutexGuard};
 use crate::{AddressSpace, ByteSize, Error, Paging};
 use file::StoreFile;
@@ -51,11 +51,13 @@ pub(crate) struct Store {
     segments: Mutex<Segments>,
     /// The bytes that cold pages take in segments.
     live: Counter,
-    /// The pages evicted so far, which is the clock of refault distances. Relaxed, as are the two
+    /// The pages evicted so far, which is the clock of refault distances. Relaxed, as are the three
     /// figures below: the holder of the segments writes them, and a stale value does no harm.
     era: AtomicU64,
     staged_pages: AtomicU64,
     file_bytes: AtomicU64,
+    /// Whether the proven pages leave so much of the limit that a wrong [`Guess`] would cost little.
+    affords_guesses: AtomicBool,
     on_stall: OnStall,
 }
 
@@ -71,6 +73,7 @@ impl Store {
             era: AtomicU64::default(),
             staged_pages: AtomicU64::default(),
             file_bytes: AtomicU64::default(),
+            affords_guesses: AtomicBool::default(),
             on_stall,
         })
     }
@@ -95,6 +98,10 @@ impl Store {
 
     pub(crate) fn era(&self) -> u64 {
         self.era.load(Relaxed)
+    }
+
+    pub(crate) fn affords_guesses(&self) -> bool {
+        self.affords_guesses.load(Relaxed)
     }
 
     /// Nothing is evicted while the guard lives.

@@ -45,6 +45,16 @@ pub(super) struct Holding {
     entry: Item<Serial, BlockId>,
 }
 
+/// Whether a block has been taken for hot as a whole, on the evidence of a few of its pages.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum Guess {
+    #[default]
+    None,
+    Standing,
+    /// The room was needed, so now each page must prove itself.
+    Withdrawn,
+}
+
 /// A cold page that no holding has is all zeros.
 #[derive(Default)]
 pub(crate) struct Shelf {
@@ -55,6 +65,7 @@ pub(crate) struct Shelf {
     pub(crate) proven: Mask,
     /// When the latest did.
     pub(crate) proven_at: u64,
+    pub(crate) guess: Guess,
     /// Making a huge page of them has been tried.
     pub(super) is_collapsed: bool,
 }

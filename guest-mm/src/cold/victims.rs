@@ -6,13 +6,18 @@
 //! without touching the proven ones. Those go, oldest first too, only when they leave probation less than
 //! a sixteenth of the limit, and prove themselves again if they are still in use. The measure is the refault
 //! distance of Linux's page cache.
+//!
+//! A fault for each page would stop a dense hot set for seconds. So while probation has a quarter of the
+//! limit, a block with a few proven pages is guessed to be hot as a whole. Guessed blocks are the first of the
+//! proven to go, and then prove themselves page by page.
 
 use std::collections::VecDeque;
 
-use super::Shelf;
+use super::{Guess, Shelf};
 use crate::addr::{BLOCK_PAGES, BlockId};
 use crate::host::Advice;
 use crate::space::Core;
+use crate::sync::atomic::Ordering::Relaxed;
 use crate::table::{Flags, Mask};
 
 #[derive(Clone, Copy)]
@@ -22,6 +27,7 @@ pub(super) struct Victim {
     since: u64,
     pages: u64,
     is_proven: bool,
+    is_guessed: bool,
 }
 
 #[derive(Default)]
@@ -62,7 +68,14 @@ impl Victims {
                     (pages.resident & !(pages.busy() | pages.pending), shelf.map_or(Mask::NONE, |it| it.proven));
                 let mut add = |is_proven, since, pages: Mask| {
                     let list = if is_proven { &mut proven } else { &mut probation };
-                    list.extend(pages.any().then(|| Victim { block, since, pages: pages.count(), is_proven }));
+                    let is_guessed = is_proven && shelf.is_some_and(|shelf| shelf.guess == Guess::Standing);
+                    list.extend(pages.any().then(|| Victim {
+                        block,
+                        since,
+                        pages: pages.count(),
+                        is_proven,
+                        is_guessed,
+                    }));
                 };
                 add(false, flags.filled_at, idle & !kept);
                 add(true, shelf.map_or(0, |shelf| shelf.proven_at), idle & kept);
@@ -72,9 +85,10 @@ impl Victims {
             });
         }
         let (on_probation, least) = (probation.iter().map(|victim| victim.pages).sum::<u64>(), limit / 16);
+        core.store().affords_guesses.store(on_probation > limit / 4, Relaxed);
         let (mut chosen, mut wanted) =
             if on_probation > least || proven.is_empty() { (probation, on_probation / 2) } else { (proven, least / 2) };
-        chosen.sort_by_key(|victim| victim.since);
+        chosen.sort_by_key(|victim| (!victim.is_guessed, victim.since));
         wanted = wanted.max(1);
         let is_wanted = |victim: &Victim| {
             let rest = wanted.saturating_sub(victim.pages);

@@ -4,11 +4,14 @@ use std::ops::Range;
 
 use super::Pager;
 use super::window::{self, Stream};
-use crate::cold::{Recall, STRIDE, Shelved};
+use crate::cold::{Guess, Recall, STRIDE, Shelved};
 use crate::host::PAGE;
 use crate::stats::Event;
 use crate::table::{Flags, Mask, Pages};
 use crate::{Error, Gfn, Stall};
+
+/// So many proven pages let their block be taken for hot.
+const EVIDENCE: u64 = 16;
 
 /// Cold pages that a pager has claimed. They stay cold too, until they are published.
 #[must_use = "the pages stay claimed until they are filled"]
@@ -48,7 +51,7 @@ impl<'c> Pager<'c> {
     /// Chooses what to read for a fault on a cold page, and claims it. `None` if there is no room.
     ///
     /// What comes with a page that proves itself is kept as long as that, so there the window follows only
-    /// a run of proven pages.
+    /// a run of proven pages, unless the whole block is guessed to be hot.
     pub(super) fn claim_refault(
         &self,
         page: Gfn,
@@ -58,12 +61,21 @@ impl<'c> Pager<'c> {
         let (core, offset) = (self.core, page.offset());
         let (proven, era) = shelf.as_ref().map_or((Mask::NONE, 0), |shelf| (shelf.proven, shelf.era_of(offset)));
         let proves = core.budget.limit().is_some_and(|limit| core.store().era() - era < limit.pages());
+        let is_open = shelf.as_ref().is_some_and(|shelf| shelf.guess == Guess::None);
+        let guesses = proves && is_open && proven.count() >= EVIDENCE && core.store().affords_guesses();
         let wanted = match stream {
+            _ if guesses => Mask::ALL,
             _ if proves => window::along(offset, proven),
             Some(_) => Mask::ALL,
             None => window::along(offset, pages.resident),
         };
         let refault = self.claim_cold(page, wanted & !pages.ballooned, (pages, flags, shelf))?;
+        match shelf {
+            Some(shelf) if guesses => shelf.guess = Guess::Standing,
+            // It has been out of use, so what was known of it no longer holds.
+            Some(shelf) if !proves && !proven.any() => shelf.guess = Guess::None,
+            _ => {}
+        }
         Some(Refault { proves, ..refault })
     }
 

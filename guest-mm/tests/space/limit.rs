@@ -134,3 +134,18 @@ fn a_hot_set_stays_resident_beside_a_scan() {
         assert_eq!(quiet, 40, "a hot set of {} pages did not last through a lap of the scan", hot.len());
     }
 }
+
+#[test]
+fn a_dense_hot_set_proves_itself_in_few_faults() {
+    let (space, scanned, mut hot) = (limited(64), mib(0, 128), Vec::from_iter(mib(128, 16).iter()));
+    write(&space, scanned.iter().chain(hot.iter().copied()), 1);
+    fastrand::Rng::with_seed(1).shuffle(&mut hot);
+    let mut refaults = 0;
+    for part in (0..128).step_by(4) {
+        check(&space, mib(part, 4).iter(), 1);
+        let before = space.stats().unwrap().refaults;
+        check(&space, hot.iter().copied(), 1);
+        refaults += space.stats().unwrap().refaults - before;
+    }
+    assert!((1..hot.len() as u64 / 4).contains(&refaults), "{refaults} refaults for {} pages", hot.len());
+}
