@@ -29,6 +29,17 @@ use std::time::Instant;
 use libtest_mimic::{Arguments, Trial};
 
 const BELLOWS: &str = env!("CARGO_BIN_EXE_bellows-under-test");
+/// How the names of the second host's tests start. They take about half of the time.
+const APART: &[&str] = &[
+    "disks::",
+    "flushes::",
+    "forks::",
+    "huge_pages::",
+    "indexes::",
+    "limits::i7",
+    "limits::a_hibernated",
+    "workloads::",
+];
 
 /// Lists a module's tests. One that is left out is dead code, which fails the lint.
 macro_rules! tests {
@@ -42,12 +53,7 @@ use tests;
 /// there is a second, about half of the tests get a host of their own.
 fn emulate(tests: &[&str]) -> bool {
     let has_two_cores = std::thread::available_parallelism().is_ok_and(|cores| cores.get() > 1);
-    let is_apart = |name: &&str| {
-        has_two_cores
-            && ["disks::", "flushes::", "forks::", "huge_pages::", "indexes::", "workloads::"]
-                .iter()
-                .any(|it| name.starts_with(it))
-    };
+    let is_apart = |name: &&str| has_two_cores && APART.iter().any(|start| name.starts_with(start));
     let (apart, others): (Vec<_>, Vec<_>) = tests.iter().copied().partition(is_apart);
     let without = |skipped: &[&str]| {
         let mut host = Command::new(BELLOWS);
