@@ -76,6 +76,15 @@ pub(super) fn against_the_clock<Step: FnMut()>(
     })
 }
 
+/// Operations per second of all threads, where a step has so many.
+pub(super) fn timed<Step: FnMut()>(
+    settings: &Settings,
+    (threads, operations): (usize, f64),
+    prepare: impl Fn(usize) -> Step + Sync,
+) -> Result<Sample> {
+    Ok((operations * against_the_clock(settings, threads, prepare)?.iter().sum::<f64>()).into())
+}
+
 #[cfg(test)]
 mod tests {
     use std::cell::RefCell;

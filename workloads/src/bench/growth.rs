@@ -6,7 +6,7 @@ use guest_mm_traced::trace::Trace;
 
 use super::contest::against_the_clock;
 use super::rivals::traced;
-use super::structures::{self, BASELINES, Structure, Work};
+use super::structures::{self, BASELINES, Step, Structure, Work};
 use super::{Better, Contender, Row, Sample, Settings, contest};
 use crate::Kind;
 
@@ -16,8 +16,6 @@ const LOGARITHMIC: f64 = 2.0;
 /// So few extents that their nodes stay in the cache, however many others there are.
 const CACHED: u64 = 250;
 const TRACED_STEPS: u32 = 2000;
-
-type Step = for<'s> fn(Work<'s>) -> Box<dyn FnMut() + 's>;
 
 /// Each with the operations in one step.
 const OPERATIONS: [(&str, f64, Step); 3] = [

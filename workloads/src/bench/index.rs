@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use guest_mm::index::Design;
 
-use super::contest::against_the_clock;
+use super::contest::{against_the_clock, timed};
 use super::structures::{self, BASELINES, Structure, Work};
 use super::{Better, Contender, Row, Sample, Settings, contest};
 
@@ -25,21 +25,16 @@ fn race(
     Ok(Row::new(name, settings.host_kind, threads, RATE, &samples[0]).against(baselines))
 }
 
-/// For steps of two operations.
-fn total(rates: Vec<f64>) -> Sample {
-    (2.0 * rates.iter().sum::<f64>()).into()
-}
-
 pub(super) fn map(settings: &Settings, name: &str, index: Design, threads: usize) -> Result<Row> {
     race(settings, name, (index, threads), |structure| {
         let step = |thread| Work::own(structure, thread, 1000).populate().map();
-        against_the_clock(settings, threads, step).map(total)
+        timed(settings, (threads, 2.0), step)
     })
 }
 
 pub(super) fn alloc(settings: &Settings, name: &str, index: Design) -> Result<Row> {
     race(settings, name, (index, 2), |structure| {
-        against_the_clock(settings, 2, |thread| Work::own(structure, thread, 0).alloc()).map(total)
+        timed(settings, (2, 2.0), |thread| Work::own(structure, thread, 0).alloc())
     })
 }
 

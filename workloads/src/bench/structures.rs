@@ -185,3 +185,6 @@ impl<'s> Work<'s> {
         step
     }
 }
+
+/// Makes the step that a thread repeats.
+pub(super) type Step = for<'s> fn(Work<'s>) -> Box<dyn FnMut() + 's>;

@@ -7,7 +7,7 @@ use super::native::{self, Indexed};
 use super::{LINES, TRACED_VCPUS, shared_lines, timed, traced};
 use crate::Kind;
 use crate::bench::index::{RATE, contended_queries};
-use crate::bench::structures::{PITCH, Structure, Work};
+use crate::bench::structures::{PITCH, Step, Structure, Work};
 use crate::bench::{Better, Contender, Row, Sample, Settings, contest};
 
 const BASELINE: &str = "the index under a global lock";
@@ -52,8 +52,6 @@ fn race(
     };
     Ok(counts.iter().map(at).collect::<Result<Vec<_>>>()?.concat())
 }
-
-type Step = for<'s> fn(Work<'s>) -> Box<dyn FnMut() + 's>;
 
 /// Each thread takes steps of two operations among so many extents of its own.
 pub(in crate::bench) fn changes(settings: &Settings, name: &str, extents: u64, step: Step) -> Result<Vec<Row>> {

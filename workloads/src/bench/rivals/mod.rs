@@ -6,26 +6,16 @@ pub(super) mod native;
 pub(super) mod parts;
 pub(super) mod traced;
 
-use anyhow::Result;
 use guest_mm_traced::trace::Trace;
 
-use super::contest::against_the_clock;
-use super::{Better, MAX_VCPUS, Sample, Settings};
+use super::contest::timed;
+use super::{Better, MAX_VCPUS, Sample};
 
 /// Makes each thread's step.
 pub(crate) type Steps = Box<dyn Fn(usize) -> Box<dyn FnMut()> + Sync>;
 
 const LINES: (&str, Better) = ("lines/op", Better::Lower);
 const TRACED_VCPUS: [usize; 3] = [2, 32, MAX_VCPUS];
-
-/// Operations per second of all threads, where a step has so many.
-fn timed<Step: FnMut()>(
-    settings: &Settings,
-    (threads, operations): (usize, f64),
-    prepare: impl Fn(usize) -> Step + Sync,
-) -> Result<Sample> {
-    Ok((operations * against_the_clock(settings, threads, prepare)?.iter().sum::<f64>()).into())
-}
 
 /// The cache lines that move for each operation, when vCPUs take so many steps each, in turn. As many
 /// steps before that warm the caches.
