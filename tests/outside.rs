@@ -218,6 +218,19 @@ fn a_death_of_the_emulated_host_is_told_from_a_failure_of_the_command() {
 }
 
 #[test]
+fn an_interrupted_download_leaves_nothing_in_the_cache() {
+    let desk = Desk::new();
+    let mut command = desk.bellows("guest");
+    command.env("BELLOWS_CACHE_DIR", desk.0.path());
+    let mut process = Process::spawn(command);
+    eventually("apt is at work", || desk.0.path().join("unfinished/scratch/apt/errors").exists());
+    process.signal(Signal::TERM);
+    assert_eq!(process.wait().signal(), Some(Signal::TERM.as_raw()));
+    fs::remove_file(desk.0.path().join("lock")).unwrap();
+    assert!(desk.is_tidy());
+}
+
+#[test]
 fn the_emulator_does_not_outlive_a_killed_bellows() {
     let desk = Desk::new();
     let mut process = Process::spawn(desk.bellows("emulate --memory 512M -- sh -c cat"));

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use bellows_tests::default_guest;
+use bellows_tests::{default_guest, tiny_kernel};
 use serde_json::json;
 
 const BELLOWS: &str = env!("CARGO_BIN_EXE_bellows-under-test");
@@ -76,7 +76,7 @@ fn a_mistake_gets_one_line_with_its_cause_and_its_fix() {
         ("run --tap tap0", 1, &["tap \"tap0\" cannot be reached", "bellows emulate"]),
         ("run --vsock text", 152, &["for vsock", "a file of that name exists"]),
         ("guest --disk text", 1, &["\"text\""]),
-        ("--config-file typo.json", 152, &["`vcpus`", "`vcpu_count`"]),
+        ("--config-file typo.json", 152, &["`vcpus`", "line 1", "did you mean `vcpu_count`?"]),
         ("--config-file comma.json", 152, &["trailing comma at line 2"]),
         ("--config-file wide.json", 152, &["not UTF-8"]),
         ("--config-file empty.json", 152, &["missing field `boot-source`"]),
@@ -103,6 +103,31 @@ fn a_mistake_gets_one_line_with_its_cause_and_its_fix() {
         refused(&mut bellows(folder.path(), words), status, says);
     }
     assert_eq!(fs::read(folder.path().join("text")).unwrap(), [b'x'; 5000]);
+}
+
+/// Each row of the manual's table is passed by one, and the refusal has that row's figure.
+#[test]
+fn past_a_stated_limit_the_refusal_is_immediate() {
+    let (folder, manual) = (tempfile::tempdir().unwrap(), include_str!("../docs/api.md"));
+    fs::write(folder.path().join("kernel"), tiny_kernel(true)).unwrap();
+    fs::write(folder.path().join("long"), vec![b' '; (1 << 20) + 1]).unwrap();
+    let run = |flags: &str| format!("run --kernel kernel --initrd kernel {flags}");
+    let cases = [
+        ("vCPUs, pager threads | 256 each", run("--cpus 257"), 152, "1 to 256"),
+        ("vCPUs, pager threads | 256 each", run("--pager-threads 257"), 152, "1 to 256"),
+        ("pool | 4 TiB each", run("--memory 4194305M"), 152, "1 to 4194304"),
+        ("pool | 4 TiB each", run("--memory 1M --max-memory 4194306M"), 152, "1 to 4194304"),
+        ("virtio devices | 19 in all", run(&["--disk kernel:ro"; 18].join(" ")), 152, "have 20 virtio devices"),
+        ("Hotplug devices | 8", run("--hotplug-devices 9"), 152, "1 to 8"),
+        ("command line | 2,047 bytes", run(&format!("--boot-args {}", "x".repeat(2048))), 152, "2047"),
+        ("Clones | 256", "fork --count 257".into(), 153, "1..=256"),
+        ("Config file | 1 MiB", "--config-file long".into(), 152, "1048576 bytes"),
+        ("socket's path | 107 bytes", format!("--api-sock {}", "s".repeat(108)), 1, "1 to 107"),
+    ];
+    for (row, words, status, says) in cases {
+        assert!(manual.contains(row), "the manual has no row {row:?}");
+        refused(&mut bellows(folder.path(), &words), status, &[says]);
+    }
 }
 
 #[test]

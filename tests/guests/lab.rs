@@ -89,7 +89,7 @@ pub struct Cgroup(pub PathBuf);
 impl Cgroup {
     pub fn new(name: &str) -> Self {
         let path = Path::new("/sys/fs/cgroup").join(name);
-        fs::write("/sys/fs/cgroup/cgroup.subtree_control", "+memory").unwrap();
+        fs::write("/sys/fs/cgroup/cgroup.subtree_control", "+memory +pids").unwrap();
         fs::create_dir(&path).map(|()| Self(path)).unwrap()
     }
 
@@ -100,6 +100,10 @@ impl Cgroup {
         command.arg(inner.get_program()).args(inner.get_args()).current_dir(inner.get_current_dir().unwrap());
         command.envs(inner.get_envs().filter_map(|(name, value)| Some((name, value?))));
         command
+    }
+
+    pub fn is_empty(&self) -> bool {
+        fs::read(self.0.join("cgroup.procs")).unwrap().is_empty()
     }
 
     pub fn figure(&self, name: &str) -> u64 {

@@ -10,6 +10,7 @@ mod disks;
 mod flushes;
 mod forks;
 mod handlers;
+mod host_faults;
 mod hotplug;
 mod huge_pages;
 mod indexes;
@@ -85,6 +86,7 @@ fn main() -> ExitCode {
         flushes::TESTS,
         forks::TESTS,
         handlers::TESTS,
+        host_faults::TESTS,
         hotplug::TESTS,
         huge_pages::TESTS,
         indexes::TESTS,

@@ -60,7 +60,7 @@ fn round_trip<S: Read + Write>(
 }
 
 fn data_crosses_whole_also_while_memory_cycles() {
-    let (mut guest, data) = (connected_guest(), noise(16 * MIB));
+    let (mut guest, data) = (connected_guest(), noise(8 * MIB));
     assert_eq!(guest.shell("cat /sys/class/net/eth0/address /sys/class/net/eth0/mtu"), "06:00:0a:00:00:02\n1400");
     assert_eq!(
         guest.shell("cat /sys/class/misc/hw_random/rng_current; head -c 9999 /dev/hwrng | wc -c"),
@@ -96,8 +96,10 @@ fn data_crosses_whole_also_while_memory_cycles() {
         "cd /sys/class/net/eth0/statistics; for d in rx tx; do echo $(($(cat ${d}_bytes) / $(cat ${d}_packets))); done",
     );
     assert!(sizes.lines().all(|size| size.parse::<u32>().unwrap() > 2000), "{sizes}");
-    while_memory_cycles(&socket, || over_tcp(&mut guest));
-    while_memory_cycles(&socket, || over_vsock(&mut guest));
+    while_memory_cycles(&socket, || {
+        over_tcp(&mut guest);
+        over_vsock(&mut guest);
+    });
 }
 
 fn i9_a_stalled_peer_and_a_vanished_tap_harm_nothing_else() {

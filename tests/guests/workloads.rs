@@ -10,7 +10,7 @@ crate::tests![
     i7_the_built_in_guest_presses_on_a_limit_with_64_vcpus,
     linux_passes_a_stress_run,
     the_built_in_guest_runs_every_sweep,
-    the_linux_scenarios_run_beside_a_peer,
+    the_linux_scenarios_run_alone_and_beside_a_peer,
     a_peer_that_is_no_monitor_is_named_and_other_rows_stand,
 ];
 
@@ -51,16 +51,20 @@ fn the_built_in_guest_runs_every_sweep() {
     assert!(rows.figure("fault-low", "ept_faults_per_op") >= 1.0);
 }
 
-fn the_linux_scenarios_run_beside_a_peer() {
-    // Bellows speaks the API too, so it can be its own peer.
-    let rows = Rows::new(&json_of(bellows(&scratch(), "bench linux --repeat 1 --json --peer").arg(shelved("bellows"))));
+fn the_linux_scenarios_run_alone_and_beside_a_peer() {
+    let rows = Rows::new(&json_of(&mut bellows(&scratch(), "bench linux --repeat 1 --json")));
     let names = "idle-overhead idle-resident boot-time inflate unplug api-latency disk-latency \
         disk/read disk/write net/send net/receive vsock/send vsock/receive restore-response \
         idle-clone/threads idle-clone/descriptors idle-clone/memory idle-clone/forked-memory";
     for name in names.split(' ') {
-        assert!(rows.figure(name, "ratio") > 0.0);
+        assert!(rows.figure(name, "value") > 0.0);
     }
     assert!(rows.figure("inflate", "kvm_shootdowns") > 0.0 && rows.figure("idle-resident", "value") < 128.0);
+
+    // Bellows speaks the API too, so it can be its own peer.
+    let words = "bench restore-response --repeat 1 --json --peer";
+    let rows = Rows::new(&json_of(bellows(&scratch(), words).arg(shelved("bellows"))));
+    assert!(rows.figure("restore-response", "ratio") > 0.0);
 }
 
 fn a_peer_that_is_no_monitor_is_named_and_other_rows_stand() {

@@ -1,6 +1,7 @@
 //! What the whole-product tests share: a process to talk to, an API client, and readers of reports.
 
 mod api;
+mod kernel;
 mod process;
 mod reports;
 pub mod state_file;
@@ -10,6 +11,7 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 pub use api::Api;
+pub use kernel::{GREETING, tiny_kernel};
 pub use process::{Process, Terminal};
 pub use reports::{Rows, assert_caught, assert_passed, json_of};
 

@@ -69,8 +69,46 @@ pub(crate) fn host_call<E: Into<io::Error>>(action: &'static str) -> impl FnOnce
     move |source| Error::Host { action, source: source.into() }
 }
 
-/// An error and its causes, on one line.
+/// What helps when the host runs short, by the error's number.
+const REMEDIES: [(i32, &str); 4] = [
+    (libc::EMFILE, "raise the limit on descriptors (`ulimit -n`)"),
+    (libc::ENFILE, "raise the host's fs.file-max"),
+    (libc::ENOMEM, "free some memory, or raise `ulimit -v` or vm.max_map_count"),
+    (libc::EAGAIN, "for more threads, raise `ulimit -u`, `ulimit -v`, pids.max or vm.max_map_count"),
+];
+
+/// An error and its causes, on one line. A shortage of the host's gets its remedy.
 pub(crate) fn one_line(error: &(dyn std::error::Error + 'static)) -> String {
     let causes = std::iter::successors(Some(error), |error| error.source());
-    causes.map(ToString::to_string).collect::<Vec<_>>().join(": ").replace('\n', " ")
+    let mut line = causes.map(ToString::to_string).collect::<Vec<_>>().join(": ").replace('\n', " ");
+    // By its words, since a cause may have come as text from the broker, a clone or another process's API.
+    for (number, remedy) in REMEDIES {
+        let cause = format!("(os error {number})");
+        if let Some(at) = line.rfind(&cause).filter(|_| !line.contains(remedy)) {
+            // Advice that follows the cause was meant for other ones.
+            let end = line[at..].find("; ").map_or(line.len(), |advice| at + advice);
+            line.replace_range(end.., &format!("; {remedy}"));
+        }
+    }
+    line
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_shortage_gets_its_own_remedy_once() {
+        let said = |number| {
+            one_line(&ConfigError::File {
+                role: "kernel",
+                path: "k".into(),
+                cause: io::Error::from_raw_os_error(number),
+            })
+        };
+        assert!(said(libc::ENOENT).ends_with("check the path and its permissions"));
+        let short = said(libc::EMFILE);
+        assert!(short.ends_with("(os error 24); raise the limit on descriptors (`ulimit -n`)"), "{short}");
+        assert_eq!(one_line(&io::Error::other(short.clone())), short);
+    }
 }

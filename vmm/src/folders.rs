@@ -9,8 +9,15 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{MemfdFlags, memfd_create};
 
+use crate::process;
+
 pub(crate) const CACHE_VARIABLE: &str = "BELLOWS_CACHE_DIR";
 pub(crate) const RUNTIME_VARIABLE: &str = "BELLOWS_RUNTIME_DIR";
+
+/// The name by which a process in another folder finds it. An empty one stays, and is refused where it is used.
+pub(crate) fn absolute(path: &Path) -> PathBuf {
+    std::path::absolute(path).unwrap_or(path.into())
+}
 
 fn variable(name: &str) -> Option<PathBuf> {
     std::env::var_os(name).and_then(|value| std::path::absolute(value).ok())
@@ -50,18 +57,20 @@ pub(crate) fn cached(name: &str, build: impl FnOnce(&Path, &Path) -> Result<()>)
     let unwritable = || format!("cannot write to {cache:?} (set {CACHE_VARIABLE} to use another folder)");
     let lock = fs::create_dir_all(&cache).and_then(|()| File::create(cache.join("lock"))).with_context(unwritable)?;
     if lock.try_lock().is_err() {
-        crate::process::notice("waiting for another process that fills the cache");
+        process::notice("waiting for another process that fills the cache");
         lock.lock().with_context(unwritable)?;
     }
     if !entry.exists() {
+        // A process that was killed has left it.
         let _ = fs::remove_dir_all(&work);
+        process::create_temporary_folder(work.clone()).with_context(unwritable)?;
         let (result, scratch) = (work.join("result"), work.join("scratch"));
-        fs::create_dir_all(&result).and_then(|()| fs::create_dir(&scratch)).with_context(unwritable)?;
+        fs::create_dir(&result).and_then(|()| fs::create_dir(&scratch)).with_context(unwritable)?;
         let built = build(&result, &scratch).and_then(|()| {
             rustix::fs::syncfs(&lock)?;
-            fs::rename(&result, &entry).with_context(unwritable)
+            process::before_the_end(|| fs::rename(&result, &entry)).with_context(unwritable)
         });
-        let _ = fs::remove_dir_all(&work);
+        process::remove_temporary(&work);
         built?;
     }
     Ok(entry)

@@ -50,10 +50,14 @@ pub(crate) fn check_free(path: &Path) -> io::Result<()> {
     Ok(access(folder(path), Access::WRITE_OK | Access::EXEC_OK)?)
 }
 
+/// Processes that want the same path take turns, or one could remove the other's new socket.
+pub(crate) fn take_turn(path: &Path) -> Option<fs::File> {
+    fs::File::open(folder(path)).ok().inspect(|folder| _ = folder.lock())
+}
+
 /// Listens at `path`. The caller removes the file.
 pub(crate) fn bind(path: &Path, purpose: Purpose) -> io::Result<UnixListener> {
-    // Processes that want the same path take turns, or one could remove the other's new socket.
-    let _turn = fs::File::open(folder(path)).inspect(|folder| _ = folder.lock());
+    let _turn = take_turn(path);
     check_free(path)?;
     let _ = fs::remove_file(path);
     let socket = socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;

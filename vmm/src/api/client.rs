@@ -50,7 +50,11 @@ impl Client {
         let (mut stream, mut reply, mut chunk) = (UnixStream::connect(&self.0)?, Vec::new(), [0; 4096]);
         stream.set_read_timeout(patience)?;
         stream.write_all(request.as_bytes())?;
-        while let count @ 1.. = stream.read(&mut chunk)? {
+        let explain = |error: io::Error| match error.kind() {
+            io::ErrorKind::WouldBlock => io::Error::other(format!("it has been silent for {PATIENCE:?}")),
+            _ => error,
+        };
+        while let count @ 1.. = stream.read(&mut chunk).map_err(explain)? {
             reply.extend(&chunk[..count]);
             let mut headers = [httparse::EMPTY_HEADER; 16];
             let mut head = httparse::Response::new(&mut headers);

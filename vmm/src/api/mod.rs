@@ -1,6 +1,7 @@
 //! Firecracker's API, and Bellows' own routes beside it, on a Unix socket.
 
 mod client;
+mod connection;
 mod http;
 mod listener;
 mod metrics;

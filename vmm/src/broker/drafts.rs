@@ -58,10 +58,13 @@ pub(crate) struct Draft {
 impl Draft {
     /// An empty file that is to become `path`, unless that is one of the files to `spare`.
     pub(crate) fn new(path: &Path, spare: &[FileId]) -> io::Result<Self> {
-        Ok(Self {
-            file: super::open(Request::Draft { path: path.into(), spare: spare.into() })?,
-            path: Some(path.into()),
-        })
+        let file = super::open(Request::Draft { path: path.into(), spare: spare.into() }).inspect_err(|error| {
+            // The broker has made it, and there was no room here for its descriptor.
+            if error.raw_os_error() == Some(libc::EMFILE) {
+                let _ = super::act(Deed::Abandon(path.into()));
+            }
+        })?;
+        Ok(Self { file, path: Some(path.into()) })
     }
 
     /// Where it lies meanwhile. The name is fixed, so one that a crash has left is used again.

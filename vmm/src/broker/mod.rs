@@ -62,18 +62,30 @@ static BROKER: OnceLock<Broker> = OnceLock::new();
 pub(crate) fn start(ours_alone: &[BorrowedFd<'_>], flags: &[OsString]) -> io::Result<()> {
     let (ours, theirs) = Channel::pair()?;
     let id = process::fork_helper(c"bellows broker", &[ours_alone, &[ours.0.as_fd()]].concat(), || {
-        let served = serve(&theirs, flags);
+        let (kills, served) = (oom_kills(), serve(&theirs, flags));
         drafts::abandon_all();
         if served.is_ok() {
-            process::remove_all_temporary();
+            return process::remove_all_temporary();
+        }
+        process::remove_orphaned_sockets();
+        if oom_kills() > kills {
+            process::notice(
+                "the monitor was killed, and the host or a cgroup has been out of memory: give it more, or keep \
+                 the guest within what there is by --limit or limit_mib",
+            );
         }
     })?;
     BROKER.get_or_init(|| Broker { id, channel: ours, turn: Mutex::new(()) });
     Ok(())
 }
 
-/// Succeeds if the monitor has ended in good order. After a kill its sockets stay, since a successor
-/// may be taking their paths at that very moment.
+/// How many processes the host has killed for want of memory.
+fn oom_kills() -> Option<u64> {
+    let counts = std::fs::read_to_string("/proc/vmstat").ok()?;
+    counts.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
+}
+
+/// Succeeds if the monitor has ended in good order.
 fn serve(monitor: &Channel, flags: &[OsString]) -> io::Result<()> {
     let mut rights: Option<Rights> = None;
     loop {

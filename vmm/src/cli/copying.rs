@@ -3,7 +3,7 @@
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use guest_mm::ByteSize;
 use serde_json::Value;
 
@@ -28,7 +28,8 @@ pub(super) fn put_watching(
 ) -> Result<Value> {
     let (progress, (answered, answer)) = (Progress::new(title), mpsc::channel());
     std::thread::scope(|scope| {
-        scope.spawn(move || answered.send(api.put_and_wait(path, body)));
+        let call = move || answered.send(api.put_and_wait(path, body));
+        std::thread::Builder::new().spawn_scoped(scope, call).context("cannot start a thread")?;
         loop {
             match answer.recv_timeout(POLL) {
                 Err(RecvTimeoutError::Timeout) => {}

@@ -8,10 +8,10 @@ use serde_json::{Value, json};
 
 use super::arguments::Selector;
 use super::{copying, print, size};
-use crate::MemoryReport;
 use crate::api::Client;
 use crate::config::VmConfig;
 use crate::process::Progress;
+use crate::{MemoryReport, folders};
 
 /// A size, or zero for `none`.
 pub(super) fn parse(text: &str) -> Result<ByteSize, &'static str> {
@@ -36,7 +36,7 @@ impl Flags {
     pub(super) fn apply(&self, config: &mut VmConfig) {
         (config.memory.limit_mib, config.memory.auto_size) = (self.limit.map(ByteSize::mib), self.auto_size);
         // Clones name it from other folders.
-        config.cold_path = self.cold_path.as_ref().map(|path| std::path::absolute(path).unwrap_or(path.clone()));
+        config.cold_path = self.cold_path.as_deref().map(folders::absolute);
     }
 }
 

@@ -15,7 +15,7 @@ use super::{console, output_failed, placement};
 use crate::config::*;
 use crate::guest::{BOOT_ARGS, Ending, Images, Job, Streams};
 use crate::process::terminal;
-use crate::{Host, Options, Vm};
+use crate::{Host, Options, Vm, folders};
 
 /// At this many times its boot size, a guest spends a quarter of that on page descriptors.
 const SAFE_GROWTH: u64 = 16;
@@ -24,7 +24,7 @@ fn drive(number: usize, word: &Path) -> DriveConfig {
     let read_only = word.as_os_str().as_bytes().strip_suffix(b":ro").map(OsStr::from_bytes);
     // Snapshots and forks name it from other folders.
     let path = Path::new(read_only.unwrap_or(word.as_os_str()));
-    let drive = DriveConfig::new(format!("disk{number}"), std::path::absolute(path).unwrap_or(path.into()));
+    let drive = DriveConfig::new(format!("disk{number}"), folders::absolute(path));
     DriveConfig { is_read_only: read_only.is_some(), cache_type: CacheType::Writeback, ..drive }
 }
 
@@ -56,7 +56,7 @@ impl Run {
             (0..).zip(&self.taps).map(|(number, tap)| NetworkConfig::new(format!("eth{number}"), tap)).collect();
         config.vsock = self.vsock.as_ref().map(VsockConfig::new);
         self.limiting.apply(&mut config);
-        config.check().and_then(|()| config.check_auto_size())?;
+        config.check_whole()?;
 
         let source = &mut config.boot_source;
         let root = if self.disks.is_empty() || self.no_root { "" } else { " bellows.root=auto" };

@@ -1,9 +1,11 @@
 //! Pausing another process's VM for a while, and `bellows stop`.
 
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use crate::api::Client;
@@ -27,13 +29,17 @@ impl<'a> Pause<'a> {
         if about["state"] != "Running" && about["resumes_by_itself"] != true {
             return Ok(None);
         }
-        let theirs = Client(api.0.clone());
+        // The resume must not overtake the pause, and no pause may follow it.
+        let (theirs, turn) = (Client(api.0.clone()), Arc::new(Mutex::new(())));
+        let last_turn = turn.clone();
         process::intercept_signals(move |signal| {
             if signal != libc::SIGWINCH {
+                std::mem::forget(last_turn.lock());
                 let _ = set(&theirs, "Resumed");
             }
             false
         });
+        let _turn = turn.lock();
         set(api, "Paused").map(|()| Some(Self(api)))
     }
 

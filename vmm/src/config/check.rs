@@ -123,8 +123,9 @@ impl VmConfig {
         Ok(())
     }
 
-    /// Apart from [`Self::check`], since the API's sections may come in any order.
-    pub(crate) fn check_auto_size(&self) -> Result<(), ConfigError> {
+    /// [`Self::check`], and what holds only once all sections are there, which may come in any order.
+    pub(crate) fn check_whole(&self) -> Result<(), ConfigError> {
+        self.check()?;
         let is_off = !self.memory.auto_size;
         require!(
             is_off || self.hotplug.is_some(),

@@ -3,14 +3,29 @@
 use std::io::Read;
 use std::path::Path;
 
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::{Map, Value, json};
 
+use super::json::{line_of_key, nearest};
 use super::*;
 
 /// Far more than any configuration, and little enough to read whatever file was named by mistake.
 const LONGEST: u64 = 1 << 20;
+/// Those of [`Sections`].
+const KEYS: [&str; 12] = [
+    "boot-source",
+    "machine-config",
+    "drives",
+    "network-interfaces",
+    "vsock",
+    "entropy",
+    "serial",
+    "balloon",
+    "memory-hotplug",
+    "memory",
+    "logger",
+    "metrics",
+];
 /// Firecracker's other keys, which must be empty, and the feature behind each.
 const ABSENT: [(&str, &str); 3] =
     [("pmem", "pmem"), ("cpu-config", "CPU templates (cpu-config)"), ("mmds-config", "MMDS (mmds-config)")];
@@ -18,7 +33,7 @@ const ABSENT: [(&str, &str); 3] =
 #[derive(Deserialize)]
 #[serde(rename_all = "kebab-case", expecting = "an object")]
 struct Sections {
-    boot_source: BootSource,
+    boot_source: Option<BootSource>,
     machine_config: Option<MachineConfig>,
     balloon: Option<BalloonConfig>,
     memory_hotplug: Option<HotplugConfig>,
@@ -34,25 +49,6 @@ struct Sections {
     others: Map<String, Value>,
 }
 
-/// Parses a whole JSON object. An error names the field, the line and the column.
-pub(crate) fn from_json<T: DeserializeOwned>(text: &[u8]) -> Result<T, ConfigError> {
-    let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text);
-    if text.iter().take(4).any(|&byte| byte == 0) || str::from_utf8(text).is_err() {
-        return Err(ConfigError::Syntax("the text is not UTF-8: save it in that encoding".into()));
-    }
-    // serde would take a list for a struct's fields in order.
-    if !text.trim_ascii_start().starts_with(b"{") {
-        return Err(ConfigError::Syntax("expected a JSON object, which starts with `{`".into()));
-    }
-    let mut parser = serde_json::Deserializer::from_slice(text);
-    let invalid = |error: &serde_json::Error| format!("invalid JSON ({error}): correct it there");
-    let value = serde_path_to_error::deserialize(&mut parser).map_err(|error| {
-        ConfigError::Syntax(if error.inner().is_data() { error.to_string() } else { invalid(error.inner()) })
-    })?;
-    parser.end().map_err(|error| ConfigError::Syntax(invalid(&error)))?;
-    Ok(value)
-}
-
 pub(super) fn lossy<S: Serializer>(path: &Path, to: S) -> Result<S::Ok, S::Error> {
     to.serialize_str(&path.to_string_lossy())
 }
@@ -66,12 +62,25 @@ pub(super) fn or_default<'de, T: Default + Deserialize<'de>, D: Deserializer<'de
     Option::deserialize(from).map(Option::unwrap_or_default)
 }
 
+/// A key that Bellows does not know, with its line and what may have been meant.
+fn unknown(text: &[u8], key: &str) -> String {
+    let place = line_of_key(text, key).map(|line| format!(" at line {line}")).unwrap_or_default();
+    match nearest(key, KEYS) {
+        Some(meant) => format!("{key:?}{place}: did you mean `{meant}`?"),
+        None => format!("{key:?}{place}: Bellows knows {}", KEYS.join(", ")),
+    }
+}
+
 impl VmConfig {
     /// Reads and checks a config file. An unknown top-level key is logged as a warning.
     pub fn from_file(path: &Path) -> Result<Self, ConfigError> {
         let mut text = Vec::new();
-        let read = std::fs::File::open(path).and_then(|file| file.take(LONGEST).read_to_end(&mut text));
+        let read = std::fs::File::open(path).and_then(|file| file.take(LONGEST + 1).read_to_end(&mut text));
         read.map_err(|cause| ConfigError::File { role: "config file", path: path.into(), cause })?;
+        if text.len() as u64 > LONGEST {
+            let flaw = format!("{path:?} is longer than a config file may be, {LONGEST} bytes: is it the right file?");
+            return Err(ConfigError::Syntax(flaw));
+        }
         Self::parse(&text).map_err(|error| match error {
             ConfigError::Syntax(flaw) => ConfigError::Syntax(format!("in {path:?}: {flaw}")),
             other => other,
@@ -80,19 +89,24 @@ impl VmConfig {
 
     pub(crate) fn parse(text: &[u8]) -> Result<Self, ConfigError> {
         let sections: Sections = from_json(text)?;
+        let boot_source = sections.boot_source.ok_or_else(|| {
+            let misspelt = sections.others.keys().find(|key| nearest(key, KEYS) == Some("boot-source"));
+            ConfigError::Syntax(match misspelt {
+                Some(key) => format!("missing field `boot-source`, and unknown key {}", unknown(text, key)),
+                None => "missing field `boot-source`: add it, with a kernel_image_path".into(),
+            })
+        })?;
         for (key, value) in &sections.others {
             match ABSENT.iter().find(|(name, _)| name == key) {
                 Some(_) if value.is_null() || value.as_array().is_some_and(Vec::is_empty) => {}
                 Some((_, feature)) => return Err(ConfigError::Unsupported(feature)),
-                None => tracing::warn!(
-                    "ignored the config key {key:?}: Bellows knows boot-source, machine-config, drives, \
-                     network-interfaces, vsock, entropy, serial, balloon, memory-hotplug, memory, logger and metrics"
-                ),
+                // Firecracker ignores it, so files that work there may have one.
+                None => tracing::warn!("ignored the config key {}", unknown(text, key)),
             }
         }
         let (memory, cold_path) = sections.memory.unwrap_or_default().split();
         let config = Self {
-            boot_source: sections.boot_source,
+            boot_source,
             machine: sections.machine_config.unwrap_or_default(),
             balloon: sections.balloon,
             hotplug: sections.memory_hotplug,
@@ -156,6 +170,20 @@ mod tests {
         assert_eq!(config.network_interfaces[0].guest_mac, Some(MacAddress([6, 0, 0xac, 0x10, 0, 2])));
         assert_eq!(config.hotplug, Some(HotplugConfig::new(256)));
         assert_eq!(VmConfig::parse(config.to_json().to_string().as_bytes()).unwrap(), config);
+    }
+
+    #[test]
+    fn a_misspelt_section_gets_its_line_and_its_likely_name() {
+        let shown = VmConfig::default().to_json();
+        let is_absent = |key: &str| ABSENT.iter().any(|(name, _)| *name == key);
+        assert!(shown.as_object().unwrap().keys().all(|key| KEYS.contains(&key.as_str()) != is_absent(key)));
+        let text = br#"{"drives": [],
+            "boot_source": {"kernel_image_path": "k"},
+            "baloon": {}, "colour": 1}"#;
+        let error = VmConfig::parse(text).unwrap_err().to_string();
+        assert!(error.ends_with("\"boot_source\" at line 2: did you mean `boot-source`?"), "{error}");
+        assert_eq!(unknown(text, "baloon"), "\"baloon\" at line 3: did you mean `balloon`?");
+        assert!(unknown(text, "colour").contains("line 3: Bellows knows boot-source, "));
     }
 
     #[test]

@@ -62,7 +62,7 @@ impl BootSource {
 impl VmConfig {
     /// Checks the values, and places the images.
     pub(crate) fn plan(&self, overlay: Vec<u8>) -> Result<BootPlan, ConfigError> {
-        self.check().and_then(|()| self.check_auto_size())?;
+        self.check_whole()?;
         self.boot_source.plan(self.boot_size().bytes(), overlay, &self.command_line())
     }
 }

@@ -3,10 +3,10 @@
 //! The master holds only the image's chunks that are not all zeros, each after its offset. A sparse
 //! file would not do, because the emulated host cannot see its holes.
 
-use std::fs::{File, Permissions};
+use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -14,7 +14,7 @@ use rustix::fs::{AtFlags, CWD, Mode, OFlags};
 
 use super::Images;
 use crate::debian::{Apt, Tree};
-use crate::{folders, process};
+use crate::{folders, process, socket};
 
 /// The cache's entry. Its number changes with its contents.
 const ENTRY: &str = "debian-1";
@@ -26,7 +26,7 @@ impl Images {
     /// Writes a new, sparse ext4 image, which appears whole or not at all. The first call downloads Debian.
     pub(crate) fn debian_disk(path: &Path) -> Result<()> {
         ensure!(path.symlink_metadata().is_err(), "{path:?} exists: delete it, or choose another name");
-        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        let folder = socket::folder(path);
         ensure!(folder.is_dir(), "cannot write {path:?}: there is no folder {folder:?}");
         let entry = folders::cached(ENTRY, download).context("cannot prepare Debian's disk")?;
         let master = File::open(entry.join(MASTER)).ok().filter(is_whole);
@@ -82,8 +82,6 @@ fn create(folder: &Path, path: &Path, fill: impl FnOnce(&File) -> io::Result<()>
         let name = format!("/proc/self/fd/{}", file.as_raw_fd());
         return Ok(rustix::fs::linkat(CWD, name, CWD, path, AtFlags::SYMLINK_FOLLOW)?);
     }
-    let file =
-        tempfile::Builder::new().prefix(".bellows").permissions(Permissions::from_mode(0o666)).tempfile_in(folder)?;
-    fill(file.as_file())?;
-    Ok(file.persist_noclobber(path).map(drop)?)
+    let disk = process::Replacement::new(path, 0o666)?;
+    fill(&disk.file).and_then(|()| disk.commit_as_new())
 }

@@ -1,30 +1,53 @@
 //! Files that are removed when the process ends.
 
-use std::fs;
+use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+use std::{fs, io};
 
 use parking_lot::Mutex;
 
 use crate::broker::{self, FileId};
+use crate::socket;
 
 /// Also held for good by whichever thread ends the process, so that only one does.
 static LEFTOVERS: Mutex<Vec<Leftover>> = Mutex::new(Vec::new());
 
+const REMOVALS: usize = 100;
+
 struct Leftover {
     path: PathBuf,
-    /// The regular file that was made there, if one was.
-    file: Option<FileId>,
+    made: Made,
 }
 
-fn regular_file(path: &Path) -> Option<FileId> {
-    path.symlink_metadata().ok().filter(fs::Metadata::is_file).map(|about| FileId::from(&about))
+#[derive(PartialEq)]
+enum Made {
+    File(FileId),
+    Folder,
+    /// With its time, since a successor's socket may get the same inode.
+    Socket(FileId, SystemTime),
+    /// What another process makes.
+    Other,
+}
+
+impl Made {
+    fn at(path: &Path) -> Self {
+        match path.symlink_metadata().and_then(|about| Ok((about.modified()?, about))) {
+            Ok((_, about)) if about.is_file() => Self::File(FileId::from(&about)),
+            Ok((time, about)) if about.file_type().is_socket() => Self::Socket(FileId::from(&about), time),
+            _ => Self::Other,
+        }
+    }
 }
 
 impl Leftover {
-    /// Somebody may have moved a file of their own there since.
     fn remove(&self) {
-        if self.file.zip(regular_file(&self.path)).is_none_or(|(made, found)| made == found) {
-            let _ = fs::remove_file(&self.path);
+        match &self.made {
+            // Somebody may have moved a file of their own there since.
+            Made::File(made) if matches!(Made::at(&self.path), Made::File(found) if found != *made) => {}
+            // A child may still be writing there, until it misses the folder.
+            Made::Folder => _ = (0..REMOVALS).any(|_| fs::remove_dir_all(&self.path).is_ok() || !self.path.exists()),
+            _ => _ = fs::remove_file(&self.path),
         }
     }
 }
@@ -32,12 +55,24 @@ impl Leftover {
 /// Creates a file such as a socket, and has it removed when the process ends.
 pub(crate) fn create_temporary<T, E>(path: PathBuf, create: impl FnOnce() -> Result<T, E>) -> Result<T, E> {
     let mut leftovers = LEFTOVERS.lock();
-    create().inspect(|_| leftovers.push(Leftover { file: regular_file(&path), path }))
+    create().inspect(|_| leftovers.push(Leftover { made: Made::at(&path), path }))
+}
+
+/// The same for a new folder, with all that it comes to hold.
+pub(crate) fn create_temporary_folder(path: PathBuf) -> io::Result<()> {
+    let mut leftovers = LEFTOVERS.lock();
+    fs::create_dir(&path).inspect(|()| leftovers.push(Leftover { path, made: Made::Folder }))
+}
+
+/// Does `work` before the process begins to remove these files, or never.
+pub(crate) fn before_the_end<T>(work: impl FnOnce() -> T) -> T {
+    let _leftovers = LEFTOVERS.lock();
+    work()
 }
 
 /// The same for one that another process is about to create.
 pub(crate) fn expect_temporary(path: PathBuf) {
-    LEFTOVERS.lock().push(Leftover { path, file: None });
+    LEFTOVERS.lock().push(Leftover { path, made: Made::Other });
 }
 
 /// Removes such a file early.
@@ -58,6 +93,16 @@ pub(crate) fn remove_all_temporary() {
         leftovers.iter().for_each(Leftover::remove);
     }
     std::mem::forget(leftovers);
+}
+
+/// For the broker of a monitor that has been killed. A successor may be taking their paths at this very moment.
+pub(crate) fn remove_orphaned_sockets() {
+    for Leftover { path, made } in LEFTOVERS.lock().iter().filter(|it| matches!(it.made, Made::Socket(..))) {
+        let _turn = socket::take_turn(path);
+        if Made::at(path) == *made {
+            let _ = fs::remove_file(path);
+        }
+    }
 }
 
 #[cfg(test)]

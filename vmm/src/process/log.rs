@@ -4,8 +4,6 @@ use std::fmt;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsRawFd, RawFd};
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
 use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, LazyLock};
@@ -86,20 +84,7 @@ impl Write for Queued {
     }
 }
 
-/// Drops what does not fit, as a full FIFO demands.
-pub(crate) struct Lossy<W>(pub(crate) W);
-
-impl<W: Write> Write for Lossy<W> {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        Ok(self.0.write(bytes).unwrap_or(bytes.len()))
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        self.0.flush().or(Ok(()))
-    }
-}
-
-/// The same line by line, since a FIFO takes a short write whole or not at all.
+/// Drops and counts the lines that do not fit. A FIFO takes a short write whole or not at all.
 struct Lines<W>(W);
 
 impl<W: Write> Write for Lines<W> {
@@ -191,9 +176,4 @@ pub(crate) fn change_log(change: LoggerConfig, file: Option<File>) -> io::Result
         module: change.module.or(settings.module.take()),
     };
     Ok(settings.clone())
-}
-
-/// Opens a file or a FIFO. A FIFO needs no reader yet, and refuses a write when it is full.
-pub(crate) fn open_sink(path: &Path) -> io::Result<File> {
-    File::options().read(true).append(true).create(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)
 }

@@ -7,21 +7,37 @@ mod leftovers;
 mod log;
 pub(crate) mod priority;
 mod progress;
+mod replacement;
 mod sender;
 mod signals;
+mod sink;
 pub(crate) mod terminal;
 mod trim;
 
 use std::io::Write;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use rustix::io::Errno;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use crate::error::one_line;
 
 pub(crate) use child::{detach, fork_helper, lead_session, tie};
 pub(crate) use clocks::{cpu_time, local_time, uptime};
 pub(crate) use leftovers::*;
 pub(crate) use log::*;
 pub(crate) use progress::Progress;
+pub(crate) use replacement::Replacement;
 pub(crate) use sender::receive;
 pub(crate) use signals::{alone, die_of, intercept_signals, outlive_file_size_limit};
+pub(crate) use sink::{Lossy, open_sink};
 pub(crate) use trim::trim;
+
+/// Enough for the most vCPUs, devices and connections, which the usual soft limit of 1,024 is not.
+const DESCRIPTORS: u64 = 8192;
+
+/// Set when the process begins to remove its files. Relaxed: it only keeps needless messages back.
+static IS_ENDING: AtomicBool = AtomicBool::new(false);
 
 /// From here on, every end of the process that it can notice restores the terminal.
 pub(crate) fn init() -> std::io::Result<()> {
@@ -29,19 +45,32 @@ pub(crate) fn init() -> std::io::Result<()> {
     // A VM cannot go on without any one of its threads.
     std::panic::set_hook(Box::new(move |panic| {
         terminal::restore();
-        report(panic);
+        // The standard library panics, also in the new thread, when the host denies it that or its signal stack.
+        match panic.payload_as_str().unwrap_or_default() {
+            said if said.starts_with("failed to spawn thread") || said.contains("alternative stack") => {
+                notice(format_args!("cannot start a thread: {}", one_line(&std::io::Error::from(Errno::AGAIN))))
+            }
+            _ => report(panic),
+        }
         exit(1)
     }));
+    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
+    let wanted = maximum.unwrap_or(DESCRIPTORS).min(DESCRIPTORS);
+    setrlimit(Resource::Nofile, Rlimit { current: current.map(|now| now.max(wanted)), maximum })?;
     signals::watch()
 }
 
 /// One line for the user, apart from the program's output.
 pub(crate) fn notice(message: impl std::fmt::Display) {
-    let _ = std::io::stderr().write_all(format!("bellows: {message}\n").as_bytes());
+    // Other threads fail once their files are gone, which is no news.
+    if !IS_ENDING.load(Relaxed) {
+        let _ = std::io::stderr().write_all(format!("bellows: {message}\n").as_bytes());
+    }
 }
 
 fn clean_up() {
     terminal::restore();
+    IS_ENDING.store(true, Relaxed);
     remove_all_temporary();
     log::flush();
 }

@@ -8,9 +8,9 @@ use parking_lot::Mutex;
 
 use super::Vm;
 use super::control::Control;
-use crate::Error;
 use crate::broker::{self, Request};
 use crate::config::{ConfigError, MemoryUpdate, VmConfig};
+use crate::{Error, folders};
 
 /// Makes the store when it is first needed, and removes its name in the end.
 pub(super) struct ColdStore {
@@ -30,7 +30,7 @@ impl ColdStore {
         control: &Arc<Control>,
     ) -> Result<Self, Error> {
         // It is removed by the name that it was made with.
-        let path = config.cold_path.as_ref().map(|path| std::path::absolute(path).unwrap_or(path.clone()));
+        let path = config.cold_path.as_deref().map(folders::absolute);
         let (store, limit) = (Self { path, is_shared, is_made: false.into() }, config.memory.limit());
         if limit.is_some() || store.path.is_some() && space.why_no_eviction().is_none() {
             store.attach(space, control)?;
@@ -83,7 +83,7 @@ impl Vm {
         let apply = |config: &VmConfig| {
             let mut changed = config.clone();
             update.apply(&mut changed.memory)?;
-            changed.check().and_then(|()| changed.check_auto_size()).map(|()| changed)
+            changed.check_whole().map(|()| changed)
         };
         let wanted = apply(&self.config())?;
         if wanted.memory.limit().is_some() {

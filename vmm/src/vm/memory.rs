@@ -62,6 +62,7 @@ pub(super) struct Arenas {
     pub(super) regions: Vec<Region>,
     /// Of the arenas that have been handed out.
     pub(super) names: Vec<String>,
+    count: NonZeroUsize,
     control: Arc<Control>,
     observer: Option<Arc<dyn Observer>>,
 }
@@ -118,6 +119,7 @@ impl Arenas {
             space: Arc::new(space),
             regions: settings.regions,
             names: (0..topology.count().get()).map(|vcpu| format!("vcpu {vcpu}")).collect(),
+            count: arenas,
             control: control.clone(),
             observer: instruments.observer,
         })
@@ -129,6 +131,7 @@ impl Arenas {
     }
 
     pub(super) fn next(&mut self, name: impl Into<String>) -> Memory {
+        assert!(self.names.len() < self.count.get(), "every device's thread was counted");
         self.names.push(name.into());
         self.memory(self.names.len() - 1)
     }

@@ -66,7 +66,7 @@ impl Vm {
         clock_realtime: bool,
         prepare: impl FnOnce(&AddressSpace) -> Result<(), Error>,
     ) -> Result<Self, Error> {
-        config.check().and_then(|()| config.check_auto_size())?;
+        config.check_whole()?;
         state.check_fit(config)?;
         Self::assemble(config, options, Origin::Saved { state, clock_realtime }, prepare).and_then(Self::with_threads)
     }

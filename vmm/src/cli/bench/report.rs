@@ -2,7 +2,8 @@
 //! interruption loses no row that is done.
 
 use std::fs::File;
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -13,7 +14,7 @@ use parking_lot::Mutex;
 use crate::cli::{FAILED, print};
 use crate::config::Index;
 use crate::error::one_line;
-use crate::process::{self, Progress};
+use crate::process::{self, Progress, Replacement};
 
 pub(super) struct Report {
     /// Taken by whoever finishes, so that nothing is written after that.
@@ -77,7 +78,7 @@ impl Report {
 
     fn write_page(&self, document: &Document) -> Result<()> {
         let Some(path) = self.page.as_ref().filter(|_| !document.rows.is_empty()) else { return Ok(()) };
-        std::fs::write(path, html(document)?).with_context(|| format!("cannot write {path:?}"))
+        replace(path, &html(document)?).with_context(|| format!("cannot write {path:?}"))
     }
 
     /// Returns the exit status.
@@ -90,6 +91,17 @@ impl Report {
             print(format_args!("\n{}", table_notes(&document.rows).join("\n")));
         }
         written.map(|()| if document.errors.is_empty() { 0 } else { FAILED })
+    }
+}
+
+/// A write that fails leaves the earlier page whole. A link, a device and a file in a closed folder are
+/// written in place.
+fn replace(path: &Path, page: &str) -> io::Result<()> {
+    let mode = path.symlink_metadata().map_or(Some(0o666), |old| old.is_file().then(|| old.mode() & 0o777));
+    match mode.map(|mode| Replacement::new(path, mode)) {
+        Some(Ok(new)) => (&new.file).write_all(page.as_bytes()).and_then(|()| new.commit()),
+        Some(Err(error)) if error.kind() != ErrorKind::PermissionDenied => Err(error),
+        _ => std::fs::write(path, page),
     }
 }
 

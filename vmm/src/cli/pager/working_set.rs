@@ -8,11 +8,11 @@ use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use guest_mm::WorkingSet;
 use guest_mm::handler::{Handler, MemoryFile, Recorder};
-use guest_mm::{ByteSize, WorkingSet};
 
 use crate::error::one_line;
-use crate::process::{self, notice};
+use crate::process::{Replacement, notice};
 
 /// A flaw in the set costs only time, so it is a warning.
 pub(super) fn prefetch(handler: &mut Handler, path: &Path, memory: &MemoryFile) {
@@ -28,8 +28,7 @@ pub(super) fn prefetch(handler: &mut Handler, path: &Path, memory: &MemoryFile) 
 
 /// A recording that is still to be made. It replaces the set only once it is whole.
 pub(super) struct Draft {
-    file: File,
-    temporary: PathBuf,
+    set: Replacement,
     path: PathBuf,
     length: Duration,
 }
@@ -41,26 +40,17 @@ impl Draft {
             ensure!(old.is_file(), "cannot record into {path:?}: it is no regular file");
             ensure!((old.dev(), old.ino()) != (memory.dev(), memory.ino()), "cannot record into the memory file");
         }
-        let temporary = path.with_added_extension(format!("{}.part", std::process::id()));
         // It holds guest memory.
-        let create = || File::options().write(true).create_new(true).mode(0o600).open(&temporary);
-        let file = process::create_temporary(temporary.clone(), create);
-        let file = file.with_context(|| format!("cannot record into {path:?}"))?;
-        Ok(Self { file, temporary, path: path.into(), length })
+        let set = Replacement::new(path, 0o600).with_context(|| format!("cannot record into {path:?}"))?;
+        Ok(Self { set, path: path.into(), length })
     }
 
     /// Waits until the time is up or the sender of `served` is dropped, and then writes the set.
     pub(super) fn complete(self, recorder: Recorder, served: Receiver<()>) {
         let _ = served.recv_timeout(self.length);
-        match self.write(recorder) {
+        match recorder.finish(&self.set.file).and_then(|size| self.set.commit().map(|()| size)) {
             Ok(size) => notice(format_args!("recorded a working set of {size} in {:?}", self.path)),
             Err(error) => notice(format_args!("cannot record into {:?}: {error}", self.path)),
         }
-        process::remove_temporary(&self.temporary);
-    }
-
-    fn write(&self, recorder: Recorder) -> io::Result<ByteSize> {
-        let size = recorder.finish(&self.file)?;
-        fs::rename(&self.temporary, &self.path).map(|()| size)
     }
 }

@@ -1,0 +1,80 @@
+//! A client's connection, which may idle for ever between requests, but not in the middle of one.
+
+use std::io;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use serde_json::json;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::UnixStream;
+use tokio::time::{Instant, Sleep, sleep};
+
+/// Whether a part of a request has come, and the rest has not. Relaxed, since one thread serves all connections.
+#[derive(Clone, Default)]
+pub(super) struct Midway(Arc<AtomicBool>);
+
+impl Midway {
+    pub(super) fn end(&self) {
+        self.0.store(false, Relaxed);
+    }
+}
+
+pub(super) struct Connection {
+    stream: UnixStream,
+    midway: Midway,
+    patience: Duration,
+    silence: Pin<Box<Sleep>>,
+    is_dismissed: bool,
+}
+
+impl Connection {
+    pub(super) fn new(stream: UnixStream, midway: Midway, patience: Duration) -> Self {
+        Self { stream, midway, patience, silence: Box::pin(sleep(patience)), is_dismissed: false }
+    }
+
+    /// Answers by itself, since hyper has no answer for half of a request's head.
+    fn dismiss(&mut self) -> io::Error {
+        let message = format!("the rest of the request did not come within {:?}: send it whole", self.patience);
+        if !std::mem::replace(&mut self.is_dismissed, true) {
+            tracing::warn!("closed an API connection, since {message}");
+            let body = json!({ "fault_message": message }).to_string();
+            let head = "HTTP/1.1 408 Request Timeout\r\nConnection: close\r\nContent-Type: application/json";
+            let _ = self.stream.try_write(format!("{head}\r\nContent-Length: {}\r\n\r\n{body}", body.len()).as_bytes());
+        }
+        io::Error::new(io::ErrorKind::TimedOut, message)
+    }
+}
+
+impl AsyncRead for Connection {
+    fn poll_read(self: Pin<&mut Self>, task: &mut Context<'_>, into: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        let this = self.get_mut();
+        let read = Pin::new(&mut this.stream).poll_read(task, into);
+        if read.is_ready() {
+            this.midway.0.store(true, Relaxed);
+            this.silence.as_mut().reset(Instant::now() + this.patience);
+        } else if this.midway.0.load(Relaxed) && this.silence.as_mut().poll(task).is_ready() {
+            return Poll::Ready(Err(this.dismiss()));
+        }
+        read
+    }
+}
+
+impl AsyncWrite for Connection {
+    fn poll_write(mut self: Pin<&mut Self>, task: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        if self.is_dismissed {
+            return Poll::Ready(Err(io::ErrorKind::TimedOut.into()));
+        }
+        Pin::new(&mut self.stream).poll_write(task, bytes)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(task)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(task)
+    }
+}

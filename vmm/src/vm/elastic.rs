@@ -1,0 +1,84 @@
+//! Asking a running guest to grow and shrink.
+
+use std::num::NonZeroU16;
+use std::time::Duration;
+
+use bellows_devices::balloon::{Balloon, Statistics};
+use bellows_devices::mem::Hotplug;
+use guest_mm::ByteSize;
+
+use super::Vm;
+use crate::Error;
+use crate::config::{BalloonConfig, ConfigError};
+
+impl Vm {
+    pub(crate) fn balloon(&self) -> Result<&Balloon, Error> {
+        self.devices.balloon.as_deref().ok_or(Error::NoDevice("balloon"))
+    }
+
+    pub(crate) fn hotplug(&self) -> Result<&Hotplug, Error> {
+        self.devices.hotplug.as_ref().ok_or(Error::NoDevice("hotplug memory"))
+    }
+
+    /// Asks the guest to make its balloon this large, rounded down to MiB, and returns at once.
+    pub fn set_balloon(&self, size: ByteSize) -> Result<(), Error> {
+        let (balloon, mut config) = (self.balloon()?, self.config.lock());
+        let mut changed = config.clone();
+        changed.balloon = changed.balloon.map(|balloon| BalloonConfig { amount_mib: size.mib(), ..balloon });
+        changed.check()?;
+        if !balloon.is_driven() {
+            return Err(Error::NoDriver("virtio_balloon"));
+        }
+        balloon.set_target(ByteSize::from_mib(size.mib()));
+        *config = changed;
+        Ok(())
+    }
+
+    /// The guest's latest balloon statistics.
+    pub fn balloon_statistics(&self) -> Result<Statistics, Error> {
+        let statistics = self.balloon()?.statistics();
+        let enabled = self.config.lock().has_statistics();
+        if enabled { Ok(statistics) } else { Err(Error::NoDevice("balloon statistics (stats_polling_interval_s)")) }
+    }
+
+    /// Changes how many seconds pass between balloon statistics. Zero means that there are none,
+    /// and that cannot change after boot.
+    pub fn set_statistics_interval(&self, seconds: u16) -> Result<(), Error> {
+        let (balloon, mut config) = (self.balloon()?, self.config.lock());
+        let interval = &mut config.balloon.as_mut().expect("the device has its section").stats_polling_interval_s;
+        if (*interval == 0) != (seconds == 0) {
+            return Err(ConfigError::Value("balloon statistics cannot be switched on or off after boot".into()).into());
+        }
+        *interval = seconds;
+        statistics_interval(seconds).inspect(|&interval| balloon.set_statistics_interval(interval));
+        Ok(())
+    }
+
+    /// Asks the guest to have this much hotplug memory, and returns at once.
+    pub fn set_hotplug(&self, size: ByteSize) -> Result<(), Error> {
+        let (hotplug, config) = (self.hotplug()?, self.config.lock());
+        config.hotplug.expect("the device has its section").check_request(size)?;
+        if config.memory.auto_size {
+            return Err(ConfigError::Value("the VM sizes itself: switch auto size off first".into()).into());
+        }
+        if !hotplug.is_driven() {
+            return Err(Error::NoDriver("virtio_mem"));
+        }
+        hotplug.request(size);
+        Ok(())
+    }
+
+    /// Does every pending discard now, and returns what that freed.
+    pub fn reclaim(&self) -> Result<ByteSize, Error> {
+        Ok(self.space.reclaim()?)
+    }
+
+    /// The guest memory that the host kernel says it backs. Takes time in proportion to its size.
+    pub fn host_resident(&self) -> Result<ByteSize, Error> {
+        Ok(self.space.host_resident()?)
+    }
+}
+
+pub(super) fn statistics_interval(seconds: u16) -> Option<Duration> {
+    NonZeroU16::new(seconds).map(|seconds| Duration::from_secs(seconds.get().into()))
+}

@@ -1,0 +1,69 @@
+//! What a VM is given by its process, and what it tells that in the end.
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use bellows_devices::Overflow;
+
+use super::{Backends, Instruments};
+use crate::guest::Ports;
+use crate::{Error, Host};
+
+/// How a VM ended.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Exit {
+    /// The guest switched itself off.
+    PowerOff,
+    /// The guest reset the machine, or faulted so badly that the processor did.
+    Reboot,
+    /// Its owner has stopped it.
+    Stopped,
+    /// The monitor stopped it.
+    Failed(Error),
+}
+
+/// How a VM is tied to its process.
+pub struct Options {
+    /// Decides whether `/dev/kvm` may be opened. A library never moves to the emulated host.
+    pub host: Host,
+    /// Logs the time until the guest writes the byte 123 to address `0xc0000000`.
+    pub boot_timer: bool,
+    /// For [`Vm::restore`](super::Vm::restore), what [`cold_path`](crate::config::VmConfig::cold_path) is for a boot.
+    pub cold_path: Option<PathBuf>,
+    pub(super) console: Box<dyn Write + Send>,
+    pub(super) on_exit: Box<dyn FnOnce(Exit) + Send>,
+    /// Those that are open already.
+    pub(crate) backends: Backends,
+    /// An archive to append to the initrd.
+    pub(crate) overlay: Vec<u8>,
+    /// The ports of the agent, if that runs a job.
+    pub(crate) job: Option<Arc<Ports>>,
+    pub(crate) instruments: Instruments,
+    /// Whether the cold store's path is its parent's too.
+    pub(crate) is_clone: bool,
+    pub(crate) console_overflow: Overflow,
+    pub(crate) on_console_error: fn(std::io::Error),
+}
+
+impl Options {
+    /// The serial port's output goes to `console`, and the guest waits for it. `on_exit` is called
+    /// once, on one of the VM's threads, so it must neither drop the VM nor wait for that.
+    pub fn new(console: impl Write + Send + 'static, on_exit: impl FnOnce(Exit) + Send + 'static) -> Self {
+        Self {
+            host: Host::Auto,
+            boot_timer: false,
+            cold_path: None,
+            is_clone: false,
+            backends: Backends::default(),
+            console: Box::new(console),
+            on_exit: Box::new(on_exit),
+            overlay: Vec::new(),
+            job: None,
+            instruments: Instruments::default(),
+            console_overflow: Overflow::Wait,
+            on_console_error: |error| tracing::warn!("the guest's console output is dropped from here on: {error}"),
+        }
+    }
+}
