@@ -15,12 +15,13 @@ use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::server::conn::http1;
 use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
-use serde_json::{Value, json};
+use serde_json::json;
 use tokio::sync::{Semaphore, oneshot};
 
 use super::connection::{Connection, Midway};
+use super::content::{Answer, Content};
 use super::routes::{self, Reply};
-use super::{Listener, Monitor, prometheus};
+use super::{Listener, Monitor};
 use crate::confine::{self, Role};
 use crate::error::one_line;
 
@@ -137,7 +138,7 @@ async fn respond(
         Err(error) => {
             let message = one_line(&*error);
             tracing::info!("refused {name}: {message}");
-            (StatusCode::BAD_REQUEST, Some(json!({ "fault_message": message })))
+            (StatusCode::BAD_REQUEST, json!({ "fault_message": message }).into_content())
         }
     };
     tracing::debug!("{name}: {status}");
@@ -146,12 +147,8 @@ async fn respond(
     if reply.is_deprecated {
         response.headers_mut().insert("deprecation", HeaderValue::from_static("true"));
     }
-    if let Some(body) = body {
-        let (kind, text) = match body {
-            Value::String(text) => (prometheus::CONTENT_TYPE, text),
-            body => ("application/json", body.to_string()),
-        };
-        response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(kind));
+    if let Some(Content { media_type, text }) = body {
+        response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(media_type));
         *response.body_mut() = text.into();
     }
     Ok(response)

@@ -2,18 +2,24 @@
 
 mod client;
 mod connection;
+mod content;
+mod controls;
 mod http;
 mod listener;
 mod metrics;
 mod monitor;
+mod openapi;
 mod prometheus;
 mod queries;
+mod route;
 mod routes;
+mod settings;
 
 pub(crate) use client::Client;
 pub(crate) use http::{LONGEST_BODY, serve};
 pub(crate) use listener::{Listener, Refusal};
 pub(crate) use monitor::{Monitor, Plan};
+pub(crate) use openapi::OPENAPI;
 
 /// The release of Firecracker whose API this is. Clients compare it to choose their calls.
 pub(crate) const FIRECRACKER_VERSION: &str = "1.17.0";

@@ -2,10 +2,19 @@
 
 use std::fmt::Write;
 
+use super::content::Answer;
 use crate::vm::{ArenaReport, MemoryMap};
 use crate::{ByteSize, MemoryReport};
 
-pub(super) const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
+pub(super) struct Exposition(String);
+
+impl Answer for Exposition {
+    const MEDIA_TYPE: Option<&str> = Some("text/plain; version=0.0.4; charset=utf-8");
+
+    fn into_text(self) -> String {
+        self.0
+    }
+}
 
 struct Page<'a> {
     text: String,
@@ -32,7 +41,7 @@ impl Page<'_> {
     }
 }
 
-pub(super) fn render(vm: &str, now: &MemoryReport, map: &MemoryMap, arenas: &[ArenaReport]) -> String {
+pub(super) fn render(vm: &str, now: &MemoryReport, map: &MemoryMap, arenas: &[ArenaReport]) -> Exposition {
     let figures = [
         ("guest_bytes", "Plugged memory without the balloon.", now.guest_bytes),
         ("target_bytes", "What that will be when the guest has done what it was asked.", now.target_bytes),
@@ -86,7 +95,7 @@ pub(super) fn render(vm: &str, now: &MemoryReport, map: &MemoryMap, arenas: &[Ar
     by_arena("arena_faults_total", "Faults, by the pager's arena.", |arena| arena.faults);
     by_arena("arena_shootdowns_asked_total", "Runs given back, by arena.", |arena| arena.shootdowns_asked);
     by_arena("arena_shootdowns_issued_total", "Teardowns, by arena.", |arena| arena.shootdowns_issued);
-    page.text
+    Exposition(page.text)
 }
 
 #[cfg(test)]
@@ -102,7 +111,7 @@ mod tests {
             (name.clone(), count)
         }));
         let arena = ArenaReport { name: "disk \"a\\".into(), faults: 7, shootdowns_asked: 0, shootdowns_issued: 0 };
-        let text = render("vm1", &serde_json::from_value(report).unwrap(), &MemoryMap::default(), &[arena]);
+        let text = render("vm1", &serde_json::from_value(report).unwrap(), &MemoryMap::default(), &[arena]).0;
         assert!(counts.len() > 20);
         for (name, count) in counts {
             let is_there = |end| text.contains(&format!("\nbellows_memory_{name}{end}{{vm=\"vm1\"}} {count}\n"));

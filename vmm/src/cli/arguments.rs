@@ -90,6 +90,15 @@ pub(super) enum Command {
     },
     /// Run any command on an emulated host that has KVM
     Emulate(Emulate),
+    /// Print a script that completes these commands in a shell
+    Completions {
+        /// The shell that will read it
+        shell: clap_complete::Shell,
+    },
+    /// Print the man page
+    Man,
+    /// Print the OpenAPI description of the API
+    Openapi,
     #[command(hide = true)]
     EmulatedRelay { port: PathBuf },
     #[command(hide = true)]
@@ -209,6 +218,17 @@ impl Arguments {
             process::notice(format_args!("{}; {fix}", parts.join("; ").trim_start_matches("error: ")));
             process::exit(BAD_ARGUMENTS)
         })
+    }
+
+    /// The command line without what is hidden, which clap's generators would offer too.
+    pub(super) fn offered() -> clap::Command {
+        let all = Self::command();
+        clap::Command::new("bellows")
+            .version(env!("CARGO_PKG_VERSION"))
+            .about(all.get_about().cloned().unwrap_or_default())
+            .long_about(all.get_long_about().cloned().unwrap_or_default())
+            .args(all.get_arguments().filter(|flag| !flag.is_hide_set()))
+            .subcommands(all.get_subcommands().filter(|command| !command.is_hide_set()))
     }
 
     fn parse_words(words: Vec<OsString>) -> Result<Self, clap::Error> {

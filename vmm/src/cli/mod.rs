@@ -3,6 +3,7 @@
 mod arguments;
 mod bench;
 mod clone;
+mod completions;
 mod console;
 mod console_socket;
 mod copying;
@@ -16,6 +17,7 @@ mod index;
 mod inspect;
 mod limit;
 mod lodging;
+mod man;
 mod pager;
 mod placement;
 mod registry;
@@ -35,6 +37,7 @@ use std::io::Write;
 
 use anyhow::Result;
 
+use crate::api::OPENAPI;
 use crate::config::ConfigError;
 use crate::error::one_line;
 use crate::guest::Images;
@@ -96,6 +99,9 @@ fn dispatch(Arguments { command, serve, host }: Arguments) -> Result<u8> {
             Ok(0)
         }
         Command::Emulate(arguments) => placement::emulate(arguments),
+        Command::Completions { shell } => show(&completions::script(shell)),
+        Command::Man => show(&man::page()?),
+        Command::Openapi => show(OPENAPI),
         Command::EmulatedRelay { port } => emulate::relay(&port),
     }
 }
@@ -104,6 +110,12 @@ fn dispatch(Arguments { command, serve, host }: Arguments) -> Result<u8> {
 fn refuse_arguments(flaw: impl std::fmt::Display) -> ! {
     process::notice(flaw);
     process::exit(BAD_ARGUMENTS)
+}
+
+/// All that a command does whose output is a document.
+fn show(document: &str) -> Result<u8> {
+    print(document.trim_end());
+    Ok(0)
 }
 
 /// One line of output.

@@ -1,0 +1,114 @@
+//! The calls that start, stop, resize and copy a VM.
+
+use std::path::PathBuf;
+use std::time::Instant;
+
+use anyhow::Result;
+use guest_mm::ByteSize;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::Monitor;
+use super::route::Call;
+use crate::config::{SnapshotCreate, SnapshotLoad, SnapshotType};
+use crate::process;
+use crate::snapshot::Fork;
+
+/// Declares a body that has exactly one field.
+macro_rules! body {
+    ($body:ident { $field:ident: $kind:ty }) => {
+        #[derive(Deserialize)]
+        #[serde(deny_unknown_fields)]
+        pub(super) struct $body {
+            $field: $kind,
+        }
+    };
+}
+
+body!(Act { action_type: Action });
+body!(SetState { state: RunState });
+body!(SetBalloon { amount_mib: u32 });
+body!(SetInterval { stats_polling_interval_s: u16 });
+body!(SetHotplug { requested_size_mib: u32 });
+body!(SaveWorkingSet { working_set_path: PathBuf });
+
+#[derive(Deserialize)]
+enum Action {
+    InstanceStart,
+    FlushMetrics,
+    SendCtrlAltDel,
+    Stop,
+}
+
+#[derive(Deserialize)]
+enum RunState {
+    Paused,
+    Resumed,
+}
+
+pub(super) fn act(call: Call<Act>) -> Result<()> {
+    let monitor = call.monitor;
+    match call.body()?.action_type {
+        Action::InstanceStart => monitor.start(),
+        Action::Stop => monitor.vm().map(|vm| vm.stop()),
+        Action::FlushMetrics => monitor.flush_metrics(),
+        Action::SendCtrlAltDel => Ok(monitor.vm()?.send_ctrl_alt_del()?),
+    }
+}
+
+pub(super) fn set_state(call: Call<SetState>) -> Result<()> {
+    let monitor = call.monitor;
+    match call.body()?.state {
+        RunState::Paused => timed(monitor, "pause_vm", || Ok(monitor.vm()?.pause()?)),
+        RunState::Resumed => timed(monitor, "resume_vm", || monitor.vm().map(|vm| vm.resume())),
+    }
+}
+
+pub(super) fn set_balloon(call: Call<SetBalloon>) -> Result<()> {
+    Ok(call.monitor.vm()?.set_balloon(ByteSize::from_mib(call.body()?.amount_mib.into()))?)
+}
+
+pub(super) fn set_statistics_interval(call: Call<SetInterval>) -> Result<()> {
+    Ok(call.monitor.vm()?.set_statistics_interval(call.body()?.stats_polling_interval_s)?)
+}
+
+pub(super) fn set_hotplug(call: Call<SetHotplug>) -> Result<()> {
+    Ok(call.monitor.vm()?.set_hotplug(ByteSize::from_mib(call.body()?.requested_size_mib.into()))?)
+}
+
+pub(super) fn reclaim(monitor: &Monitor) -> Result<Value> {
+    Ok(json!({ "freed_bytes": monitor.vm()?.reclaim()?.bytes() }))
+}
+
+pub(super) fn hibernate(monitor: &Monitor) -> Result<Value> {
+    process::outlive_file_size_limit();
+    let evicted = monitor.vm()?.hibernate()?;
+    process::trim();
+    Ok(json!({ "evicted_bytes": evicted.bytes() }))
+}
+
+pub(super) fn save(call: Call<SnapshotCreate>) -> Result<()> {
+    let request = call.body()?;
+    let is_diff = request.snapshot_type == SnapshotType::Diff;
+    let name = if is_diff { "diff_create_snapshot" } else { "full_create_snapshot" };
+    timed(call.monitor, name, || Ok(call.monitor.vm()?.save(&request)?))
+}
+
+pub(super) fn restore(call: Call<SnapshotLoad>) -> Result<()> {
+    timed(call.monitor, "load_snapshot", || call.monitor.restore(&call.body()?))
+}
+
+pub(super) fn save_working_set(call: Call<SaveWorkingSet>) -> Result<Value> {
+    let size = call.monitor.vm()?.save_working_set(&call.body()?.working_set_path)?;
+    Ok(json!({ "working_set_bytes": size.bytes() }))
+}
+
+pub(super) fn fork(call: Call<Fork>) -> Result<Value> {
+    call.body()?.perform(&*call.monitor.vm()?, &call.monitor.id)
+}
+
+/// If `work` succeeds, its time goes into the metrics.
+fn timed(monitor: &Monitor, name: &str, work: impl FnOnce() -> Result<()>) -> Result<()> {
+    let start = Instant::now();
+    work().map(|()| monitor.metrics.lock().set("latencies_us", name, start.elapsed()))
+}

@@ -1,0 +1,112 @@
+//! One entry of the table of routes. Its handler's type says what it takes and gives.
+
+use std::marker::PhantomData;
+
+use anyhow::{Result, ensure};
+use serde::de::DeserializeOwned;
+use serde_json::Map;
+
+use super::Monitor;
+use super::content::{Answer, Content};
+use crate::config::{ConfigError, from_json};
+
+/// A call whose body should be a `T`. The handler parses it, and so decides which of two mistakes is named.
+pub(super) struct Call<'a, T> {
+    pub(super) monitor: &'a Monitor,
+    /// What stood for the route's parameter, if it has one.
+    pub(super) id: &'a str,
+    body: &'a [u8],
+    kind: PhantomData<T>,
+}
+
+impl<T: DeserializeOwned> Call<'_, T> {
+    pub(super) fn body(&self) -> Result<T, ConfigError> {
+        from_json(self.body)
+    }
+}
+
+type Handler = dyn Fn(&Monitor, &str, &[u8]) -> Result<Option<Content>> + Send + Sync;
+#[cfg(test)]
+type Parser = fn(&[u8]) -> Result<(), ConfigError>;
+
+pub(super) struct Route {
+    pub(super) method: &'static str,
+    /// It may end in a parameter, such as `{drive_id}`.
+    pub(super) path: &'static str,
+    handler: Box<Handler>,
+    /// These two are what the OpenAPI description is held against.
+    #[cfg(test)]
+    pub(super) parser: Option<Parser>,
+    #[cfg(test)]
+    pub(super) media_type: Option<&'static str>,
+}
+
+impl Route {
+    pub(super) fn get<A: Answer + 'static>(path: &'static str, answer: fn(&Monitor) -> Result<A>) -> Self {
+        Self::new("GET", path, move |monitor, _, _| answer(monitor))
+    }
+
+    pub(super) fn put<T: DeserializeOwned + 'static, A: Answer + 'static>(
+        path: &'static str,
+        act: fn(Call<T>) -> Result<A>,
+    ) -> Self {
+        Self::with_body("PUT", path, act)
+    }
+
+    pub(super) fn patch<T: DeserializeOwned + 'static>(path: &'static str, act: fn(Call<T>) -> Result<()>) -> Self {
+        Self::with_body("PATCH", path, act)
+    }
+
+    /// A `PUT` whose body is empty, or an empty object.
+    pub(super) fn put_nothing<A: Answer + 'static>(path: &'static str, act: fn(&Monitor) -> Result<A>) -> Self {
+        Self::new("PUT", path, move |monitor, _, body| {
+            ensure!(body.is_empty() || from_json::<Map<_, _>>(body)?.is_empty(), "this call takes no fields");
+            act(monitor)
+        })
+    }
+
+    fn with_body<T: DeserializeOwned + 'static, A: Answer + 'static>(
+        method: &'static str,
+        path: &'static str,
+        act: fn(Call<T>) -> Result<A>,
+    ) -> Self {
+        Self {
+            #[cfg(test)]
+            parser: Some(|body| from_json::<T>(body).map(drop)),
+            ..Self::new(method, path, move |monitor, id, body| act(Call { monitor, id, body, kind: PhantomData }))
+        }
+    }
+
+    fn new<A: Answer>(
+        method: &'static str,
+        path: &'static str,
+        act: impl Fn(&Monitor, &str, &[u8]) -> Result<A> + Send + Sync + 'static,
+    ) -> Self {
+        Self {
+            method,
+            path,
+            handler: Box::new(move |monitor, id, body| act(monitor, id, body).map(A::into_content)),
+            #[cfg(test)]
+            parser: None,
+            #[cfg(test)]
+            media_type: A::MEDIA_TYPE,
+        }
+    }
+
+    /// What `path` has in the place of the parameter, if it is this route's path.
+    pub(super) fn id_in<'p>(&self, path: &'p str) -> Option<&'p str> {
+        match self.path.split_once('{') {
+            Some((start, _)) => path.strip_prefix(start),
+            None => (path == self.path).then_some(""),
+        }
+    }
+
+    /// The path without its parameter, if it has one.
+    pub(super) fn collection(&self) -> Option<&'static str> {
+        self.path.split_once("/{").map(|(start, _)| start)
+    }
+
+    pub(super) fn call(&self, monitor: &Monitor, id: &str, body: &[u8]) -> Result<Option<Content>> {
+        (self.handler)(monitor, id, body)
+    }
+}

@@ -1,0 +1,96 @@
+//! The calls that set a section of the configuration, or change one.
+
+use anyhow::{Result, ensure};
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value, json};
+
+use super::route::Call;
+use crate::config::*;
+use crate::vm::open_sink;
+
+pub(super) const NO_PCI: &str =
+    "Bellows does not support PCI, without which no device is removed, or added after the VM has started";
+
+pub(super) fn put<T: DeserializeOwned>(call: Call<T>, set: impl FnOnce(&mut VmConfig, T)) -> Result<()> {
+    call.monitor.configure(|config| Ok(call.body().map(|section| set(config, section))?))
+}
+
+pub(super) fn put_boot_source(call: Call<BootSource>) -> Result<()> {
+    call.monitor.configure(|config| {
+        config.boot_source = call.body()?;
+        // The memory size may still change, so whether the images fit is for the start to say.
+        Ok(config.boot_source.check()?)
+    })
+}
+
+pub(super) fn put_serial(call: Call<SerialConfig>) -> Result<()> {
+    call.monitor.configure(|config| {
+        let section = config.serial.insert(call.body()?);
+        Ok(section.serial_out_path.iter().try_for_each(|path| open_sink("console", path).map(drop))?)
+    })
+}
+
+pub(super) fn patch_machine(call: Call<Map<String, Value>>) -> Result<()> {
+    call.monitor.configure(|config| {
+        let mut fields = call.body()?;
+        fields.retain(|_, value| !value.is_null());
+        ensure!(!fields.is_empty(), "the body names nothing to change");
+        let mut section = json!(config.machine);
+        fields.into_iter().for_each(|(name, value)| section[name] = value);
+        config.machine = serde_path_to_error::deserialize(section)?;
+        Ok(())
+    })
+}
+
+pub(super) fn patch_memory(call: Call<MemoryUpdate>) -> Result<()> {
+    let update = call.body()?;
+    match call.monitor.vm() {
+        Ok(vm) => Ok(vm.update_memory(&update)?),
+        Err(_) => call.monitor.configure(|config| Ok(update.apply(&mut config.memory)?)),
+    }
+}
+
+pub(super) fn put_drive(call: Call<DriveConfig>) -> Result<()> {
+    ensure!(call.monitor.vm().is_err(), NO_PCI);
+    call.monitor.configure(|config| {
+        let drive = call.body()?;
+        check_id(call.id, &drive.drive_id)?;
+        replace(&mut config.drives, drive.clone(), |old| old.drive_id == call.id);
+        Ok(config.check().and_then(|()| drive.open()).map(drop)?)
+    })
+}
+
+pub(super) fn patch_drive(call: Call<DriveUpdate>) -> Result<()> {
+    let update = call.body()?;
+    check_id(call.id, &update.drive_id)?;
+    Ok(call.monitor.vm()?.update_drive(&update)?)
+}
+
+pub(super) fn put_interface(call: Call<NetworkConfig>) -> Result<()> {
+    ensure!(call.monitor.vm().is_err(), NO_PCI);
+    call.monitor.configure(|config| {
+        let interface = call.body()?;
+        check_id(call.id, &interface.iface_id)?;
+        replace(&mut config.network_interfaces, interface, |old| old.iface_id == call.id);
+        Ok(())
+    })
+}
+
+pub(super) fn patch_interface(call: Call<NetworkUpdate>) -> Result<()> {
+    let update = call.body()?;
+    check_id(call.id, &update.iface_id)?;
+    Ok(call.monitor.vm()?.update_network_interface(&update)?)
+}
+
+fn check_id(in_path: &str, in_body: &str) -> Result<()> {
+    ensure!(in_path == in_body, "the path has the id {in_path:?} and the body {in_body:?}: make them the same");
+    Ok(())
+}
+
+/// In the place of the section that it replaces, or else last.
+fn replace<T>(sections: &mut Vec<T>, section: T, is_old: impl Fn(&T) -> bool) {
+    match sections.iter().position(is_old) {
+        Some(place) => sections[place] = section,
+        None => sections.push(section),
+    }
+}
