@@ -124,12 +124,22 @@ impl Kernel {
     /// The compressed ELF image inside a bzImage, or `None` if this is an ELF image already.
     pub fn payload(&self) -> io::Result<Option<Vec<u8>>> {
         let Some(setup) = &self.setup else { return Ok(None) };
-        let mut payload = vec![0; setup.payload_length as usize];
-        self.file.read_exact_at(&mut payload, setup_bytes(setup) + u64::from(setup.payload_offset))?;
+        let (at, length) = (setup_bytes(setup) + u64::from(setup.payload_offset), setup.payload_length);
+        if at + u64::from(length) > self.file.metadata()?.len() {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        let mut payload = vec![0; length as usize];
+        self.file.read_exact_at(&mut payload, at)?;
         Ok(Some(payload))
     }
 
     pub(crate) fn load(&mut self, memory: &impl GuestMemoryBackend) -> Result<Entry, KernelError> {
+        let entry @ (Entry::Pvh(at) | Entry::Linux64(at)) = self.copy(memory)?;
+        let is_loaded = self.segments.iter().any(|segment| segment.contains(&at.0));
+        is_loaded.then_some(entry).ok_or(KernelError::Format("an image whose entry point lies outside its code"))
+    }
+
+    fn copy(&mut self, memory: &impl GuestMemoryBackend) -> Result<Entry, KernelError> {
         const ENTRY_64: u64 = 0x200;
         let lowest = Some(GuestAddress(LOWEST));
         if self.setup.is_some() {
