@@ -111,7 +111,8 @@ impl Serial {
             interrupt_enable: state.interrupt_enable,
             interrupt_identification: state.interrupt_identification,
             line_control: state.line_control,
-            line_status: state.line_status,
+            // Without its lowest bit, the driver would never empty a full FIFO.
+            line_status: state.line_status & !1 | u8::from(!state.fifo.is_empty()),
             modem_control: state.modem_control,
             modem_status: state.modem_status,
             scratch: state.scratch,
