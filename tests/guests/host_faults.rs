@@ -136,11 +136,11 @@ fn a_guest_outlasts_shortages_and_its_oom_kill_is_explained() {
 }
 
 /// Signals that are spread over the time that `work` takes, with how long to wait for each.
-fn moments(count: u32, work: impl FnOnce()) -> impl Iterator<Item = (Duration, Signal)> {
+fn moments(count: u32, work: impl FnOnce()) -> Vec<(Duration, Signal)> {
     let start = Instant::now();
     work();
     let whole = start.elapsed();
-    (1..=count).map(move |step| whole * step / count).zip([Signal::TERM, Signal::INT].into_iter().cycle())
+    (1..=count).map(move |step| whole * step / count).zip([Signal::TERM, Signal::INT].into_iter().cycle()).collect()
 }
 
 /// Whether the signal has ended it. If not, it had succeeded by then.

@@ -69,18 +69,28 @@ pub(crate) fn host_call<E: Into<io::Error>>(action: &'static str) -> impl FnOnce
     move |source| Error::Host { action, source: source.into() }
 }
 
+pub(crate) const FOR_MEMORY: &str = "free some memory, or raise `ulimit -v` or vm.max_map_count";
+
 /// What helps when the host runs short, by the error's number.
 const REMEDIES: [(i32, &str); 4] = [
     (libc::EMFILE, "raise the limit on descriptors (`ulimit -n`)"),
     (libc::ENFILE, "raise the host's fs.file-max"),
-    (libc::ENOMEM, "free some memory, or raise `ulimit -v` or vm.max_map_count"),
+    (libc::ENOMEM, FOR_MEMORY),
     (libc::EAGAIN, "for more threads, raise `ulimit -u`, `ulimit -v`, pids.max or vm.max_map_count"),
 ];
 
 /// An error and its causes, on one line. A shortage of the host's gets its remedy.
 pub(crate) fn one_line(error: &(dyn std::error::Error + 'static)) -> String {
     let causes = std::iter::successors(Some(error), |error| error.source());
-    let mut line = causes.map(ToString::to_string).collect::<Vec<_>>().join(": ").replace('\n', " ");
+    let mut line = String::new();
+    for letter in causes.map(ToString::to_string).collect::<Vec<_>>().join(": ").chars() {
+        match letter {
+            '\n' => line.push(' '),
+            // A name from a file or a request must not reach a terminal as commands.
+            _ if letter.is_control() => line.extend(letter.escape_debug()),
+            _ => line.push(letter),
+        }
+    }
     // By its words, since a cause may have come as text from the broker, a clone or another process's API.
     for (number, remedy) in REMEDIES {
         let cause = format!("(os error {number})");

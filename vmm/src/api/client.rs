@@ -50,11 +50,7 @@ impl Client {
         let (mut stream, mut reply, mut chunk) = (UnixStream::connect(&self.0)?, Vec::new(), [0; 4096]);
         stream.set_read_timeout(patience)?;
         stream.write_all(request.as_bytes())?;
-        let explain = |error: io::Error| match error.kind() {
-            io::ErrorKind::WouldBlock => io::Error::other(format!("it has been silent for {PATIENCE:?}")),
-            _ => error,
-        };
-        while let count @ 1.. = stream.read(&mut chunk).map_err(explain)? {
+        while let count @ 1.. = read(&mut stream, &mut chunk)? {
             reply.extend(&chunk[..count]);
             let mut headers = [httparse::EMPTY_HEADER; 16];
             let mut head = httparse::Response::new(&mut headers);
@@ -67,5 +63,18 @@ impl Client {
             }
         }
         Ok(None)
+    }
+}
+
+fn read(stream: &mut UnixStream, chunk: &mut [u8]) -> io::Result<usize> {
+    loop {
+        match stream.read(chunk) {
+            // The host never restarts a read that has a timeout, whatever the signal's handler asks for.
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                return Err(io::Error::other(format!("it has been silent for {PATIENCE:?}")));
+            }
+            other => return other,
+        }
     }
 }
