@@ -11,6 +11,8 @@ pub mod block;
 mod bus;
 mod complaint;
 mod counts;
+#[doc(hidden)]
+pub mod driver;
 pub mod entropy;
 mod keyboard;
 pub mod limiter;

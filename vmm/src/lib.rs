@@ -35,6 +35,9 @@ mod debian;
 mod emulate;
 mod error;
 mod folders;
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
+pub mod fuzzing;
 mod guest;
 mod kvm;
 mod lab;

@@ -139,6 +139,23 @@ impl Worker {
         self.give(self.shared.state.lock(), Order::CatchUp);
     }
 
+    /// Takes the steps of a paused job on the caller's thread. Returns whether `most` were enough.
+    pub(crate) fn serve_here(&self, memory: &Memory, most: usize) -> bool {
+        let (mut state, name) = (self.shared.state.lock(), "a device");
+        assert!(state.paused, "its own thread is at work");
+        // What the host finishes may make room for more, so only an idle step after a wait is the last.
+        let mut has_settled = false;
+        let has_ended = (0..most).any(|_| {
+            let is_idle = !matches!(state.work(name, |job, queues| job.step(memory, queues)), Some(Progress::Busy));
+            if is_idle {
+                state.work(name, |job, queues| job.settle(memory, queues));
+            }
+            std::mem::replace(&mut has_settled, is_idle) && is_idle
+        });
+        state.work(name, |job, queues| job.settle(memory, queues));
+        has_ended
+    }
+
     fn give(&self, mut state: MutexGuard<'_, State>, order: Order) {
         if state.job.is_some() && !state.ended {
             state.order = state.order.max(Some(order));

@@ -177,14 +177,14 @@ fn after_a_reset_nothing_of_the_old_queue_comes_back() {
 fn a_driver_is_interrupted_only_where_it_has_asked() {
     let mut rig = Rig::new(&Guest::for_io(), 1, Options::default());
     assert!(rig.driver.start(VERSION_1 | 1 << 29, 1));
-    rig.driver.guest.write(rig.driver.rings[0] + 0x1004 + 2 * 64, &2u16.to_le_bytes());
+    rig.driver.guest.write(rig.driver.rings[0].available_at() + 4 + 2 * 64, &2u16.to_le_bytes());
     let interrupts = [(); 4].map(|()| {
         rig.ask(READ, 0, &[(DATA, 512)]);
         [true, false].into_iter().for_each(|paused| rig.device.set_paused(paused));
         rig.driver.line.read().is_ok()
     });
     assert_eq!(interrupts, [false, false, true, false]);
-    let rings_for = || u16::from_le_bytes(rig.driver.guest.read(rig.driver.rings[0] + 0x2004 + 8 * 64));
+    let rings_for = || u16::from_le_bytes(rig.driver.guest.read(rig.driver.rings[0].used_at() + 4 + 8 * 64));
     eventually("the device asks for the next doorbell", || rings_for() == 4);
 }
 

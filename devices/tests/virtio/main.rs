@@ -17,7 +17,8 @@ use std::time::{Duration, Instant};
 use bellows_devices::limiter::{Limits, Rate};
 use bellows_devices::virtio::{Device, Memory};
 use guest_mm::{
-    AddressSpace, ArenaId, ByteSize, Config, FaultScope, Gpa, Pace, PageRange, Paging, Region, RegionKind, Restore,
+    Access, AddressSpace, ArenaId, ByteSize, Config, FaultScope, Gpa, Pace, PageRange, Paging, Region, RegionKind,
+    Restore,
 };
 use vm_memory::Bytes;
 
@@ -64,19 +65,23 @@ impl Guest {
         Memory::new(self.0.clone(), ArenaId(arena), |error| panic!("{error}"))
     }
 
+    fn access(&self) -> Access<'_> {
+        self.0.arena(ArenaId(0)).access()
+    }
+
     fn write(&self, at: u64, bytes: &[u8]) {
-        self.0.arena(ArenaId(0)).access().write_slice(bytes, Gpa::new(at).into()).unwrap();
+        self.access().write_slice(bytes, Gpa::new(at).into()).unwrap();
     }
 
     fn read<const N: usize>(&self, at: u64) -> [u8; N] {
         let mut bytes = [0; N];
-        self.0.arena(ArenaId(0)).access().read_slice(&mut bytes, Gpa::new(at).into()).unwrap();
+        self.access().read_slice(&mut bytes, Gpa::new(at).into()).unwrap();
         bytes
     }
 
     fn bytes(&self, at: u64, len: usize) -> Vec<u8> {
         let mut bytes = vec![0; len];
-        self.0.arena(ArenaId(0)).access().read_slice(&mut bytes, Gpa::new(at).into()).unwrap();
+        self.access().read_slice(&mut bytes, Gpa::new(at).into()).unwrap();
         bytes
     }
 

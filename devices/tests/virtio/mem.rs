@@ -96,7 +96,7 @@ fn i5_a_buffer_in_unplugged_memory_fails_the_request_alone() {
 fn i5_a_queue_in_unplugged_memory_breaks_the_device_until_its_reset() {
     let (mut driver, _hotplug) = mem();
     assert_eq!(ask(&mut driver, PLUG, HOTPLUG, 1), ACK);
-    let home = std::mem::replace(&mut driver.rings[0], HOTPLUG);
+    let home = std::mem::replace(&mut driver.rings[0].base, HOTPLUG);
     assert!(driver.start(FEATURES, 1));
     // The request takes its own ring away, and cannot be returned.
     let request = prepare(&driver, UNPLUG, HOTPLUG, 1);
@@ -107,7 +107,7 @@ fn i5_a_queue_in_unplugged_memory_breaks_the_device_until_its_reset() {
     assert!(driver.start(FEATURES, 1));
     driver.set(VIRTIO_MMIO_QUEUE_NOTIFY, 0);
     eventually("the device gives up again", || driver.needs_reset());
-    driver.rings[0] = home;
+    driver.rings[0].base = home;
     assert!(driver.start(FEATURES, 1));
     assert_eq!((ask(&mut driver, PLUG, HOTPLUG, 1), driver.guest.stats().refused_faults), (ACK, 0));
 }

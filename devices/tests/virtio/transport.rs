@@ -22,7 +22,7 @@ fn a_start_with_a_queue_missing_demands_a_reset() {
 #[test]
 fn an_index_that_runs_ahead_of_the_ring_demands_a_reset() {
     let (driver, _device) = balloon(0);
-    driver.guest.write(driver.rings[0] + 0x1002, &1000u16.to_le_bytes());
+    driver.guest.write(driver.rings[0].available_at() + 2, &1000u16.to_le_bytes());
     driver.set(VIRTIO_MMIO_QUEUE_NOTIFY, 0);
     eventually("the device gives up", || driver.needs_reset());
 }

@@ -20,6 +20,8 @@ pub(crate) use http::{LONGEST_BODY, serve};
 pub(crate) use listener::{Listener, Refusal};
 pub(crate) use monitor::{Monitor, Plan};
 pub(crate) use openapi::OPENAPI;
+#[cfg(feature = "fuzzing")]
+pub(crate) use routes::call_harmlessly;
 
 /// The release of Firecracker whose API this is. Clients compare it to choose their calls.
 pub(crate) const FIRECRACKER_VERSION: &str = "1.17.0";

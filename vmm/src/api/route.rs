@@ -26,7 +26,7 @@ impl<T: DeserializeOwned> Call<'_, T> {
 }
 
 type Handler = dyn Fn(&Monitor, &str, &[u8]) -> Result<Option<Content>> + Send + Sync;
-#[cfg(test)]
+#[cfg(any(test, feature = "fuzzing"))]
 type Parser = fn(&[u8]) -> Result<(), ConfigError>;
 
 pub(super) struct Route {
@@ -35,7 +35,7 @@ pub(super) struct Route {
     pub(super) path: &'static str,
     handler: Box<Handler>,
     /// These two are what the OpenAPI description is held against.
-    #[cfg(test)]
+    #[cfg(any(test, feature = "fuzzing"))]
     pub(super) parser: Option<Parser>,
     #[cfg(test)]
     pub(super) media_type: Option<&'static str>,
@@ -71,7 +71,7 @@ impl Route {
         act: fn(Call<T>) -> Result<A>,
     ) -> Self {
         Self {
-            #[cfg(test)]
+            #[cfg(any(test, feature = "fuzzing"))]
             parser: Some(|body| from_json::<T>(body).map(drop)),
             ..Self::new(method, path, move |monitor, id, body| act(Call { monitor, id, body, kind: PhantomData }))
         }
@@ -86,7 +86,7 @@ impl Route {
             method,
             path,
             handler: Box::new(move |monitor, id, body| act(monitor, id, body).map(A::into_content)),
-            #[cfg(test)]
+            #[cfg(any(test, feature = "fuzzing"))]
             parser: None,
             #[cfg(test)]
             media_type: A::MEDIA_TYPE,

@@ -93,6 +93,19 @@ pub(super) fn call(monitor: &Monitor, method: &str, path: &str, body: &[u8]) -> 
     Reply { body, is_deprecated: deprecated.is_some() }
 }
 
+/// [`call`], except that a call which would open what its body names is only parsed.
+#[cfg(feature = "fuzzing")]
+pub(crate) fn call_harmlessly(monitor: &Monitor, method: &str, path: &str, body: &[u8]) -> Result<Option<String>> {
+    let harmless = ["actions", "balloon", "entropy", "hotplug", "machine-config", "memory"];
+    let path = format!("/{}", path.trim_matches('/'));
+    let opens = method == "PUT" && !path.split('/').nth(1).is_some_and(|first| harmless.contains(&first));
+    let route = ROUTES.iter().find(|route| opens && route.method == method && route.id_in(&path).is_some());
+    match route.and_then(|route| route.parser) {
+        Some(parse) => Ok(parse(body).map(|()| None)?),
+        None => Ok(call(monitor, method, &path, body).body?.map(|content| content.text)),
+    }
+}
+
 /// Says why there is no such route.
 fn unknown(method: &str, path: &str) -> anyhow::Error {
     if ROUTES.iter().any(|route| route.method == method && route.collection() == Some(path)) {

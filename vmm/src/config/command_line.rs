@@ -28,7 +28,7 @@ impl BootSource {
 
 impl VmConfig {
     /// The words that only a kernel without ACPI needs give way to a line that is too long for them.
-    pub(super) fn command_line(&self) -> String {
+    pub(crate) fn command_line(&self) -> String {
         let (kernel, init) = split(self.boot_source.given_arguments());
         let root = self.drives.iter().find(|drive| drive.is_root_device).map(|drive| {
             let device = drive.partuuid.as_ref().map_or("/dev/vda".into(), |uuid| format!("PARTUUID={uuid}"));

@@ -34,7 +34,7 @@ fn checksum(start: &[u8], body: &[u8]) -> [u8; 4] {
     sum.finalize().to_le_bytes()
 }
 
-pub(super) fn seal(body: &[u8]) -> Vec<u8> {
+pub(crate) fn seal(body: &[u8]) -> Vec<u8> {
     let start = [&MAGIC[..], &VERSION.to_le_bytes(), &(body.len() as u64).to_le_bytes()].concat();
     [&start, &checksum(&start, body)[..], body].concat()
 }

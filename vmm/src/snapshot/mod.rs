@@ -12,6 +12,8 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 pub(crate) use fork::{Fork, Parent};
+#[cfg(feature = "fuzzing")]
+pub(crate) use format::seal;
 pub(crate) use format::{VERSION, is_state_file};
 pub(crate) use load::Load;
 pub(crate) use memory_file::Stamp;

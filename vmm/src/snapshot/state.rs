@@ -103,7 +103,7 @@ pub(crate) struct State {
 
 impl State {
     /// The bytes of the file.
-    pub(super) fn encode(moment: &Moment, snapshot_type: SnapshotType, manifest: &Manifest) -> Vec<u8> {
+    pub(crate) fn encode(moment: &Moment, snapshot_type: SnapshotType, manifest: &Manifest) -> Vec<u8> {
         // These belong to the process.
         let config = VmConfig { serial: None, logger: None, metrics: None, cold_path: None, ..moment.config.clone() };
         let body = Body {
@@ -129,7 +129,7 @@ impl State {
         Self::decode(file).map_err(|flaw| unusable("state file", path, flaw))
     }
 
-    pub(super) fn decode(file: impl std::io::Read) -> Result<Self, String> {
+    pub(crate) fn decode(file: impl std::io::Read) -> Result<Self, String> {
         let (format, body) = format::open(file).map_err(|flaw| flaw.to_string())?;
         let invalid =
             |cause: &(dyn std::error::Error + 'static)| format!("its contents are invalid: {}", one_line(cause));

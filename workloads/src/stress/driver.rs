@@ -2,49 +2,38 @@
 //! flight on each queue.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Release};
 
 use anyhow::{Result, ensure};
-use bellows_devices::Registers;
 use bellows_devices::balloon::{self, Balloon};
+use bellows_devices::driver::{Link, Ring, Transport, VERSION_1, WRITABLE};
 use bellows_devices::mem::{Hotplug, Mem};
-use bellows_devices::virtio::{Device, Interrupt, Memory, Mmio};
+use bellows_devices::virtio::{Device, Interrupt, Memory};
 use guest_mm::{AddressSpace, ByteSize};
 use parking_lot::{Condvar, Mutex, MutexGuard};
-use virtio_bindings::virtio_mmio::*;
 use vm_memory::{Bytes, GuestAddress};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EventFd};
 
 use crate::crew::native::range;
 use crate::program::{PAGE, Span};
 
-/// Where the queues lie in boot memory. Each has a page of descriptors, of available and of used
-/// entries, and one for its payload.
+/// Where the queues lie in boot memory. Each has its ring, and then a page for its payload.
 const QUEUES: u64 = 1 << 20;
-const PAYLOAD: u64 = 3 * PAGE;
-const NEXT: u64 = 1;
-const WRITABLE: u64 = 2;
 
-struct Transport {
-    mmio: Mmio,
-    line: EventFd,
+struct Attached {
+    transport: Transport,
     /// A device's queues share the line. One waiter at a time reads it, and then wakes the others.
     listening: Mutex<bool>,
     rung: Condvar,
 }
 
-impl Transport {
-    fn set(&self, register: u32, value: u64) {
-        self.mmio.write(register.into(), &(value as u32).to_le_bytes());
-    }
-
+impl Attached {
     fn wait(&self, answered: impl Fn() -> Result<bool>) -> Result<()> {
         let mut listening = self.listening.lock();
         while !answered()? {
             if std::mem::replace(&mut *listening, true) {
                 self.rung.wait(&mut listening);
             } else {
-                MutexGuard::unlocked(&mut listening, || self.line.read())?;
+                MutexGuard::unlocked(&mut listening, || self.transport.line.read())?;
                 *listening = false;
                 self.rung.notify_all();
             }
@@ -55,25 +44,23 @@ impl Transport {
 
 struct Queue {
     space: Arc<AddressSpace>,
-    transport: Arc<Transport>,
-    number: u64,
-    base: u64,
-    sent: u16,
+    device: Arc<Attached>,
+    number: usize,
+    ring: Ring,
 }
 
 impl Queue {
-    /// Sends a chain of addresses, lengths and flags, and waits for it to come back.
-    fn call(&mut self, payload: &[u8], chain: &[(u64, u64, u64)]) -> Result<()> {
-        let (memory, at) = (self.space.host_memory(), |offset| GuestAddress(self.base + offset));
-        memory.write_slice(payload, at(PAYLOAD))?;
-        for (index, &(address, len, flags)) in (0..).zip(chain) {
-            memory.write_obj([address, len | flags << 32 | (index + 1) << 48], at(16 * index))?;
-        }
-        // Every chain starts at descriptor 0, which is what the zeroed ring says.
-        self.sent = self.sent.wrapping_add(1);
-        memory.store(self.sent, at(PAGE + 2), Release)?;
-        self.transport.set(VIRTIO_MMIO_QUEUE_NOTIFY, self.number);
-        self.transport.wait(|| Ok(memory.load::<u16>(at(2 * PAGE + 2), Acquire)? == self.sent))
+    fn payload_at(&self) -> u64 {
+        self.ring.base + Ring::BYTES
+    }
+
+    /// Sends a chain, and waits for it to come back.
+    fn call(&mut self, payload: &[u8], chain: &[Link]) -> Result<()> {
+        let memory = self.space.host_memory();
+        memory.write_slice(payload, GuestAddress(self.payload_at()))?;
+        self.ring.submit(memory, chain)?;
+        self.device.transport.notify(self.number);
+        self.device.wait(|| Ok(self.ring.is_answered(memory)?))
     }
 }
 
@@ -95,41 +82,17 @@ impl Builder<'_> {
         &mut self,
         build: impl FnOnce(Arc<Interrupt>) -> std::io::Result<D>,
     ) -> Result<(Arc<D>, Vec<Mutex<Queue>>)> {
-        const VERSION_1: u64 = 1 << 32;
-        const FEATURES_OK: u64 = 0b1011;
-        const DRIVER_OK: u64 = 0b1111;
-        let line = EventFd::new(EFD_CLOEXEC)?;
-        let interrupt = Arc::new(Interrupt::new(line.try_clone()?));
-        let device = Arc::new(build(interrupt.clone())?);
-        let transport = Arc::new(Transport {
-            mmio: Mmio::new(device.clone(), interrupt)?,
-            line,
-            listening: Mutex::new(false),
-            rung: Condvar::new(),
-        });
-        for half in 0..2 {
-            transport.set(VIRTIO_MMIO_DRIVER_FEATURES_SEL, half);
-            transport.set(VIRTIO_MMIO_DRIVER_FEATURES, (device.features().0 | VERSION_1) >> (32 * half));
-        }
-        transport.set(VIRTIO_MMIO_STATUS, FEATURES_OK);
-        let queue = |number| {
+        let (transport, device) = Transport::new(EventFd::new(EFD_CLOEXEC)?, build)?;
+        let ring = |_| {
             let base = self.next_queue;
-            self.next_queue += 4 * PAGE;
-            for (register, value) in [
-                (VIRTIO_MMIO_QUEUE_SEL, number),
-                (VIRTIO_MMIO_QUEUE_NUM, 16),
-                (VIRTIO_MMIO_QUEUE_DESC_LOW, base),
-                (VIRTIO_MMIO_QUEUE_AVAIL_LOW, base + PAGE),
-                (VIRTIO_MMIO_QUEUE_USED_LOW, base + 2 * PAGE),
-                (VIRTIO_MMIO_QUEUE_READY, 1),
-            ] {
-                transport.set(register, value);
-            }
-            Mutex::new(Queue { space: self.space.clone(), transport: transport.clone(), number, base, sent: 0 })
+            self.next_queue += Ring::BYTES + PAGE;
+            Ring::new(base, 16)
         };
-        let queues = (0..device.queue_count(device.features()) as u64).map(queue).collect();
-        transport.set(VIRTIO_MMIO_STATUS, DRIVER_OK);
-        Ok((device, queues))
+        let rings = Vec::from_iter((0..device.queue_count(device.features())).map(ring));
+        ensure!(transport.start(device.features().0 | VERSION_1, &rings), "a device refuses its own features");
+        let attached = Arc::new(Attached { transport, listening: Mutex::new(false), rung: Condvar::new() });
+        let queue = |(number, ring)| Queue { space: self.space.clone(), device: attached.clone(), number, ring };
+        Ok((device, rings.into_iter().enumerate().map(queue).map(Mutex::new).collect()))
     }
 }
 
@@ -156,22 +119,22 @@ impl Drivers {
         rng.shuffle(&mut numbers);
         for list in numbers.chunks(256).map(<[_]>::as_flattened) {
             let mut queue = if inflate { &self.inflate } else { &self.deflate }.lock();
-            let chain = [(queue.base + PAYLOAD, list.len() as u64, 0)];
+            let chain = [(queue.payload_at(), list.len() as u32, 0)];
             queue.call(list, &chain)?;
         }
         Ok(numbers.len() as u64)
     }
 
     pub(super) fn report(&self, span: Span) -> Result<()> {
-        self.reports.lock().call(&[], &[(span.start, span.pages * PAGE, WRITABLE)])
+        self.reports.lock().call(&[], &[(span.start, (span.pages * PAGE).try_into()?, WRITABLE)])
     }
 
     /// Plugs or unplugs one block.
     pub(super) fn plug(&self, device: usize, block: Span, plug: bool) -> Result<()> {
         let mut queue = self.hotplug[device].lock();
-        let (request, reply) = (queue.base + PAYLOAD, queue.base + PAYLOAD + 24);
+        let (request, reply) = (queue.payload_at(), queue.payload_at() + 24);
         let payload = [(!plug).into(), block.start, 1, u64::MAX].map(u64::to_le_bytes);
-        queue.call(payload.as_flattened(), &[(request, 24, NEXT), (reply, 10, WRITABLE)])?;
+        queue.call(payload.as_flattened(), &[(request, 24, 0), (reply, 10, WRITABLE)])?;
         let status: u16 = queue.space.host_memory().read_obj(GuestAddress(reply))?;
         ensure!(status == 0, "virtio-mem answered {status} to the request for {block}");
         Ok(())

@@ -59,7 +59,7 @@ impl MachineState {
         rows
     }
 
-    pub(super) fn check_fit(&self, config: &VmConfig) -> Result<(), Error> {
+    pub(crate) fn check_fit(&self, config: &VmConfig) -> Result<(), Error> {
         let check = |what, saved, configured| {
             let flaw = || format!("it has the state of {saved} {what}, and its configuration has {configured}");
             if saved == configured { Ok(()) } else { Err(Error::Unrestorable(flaw())) }

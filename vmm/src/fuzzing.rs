@@ -1,0 +1,59 @@
+//! The private parsers, for the fuzz targets. Nothing here is stable, and nothing opens a path.
+
+use std::sync::Arc;
+
+use serde_json::Value;
+
+use crate::api::{self, Monitor};
+use crate::config::VmConfig;
+use crate::error::one_line;
+use crate::snapshot::{self, State};
+use crate::vm;
+
+/// The routes' description, which has an example of each body.
+pub const OPENAPI: &str = api::OPENAPI;
+
+/// Reads a config file, and works out what a start would from it.
+pub fn config(text: &[u8]) -> Result<VmConfig, String> {
+    let config = VmConfig::parse(text).map_err(|error| one_line(&error))?;
+    let regions = vm::regions(&config);
+    assert!(regions.is_sorted_by(|one, next| one.range.end() <= next.range.start()), "{regions:?} overlap");
+    let (line, given) = (config.command_line(), config.boot_source.boot_args.as_deref().unwrap_or_default());
+    assert!(given.split_whitespace().all(|word| line.contains(word)), "{line:?} has lost a word of {given:?}");
+    Ok(config)
+}
+
+/// Puts the header of a state file before `body`.
+pub fn seal(body: &[u8]) -> Vec<u8> {
+    snapshot::seal(body)
+}
+
+/// Reads a state file as a restore does before it needs KVM, and writes it anew.
+pub fn state(file: &[u8]) -> Result<Vec<u8>, String> {
+    let State { moment, snapshot_type, manifest, .. } = State::decode(file)?;
+    assert!(!moment.machine.summary().is_empty());
+    moment.machine.check_fit(&moment.config).map_err(|error| one_line(&error))?;
+    Ok(State::encode(&moment, snapshot_type, &manifest))
+}
+
+/// The API of a monitor whose VM cannot start.
+pub struct Api(Arc<Monitor>);
+
+impl Default for Api {
+    fn default() -> Self {
+        Self(Monitor::new("fuzz".into(), |_, _| anyhow::bail!("no VM starts here")))
+    }
+}
+
+impl Api {
+    /// A call that would open what its body names is only parsed.
+    pub fn call(&self, method: &str, path: &str, body: &[u8]) -> Result<Option<String>, String> {
+        api::call_harmlessly(&self.0, method, path, body).map_err(|error| one_line(&*error))
+    }
+
+    /// What the calls have configured.
+    pub fn config(&self) -> Value {
+        let text = self.call("GET", "/vm/config", b"").ok().flatten().expect("it is always there");
+        serde_json::from_str(&text).expect("it is JSON")
+    }
+}
