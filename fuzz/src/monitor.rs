@@ -10,7 +10,7 @@ use crate::{Reached, json, ports, virtio};
 
 /// The body of a state file of a guest with every device.
 static SAVED: LazyLock<Value> =
-    LazyLock::new(|| serde_json::from_slice(&include_bytes!("../../tests/fixtures/format-1.state")[24..]).unwrap());
+    LazyLock::new(|| serde_json::from_slice(&include_bytes!("format-1.state")[24..]).unwrap());
 
 /// Each route's method, path and example of a body.
 static CALLS: LazyLock<Vec<(String, String, Value)>> = LazyLock::new(|| {
