@@ -185,6 +185,7 @@ fn a_signal_at_any_moment_of_a_save_or_a_fork_loses_nothing() {
     }
     for copy in names(site.folder.path()).iter().filter(|name| name.starts_with("disk.")) {
         assert!(fs::read(site.folder.path().join(copy)).unwrap() == noise(MIB), "{copy} is half of a disk");
+        assert!(site.folder.path().join(format!("{}.sock", &copy["disk.".len()..])).exists(), "{copy} has no clone");
     }
 
     // The monitor itself gets the last one, while it replaces that snapshot.

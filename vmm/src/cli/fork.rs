@@ -95,15 +95,18 @@ pub(super) fn fork(flags: Flags) -> Result<u8> {
     let pause = if must_pause { Pause::new(&api)? } else { None };
     let copies = || clones.iter().flat_map(|clone| writable().zip(&clone.drive_overrides));
     copies().try_for_each(|(from, to)| copy_disk(from, &to.path_on_host))?;
-    // From here on a clone may have them, also if this process is stopped.
-    copies().for_each(|(_, copy)| process::keep_temporary(&copy.path_on_host));
     let body = serde_json::to_value(&clones).map(|clones| json!({ "api_socks": clones }))?;
-    let reply = copying::put(&api, "forking", "/fork", &body);
+    // A parent that ran on before its memory was taken would give the clones memory that is newer than their disks.
+    let reply = Pause::hold(pause.as_ref(), || {
+        // From here on a clone may have them, also if this process is killed.
+        copies().for_each(|(_, copy)| process::keep_temporary(&copy.path_on_host));
+        let reply = copying::put(&api, "forking", "/fork", &body);
+        // A parent may have ended after its clones had started.
+        let unused = clones.iter().filter(|clone| reply.is_err() && !registry::is_live(&clone.api_sock));
+        unused.flat_map(|clone| &clone.drive_overrides).for_each(|copy| _ = std::fs::remove_file(&copy.path_on_host));
+        reply
+    })?;
     drop(pause);
-    // A parent may have ended after its clones had started.
-    let unused = clones.iter().filter(|clone| reply.is_err() && !registry::is_live(&clone.api_sock));
-    unused.flat_map(|clone| &clone.drive_overrides).for_each(|copy| _ = std::fs::remove_file(&copy.path_on_host));
-    let reply = reply?;
 
     for clone in &clones {
         let disks = clone.drive_overrides.iter().map(|it| format!(", disk {}", it.path_on_host.display()));

@@ -20,7 +20,11 @@ fn set(api: &Client, state: &str) -> Result<()> {
 }
 
 /// Resumes the VM when it is dropped, and when a signal ends this process.
-pub(super) struct Pause<'a>(&'a Client);
+pub(super) struct Pause<'a> {
+    api: &'a Client,
+    /// A signal's resume waits for this, and then keeps it.
+    turn: Arc<Mutex<()>>,
+}
 
 impl<'a> Pause<'a> {
     /// `None` if the VM is paused already. A stall of its cold store may end at any moment, and so is refused.
@@ -40,7 +44,13 @@ impl<'a> Pause<'a> {
             false
         });
         let _turn = turn.lock();
-        set(api, "Paused").map(|()| Some(Self(api)))
+        set(api, "Paused").map(|()| Some(Self { api, turn: turn.clone() }))
+    }
+
+    /// Does all of `work` while the VM is paused, or none of it. A signal takes effect afterwards.
+    pub(super) fn hold<T>(pause: Option<&Self>, work: impl FnOnce() -> T) -> T {
+        let _turn = pause.map(|pause| pause.turn.lock());
+        work()
     }
 
     /// Leaves the VM paused.
@@ -52,7 +62,7 @@ impl<'a> Pause<'a> {
 
 impl Drop for Pause<'_> {
     fn drop(&mut self) {
-        set(self.0, "Resumed").unwrap_or_else(process::notice);
+        set(self.api, "Resumed").unwrap_or_else(process::notice);
     }
 }
 
