@@ -103,6 +103,13 @@ fn a_mistake_gets_one_line_with_its_cause_and_its_fix() {
         refused(&mut bellows(folder.path(), words), status, says);
     }
     assert_eq!(fs::read(folder.path().join("text")).unwrap(), [b'x'; 5000]);
+
+    // A misspelt section is only warned of, but that may be why something else is refused.
+    let file = json!({ "boot-source": source, "memory_hotplug": {}, "memory": { "auto_size": true } });
+    write("section.json", file.to_string().as_bytes());
+    let said = bellows(folder.path(), "--config-file section.json").output().unwrap().stderr;
+    let said = String::from_utf8(said).unwrap();
+    assert!(said.contains("needs memory to plug") && said.contains("did you mean `memory-hotplug`?"), "{said}");
 }
 
 /// Each row of the manual's table is passed by one, and the refusal has that row's figure.

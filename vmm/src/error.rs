@@ -94,7 +94,9 @@ pub(crate) fn one_line(error: &(dyn std::error::Error + 'static)) -> String {
     // By its words, since a cause may have come as text from the broker, a clone or another process's API.
     for (number, remedy) in REMEDIES {
         let cause = format!("(os error {number})");
-        if let Some(at) = line.rfind(&cause).filter(|_| !line.contains(remedy)) {
+        if let Some(at) =
+            line.rfind("(os error ").filter(|&at| line[at..].starts_with(&cause) && !line.contains(remedy))
+        {
             // Advice that follows the cause was meant for other ones.
             let end = line[at..].find("; ").map_or(line.len(), |advice| at + advice);
             line.replace_range(end.., &format!("; {remedy}"));
@@ -120,5 +122,8 @@ mod tests {
         let short = said(libc::EMFILE);
         assert!(short.ends_with("(os error 24); raise the limit on descriptors (`ulimit -n`)"), "{short}");
         assert_eq!(one_line(&io::Error::other(short.clone())), short);
+        let quoted = "cannot read \"a (os error 12); b\": it is missing (os error 2)";
+        assert_eq!(one_line(&io::Error::other(quoted)), quoted);
+        assert_eq!(one_line(&io::Error::other("a\nb\x1b[2J")), "a b\\u{1b}[2J");
     }
 }

@@ -51,9 +51,10 @@ impl Connection {
 impl AsyncRead for Connection {
     fn poll_read(self: Pin<&mut Self>, task: &mut Context<'_>, into: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         let this = self.get_mut();
-        let read = Pin::new(&mut this.stream).poll_read(task, into);
+        let (before, read) = (into.filled().len(), Pin::new(&mut this.stream).poll_read(task, into));
         if read.is_ready() {
-            this.midway.0.store(true, Relaxed);
+            // HTTP allows empty lines between requests.
+            this.midway.0.fetch_or(!into.filled()[before..].trim_ascii().is_empty(), Relaxed);
             this.silence.as_mut().reset(Instant::now() + this.patience);
         } else if this.midway.0.load(Relaxed) && this.silence.as_mut().poll(task).is_ready() {
             return Poll::Ready(Err(this.dismiss()));

@@ -181,6 +181,7 @@ mod tests {
         let send = server();
         let (mut unused, mut idle) = (send(""), send("GET / HTTP/1.1\r\n\r\n"));
         idle.read_exact(&mut [0]).unwrap();
+        idle.write_all(b"\r\n").unwrap();
         for part in ["PUT /machine-con", "PUT /machine-config HTTP/1.1\r\nContent-Length: 50\r\n\r\n{\"vcpu_count\""] {
             let reply = io::read_to_string(send(part)).unwrap();
             assert!(reply.starts_with("HTTP/1.1 408") && reply.ends_with("300ms: send it whole\"}"), "{reply}");

@@ -62,27 +62,17 @@ static BROKER: OnceLock<Broker> = OnceLock::new();
 pub(crate) fn start(ours_alone: &[BorrowedFd<'_>], flags: &[OsString]) -> io::Result<()> {
     let (ours, theirs) = Channel::pair()?;
     let id = process::fork_helper(c"bellows broker", &[ours_alone, &[ours.0.as_fd()]].concat(), || {
-        let (kills, served) = (oom_kills(), serve(&theirs, flags));
+        let (kills, served) = (process::oom_kills(), serve(&theirs, flags));
         drafts::abandon_all();
-        if served.is_ok() {
-            return process::remove_all_temporary();
-        }
-        process::remove_orphaned_sockets();
-        if oom_kills() > kills {
-            process::notice(
-                "the monitor was killed, and the host or a cgroup has been out of memory: give it more, or keep \
-                 the guest within what there is by --limit or limit_mib",
-            );
+        match served.map_err(|error| error.kind()) {
+            Ok(()) => process::remove_all_temporary(),
+            Err(io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset) => process::tidy_after_kill(kills),
+            // The monitor may well be alive, and needs its sockets.
+            Err(cause) => process::notice(format_args!("the monitor's broker has failed: {cause}")),
         }
     })?;
     BROKER.get_or_init(|| Broker { id, channel: ours, turn: Mutex::new(()) });
     Ok(())
-}
-
-/// How many processes the host has killed for want of memory.
-fn oom_kills() -> Option<u64> {
-    let counts = std::fs::read_to_string("/proc/vmstat").ok()?;
-    counts.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
 }
 
 /// Succeeds if the monitor has ended in good order.
@@ -104,9 +94,8 @@ fn serve(monitor: &Channel, flags: &[OsString]) -> io::Result<()> {
                     }
                     _ => request.perform(),
                 };
-                match opened {
-                    Ok(descriptor) => monitor.send_with(&Answer::Ok(()), descriptor.as_fd())?,
-                    Err(error) => monitor.send(&answer(Err(error)))?,
+                if let Err(error) = opened.and_then(|it| monitor.send_with(&Answer::Ok(()), it.as_fd())) {
+                    monitor.send(&answer(Err(error)))?;
                 }
             }
             Message::Do(deed) => monitor.send(&answer(deed.perform()))?,

@@ -96,7 +96,7 @@ pub(crate) fn remove_all_temporary() {
 }
 
 /// For the broker of a monitor that has been killed. A successor may be taking their paths at this very moment.
-pub(crate) fn remove_orphaned_sockets() {
+pub(super) fn remove_orphaned_sockets() {
     for Leftover { path, made } in LEFTOVERS.lock().iter().filter(|it| matches!(it.made, Made::Socket(..))) {
         let _turn = socket::take_turn(path);
         if Made::at(path) == *made {

@@ -120,6 +120,9 @@ pub(crate) fn log_last_words(message: impl fmt::Display) {
         tracing::error!("{message}");
         let log = &mut *LOG.lock();
         log.file.iter().for_each(|file| _ = (&**file).write_all(&std::mem::take(&mut log.early)));
+    } else {
+        // A warning from before the log started may be what explains the end.
+        let _ = io::stderr().write_all(&std::mem::take(&mut LOG.lock().early));
     }
 }
 

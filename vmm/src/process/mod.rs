@@ -1,6 +1,7 @@
 //! What belongs to the process as a whole: its terminal, its signals, its messages and its end.
 //! Only the command line uses this; the library leaves all of it to its caller.
 
+mod aftermath;
 mod child;
 mod clocks;
 mod leftovers;
@@ -22,6 +23,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::error::one_line;
 
+pub(crate) use aftermath::{oom_kills, tidy_after_kill};
 pub(crate) use child::{detach, fork_helper, lead_session, tie};
 pub(crate) use clocks::{cpu_time, local_time, uptime};
 pub(crate) use leftovers::*;
@@ -56,7 +58,8 @@ pub(crate) fn init() -> std::io::Result<()> {
     }));
     let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
     let wanted = maximum.unwrap_or(DESCRIPTORS).min(DESCRIPTORS);
-    setrlimit(Resource::Nofile, Rlimit { current: current.map(|now| now.max(wanted)), maximum })?;
+    // If the host refuses, whatever then runs short names the limit.
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: current.map(|now| now.max(wanted)), maximum });
     signals::watch()
 }
 

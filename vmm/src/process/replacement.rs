@@ -17,7 +17,7 @@ pub(crate) struct Replacement {
 
 impl Replacement {
     pub(crate) fn new(path: &Path, mode: u32) -> io::Result<Self> {
-        let temporary = path.with_added_extension(format!("{}.part", std::process::id()));
+        let temporary = path.with_file_name(format!("bellows-{:016x}.part", fastrand::u64(..)));
         let create = || File::options().write(true).create_new(true).mode(mode).open(&temporary);
         Ok(Self { file: super::create_temporary(temporary.clone(), create)?, temporary, path: path.into() })
     }

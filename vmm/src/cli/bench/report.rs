@@ -94,15 +94,23 @@ impl Report {
     }
 }
 
-/// A write that fails leaves the earlier page whole. A link, a device and a file in a closed folder are
-/// written in place.
+/// A write that fails leaves the earlier page whole. What a new file cannot stand in for is written in place:
+/// a link, a device, another user's file, a mount, and a file in a closed folder.
 fn replace(path: &Path, page: &str) -> io::Result<()> {
-    let mode = path.symlink_metadata().map_or(Some(0o666), |old| old.is_file().then(|| old.mode() & 0o777));
-    match mode.map(|mode| Replacement::new(path, mode)) {
-        Some(Ok(new)) => (&new.file).write_all(page.as_bytes()).and_then(|()| new.commit()),
-        Some(Err(error)) if error.kind() != ErrorKind::PermissionDenied => Err(error),
-        _ => std::fs::write(path, page),
+    let (old, in_place) = (path.symlink_metadata().ok(), || std::fs::write(path, page));
+    let new = match Replacement::new(path, 0o666) {
+        Err(error) if error.kind() != ErrorKind::StorageFull => return in_place(),
+        other => other?,
+    };
+    if let Some(old) = old {
+        let ours = new.file.metadata()?;
+        if !old.is_file() || old.nlink() > 1 || (old.uid(), old.gid()) != (ours.uid(), ours.gid()) {
+            return in_place();
+        }
+        new.file.set_permissions(old.permissions())?;
     }
+    (&new.file).write_all(page.as_bytes())?;
+    new.commit().or_else(|_| in_place())
 }
 
 /// Finds a mistake before the run and not after it, and leaves an earlier report as it is.
@@ -112,4 +120,23 @@ pub(super) fn check_writable(path: &Path) -> Result<()> {
         created => created.and_then(|_| std::fs::remove_file(path)),
     };
     tried.with_context(|| format!("cannot write {path:?}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+    use std::os::unix::fs::PermissionsExt;
+
+    use super::*;
+
+    #[test]
+    fn a_page_keeps_its_mode_and_its_other_names() {
+        let folder = tempfile::tempdir().unwrap();
+        let [page, link] = [&*"n".repeat(255), "link"].map(|name| folder.path().join(name));
+        replace(&page, "first").and_then(|()| fs::set_permissions(&page, fs::Permissions::from_mode(0o666))).unwrap();
+        replace(&page, "second").and_then(|()| fs::hard_link(&page, &link)).unwrap();
+        replace(&page, "third").unwrap();
+        assert_eq!((&*fs::read_to_string(link).unwrap(), page.metadata().unwrap().mode() & 0o777), ("third", 0o666));
+        assert_eq!(fs::read_dir(&folder).unwrap().count(), 2);
+    }
 }
