@@ -69,7 +69,7 @@ impl Guest {
         let mut config = Config::new(regions.into(), NonZeroUsize::new(ARENAS).unwrap());
         config.paging = Some(if input.one_in(3) { Paging::Kernel } else { Paging::Managed });
         (config.fault_scope, config.pager_threads) = (FaultScope::User, Some(NonZeroUsize::MIN));
-        config.index = if input.one_in(2) { input.pick(&Design::ALL) } else { Design::default() };
+        config.index = if input.one_in(2) { input.pick(Design::ALL) } else { Design::default() };
         // Probing for all features takes longer than most runs.
         if !input.one_in(8) {
             config.features = Features::NONE;
