@@ -4,7 +4,7 @@ use std::io;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use serde_json::json;
@@ -75,7 +75,18 @@ impl AsyncWrite for Connection {
         Pin::new(&mut self.stream).poll_flush(task)
     }
 
+    /// A client that is refused early may still be writing, and a closed socket would fail that before it has read
+    /// the answer. So what it sends is dropped until it ends, or patience does (RFC 9112, section 9.6).
     fn poll_shutdown(mut self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(task)
+        ready!(Pin::new(&mut self.stream).poll_shutdown(task))?;
+        let mut room = [0; 4096];
+        while self.silence.as_mut().poll(task).is_pending() {
+            let mut dropped = ReadBuf::new(&mut room);
+            ready!(Pin::new(&mut self.stream).poll_read(task, &mut dropped))?;
+            if dropped.filled().is_empty() {
+                break;
+            }
+        }
+        Poll::Ready(Ok(()))
     }
 }

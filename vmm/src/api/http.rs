@@ -164,11 +164,11 @@ mod tests {
     const BRIEF: Duration = Duration::from_millis(300);
 
     /// Serves a monitor that has no VM, and returns a way to send it text.
-    fn server() -> impl Fn(&str) -> UnixStream {
+    fn server_with(patience: Duration) -> impl Fn(&str) -> UnixStream {
         let folder = tempfile::tempdir().unwrap();
         let listener = Listener(UnixListener::bind(folder.path().join("api")).unwrap());
         let (monitor, threads) = (Monitor::new("id".into(), |_, _| unreachable!()), Arc::new(Semaphore::new(1)));
-        start([listener], Server { monitor, longest_body: 100, patience: BRIEF, threads }, || ()).unwrap();
+        start([listener], Server { monitor, longest_body: 100, patience, threads }, || ()).unwrap();
         move |text| {
             let mut stream = UnixStream::connect(folder.path().join("api")).unwrap();
             stream.set_read_timeout(Some(Duration::from_secs(100))).unwrap();
@@ -178,7 +178,7 @@ mod tests {
 
     #[test]
     fn a_client_that_stalls_is_told_so_and_one_that_idles_is_kept() {
-        let send = server();
+        let send = server_with(BRIEF);
         let (mut unused, mut idle) = (send(""), send("GET / HTTP/1.1\r\n\r\n"));
         idle.read_exact(&mut [0]).unwrap();
         idle.write_all(b"\r\n").unwrap();
@@ -194,11 +194,35 @@ mod tests {
 
     #[test]
     fn a_body_that_is_too_long_is_refused_before_it_is_sent() {
-        let send = server();
+        let send = server_with(BRIEF);
         let announced = send("PUT /balloon HTTP/1.1\r\nContent-Length: 101\r\n\r\n");
         let chunked = send(&format!("PUT /balloon HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n65\r\n{:101}\r\n", ""));
         for reply in [announced, chunked].map(|stream| io::read_to_string(stream).unwrap()) {
             assert!(reply.starts_with("HTTP/1.1 400") && reply.contains("longer than 100 bytes"), "{reply}");
         }
+    }
+
+    #[test]
+    fn a_client_that_is_refused_midway_can_finish_and_read_why() {
+        let send = server_with(PATIENCE);
+        // More than a socket holds, so the refusal comes while the client writes.
+        let rest = "x".repeat(4 << 20);
+        let starts = [
+            ("PUT /balloon HTTP/1.1\r\nContent-Length: 4194304\r\n\r\n", "400"),
+            ("PUT /balloon HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n400000\r\n", "400"),
+            ("PUT /balloon HTTP/1.1\r\nCookie: ", "431"),
+            ("no request\r\n", "400"),
+        ];
+        for (start, status) in starts {
+            let reply = io::read_to_string(send(&format!("{start}{rest}"))).unwrap();
+            assert!(reply.starts_with(&format!("HTTP/1.1 {status}")), "{start}: {reply}");
+        }
+    }
+
+    #[test]
+    fn a_refused_client_that_never_stops_writing_is_cut_off() {
+        let mut stream = server_with(BRIEF)("PUT /balloon HTTP/1.1\r\nContent-Length: 101\r\n\r\n");
+        let error = io::copy(&mut io::repeat(b'x'), &mut stream).unwrap_err();
+        assert!(matches!(error.kind(), io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset), "{error}");
     }
 }
