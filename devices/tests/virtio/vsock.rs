@@ -1,6 +1,7 @@
 use std::io::{self, Read, Write};
 use std::net::Shutdown;
 use std::os::unix::net::{UnixListener, UnixStream};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, mpsc};
 
 use bellows_devices::virtio::Device;
@@ -138,6 +139,16 @@ fn the_host_calls_the_guest_and_each_side_ends_its_own_direction() {
     rig.send(SHUTDOWN, 3, &[]);
     assert_eq!(rest(&socket), format!("OK {}\nlate", rig.host_port).as_bytes());
     assert_eq!((rig.next_operation(), count(&*rig.device, "conns_removed")), (RESET, 1));
+}
+
+#[test]
+fn i9_a_write_to_a_socket_that_nobody_reads_raises_no_signal() {
+    let (mut rig, raised) = (Rig::new(8), Arc::new(AtomicBool::new(false)));
+    signal_hook::flag::register(libc::SIGPIPE, raised.clone()).unwrap();
+    let (socket, _) = rig.connect();
+    socket.shutdown(Shutdown::Read).unwrap();
+    rig.send(DATA, 0, b"unheard");
+    assert_eq!((rig.next_operation(), raised.load(SeqCst)), (SHUTDOWN, false));
 }
 
 #[test]
