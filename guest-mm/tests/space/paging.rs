@@ -22,10 +22,12 @@ fn a_stream_takes_few_faults_and_overshoots_little() {
         assert!((128..=144).contains(&stats.resident.mib()), "{stats:?}");
         eventually("the stock empties when idle", || space.stats().unwrap().stocked == ByteSize::ZERO);
         assert_eq!(stats.resident, space.host_resident().unwrap());
-        // A move wakes its fault before it is counted, so the last one may have been missing.
-        let stats = space.stats().unwrap();
-        let huge = space.features().move_pages && space.features().huge_pages;
-        assert_eq!(stats.huge_frames >= 60, huge, "{stats:?}");
+        if space.features().move_pages && space.features().huge_pages {
+            // A move wakes its fault before it is counted.
+            eventually("nearly every block came as a frame", || space.stats().unwrap().huge_frames >= 60);
+        } else {
+            assert_eq!(stats.huge_frames, 0);
+        }
     }
 }
 
