@@ -60,6 +60,7 @@ pub(crate) fn init() -> std::io::Result<()> {
     let wanted = maximum.unwrap_or(DESCRIPTORS).min(DESCRIPTORS);
     // If the host refuses, whatever then runs short names the limit.
     let _ = setrlimit(Resource::Nofile, Rlimit { current: current.map(|now| now.max(wanted)), maximum });
+    trim::return_large_buffers();
     signals::watch()
 }
 

@@ -21,6 +21,16 @@ unsafe extern "C" fn unmap_code(object: *mut libc::dl_phdr_info, _: usize, _: *m
     0
 }
 
+/// Has each large buffer go back to the host when it is freed. glibc otherwise stops that at the first, and
+/// the heap of every thread then keeps megabytes.
+pub(super) fn return_large_buffers() {
+    // SAFETY: it has no precondition. The value is the default, which stays fixed once it has been set.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 128 << 10);
+    }
+}
+
 /// Frees what the heap does not use, and leaves the code to the page cache until it runs again.
 pub(crate) fn trim() {
     // SAFETY: neither call has a precondition, and the callback ignores its argument.
@@ -28,5 +38,21 @@ pub(crate) fn trim() {
         #[cfg(target_env = "gnu")]
         libc::malloc_trim(0);
         libc::dl_iterate_phdr(Some(unmap_code), std::ptr::null_mut());
+    }
+}
+
+#[cfg(all(test, target_env = "gnu"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_large_buffer_is_a_mapping_of_its_own_after_a_larger_one_was_freed() {
+        return_large_buffers();
+        drop(std::hint::black_box(Vec::<u8>::with_capacity(30 << 20)));
+        let mut buffer = Vec::<u8>::with_capacity(20 << 20);
+        // SAFETY: the buffer came from `malloc`, and lives.
+        let usable = unsafe { libc::malloc_usable_size(buffer.as_mut_ptr().cast()) };
+        // A mapping is rounded up to pages, and a piece of the heap to two words.
+        assert!(usable - buffer.capacity() > PAGE as usize / 2, "{usable}");
     }
 }
