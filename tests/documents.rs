@@ -53,6 +53,8 @@ fn bash_completes_commands_flags_and_values() {
     assert_eq!(complete("bellows run --max"), ["--max-memory"]);
     assert_eq!(complete("bellows stress --guest "), ["builtin", "linux", "native"]);
     assert_eq!(complete("bellows demo --host e"), ["emulated"]);
+    assert_eq!(complete("bellows resize --auto-size "), ["on", "off"]);
+    assert_eq!(complete("bellows bench fork-p"), ["fork-pause"]);
 }
 
 #[test]

@@ -84,7 +84,7 @@ fn serve(monitor: &Channel, flags: &[OsString]) -> io::Result<()> {
                 let is_allowed = rights.as_ref().is_none_or(|rights| rights.allow(&request));
                 let refusal = || {
                     Err(io::Error::other(
-                        "the broker may open it no more (`run` and `restore` need --api-sock for that)",
+                        "the monitor has given up that right, which it keeps only if it is started with --api-sock",
                     ))
                 };
                 let opened = match &request {

@@ -83,7 +83,10 @@ impl Selector {
             return Ok(vec![(socket.display().to_string(), Client(socket.clone()))]);
         }
         let mut names = running()?;
-        ensure!(!names.is_empty(), "no VM is running: start one with `bellows run`, or name a socket with --api-sock");
+        ensure!(
+            !names.is_empty(),
+            "no VM is running: start one with `bellows run` and let it come up, or name a socket with --api-sock"
+        );
         if let Some(id) = &self.id {
             ensure!(names.contains(id), "no VM is named {id}: choose one of {}", names.join(", "));
             names = vec![id.clone()];

@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
+use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use guest_mm::ByteSize;
 use serde_json::{Value, json};
 
@@ -22,6 +23,12 @@ const BOOT: Duration = Duration::from_secs(120);
 /// Set by Ctrl-C, and cleared by the wait that it ends. Relaxed: it stands alone.
 static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
+fn switch() -> impl TypedValueParser<Value = bool> {
+    let on = PossibleValue::new("on").aliases(["true", "yes", "1"]);
+    let off = PossibleValue::new("off").aliases(["false", "no", "0"]);
+    PossibleValuesParser::new([on.clone(), off]).map(move |text| on.matches(&text, true))
+}
+
 #[derive(clap::Args)]
 #[group(id = "resize")]
 #[command(group = clap::ArgGroup::new("change").args(["size", "limit", "auto_size"]).required(true).multiple(true))]
@@ -34,7 +41,7 @@ pub(super) struct Flags {
     limit: Option<ByteSize>,
     /// Whether the guest grows and shrinks as it needs
     #[arg(long, value_name = "on|off", num_args = 0..=1, default_missing_value = "on", hide_possible_values = true)]
-    #[arg(value_parser = clap::builder::BoolishValueParser::new())]
+    #[arg(value_parser = switch(), ignore_case = true)]
     auto_size: Option<bool>,
     #[command(flatten)]
     vm: Selector,

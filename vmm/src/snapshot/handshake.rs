@@ -1,5 +1,6 @@
 //! Hands guest memory to a page-fault handler, as Firecracker does.
 
+use std::io;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 
@@ -12,9 +13,11 @@ use crate::{emulate, socket};
 
 /// The monitor connects by itself, since handlers find its process by the connection.
 pub(super) fn connect(path: &Path) -> Result<UnixStream, SnapshotError> {
-    let action =
-        if emulate::has_moved() { "reach, from the emulated host, the handler at" } else { "reach the handler at" };
-    socket::connect(path).map_err(file_call(action, path))
+    let explain = |cause: io::Error| {
+        let fix = "from the emulated host that needs both in one `bellows emulate -- sh -c ...`";
+        if emulate::has_moved() { io::Error::new(cause.kind(), format!("{cause}; {fix}")) } else { cause }
+    };
+    socket::connect(path).map_err(explain).map_err(file_call("reach the handler at", path))
 }
 
 pub(super) fn send(handler: &UnixStream, path: &Path, space: &AddressSpace) -> Result<(), SnapshotError> {

@@ -49,7 +49,11 @@ fn open_tap(name: &str) -> Result<Arc<OwnedFd>, ConfigError> {
 }
 
 pub(crate) fn refuse_vsock(path: &Path, cause: io::Error) -> ConfigError {
-    ConfigError::Backend { what: format!("{path:?} for vsock"), cause, fix: "choose another path" }
+    ConfigError::Backend {
+        what: format!("{path:?} for vsock"),
+        cause,
+        fix: "choose another path (uds_path, or --vsock)",
+    }
 }
 
 fn listen(path: &Path, lasts: bool) -> Result<Arc<Socket>, ConfigError> {

@@ -22,7 +22,7 @@ const GROUPS: [(&str, &str); 4] = [
 #[derive(Args)]
 pub(in crate::cli) struct Flags {
     /// What to measure; --help lists the rows [default: targets, sweeps and designs, and linux with --peer]
-    #[arg(value_name = "ROW", value_parser = row, value_delimiter = ',')]
+    #[arg(value_name = "ROW", value_parser = row(), value_delimiter = ',', hide_possible_values = true)]
     pub(super) rows: Vec<&'static str>,
     /// The indexes to measure [default: skiplist, and all for designs]
     #[arg(long, value_name = "NAME,...", value_delimiter = ',', value_parser = index::one_or_all())]
@@ -83,9 +83,9 @@ fn entries() -> impl Iterator<Item = (&'static str, &'static str)> {
     GROUPS.into_iter().chain(CATALOGUE.iter().map(|entry| (entry.name, entry.work)))
 }
 
-fn row(text: &str) -> Result<&'static str, String> {
+fn row() -> impl TypedValueParser<Value = &'static str> {
     let names = || entries().map(|entry| entry.0);
-    names().find(|&name| name == text).ok_or_else(|| format!("choose from {}", names().collect::<Vec<_>>().join(", ")))
+    PossibleValuesParser::new(names()).map(move |text| names().find(|&name| name == text).expect("it is one of them"))
 }
 
 /// For the long help.
