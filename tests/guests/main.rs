@@ -35,6 +35,7 @@ const APART: &[&str] = &[
     "disks::",
     "flushes::",
     "forks::",
+    "host_faults::",
     "huge_pages::",
     "indexes::",
     "limits::i7",
