@@ -103,8 +103,9 @@ impl Transport {
     }
 
     /// Does a paused device's work on this thread, so that the same input has the same effect each time.
-    /// Returns whether `most` steps were enough for each of its workers.
+    /// Returns whether `most` steps were enough for each of its workers. Like them, it blocks `SIGPIPE` for good.
     pub fn serve_here(&self, memory: &Memory, most: usize) -> bool {
+        crate::threads::block_sigpipe();
         self.device.workers().into_iter().filter(|worker| !worker.serve_here(memory, most)).count() == 0
     }
 

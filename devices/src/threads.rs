@@ -29,11 +29,15 @@ pub fn prepare_with(prepare: fn(Kind)) {
     PREPARE.get_or_init(|| prepare);
 }
 
+/// A guest can have a closed socket written to, and the program around this crate may not ignore the signal.
+pub(crate) fn block_sigpipe() {
+    // This fails only if it is blocked already.
+    let _ = vmm_sys_util::signal::block_signal(libc::SIGPIPE);
+}
+
 pub(crate) fn spawn(kind: Kind, name: String, body: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
     Builder::new().name(name).spawn(move || {
-        // A guest can have a closed socket written to, and the program around this crate may not ignore the signal.
-        // The call fails only if it is blocked already.
-        let _ = vmm_sys_util::signal::block_signal(libc::SIGPIPE);
+        block_sigpipe();
         PREPARE.get().inspect(|prepare| prepare(kind));
         body();
     })
