@@ -17,6 +17,7 @@ use crate::saved::{Saved, assert_refused};
 
 crate::tests![
     a_start_that_runs_short_names_the_remedy,
+    an_abort_names_the_remedy_for_a_failed_allocation,
     a_guest_outlasts_shortages_and_its_oom_kill_is_explained,
     a_signal_at_any_moment_of_a_start_leaves_nothing,
     a_signal_at_any_moment_of_a_save_or_a_fork_loses_nothing,
@@ -98,6 +99,15 @@ fn a_start_that_runs_short_names_the_remedy() {
         let failures = (least..).step_by(step).take(60).take_while(fails).count();
         assert!((2..60).contains(&failures), "{remedy} made {failures} starts fail");
     }
+}
+
+fn an_abort_names_the_remedy_for_a_failed_allocation() {
+    let site = Site::new("abort", false);
+    let mut vm = site.start(RUN);
+    vm.signal(Signal::ABORT);
+    vm.expect("stopped by SIGABRT; if the host has denied it memory, free some memory, or raise `ulimit -v`");
+    assert_eq!(vm.wait().signal(), Some(Signal::ABORT.as_raw()));
+    site.assert_tidy("an abort");
 }
 
 fn a_guest_outlasts_shortages_and_its_oom_kill_is_explained() {

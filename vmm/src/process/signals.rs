@@ -65,8 +65,6 @@ extern "C" fn on_crash(signal: c_int, info: *mut siginfo_t, _: *mut c_void) {
     const SYS_SECCOMP: c_int = 1;
     /// Where the record has the number of the call, in words.
     const CALL_AT: usize = 6;
-    // The allocator aborts straight after the call that failed.
-    let is_out_of_memory = signal == SIGABRT && io::Error::last_os_error().raw_os_error() == Some(ENOMEM);
     super::terminal::restore_now();
     let mut line = io::Cursor::new([0; 160]);
     let _ = write!(line, "bellows: stopped by {}", low_level::signal_name(signal).unwrap_or("a signal"));
@@ -75,8 +73,9 @@ extern "C" fn on_crash(signal: c_int, info: *mut siginfo_t, _: *mut c_void) {
     if (signal, code) == (SIGSYS, SYS_SECCOMP) {
         let _ =
             write!(line, ", since a thread's filter forbids system call {call}; --no-seccomp turns the filters off");
-    } else if is_out_of_memory {
-        let _ = write!(line, ", since the host denies it memory; {}", crate::error::FOR_MEMORY);
+    } else if signal == SIGABRT {
+        // That is how a failed allocation ends. errno cannot confirm it, since printing a backtrace changes it.
+        let _ = write!(line, "; if the host has denied it memory, {}", crate::error::FOR_MEMORY);
     }
     let _ = writeln!(line);
     for descriptor in [STDERR_FILENO].into_iter().chain(super::log::descriptor()) {
