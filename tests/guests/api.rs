@@ -48,6 +48,8 @@ fn a_guest_is_configured_and_started_through_the_api() {
         json!({ "vcpu_count": 1, "mem_size_mib": 128, "smt": false, "track_dirty_pages": false, "huge_pages": "None" });
     assert_eq!(api.get("/machine-config"), machine);
     refuses(&api, BEFORE_BOOT);
+    let stop = bellows(&folder, "stop --api-sock api").output().unwrap();
+    assert!(!stop.status.success() && String::from_utf8_lossy(&stop.stderr).contains("SIGTERM"), "{stop:?}");
     assert_eq!(Api::connect(&socket).call("PUT /boot-source", &" ".repeat(51_201)).0, 400);
 
     api.send("PUT /boot-source", boot_source(""));

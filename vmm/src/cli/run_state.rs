@@ -4,7 +4,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
@@ -69,6 +69,8 @@ impl Drop for Pause<'_> {
 /// Waits until its socket has gone.
 pub(super) fn stop(api: &Client) -> Result<()> {
     // The process may end before it has answered, so a refusal is asked for first.
+    let has_started = api.get::<Value>("/")?["state"] != "Not started";
+    ensure!(has_started, "no guest has started at {:?}: end the monitor with Ctrl-C or SIGTERM", api.0);
     api.get::<Value>("/snapshot/progress")?;
     let (answer, start) = (api.call("PUT", "/actions", &json!({ "action_type": "Stop" })), Instant::now());
     while UnixStream::connect(&api.0).is_ok() {
