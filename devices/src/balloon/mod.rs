@@ -75,6 +75,10 @@ struct State {
     statistics_wanted: bool,
     /// The guest's buffer for them, and when it came.
     statistics_buffer: Option<(Request, Instant)>,
+    /// The size of the free page report that is being discarded.
+    open_report: ByteSize,
+    /// The largest one that has been open since the owner last asked for statistics.
+    largest_report: ByteSize,
 }
 
 /// The balloon device.
@@ -151,8 +155,15 @@ impl Balloon {
 
     /// Asks for statistics now. Has no effect if they were not offered.
     pub fn ask_for_statistics(&self) {
-        self.state.lock().statistics_wanted = true;
+        let mut state = self.state.lock();
+        (state.statistics_wanted, state.largest_report) = (true, state.open_report);
         self.pages.wake();
+    }
+
+    /// By how much the answer to [`Self::ask_for_statistics`] may understate the guest's free memory. Linux takes
+    /// pages off its free lists while it reports them, one report at a time, so this is the largest since the question.
+    pub fn largest_report(&self) -> ByteSize {
+        self.state.lock().largest_report
     }
 
     /// Whether the guest's driver takes pages back rather than kill a process.

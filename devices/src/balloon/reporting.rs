@@ -19,6 +19,11 @@ pub(super) struct Reports {
 }
 
 impl Reports {
+    fn set_open(&self, size: ByteSize) {
+        let mut state = self.state.lock();
+        (state.open_report, state.largest_report) = (size, state.largest_report.max(size));
+    }
+
     /// Returns the size of the report, if all of it has been discarded.
     fn discard(&self, memory: &Memory, request: &Request) -> Option<ByteSize> {
         if self.poisons && self.state.lock().poison != 0 {
@@ -48,11 +53,13 @@ impl Job for Reports {
     fn step(&mut self, memory: &Memory, queues: &mut [Virtqueue]) -> Result<Progress, Fault> {
         let Some(request) = queues[0].pop(memory.arena())? else { return Ok(Progress::Idle(None)) };
         self.tally.free_page_report_count.add(1);
+        self.set_open(request.buffers().map_or(ByteSize::ZERO, |buffers| buffers.iter().map(|it| it.size).sum()));
         match self.discard(memory, &request) {
             Some(size) => self.tally.free_page_report_freed.add(size.bytes()),
             None => self.tally.free_page_report_fails.add(1),
         }
-        queues[0].complete(memory.arena(), request, 0)?;
-        Ok(Progress::Busy)
+        let completed = queues[0].complete(memory.arena(), request, 0);
+        self.set_open(ByteSize::ZERO);
+        completed.map(|()| Progress::Busy)
     }
 }

@@ -111,6 +111,18 @@ fn i2_a_report_is_discarded_before_it_comes_back_wherever_its_queue_is() {
 }
 
 #[test]
+fn the_largest_report_since_the_last_question_is_known() {
+    let (mut driver, device) = balloon(REPORTING | STATISTICS);
+    driver.call(3, &[(FREE, MIB as u32, WRITABLE), (FREE + MIB, MIB as u32, WRITABLE)]);
+    driver.call(3, &[(FREE, 4096, WRITABLE)]);
+    assert_eq!(device.largest_report(), ByteSize::from_mib(2));
+    eventually("a new question forgets them", || {
+        device.ask_for_statistics();
+        device.largest_report() == ByteSize::ZERO
+    });
+}
+
+#[test]
 fn a_reported_page_keeps_its_poison() {
     let (mut driver, _device) = balloon(REPORTING | POISON);
     driver.set(VIRTIO_MMIO_CONFIG + 12, 0xaaaa_aaaa);

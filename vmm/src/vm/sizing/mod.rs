@@ -176,6 +176,7 @@ impl Governor {
             is_reached: (then.plugged, then.ballooned) == (setting.plugged, goal),
             spare: sum(&gains).saturating_sub(sum(&losses)),
             used: total.saturating_sub(available),
+            reported: self.balloon.largest_report(),
             is_pressed,
         })
     }

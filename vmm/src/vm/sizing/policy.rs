@@ -39,6 +39,8 @@ pub(super) struct Reading {
     /// What it will have available once it has.
     pub(super) spare: ByteSize,
     pub(super) used: ByteSize,
+    /// Up to so much may have counted as used only because the guest was reporting it as free.
+    pub(super) reported: ByteSize,
     /// Its host memory is close to the limit.
     pub(super) is_pressed: bool,
 }
@@ -89,10 +91,16 @@ impl Policy {
         LEAST_RESERVE.max(ByteSize::new(now.used.bytes() / 8)).saturating_add(ahead)
     }
 
-    pub(super) fn decide(&mut self, now: Reading, means: Means) -> Setting {
-        // Nothing is known of a time without readings.
-        if self.last.is_some_and(|last| now.time - last.time > SHORTEST_CALM) {
-            self.rest();
+    pub(super) fn decide(&mut self, mut now: Reading, means: Means) -> Setting {
+        match self.last.filter(|last| now.time - last.time <= SHORTEST_CALM) {
+            Some(last) => {
+                let doubtful = now.used.saturating_sub(last.used).min(now.reported);
+                (now.used, now.spare) = (now.used.saturating_sub(doubtful), now.spare.saturating_add(doubtful));
+            }
+            // There is nothing to tell a report from use by.
+            None if now.reported > ByteSize::ZERO => return now.setting,
+            // Nothing is known of a time without readings.
+            None => self.rest(),
         }
         let reserve = self.reserve(now);
         let (aim, is_shrinking) = (times(reserve, 2), self.shrink.is_some_and(|(_, goes_on)| goes_on));

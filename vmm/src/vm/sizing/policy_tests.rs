@@ -22,9 +22,8 @@ fn play(seconds: u64, from: Setting, means: Means, is_pressed: bool, mut load: i
             (load(time.as_secs_f64()) as u64, settings[settings.len() - 1], settings[tick as usize]);
         assert!(used < size(reached), "at {time:?} it needs {used} MiB, and has {reached:?}");
         let [spare, used] = [size(setting).saturating_sub(used), used].map(ByteSize::from_mib);
-        settings.push(
-            policy.decide(Reading { time, setting, is_reached: setting == reached, spare, used, is_pressed }, means),
-        );
+        let (is_reached, reported) = (setting == reached, ByteSize::ZERO);
+        settings.push(policy.decide(Reading { time, setting, is_reached, spare, used, reported, is_pressed }, means));
         size(reached)
     };
     (0..seconds * TICKS).map(tick).collect()
@@ -55,6 +54,23 @@ fn a_load_that_only_wavers_never_makes_it_grow_again() {
         let sizes = play(1200, Setting::default(), auto(), false, load);
         assert!(turns(&sizes) <= 1 && sizes[200..].is_sorted_by(|a, b| a >= b), "at {level} MiB");
     }
+}
+
+#[test]
+fn pages_that_are_being_reported_do_not_count_as_used() {
+    // Each reading is what seems used, and the largest report around it.
+    let plugs = |readings: &[(u64, u64)]| {
+        let mut policy = Policy::new();
+        (0..).zip(readings).any(|(tick, &(used, reported))| {
+            let [spare, used, reported] = [BOOT - used, used, reported].map(ByteSize::from_mib);
+            let time = Duration::from_secs(tick) / TICKS as u32;
+            policy.decide(Reading { time, spare, used, reported, ..Reading::default() }, auto()) != Setting::default()
+        })
+    };
+    assert!(!plugs(&[(90, 0), (218, 128), (150, 128), (90, 60), (90, 0)]));
+    assert!(!plugs(&[(218, 128), (90, 128), (90, 0)]));
+    assert!(plugs(&[(90, 0), (218, 2)]));
+    assert!(plugs(&[(90, 0), (218, 128), (218, 0)]));
 }
 
 #[test]
