@@ -3,6 +3,7 @@
 //! Threads: one for inflate, deflate and statistics, which must see the guest's requests in its
 //! order, and one for free page reports, which wait for their discards.
 
+mod overlap;
 mod pages;
 mod reporting;
 mod size;
@@ -24,6 +25,7 @@ use crate::counts::counts;
 use crate::saved::{self, RestoreError};
 use crate::threads::Kind;
 use crate::virtio::{Device, Features, Interrupt, Memory, Request, Virtqueue, Worker};
+use overlap::Overlap;
 use size::Size;
 
 const MUST_TELL_HOST: u32 = 0;
@@ -75,10 +77,7 @@ struct State {
     statistics_wanted: bool,
     /// The guest's buffer for them, and when it came.
     statistics_buffer: Option<(Request, Instant)>,
-    /// The size of the free page report that is being discarded.
-    open_report: ByteSize,
-    /// The largest one that has been open since the owner last asked for statistics.
-    largest_report: ByteSize,
+    overlap: Overlap,
 }
 
 /// The balloon device.
@@ -155,15 +154,13 @@ impl Balloon {
 
     /// Asks for statistics now. Has no effect if they were not offered.
     pub fn ask_for_statistics(&self) {
-        let mut state = self.state.lock();
-        (state.statistics_wanted, state.largest_report) = (true, state.open_report);
+        self.state.lock().statistics_wanted = true;
         self.pages.wake();
     }
 
-    /// By how much the answer to [`Self::ask_for_statistics`] may understate the guest's free memory. Linux takes
-    /// pages off its free lists while it reports them, one report at a time, so this is the largest since the question.
+    /// The largest free page report around the time of the latest statistics, which may count its pages as used.
     pub fn largest_report(&self) -> ByteSize {
-        self.state.lock().largest_report
+        self.state.lock().overlap.largest()
     }
 
     /// Whether the guest's driver takes pages back rather than kill a process.

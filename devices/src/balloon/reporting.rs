@@ -2,6 +2,7 @@
 //! before the report goes back (I2).
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use guest_mm::{ByteSize, PageRange, Paging};
 use parking_lot::Mutex;
@@ -19,11 +20,6 @@ pub(super) struct Reports {
 }
 
 impl Reports {
-    fn set_open(&self, size: ByteSize) {
-        let mut state = self.state.lock();
-        (state.open_report, state.largest_report) = (size, state.largest_report.max(size));
-    }
-
     /// Returns the size of the report, if all of it has been discarded.
     fn discard(&self, memory: &Memory, request: &Request) -> Option<ByteSize> {
         if self.poisons && self.state.lock().poison != 0 {
@@ -53,13 +49,14 @@ impl Job for Reports {
     fn step(&mut self, memory: &Memory, queues: &mut [Virtqueue]) -> Result<Progress, Fault> {
         let Some(request) = queues[0].pop(memory.arena())? else { return Ok(Progress::Idle(None)) };
         self.tally.free_page_report_count.add(1);
-        self.set_open(request.buffers().map_or(ByteSize::ZERO, |buffers| buffers.iter().map(|it| it.size).sum()));
+        let size = request.buffers().map_or(ByteSize::ZERO, |buffers| buffers.iter().map(|it| it.size).sum());
+        self.state.lock().overlap.report_opened(size, Instant::now());
         match self.discard(memory, &request) {
             Some(size) => self.tally.free_page_report_freed.add(size.bytes()),
             None => self.tally.free_page_report_fails.add(1),
         }
         let completed = queues[0].complete(memory.arena(), request, 0);
-        self.set_open(ByteSize::ZERO);
+        self.state.lock().overlap.report_closed(Instant::now());
         completed.map(|()| Progress::Busy)
     }
 }

@@ -83,7 +83,11 @@ impl Poller {
             let bytes = request.read(arena, ByteSize::PAGE);
             if bytes.is_ok() { &self.tally.stats_updates_count } else { &self.tally.stats_update_fails }.add(1);
             match bytes {
-                Ok(bytes) => self.state.lock().statistics.update(&bytes),
+                Ok(bytes) => {
+                    let mut state = self.state.lock();
+                    state.statistics.update(&bytes);
+                    state.overlap.statistics_came(Instant::now());
+                }
                 Err(flaw) => complain!("balloon: ignored a statistics buffer: {flaw}"),
             }
             let earlier = self.state.lock().statistics_buffer.replace((request, Instant::now()));

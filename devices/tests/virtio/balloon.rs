@@ -111,15 +111,19 @@ fn i2_a_report_is_discarded_before_it_comes_back_wherever_its_queue_is() {
 }
 
 #[test]
-fn the_largest_report_since_the_last_question_is_known() {
+fn statistics_come_with_the_size_of_a_report_beside_them() {
     let (mut driver, device) = balloon(REPORTING | STATISTICS);
-    driver.call(3, &[(FREE, MIB as u32, WRITABLE), (FREE + MIB, MIB as u32, WRITABLE)]);
-    driver.call(3, &[(FREE, 4096, WRITABLE)]);
-    assert_eq!(device.largest_report(), ByteSize::from_mib(2));
-    eventually("a new question forgets them", || {
-        device.ask_for_statistics();
-        device.largest_report() == ByteSize::ZERO
-    });
+    device.set_statistics_interval(Duration::from_millis(1));
+    let mut answer_after = |report: &[(u64, u32, u16)]| {
+        if !report.is_empty() {
+            driver.call(3, report);
+        }
+        driver.call(2, &[(SCRATCH, 10, 0)]);
+        device.largest_report()
+    };
+    let report = [(FREE, MIB as u32, WRITABLE), (FREE + MIB, MIB as u32, WRITABLE)];
+    eventually("the two meet", || answer_after(&report) == ByteSize::from_mib(2));
+    eventually("later ones stand alone", || answer_after(&[]) == ByteSize::ZERO);
 }
 
 #[test]

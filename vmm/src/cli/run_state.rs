@@ -68,9 +68,9 @@ impl Drop for Pause<'_> {
 
 /// Waits until its socket has gone.
 pub(super) fn stop(api: &Client) -> Result<()> {
-    // The process may end before it has answered, so a refusal is asked for first.
     let has_started = api.get::<Value>("/")?["state"] != "Not started";
     ensure!(has_started, "no guest has started at {:?}: end the monitor with Ctrl-C or SIGTERM", api.0);
+    // The process may end before it has answered, so a refusal is asked for first.
     api.get::<Value>("/snapshot/progress")?;
     let (answer, start) = (api.call("PUT", "/actions", &json!({ "action_type": "Stop" })), Instant::now());
     while UnixStream::connect(&api.0).is_ok() {

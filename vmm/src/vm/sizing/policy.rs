@@ -63,6 +63,8 @@ impl Means {
 
 pub(super) struct Policy {
     last: Option<Reading>,
+    /// How much more that had in use than the one before.
+    rise: ByteSize,
     /// In bytes a second.
     rate: f64,
     calm: Duration,
@@ -78,7 +80,7 @@ fn times(size: ByteSize, factor: u64) -> ByteSize {
 
 impl Policy {
     pub(super) fn new() -> Self {
-        Self { last: None, rate: 0.0, calm: SHORTEST_CALM, ample_since: None, shrink: None }
+        Self { last: None, rise: ByteSize::ZERO, rate: 0.0, calm: SHORTEST_CALM, ample_since: None, shrink: None }
     }
 
     fn reserve(&mut self, now: Reading) -> ByteSize {
@@ -92,16 +94,19 @@ impl Policy {
     }
 
     pub(super) fn decide(&mut self, mut now: Reading, means: Means) -> Setting {
-        match self.last.filter(|last| now.time - last.time <= SHORTEST_CALM) {
-            Some(last) => {
-                let doubtful = now.used.saturating_sub(last.used).min(now.reported);
-                (now.used, now.spare) = (now.used.saturating_sub(doubtful), now.spare.saturating_add(doubtful));
-            }
-            // There is nothing to tell a report from use by.
-            None if now.reported > ByteSize::ZERO => return now.setting,
+        let last = self.last.filter(|last| now.time - last.time <= SHORTEST_CALM);
+        if last.is_none() {
             // Nothing is known of a time without readings.
-            None => self.rest(),
+            self.rest();
+            if now.reported > ByteSize::ZERO && now.spare.saturating_add(now.reported) >= LEAST_RESERVE {
+                return now.setting;
+            }
         }
+        // A sudden rise that a report could explain is reason neither to grow nor to shrink.
+        let rise = last.map_or(ByteSize::ZERO, |last| now.used.saturating_sub(last.used));
+        let doubtful = rise.saturating_sub(self.rise).min(now.reported);
+        self.rise = rise.saturating_sub(doubtful);
+        (now.used, now.spare) = (now.used.saturating_sub(doubtful), now.spare.saturating_add(doubtful));
         let reserve = self.reserve(now);
         let (aim, is_shrinking) = (times(reserve, 2), self.shrink.is_some_and(|(_, goes_on)| goes_on));
         if now.spare <= if is_shrinking { aim } else { times(reserve, 3) } {
@@ -111,6 +116,8 @@ impl Policy {
         }
         if now.spare < reserve {
             self.grow(now, means, aim.saturating_sub(now.spare))
+        } else if doubtful > ByteSize::ZERO {
+            now.setting
         } else {
             self.shrink(now, means, aim)
         }

@@ -22,7 +22,8 @@ fn play(seconds: u64, from: Setting, means: Means, is_pressed: bool, mut load: i
             (load(time.as_secs_f64()) as u64, settings[settings.len() - 1], settings[tick as usize]);
         assert!(used < size(reached), "at {time:?} it needs {used} MiB, and has {reached:?}");
         let [spare, used] = [size(setting).saturating_sub(used), used].map(ByteSize::from_mib);
-        let (is_reached, reported) = (setting == reached, ByteSize::ZERO);
+        // Linux starts a round of reports every 2 s at most.
+        let (is_reached, reported) = (setting == reached, ByteSize::from_mib(if tick % 10 == 2 { 128 } else { 0 }));
         settings.push(policy.decide(Reading { time, setting, is_reached, spare, used, reported, is_pressed }, means));
         size(reached)
     };
@@ -69,8 +70,25 @@ fn pages_that_are_being_reported_do_not_count_as_used() {
     };
     assert!(!plugs(&[(90, 0), (218, 128), (150, 128), (90, 60), (90, 0)]));
     assert!(!plugs(&[(218, 128), (90, 128), (90, 0)]));
-    assert!(plugs(&[(90, 0), (218, 2)]));
+    assert!(plugs(&[(90, 0), (218, 2)]) && plugs(&[(250, 2)]));
     assert!(plugs(&[(90, 0), (218, 128), (218, 0)]));
+    // A steady burst is met as early as without a report.
+    assert!([(0, 0), (128, 0), (0, 128)].iter().all(|&(first, second)| plugs(&[(90, 0), (114, first), (138, second)])));
+}
+
+#[test]
+fn a_burst_that_could_be_a_report_puts_a_shrink_off() {
+    let setting = Setting { plugged: ByteSize::from_mib(512), ..Setting::default() };
+    for (burst, shrinks) in [(0, true), (128, false)] {
+        let mut policy = Policy::new();
+        let mut decide = |seconds, used: u64, reported| {
+            let [spare, used, reported] = [size(setting) - used, used, reported].map(ByteSize::from_mib);
+            let time = Duration::from_secs(seconds);
+            policy.decide(Reading { time, setting, is_reached: true, spare, used, reported, is_pressed: true }, auto())
+        };
+        assert_eq!(decide(0, 90, 0), setting);
+        assert_eq!(decide(2, 90 + burst, 128) != setting, shrinks);
+    }
 }
 
 #[test]
