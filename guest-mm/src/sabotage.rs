@@ -26,7 +26,8 @@ mistakes! {
     I4,
     /// Nor does a write.
     UnprotectedCopy,
-    /// A page is writable while it is being evicted.
+    /// A page above 4 GiB is writable while it is being evicted. Below lie a stress run's own rings and
+    /// mailboxes, where a lost write shows as a stall or a broken queue, and so proves nothing about its checks.
     UnprotectedEviction,
     /// An eviction keeps a page that has been given back meanwhile.
     KeptGarbage,

@@ -86,7 +86,8 @@ impl<'c> Eviction<'c> {
             let page = hull.first().range();
             host.span(page).advise(Advice::Cold).map_err(host_call("split the huge page at", page))?;
         }
-        host.write_protect(hull, !Sabotage::UnprotectedEviction.is_on())?;
+        let stays_writable = Sabotage::UnprotectedEviction.is_on() && hull.start().get() >= 1 << 32;
+        host.write_protect(hull, !stays_writable)?;
         core.gate.note_eviction(hull);
         // A page that the host lacks is all zeros, and reading it would wait for this very claim.
         let backed = self.mask & host.touched(self.block)?;

@@ -17,7 +17,7 @@ use crate::crew::native::range;
 use crate::program::{PAGE, Span};
 
 /// Where the queues lie in boot memory. Each has its ring, and then a page for its payload.
-const QUEUES: u64 = 1 << 20;
+pub(super) const QUEUES: u64 = 1 << 20;
 
 struct Attached {
     transport: Transport,
@@ -30,6 +30,7 @@ impl Attached {
     fn wait(&self, answered: impl Fn() -> Result<bool>) -> Result<()> {
         let mut listening = self.listening.lock();
         while !answered()? {
+            ensure!(!self.transport.needs_reset(), "a device has found its queue broken, and demands a reset");
             if std::mem::replace(&mut *listening, true) {
                 self.rung.wait(&mut listening);
             } else {
