@@ -156,6 +156,7 @@ fn any_command_has_kvm_our_files_and_our_signals() {
     command.current_dir(desk.0.path()).env("BELLOWS_RUNTIME_DIR", desk.0.path());
     command.args(["--default-signal=INT", BELLOWS]).args("emulate --memory 512M -- sh -c".split(' '));
     let script = "trap 'echo late >>written; exit 9' INT; grep -qw svm /proc/cpuinfo && test -c /dev/kvm || exit
+                  ! grep -qwE 'erms|fsrm' /proc/cpuinfo || exit
                   exec 3>>written; cat given >&3; echo \"$WORD\"; while :; do sleep 1; done";
     command.arg(script).env("WORD", "ready");
     let mut process = Process::spawn(command);

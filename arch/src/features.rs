@@ -9,7 +9,8 @@ const ECX: usize = 2;
 const EDX: usize = 3;
 
 /// Each register of flags as leaf, subleaf and register, and the names of its bits from the lowest.
-/// `?` has no name here. `!` says that something is absent, which no guest depends on.
+/// `?` has no name here. No guest depends on a `!`: it says that something is absent, or only that
+/// a string instruction is fast (ERMS, FSRM, FZRM, FSRS and FSRC).
 const FLAGS: [(u32, u32, usize, &str); 20] = [
     (
         1,
@@ -30,7 +31,7 @@ const FLAGS: [(u32, u32, usize, &str); 20] = [
         7,
         0,
         EBX,
-        "fsgsbase tsc_adjust sgx bmi1 hle avx2 ! smep bmi2 erms invpcid rtm cqm ! mpx rdt_a avx512f avx512dq rdseed \
+        "fsgsbase tsc_adjust sgx bmi1 hle avx2 ! smep bmi2 ! invpcid rtm cqm ! mpx rdt_a avx512f avx512dq rdseed \
          adx smap avx512ifma ? clflushopt clwb intel_pt avx512pf avx512er avx512cd sha_ni avx512bw avx512vl",
     ),
     (
@@ -44,10 +45,10 @@ const FLAGS: [(u32, u32, usize, &str); 20] = [
         7,
         0,
         EDX,
-        "? ? avx512_4vnniw avx512_4fmaps fsrm ? ? ? avx512_vp2intersect ? md_clear ? ? ? serialize ? tsxldtrk ? ? ? \
+        "? ? avx512_4vnniw avx512_4fmaps ! ? ? ? avx512_vp2intersect ? md_clear ? ? ? serialize ? tsxldtrk ? ? ? \
          ibt ? amx_bf16 avx512_fp16 amx_tile amx_int8 spec_ctrl intel_stibp flush_l1d arch_capabilities ? ssbd",
     ),
-    (7, 1, EAX, "sha512 sm3 sm4 ? avx_vnni avx512_bf16"),
+    (7, 1, EAX, "sha512 sm3 sm4 ? avx_vnni avx512_bf16 ? ? ? ? ! ! !"),
     (7, 1, ECX, ""),
     (7, 1, EDX, ""),
     (7, 2, EDX, ""),
@@ -164,6 +165,20 @@ mod tests {
              avx512vl (leaf 0x7.0 ebx bit 31), avx_state (leaf 0xd.0 eax bit 2)"
         );
         assert!(matches!(check(&old, &old[..1]), Err(Mismatch::Features(lacking)) if lacking.len() == 3));
+    }
+
+    #[test]
+    fn a_host_may_lack_the_hints_at_fast_string_instructions() {
+        let hinting = |more: u32| {
+            [
+                Leaf { function: 7, ebx: 1 << 9, edx: 1 << 4, ..Leaf::default() },
+                Leaf { function: 7, index: 1, eax: 0b111 << 10 | more, ..Leaf::default() },
+            ]
+        };
+        assert_eq!(check(&hinting(0), &[]), Ok(()));
+        assert!(
+            matches!(check(&hinting(1 << 9 | 1 << 13), &[]), Err(Mismatch::Features(lacking)) if lacking.len() == 2)
+        );
     }
 
     #[test]

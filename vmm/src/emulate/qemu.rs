@@ -16,6 +16,9 @@ use crate::folders::unnamed;
 use crate::process;
 
 const BOOT_ARGS: &str = "console=ttyS0 quiet panic=-1 mitigations=off transparent_hugepage=madvise";
+/// Without the hints that `rep movsb` and `rep stosb` are fast. QEMU runs those a byte at a time,
+/// and a kernel that believes the hints clears and copies every page with them.
+const PROCESSOR: &str = "max,-erms,-fsrm,-fzrm,-fsrs,-fsrc";
 
 #[derive(Clone, Copy)]
 pub(crate) struct HostSize {
@@ -53,7 +56,7 @@ impl Qemu {
             .env("LD_LIBRARY_PATH", "qemu/usr/lib/x86_64-linux-gnu:qemu/lib/x86_64-linux-gnu")
             .env("QEMU_MODULE_DIR", "qemu/usr/lib/x86_64-linux-gnu/qemu")
             .args(["-L", "qemu/usr/share/qemu", "-L", "qemu/usr/share/seabios", "-no-user-config"])
-            .args(["-accel", "tcg,thread=multi", "-cpu", "max", "-display", "none", "-nodefaults", "-no-reboot"])
+            .args(["-accel", "tcg,thread=multi", "-cpu", PROCESSOR, "-display", "none", "-nodefaults", "-no-reboot"])
             .args(["-smp", &size.cpus.to_string(), "-m", &size.memory.mib().to_string()])
             .args(["-chardev", &format!("file,id=log,append=on,path={log_name}"), "-serial", "chardev:log"])
             .args(["-chardev", "socket,id=relay,fd=0", "-device", "virtio-serial-pci"])
