@@ -37,7 +37,7 @@ fn spawn(folder: &TempDir, flags: &str) -> Process {
 
 fn pager(folder: &TempDir, flags: &str) -> Process {
     let mut pager = spawn(folder, &format!("{SERVE} {flags}"));
-    pager.expect("serving \"memory\"");
+    pager.expect_message("serving \"memory\"");
     pager
 }
 
@@ -93,7 +93,7 @@ fn monitors_are_served_side_by_side_and_forgotten() {
         let mut monitors = [(); 2].map(|()| monitor(&folder, 4));
         (0..4).for_each(|mib| check(&mut monitors[usize::from(mib % 2)], mib));
         drop(monitors);
-        (0..2).for_each(|_| _ = pager.expect("has gone: 2 faults"));
+        (0..2).for_each(|_| pager.expect_message("has gone: 2 faults"));
     }
     bellows_tests::eventually("their descriptors are closed", || descriptors(&pager) == idle);
     assert!(File::open(folder.path().join("memory")).unwrap().try_lock().is_err());
@@ -112,10 +112,10 @@ fn a_bad_handshake_is_refused_with_its_cause() {
         ("[]", "has no userfaultfd"),
     ] {
         UnixStream::connect(folder.path().join("socket")).unwrap().write_all(text.as_bytes()).unwrap();
-        pager.expect(cause);
+        pager.expect_message(cause);
     }
     let mut larger = monitor(&folder, 6);
-    pager.expect("the guest has 6291456 bytes of memory and the memory file 4194304");
+    pager.expect_message("the guest has 6291456 bytes of memory and the memory file 4194304");
     assert_eq!(larger.wait().signal(), Some(Signal::KILL.as_raw()));
     check(&mut monitor(&folder, 4), 3);
 }
@@ -125,7 +125,7 @@ fn what_cannot_be_served_is_refused_at_the_start() {
     let folder = folder();
     let refused = |flags: &str, cause| {
         let mut pager = spawn(&folder, flags);
-        pager.expect(cause);
+        pager.expect_message(cause);
         assert_eq!(pager.wait().code(), Some(1));
     };
     let writer = File::open(folder.path().join("memory")).unwrap();
@@ -147,7 +147,7 @@ fn a_monitor_whose_page_cannot_be_read_is_stopped() {
     check(&mut monitor, 0);
     File::create(folder.path().join("memory")).unwrap();
     monitor.send("3\n");
-    pager.expect("cannot read the memory file at 0x300000");
+    pager.expect_message("cannot read the memory file at 0x300000");
     assert_eq!(monitor.wait().signal(), Some(Signal::KILL.as_raw()));
 }
 
@@ -158,7 +158,7 @@ fn a_signal_leaves_no_monitor_without_its_pages() {
         let (mut pager, mut monitor) = (pager(&folder, ""), monitor(&folder, 4));
         check(&mut monitor, 0);
         pager.signal(Signal::TERM);
-        pager.expect("a second signal");
+        pager.expect_message("a second signal");
         assert!(!folder.path().join("socket").exists());
         check(&mut monitor, 1);
         if insists {
@@ -176,15 +176,15 @@ fn a_working_set_is_recorded_prefetched_and_passed_over_when_stale() {
     let folder = folder();
     let mut recording = pager(&folder, "--working-set set --record 300");
     check(&mut monitor(&folder, 4), 2);
-    recording.expect("recorded a working set of 4 KiB");
+    recording.expect_message("recorded a working set of 4 KiB");
     let mut second = monitor(&folder, 4);
     check(&mut second, 0);
     check(&mut second, 2);
     drop(second);
-    recording.expect("1 faults, 8 KiB filled");
+    recording.expect_message("1 faults, 8 KiB filled");
     drop(recording);
     File::open(folder.path().join("memory")).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
     let mut stale = pager(&folder, "--working-set set");
     check(&mut monitor(&folder, 4), 2);
-    stale.expect("recorded from another snapshot");
+    stale.expect_message("recorded from another snapshot");
 }

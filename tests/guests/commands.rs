@@ -110,8 +110,8 @@ fn a_resize_that_fails_or_is_interrupted_goes_back() {
         if interrupted {
             resize.signal(Signal::INT);
         }
-        resize.expect(if interrupted { "interrupted" } else { "got no further" });
-        resize.expect("is back at 160 MiB");
+        resize.expect_message(if interrupted { "interrupted" } else { "got no further" });
+        resize.expect_message("is back at 160 MiB");
         assert!(!resize.wait().success());
         assert_eq!(["guest_bytes", "target_bytes"].map(|name| guest.api.figure(name)), [160 * MIB; 2]);
     }

@@ -77,10 +77,9 @@ fn drives_fail_are_limited_and_are_replaced() {
     for (device, image) in [("vda", "sync"), ("vdb", "async")] {
         let write = |mib| format!("dd if=/dev/zero of=/dev/{device} bs=256k count={mib} oflag=direct");
         let (status, said) = guest.console.try_shell(&write(8));
-        assert!(
-            status == 1 && said.contains("No space left on device") && said.contains("Input/output error"),
-            "{said}"
-        );
+        assert!(status == 1 && said.contains("Input/output error"), "{said}");
+        guest.console.expect_message(&format!("disk {image}: the guest gets an I/O error"));
+        guest.console.expect_message("No space left on device");
         // Once there is room again, the disk works again.
         let image = File::options().write(true).open(small.path().join(image)).unwrap();
         let empty = || image.set_len(0).and_then(|()| image.set_len(8 * MIB)).unwrap();

@@ -21,7 +21,7 @@ const TRACING: &str = "/sys/kernel/debug/tracing";
 fn pager(folder: &TempDir, saved: &Saved, flags: &str) -> Process {
     let mut pager =
         Process::spawn(bellows(folder, &format!("pager --socket uffd --mem-file {}{flags}", saved.memory.display())));
-    pager.expect("\n");
+    pager.expect_message("\n");
     pager
 }
 

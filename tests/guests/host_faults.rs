@@ -105,7 +105,7 @@ fn an_abort_names_the_remedy_for_a_failed_allocation() {
     let site = Site::new("abort", false);
     let mut vm = site.start(RUN);
     vm.signal(Signal::ABORT);
-    vm.expect("stopped by SIGABRT; if the host has denied it memory, free some memory, or raise `ulimit -v`");
+    vm.expect_message("stopped by SIGABRT; if the host has denied it memory, free some memory, or raise `ulimit -v`");
     assert_eq!(vm.wait().signal(), Some(Signal::ABORT.as_raw()));
     site.assert_tidy("an abort");
 }
@@ -139,7 +139,7 @@ fn a_guest_outlasts_shortages_and_its_oom_kill_is_explained() {
 
     fs::write(cgroup.0.join("memory.max"), (cgroup.figure("memory.current") + 4 * MIB).to_string()).unwrap();
     guest.console.send("pattern fill /tmp/more 48\n");
-    guest.console.expect("out of memory: give it more, or keep the guest within what there is by --limit");
+    guest.console.expect_message("out of memory: give it more, or keep the guest within what there is by --limit");
     assert_eq!(guest.console.wait().signal(), Some(Signal::KILL.as_raw()));
     eventually("the broker ends", || cgroup.is_empty());
     assert!(!guest.path("api").exists());

@@ -75,7 +75,7 @@ fn touch_unplugged(paging: &str) {
     assert_eq!(guest.api.call("PUT /memory/reclaim", "").0, 200);
     // The driver guards its region against /dev/mem.
     guest.console.send("rmmod virtio_mem && devmem 0x104567000\n");
-    guest.console.expect("the guest touched memory at 0x104567000 that is unplugged");
+    guest.console.expect_message("the guest touched memory at 0x104567000 that is unplugged");
     assert_eq!(guest.console.wait().code(), Some(1));
 }
 

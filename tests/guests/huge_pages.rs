@@ -198,7 +198,7 @@ fn machine(huge_pages: &str, paging: &str) -> Value {
 
 #[track_caller]
 fn assert_ends_for_want_of_pages(mut monitor: Process) {
-    monitor.expect("raise vm.nr_hugepages");
+    monitor.expect_message("raise vm.nr_hugepages");
     assert_eq!(monitor.wait().code(), Some(1));
 }
 

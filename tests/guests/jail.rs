@@ -43,6 +43,7 @@ fn the_static_build_serves_every_device_from_a_bare_chroot() {
     let (mut console, api) = (Process::spawn(command), Api::connect(&at("run/firecracker.socket")));
     let mut source = boot_source("");
     (source["kernel_image_path"], source["initrd_path"]) = ("kernel".into(), "initrd".into());
+    api.send("PUT /logger", json!({ "log_path": "log" }));
     api.send("PUT /boot-source", source);
     api.send("PUT /machine-config", json!({ "vcpu_count": 2, "mem_size_mib": 192 }));
     api.send("PUT /balloon", json!({ "amount_mib": 0, "deflate_on_oom": false }));

@@ -14,7 +14,9 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 pub const MIB: u64 = 1 << 20;
-const BOOT_ARGS: &str = "console=ttyS0 loglevel=3 reboot=k panic=-1 pci=off memhp_default_state=online_movable";
+/// Retpolines only cost time under an emulator, and ask nothing of a monitor.
+const BOOT_ARGS: &str =
+    "console=ttyS0 loglevel=3 reboot=k panic=-1 pci=off memhp_default_state=online_movable mitigations=off";
 
 /// Copies in the emulated host's own memory, where they are quick to read and charged to no test.
 static SHELF: LazyLock<PathBuf> = LazyLock::new(|| {
@@ -167,6 +169,14 @@ fn is_at_target(api: &Api) -> bool {
     memory["guest_bytes"] == memory["target_bytes"]
 }
 
+/// Keeps a monitor's log off standard output, where it would mix with the console.
+fn spawn_monitor(mut command: Command) -> Process {
+    if command.get_args().all(|word| word != "--log-path") {
+        command.args(["--log-path", "/dev/stderr"]);
+    }
+    Process::spawn(command)
+}
+
 /// A guest at its shell.
 pub struct Guest {
     pub console: Process,
@@ -182,7 +192,7 @@ impl Guest {
     pub fn boot_with(config: &Value, adapt: impl FnOnce(Command) -> Command) -> Self {
         let folder = scratch();
         fs::write(folder.path().join("config"), config.to_string()).unwrap();
-        let mut console = Process::spawn(adapt(bellows(&folder, "--api-sock api --config-file config")));
+        let mut console = spawn_monitor(adapt(bellows(&folder, "--api-sock api --config-file config")));
         console.quieten_shell();
         Self { console, api: Api::connect(&folder.path().join("api")), folder }
     }
@@ -190,7 +200,7 @@ impl Guest {
     /// A monitor that waits for its configuration, or for a snapshot.
     pub fn unstarted(adapt: impl FnOnce(Command) -> Command) -> Self {
         let folder = scratch();
-        let console = Process::spawn(adapt(bellows(&folder, "--api-sock api --level warning")));
+        let console = spawn_monitor(adapt(bellows(&folder, "--api-sock api --level warning")));
         Self { console, api: Api::connect(&folder.path().join("api")), folder }
     }
 
@@ -250,7 +260,7 @@ impl Guest {
     #[track_caller]
     pub fn end_with(mut self, command: &str, logged: &str) {
         self.console.send(&format!("{command}\n"));
-        self.console.expect(logged);
+        self.console.expect_message(logged);
         assert!(self.console.wait().success() && !self.folder.path().join("api").exists());
     }
 }

@@ -145,7 +145,7 @@ fn a_full_store_pauses_the_guest_and_loses_nothing() {
         [&|_| mount("remount,size=64m"), &|guest| guest.api.send("PATCH /memory", json!({ "limit_mib": 240 }))];
     guest.console.send("pattern fill /tmp/data 144; echo \"<filled>$?\"\n");
     for remedy in remedies {
-        guest.console.expect("the guest is paused, since the cold store is full (No space left on device");
+        guest.console.expect_message("the guest is paused, since the cold store is full (No space left on device");
         let (memory, evicted) = (guest.api.get("/memory"), guest.api.figure("evicted_bytes"));
         assert!(stall(&guest).unwrap().contains("is full") && guest.api.get("/")["state"] == "Paused");
         assert!(memory["resident_bytes"].as_u64().unwrap() + memory["staged_bytes"].as_u64().unwrap() <= 112 * MIB);
@@ -167,18 +167,20 @@ fn a_full_store_pauses_the_guest_and_loses_nothing() {
     guest.shell("pattern check /tmp/data 144");
     assert_eq!(guest.api.get("/")["state"], "Running");
     // A stall that begins in a pause does not make that last.
+    guest.console.skip_messages();
     guest.set_state("Paused");
     guest.api.send("PATCH /memory", json!({ "limit_mib": 64 }));
-    guest.console.expect("the guest is paused");
+    guest.console.expect_message("the guest is paused");
     assert!(guest.api.get("/")["resumes_by_itself"].is_null());
     ["Paused", "Resumed"].into_iter().for_each(|state| guest.set_state(state));
     guest.api.send("PATCH /memory", json!({ "limit_mib": 240 }));
     guest.shell("true");
     guest.api.send("PUT /snapshot/create", Saved::at(&guest.folder, "a").create(json!({ "pause": true })));
     // It can be ended while it waits for pages.
+    guest.console.skip_messages();
     guest.console.send("pattern check /tmp/data 144\n");
     guest.api.send("PATCH /memory", json!({ "limit_mib": 64 }));
-    guest.console.expect("the guest is paused");
+    guest.console.expect_message("the guest is paused");
     guest.console.signal(rustix::process::Signal::TERM);
     assert!(!guest.console.wait().success() && !guest.path("api").exists());
     busybox(&format!("umount -l {}", small.path().display()));

@@ -36,10 +36,12 @@ const APART: &[&str] = &[
     "flushes::",
     "forks::",
     "host_faults::",
+    "hotplug::i5",
     "huge_pages::",
     "indexes::",
     "limits::i7",
     "limits::a_hibernated",
+    "reports::",
     "workloads::",
 ];
 

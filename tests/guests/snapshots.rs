@@ -217,7 +217,7 @@ fn people_save_inspect_and_restore_with_a_working_set() {
     recorded.shell(&format!("{CHECK} && head -c 4 /dev/vda | grep mark"));
     let unaided = faults();
     recorded.send("exit 7\n");
-    recorded.expect("recorded a working set");
+    recorded.expect_message("recorded a working set");
     assert_eq!(recorded.wait().code(), Some(7));
 
     let mut aided = Process::spawn(bellows(&folder, "restore saved --paging managed"));

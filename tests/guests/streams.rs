@@ -134,7 +134,7 @@ fn i9_a_stalled_peer_and_a_vanished_tap_harm_nothing_else() {
     };
     io::copy(&mut (&mut stream).take(MIB), &mut io::sink()).unwrap();
     busybox(&format!("ip link delete {TAP}"));
-    guest.console.expect("its tap has been deleted");
+    guest.console.expect_message("its tap has been deleted");
     eventually("the guest's link is down", || guest.console.try_shell("grep 0 /sys/class/net/eth0/carrier").0 == 0);
     assert_eq!(guest.console.try_shell(&format!("ping -c 1 -W 1 {HOST}")).0, 1);
     guest.shell("pattern check /tmp/data 16");

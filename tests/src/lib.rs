@@ -5,6 +5,7 @@ mod kernel;
 mod process;
 mod reports;
 pub mod state_file;
+mod transcript;
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};

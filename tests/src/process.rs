@@ -1,48 +1,34 @@
 //! A child process that is typed at and listened to, through pipes or a terminal.
 
 use std::fs::File;
-use std::io::{Read, Write};
+use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::process::{Child, Command, ExitStatus, Stdio};
-use std::sync::Arc;
-use std::thread::JoinHandle;
 
-use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, kill_process};
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 use rustix::termios::{Winsize, tcgetattr, tcsetwinsize};
 
 use crate::eventually;
+use crate::transcript::Transcript;
 
 /// Killed when dropped. If the test has failed, what the process said is shown.
 pub struct Process {
     child: Child,
     input: File,
-    /// Both output streams, without carriage returns.
-    heard: Arc<Mutex<Vec<u8>>>,
-    consumed: usize,
-    listener: JoinHandle<()>,
+    output: Transcript,
+    /// Kept apart, since a monitor may log at any moment, even in the middle of a guest's word.
+    messages: Transcript,
 }
 
 impl Process {
     /// Starts `command` on pipes.
     pub fn spawn(mut command: Command) -> Self {
-        let (output, theirs) = std::io::pipe().unwrap();
-        let mut child =
-            command.stdin(Stdio::piped()).stdout(theirs.try_clone().unwrap()).stderr(theirs).spawn().unwrap();
-        let input = OwnedFd::from(child.stdin.take().unwrap());
-        Self::new(child, input.into(), output)
-    }
-
-    fn new(child: Child, input: File, mut output: impl Read + Send + 'static) -> Self {
-        let heard = Arc::<Mutex<Vec<u8>>>::default();
-        let (sink, mut chunk) = (heard.clone(), [0; 4096]);
-        let listener = std::thread::spawn(move || {
-            while let Ok(count @ 1..) = output.read(&mut chunk) {
-                sink.lock().extend(chunk[..count].iter().filter(|&&byte| byte != b'\r'));
-            }
-        });
-        Self { child, input, heard, consumed: 0, listener }
+        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        let input = OwnedFd::from(child.stdin.take().unwrap()).into();
+        let output = Transcript::new("standard output", child.stdout.take().unwrap());
+        let messages = Transcript::new("standard error", child.stderr.take().unwrap());
+        Self { child, input, output, messages }
     }
 
     /// Its process id.
@@ -60,19 +46,21 @@ impl Process {
         self.input.write_all(text.as_bytes()).unwrap();
     }
 
-    /// Waits for `text`, and returns what came between the last such text and this one.
+    /// Waits for `text` on its standard output or terminal, and returns what came since the last such text.
     #[track_caller]
     pub fn expect(&mut self, text: &str) -> String {
-        let mut found = None;
-        eventually(&format!("the output has {text:?}"), || {
-            let ended = self.listener.is_finished();
-            found = self.heard.lock()[self.consumed..].windows(text.len()).position(|there| there == text.as_bytes());
-            assert!(found.is_some() || !ended, "the output ended without {text:?}");
-            found.is_some()
-        });
-        let (start, length) = (self.consumed, found.unwrap());
-        self.consumed += length + text.len();
-        String::from_utf8_lossy(&self.heard.lock()[start..start + length]).into()
+        self.output.expect(text)
+    }
+
+    /// Waits for `text` on its standard error.
+    #[track_caller]
+    pub fn expect_message(&mut self, text: &str) {
+        self.messages.expect(text);
+    }
+
+    /// Keeps the messages so far from meeting any later expectation.
+    pub fn skip_messages(&mut self) {
+        self.messages.skip();
     }
 
     /// Waits for a guest's shell, and makes it print nothing but its commands' output.
@@ -115,13 +103,6 @@ impl Process {
 impl Drop for Process {
     fn drop(&mut self) {
         let _ = self.child.kill().and_then(|()| self.child.wait());
-        if std::thread::panicking() {
-            let heard = self.heard.lock();
-            eprintln!(
-                "--- its last output:\n{}\n---",
-                String::from_utf8_lossy(&heard[heard.len().saturating_sub(8000)..])
-            );
-        }
     }
 }
 
@@ -145,7 +126,12 @@ impl Terminal {
         leader.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
         let child =
             leader.stdin(theirs.try_clone().unwrap()).stdout(theirs.try_clone().unwrap()).stderr(theirs).spawn();
-        let process = Process::new(child.unwrap(), ours.try_clone().unwrap(), ours.try_clone().unwrap());
+        let process = Process {
+            child: child.unwrap(),
+            input: ours.try_clone().unwrap(),
+            output: Transcript::new("terminal", ours.try_clone().unwrap()),
+            messages: Transcript::new("standard error, which is its terminal,", io::empty()),
+        };
         (Self { ours, initial }, process)
     }
 
@@ -157,4 +143,12 @@ impl Terminal {
     pub fn is_as_found(&self) -> bool {
         Self::settings(&self.ours) == self.initial
     }
+}
+
+#[test]
+fn a_message_in_the_middle_of_a_status_does_not_garble_it() {
+    let mut shell = Process::spawn(Command::new("sh"));
+    shell.send("echo() { printf '<status>'; printf 'dropped a frame\\n' >&2; printf '3\\n'; }\n");
+    assert_eq!(shell.try_shell("printf said"), (3, "said".into()));
+    shell.expect_message("dropped a frame");
 }
