@@ -1,6 +1,7 @@
 //! The guests of `bellows stress` and `bellows bench`. What needs no KVM is in `bellows-workloads`.
 
 pub(crate) mod builtin;
+mod hearing;
 pub(crate) mod linux_stress;
 mod monitor;
 mod network;

@@ -1,16 +1,16 @@
 //! A monitor in another process, ours or a peer, driven only through Firecracker's API and the console.
 
 use std::fs;
-use std::io::{Read, Write};
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
-use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use guest_mm::ByteSize;
 use serde_json::{Value, json};
 
+use super::hearing::Hearing;
 use crate::api::Client;
 use crate::process;
 
@@ -25,8 +25,7 @@ pub(super) struct Program(pub(super) PathBuf, pub(super) Vec<&'static str>);
 pub(super) struct Monitor {
     child: Child,
     pub(super) api: Client,
-    console: mpsc::Receiver<Vec<u8>>,
-    unread: String,
+    hearing: Hearing,
     /// The shell's latest.
     line: String,
     /// The VM's folder in debugfs.
@@ -45,27 +44,16 @@ pub(super) struct Footprint {
 impl Monitor {
     /// Starts it, and waits for its API.
     pub(super) fn start(Program(program, arguments): &Program, socket: &Path) -> Result<Self> {
-        let ((mut reader, writer), (chunks, console)) = (std::io::pipe()?, mpsc::channel());
+        let ((console, output), (log, errors)) = (io::pipe()?, io::pipe()?);
+        let hearing = Hearing::new(console, log)?;
         let child = process::create_temporary(socket.into(), || {
             let mut command = Command::new(program);
-            process::tie(&mut command).args(arguments).arg("--api-sock").arg(socket).stdin(Stdio::piped());
-            command.stdout(writer.try_clone()?).stderr(writer).spawn()
+            process::tie(&mut command).args(arguments).arg("--api-sock").arg(socket);
+            // By default the log would mix with the console.
+            command.args(["--log-path", "/dev/stderr"]).stdin(Stdio::piped()).stdout(output).stderr(errors).spawn()
         });
         let child = child.with_context(|| format!("cannot start {program:?}"))?;
-        let mut monitor = Self {
-            child,
-            api: Client(socket.into()),
-            console,
-            unread: String::new(),
-            line: String::new(),
-            counts: None,
-        };
-        std::thread::Builder::new().spawn(move || {
-            let mut chunk = [0; 4096];
-            while let Ok(count @ 1..) = reader.read(&mut chunk) {
-                let _ = chunks.send(chunk[..count].to_vec());
-            }
-        })?;
+        let mut monitor = Self { child, api: Client(socket.into()), hearing, line: String::new(), counts: None };
         let since = Instant::now();
         monitor.until("its API", |monitor| {
             let answer = monitor.api.get::<Value>("/");
@@ -83,38 +71,28 @@ impl Monitor {
         self.api.call(method, path, &body).map(drop).with_context(|| route.to_owned())
     }
 
-    /// Takes in what the console says within `time`.
-    fn listen(&mut self, time: Duration, awaited: &str) -> Result<()> {
-        match self.console.recv_timeout(time) {
-            Ok(chunk) => self.unread += &String::from_utf8_lossy(&chunk),
-            Err(mpsc::RecvTimeoutError::Timeout) => {}
-            Err(_) => {
-                let lines: Vec<_> = self.unread.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
-                bail!(
-                    "it ended before {awaited}, and its last words were {:?}",
-                    &lines[lines.len().saturating_sub(3)..]
-                );
-            }
-        }
-        Ok(())
-    }
-
     pub(super) fn until(&mut self, awaited: &str, mut holds: impl FnMut(&mut Self) -> Result<bool>) -> Result<()> {
         let since = Instant::now();
         while !holds(self)? {
             ensure!(since.elapsed() < PATIENCE, "{awaited} did not come within {PATIENCE:?}");
-            self.listen(POLL, awaited)?;
+            let hearing = &mut self.hearing;
+            ensure!(
+                hearing.listen(POLL),
+                "it ended before {awaited}, and its last words were {:?}",
+                hearing.last_words()
+            );
         }
         Ok(())
     }
 
     /// Returns what came before `text`.
     pub(super) fn expect(&mut self, text: &str) -> Result<String> {
-        self.until(&format!("{text:?} on the console"), |monitor| Ok(monitor.unread.contains(text)))?;
-        let unread = std::mem::take(&mut self.unread);
-        let (before, after) = unread.split_once(text).expect("it is there");
-        self.unread = after.into();
-        Ok(before.into())
+        let mut before = None;
+        self.until(&format!("{text:?} on the console"), |monitor| {
+            before = monitor.hearing.take_until(text);
+            Ok(before.is_some())
+        })?;
+        Ok(before.expect("it has come"))
     }
 
     /// Returns the time until the shell's prompt.
@@ -187,5 +165,31 @@ impl Drop for Monitor {
     fn drop(&mut self) {
         let _ = self.child.kill().and_then(|()| self.child.wait());
         process::remove_temporary(&self.api.0);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{BufRead, BufReader};
+    use std::os::unix::net::UnixListener;
+
+    use super::*;
+
+    #[test]
+    fn a_log_line_garbles_no_status_and_is_among_the_last_words() {
+        const PEER: &str = r#"log=/dev/stdout; [ "$3" != --log-path ] || log=$4
+            read -r _; printf 'said<sta'; echo logged >>"$log"; echo warned >&2; printf 'tus>0.'"#;
+        let folder = tempfile::tempdir().unwrap();
+        let socket = folder.path().join("api");
+        let api = UnixListener::bind(&socket).unwrap();
+        std::thread::spawn(move || {
+            let stream = api.accept().unwrap().0;
+            BufReader::new(&stream).lines().find(|line| line.as_ref().unwrap().is_empty());
+            (&stream).write_all(b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\n{}").unwrap();
+        });
+        let mut monitor = Monitor::start(&Program("sh".into(), vec!["-c", PEER, "peer"]), &socket).unwrap();
+        assert_eq!(monitor.shell("true").unwrap(), "said");
+        let end = monitor.expect("more").unwrap_err().to_string();
+        assert!(end.contains("it ended before") && end.contains("logged") && end.contains("warned"), "{end}");
     }
 }

@@ -98,7 +98,6 @@ fn latencies(monitor: &mut Monitor, who: Who<'_>) -> Result<[Sample; 2]> {
     monitor.expect("pacing")?;
     let polls = resize(monitor, who, BALLOON, INFLATE_MIB)?.1;
     monitor.type_in("\n")?;
-    // A peer's log shares the console, and has numbers of its own.
     let time = |word: &str| word.strip_suffix("us")?.parse().ok().map(Duration::from_micros);
     let reads = monitor.finish()?.split_whitespace().filter_map(time).collect();
     monitor.shell(CHECK)?;
