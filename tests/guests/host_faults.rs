@@ -233,7 +233,7 @@ fn a_host_without_huge_pages_says_so_and_runs_the_guest() {
     let config = json!({ "boot-source": { "kernel_image_path": "kernel" }, "machine-config": machine });
     fs::write(site.folder.path().join("config"), config.to_string()).unwrap();
     fs::write(SWITCH, "never").unwrap();
-    let (ran, said) = site.ask(site.bellows("--no-api --config-file config"));
+    let (ran, said) = site.ask(site.bellows("--no-api --log-path /dev/stderr --config-file config"));
     fs::write(SWITCH, "madvise").unwrap();
     assert!(ran && said.contains(GREETING) && said.contains("gives no transparent ones"), "{said}");
 }

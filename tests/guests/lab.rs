@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 pub const MIB: u64 = 1 << 20;
-/// Retpolines only cost time under an emulator, and ask nothing of a monitor.
+/// The emulated processor has no speculation controls, so mitigations cost time and ask nothing of a monitor.
 const BOOT_ARGS: &str =
     "console=ttyS0 loglevel=3 reboot=k panic=-1 pci=off memhp_default_state=online_movable mitigations=off";
 

@@ -45,6 +45,8 @@ fn the_log_the_metrics_and_the_console_go_where_they_are_sent() {
     let flags = "--api-sock api --id told --boot-timer --http-api-max-payload-size 1000 --start-time-us 1";
     let (mut process, api) = (Process::spawn(bellows(&folder, flags)), Api::connect(&at("api")));
     assert!(Api::connect(&at("api")).call("PUT /entropy", &" ".repeat(1001)).1.to_string().contains("than 1000 bytes"));
+    // Until it is sent elsewhere, the log is on standard output.
+    process.expect("refused PUT /entropy");
 
     api.send("PUT /logger", json!({ "log_path": "log", "level": "info", "show_level": true }));
     api.send("PUT /logger", json!({ "show_log_origin": true, "module": "bellows_vmm::vm" }));

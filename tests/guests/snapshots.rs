@@ -4,8 +4,9 @@ use std::fs;
 use std::io::Write;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
+use std::time::Instant;
 
-use bellows_tests::{Process, Terminal, eventually};
+use bellows_tests::{PATIENCE, Process, Terminal, eventually};
 use rustix::process::Signal;
 use serde_json::json;
 
@@ -153,7 +154,9 @@ fn a_save_that_fails_or_is_killed_leaves_the_earlier_one() {
     let kill_in = |guest: Guest, body: serde_json::Value, has_begun: &dyn Fn() -> bool| {
         let (body, mut call) = (body.to_string(), UnixStream::connect(guest.path("api")).unwrap());
         write!(call, "PUT /snapshot/create HTTP/1.1\r\nContent-Length: {}\r\n\r\n{body}", body.len()).unwrap();
+        let start = Instant::now();
         while !has_begun() {
+            assert!(start.elapsed() < PATIENCE, "the save was never seen under way");
             std::thread::yield_now();
         }
         guest.console.signal(Signal::KILL);
