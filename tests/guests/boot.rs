@@ -1,7 +1,10 @@
 //! Kernel formats, large machines, and the ways in which a guest ends.
 
+use std::collections::BTreeSet;
 use std::fs;
+use std::path::PathBuf;
 use std::sync::mpsc;
+use std::time::{Duration, Instant};
 
 use bellows_tests::PATIENCE;
 use bellows_vmm::config::VmConfig;
@@ -78,11 +81,20 @@ fn the_last_of_256_vcpus_runs_and_takes_interrupts() {
     assert_ne!(guest.shell("awk '/ttyS0/ {print $4}' /proc/interrupts"), "0");
 }
 
+/// This process's threads, and its descriptors with what they are open on. A count would not do, since
+/// a listener of the previous test may end at any moment.
+fn held() -> BTreeSet<(PathBuf, Option<PathBuf>)> {
+    let list = |kind| Vec::from_iter(fs::read_dir(format!("/proc/self/{kind}")).unwrap().map(|it| it.unwrap().path()));
+    let threads = list("task").into_iter().map(|path| (path, None));
+    // The listing's own descriptor is closed by now.
+    let files = list("fd").into_iter().filter_map(|path| fs::read_link(&path).ok().map(|file| (path, Some(file))));
+    threads.chain(files).collect()
+}
+
 fn the_library_runs_a_guest_and_leaves_nothing_behind() {
     let mut config = VmConfig::default();
     (config.boot_source, config.machine.mem_size_mib) = (serde_json::from_value(boot_source("")).unwrap(), 160);
     config.machine.vcpu_count = 2;
-    let held = || ["task", "fd"].map(|kind| fs::read_dir(format!("/proc/self/{kind}")).unwrap().count());
     let before = held();
     // One is dropped while it boots, and the other runs to its end.
     drop(Vm::start(&config, Options::new(std::io::sink(), |exit| panic!("{exit:?}"))).unwrap());
@@ -91,5 +103,9 @@ fn the_library_runs_a_guest_and_leaves_nothing_behind() {
     vm.send_input(b"reboot -f\n");
     assert!(matches!(exit.recv_timeout(PATIENCE), Ok(Exit::Reboot)));
     drop(vm);
-    bellows_tests::eventually("its threads and descriptors are gone", || held() == before);
+    let start = Instant::now();
+    while let left @ [_, ..] = &*Vec::from_iter(held().difference(&before)) {
+        assert!(start.elapsed() < PATIENCE, "it has left {left:?}");
+        std::thread::sleep(Duration::from_millis(100));
+    }
 }

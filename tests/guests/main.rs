@@ -36,7 +36,6 @@ const APART: &[&str] = &[
     "flushes::",
     "forks::",
     "host_faults::",
-    "hotplug::i5",
     "huge_pages::",
     "indexes::",
     "limits::i7",
