@@ -57,6 +57,7 @@ fn start(
     parent: &Parent,
     console: &Console,
 ) -> Result<(Arc<Vm>, std::sync::mpsc::Receiver<Ending>)> {
+    parent.await_greeting()?;
     let (clone, id) = (&flags.config, flags.config.id.clone().unwrap_or_default());
     let log = clone.log_path.as_deref().map(|path| open_sink("log", path)).transpose()?;
     process::log_like_firecracker(

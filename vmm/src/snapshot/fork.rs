@@ -125,7 +125,7 @@ impl Fork {
     }
 
     fn populate(&self, vm: &Vm, history: &mut crate::vm::History, links: &[(&CloneConfig, Channel)]) -> Result<Value> {
-        ask_all(links, |_, _| Ok(()))?;
+        ask_all(links, |_, link| link.send(&()))?;
         let unmade = "cannot make the image";
         let (image, mut state) = (memfd("bellows image").context(unmade)?, memfd("bellows state").context(unmade)?);
         image.set_len(vm.memory_file_size().bytes()).context(unmade)?;
@@ -158,6 +158,12 @@ impl Fork {
 pub(crate) struct Parent(pub(crate) Channel);
 
 impl Parent {
+    /// Waits until it holds every clone's channel. A clone must create nothing before that: a parent that
+    /// fails sooner cannot wait for the clone's end, and the next fork would find the sockets taken.
+    pub(crate) fn await_greeting(&self) -> io::Result<()> {
+        self.0.receive::<()>().map(drop)
+    }
+
     /// Says that the last step went well.
     pub(crate) fn confirm(&self) -> io::Result<()> {
         self.0.send(&Answer::Ok(std::process::id()))
