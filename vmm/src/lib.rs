@@ -28,12 +28,14 @@ compile_error!("Bellows runs on x86_64 Linux only");
 
 mod api;
 mod broker;
+mod checked;
 pub mod cli;
 pub mod config;
 mod confine;
 mod debian;
 mod emulate;
 mod error;
+mod file_system;
 mod folders;
 #[cfg(feature = "fuzzing")]
 #[doc(hidden)]

@@ -7,6 +7,7 @@ mod channel;
 mod clones;
 mod cold_store;
 mod drafts;
+mod records;
 mod request;
 mod rights;
 

@@ -11,17 +11,24 @@ use bellows_devices::net::Tap;
 use rustix::fs::{OFlags, fcntl_setfl, fstatfs};
 use serde::{Deserialize, Serialize};
 
-use super::cold_store;
 use super::drafts::{self, FileId};
+use super::{cold_store, records};
 use crate::config::CloneConfig;
-use crate::emulate;
 use crate::socket::Purpose;
+use crate::{checked, emulate};
 
 /// Each gives a descriptor.
 #[derive(Debug, Deserialize, Serialize)]
 pub(crate) enum Request {
-    /// A kernel, an initrd, or a file of a snapshot.
+    /// A kernel, an initrd, a state file or a working set.
     Image(OsString),
+    /// A memory file, to be read without spoiling its [`checked::Version`].
+    Memory(OsString),
+    /// What [`checked`] remembers under this name.
+    Record {
+        name: u64,
+        writable: bool,
+    },
     /// Also a memory file that a diff is merged into.
     Disk {
         path: OsString,
@@ -110,6 +117,8 @@ impl Request {
     pub(super) fn perform(&self) -> io::Result<OwnedFd> {
         Ok(match self {
             Self::Image(path) => open_image(path)?.into(),
+            Self::Memory(path) => open_image(path).inspect(checked::watch_accesses)?.into(),
+            &Self::Record { name, writable } => records::open(name, writable)?.into(),
             Self::Disk { path, writable } => open_disk(path, *writable)?.into(),
             Self::Sink(path) => emulate::open_sink(path.as_ref())?.into(),
             Self::Draft { path, spare } => drafts::open(path, spare)?,

@@ -67,6 +67,7 @@ impl Rights {
 
     pub(super) fn allow(&self, request: &Request) -> bool {
         match (request, self.reach) {
+            (Request::Record { .. }, _) => true,
             // One with a name is made before the guest runs.
             (Request::ColdStore { path, beside }, _) => *path == self.cold_path && (*beside || path.is_none()),
             (Request::Disk { path, writable }, Reach::Parent) => self
@@ -79,7 +80,9 @@ impl Rights {
             (Request::Tap(_), Reach::Parent) => self.has_taps,
             (_, Reach::Parent) => false,
             (Request::Connect { socket, .. }, _) => self.vsock.as_ref() == Some(socket),
-            (Request::Disk { .. } | Request::Draft { .. } | Request::Clone(_), Reach::Clients) => true,
+            (Request::Disk { .. } | Request::Memory(_) | Request::Draft { .. } | Request::Clone(_), Reach::Clients) => {
+                true
+            }
             (Request::Draft { path, .. }, Reach::Commands) => drafts::is_invited(path),
             (Request::Clone(clone), Reach::Commands) => {
                 clone.log_path.is_none()

@@ -142,14 +142,21 @@ fn sockets() -> Vec<Permit> {
     [any(&[SYS_accept4, SYS_recvmsg, SYS_shutdown]), ioctls(&[FIONBIO])].concat()
 }
 
+/// Holding a lease on a memory file, and seeing whether an image is sealed.
+fn leases() -> Vec<Permit> {
+    const F_SETSIG: u32 = 10;
+    with_one_of(SYS_fcntl, 1, &[F_SETLEASE as u32, F_GETLEASE as u32, F_SETSIG, F_GET_SEALS as u32])
+}
+
 fn control() -> Vec<Permit> {
     let thread = (CLONE_VM | CLONE_SIGHAND | CLONE_THREAD) as u32;
     [
-        any(&[SYS_lseek, SYS_fstat, SYS_newfstatat, SYS_statx, SYS_fdatasync]),
+        any(&[SYS_lseek, SYS_fstat, SYS_fstatfs, SYS_newfstatat, SYS_statx, SYS_fdatasync]),
         any(&[SYS_set_robust_list, SYS_rseq, SYS_seccomp]),
         with_bits(SYS_clone, 0, thread, thread),
         with_one_of(SYS_prctl, 0, &[PR_SET_NAME as u32, PR_SET_NO_NEW_PRIVS as u32]),
         with_one_of(SYS_fcntl, 1, &[F_DUPFD_CLOEXEC as u32]),
+        leases(),
     ]
     .concat()
 }
@@ -174,7 +181,12 @@ impl Role {
                 return [starter(), others.concat()].concat();
             }
             Self::Loader => {
-                vec![Self::Starter.permits(), with_one_of(SYS_socket, 0, &[AF_UNIX as u32]), any(&[SYS_connect])]
+                vec![
+                    Self::Starter.permits(),
+                    with_one_of(SYS_socket, 0, &[AF_UNIX as u32]),
+                    any(&[SYS_connect]),
+                    with_one_of(SYS_getsockopt, 2, &[SO_PEERCRED as u32]),
+                ]
             }
             Self::Control => {
                 vec![control(), saving(), sockets(), paging(), evicting(), with_one_of(SYS_fcntl, 1, &[F_SETFL as u32])]

@@ -22,6 +22,11 @@ pub(crate) fn uptime() -> Duration {
     read(libc::CLOCK_MONOTONIC)
 }
 
+/// Since 1970, by the coarse clock from which files get their times.
+pub(crate) fn file_time() -> Duration {
+    read(libc::CLOCK_REALTIME_COARSE)
+}
+
 pub(crate) fn local_time() -> String {
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     // SAFETY: zeros are a valid `tm`, and both pointers are to live values.

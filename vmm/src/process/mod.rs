@@ -25,7 +25,7 @@ use crate::error::one_line;
 
 pub(crate) use aftermath::{oom_kills, tidy_after_kill};
 pub(crate) use child::{detach, fork_helper, lead_session, tie};
-pub(crate) use clocks::{cpu_time, local_time, uptime};
+pub(crate) use clocks::{cpu_time, file_time, local_time, uptime};
 pub(crate) use leftovers::*;
 pub(crate) use log::*;
 pub(crate) use progress::Progress;
