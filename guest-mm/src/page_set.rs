@@ -1,6 +1,11 @@
 //! A sparse set of guest pages.
 
 use std::collections::BTreeMap;
+use std::fs::File;
+use std::io;
+
+use rustix::fs::{SeekFrom, seek};
+use rustix::io::Errno;
 
 use crate::addr::{BLOCK_PAGES, BlockId};
 use crate::table::{Mask, PageTable};
@@ -13,6 +18,24 @@ pub struct PageSet(BTreeMap<BlockId, Mask>);
 impl PageSet {
     /// The bytes of a block's number, and of a bit for each of its pages.
     pub(crate) const RECORD: usize = 8 + Mask::BYTES;
+
+    /// The pages of a file that are not wholly in a hole, each with its place there for an address. That is
+    /// all of them where the file system tells of no holes.
+    pub fn stored_in(file: &File) -> io::Result<Self> {
+        let (length, mut stored, mut at) = (file.metadata()?.len(), Self::default(), 0);
+        while at < length {
+            let (start, end) = match seek(file, SeekFrom::Data(at)) {
+                Ok(start) => (start, seek(file, SeekFrom::Hole(start))?),
+                Err(Errno::NXIO) => break,
+                Err(Errno::INVAL | Errno::OPNOTSUPP) => (at, length),
+                Err(error) => return Err(error.into()),
+            };
+            let pages = PageRange::covering(Gpa::new(start), ByteSize::new(end.min(length).saturating_sub(start)));
+            stored.insert(pages.map_err(|_| io::Error::other("it is changing"))?);
+            at = end;
+        }
+        Ok(stored)
+    }
 
     /// Adds every page of `range`.
     pub fn insert(&mut self, range: PageRange) {

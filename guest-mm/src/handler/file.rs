@@ -3,19 +3,16 @@
 use std::fs::{File, Metadata};
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use rustix::fs::{SeekFrom, seek};
-use rustix::io::Errno;
-
-use crate::host::{Advice, Bytes, Mapping, PAGE, Protection, Span};
-use crate::snapshot::{FileLayout, Image};
+use crate::host::{Advice, BLOCK, Bytes, Mapping, PAGE, Protection, Span};
+use crate::snapshot::{FileLayout, Image, nonzero};
 use crate::{ByteSize, Gpa, PageRange, PageSet, pager};
 
 /// Up to so many bytes are read, which is cheaper than mapping them and reads nothing around them.
 const SMALL_READ: usize = 16 * PAGE;
 
-/// An open memory file, which must not change while it is served. Clones share it.
+/// An open memory file. Call [`Self::move_to`] before it may change. Clones share it.
 #[derive(Clone, Debug)]
 pub struct MemoryFile(pub(super) Arc<Contents>);
 
@@ -26,6 +23,8 @@ pub(super) struct Contents {
     view: Mapping,
     pub(super) zeros: Mapping,
     found: Metadata,
+    /// Set once it is served from a copy.
+    has_moved: OnceLock<()>,
 }
 
 impl MemoryFile {
@@ -38,10 +37,30 @@ impl MemoryFile {
         }
         let all = PageRange::new(Gpa::new(0), ByteSize::new(found.len()))
             .map_err(|_| refuse("it is empty, or no whole number of pages"))?;
-        let (data, view) = (find_data(&file, found.len())?, Mapping::of_file(&file, 0, found.len() as usize)?);
+        let (data, view) = (PageSet::stored_in(&file)?, Mapping::of_file(&file, 0, found.len() as usize)?);
         view.all().protect(Protection::Read)?;
-        let image = Image { file: file.into(), layout: FileLayout::new([all]), data };
-        Ok(Self(Arc::new(Contents { image, view, zeros: pager::zeros()?, found })))
+        let image = Image::new(file.into(), FileLayout::new([all]), data);
+        Ok(Self(Arc::new(Contents { image, view, zeros: pager::zeros()?, found, has_moved: OnceLock::new() })))
+    }
+
+    /// Copies it into an empty file, where zeros take no space, and serves from that. Monitors are served
+    /// meanwhile. After an error it is served as before.
+    pub fn move_to(&self, copy: Arc<File>) -> io::Result<()> {
+        let (Contents { image, view, has_moved, .. }, mut bytes) = (&*self.0, vec![0; BLOCK]);
+        copy.set_len(self.size().bytes())?;
+        for (block, stored) in image.data.blocks() {
+            image.layout.read_block(&image.file(), block, stored, &mut bytes)?;
+            image.layout.write_block(&copy, block, nonzero(&bytes, stored), &bytes)?;
+        }
+        view.all().map_file(&copy, 0).and_then(|()| view.all().protect(Protection::Read))?;
+        image.replace(copy);
+        has_moved.get_or_init(|| ());
+        Ok(())
+    }
+
+    /// The file that is served now.
+    pub fn file(&self) -> Arc<File> {
+        self.0.image.file().clone()
     }
 
     /// Its length.
@@ -67,7 +86,8 @@ impl MemoryFile {
 impl Contents {
     pub(super) fn has_changed(&self) -> bool {
         let facts = |file: &Metadata| (file.len(), file.mtime(), file.mtime_nsec());
-        !self.image.file.metadata().is_ok_and(|now| facts(&now) == facts(&self.found))
+        self.has_moved.get().is_none()
+            && !self.image.file().metadata().is_ok_and(|now| facts(&now) == facts(&self.found))
     }
 
     /// Makes `pages` ready for the kernel to copy, in `buffer` or in the mapping.
@@ -75,7 +95,7 @@ impl Contents {
         let (offset, len) = (pages.start().get(), pages.size().bytes() as usize);
         if len <= SMALL_READ {
             buffer.resize(SMALL_READ, 0);
-            return self.image.file.read_exact_at(&mut buffer[..len], offset).map(|()| Loaded::Read(buffer));
+            return self.image.file().read_exact_at(&mut buffer[..len], offset).map(|()| Loaded::Read(buffer));
         }
         let span = self.view.all().part(offset as usize, len);
         // It saves the copy a fault for every few pages. The copy reports what cannot be read.
@@ -98,22 +118,4 @@ impl<'b> Loaded<'b> {
             Self::Mapped(span) => span.after(offset).into(),
         }
     }
-}
-
-/// The pages that are not wholly in a hole.
-fn find_data(file: &File, len: u64) -> io::Result<PageSet> {
-    let (mut data, mut at) = (PageSet::default(), 0);
-    while at < len {
-        let (start, end) = match seek(file, SeekFrom::Data(at)) {
-            Ok(start) => (start, seek(file, SeekFrom::Hole(start))?),
-            Err(Errno::NXIO) => break,
-            // The file system cannot tell.
-            Err(Errno::INVAL | Errno::OPNOTSUPP) => (at, len),
-            Err(error) => return Err(error.into()),
-        };
-        let size = ByteSize::new(end.min(len).saturating_sub(start));
-        data.insert(PageRange::covering(Gpa::new(start), size).map_err(|_| io::Error::other("it is changing"))?);
-        at = end;
-    }
-    Ok(data)
 }

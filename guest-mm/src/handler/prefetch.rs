@@ -33,8 +33,8 @@ impl Prefetch {
         for &region in regions {
             let block = piece.block;
             let wanted = piece.pages & Mask::of(block, region.pages) & filler.target.pages.of(block).untouched();
-            if wanted.any() && region.is_huge() {
-                filler.fill(region, block, Mask::ALL)?;
+            if wanted.any() && (region.is_huge() || !self.set.is_trusted) {
+                filler.fill(region, block, if region.is_huge() { Mask::ALL } else { wanted })?;
                 continue;
             }
             for run in wanted.runs() {

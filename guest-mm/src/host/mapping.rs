@@ -52,24 +52,13 @@ impl Mapping {
     /// A copy-on-write view of `file` from `offset` on.
     pub(crate) fn of_file(file: &File, offset: u64, len: usize) -> io::Result<Self> {
         let mapping = Self::inaccessible(len, libc::MAP_NORESERVE)?;
-        let (at, flags) = (mapping.all().as_ptr().cast(), libc::MAP_PRIVATE | libc::MAP_NORESERVE | libc::MAP_FIXED);
-        // SAFETY: it replaces part of the mapping just made, which nothing uses yet.
-        if unsafe { libc::mmap(at, len, libc::PROT_NONE, flags, file.as_raw_fd(), offset as libc::off_t) } != at {
-            return Err(io::Error::last_os_error());
-        }
-        mapping.open_up()
+        mapping.all().map_file(file, offset).map(|()| mapping)
     }
 
     fn accessible(len: usize, flags: libc::c_int) -> io::Result<Self> {
-        Self::inaccessible(len, libc::MAP_NORESERVE | flags)?.open_up()
-    }
-
-    fn open_up(self) -> io::Result<Self> {
-        let all = self.all();
-        all.protect(Protection::ReadWrite)?;
-        all.advise(Advice::DontFork)?;
-        all.advise(Advice::DontDump)?;
-        Ok(self)
+        let mapping = Self::inaccessible(len, libc::MAP_NORESERVE | flags)?;
+        mapping.all().protect(Protection::ReadWrite)?;
+        mapping.all().keep_private().map(|()| mapping)
     }
 
     pub(crate) fn all(&self) -> Span<'_> {
@@ -177,6 +166,21 @@ impl<'m> Span<'m> {
     pub(crate) fn protect(self, protection: Protection) -> io::Result<()> {
         // SAFETY: as in `advise`. An access that the protection forbids raises a signal.
         check(unsafe { libc::mprotect(self.as_ptr().cast(), self.len, protection as i32) })
+    }
+
+    fn keep_private(self) -> io::Result<()> {
+        self.advise(Advice::DontFork).and_then(|()| self.advise(Advice::DontDump))
+    }
+
+    /// Makes the span a copy-on-write view of `file` from `offset` on, whatever it held.
+    pub(crate) fn map_file(self, file: &File, offset: u64) -> io::Result<()> {
+        let (at, protection) = (self.as_ptr().cast(), Protection::ReadWrite as i32);
+        let flags = libc::MAP_PRIVATE | libc::MAP_NORESERVE | libc::MAP_FIXED;
+        // SAFETY: as in `advise`. The range stays mapped, and ours.
+        if unsafe { libc::mmap(at, self.len, protection, flags, file.as_raw_fd(), offset as libc::off_t) } != at {
+            return Err(io::Error::last_os_error());
+        }
+        self.keep_private()
     }
 
     /// Fills the span from `file`.

@@ -32,6 +32,7 @@ pub(super) const FEATURE_MOVE: u64 = 1 << 16;
 #[derive(Clone, Copy)]
 enum Request {
     Register = 0x00,
+    Unregister = 0x01,
     Wake = 0x02,
     Copy = 0x03,
     ZeroPage = 0x04,
@@ -126,7 +127,8 @@ impl Uffd {
     }
 
     fn call<const WORDS: usize>(&self, request: Request, words: &mut [u64; WORDS]) -> io::Result<()> {
-        let direction = if matches!(request, Request::Wake) { _IOC_READ } else { _IOC_READ | _IOC_WRITE };
+        let direction =
+            if matches!(request, Request::Wake | Request::Unregister) { _IOC_READ } else { _IOC_READ | _IOC_WRITE };
         let number = ioctl_expr(direction, MAGIC, request as u32, size_of_val(words) as u32);
         // SAFETY: (1) the request number encodes the size of `words`, so the kernel refuses a
         // mismatch; (2) every address in it comes from a `Span`, which no reference covers, or from
@@ -146,6 +148,10 @@ impl Uffd {
         let (missing, minor) = (paging != Paging::Kernel, paging == Paging::SharedImage);
         let mode = u64::from(missing) | u64::from(write_protect) << 1 | u64::from(minor) << 2;
         self.call(Request::Register, &mut [span.address() as u64, span.len() as u64, mode, 0])
+    }
+
+    pub(crate) fn unregister(&self, span: Span<'_>) -> io::Result<()> {
+        self.call(Request::Unregister, &mut [span.address() as u64, span.len() as u64])
     }
 
     pub(crate) fn wake(&self, span: Span<'_>) -> io::Result<()> {

@@ -96,7 +96,7 @@ impl Pager<'_> {
             image.into_iter().all(|image| {
                 image.data_in(pages).all(|part| {
                     let to = frames.part((part.start - pages.start) as usize * PAGE, part.pages() as usize * PAGE);
-                    to.read_from(&image.file, image.layout.offset(part.first())).is_ok()
+                    to.read_from(&image.file(), image.layout.offset(part.first())).is_ok()
                 })
             })
         });

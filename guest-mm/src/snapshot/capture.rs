@@ -189,7 +189,7 @@ impl<'s> Capture<'s> {
         }
         let Some(share) = self.pass(block)? else { return Ok(()) };
         if let Some(image) = &core.image {
-            let read = image.layout.read_block(&image.file, block, share.image, into);
+            let read = image.layout.read_block(&image.file(), block, share.image, into);
             read.map_err(host_call("read the image of", block.range()))?;
         }
         let mut scratch = Vec::new();

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
 
 use crate::addr::BlockId;
 use crate::host::PAGE;
@@ -38,6 +38,26 @@ impl FileLayout {
             .bytes()
     }
 
+    /// The guest address of a place in the file.
+    pub(crate) fn address(&self, mut offset: u64) -> Gpa {
+        for range in &self.0 {
+            match offset.checked_sub(range.size().bytes()) {
+                Some(rest) => offset = rest,
+                None => return Gpa::new(range.start().get() + offset),
+            }
+        }
+        Gpa::new(self.0.last().map_or(0, |range| range.end().get()) + offset)
+    }
+
+    /// The same pages, each with its place in the file for an address.
+    pub(crate) fn places(&self, pages: &PageSet) -> PageSet {
+        let place = |range: PageRange| {
+            let first = ByteSize::new(self.offset(range.first())).pages();
+            PageRange::raw(first, first + range.pages())
+        };
+        pages.ranges().map(place).collect()
+    }
+
     /// Reads the pages of `mask` to their places in a block's worth of bytes.
     pub(crate) fn read_block(&self, file: &File, block: BlockId, mask: Mask, into: &mut [u8]) -> io::Result<()> {
         mask.runs().try_for_each(|run| {
@@ -45,17 +65,50 @@ impl FileLayout {
             file.read_exact_at(&mut into[run.start * PAGE..run.end * PAGE], offset)
         })
     }
+
+    /// Writes the pages of `mask` from their places in a block's worth of bytes.
+    pub(crate) fn write_block(&self, file: &File, block: BlockId, mask: Mask, from: &[u8]) -> io::Result<()> {
+        mask.runs().try_for_each(|run| {
+            let offset = self.offset(block.pages(run.clone()).first());
+            file.write_all_at(&from[run.start * PAGE..run.end * PAGE], offset)
+        })
+    }
 }
 
 #[derive(Debug)]
 pub(crate) struct Image {
-    pub(crate) file: Arc<File>,
+    /// Not modelled, since no model has an image. It is the last lock, and is held across a read.
+    file: RwLock<Arc<File>>,
     pub(crate) layout: FileLayout,
     /// The other pages are zeros, and are never read.
     pub(crate) data: PageSet,
 }
 
 impl Image {
+    pub(crate) fn new(file: Arc<File>, layout: FileLayout, data: PageSet) -> Self {
+        Self { file: file.into(), layout, data }
+    }
+
+    pub(crate) fn file(&self) -> RwLockReadGuard<'_, Arc<File>> {
+        self.file.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Waits for the reads of the earlier file.
+    pub(crate) fn replace(&self, copy: Arc<File>) {
+        *self.file.write().unwrap_or_else(PoisonError::into_inner) = copy;
+    }
+
+    /// The pages of `mask`, side by side in a block's worth of bytes.
+    pub(crate) fn read_packed<'b>(&self, block: BlockId, mask: Mask, bytes: &'b mut [u8]) -> io::Result<&'b [u8]> {
+        let mut length = 0;
+        for run in mask.ranges(block) {
+            let part = &mut bytes[length..][..run.size().bytes() as usize];
+            self.file().read_exact_at(part, self.layout.offset(run.first()))?;
+            length += part.len();
+        }
+        Ok(&bytes[..length])
+    }
+
     /// The parts of `range` that hold data.
     pub(crate) fn data_in(&self, range: PageRange) -> impl Iterator<Item = PageRange> {
         range.blocks().flat_map(move |block| (self.data.of(block) & Mask::of(block, range)).ranges(block))
@@ -69,6 +122,6 @@ impl Source for Arc<Image> {
             |part: PageRange| (part.start - range.start) as usize * PAGE..(part.end - range.start) as usize * PAGE;
         range.gaps(self.data_in(range)).for_each(|hole| into[place(hole)].fill(0));
         self.data_in(range)
-            .try_for_each(|part| self.file.read_exact_at(&mut into[place(part)], self.layout.offset(part.first())))
+            .try_for_each(|part| self.file().read_exact_at(&mut into[place(part)], self.layout.offset(part.first())))
     }
 }

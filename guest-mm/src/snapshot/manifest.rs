@@ -1,13 +1,9 @@
-//! What a save found, and checking a memory file against it.
-
-use std::fs::File;
-use std::io;
-use std::os::unix::fs::FileExt;
+//! What a save found.
 
 use super::FileLayout;
-use crate::host::{BLOCK, PAGE};
+use crate::host::PAGE;
 use crate::table::Mask;
-use crate::{ByteSize, Error, Extent, Gfn, Gpa, PageRange, PageSet, Region};
+use crate::{Error, Extent, Gfn, PageRange, PageSet, Region};
 
 /// All that is saved of an address space, beside the memory file.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -23,26 +19,6 @@ pub struct Manifest {
     pub checksums: Vec<u32>,
     /// A few of the pages that each of the latest saves wrote, with their CRC-32.
     pub witnesses: Vec<(Gfn, u32)>,
-}
-
-/// Why a memory file is not the one that a [`Manifest`] describes.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum Damage {
-    /// It has another length.
-    #[error("it has {} bytes, and should have {}", .found.bytes(), .expected.bytes())]
-    Size {
-        /// The file's.
-        found: ByteSize,
-        /// That of the regions.
-        expected: ByteSize,
-    },
-    /// The page or the 2 MiB block at this address has other contents.
-    #[error("what it holds for guest address {0} has the wrong checksum")]
-    Contents(Gpa),
-    /// The host's reason.
-    #[error(transparent)]
-    Unreadable(#[from] io::Error),
 }
 
 /// Of the pages of `mask` in a block's worth of bytes.
@@ -70,32 +46,28 @@ impl Manifest {
         Err(Error::Config(flaw))
     }
 
-    /// Checks the file's length and the witnesses, which takes a few small reads. That finds a diff
-    /// that was not merged to its end, and most other files, but not damage to any page.
-    pub fn spot_check(&self, file: &File, regions: &[Region]) -> Result<(), Damage> {
-        let (layout, mut bytes) = (FileLayout::of(regions), [0; PAGE]);
-        let (found, expected) = (ByteSize::new(file.metadata()?.len()), layout.size());
-        if found != expected {
-            return Err(Damage::Size { found, expected });
-        }
-        self.witnesses.iter().try_for_each(|&(page, sum)| {
-            file.read_exact_at(&mut bytes, layout.offset(page))?;
-            if crc32fast::hash(&bytes) == sum { Ok(()) } else { Err(Damage::Contents(page.gpa())) }
-        })
+    /// A checksum of all that it says about the memory file's contents.
+    pub fn fingerprint(&self) -> u32 {
+        let mut sum = crc32fast::Hasher::new();
+        sum.update(&self.data.to_bytes());
+        self.checksums.iter().for_each(|block| sum.update(&block.to_le_bytes()));
+        sum.finalize()
     }
 
-    /// Checks every page of data too, and tells `progress` how much of that is done.
-    pub fn verify(&self, file: &File, regions: &[Region], mut progress: impl FnMut(ByteSize)) -> Result<(), Damage> {
-        self.spot_check(file, regions)?;
-        let (layout, mut bytes, mut done) = (FileLayout::of(regions), vec![0; BLOCK], 0);
-        for ((block, mask), &sum) in self.data.blocks().zip(&self.checksums) {
-            layout.read_block(file, block, mask, &mut bytes)?;
-            if checksum(&bytes, mask) != sum {
-                return Err(Damage::Contents(block.range().start()));
-            }
-            done += mask.count();
-            progress(ByteSize::from_pages(done));
+    /// The pages that [`Capture::write_diff`](crate::Capture::write_diff) wrote when it returned this, each
+    /// with its place in the file for an address. Holes cannot tell that on every file system.
+    pub fn written_since(&self, base: &Self, dirty: Option<&PageSet>, regions: &[Region]) -> PageSet {
+        let mut pages = PageSet::default();
+        for (block, _) in self.data.blocks().chain(base.data.blocks()) {
+            let dirty = dirty.map_or(Mask::ALL, |dirty| dirty.of(block));
+            pages.add(block, to_write(base.data.of(block), self.data.of(block), dirty));
         }
-        Ok(())
+        FileLayout::of(regions).places(&pages)
     }
+}
+
+/// What a diff holds of a block that had the data `before`. A hole in it means that the page is as it
+/// was, so zeros must be spelt out.
+pub(super) fn to_write(before: Mask, data: Mask, dirty: Mask) -> Mask {
+    data & (dirty | !before) | before & !data
 }

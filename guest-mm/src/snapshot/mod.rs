@@ -10,18 +10,23 @@
 
 mod capture;
 mod dirty;
+mod external;
 mod image;
 mod live;
 mod manifest;
+mod replace;
 mod restore;
 mod save;
+mod verify;
 mod working_set;
 
 pub use capture::{Capture, Pace};
 pub(crate) use dirty::Dirty;
 pub(crate) use image::{FileLayout, Image};
 pub(crate) use live::{Debt, LiveCopy};
-pub use manifest::{Damage, Manifest};
+pub use manifest::Manifest;
 pub use restore::Restore;
+pub(crate) use save::nonzero;
+pub use verify::Damage;
 pub(crate) use working_set::Recording;
 pub use working_set::WorkingSet;

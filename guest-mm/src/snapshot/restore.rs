@@ -14,8 +14,9 @@ use crate::{Arena, ArenaId, Config, Error, Extent, Manifest, PageSize, Paging};
 pub struct Restore {
     /// As the save returned it.
     pub manifest: Arc<Manifest>,
-    /// The memory file, which must not change while the space lives. With [`Paging::External`] the
-    /// handler has it instead.
+    /// The memory file. The space trusts it, so check it with [`Manifest::verify`], and call
+    /// [`AddressSpace::replace_memory_file`](crate::AddressSpace::replace_memory_file) before it may change.
+    /// With [`Paging::External`] the handler has it instead.
     pub file: Option<Arc<File>>,
     /// Fills one page for each fault and notes it, until
     /// [`AddressSpace::finish_recording`](crate::AddressSpace::finish_recording). Needs [`Paging::Managed`].
@@ -55,7 +56,7 @@ impl Config {
     pub(crate) fn image(&self) -> Option<Arc<Image>> {
         let restore = self.restore.as_ref()?;
         let (file, layout) = (restore.file.clone()?, FileLayout::of(&self.regions));
-        Some(Arc::new(Image { file, layout, data: restore.manifest.data.clone() }))
+        Some(Arc::new(Image::new(file, layout, restore.manifest.data.clone())))
     }
 }
 

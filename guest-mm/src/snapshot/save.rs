@@ -2,9 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::os::unix::fs::FileExt;
 
-use super::manifest::checksum;
+use super::manifest::{checksum, to_write};
 use super::{Capture, FileLayout};
 use crate::addr::BlockId;
 use crate::host::{BLOCK, PAGE};
@@ -20,7 +19,7 @@ fn page_of(bytes: &[u8], offset: usize) -> &[u8] {
 }
 
 /// Those of the pages of `mask` that are not all zeros.
-fn nonzero(bytes: &[u8], mask: Mask) -> Mask {
+pub(crate) fn nonzero(bytes: &[u8], mask: Mask) -> Mask {
     let mut found = Mask::NONE;
     mask.runs().flatten().filter(|&offset| page_of(bytes, offset) != [0; PAGE]).for_each(|offset| found.insert(offset));
     found
@@ -42,13 +41,9 @@ impl Writer<'_> {
     /// `bytes` holds the pages that were `read`. The others are zeros.
     fn write(&mut self, block: BlockId, read: Mask, dirty: Mask) -> Result<(), Error> {
         let (data, before) = (nonzero(&self.bytes, read), self.blocks.remove(&block).unwrap_or_default().0);
-        // A hole in a diff means that the page is as it was, so zeros must be spelt out.
         (before & !read).runs().for_each(|run| self.bytes[run.start * PAGE..run.end * PAGE].fill(0));
-        let changed = data & (dirty | !before) | before & !data;
-        for run in changed.runs() {
-            let offset = self.layout.offset(block.pages(run.clone()).first());
-            self.file.write_all_at(&self.bytes[run.start * PAGE..run.end * PAGE], offset).map_err(Error::Output)?;
-        }
+        let changed = to_write(before, data, dirty);
+        self.layout.write_block(self.file, block, changed, &self.bytes).map_err(Error::Output)?;
         let sum = |page: Gfn| crc32fast::hash(page_of(&self.bytes, page.offset()));
         let outdated =
             self.witnesses.iter_mut().filter(|(page, _)| page.block() == block && changed.has(page.offset()));

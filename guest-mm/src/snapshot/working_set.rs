@@ -65,6 +65,9 @@ pub(crate) struct Piece {
 pub struct WorkingSet {
     pub(crate) file: File,
     pub(crate) pieces: Vec<Piece>,
+    tag: u128,
+    /// Whether its pages are known to be the memory file's. Otherwise it only says which ones to read there.
+    pub(crate) is_trusted: bool,
 }
 
 fn invalid(flaw: &str) -> io::Error {
@@ -85,10 +88,9 @@ impl WorkingSet {
         let length = u32::try_from(index.len()).map_err(io::Error::other)?;
         let mut offset = data_offset(index.len(), set.blocks().len());
         for (block, mask) in set.blocks() {
-            image.layout.read_block(&image.file, block, mask, &mut bytes)?;
-            let packed = Vec::from_iter(mask.runs().map(|run| &bytes[run.start * PAGE..run.end * PAGE])).concat();
-            file.write_all_at(&packed, offset)?;
-            index.extend(crc32fast::hash(&packed).to_le_bytes());
+            let packed = image.read_packed(block, mask, &mut bytes)?;
+            file.write_all_at(packed, offset)?;
+            index.extend(crc32fast::hash(packed).to_le_bytes());
             offset += packed.len() as u64;
         }
         let sum = crc32fast::hash(&index).to_le_bytes();
@@ -102,6 +104,13 @@ impl WorkingSet {
     /// # Errors
     /// With [`io::ErrorKind::InvalidData`], what is wrong with the file.
     pub fn open(file: File, tag: u128) -> io::Result<Self> {
+        let set = Self::open_as_list(file)?.trust_if(tag);
+        if set.is_trusted { Ok(set) } else { Err(invalid("it was recorded from another snapshot")) }
+    }
+
+    /// The same for a set of any memory file. A prefetch then reads the set's pages from the memory file, which
+    /// is slower, and right whatever the set holds.
+    pub fn open_as_list(file: File) -> io::Result<Self> {
         let (size, mut header) = (file.metadata()?.len(), [0; HEADER]);
         if file.read_exact_at(&mut header, 0).is_err() || header[..8] != MAGIC {
             return Err(invalid("it is no working set"));
@@ -110,9 +119,7 @@ impl WorkingSet {
         if word(8) != VERSION {
             return Err(invalid("it has a newer format"));
         }
-        if header[16..32] != tag.to_le_bytes() {
-            return Err(invalid("it was recorded from another snapshot"));
-        }
+        let tag = u128::from_le_bytes(header[16..32].try_into().expect("sixteen bytes"));
         let (length, damaged) = (word(12) as usize, || invalid("it is truncated or damaged"));
         let blocks = length / PageSet::RECORD;
         let mut offset = Some(data_offset(length, blocks)).filter(|&offset| offset <= size).ok_or_else(damaged)?;
@@ -126,7 +133,17 @@ impl WorkingSet {
             Piece { block, pages, offset: std::mem::replace(&mut offset, next), checksum: u32::from_le_bytes(sum) }
         };
         let pieces = set.blocks().zip(index[length..].as_chunks().0).map(piece).collect();
-        if offset == size { Ok(Self { file, pieces }) } else { Err(damaged()) }
+        if offset == size { Ok(Self { file, pieces, tag, is_trusted: false }) } else { Err(damaged()) }
+    }
+
+    /// The tag that it was recorded with.
+    pub fn tag(&self) -> u128 {
+        self.tag
+    }
+
+    /// Has a prefetch use the set's own pages, if it was recorded with `tag`.
+    pub fn trust_if(self, tag: u128) -> Self {
+        Self { is_trusted: self.tag == tag, ..self }
     }
 
     /// The size of its pages.
@@ -163,16 +180,22 @@ impl AddressSpace {
         if set.pieces.iter().any(|piece| (piece.pages & !image.data.of(piece.block)).any()) {
             return Err(Error::WorkingSet(invalid("it has pages that the snapshot lacks")));
         }
-        if core.managed() { fill_from(core, set) } else { map_cached(core, image, set) }
+        if core.managed() { fill_from(core, image, set) } else { map_cached(core, image, set) }
     }
 }
 
-fn fill_from(core: &Core, set: &WorkingSet) -> Result<(), Error> {
+fn fill_from(core: &Core, image: &Image, set: &WorkingSet) -> Result<(), Error> {
     // Only advice, as below: the reads then overlap the fills.
     let _ = fadvise(&set.file, 0, None, FileAdvice::Sequential);
     let (pager, mut bytes) = (Pager::in_arena(core, ArenaId(0)), vec![0; BLOCK]);
     set.pieces.iter().try_for_each(|piece| {
-        pager.prefetch(piece.block, piece.pages, set.read(piece, &mut bytes).map_err(Error::WorkingSet)?)
+        let packed = if set.is_trusted {
+            set.read(piece, &mut bytes).map_err(Error::WorkingSet)?
+        } else {
+            let read = image.read_packed(piece.block, piece.pages, &mut bytes);
+            read.map_err(host_call("read the image of", piece.block.range()))?
+        };
+        pager.prefetch(piece.block, piece.pages, packed)
     })
 }
 
@@ -180,7 +203,7 @@ fn map_cached(core: &Core, image: &Image, set: &WorkingSet) -> Result<(), Error>
     let runs = || set.pieces.iter().flat_map(|piece| piece.pages.ranges(piece.block));
     for run in runs() {
         let _ = fadvise(
-            &*image.file,
+            &**image.file(),
             image.layout.offset(run.first()),
             run.size().bytes().try_into().ok(),
             FileAdvice::WillNeed,

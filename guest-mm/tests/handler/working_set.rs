@@ -58,3 +58,19 @@ fn a_write_to_the_memory_file_makes_the_set_stale_even_if_its_time_is_put_back()
     writer.write_all_at(b"new", 0).and_then(|()| writer.set_modified(time)).unwrap();
     assert!(WorkingSet::open(set, MemoryFile::new(writer).unwrap().tag()).is_err());
 }
+
+#[test]
+fn i12_a_set_of_another_file_brings_this_files_pages() {
+    let ((other_writer, _), (_, file), monitor) = (memory_file(), memory_file(), Monitor::new());
+    touched().for_each(|page| other_writer.write_all_at(b"other", page * PAGE + 8).unwrap());
+    let set = record(&MemoryFile::new(other_writer).unwrap(), touched());
+    let (mut handler, (ended, end)) = (monitor.handler(&file), mpsc::channel());
+    let set = WorkingSet::open_as_list(set).unwrap().trust_if(file.tag());
+    handler.prefetch(set, move |outcome| ended.send(outcome).unwrap());
+    let serving = Serving::start(handler);
+    end.recv().unwrap().unwrap();
+    let second_word = |page| monitor.0.host_memory().read_obj::<u64>(Gpa::new(pages(page, 1).start().get() + 8).into());
+    touched().for_each(|page| assert_eq!(second_word(page).unwrap(), 0));
+    monitor.check(touched());
+    assert_eq!(serving.end().faults, 0);
+}

@@ -192,7 +192,14 @@ fn a_base_and_its_diffs_equal_a_full_save() {
         for _ in 0..60 {
             (0..rng.u8(..5)).for_each(|_| change(&space, &mut rng));
             let (capture, dirty) = (space.capture(Pace::Paused).unwrap(), space.take_dirty());
-            base = capture.write_diff(&merged, &base, dirty.as_ref(), drop).unwrap().into();
+            let (diff, earlier) = (empty_file(), base);
+            base = capture.write_diff(&diff, &earlier, dirty.as_ref(), drop).unwrap().into();
+            let written = base.written_since(&earlier, dirty.as_ref(), &config.regions);
+            assert_eq!(written, PageSet::stored_in(&diff).unwrap());
+            for run in written.ranges() {
+                let (mut bytes, at) = (vec![0; run.size().bytes() as usize], run.start().get());
+                diff.read_exact_at(&mut bytes, at).and(merged.write_all_at(&bytes, at)).unwrap();
+            }
             let full = save(&space);
             assert_eq!((&base.data, &base.checksums), (&full.manifest.data, &full.manifest.checksums));
             for offset in [0, 256 << 20] {
@@ -217,6 +224,56 @@ fn a_diff_holds_only_what_changed_and_is_no_snapshot_alone() {
     assert_eq!((diff.metadata().unwrap().blocks() * 512, space.take_dirty()), (1 << 20, Some(PageSet::default())));
     for file in [&diff, &base.file] {
         assert!(matches!(manifest.spot_check(file, &config().regions), Err(Damage::Contents(_))));
+    }
+}
+
+#[test]
+fn i12_a_flipped_bit_is_found_in_data_and_in_holes_and_never_copied() {
+    let (space, regions) = (build(&config()), config().regions);
+    furnish(&space);
+    // So many blocks are checked on several threads.
+    write(&space, mib(64, 128).iter().step_by(256), 1);
+    let (saved, mut rng) = (save(&space), fastrand::Rng::with_seed(12));
+    let flip = |at: u64| {
+        let mut byte = [0];
+        saved.file.read_exact_at(&mut byte, at).and(saved.file.write_all_at(&[byte[0] ^ 4], at)).unwrap();
+    };
+    let places = saved.manifest.written_since(&Manifest::default(), None, &regions);
+    let of_data = places.ranges().step_by(17).map(|run| run.end().get() - 1);
+    for at in Vec::from_iter(of_data.chain([(768 << 20) - 1]).chain((0..20).map(|_| rng.u64(..300 << 20)))) {
+        let (is_data, copy) = (places.contains(Gpa::new(at).gfn()), tempfile::tempfile().unwrap());
+        flip(at);
+        match saved.manifest.verify(&saved.file, &regions, drop).unwrap_err() {
+            Damage::Contents(_) => assert!(is_data),
+            Damage::NotZeros(page) => {
+                let mut all = regions.iter().flat_map(|region| region.range.iter());
+                assert_eq!(Some(page.gfn()), all.nth(at as usize >> 12));
+            }
+            other => panic!("{other}"),
+        }
+        let copied = saved.manifest.copy(&saved.file, &copy, &regions);
+        assert_eq!(copied.and_then(|()| saved.manifest.verify(&copy, &regions, drop)).is_err(), is_data);
+        flip(at);
+    }
+    saved.manifest.verify(&saved.file, &regions, drop).unwrap();
+}
+
+#[test]
+fn i12_a_space_that_has_moved_to_a_copy_outlives_its_file() {
+    for paging in [Paging::File, Paging::Managed] {
+        let (saved, copy) = (furnished(), tempfile::tempfile().unwrap());
+        let (space, written) = (saved.restore(paging), || mib(1, 2).iter().chain(mib(33, 4).iter().step_by(3)));
+        check(&space, mib(0, 1).iter().step_by(2), 1);
+        write(&space, written(), 2);
+        let before = mappings(&space);
+        saved.manifest.copy(&saved.file, &copy, &config().regions).unwrap();
+        space.replace_memory_file(copy.into()).unwrap();
+        saved.file.set_len(0).unwrap();
+        assert_eq!(mappings(&space), before);
+        for space in [save(&space).restore(Paging::File), space] {
+            check(&space, data().filter(|&page| !mib(1, 2).contains(page)), 1);
+            check(&space, written(), 2);
+        }
     }
 }
 
@@ -266,6 +323,11 @@ fn a_recorded_working_set_spares_later_restores_their_faults() {
     let space = saved.restore(Paging::Managed);
     assert!(matches!(space.prefetch(&open(7).unwrap()), Err(Error::WorkingSet(_))));
     check(&space, data(), 1);
+    // As a list it brings the memory file's pages, whatever it holds.
+    let space = saved.restore(Paging::Managed);
+    space.prefetch(&WorkingSet::open_as_list(file.try_clone().unwrap()).unwrap().trust_if(8)).unwrap();
+    check(&space, touched(), 1);
+    assert_eq!(space.stats().unwrap().faults, 0);
     file.set_len(9000).unwrap();
     assert_eq!(open(7).unwrap_err().to_string(), "it is truncated or damaged");
 }
