@@ -53,6 +53,14 @@ pub struct Virtio {
     pub(crate) device: Device,
 }
 
+impl Virtio {
+    /// Of a disk: its size in sectors, and its serial number.
+    pub fn disk(&self) -> Option<(u64, [u8; 20])> {
+        let Device::Block { serial } = self.device else { return None };
+        Some((u64::from_le_bytes(*self.config.first_chunk()?), serial))
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Queue {
     pub(crate) size: u16,

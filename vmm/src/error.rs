@@ -1,6 +1,7 @@
 //! Why a VM cannot start, refuses a request, or stops.
 
 use std::io;
+use std::path::PathBuf;
 
 use guest_mm::{ByteSize, Gpa, Stall};
 
@@ -31,6 +32,11 @@ pub enum Error {
     /// A snapshot cannot be written or used.
     #[error(transparent)]
     Snapshot(#[from] SnapshotError),
+    /// Another guest or drive has this image, and one of the two would write to it.
+    #[error(
+        "the disk {0:?} is in use: stop the guest that has it, give this one a copy, or make it read-only for both"
+    )]
+    DiskInUse(PathBuf),
     /// A call to KVM or to the host kernel failed.
     #[error("cannot {action}")]
     Host {

@@ -33,6 +33,7 @@ pub mod cli;
 pub mod config;
 mod confine;
 mod debian;
+mod disk;
 mod emulate;
 mod error;
 mod file_system;

@@ -1,30 +1,71 @@
 //! What lies behind a block device.
 
+use std::fmt;
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
-use std::os::unix::fs::MetadataExt;
+use std::ops::Range;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::sync::Arc;
 
 use virtio_bindings::virtio_blk::VIRTIO_BLK_ID_BYTES;
 
 pub(super) const SECTOR: u64 = 512;
 
+/// Hears of all that a device does to an image's content, mostly on the device's thread.
+pub trait Watcher: Send + Sync {
+    /// A write is about to begin. It waits for this call.
+    fn begin_write(&self);
+    /// One that began has ended, and may have changed any of these bytes. It need not have succeeded.
+    fn end_write(&self, bytes: Range<u64>);
+    /// A flush has failed, so the host may have dropped any earlier write.
+    fn flush_failed(&self);
+}
+
 /// An open image, with the size that it had then.
-#[derive(Debug)]
 pub struct Disk {
-    pub(super) file: File,
+    pub(super) file: Arc<File>,
     pub(super) sectors: u64,
     pub(super) serial: [u8; VIRTIO_BLK_ID_BYTES as usize],
+    pub(super) watcher: Option<Arc<dyn Watcher>>,
     spare_bytes: u64,
+    /// `/dev/null`, which takes no flush.
+    pub(super) is_placeholder: bool,
+}
+
+impl fmt::Debug for Disk {
+    fn fmt(&self, to: &mut fmt::Formatter<'_>) -> fmt::Result {
+        to.debug_struct("Disk").field("file", &self.file).field("sectors", &self.sectors).finish_non_exhaustive()
+    }
 }
 
 impl Disk {
     /// `file` is a regular file or a block device.
-    pub fn new(mut file: File) -> io::Result<Self> {
-        let (bytes, about) = (file.seek(SeekFrom::End(0))?, file.metadata()?);
+    pub fn new(file: File) -> io::Result<Self> {
+        Self::build(file.into(), None)
+    }
+
+    /// The same, with somebody who hears of its writes.
+    pub fn watched(file: Arc<File>, watcher: Arc<dyn Watcher>) -> io::Result<Self> {
+        Self::build(file, Some(watcher))
+    }
+
+    fn build(file: Arc<File>, watcher: Option<Arc<dyn Watcher>>) -> io::Result<Self> {
+        let (bytes, about) = ((&*file).seek(SeekFrom::End(0))?, file.metadata()?);
         // The serial number that Firecracker gives the same file, which guests find their disks by.
         let mut digits = format!("{}{}{}", about.dev(), about.rdev(), about.ino()).into_bytes().into_iter();
         let serial = std::array::from_fn(|_| digits.next().unwrap_or(0));
-        Ok(Self { file, sectors: bytes / SECTOR, serial, spare_bytes: bytes % SECTOR })
+        let is_placeholder = about.file_type().is_char_device();
+        Ok(Self { file, sectors: bytes / SECTOR, serial, watcher, spare_bytes: bytes % SECTOR, is_placeholder })
+    }
+
+    /// The size that the guest sees, in sectors of 512 bytes.
+    pub fn sectors(&self) -> u64 {
+        self.sectors
+    }
+
+    /// The number that the guest knows it by, which tells this very file from a copy.
+    pub fn serial(&self) -> [u8; 20] {
+        self.serial
     }
 
     /// The bytes after the last whole sector, which the guest cannot see.
@@ -34,6 +75,30 @@ impl Disk {
 
     /// Makes every finished write durable.
     pub fn flush(&self) -> io::Result<()> {
-        self.file.sync_data()
+        if self.is_placeholder { Ok(()) } else { self.file.sync_data().inspect_err(|_| self.report_failed_flush()) }
+    }
+
+    pub(super) fn report_failed_flush(&self) {
+        self.watcher.iter().for_each(|watcher| watcher.flush_failed());
+    }
+}
+
+/// A write that the disk's watcher knows to be in flight.
+pub(super) struct Writing {
+    watcher: Arc<dyn Watcher>,
+    bytes: Range<u64>,
+}
+
+impl Writing {
+    pub(super) fn begin(disk: &Disk, bytes: Range<u64>) -> Option<Self> {
+        let watcher = disk.watcher.clone()?;
+        watcher.begin_write();
+        Some(Self { watcher, bytes })
+    }
+}
+
+impl Drop for Writing {
+    fn drop(&mut self) {
+        self.watcher.end_write(self.bytes.clone());
     }
 }

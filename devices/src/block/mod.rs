@@ -3,6 +3,7 @@
 //! Threads: one per disk. Data moves between the file and guest memory with no copy in between.
 
 mod disk;
+mod flushes;
 mod requests;
 mod transfer;
 mod uring;
@@ -15,7 +16,7 @@ use virtio_bindings::virtio_blk::{VIRTIO_BLK_F_FLUSH, VIRTIO_BLK_F_RO, VIRTIO_BL
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
 
-pub use disk::Disk;
+pub use disk::{Disk, Watcher};
 
 use crate::Counts;
 use crate::counts::counts;
@@ -23,6 +24,7 @@ use crate::limiter::{Limiter, Limits};
 use crate::saved::{self, RestoreError};
 use crate::threads::Kind;
 use crate::virtio::{Device, Features, Interrupt, Memory, Virtqueue, Worker};
+use flushes::Flushes;
 use uring::Uring;
 
 /// The buffers that a driver may give one request's data. Each costs a guard on guest memory.
@@ -63,6 +65,7 @@ struct Shared {
     /// Only the thread locks it. It outlives a reset, since confinement forbids making another.
     uring: Option<Mutex<Uring>>,
     limiter: Limiter,
+    flushes: Flushes,
     tally: Tally,
 }
 
@@ -80,7 +83,15 @@ impl Block {
         let worker = Worker::spawn(Kind::Disk, name.clone(), memory)?;
         uring.iter().try_for_each(|uring| worker.watch(uring))?;
         let (disk, uring, limiter) = (Mutex::new(Arc::new(disk)), uring.map(Mutex::new), Limiter::new(options.limits));
-        let shared = Arc::new(Shared { name, options, disk, uring, limiter, tally: Tally::default() });
+        let shared = Arc::new(Shared {
+            name,
+            options,
+            disk,
+            uring,
+            limiter,
+            flushes: Flushes::default(),
+            tally: Tally::default(),
+        });
         Ok(Self { shared, interrupt, worker })
     }
 
@@ -95,8 +106,24 @@ impl Block {
 
     /// Makes every finished write durable, if the disk takes flushes.
     pub fn flush(&self) -> io::Result<()> {
-        let (disk, options) = (self.shared.disk.lock().clone(), self.shared.options);
-        if options.flushes && !options.read_only { disk.flush() } else { Ok(()) }
+        if self.shared.options.flushes { self.flush_anyway() } else { Ok(()) }
+    }
+
+    /// The same for any disk. A failure also fails the guest's next flush, or its next write if it sends none. Until
+    /// then this call fails again, unless the guest has never written.
+    pub fn flush_anyway(&self) -> io::Result<()> {
+        let disk = self.shared.disk.lock().clone();
+        self.flush_image(&disk)
+    }
+
+    /// The same for an image that it has or had.
+    pub fn flush_image(&self, disk: &Disk) -> io::Result<()> {
+        if self.shared.options.read_only { Ok(()) } else { self.shared.flushes.for_owner(|| disk.flush()) }
+    }
+
+    /// How many of the guest's own flushes the host has failed.
+    pub fn failed_flushes(&self) -> u64 {
+        self.shared.flushes.guests_failures()
     }
 
     /// Of its image.
@@ -137,7 +164,8 @@ impl Device for Block {
     fn start(&self, features: Features, queues: Vec<Virtqueue>) {
         // A driver that turns flushes down takes every finished write for durable.
         let writes_through = self.shared.options.flushes && !features.has(VIRTIO_BLK_F_FLUSH);
-        self.worker.start(requests::Requests { shared: self.shared.clone(), writes_through }, queues);
+        let sends_flushes = features.has(VIRTIO_BLK_F_FLUSH);
+        self.worker.start(requests::Requests { shared: self.shared.clone(), writes_through, sends_flushes }, queues);
     }
 
     fn workers(&self) -> Vec<&Worker> {

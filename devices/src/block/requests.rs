@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use virtio_bindings::virtio_blk::*;
 
 use super::Shared;
-use super::disk::SECTOR;
+use super::disk::{SECTOR, Writing};
 use super::transfer::{Data, Transfer, Work};
 use super::uring::Uring;
 use crate::complaint::complain;
@@ -66,6 +66,7 @@ impl Ticket {
 pub(super) struct Requests {
     pub(super) shared: Arc<Shared>,
     pub(super) writes_through: bool,
+    pub(super) sends_flushes: bool,
 }
 
 impl Requests {
@@ -76,6 +77,7 @@ impl Requests {
             VIRTIO_BLK_T_IN => (Side::ToGuest, 0, 0),
             VIRTIO_BLK_T_OUT if self.shared.options.read_only => return Err(Failure::ReadOnly),
             VIRTIO_BLK_T_OUT => (Side::FromGuest, HEADER_BYTES, if self.writes_through { libc::RWF_DSYNC } else { 0 }),
+            VIRTIO_BLK_T_FLUSH if disk.is_placeholder => return Ok(None),
             VIRTIO_BLK_T_FLUSH => return Ok(Some(Transfer { disk, work: Work::Flush })),
             VIRTIO_BLK_T_GET_ID => return Ok(request.reply(memory.arena(), &disk.serial[..bytes]).map(|()| None)?),
             _ => return Err(Failure::Unsupported(kind)),
@@ -83,9 +85,19 @@ impl Requests {
         if !(bytes as u64).is_multiple_of(SECTOR) || sector.saturating_add(bytes as u64 / SECTOR) > disk.sectors {
             return Err(Failure::OutsideDisk);
         }
+        let offset = sector * SECTOR;
+        let mut writing = None;
+        if kind == VIRTIO_BLK_T_OUT {
+            if !self.sends_flushes {
+                self.shared.flushes.for_guest_without_flushes()?;
+            }
+            self.shared.flushes.note_write();
+            // It may wait, and so comes before the guards on guest memory.
+            writing = Writing::begin(&disk, offset..offset + bytes as u64);
+        }
         let data =
             Data::try_new(memory.clone(), |memory| Spans::of(memory.arena(), request, side, start..start + bytes))?;
-        Ok(Some(Transfer { disk, work: Work::Move { data, offset: sector * SECTOR, flags } }))
+        Ok(Some(Transfer { disk, work: Work::Move { data, offset, flags, _writing: writing } }))
     }
 
     fn count(&self, ticket: &Ticket, result: &Result<(), Failure>) {
@@ -118,6 +130,13 @@ impl Requests {
         ticket: Ticket,
         result: Result<(), Failure>,
     ) -> Result<(), Fault> {
+        let result = match (ticket.kind, result) {
+            (VIRTIO_BLK_T_FLUSH, Ok(())) => self.shared.flushes.for_guest(Ok(())).map_err(Failure::Host),
+            (VIRTIO_BLK_T_FLUSH, Err(Failure::Host(error))) => {
+                self.shared.flushes.for_guest(Err(error)).map_err(Failure::Host)
+            }
+            (_, other) => other,
+        };
         self.count(&ticket, &result);
         let (status, data) = match result {
             Ok(()) => (VIRTIO_BLK_S_OK, if ticket.kind == VIRTIO_BLK_T_OUT { 0 } else { ticket.bytes }),

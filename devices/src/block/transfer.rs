@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use self_cell::self_cell;
 
-use super::Disk;
+use super::disk::{Disk, Writing};
 use crate::virtio::{Memory, Spans};
 
 self_cell!(
@@ -25,6 +25,8 @@ pub(super) enum Work {
         data: Data,
         offset: u64,
         flags: c_int,
+        /// It ends with the transfer, however that does.
+        _writing: Option<Writing>,
     },
     Flush,
 }
@@ -43,9 +45,17 @@ impl Transfer {
         }
     }
 
+    /// Takes the result that io_uring has for it.
+    pub(super) fn complete(self, moved: io::Result<usize>) -> io::Result<()> {
+        if moved.is_err() && matches!(self.work, Work::Flush) {
+            self.disk.report_failed_flush();
+        }
+        self.finish(moved?)
+    }
+
     /// Does what is left after the host has reported success, with so many bytes.
-    pub(super) fn finish(self, mut moved: usize) -> io::Result<()> {
-        let Work::Move { mut data, mut offset, flags } = self.work else { return Ok(()) };
+    fn finish(self, mut moved: usize) -> io::Result<()> {
+        let Work::Move { mut data, mut offset, flags, _writing } = self.work else { return Ok(()) };
         data.with_dependent_mut(|_, spans| {
             loop {
                 if spans.may_have_lost_data() {

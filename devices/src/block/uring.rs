@@ -49,7 +49,7 @@ impl Uring {
         let (file, slot) = (Fd(transfer.disk.file.as_raw_fd()), self.flying.iter().position(Option::is_none));
         let entry = match &transfer.work {
             Work::Flush => opcode::Fsync::new(file).flags(FsyncFlags::DATASYNC).build(),
-            Work::Move { data, offset, flags } => data.with_dependent(|_, spans| {
+            Work::Move { data, offset, flags, .. } => data.with_dependent(|_, spans| {
                 let (vector, count) = (spans.vector().as_ptr(), spans.vector().len() as u32);
                 if spans.fills_guest() {
                     opcode::Readv::new(file, vector, count).offset(*offset).build()
@@ -84,7 +84,7 @@ impl Uring {
         let entry = self.ring.completion().next()?;
         let (ticket, transfer) = self.flying[entry.user_data() as usize].take().expect("each entry ends once");
         let moved = usize::try_from(entry.result()).map_err(|_| io::Error::from_raw_os_error(-entry.result()));
-        Some((ticket, moved.and_then(|moved| transfer.finish(moved))))
+        Some((ticket, transfer.complete(moved)))
     }
 
     /// Waits until the kernel has let go of guest memory, and tells nobody of the results.

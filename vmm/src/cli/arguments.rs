@@ -60,6 +60,16 @@ pub(super) enum Command {
     Inspect(inspect::Flags),
     /// Clone a running guest into new processes that share its memory
     Fork(fork::Flags),
+    /// Halt a guest's vCPUs and devices, until `resume`
+    Pause {
+        #[command(flatten)]
+        vm: Selector,
+    },
+    /// Let a paused guest go on
+    Resume {
+        #[command(flatten)]
+        vm: Selector,
+    },
     /// End a guest at once, as a cut of its power would
     Stop {
         #[command(flatten)]

@@ -46,7 +46,7 @@ fn plan(
             path.is_absolute(),
             "the guest's disk {path:?} has a relative path, so it cannot be copied: use PUT /fork"
         );
-        Ok(DriveOverride { drive_id: drive.drive_id.clone(), path_on_host: derived_name(path, &id) })
+        Ok(DriveOverride::new(&drive.drive_id, derived_name(path, &id)))
     };
     let tap =
         |(it, host_dev_name): (&NetworkConfig, _)| NetworkOverride { iface_id: it.iface_id.clone(), host_dev_name };

@@ -1,17 +1,16 @@
 //! What `run`, `restore` and a clone do around their VM: its name, sockets and confinement, and its end.
 
-use std::fs::{File, TryLockError};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
 use super::{placement, registry};
 use crate::api::{self, Listener, Monitor};
 use crate::broker::Reach;
-use crate::config::{DriveConfig, VmConfig, check_name};
+use crate::config::{VmConfig, check_name};
 use crate::process::{self, terminal};
 use crate::{Exit, Host, Vm, confine};
 
@@ -31,16 +30,9 @@ pub(super) struct Flags {
     confinement: confine::Flags,
 }
 
-/// Keeps a second guest off an image that one writes to, for as long as the file is open.
-pub(super) fn lock(drive: &DriveConfig) -> Result<File> {
-    let (path, file) = (&drive.path_on_host, drive.open_file()?);
-    // A file system without locks is no reason to refuse.
-    let is_taken = matches!(
-        if drive.is_read_only { file.try_lock_shared() } else { file.try_lock() },
-        Err(TryLockError::WouldBlock)
-    );
-    ensure!(!is_taken, "the disk {path:?} is in use: stop the guest that has it, or add `:ro` for both");
-    Ok(file)
+/// Only opens the image: the VM locks it.
+pub(super) fn lock(drive: &crate::config::DriveConfig) -> Result<std::fs::File> {
+    Ok(drive.open_file()?)
 }
 
 /// A confined process whose sockets wait for its VM.
@@ -65,13 +57,12 @@ impl Flags {
     }
 
     /// Takes the name and the sockets, and confines the process.
-    pub(super) fn settle(self, host: Host, locks: &[File]) -> Result<Lodging> {
+    pub(super) fn settle(self, host: Host) -> Result<Lodging> {
         let chosen = self.api_sock.as_deref().map(Listener::new).transpose()?;
         let reach = if chosen.is_some() { Reach::Clients } else { Reach::Commands };
         let (id, named) = registry::enter(self.id)?;
         let listeners = Vec::from_iter(chosen.into_iter().chain([named]));
-        let ours: Vec<BorrowedFd<'_>> =
-            listeners.iter().map(AsFd::as_fd).chain(locks.iter().map(AsFd::as_fd)).collect();
+        let ours: Vec<BorrowedFd<'_>> = listeners.iter().map(AsFd::as_fd).collect();
         confine::process(self.confinement, host, confine::Role::Starter, &ours)?;
         Ok(Lodging { id, listeners, reach })
     }

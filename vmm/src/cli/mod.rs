@@ -79,6 +79,8 @@ fn dispatch(Arguments { command, serve, host }: Arguments) -> Result<u8> {
         Command::Restore(flags) => restore::restore(flags, host),
         Command::Inspect(flags) => inspect::inspect(&flags),
         Command::Fork(flags) => fork::fork(flags),
+        Command::Pause { vm } => run_state::pause(&vm.find()?).map(|()| 0),
+        Command::Resume { vm } => run_state::resume(&vm.find()?).map(|()| 0),
         Command::Stop { vm } => run_state::stop(&vm.find()?).map(|()| 0),
         Command::Attach { id } => console_socket::attach(id),
         Command::Clone(flags) => clone::serve(flags, host),

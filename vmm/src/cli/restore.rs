@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 
 use super::folder::{self, Files, Saved};
 use super::{console, inspect, limit, lodging, output_failed, placement, seconds};
@@ -29,10 +29,13 @@ pub(super) struct Flags {
     /// Who fills a page on first touch. Only `managed` gives live snapshots and forks; the others share the file's pages
     #[arg(long, value_enum, default_value_t)]
     paging: Paging,
-    /// Other images, for the guest's disks in their order; may be repeated
+    /// Copies of the guest's disks from the moment of the save, in their order; may be repeated
     #[arg(long = "disk", value_name = "PATH")]
     disks: Vec<PathBuf>,
-    /// Other taps, in the same way
+    /// Take any image for this drive (disk0, disk1...), which the guest must not have mounted; may be repeated
+    #[arg(long, value_name = "DRIVE")]
+    swapped: Vec<String>,
+    /// Other taps, for its interfaces in their order; may be repeated
     #[arg(long = "tap", value_name = "NAME")]
     taps: Vec<String>,
     /// Another socket for vsock
@@ -54,18 +57,19 @@ impl Flags {
         {
             ensure!(given <= saved, "{what} is given {given} times, and the saved guest has {saved} of those");
         }
-        // The guest's caches would not know of those changes, and it would wreck the file system.
-        for drive in drives.iter().skip(self.disks.len()).filter(|drive| !drive.is_read_only) {
-            let (path, changed) = (&drive.path_on_host, drive.path_on_host.metadata().and_then(|it| it.modified()));
-            ensure!(
-                !changed.is_ok_and(|changed| state.moment.disks_modified.get(&drive.drive_id) != Some(&changed)),
-                "the disk {path:?} has changed since the snapshot: give a copy from then with --disk"
-            );
+        for id in &self.swapped {
+            let known = Vec::from_iter(drives.iter().map(|drive| &*drive.drive_id));
+            ensure!(known.contains(&&**id), "the saved guest has no drive {id}: it has {known:?}");
         }
-        for (drive, path) in drives.iter().zip(&self.disks) {
-            request
-                .drive_overrides
-                .push(DriveOverride { drive_id: drive.drive_id.clone(), path_on_host: std::path::absolute(path)? });
+        for (place, drive) in drives.iter().enumerate() {
+            let (given, saved) = (self.disks.get(place).map(std::path::absolute).transpose()?, &drive.path_on_host);
+            let swapped = self.swapped.contains(&drive.drive_id);
+            if given.is_some() || swapped {
+                let path = given.unwrap_or(saved.clone());
+                request.drive_overrides.push(DriveOverride { swapped, ..DriveOverride::new(&drive.drive_id, path) });
+            } else if state.moment.disks.has_another_time(drive) {
+                bail!("the disk {saved:?} has changed since the snapshot: give a copy from then with --disk");
+            }
         }
         let tap = |(it, name): (&NetworkConfig, &String)| NetworkOverride {
             iface_id: it.iface_id.clone(),
@@ -111,8 +115,9 @@ pub(super) fn restore(flags: Flags, host: Host) -> Result<u8> {
     if flags.verify && !crate::emulate::has_moved() {
         inspect::verify(&load.state, &files.memory)?;
     }
-    let locks = load.config().drives.iter().map(lodging::lock).collect::<Result<Vec<_>>>()?;
     if let Some(reason) = placement::reason_to_move(host) {
+        // The VM's own locks do not reach this machine from there.
+        let _locks = load.state.moment.disks.lock(&load.config().drives)?;
         return flags.lodging.move_over(
             reason,
             load.config(),
@@ -124,7 +129,7 @@ pub(super) fn restore(flags: Flags, host: Host) -> Result<u8> {
     } else if files.working_set.exists() {
         load.prefetch(&files.working_set).unwrap_or_else(|error| tracing::warn!("{error}; it is left out"));
     }
-    let lodging = flags.lodging.settle(host, &locks)?;
+    let lodging = flags.lodging.settle(host)?;
 
     let on_pipes = load.job().is_some_and(|job| job.on_pipes);
     let options = |on_exit| {

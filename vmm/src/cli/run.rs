@@ -10,12 +10,12 @@ use anyhow::Result;
 use guest_mm::ByteSize;
 
 use super::arguments::Run;
-use super::lodging::{self, conclude};
+use super::lodging::conclude;
 use super::{console, output_failed, placement};
 use crate::config::*;
 use crate::guest::{BOOT_ARGS, Ending, Images, Job, Streams};
 use crate::process::terminal;
-use crate::{Host, Options, Vm, folders};
+use crate::{Host, Options, Vm, disk, folders};
 
 /// At this many times its boot size, a guest spends a quarter of that on page descriptors.
 const SAFE_GROWTH: u64 = 16;
@@ -79,8 +79,9 @@ impl Run {
 
 pub(super) fn run(arguments: Run, host: Host) -> Result<u8> {
     let config = arguments.config()?;
-    let locks = config.drives.iter().map(lodging::lock).collect::<Result<Vec<_>>>()?;
     if let Some(reason) = placement::reason_to_move(host) {
+        // The VM's own locks do not reach this machine from there.
+        let _locks = config.drives.iter().map(disk::open_locked).collect::<Result<Vec<_>, _>>()?;
         return arguments.lodging.move_over(reason, &config, config.paths());
     }
     if config.max_size().mib() > config.boot_size().mib() * SAFE_GROWTH + HotplugConfig::MIN_SLOT_MIB {
@@ -88,7 +89,7 @@ pub(super) fn run(arguments: Run, host: Host) -> Result<u8> {
             "Linux keeps track of plugged memory in boot memory, and may not grow past {SAFE_GROWTH} times --memory"
         );
     }
-    let lodging = arguments.lodging.settle(host, &locks)?;
+    let lodging = arguments.lodging.settle(host)?;
     if terminal::is_interactive() && arguments.command.is_empty() {
         console::announce(&lodging.id);
     }

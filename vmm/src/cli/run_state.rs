@@ -1,4 +1,4 @@
-//! Pausing another process's VM for a while, and `bellows stop`.
+//! `bellows pause`, `resume` and `stop`.
 
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
@@ -17,6 +17,18 @@ const PATIENCE: Duration = Duration::from_secs(60);
 
 fn set(api: &Client, state: &str) -> Result<()> {
     api.call("PATCH", "/vm", &json!({ "state": state })).map(drop)
+}
+
+pub(super) fn pause(api: &Client) -> Result<()> {
+    set(api, "Paused")
+}
+
+pub(super) fn resume(api: &Client) -> Result<()> {
+    set(api, "Resumed")?;
+    if api.get::<Value>("/")?["resumes_by_itself"] == true {
+        process::notice("the guest goes on once its cold store works again; see `bellows status`");
+    }
+    Ok(())
 }
 
 /// Resumes the VM when it is dropped, and when a signal ends this process.

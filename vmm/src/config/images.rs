@@ -14,18 +14,19 @@ fn open(role: &'static str, path: &Path) -> Result<File, ConfigError> {
 }
 
 impl DriveConfig {
-    pub(crate) fn open(&self) -> Result<Disk, ConfigError> {
-        self.open_as(Disk::new)
-    }
-
+    /// Without a lock.
     pub(crate) fn open_file(&self) -> Result<File, ConfigError> {
-        self.open_as(Ok)
+        let request = Request::Disk { path: self.path_on_host.clone().into(), writable: !self.is_read_only };
+        broker::open(request).map_err(self.refusal())
     }
 
-    fn open_as<T>(&self, wrap: fn(File) -> std::io::Result<T>) -> Result<T, ConfigError> {
-        let opened =
-            broker::open(Request::Disk { path: self.path_on_host.clone().into(), writable: !self.is_read_only });
-        opened.and_then(wrap).map_err(|cause| {
+    /// To see whether that is possible.
+    pub(crate) fn open(&self) -> Result<Disk, ConfigError> {
+        Disk::new(self.open_file()?).map_err(self.refusal())
+    }
+
+    pub(crate) fn refusal(&self) -> impl FnOnce(std::io::Error) -> ConfigError {
+        |cause| {
             let may_read = !self.is_read_only && matches!(cause.raw_os_error(), Some(libc::EACCES | libc::EROFS));
             let fix = if may_read {
                 "check its permissions, or make the drive read-only"
@@ -33,7 +34,7 @@ impl DriveConfig {
                 "check the path and its permissions"
             };
             ConfigError::Backend { what: format!("the disk {:?}", self.path_on_host), cause, fix }
-        })
+        }
     }
 }
 

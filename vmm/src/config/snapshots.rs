@@ -154,6 +154,16 @@ pub struct DriveOverride {
     pub drive_id: String,
     /// A copy of the image as it was at the save.
     pub path_on_host: PathBuf,
+    /// Takes the image whatever it holds. The guest must have nothing of the earlier one mounted or cached.
+    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "std::ops::Not::not")]
+    pub swapped: bool,
+}
+
+impl DriveOverride {
+    /// For a faithful copy.
+    pub fn new(drive_id: impl Into<String>, path_on_host: impl Into<PathBuf>) -> Self {
+        Self { drive_id: drive_id.into(), path_on_host: path_on_host.into(), swapped: false }
+    }
 }
 
 /// One clone of a fork.
@@ -185,7 +195,7 @@ impl VmConfig {
             let section = self.network_interfaces.iter_mut().find(|section| section.iface_id == *id);
             section.ok_or_else(|| lacks(format!("network interface {id}")))?.host_dev_name = host_dev_name.clone();
         }
-        for DriveOverride { drive_id: id, path_on_host } in drives {
+        for DriveOverride { drive_id: id, path_on_host, .. } in drives {
             let section = self.drives.iter_mut().find(|section| section.drive_id == *id);
             section.ok_or_else(|| lacks(format!("drive {id}")))?.path_on_host = path_on_host.clone();
         }

@@ -19,6 +19,8 @@ pub(crate) enum Role {
     Reclaim,
     Evict,
     Disk,
+    /// Reads a disk back, and has the broker remember what it holds.
+    Digest,
     Network,
     Vsock,
     /// The console, the log, signals and the governor, which only read and write what is open.
@@ -131,6 +133,7 @@ fn saving() -> Vec<Permit> {
     [
         with_one_of(SYS_ioctl, 1, &[KVM_GET_DIRTY_LOG, KVM_GET_IRQCHIP, KVM_GET_CLOCK, KVM_GET_PIT2]),
         any(&[SYS_pwrite64, SYS_ftruncate, SYS_fsync]),
+        ioctls(&[FICLONE]),
         any(&[SYS_flock, SYS_sendmsg, SYS_memfd_create, SYS_sysinfo]),
         with_one_of(SYS_fcntl, 1, &[F_ADD_SEALS as u32]),
     ]
@@ -194,7 +197,10 @@ impl Role {
             Self::Vcpu => vec![vcpu(), saving_a_vcpu(), paging()],
             Self::Paging | Self::Reclaim => vec![paging()],
             Self::Evict => vec![paging(), evicting()],
-            Self::Disk => vec![moves_data(), any(&[SYS_fdatasync, SYS_io_uring_enter])],
+            Self::Disk => vec![moves_data(), any(&[SYS_fdatasync, SYS_io_uring_enter, SYS_fstat, SYS_lseek])],
+            Self::Digest => {
+                vec![any(&[SYS_pread64, SYS_lseek, SYS_fadvise64, SYS_fstat, SYS_statx, SYS_fstatfs, SYS_recvmsg])]
+            }
             Self::Network => vec![moves_data(), ioctls(&[TUNSETOFFLOAD])],
             Self::Vsock => vec![moves_data(), sockets()],
             Self::Plain => Vec::new(),

@@ -77,6 +77,7 @@ impl Load {
         (config.serial, config.logger, config.metrics) =
             (settings.serial.clone(), settings.logger.clone(), settings.metrics.clone());
         config.redirect(&request.network_overrides, request.vsock_override.as_ref(), &request.drive_overrides)?;
+        state.moment.disks.redirect(&request.drive_overrides);
 
         let (records, clock_realtime) = (request.record_working_set, request.clock_realtime);
         let mut load = Self { state, memory, working_set: None, records, clock_realtime };
@@ -91,6 +92,7 @@ impl Load {
         (config.memory.limit_mib, config.cold_path) =
             (clone.limit_mib.or(config.memory.limit_mib), clone.cold_path.clone());
         config.redirect(&clone.network_overrides, clone.vsock_override.as_ref(), &clone.drive_overrides)?;
+        state.moment.disks.redirect(&clone.drive_overrides);
         Ok(Self {
             state,
             memory: Memory::Image(image.into()),
@@ -158,6 +160,7 @@ impl Load {
             Memory::Handler(path) => (None, Some((handshake::connect(path)?, path))),
         };
         options.is_clone = matches!(self.memory, Memory::Image(_));
+        options.saved_disks = moment.disks.clone();
         let mut restore = Restore::new(manifest.clone(), file);
         restore.record = self.records;
         options.instruments.adjust =

@@ -102,7 +102,7 @@ impl Vm {
             };
             drop(hold);
             let manifest = written.map_err(output_failed(memory_path))?;
-            self.flush_disks();
+            self.flush_disks()?;
             let written = (&state.file).write_all(&State::encode(&moment, kind, &manifest));
             written.and_then(|()| state.file.sync_all()).map_err(file_call("write", state_path))?;
             Ok::<_, Error>(manifest)

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::{SnapshotError, Stamp, file_call, format, unusable};
 use crate::broker::{self, Request};
 use crate::config::{SnapshotType, VmConfig};
+use crate::disk::{Digest, SavedDisk, SavedDisks, Traces};
 use crate::error::one_line;
 use crate::guest::JobState;
 use crate::vm::{self, MachineState, Moment};
@@ -23,6 +24,11 @@ struct Body<M> {
     snapshot_type: SnapshotType,
     stamp: Stamp,
     config: serde_json::Value,
+    /// From format 2 on.
+    #[serde(default)]
+    disks: BTreeMap<String, Digest>,
+    /// Only in format 1.
+    #[serde(default, skip_serializing)]
     disks_modified_ns: BTreeMap<String, u64>,
     job: Option<JobState>,
     machine: M,
@@ -88,6 +94,18 @@ impl Memory {
     }
 }
 
+impl Body<MachineState> {
+    fn disks(&self, config: &VmConfig, saved_at: SystemTime) -> SavedDisks {
+        let traces = |id: &String| {
+            let (sectors, serial) = self.machine.disk(id)?;
+            let modified = self.disks_modified_ns.get(id).map(|&ns| SystemTime::UNIX_EPOCH + Duration::from_nanos(ns));
+            Some(SavedDisk::Traces(Traces { sectors, serial, saved_at, modified }))
+        };
+        let disk = |id: &String| self.disks.get(id).copied().map(SavedDisk::Digest).or_else(|| traces(id));
+        SavedDisks(config.drives.iter().filter_map(|it| Some((it.drive_id.clone(), disk(&it.drive_id)?))).collect())
+    }
+}
+
 fn since_epoch(time: SystemTime) -> Duration {
     time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default()
 }
@@ -112,11 +130,8 @@ impl State {
             snapshot_type,
             stamp: moment.stamp,
             config: config.to_json(),
-            disks_modified_ns: moment
-                .disks_modified
-                .iter()
-                .map(|(id, &time)| (id.clone(), since_epoch(time).as_nanos() as u64))
-                .collect(),
+            disks: moment.disks.digests(),
+            disks_modified_ns: BTreeMap::new(),
             job: moment.job.clone(),
             machine: &moment.machine,
             memory: Memory::of(manifest),
@@ -135,19 +150,15 @@ impl State {
             |cause: &(dyn std::error::Error + 'static)| format!("its contents are invalid: {}", one_line(cause));
         let body: Body<MachineState> = serde_json::from_slice(&body).map_err(|error| invalid(&error))?;
         let config = VmConfig::parse(body.config.to_string().as_bytes()).map_err(|error| invalid(&error))?;
+        let time = SystemTime::UNIX_EPOCH + Duration::from_millis(body.saved_at_ms);
+        let disks = body.disks(&config, time);
         let manifest = body.memory.into_manifest().ok_or("its map of the memory is invalid")?;
         manifest.check(&vm::regions(&config)).map_err(|error| invalid(&error))?;
-        let time = SystemTime::UNIX_EPOCH + Duration::from_millis(body.saved_at_ms);
-        let disks_modified = body
-            .disks_modified_ns
-            .into_iter()
-            .map(|(id, ns)| (id, SystemTime::UNIX_EPOCH + Duration::from_nanos(ns)))
-            .collect();
         Ok(Self {
             format,
             bellows_version: body.bellows_version,
             snapshot_type: body.snapshot_type,
-            moment: Moment { time, stamp: body.stamp, config, disks_modified, job: body.job, machine: body.machine },
+            moment: Moment { time, stamp: body.stamp, config, disks, job: body.job, machine: body.machine },
             manifest: manifest.into(),
         })
     }

@@ -2,7 +2,6 @@
 //!
 //! Lock order: the history, and then the run state.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant, SystemTime};
@@ -16,6 +15,7 @@ use vm_memory::{Bytes, GuestMemoryBackend};
 use super::{MachineState, Vm};
 use crate::broker::FileId;
 use crate::config::VmConfig;
+use crate::disk::SavedDisks;
 use crate::error::host_call;
 use crate::guest::JobState;
 use crate::snapshot::Stamp;
@@ -61,8 +61,7 @@ pub(crate) struct Moment {
     pub(crate) time: SystemTime,
     pub(crate) stamp: Stamp,
     pub(crate) config: VmConfig,
-    /// When each disk was last written to, by its id.
-    pub(crate) disks_modified: BTreeMap<String, SystemTime>,
+    pub(crate) disks: SavedDisks,
     pub(crate) job: Option<JobState>,
     pub(crate) machine: MachineState,
 }
@@ -133,6 +132,7 @@ impl Vm {
         }
         // Even at rest, the stamp and KVM may have to write to a page that is cold.
         self.check_not_stalled()?;
+        self.prepare_digests()?;
         // What is pending now need not be discarded in the pause.
         self.space.reclaim()?;
         let order = Some(self.run_state.lock());
@@ -142,13 +142,8 @@ impl Vm {
         let stamp = if purpose == Purpose::Save { self.stamp(history)? } else { Stamp::default() };
         // Reading a vCPU's state may make KVM write to guest memory, so that comes first.
         let (machine, job) = (self.machine_state()?, self.job.as_ref().map(|ports| ports.save()));
-        let disks_modified = self
-            .devices
-            .disks
-            .iter()
-            .filter_map(|(id, disk)| Some((id.clone(), disk.metadata().ok()?.modified().ok()?)))
-            .collect();
-        let moment = Moment { time: SystemTime::now(), stamp, config: self.config(), disks_modified, job, machine };
+        let disks = self.digest_disks()?;
+        let moment = Moment { time: SystemTime::now(), stamp, config: self.config(), disks, job, machine };
         let capture = self.space.capture(pace)?;
         if purpose == Purpose::Save {
             self.take_dirty_log(|range| self.space.mark_dirty(range))?;

@@ -1,4 +1,4 @@
-//! What a running VM's disks, interfaces and keyboard can be asked, and what all devices have counted.
+//! What a running VM's interfaces and keyboard can be asked, and what all devices have counted.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -7,12 +7,11 @@ use bellows_devices::Counts;
 
 use super::Vm;
 use crate::Error;
-use crate::broker::FileId;
-use crate::config::{CacheType, ConfigError, DriveConfig, DriveUpdate, NetworkUpdate, RateLimiter};
+use crate::config::{ConfigError, NetworkUpdate, RateLimiter};
 
 const READER_PATIENCE: Duration = Duration::from_secs(10);
 
-fn unknown<'a>(what: &str, id: &str, known: impl Iterator<Item = &'a String>) -> ConfigError {
+pub(super) fn unknown<'a>(what: &str, id: &str, known: impl Iterator<Item = &'a String>) -> ConfigError {
     let known = Some(Vec::from_iter(known.map(String::as_str)).join(", ")).filter(|known| !known.is_empty());
     ConfigError::Value(format!("the VM has no {what} {id}: it has {}", known.as_deref().unwrap_or("none")))
 }
@@ -24,42 +23,6 @@ fn add(sum: &mut Counts, counts: &Counts) {
 }
 
 impl Vm {
-    /// Gives a disk another image, or other limits. The guest should not be using an image that is
-    /// replaced by a different one.
-    pub fn update_drive(&self, update: &DriveUpdate) -> Result<(), Error> {
-        let (id, disks) = (&update.drive_id, &self.devices.disks);
-        let block = disks.get(id).ok_or_else(|| unknown("drive", id, disks.keys()))?;
-        if update.path_on_host.is_none() && update.rate_limiter.is_none() {
-            return Err(ConfigError::Value(
-                "the body names nothing to change: set path_on_host or rate_limiter".into(),
-            )
-            .into());
-        }
-        let place = |drives: &[DriveConfig]| {
-            drives.iter().position(|drive| drive.drive_id == *id).expect("the device has its section")
-        };
-        let mut drives = self.config().drives;
-        let mut drive = drives.swap_remove(place(&drives));
-        drive.path_on_host = update.path_on_host.clone().unwrap_or(drive.path_on_host);
-        let disk = update.path_on_host.as_ref().map(|_| drive.open()).transpose()?;
-
-        let mut config = self.config.lock();
-        let place = place(&config.drives);
-        let earlier = disk.map(|disk| {
-            config.drives[place].path_on_host = drive.path_on_host;
-            block.replace(disk)
-        });
-        RateLimiter::patch(&mut config.drives[place].rate_limiter, update.rate_limiter);
-        block.limit(RateLimiter::limits(update.rate_limiter));
-        drop(config);
-        // The guest's next flush no longer reaches it.
-        if let Some(Err(error)) = earlier.filter(|_| drive.cache_type == CacheType::Writeback).map(|disk| disk.flush())
-        {
-            tracing::warn!("disk {id}: cannot flush the image that was replaced: {error}");
-        }
-        Ok(())
-    }
-
     /// Gives a network interface other limits.
     pub fn update_network_interface(&self, update: &NetworkUpdate) -> Result<(), Error> {
         let (id, interfaces, mut config) = (&update.iface_id, &self.devices.interfaces, self.config.lock());
@@ -75,18 +38,6 @@ impl Vm {
         Ok(())
     }
 
-    /// Each disk's image, by the drive's id.
-    pub(crate) fn disk_files(&self) -> BTreeMap<&str, FileId> {
-        self.devices.disks.iter().filter_map(|(id, disk)| Some((&**id, FileId::from(&disk.metadata().ok()?)))).collect()
-    }
-
-    /// Makes the data of `Writeback` disks durable. A failure is logged.
-    pub(crate) fn flush_disks(&self) {
-        for (id, disk) in &self.devices.disks {
-            disk.flush().unwrap_or_else(|error| tracing::warn!("disk {id}: cannot flush its image: {error}"));
-        }
-    }
-
     /// For a guest that has ended: waits until what it wrote has arrived. That is a save or a fork that is under
     /// way, the console's output, the data of `Writeback` disks, and what vsock holds for programs that go on
     /// reading. A loss is logged.
@@ -94,7 +45,7 @@ impl Vm {
         self.await_copy();
         self.job.iter().for_each(|job| job.flush());
         self.flush_console();
-        self.flush_disks();
+        self.finish_disks();
         let Some(vsock) = &self.devices.vsock else { return };
         let (mut least, mut since) = (usize::MAX, Instant::now());
         while let backlog @ 1.. = vsock.backlog() {

@@ -4,6 +4,7 @@ mod backends;
 mod boot_timer;
 mod control;
 mod devices;
+mod disks;
 mod elastic;
 mod freeze;
 mod generation;
@@ -77,6 +78,7 @@ pub struct Vm {
     vcpus: Vec<JoinHandle<()>>,
     console: Arc<Output>,
     devices: Devices,
+    images: disks::Images,
     counters: Option<Counters>,
     exits: Vec<Arc<vcpu::Exits>>,
     processors: Arc<state::Processors>,

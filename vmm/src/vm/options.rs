@@ -7,6 +7,7 @@ use std::sync::Arc;
 use bellows_devices::Overflow;
 
 use super::{Backends, Instruments};
+use crate::disk::SavedDisks;
 use crate::guest::Ports;
 use crate::{Error, Host};
 
@@ -36,6 +37,8 @@ pub struct Options {
     pub(super) on_exit: Box<dyn FnOnce(Exit) + Send>,
     /// Those that are open already.
     pub(crate) backends: Backends,
+    /// What a snapshot needs its disks to be.
+    pub(crate) saved_disks: SavedDisks,
     /// An archive to append to the initrd.
     pub(crate) overlay: Vec<u8>,
     /// The ports of the agent, if that runs a job.
@@ -59,6 +62,7 @@ impl Options {
             backends: Backends::default(),
             console: Box::new(console),
             on_exit: Box::new(on_exit),
+            saved_disks: SavedDisks::default(),
             overlay: Vec::new(),
             job: None,
             instruments: Instruments::default(),

@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use super::boot_timer::BootTimer;
 use super::control::Control;
 use super::devices::Wiring;
+use super::disks::Images;
 use super::limit::ColdStore;
 use super::machine::{Machine, Starters};
 use super::memory::{self, Arenas};
@@ -18,7 +19,7 @@ use super::state::{MachineState, Processors};
 use super::vcpu::{Board, Vcpu};
 use super::{Options, Vm, generation, open_sink, slots};
 use crate::Error;
-use crate::config::{ConfigError, DriveConfig, VmConfig};
+use crate::config::{ConfigError, VmConfig};
 use crate::confine::{self, Role};
 use crate::error::host_call;
 use crate::kvm::Counters;
@@ -94,7 +95,7 @@ impl Vm {
     ) -> Result<(Self, Vec<Vcpu>), Error> {
         let timer = options.boot_timer.then(BootTimer::new);
         let (topology, regions) = (config.topology()?, memory::regions(config));
-        let disks = config.drives.iter().map(DriveConfig::open).collect::<Result<_, _>>()?;
+        let (images, disks) = Images::open(&config.drives, &options.saved_disks)?;
         let backends = options.backends.adapted_to(config)?;
         let (console, overflow) = match config.serial.as_ref().and_then(|serial| serial.serial_out_path.as_ref()) {
             Some(path) => (Box::new(Lossy(open_sink("console", path)?)) as Box<dyn Write + Send>, Overflow::Drop),
@@ -165,6 +166,7 @@ impl Vm {
             vcpus: Vec::new(),
             console,
             devices,
+            images,
             counters,
             exits: vcpus.iter().map(|vcpu| vcpu.exits.clone()).collect(),
             processors: Arc::new(processors),

@@ -39,6 +39,10 @@ impl DevicesState {
         self.virtio.len()
     }
 
+    pub(super) fn disk(&self, id: &str) -> Option<(u64, [u8; 20])> {
+        self.virtio.iter().find(|slot| slot.name.strip_prefix("block ") == Some(id))?.state.disk()
+    }
+
     pub(super) fn names(&self) -> String {
         let names = Vec::from_iter(self.virtio.iter().map(|slot| slot.name.escape_debug().to_string()));
         if names.is_empty() { "none".into() } else { names.join(", ") }

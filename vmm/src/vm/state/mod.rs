@@ -59,6 +59,11 @@ impl MachineState {
         rows
     }
 
+    /// The size in sectors and the serial number of the drive `id`.
+    pub(crate) fn disk(&self, id: &str) -> Option<(u64, [u8; 20])> {
+        self.devices.disk(id)
+    }
+
     pub(crate) fn check_fit(&self, config: &VmConfig) -> Result<(), Error> {
         let check = |what, saved, configured| {
             let flaw = || format!("it has the state of {saved} {what}, and its configuration has {configured}");

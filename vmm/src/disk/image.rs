@@ -1,0 +1,124 @@
+//! An image that a VM has open: locked, and with a thread that keeps its digest current.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+
+use bellows_devices::block::{Disk, Watcher};
+
+use super::ledger::Ledger;
+use super::tracker::Tracker;
+use super::{Digest, lock};
+use crate::Error;
+use crate::broker::FileId;
+use crate::checked::Version;
+use crate::config::DriveConfig;
+use crate::confine::{self, Role};
+use crate::error::host_call;
+
+/// Its number changes with the digest, the chunks or the way that a ledger is stored.
+pub(super) const TOPIC: &str = "disk ledger 1";
+
+pub(crate) struct Image {
+    pub(super) tracker: Arc<Tracker>,
+    thread: Option<JoinHandle<()>>,
+}
+
+fn recall(file: &File, bytes: u64) -> Option<Ledger> {
+    Ledger::from_bytes(bytes, &Version::of(file)?.recall(TOPIC)?)
+}
+
+fn remember(tracker: &Tracker) {
+    // Rewriting a record would hide it from other monitors for a moment.
+    if let Some((version, ledger)) = tracker.vouch(Version::of)
+        && version.recall(TOPIC).as_ref() != Some(&ledger)
+    {
+        version.remember(TOPIC, &ledger);
+    }
+}
+
+impl Image {
+    pub(crate) fn open(drive: &DriveConfig) -> Result<Arc<Self>, Error> {
+        Self::start(drive, lock::open_locked(drive)?)
+    }
+
+    /// The image that takes this one's place when its drive is patched. The same file keeps its lock, and is read
+    /// anew, since a patch is how a client says that it has changed the file.
+    pub(crate) fn successor(self: &Arc<Self>, drive: &DriveConfig) -> Result<Arc<Self>, Error> {
+        let file = drive.open_file()?;
+        let id = |file: &File| file.metadata().ok().map(|about| FileId::from(&about));
+        if id(&file).is_some() && id(&file) == id(self.file()) {
+            self.tracker.restart();
+            return Ok(self.clone());
+        }
+        Self::start(drive, lock::lock(drive, file)?)
+    }
+
+    fn start(drive: &DriveConfig, file: File) -> Result<Arc<Self>, Error> {
+        let tracker = Arc::new(Tracker::new(file, recall).map_err(drive.refusal())?);
+        let (theirs, id) = (tracker.clone(), drive.drive_id.clone());
+        let thread = confine::spawn(Role::Digest, format!("digest {id}"), move || {
+            theirs.run(|result| match result {
+                Ok(()) => remember(&theirs),
+                Err(error) => tracing::warn!("disk {id}: cannot read its image, and a save will try again: {error}"),
+            })
+        });
+        Ok(Arc::new(Self { tracker, thread: Some(thread.map_err(host_call("start a thread"))?) }))
+    }
+
+    pub(crate) fn file(&self) -> &File {
+        &self.tracker.file
+    }
+
+    /// For the device, which must write the image through nothing else.
+    pub(crate) fn disk(self: &Arc<Self>, drive: &DriveConfig) -> Result<Disk, Error> {
+        Ok(Disk::watched(self.tracker.file.clone(), self.clone()).map_err(drive.refusal())?)
+    }
+
+    /// Reads what is out of date now, while the guest runs, so that little is left for [`Self::digest`].
+    pub(crate) fn catch_up(&self) -> io::Result<()> {
+        self.tracker.catch_up()
+    }
+
+    /// The device must be paused.
+    pub(crate) fn digest(&self) -> io::Result<Digest> {
+        self.tracker.digest()
+    }
+
+    /// Spares the next monitor a pass, if all has been read and the file then stays as it is.
+    pub(crate) fn remember(&self) {
+        remember(&self.tracker);
+    }
+
+    /// The same for a guest that has ended, once its last writes are read.
+    pub(crate) fn remember_at_the_end(&self) {
+        if !self.tracker.is_in_first_pass() && Version::of(self.file()).is_some() && self.catch_up().is_ok() {
+            self.remember();
+        }
+    }
+}
+
+impl Watcher for Image {
+    fn begin_write(&self) {
+        self.tracker.begin_write();
+    }
+
+    fn end_write(&self, bytes: Range<u64>) {
+        self.tracker.end_write(bytes);
+    }
+
+    fn flush_failed(&self) {
+        self.tracker.distrust();
+    }
+}
+
+impl Drop for Image {
+    /// The lock is free afterwards.
+    fn drop(&mut self) {
+        self.tracker.close();
+        // A panic there has been reported already.
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}
