@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use kvm_bindings::{KVM_CPUID_FLAG_SIGNIFCANT_INDEX, kvm_cpuid_entry2 as Leaf};
 
+pub use crate::offer::offered;
 use crate::{Topology, VcpuId};
 
 const TOPOLOGY_LEAVES: [u32; 2] = [0xb, 0x1f];
@@ -13,8 +14,8 @@ fn set(register: &mut u32, bits: Range<u32>, value: u32) {
     *register = *register & !mask | value.min(mask >> bits.start) << bits.start;
 }
 
-/// The leaves of one vCPU: what KVM supports, with the guest's topology in place of the host's, and
-/// with neither nested virtualization nor performance counters.
+/// The leaves of one vCPU: those `supported`, with the guest's topology in place of the host's, and with neither
+/// nested virtualization nor performance counters. For a new guest, pass them through [`offered`] first.
 pub fn for_vcpu(supported: &[Leaf], topology: Topology, vcpu: VcpuId) -> Vec<Leaf> {
     let (id, siblings) = (vcpu.get(), topology.threads_per_core());
     let ids = 1 << topology.id_bits();

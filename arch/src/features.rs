@@ -2,73 +2,7 @@
 
 use kvm_bindings::kvm_cpuid_entry2 as Leaf;
 
-const XSAVE_LEAF: u32 = 0xd;
-const EAX: usize = 0;
-const EBX: usize = 1;
-const ECX: usize = 2;
-const EDX: usize = 3;
-
-/// Each register of flags as leaf, subleaf and register, and the names of its bits from the lowest.
-/// `?` has no name here. No guest depends on a `!`: it says that something is absent, or only that
-/// a string instruction is fast (ERMS, FSRM, FZRM, FSRS and FSRC).
-const FLAGS: [(u32, u32, usize, &str); 20] = [
-    (
-        1,
-        0,
-        ECX,
-        "sse3 pclmulqdq dtes64 monitor ds_cpl vmx smx est tm2 ssse3 cid sdbg fma cx16 xtpr pdcm ? pcid dca sse4_1 \
-         sse4_2 x2apic movbe popcnt tsc_deadline_timer aes xsave osxsave avx f16c rdrand",
-    ),
-    (
-        1,
-        0,
-        EDX,
-        "fpu vme de pse tsc msr pae mce cx8 apic ? sep mtrr pge mca cmov pat pse36 pn clflush ? dts acpi mmx fxsr sse \
-         sse2 ss ht",
-    ),
-    (6, 0, EAX, "? ? arat"),
-    (
-        7,
-        0,
-        EBX,
-        "fsgsbase tsc_adjust sgx bmi1 hle avx2 ! smep bmi2 ! invpcid rtm cqm ! mpx rdt_a avx512f avx512dq rdseed \
-         adx smap avx512ifma ? clflushopt clwb intel_pt avx512pf avx512er avx512cd sha_ni avx512bw avx512vl",
-    ),
-    (
-        7,
-        0,
-        ECX,
-        "? avx512vbmi umip pku ospke waitpkg avx512_vbmi2 shstk gfni vaes vpclmulqdq avx512_vnni avx512_bitalg tme \
-         avx512_vpopcntdq ? la57 ? ? ? ? ? rdpid ? bus_lock_detect cldemote ? movdiri movdir64b",
-    ),
-    (
-        7,
-        0,
-        EDX,
-        "? ? avx512_4vnniw avx512_4fmaps ! ? ? ? avx512_vp2intersect ? md_clear ? ? ? serialize ? tsxldtrk ? ? ? \
-         ibt ? amx_bf16 avx512_fp16 amx_tile amx_int8 spec_ctrl intel_stibp flush_l1d arch_capabilities ? ssbd",
-    ),
-    (7, 1, EAX, "sha512 sm3 sm4 ? avx_vnni avx512_bf16 ? ? ? ? ! ! !"),
-    (7, 1, ECX, ""),
-    (7, 1, EDX, ""),
-    (7, 2, EDX, ""),
-    (
-        XSAVE_LEAF,
-        0,
-        EAX,
-        "x87_state sse_state avx_state mpx_bounds_state mpx_control_state avx512_mask_state avx512_upper_state \
-         avx512_high_state ? pkru_state ? ? ? ? ? ? ? amx_config_state amx_data_state apx_state",
-    ),
-    (XSAVE_LEAF, 0, EDX, ""),
-    (XSAVE_LEAF, 1, EAX, "xsaveopt xsavec xgetbv1 xsaves xfd"),
-    (XSAVE_LEAF, 1, ECX, ""),
-    (0x4000_0001, 0, EAX, "kvmclock ? ? kvmclock2 kvm_async_pf kvm_steal_time kvm_pv_eoi kvm_pv_unhalt"),
-    (0x8000_0001, 0, ECX, "lahf_lm cmp_legacy svm extapic cr8_legacy abm sse4a misalignsse 3dnowprefetch osvw ibs xop"),
-    (0x8000_0001, 0, EDX, "? ? ? ? ? ? ? ? ? ? ? syscall ? ? ? ? ? ? ? ? nx ? mmxext ? ? fxsr_opt pdpe1gb rdtscp ? lm"),
-    (0x8000_0007, 0, EDX, "? ? ? ? ? ? ? ? invariant_tsc"),
-    (0x8000_0008, 0, EBX, "clzero ? xsaveerptr ? ? ? ? ? ? wbnoinvd ? ? amd_ibpb ? amd_ibrs amd_stibp"),
-    (0x8000_0021, 0, EAX, ""),
-];
+use crate::flags::{EAX, EBX, Flags, XSAVE_LEAF};
 
 /// Why a guest cannot go on with this processor.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -91,7 +25,7 @@ pub enum Mismatch {
 }
 
 /// A leaf that is not listed reads as zeros.
-fn registers(leaves: &[Leaf], function: u32, index: u32) -> [u32; 4] {
+pub(crate) fn registers(leaves: &[Leaf], function: u32, index: u32) -> [u32; 4] {
     let leaf = leaves.iter().find(|leaf| (leaf.function, leaf.index) == (function, index));
     leaf.map_or([0; 4], |leaf| [leaf.eax, leaf.ebx, leaf.ecx, leaf.edx])
 }
@@ -107,6 +41,11 @@ pub fn vendor(leaves: &[Leaf]) -> String {
     text(&[ebx, edx, ecx])
 }
 
+/// Such as `AMD EPYC`.
+pub fn brand(leaves: &[Leaf]) -> String {
+    text([2, 3, 4].map(|leaf| registers(leaves, 0x8000_0000 + leaf, 0)).as_flattened())
+}
+
 /// The family, the model and the stepping.
 pub fn model(leaves: &[Leaf]) -> [u32; 3] {
     let signature = registers(leaves, 1, 0)[EAX];
@@ -114,22 +53,16 @@ pub fn model(leaves: &[Leaf]) -> [u32; 3] {
     [nibble(2) + (signature >> 20 & 0xff), nibble(4) << 4 | nibble(1), nibble(0)]
 }
 
-/// Checks that all that a vCPU was shown in `saved` is also in what it would be shown `here`.
+/// Checks that all that a vCPU was shown in `saved` is also in what it can be shown `here`.
 pub fn check(saved: &[Leaf], here: &[Leaf]) -> Result<(), Mismatch> {
     if vendor(saved) != vendor(here) {
         return Err(Mismatch::Vendor { saved: vendor(saved), here: vendor(here) });
     }
     let mut lacking = Vec::new();
-    for (function, index, register, names) in FLAGS {
-        let bits = registers(saved, function, index)[register] & !registers(here, function, index)[register];
-        for bit in (0..32).filter(|bit| bits >> bit & 1 != 0) {
-            let place = format!("leaf {function:#x}.{index} {} bit {bit}", ["eax", "ebx", "ecx", "edx"][register]);
-            match names.split_whitespace().nth(bit) {
-                Some("!") => {}
-                Some("?") | None => lacking.push(place),
-                Some(name) => lacking.push(format!("{name} ({place})")),
-            }
-        }
+    for flags in Flags::all() {
+        let shown = |leaves| registers(leaves, flags.function, flags.index)[flags.register];
+        let bits = shown(saved) & !shown(here) & !flags.hints();
+        lacking.extend((0..32).filter(|bit| bits >> bit & 1 != 0).map(|bit| flags.describe(bit)));
     }
     if !lacking.is_empty() {
         return Err(Mismatch::Features(lacking));

@@ -5,9 +5,12 @@ mod acpi;
 mod boot;
 pub mod cpuid;
 pub mod features;
+mod flags;
 mod kernel;
 pub mod layout;
 mod mptable;
+pub mod msrs;
+mod offer;
 pub mod registers;
 mod topology;
 
