@@ -98,6 +98,7 @@ impl Arena<'_> {
         if taken.any() {
             self.core.mark_block_dirty(block, taken);
             self.take_back(block, taken);
+            self.core.review_holes(self.id, block, Mask::NONE);
         }
     }
 

@@ -45,7 +45,8 @@ impl Paging {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum PageSize {
-    /// Small pages. Managed paging takes transparent huge pages where memory is dense.
+    /// Small pages, or huge ones where the host gives those to all memory. Managed paging takes transparent huge
+    /// pages where memory is dense instead, if the host can move them.
     #[default]
     Adaptive,
     /// A transparent huge page on the first touch of a block that is wholly plugged and free. Giving

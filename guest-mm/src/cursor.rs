@@ -100,6 +100,9 @@ impl<'s> Cursor<'s> {
         for (block, mask) in core.table.existing(range) {
             self.arena.take_back(block, mask);
         }
+        if core.holes.is_some() {
+            range.blocks().for_each(|block| core.review_holes(id, block, Mask::NONE));
+        }
         Ok(())
     }
 

@@ -1,4 +1,4 @@
-//! An empty hugetlb pool under kernel paging, where no pager sees a fault fail.
+//! An empty hugetlb pool under kernel paging, where no pager sees a fault fail. A cgroup at its limit counts as that.
 //!
 //! KVM takes such a failure for a slow fault, and has the guest try again for ever. It does report a
 //! touch of inaccessible memory. So while the pool is empty, the blocks without a page are made that,

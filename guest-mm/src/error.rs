@@ -25,8 +25,10 @@ pub enum Error {
     /// A working set cannot be used.
     #[error(transparent)]
     WorkingSet(io::Error),
-    /// [`PageSize::Hugetlb`](crate::PageSize::Hugetlb) needs a page, and the host has none left.
-    #[error("the host's hugetlb pool has no free 2 MiB page: raise vm.nr_hugepages")]
+    /// [`PageSize::Hugetlb`](crate::PageSize::Hugetlb) needs a page, and the host has none left for this process.
+    #[error(
+        "the hugetlb pool is empty, or the cgroup may take no more of it: raise vm.nr_hugepages or hugetlb.2MB.max"
+    )]
     NoHugePages,
     /// The range does not lie within one region, or within the cursor's range.
     #[error("{0} is out of bounds")]

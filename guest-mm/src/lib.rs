@@ -68,6 +68,7 @@ mod error;
 mod extents;
 mod gate;
 pub mod handler;
+mod holes;
 mod host;
 pub mod index;
 mod layout;

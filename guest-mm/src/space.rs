@@ -14,6 +14,7 @@ use crate::cold::Store;
 use crate::counter::Counter;
 use crate::drought::Drought;
 use crate::gate::Gate;
+use crate::holes::Holes;
 use crate::host::{self, Host, Mapping, PAGE, Protection};
 use crate::index::{AnyIndex, Design};
 use crate::layout::Layout;
@@ -52,6 +53,8 @@ pub(crate) struct Core {
     pub(crate) gate: Gate,
     /// Present with hugetlb pages under kernel paging.
     pub(crate) drought: Option<Drought>,
+    /// Present with transparent huge pages under kernel paging.
+    pub(crate) holes: Option<Holes>,
     pub(crate) shootdowns: Shootdowns,
     pub(crate) plugged: Counter,
     pub(crate) stocked: Counter,
@@ -97,6 +100,7 @@ impl Core {
             modes: TwoLevelLock::new(if config.mechanisms.local_locks { all } else { 1 }),
             gate: Gate::new(&layout.sections),
             drought: (host.is_hugetlb() && host.paging == Paging::Kernel).then(Drought::default),
+            holes: Holes::new(&host, &config.regions),
             shootdowns: Shootdowns::new(config),
             plugged: batches(Counter::limited(arenas, config.plug_limit.unwrap_or(ByteSize::new(u64::MAX)).pages())),
             stocked: Counter::unlimited(all, 0),

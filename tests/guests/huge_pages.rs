@@ -5,14 +5,14 @@ use std::fs;
 use std::num::NonZeroUsize;
 use std::sync::mpsc;
 
-use bellows_tests::{Process, eventually};
+use bellows_tests::{GREETING, Process, eventually, kernel_of};
 use guest_mm::{
     AddressSpace, ArenaId, ByteSize, Config, Error, Gpa, PageRange, PageSize, Paging, Region, RegionKind, Source,
 };
 use serde_json::{Value, json};
 use vm_memory::{Bytes, GuestMemoryBackend};
 
-use crate::lab::{Guest, MIB, bellows, boot_source, config, scratch, with_balloon};
+use crate::lab::{Cgroup, Guest, MIB, bellows, boot_source, config, scratch, with_balloon};
 
 crate::tests![
     i1_a_hugetlb_page_goes_back_only_when_all_of_it_is_given_back,
@@ -22,6 +22,7 @@ crate::tests![
     a_pool_that_cannot_hold_the_kernel_is_named_at_the_start,
     a_guest_gives_hugetlb_pages_back_and_stops_when_the_pool_is_dry,
     a_balloon_frees_hugetlb_pages_and_a_dry_pool_stops_the_vm_under_kernel_paging,
+    i6_a_cgroups_hugetlb_limit_stops_a_guest_that_takes_interrupts,
     a_guest_runs_on_transparent_huge_pages_and_gives_them_back,
     a_guest_runs_on_transparent_huge_pages_under_kernel_paging,
 ];
@@ -259,6 +260,29 @@ fn a_balloon_frees_hugetlb_pages_and_a_dry_pool_stops_the_vm_under_kernel_paging
     guest.shell("pattern check /tmp/kept 8");
     eventually("the figures agree", || guest.api.figure("resident_bytes") == pool.taken() * 2 * MIB);
     run_dry(guest, &pool);
+}
+
+/// With interrupts on, KVM leaves a fault to a worker, and never tells of its failure.
+fn i6_a_cgroups_hugetlb_limit_stops_a_guest_that_takes_interrupts() {
+    // sti; mov eax, 4 MiB; and for ever: mov [rax], al; add eax, 2 MiB.
+    const TOUCH_EVERY_BLOCK: &[u8] = &[0xfb, 0xb8, 0, 0, 0x40, 0, 0x88, 0, 0x05, 0, 0, 0x20, 0, 0xeb, 0xf7];
+    let (pool, cgroup, folder) = (Pool::of(16), Cgroup::new("hugetlb"), scratch());
+    fs::write("/sys/fs/cgroup/cgroup.subtree_control", "+hugetlb").unwrap();
+    fs::write(cgroup.0.join("hugetlb.2MB.max"), (16 * MIB).to_string()).unwrap();
+    fs::write(folder.path().join("kernel"), kernel_of(TOUCH_EVERY_BLOCK)).unwrap();
+    for paging in ["kernel", "managed"] {
+        let config = json!({
+            "boot-source": { "kernel_image_path": "kernel" },
+            "machine-config": { "vcpu_count": 1, "mem_size_mib": 64, "huge_pages": "2M" },
+            "memory": { "paging": paging },
+        });
+        fs::write(folder.path().join("config"), config.to_string()).unwrap();
+        let mut monitor = Process::spawn(cgroup.holding(bellows(&folder, "--no-api --config-file config")));
+        monitor.expect(GREETING);
+        monitor.expect_message("hugetlb.2MB.max");
+        assert_eq!(monitor.wait().code(), Some(1));
+        eventually("the host has every page back", || pool.taken() == 0);
+    }
 }
 
 fn run_on_transparent_huge_pages(paging: &str) {

@@ -17,6 +17,7 @@ mod indexes;
 mod jail;
 mod lab;
 mod limits;
+mod page_policies;
 mod reports;
 mod saved;
 mod snapshots;
@@ -93,6 +94,7 @@ fn main() -> ExitCode {
         huge_pages::TESTS,
         indexes::TESTS,
         limits::TESTS,
+        page_policies::TESTS,
         reports::TESTS,
         snapshots::TESTS,
         streams::TESTS,

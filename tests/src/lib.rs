@@ -12,7 +12,7 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 pub use api::Api;
-pub use kernel::{GREETING, tiny_kernel};
+pub use kernel::{GREETING, kernel_of, tiny_kernel};
 pub use process::{Process, Terminal};
 pub use reports::{Rows, assert_caught, assert_passed, json_of};
 

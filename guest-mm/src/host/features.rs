@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use rustix::process::{PidfdFlags, getpid, pidfd_open};
 
 use super::mapping::{Advice, BLOCK, Mapping, PAGE, discard_vectored};
+use super::thp::Policy;
 use super::uffd::{FEATURE_MOVE, FEATURE_POISON, FEATURE_WRITE_PROTECT, FaultScope, Uffd};
 
 /// The optional host features. Each has a fallback, named here.
@@ -17,8 +18,11 @@ pub struct Features {
     pub write_protect: bool,
     /// `UFFDIO_MOVE`. Without it, dense memory is filled by copying small pages.
     pub move_pages: bool,
-    /// Transparent huge pages on advice. Without them, the same.
+    /// Transparent huge pages on advice. Without them, the same. It does not promise that one is free: each fault tries.
     pub huge_pages: bool,
+    /// Transparent huge pages without advice, as the host's `always` gives them. Without that,
+    /// [`PageSize::Adaptive`](crate::PageSize::Adaptive) has small pages wherever no huge frame is moved in.
+    pub huge_by_default: bool,
     /// `UFFDIO_POISON`. Without it, an unplugged page that was touched is barred with `mprotect`.
     pub poison: bool,
     /// `process_madvise` discards. Without them, each range takes a system call.
@@ -39,6 +43,7 @@ impl Features {
             write_protect: on,
             move_pages: on,
             huge_pages: on,
+            huge_by_default: on,
             poison: on,
             vectored_discard: on,
             frees_page_tables: on,
@@ -47,20 +52,23 @@ impl Features {
 
     /// What this host offers.
     pub fn probe() -> Self {
-        Self::ALL.offered()
+        Self::ALL.offered(Policy::read())
     }
 
     /// Those of these features that this host offers.
-    pub(crate) fn offered(self) -> Self {
+    pub(super) fn offered(self, policy: Policy) -> Self {
         let uffd = Uffd::open(FaultScope::User).or_else(|_| Uffd::open(FaultScope::Kernel));
         let uffd = uffd.map_or(0, |uffd| uffd.features);
         let works = |probe: fn() -> io::Result<bool>| probe().unwrap_or(false);
+        let huge_pages = self.huge_pages && policy != Policy::Never;
+        let is_default = || policy == Policy::Always || policy == Policy::Unknown && works(|| takes_huge_page(&[]));
         Self {
             write_protect: self.write_protect && uffd & FEATURE_WRITE_PROTECT != 0,
             move_pages: self.move_pages && uffd & FEATURE_MOVE != 0,
             poison: self.poison && uffd & FEATURE_POISON != 0,
-            huge_pages: self.huge_pages && works(|| takes_huge_page(false)),
-            frees_page_tables: self.frees_page_tables && works(|| takes_huge_page(true)),
+            huge_pages,
+            huge_by_default: self.huge_by_default && huge_pages && is_default(),
+            frees_page_tables: self.frees_page_tables && policy != Policy::Never && works(frees_page_tables),
             vectored_discard: self.vectored_discard && works(discards_vectored),
         }
     }
@@ -82,18 +90,21 @@ pub(super) fn own_pidfd() -> io::Result<OwnedFd> {
     Ok(pidfd_open(getpid(), PidfdFlags::empty())?)
 }
 
-/// Whether touching one page of an empty block brings in all of it.
-fn takes_huge_page(after_small_page: bool) -> io::Result<bool> {
+/// Whether touching one page of an empty block brings in all of it, after these steps.
+fn takes_huge_page(steps: &[Advice]) -> io::Result<bool> {
     let mapping = Mapping::new(BLOCK)?;
     let (block, page) = (mapping.all(), mapping.all().part(0, PAGE));
-    if after_small_page {
-        block.advise(Advice::SmallPages)?;
-        page.advise(Advice::PopulateWrite)?;
-        block.advise(Advice::DontNeed)?;
+    for &step in steps.iter().chain(&[Advice::PopulateWrite]) {
+        let span = if matches!(step, Advice::PopulateWrite) { page } else { block };
+        span.advise(step)?;
     }
-    block.advise(Advice::HugePages)?;
-    page.advise(Advice::PopulateWrite)?;
     Ok(block.pages_in_core()? == (BLOCK / PAGE) as u64)
+}
+
+/// Where even a fresh block gets no huge page just now, nothing is known, and each fault may try.
+fn frees_page_tables() -> io::Result<bool> {
+    let after_small_page = [Advice::SmallPages, Advice::PopulateWrite, Advice::DontNeed, Advice::HugePages];
+    Ok(takes_huge_page(&after_small_page)? || !takes_huge_page(&[Advice::HugePages])?)
 }
 
 fn discards_vectored() -> io::Result<bool> {

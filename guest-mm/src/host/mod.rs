@@ -1,11 +1,15 @@
 //! The host's side of guest memory: mappings, userfaultfds and discards. It holds no page state.
 
+mod bisect;
 mod features;
 mod hugetlb;
 mod mapping;
 mod mode;
+mod page_sizes;
 mod pagemap;
 mod region;
+mod split;
+mod thp;
 mod uffd;
 
 use std::io;
@@ -25,9 +29,12 @@ use crate::addr::{BlockId, overlapping};
 use crate::error::{Error, host_call};
 use crate::snapshot::FileLayout;
 use crate::table::Mask;
-use crate::{Config, Gfn, PageRange, PageSize, Paging, RegionKind, layout};
+use crate::{Config, Gfn, PageRange, PageSize, Paging, Region, RegionKind, layout};
 use mode::Mode;
+use page_sizes::Sizing;
 use pagemap::Pagemap;
+use split::SplitProbe;
+use thp::Policy;
 
 pub(crate) struct Host {
     pub(crate) memory: GuestRegionCollection<HostRegion>,
@@ -45,12 +52,15 @@ pub(crate) struct Host {
     stripes: Vec<PageRange>,
     /// Present where discards can be vectored.
     pidfd: Option<OwnedFd>,
+    /// Present where a huge page may be write-protected.
+    split_probe: Option<SplitProbe>,
 }
 
 impl Host {
     pub(crate) fn new(config: &Config) -> Result<Self, Error> {
-        let (page_size, mut features) = (config.page_size, config.features.offered());
-        match page_size {
+        let policy = Policy::read();
+        let mut features = config.features.offered(policy);
+        match config.page_size {
             PageSize::Transparent if !features.huge_pages => {
                 return Err(Error::Unsupported(
                     "this host gives no transparent huge pages: set transparent_hugepage/enabled to madvise or always",
@@ -59,19 +69,27 @@ impl Host {
             PageSize::Hugetlb => {
                 hugetlb::check_host()?;
                 (features.write_protect, features.move_pages, features.huge_pages) = (false, false, false);
+                features.huge_by_default = false;
             }
             _ => {}
         }
         let Mode { paging, uffds, fallback } = Mode::choose(config, &mut features)?;
         let managed = paging.has_pagers();
-        let page_size = if paging.maps_a_file() { PageSize::Adaptive } else { page_size };
-        let transparent = page_size == PageSize::Transparent || managed && features.huge_frames();
-        if transparent && !managed && config.regions.iter().any(|region| region.kind == RegionKind::Pool) {
+        let is_in_doubt = policy == Policy::Unknown && features.huge_pages && config.features.huge_by_default;
+        let Sizing { page_size, transparent, advice } = Sizing::choose(
+            config.page_size,
+            paging,
+            config.restore.is_some(),
+            features,
+            features.huge_by_default || is_in_doubt,
+        );
+        let has_pool = config.regions.iter().any(|region| region.kind == RegionKind::Pool);
+        if page_size == PageSize::Transparent && !managed && has_pool {
             return Err(Error::Unsupported("a pool with transparent huge pages throughout needs managed paging"));
         }
         let (mut regions, layout) = (Vec::new(), FileLayout::of(&config.regions));
         let file = config.restore.as_ref().and_then(|restore| restore.file.as_deref()).filter(|_| paging.maps_a_file());
-        for range in config.regions.iter().map(|region| region.range) {
+        for &Region { range, kind } in &config.regions {
             let len = range.size().bytes() as usize;
             let mapping = match file {
                 Some(file) => Mapping::of_file(file, layout.offset(range.first()), len),
@@ -79,11 +97,12 @@ impl Host {
                 None => Mapping::new(len),
             };
             let mapping = mapping.map_err(host_call("map", range))?;
-            if transparent {
-                mapping.all().advise(Advice::HugePages).map_err(host_call("advise", range))?;
-            } else if page_size != PageSize::Hugetlb {
+            // A pool hands out single pages, and only a pager can keep a huge one off the rest.
+            match if kind == RegionKind::Pool && !managed { Some(Advice::SmallPages) } else { advice } {
                 // Fails only where the kernel has no huge pages, which is the wish anyway.
-                let _ = mapping.all().advise(Advice::SmallPages);
+                Some(Advice::SmallPages) => _ = mapping.all().advise(Advice::SmallPages),
+                Some(advice) => mapping.all().advise(advice).map_err(host_call("advise", range))?,
+                None => {}
             }
             regions.push(HostRegion { range, mapping });
         }
@@ -97,6 +116,7 @@ impl Host {
             stripes: layout::stripes(&config.regions, uffds.len()),
             uffds,
             pidfd: features.vectored_discard.then(features::own_pidfd).and_then(Result::ok),
+            split_probe: (managed && transparent && features.write_protect).then(SplitProbe::new).flatten(),
         };
         if !host.uffds.is_empty() {
             for &stripe in &host.stripes {
@@ -110,6 +130,11 @@ impl Host {
 
     pub(crate) fn is_hugetlb(&self) -> bool {
         self.page_size == PageSize::Hugetlb
+    }
+
+    /// Whether the host may lose the write protection of a page of zeros when it splits a huge page.
+    pub(crate) fn splits_may_unprotect(&self) -> bool {
+        self.split_probe.as_ref().is_some_and(|probe| !probe.keeps_protection())
     }
 
     /// The pages that share a host page with `page` whatever happens.
@@ -154,7 +179,8 @@ impl Host {
     pub(crate) fn write_protect(&self, pages: PageRange, on: bool) -> Result<(), Error> {
         let stripes = self.stripes[overlapping(&self.stripes, pages)].iter();
         stripes.filter_map(|stripe| stripe.intersect(pages)).try_for_each(|part| {
-            let result = self.uffd(part.first()).write_protect(self.span(part), on);
+            let uffd = self.uffd(part.first());
+            let result = bisect::across_mappings(part, &mut |pages| uffd.write_protect(self.span(pages), on));
             result.map_err(host_call("change the write protection of", part))
         })
     }

@@ -15,11 +15,12 @@ const SWAPPED: u64 = 1 << 62;
 static PAGEMAP: LazyLock<Option<(u32, File)>> =
     LazyLock::new(|| File::open("/proc/self/pagemap").ok().map(|file| (std::process::id(), file)));
 
-/// Opens what saves and file mappings need of `/proc`, for a process that is about to lose its paths.
-/// Without that file, a save on a host that has swap reads untouched pages too, unless a pager of ours
-/// knows them, and a file's cached pages count as resident.
+/// Opens what saves and file mappings need of `/proc`, and the switches for huge pages in `/sys`, for a process
+/// that is about to lose its paths. Without the first, a save on a host that has swap reads untouched pages too,
+/// unless a pager of ours knows them, and a file's cached pages count as resident.
 pub fn prepare_for_confinement() {
     LazyLock::force(&PAGEMAP);
+    super::thp::open_switches();
 }
 
 #[derive(Clone, Copy)]

@@ -184,6 +184,7 @@ impl<'c> Batch<'c> {
         let (core, arena) = (self.core, self.core.drain_arena());
         if !core.managed() {
             for claim in &mut self.claims {
+                core.review_holes(arena, claim.block, claim.mask);
                 claim.resident = core.host.in_core(claim.block)?;
             }
         }

@@ -83,6 +83,9 @@ impl AddressSpace {
             _ if !self.core.managed() => Some("no pager of ours sees the guest's writes"),
             _ if self.core.host.is_hugetlb() => Some("hugetlb memory cannot be write-protected"),
             _ if !self.core.host.features.write_protect => Some("this host's userfaultfd has no write protection"),
+            _ if self.core.host.splits_may_unprotect() => {
+                Some("this host may lose write protection when it splits a huge page")
+            }
             _ => None,
         }
     }

@@ -46,6 +46,8 @@ fn config() -> Config {
     let mut config = Config::new(regions, NonZeroUsize::new(4).unwrap());
     config.paging = Some(Paging::Managed);
     config.fault_scope = FaultScope::User;
+    // The counts of pages are then the same whatever the host gives unasked.
+    config.features.huge_by_default = false;
     config.pager_threads = NonZeroUsize::new(2);
     config.drain_budget = ByteSize::from_mib(1 << 20);
     config.drain_age = Duration::from_secs(3600);

@@ -76,6 +76,21 @@ fn transparent_huge_pages_go_back_whole_or_are_split() {
 }
 
 #[test]
+fn a_block_with_a_hole_gets_no_huge_page_until_it_is_whole_again() {
+    for space in transparent_spaces() {
+        let (arena, hole) = (space.arena(A), Vec::from_iter(mib(4, 1).iter().chain(mib(8, 1).iter())));
+        arena.inflate(&hole);
+        arena.inflate(&Vec::from_iter(mib(12, 2).iter()));
+        space.reclaim().unwrap();
+        arena.deflate(&hole[256..]);
+        arena.deflate(&Vec::from_iter(mib(13, 1).iter()));
+        write(&space, [5, 9, 13].into_iter().flat_map(|start| mib(start, 1).iter()), 1);
+        eventually("the whole block is huge", || huge_bytes(&space) == ByteSize::BLOCK);
+        assert_eq!(space.host_resident().unwrap(), ByteSize::from_mib(4));
+    }
+}
+
+#[test]
 fn i5_a_transparent_huge_page_never_covers_unplugged_memory() {
     for space in transparent_spaces() {
         let (arena, half) = (space.arena(A), mib(HOTPLUG, 1));

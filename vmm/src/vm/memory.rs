@@ -93,7 +93,7 @@ impl Arenas {
         settings.track_dirty = config.machine.track_dirty_pages;
         settings.page_size = match config.machine.huge_pages {
             HugePages::None => PageSize::Adaptive,
-            // Firecracker takes it for advice, and a fragmented host may have none just now.
+            // Firecracker takes it for advice.
             HugePages::Transparent if !guest_mm::Features::probe().huge_pages => {
                 tracing::warn!(
                     "huge_pages has no effect, since this host gives no transparent ones; see `bellows doctor`"
