@@ -95,12 +95,8 @@ impl<'c> Eviction<'c> {
         for page in backed.runs().flatten().map(|offset| self.block.page(offset)) {
             host.span(page.range()).volatile().copy_to(&mut bytes);
             if bytes != [0; PAGE] {
-                segments.pack(
-                    core,
-                    packing,
-                    (page.offset(), self.era),
-                    record::encode(page, self.era, &bytes, &mut room),
-                );
+                let record = core.store().codec.encode(page, self.era, &bytes, &mut room);
+                segments.pack(core, packing, (page.offset(), self.era), record);
             }
         }
         Ok(())

@@ -64,14 +64,19 @@ impl StoreFile {
         Ok(())
     }
 
-    pub(super) fn read<'s>(&self, slot: Slot, bytes: Range<usize>, scratch: &'s mut Vec<u8>) -> io::Result<&'s [u8]> {
+    pub(super) fn read<'s>(
+        &self,
+        slot: Slot,
+        bytes: Range<usize>,
+        scratch: &'s mut Vec<u8>,
+    ) -> io::Result<&'s mut [u8]> {
         let start = bytes.start / PAGE * PAGE;
         let pages = aligned(scratch, bytes.end.next_multiple_of(PAGE) - start);
         let mut read = || self.file.read_exact_at(pages, slot.offset() + start as u64);
         // A file system may hand the error of an earlier write to the next call.
         read().or_else(|_| read())?;
         self.uncache(slot);
-        Ok(&pages[bytes.start - start..bytes.end - start])
+        Ok(&mut pages[bytes.start - start..bytes.end - start])
     }
 
     fn uncache(&self, slot: Slot) {

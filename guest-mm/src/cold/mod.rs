@@ -1,8 +1,8 @@
 //! Eviction, and the cold store that evicted pages go to.
 //!
-//! A page leaves in two steps. It is compressed into a *segment* in memory and unmapped, and is then
-//! *staged*: a touch brings it back with no I/O. Only the oldest segment is written to the file, so what
-//! goes there has been seen to be unused. Each block of the page table has a [`Shelf`] that says where
+//! A page leaves in two steps. It is compressed and encrypted into a *segment* in memory and unmapped, and
+//! is then *staged*: a touch brings it back with no I/O. Only the oldest segment is written to the file, so
+//! what goes there has been seen to be unused. Each block of the page table has a [`Shelf`] that says where
 //! its cold pages are.
 //!
 //! Threads: the evictor, or a caller of [`AddressSpace::evict_all`], holds the [`Segments`] and does all
@@ -38,12 +38,14 @@ use crate::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use crate::sync::{Mutex, MutexGuard};
 use crate::{AddressSpace, ByteSize, Error, Paging};
 use file::StoreFile;
+use record::Codec;
 use segments::{Segment, Segments, Serial};
 
 type OnStall = Box<dyn Fn(Option<Stall>) + Send + Sync>;
 
 pub(crate) struct Store {
     file: StoreFile,
+    codec: Codec,
     /// Each has a link for every byte that a cold page has in it.
     counted: Refcache<Segment>,
     /// The blocks that have pages in each segment.
@@ -51,8 +53,8 @@ pub(crate) struct Store {
     segments: Mutex<Segments>,
     /// The bytes that cold pages take in segments.
     live: Counter,
-    /// The pages evicted so far, which is the clock of refault distances. Relaxed, as are the three
-    /// figures below: the holder of the segments writes them, and a stale value does no harm.
+    /// The pages evicted so far, which is the clock of refault distances, and makes nonces unique. Relaxed, as
+    /// are the three figures below: the holder of the segments writes them, and a stale value harms no other.
     era: AtomicU64,
     staged_pages: AtomicU64,
     file_bytes: AtomicU64,
@@ -62,10 +64,11 @@ pub(crate) struct Store {
 }
 
 impl Store {
-    pub(crate) fn new(core: &Core, file: File, on_stall: OnStall) -> Result<Self, Stall> {
+    pub(crate) fn new(core: &Core, file: File, on_stall: OnStall) -> Result<Self, Error> {
         let arenas = core.drain_arena().0 + 1;
         Ok(Self {
             file: StoreFile::new(file)?,
+            codec: Codec::new().map_err(Error::Thread)?,
             counted: Refcache::new(arenas),
             reverse: ldu::Map::new(Scope::PerArena(arenas)),
             segments: Mutex::new(Segments::new()),
@@ -138,8 +141,9 @@ impl AddressSpace {
     }
 
     /// Gives the space a file for evicted pages, and starts the evictor. The file must be open for reading
-    /// and writing, and is emptied. From here on, whoever lets the host pin guest memory for a transfer
-    /// must heed [`Access::has_met_eviction`](crate::Access::has_met_eviction).
+    /// and writing, and is emptied. Pages go there encrypted, under a key that ends with the space. From here
+    /// on, whoever lets the host pin guest memory for a transfer must heed
+    /// [`Access::has_met_eviction`](crate::Access::has_met_eviction).
     ///
     /// The evictor calls `on_stall` when the store holds the guest up, and with `None` when that is over.
     /// The faults concerned wait meanwhile. It must not wait for anything that touches guest memory.

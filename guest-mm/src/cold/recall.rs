@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::segments::Segment;
 use super::shelf::{Parcel, Shelf};
-use super::{Stall, Store, record};
+use super::{Stall, Store};
 use crate::ArenaId;
 use crate::addr::BlockId;
 use crate::host::PAGE;
@@ -22,19 +22,19 @@ pub(super) struct Piece<'s> {
 }
 
 impl Piece<'_> {
-    /// Visits those `within` a stride, each with its record.
+    /// Visits those `within` a stride, each with a copy of its record.
     pub(super) fn visit(
         &self,
         (store, block): (&Store, BlockId),
         within: Mask,
         scratch: &mut Vec<u8>,
-        mut visit: impl FnMut(usize, &[u8]) -> Result<(), Stall>,
+        mut visit: impl FnMut(usize, &mut [u8]) -> Result<(), Stall>,
     ) -> Result<(), Stall> {
         let records = Vec::from_iter(self.parcel.records(self.pages & within));
         let Some(((page, first), (_, last))) = records.first().zip(records.last()) else { return Ok(()) };
         let bytes = self.segment.read(&store.file, first.start..last.end, scratch);
         let bytes = bytes.map_err(|error| Stall::of_read(block.page(*page).gpa(), &error))?;
-        records.iter().try_for_each(|(page, at)| visit(*page, &bytes[at.start - first.start..at.end - first.start]))
+        records.iter().try_for_each(|(page, at)| visit(*page, &mut bytes[at.start - first.start..at.end - first.start]))
     }
 }
 
@@ -70,7 +70,8 @@ impl Recall<'_> {
         self.pieces.iter().try_for_each(|piece| {
             piece.visit((self.store, self.block), Mask::span(offsets.clone()), scratch, |offset, record| {
                 let (page, into) = (self.block.page(offset), &mut into[(offset - offsets.start) * PAGE..][..PAGE]);
-                record::decode(page, piece.parcel.era, record, into).then_some(()).ok_or(Stall::Damaged(page.gpa()))
+                let is_whole = self.store.codec.decode(page, piece.parcel.era, record, into);
+                is_whole.then_some(()).ok_or(Stall::Damaged(page.gpa()))
             })
         })
     }

@@ -1,41 +1,78 @@
-//! One page in the store: a checksum, and then the page in LZ4's block format, or raw if that is no longer.
+//! One page in the store: LZ4's block format, or raw if that is no longer, encrypted with AES-256-GCM and followed
+//! by its tag.
+//!
+//! The key is random, belongs to one store, and is never written anywhere. A nonce is a page's place in its block
+//! and the era of its eviction. Each eviction has an era of its own and encodes a page once, so none is used twice.
+//! The reader takes both from the page table, so a record fails in another's place, and so does an earlier one.
+
+use std::io;
+
+use ring::aead::{AES_256_GCM, Aad, LessSafeKey, MAX_TAG_LEN, NONCE_LEN, Nonce, UnboundKey};
+use ring::rand::SystemRandom;
 
 use crate::Gfn;
 use crate::host::PAGE;
 
-const SUM: usize = size_of::<u32>();
+const TAG: usize = MAX_TAG_LEN;
 /// The length of a raw one.
-pub(super) const LONGEST: usize = SUM + PAGE;
-/// What [`encode`] needs to work in.
-pub(super) const ROOM: usize = SUM + lz4_flex::block::get_maximum_output_size(PAGE);
+pub(super) const LONGEST: usize = PAGE + TAG;
+/// What [`Codec::encode`] needs to work in.
+pub(super) const ROOM: usize = lz4_flex::block::get_maximum_output_size(PAGE) + TAG;
 
-/// It covers whose copy this is and from when, so a read that goes astray or finds an old one fails too.
-fn checksum(page: Gfn, era: u64, body: &[u8]) -> [u8; SUM] {
-    let mut hasher = crc32fast::Hasher::new();
-    [&page.get().to_le_bytes(), &era.to_le_bytes(), body].into_iter().for_each(|part| hasher.update(part));
-    hasher.finalize().to_le_bytes()
+fn nonce(page: Gfn, era: u64) -> Nonce {
+    let mut bytes = [0; NONCE_LEN];
+    bytes[..8].copy_from_slice(&era.to_le_bytes());
+    bytes[8..].copy_from_slice(&(page.offset() as u32).to_le_bytes());
+    Nonce::assume_unique_for_key(bytes)
 }
 
-pub(super) fn encode<'r>(page: Gfn, era: u64, bytes: &[u8; PAGE], room: &'r mut [u8; ROOM]) -> &'r [u8] {
-    let (sum, body) = room.split_at_mut(SUM);
-    let len = lz4_flex::block::compress_into(bytes, body).ok().filter(|&len| len < PAGE).unwrap_or_else(|| {
-        body[..PAGE].copy_from_slice(bytes);
-        PAGE
-    });
-    sum.copy_from_slice(&checksum(page, era, &body[..len]));
-    &room[..SUM + len]
+fn owner(page: Gfn) -> Aad<[u8; 8]> {
+    Aad::from(page.get().to_le_bytes())
 }
 
-/// Says whether the record is whole.
-#[must_use]
-pub(super) fn decode(page: Gfn, era: u64, record: &[u8], into: &mut [u8]) -> bool {
-    match record.split_at(SUM) {
-        (sum, body) if sum != checksum(page, era, body) => false,
-        (_, body) if body.len() == PAGE => {
-            into.copy_from_slice(body);
-            true
+pub(super) struct Codec(LessSafeKey);
+
+impl Codec {
+    /// With a new key.
+    pub(super) fn new() -> io::Result<Self> {
+        let key = ring::rand::generate::<[u8; 32]>(&SystemRandom::new())
+            .and_then(|random| UnboundKey::new(&AES_256_GCM, &random.expose()));
+        key.map(LessSafeKey::new).map(Self).map_err(|_| io::Error::other("the host gives no random key"))
+    }
+
+    /// Call it once for a `page` and an `era`.
+    pub(super) fn encode<'r>(&self, page: Gfn, era: u64, bytes: &[u8; PAGE], room: &'r mut [u8; ROOM]) -> &'r [u8] {
+        let len = lz4_flex::block::compress_into(bytes, room).ok().filter(|&len| len < PAGE).unwrap_or_else(|| {
+            room[..PAGE].copy_from_slice(bytes);
+            PAGE
+        });
+        let tag = self.0.seal_in_place_separate_tag(nonce(page, era), owner(page), &mut room[..len]);
+        room[len..len + TAG].copy_from_slice(tag.expect("a page is not too long").as_ref());
+        &room[..len + TAG]
+    }
+
+    /// Decrypts in place, if the record is whole.
+    fn open<'r>(&self, page: Gfn, era: u64, record: &'r mut [u8]) -> Option<&'r mut [u8]> {
+        self.0.open_in_place(nonce(page, era), owner(page), record).ok()
+    }
+
+    pub(super) fn is_whole(&self, page: Gfn, era: u64, record: &[u8]) -> bool {
+        let copy = &mut [0; LONGEST][..record.len()];
+        copy.copy_from_slice(record);
+        self.open(page, era, copy).is_some()
+    }
+
+    /// Says whether the record was whole, and uses it up.
+    #[must_use]
+    pub(super) fn decode(&self, page: Gfn, era: u64, record: &mut [u8], into: &mut [u8]) -> bool {
+        match self.open(page, era, record) {
+            None => false,
+            Some(body) if body.len() == PAGE => {
+                into.copy_from_slice(body);
+                true
+            }
+            Some(body) => lz4_flex::block::decompress_into(body, into).is_ok_and(|len| len == PAGE),
         }
-        (_, body) => lz4_flex::block::decompress_into(body, into).is_ok_and(|len| len == PAGE),
     }
 }
 
@@ -44,18 +81,30 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_record_gives_its_page_back_and_nothing_else() {
+    fn i12_a_record_opens_only_whole_and_with_its_own_key_page_and_era() {
         let mut rng = fastrand::Rng::with_seed(1);
+        let [codec, other] = [(); 2].map(|()| Codec::new().unwrap());
         for noisy in [1, 2000, 4070, PAGE] {
-            let (mut page, mut room, mut found) = ([7; PAGE], [0; ROOM], [0; PAGE]);
+            let mut page = [7; PAGE];
             rng.fill(&mut page[..noisy]);
-            let mut record = encode(Gfn(5), 9, &page, &mut room).to_vec();
+            let era = noisy as u64;
+            let record = codec.encode(Gfn(5), era, &page, &mut [0; ROOM]).to_vec();
             assert!(record.len() <= LONGEST.min(noisy + 64));
-            assert!(decode(Gfn(5), 9, &record, &mut found) && found == page);
-            assert!(!decode(Gfn(6), 9, &record, &mut found) && !decode(Gfn(5), 8, &record, &mut found));
-            let place = rng.usize(..record.len());
-            record[place] ^= 1;
-            assert!(!decode(Gfn(5), 9, &record, &mut found));
+            let opens = |codec: &Codec, at, era, record: &[u8]| {
+                let mut found = [0; PAGE];
+                let is_whole = codec.decode(Gfn(at), era, &mut record.to_vec(), &mut found);
+                assert_eq!(codec.is_whole(Gfn(at), era, record), is_whole);
+                assert_eq!(found, if is_whole { page } else { [0; PAGE] });
+                is_whole
+            };
+            assert!(opens(&codec, 5, era, &record));
+            assert!(!opens(&codec, 6, era, &record) && !opens(&codec, 5 + 512, era, &record));
+            assert!(!opens(&codec, 5, era + 1, &record) && !opens(&other, 5, era, &record));
+            for place in 0..record.len() {
+                let mut damaged = record.clone();
+                damaged[place] ^= 1 << rng.u8(..8);
+                assert!(!opens(&codec, 5, era, &damaged));
+            }
         }
     }
 }

@@ -47,13 +47,13 @@ impl Segment {
         file: &StoreFile,
         bytes: Range<usize>,
         into: &'s mut Vec<u8>,
-    ) -> io::Result<&'s [u8]> {
+    ) -> io::Result<&'s mut [u8]> {
         let slot = match &*self.place.lock() {
             Place::File(slot) => *slot,
             Place::Memory(memory) => {
                 into.resize(into.len().max(bytes.len()), 0);
                 memory.all().part(bytes.start, bytes.len()).volatile().copy_to(into);
-                return Ok(&into[..bytes.len()]);
+                return Ok(&mut into[..bytes.len()]);
             }
         };
         file.read(slot, bytes, into)

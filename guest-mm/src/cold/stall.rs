@@ -17,7 +17,7 @@ pub enum Stall {
     /// The host cannot read a page's record.
     #[error("the cold store cannot be read for the page at {} ({}): repair its disk", .0, describe(*.1))]
     Unreadable(Gpa, i32),
-    /// A page's record is missing, or fails its checksum. The guest is never given it.
+    /// A page's record is missing, or fails its authentication. The guest is never given it.
     #[error("the cold store is damaged: its copy of the page at {0} is not what was written")]
     Damaged(Gpa),
 }

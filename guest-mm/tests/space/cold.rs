@@ -204,26 +204,119 @@ fn i6_a_full_store_holds_faults_up_until_the_limit_is_raised() {
     assert_eq!(space.audit().unwrap(), None);
 }
 
+/// The bytes of the file that hold the record of a page of noise, where those have been evicted in order.
+fn place_of(number: u64) -> std::ops::Range<usize> {
+    const RECORD: usize = 4096 + 16;
+    const PER_SEGMENT: usize = (1 << 20) / RECORD;
+    let start = 4096 + ((number as usize / PER_SEGMENT) << 20) + number as usize % PER_SEGMENT * RECORD;
+    start..start + RECORD
+}
+
+/// A space whose store can be tampered with.
+struct Exposed {
+    space: Checked,
+    file: tempfile::NamedTempFile,
+    stalls: mpsc::Receiver<Option<Stall>>,
+}
+
+impl Exposed {
+    /// With `pages` of noise in the file.
+    fn new(pages: PageRange) -> Self {
+        let (tell, stalls) = mpsc::channel();
+        let file = tempfile::NamedTempFile::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+        let space = build(&config());
+        space.attach_cold_store(file.reopen().unwrap(), move |stall| _ = tell.send(stall)).unwrap();
+        write_noise(&space, pages.iter(), 1);
+        evict(&space);
+        Self { space, file, stalls }
+    }
+
+    fn stored(&self) -> Vec<u8> {
+        std::fs::read(&self.file).unwrap()
+    }
+
+    fn put(&self, at: usize, bytes: &[u8]) {
+        self.file.as_file().write_all_at(bytes, at as u64).and(self.file.as_file().sync_all()).unwrap();
+    }
+
+    /// A reader of `page` waits until `repair` has run, and then finds the noise of `stamp`.
+    fn stalls_until(&self, page: Gfn, stamp: u64, repair: impl FnOnce()) {
+        let space = &self.space;
+        scope(|scope| {
+            let reader = scope.spawn(|| check_noise(space, [page], stamp));
+            assert_eq!(self.stalls.recv().unwrap(), Some(Stall::Damaged(page.gpa())));
+            assert!(!reader.is_finished());
+            repair();
+            assert_eq!(self.stalls.recv().unwrap(), None);
+        });
+    }
+}
+
 #[test]
 fn i1_a_damaged_page_is_never_handed_out_and_its_neighbours_are() {
-    let (space, (tell, told)) = (build(&config()), mpsc::channel());
-    let named = tempfile::NamedTempFile::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-    space.attach_cold_store(named.reopen().unwrap(), move |stall| tell.send(stall).unwrap()).unwrap();
-    write_noise(&space, mib(0, 2).iter(), 1);
-    evict(&space);
-    let (victim, stored) = (mib(0, 2).iter().nth(100).unwrap(), std::fs::read(&named).unwrap());
-    let place = stored.windows(16).position(|bytes| *bytes == noise(victim, 1)[..16]).unwrap();
-    let put = |byte: u8| named.as_file().write_all_at(&[byte], place as u64).and(named.as_file().sync_all()).unwrap();
-    put(!stored[place]);
+    let store = Exposed::new(mib(0, 2));
+    let (victim, place) = (mib(0, 2).iter().nth(100).unwrap(), place_of(100).start);
+    let byte = store.stored()[place];
+    store.put(place, &[!byte]);
 
-    check_noise(&space, mib(0, 2).iter().filter(|&page| page != victim), 1);
-    let unsaved = space.capture(Pace::Paused).unwrap().write(&empty_file(), drop);
+    check_noise(&store.space, mib(0, 2).iter().filter(|&page| page != victim), 1);
+    let unsaved = store.space.capture(Pace::Paused).unwrap().write(&empty_file(), drop);
     assert!(matches!(unsaved, Err(Error::ColdStore(Stall::Damaged(at))) if at == victim.gpa()));
-    scope(|scope| {
-        let reader = scope.spawn(|| check_noise(&space, [victim], 1));
-        assert_eq!(told.recv().unwrap(), Some(Stall::Damaged(victim.gpa())));
-        assert!(!reader.is_finished());
-        put(stored[place]);
-        assert_eq!(told.recv().unwrap(), None);
-    });
+    store.stalls_until(victim, 1, || store.put(place, &[byte]));
+}
+
+#[test]
+fn i12_a_record_of_another_page_of_another_store_or_of_an_earlier_eviction_is_refused() {
+    let [store, twin] = [(); 2].map(|()| Exposed::new(mib(0, 1)));
+    let page = |number| mib(0, 1).iter().nth(number as usize).unwrap();
+    let refuses = |number, stamp, record: &[u8]| {
+        let (place, stored) = (place_of(number), store.stored());
+        store.put(place.start, record);
+        store.stalls_until(page(number), stamp, || store.put(place.start, &stored[place]));
+    };
+    let earlier = store.stored();
+    refuses(10, 1, &earlier[place_of(11)]);
+    refuses(100, 1, &twin.stored()[place_of(100)]);
+
+    write_noise(&store.space, mib(0, 1).iter(), 2);
+    eventually("the file is empty", || store.space.stats().unwrap().store_file == ByteSize::ZERO);
+    evict(&store.space);
+    refuses(200, 2, &earlier[place_of(200)]);
+}
+
+#[test]
+fn the_file_shows_nothing_of_a_page_and_not_that_two_are_equal() {
+    let store = Exposed::new(mib(0, 2));
+    let content = noise(mib(0, 2).first(), 1);
+    let mut seen = std::collections::HashSet::<[u8; 16]>::from_iter(content.as_chunks().0.iter().copied());
+    for _ in 0..2 {
+        mib(0, 4).iter().for_each(|page| store.space.host_memory().write_slice(&content, page.gpa().into()).unwrap());
+        eventually("the file is empty", || store.space.stats().unwrap().store_file == ByteSize::ZERO);
+        evict(&store.space);
+        let stored = store.stored();
+        let mut pieces = (0..1024).flat_map(|number| stored[place_of(number)].as_chunks().0);
+        assert!(pieces.all(|&piece| seen.insert(piece)));
+    }
+}
+
+#[test]
+fn i13_compaction_moves_all_but_damaged_records_and_a_repair_in_place_brings_those_back() {
+    // The first segment is compacted for its garbage, and the last to shorten the file.
+    for first in [0, 15 * 255] {
+        let (store, all) = (Exposed::new(mib(0, 15)), mib(0, 15));
+        let is_kept = |page: &Gfn| page.get().is_multiple_of(5) && !(15..255).contains(&page.get());
+        let victim = all.iter().nth(first).unwrap();
+        let damage = place_of(victim.get()).start..place_of(victim.get() + 14).end;
+        let stored = store.stored();
+        store.put(damage.start, &vec![0; damage.len()]);
+        store.space.arena(A).inflate(&Vec::from_iter(all.iter().filter(|page| !is_kept(page))));
+        // The file cannot shrink while its end is damaged.
+        eventually("the other records have moved", || match first {
+            0 => store.space.stats().unwrap().store_file <= ByteSize::from_mib(6),
+            _ => store.space.stats().unwrap().staged >= ByteSize::from_mib(2),
+        });
+        store.stalls_until(victim, 1, || store.put(damage.start, &stored[damage]));
+        check_noise(&store.space, all.iter().filter(is_kept), 1);
+        assert_eq!(store.space.audit().unwrap(), None);
+    }
 }
