@@ -169,3 +169,29 @@ fn a_touched_page_in_the_balloon_keeps_what_was_written() {
     space.reclaim().unwrap();
     check(&space, [touched], 2);
 }
+
+/// Linux empties a block that it unplugs by moving each ballooned page: an inflate, and then a deflate.
+#[test]
+fn i2_a_large_balloon_moves_out_of_the_way_of_an_unplug_page_by_page() {
+    for mut config in every_config() {
+        config.drain_age = Duration::from_millis(1);
+        let space = build(&config);
+        let (arena, plugged) = (space.arena(A), mib(HOTPLUG, 32));
+        arena.plug(plugged).unwrap();
+        write(&space, mib(0, 64).iter().chain(plugged.iter()), 1);
+        arena.inflate(&Vec::from_iter(plugged.iter()));
+        let mut places = mib(0, 64).iter().step_by(2);
+        for block in (0..16).rev().map(|number| mib(HOTPLUG + 2 * number, 2)) {
+            for (old, new) in block.iter().zip(places.by_ref()) {
+                arena.inflate(&[new]);
+                arena.deflate(&[old]);
+            }
+            arena.unplug(block).unwrap();
+        }
+        space.reclaim().unwrap();
+        let stats = space.stats().unwrap();
+        assert_eq!([stats.ballooned, space.host_resident().unwrap()], [ByteSize::from_mib(32); 2]);
+        check(&space, mib(0, 64).iter().skip(1).step_by(2), 1);
+        assert_eq!(space.audit().unwrap(), None);
+    }
+}

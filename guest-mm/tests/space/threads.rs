@@ -160,4 +160,5 @@ fn i6_every_thread_faults_on_the_very_pages_that_are_being_discarded() {
     });
     let stats = space.stats().unwrap();
     assert!(stats.faults > 0 && stats.freed > ByteSize::ZERO, "{stats:?}");
+    assert_eq!((stats.resident, stats.refused_faults), (space.host_resident().unwrap(), 0));
 }
