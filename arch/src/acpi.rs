@@ -89,7 +89,7 @@ fn dsdt(virtio: &[VirtioSlot]) -> Sdt {
 fn generation_id() -> Vec<u8> {
     const PATH: &str = "\\_SB_.VGEN";
     const CHANGED: u8 = 0x80;
-    let halves = [layout::GENERATION_ID.0 as u32, (layout::GENERATION_ID.0 >> 32) as u32];
+    let halves = [layout::GENERATION_REGISTERS.0 as u32, (layout::GENERATION_REGISTERS.0 >> 32) as u32];
     let counter = bytes(&aml::Device::new(
         PATH.into(),
         vec![

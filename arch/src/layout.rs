@@ -23,7 +23,7 @@ pub(crate) const COMMAND_LINE: GuestAddress = GuestAddress(0x2_0000);
 pub(crate) const FIRMWARE: Range<u64> = 0x9_fc00..0x10_0000;
 /// A page that is left to the monitor, to mark which snapshot a memory file belongs to.
 pub const SNAPSHOT_STAMP: GuestAddress = GuestAddress(0xd_e000);
-/// The 16 bytes of the VM generation ID, in a page of their own.
+/// Where the ACPI tables in older snapshots have the 16 bytes of the VM generation ID.
 pub const GENERATION_ID: GuestAddress = GuestAddress(0xd_f000);
 /// The ACPI tables, root pointer first, where a guest that searches for it looks.
 pub(crate) const ACPI: GuestAddress = GuestAddress(0xe_0000);
@@ -36,6 +36,8 @@ pub(crate) const INITRD_LIMIT: u64 = 2 * GIB;
 pub const DEVICE_GAP: Range<u64> = 3 * GIB..4 * GIB;
 /// Where a guest says that it has booted. Firecracker has it there.
 pub const BOOT_TIMER: GuestAddress = GuestAddress(DEVICE_GAP.start);
+/// The 16 bytes of the VM generation ID. They are registers, so the monitor knows when the guest has read them.
+pub const GENERATION_REGISTERS: GuestAddress = GuestAddress(DEVICE_GAP.start + (1 << 20));
 pub(crate) const IO_APIC: u32 = 0xfec0_0000;
 pub(crate) const LOCAL_APIC: u32 = 0xfee0_0000;
 /// Three pages that KVM needs on Intel processors.

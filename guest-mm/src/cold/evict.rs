@@ -22,7 +22,7 @@ pub(super) struct Eviction<'c> {
     block: BlockId,
     mask: Mask,
     protected: Mask,
-    /// Part of what may be a huge page stays.
+    /// It may be a huge page, and part of it stays, or the host must not split it while it is protected.
     splits: bool,
     era: u64,
 }
@@ -49,12 +49,14 @@ impl<'c> Eviction<'c> {
         block: BlockId,
         choose: impl FnOnce(&Flags, Option<&Shelf>) -> Mask,
     ) -> Option<Self> {
+        let may_unprotect = core.host.splits_may_unprotect();
         let is_steady = |_: &Pages, flags: &Flags| !flags.in_span;
         core.table.update_shelf_when(core.drain_arena(), block, is_steady, |pages, flags, shelf| {
             let mask = choose(flags, shelf.as_deref()) & pages.resident & !(pages.busy() | pages.pending);
             mask.any().then(|| {
                 (pages.discarding, flags.in_span) = (pages.discarding | mask, true);
-                let splits = core.host.transparent && (flags.huge || pages.resident.is_full()) && !mask.is_full();
+                let may_be_huge = core.host.transparent && (flags.huge || pages.resident.is_full());
+                let splits = may_be_huge && (!mask.is_full() || may_unprotect);
                 let era = core.store().era.fetch_add(mask.count(), Relaxed);
                 Self { core, block, mask, protected: pages.protected, splits, era }
             })

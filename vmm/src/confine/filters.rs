@@ -100,11 +100,12 @@ fn evicting() -> Vec<Permit> {
 fn vcpu() -> Vec<Permit> {
     const KVM_RUN: Ioctl = 0xae80;
     const KVM_KVMCLOCK_CTRL: Ioctl = 0xaead;
+    const KVM_IRQ_LINE: Ioctl = 0x4008_ae61;
     // These three say where a guest has failed.
     const KVM_GET_REGS: Ioctl = 0x8090_ae81_u32 as Ioctl;
     const KVM_SET_GUEST_DEBUG: Ioctl = 0x4048_ae9b;
     const KVM_SET_USER_MEMORY_REGION: Ioctl = 0x4020_ae46;
-    ioctls(&[KVM_RUN, KVM_KVMCLOCK_CTRL, KVM_GET_REGS, KVM_SET_GUEST_DEBUG, KVM_SET_USER_MEMORY_REGION])
+    ioctls(&[KVM_RUN, KVM_KVMCLOCK_CTRL, KVM_IRQ_LINE, KVM_GET_REGS, KVM_SET_GUEST_DEBUG, KVM_SET_USER_MEMORY_REGION])
 }
 
 /// A paused vCPU reads its own state.
@@ -166,10 +167,12 @@ fn control() -> Vec<Permit> {
 
 fn starter() -> Vec<Permit> {
     const KVM: u32 = 0xae;
+    const ARCH_REQ_XCOMP_GUEST_PERM: u32 = 0x1025;
     [
         any(&[SYS_open, SYS_openat, SYS_eventfd2, SYS_epoll_create1, SYS_socketpair, SYS_userfaultfd, SYS_pidfd_open]),
         any(&[SYS_io_uring_setup, SYS_io_uring_register, SYS_sched_getattr, SYS_sched_setattr]),
         with_one_of(SYS_fcntl, 1, &[F_GETFL as u32, F_SETFL as u32, F_SETFD as u32]),
+        with_one_of(SYS_arch_prctl, 0, &[ARCH_REQ_XCOMP_GUEST_PERM]),
         ioctl_family(KVM),
     ]
     .concat()

@@ -8,6 +8,7 @@ use guest_mm::{ByteSize, Region};
 use kvm_bindings::*;
 use kvm_ioctls::{Kvm, VcpuFd, VmFd};
 
+use super::{host_cpu, pic};
 use crate::Error;
 use crate::error::host_call;
 
@@ -30,6 +31,7 @@ pub(super) struct Machine {
 
 impl Machine {
     pub(super) fn new(kvm: &Kvm, topology: Topology, regions: &[Region]) -> Result<Self, Error> {
+        host_cpu::request_amx();
         let supported = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).map_err(host_call("read KVM's CPUID"))?;
         let limit = ByteSize::new(1 << cpuid::physical_address_bits(supported.as_slice()));
         let end = ByteSize::new(regions.last().map_or(0, |region| region.range.end().get()));
@@ -49,6 +51,7 @@ impl Machine {
     pub(super) fn add_chipset(&self) -> Result<(), Error> {
         self.fd.set_tss_address(layout::KVM_TSS.0 as usize).map_err(host_call("place KVM's task state"))?;
         self.fd.create_irq_chip().map_err(host_call("create the interrupt controllers"))?;
+        pic::mask_at_reset(&self.fd).map_err(host_call("mask the PIC"))?;
         let timer = kvm_pit_config { flags: KVM_PIT_SPEAKER_DUMMY, ..Default::default() };
         self.fd.create_pit2(timer).map_err(host_call("create the timer"))?;
         if self.topology.needs_x2apic() {
@@ -59,9 +62,18 @@ impl Machine {
         Ok(())
     }
 
-    /// What this host shows each vCPU.
+    /// What this host shows each vCPU of a new guest.
     pub(super) fn leaves(&self) -> Vec<Leaves> {
-        self.topology.vcpus().map(|id| cpuid::for_vcpu(self.supported.as_slice(), self.topology, id)).collect()
+        self.for_each_vcpu(&cpuid::offered(self.supported.as_slice(), &host_cpu::brand()))
+    }
+
+    /// The most that it can show each.
+    pub(super) fn possible_leaves(&self) -> Vec<Leaves> {
+        self.for_each_vcpu(self.supported.as_slice())
+    }
+
+    fn for_each_vcpu(&self, leaves: &[kvm_cpuid_entry2]) -> Vec<Leaves> {
+        self.topology.vcpus().map(|id| cpuid::for_vcpu(leaves, self.topology, id)).collect()
     }
 
     /// A vCPU as it comes out of reset.

@@ -8,6 +8,7 @@ mod disks;
 mod elastic;
 mod freeze;
 mod generation;
+mod host_cpu;
 mod io;
 mod kick;
 mod limit;
@@ -15,6 +16,7 @@ mod machine;
 mod map;
 mod memory;
 mod options;
+mod pic;
 mod power;
 mod report;
 mod sizing;
@@ -82,6 +84,7 @@ pub struct Vm {
     counters: Option<Counters>,
     exits: Vec<Arc<vcpu::Exits>>,
     processors: Arc<state::Processors>,
+    generation: Arc<generation::Generation>,
     _backends: Backends,
     // KVM lets go of the memory before that is unmapped.
     machine: Arc<kvm_ioctls::VmFd>,

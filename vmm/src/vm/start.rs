@@ -12,12 +12,13 @@ use super::boot_timer::BootTimer;
 use super::control::Control;
 use super::devices::Wiring;
 use super::disks::Images;
+use super::generation::{self, Generation};
 use super::limit::ColdStore;
 use super::machine::{Machine, Starters};
 use super::memory::{self, Arenas};
 use super::state::{MachineState, Processors};
 use super::vcpu::{Board, Vcpu};
-use super::{Options, Vm, generation, open_sink, slots};
+use super::{Options, Vm, open_sink, slots};
 use crate::Error;
 use crate::config::{ConfigError, VmConfig};
 use crate::confine::{self, Role};
@@ -105,7 +106,7 @@ impl Vm {
         let machine = Machine::new(&kvm, topology, &regions)?;
         let mut processors = Processors::new(&kvm, &machine)?;
         if let Origin::Saved { state, .. } = origin {
-            processors.adopt(state)?;
+            processors.adopt(state, &machine)?;
         }
         let control = Arc::new(Control::new(options.on_exit));
         let mut arenas = Arenas::new(config, regions, options.instruments, &control)?;
@@ -125,6 +126,9 @@ impl Vm {
         if let Some(timer) = timer {
             mmio.insert(layout::BOOT_TIMER.0..layout::BOOT_TIMER.0 + 1, Arc::new(timer));
         }
+        let generation = Arc::new(Generation::new(machine.fd.clone()).map_err(host_call("make a generation ID"))?);
+        let id_at = layout::GENERATION_REGISTERS.0;
+        mmio.insert(id_at..id_at + generation::ID_BYTES as u64, generation.clone());
 
         let space = arenas.space.clone();
         let fds = match origin {
@@ -134,13 +138,18 @@ impl Vm {
             }
             Origin::Saved { state, clock_realtime } => {
                 let fds = state.restore(&machine, &processors, &devices, clock_realtime)?;
-                generation::announce(&machine.fd).map_err(host_call("tell the guest of its new generation"))?;
+                generation.restore(state.has_read_generation_id);
+                generation.announce(&space).map_err(host_call("tell the guest of its new generation"))?;
                 fds
             }
         };
-        generation::renew(&space).map_err(host_call("write the generation ID"))?;
-        let board =
-            Arc::new(Board { mmio, control: control.clone(), machine: machine.fd.clone(), space: space.clone() });
+        let board = Arc::new(Board {
+            mmio,
+            generation: generation.clone(),
+            control: control.clone(),
+            machine: machine.fd.clone(),
+            space: space.clone(),
+        });
         let counters = Counters::open(&machine.fd, &fds);
         let vcpu = |(number, fd)| {
             let mut ports = ports.clone();
@@ -170,6 +179,7 @@ impl Vm {
             counters,
             exits: vcpus.iter().map(|vcpu| vcpu.exits.clone()).collect(),
             processors: Arc::new(processors),
+            generation,
             _backends: backends,
             machine: machine.fd,
             space,

@@ -1,6 +1,7 @@
 //! A vCPU's thread.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bellows_devices::{Bus, Count, Counts};
 use guest_mm::{AddressSpace, Gpa};
@@ -8,14 +9,20 @@ use kvm_ioctls::{VcpuExit, VcpuFd, VmFd};
 use vm_memory::{GuestAddress, GuestMemoryBackend};
 
 use super::control::Control;
+use super::generation::Generation;
 use super::kick::{Interruptible, Kicker};
 use super::{Exit, slots};
 use crate::Error;
 use crate::error::host_call;
 
+/// A thread of an API call may soon make room for KVM's, so a vCPU tries so often, with this pause.
+const THREAD_TRIES: u32 = 100;
+const THREAD_PAUSE: Duration = Duration::from_millis(10);
+
 /// What all vCPUs share.
 pub(super) struct Board {
     pub(super) mmio: Bus,
+    pub(super) generation: Arc<Generation>,
     pub(super) control: Arc<Control>,
     pub(super) machine: Arc<VmFd>,
     pub(super) space: Arc<AddressSpace>,
@@ -105,8 +112,9 @@ impl Vcpu<Bound> {
     fn enter(&mut self, watched: Option<u16>) -> Pause {
         let (board, number, vcpu) = (&*self.board, self.number, &mut self.fd.0);
         let is_memory = |address| board.space.host_memory().address_in_range(GuestAddress(address));
+        let (kicker, mut refusals, mut has_retried) = (self.fd.1, 0, false);
         let error = loop {
-            match vcpu.run().inspect(|exit| self.exits.note(exit)) {
+            match vcpu.run().inspect(|exit| self.exits.note(exit)).inspect(|_| board.generation.remind()) {
                 Ok(VcpuExit::IoOut(port, &[byte])) if Some(port) == watched => return Pause::Signalled(byte),
                 Ok(VcpuExit::IoIn(port, data)) => self.ports.read(port.into(), data),
                 Ok(VcpuExit::IoOut(port, data)) => self.ports.write(port.into(), data),
@@ -123,8 +131,16 @@ impl Vcpu<Bound> {
                     let at = vcpu.fd().get_regs().map(|registers| format!(" at instruction {:#x}", registers.rip));
                     break Error::Vcpu(number, exit + &at.unwrap_or_default());
                 }
-                // The vCPU has been started by another.
-                Err(error) if error.errno() == libc::EAGAIN => {}
+                // Another vCPU has started this one, or KVM cannot make the thread that it adds to the process on the
+                // first run. After a kick, only the second comes again.
+                Err(error) if error.errno() == libc::EAGAIN => {
+                    match refusals {
+                        0 => kicker.kick(),
+                        THREAD_TRIES => break host_call("start KVM's own thread")(error),
+                        _ => std::thread::sleep(THREAD_PAUSE),
+                    }
+                    refusals += 1;
+                }
                 Err(error) if error.errno() == libc::EINTR => {
                     let Some(address) = vcpu.acknowledge() else { return Pause::Kicked };
                     let failed = || Error::Vcpu(number, format!("a memory error at host address {address:#x}"));
@@ -132,6 +148,10 @@ impl Vcpu<Bound> {
                 }
                 Err(error) if error.errno() == libc::EFAULT => {
                     let shortage = board.space.check_hugetlb_pool();
+                    // A look at the hugetlb pool may have had the last page for a moment.
+                    if shortage.is_ok() && !std::mem::replace(&mut has_retried, true) {
+                        continue;
+                    }
                     let Some(on_exit) = board.control.stop() else { return Pause::Kicked };
                     let address = slots::locate_fault(&board.machine, &board.space, vcpu);
                     if let (None, Err(shortage)) = (address, shortage) {

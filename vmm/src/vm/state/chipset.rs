@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::raw;
 use crate::Error;
 use crate::error::host_call;
+use crate::vm::pic;
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct ChipsetState {
@@ -62,7 +63,7 @@ impl ChipsetState {
         let leap = if clock_realtime { realtime_ns().saturating_sub(self.realtime_ns) } else { ns_since(tsc_written) };
         let clock = kvm_clock_data { clock: self.kvmclock_ns.saturating_add(leap), ..Default::default() };
         machine.set_clock(&clock).map_err(host_call("restore the guest's clock"))?;
-        for chip in [&self.first_pic, &self.second_pic, &self.io_apic] {
+        for chip in [&pic::masked_unless_programmed(self.first_pic), &self.second_pic, &self.io_apic] {
             machine.set_irqchip(chip).map_err(host_call("restore an interrupt controller"))?;
         }
         machine.set_pit2(&self.pit).map_err(host_call("restore the timer"))

@@ -29,6 +29,8 @@ pub(crate) struct MachineState {
     vcpus: Vec<VcpuState>,
     chipset: ChipsetState,
     devices: DevicesState,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) has_read_generation_id: bool,
 }
 
 impl Vm {
@@ -40,6 +42,7 @@ impl Vm {
         Ok(MachineState {
             chipset: ChipsetState::save(&self.machine, tsc_read)?,
             devices: DevicesState::save(&self.devices),
+            has_read_generation_id: self.generation.has_been_read(),
             vcpus: vcpus.into_iter().map(|(vcpu, _)| vcpu).collect(),
         })
     }
@@ -84,8 +87,8 @@ impl MachineState {
         // KVM keeps the TSCs in step only if they are written close together, so all vCPUs exist by then.
         let create = |(number, vcpu): (u32, &VcpuState)| vcpu.create(number, machine);
         let fds = (0..).zip(&self.vcpus).map(create).collect::<Result<Vec<_>, _>>()?;
-        let restore = |(vcpu, fd): (&VcpuState, _)| vcpu.restore(fd, processors);
-        let tscs_written = self.vcpus.iter().zip(&fds).map(restore).collect::<Result<Vec<_>, _>>()?;
+        let restore = |(number, (vcpu, fd)): (_, (&VcpuState, _))| vcpu.restore(number, fd, processors);
+        let tscs_written = self.vcpus.iter().zip(&fds).enumerate().map(restore).collect::<Result<Vec<_>, _>>()?;
         self.chipset.restore(&machine.fd, tscs_written[0], clock_realtime)?;
         self.devices.restore(devices)?;
         Ok(fds)
