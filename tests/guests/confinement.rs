@@ -42,6 +42,13 @@ fn every_thread_is_confined_and_the_guest_outlives_its_broker() {
         assert!(threads.iter().any(|thread| thread.0 == name), "{name} is not among {threads:?}");
     }
 
+    // A vCPU may wait for any of them, so none has a lower priority or another policy.
+    for task in fs::read_dir(format!("/proc/{}/task", guest.console.id())).unwrap() {
+        let Ok(stat) = fs::read_to_string(task.unwrap().path().join("stat")) else { continue };
+        let fields = Vec::from_iter(stat.rsplit_once(") ").unwrap().1.split(' '));
+        assert_eq!([fields[16], fields[38]], ["0", "0"], "{stat}");
+    }
+
     let broker = only_child(&guest.console);
     let held = fs::read_dir(format!("/proc/{broker}/fd")).unwrap().map(|fd| fs::read_link(fd.unwrap().path()).unwrap());
     assert_eq!(held.filter(|file| file.starts_with("/dev")).count(), 0, "the broker keeps a device or an image");

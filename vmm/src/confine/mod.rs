@@ -89,7 +89,6 @@ pub(crate) fn assume(role: Role) {
     match role {
         _ if !STARTED.load(Relaxed) => return,
         Role::Control | Role::Disk | Role::Network | Role::Vsock => priority::hurry(),
-        Role::Reclaim => priority::give_way(),
         Role::Evict => process::outlive_file_size_limit(),
         _ => {}
     }
