@@ -8,20 +8,21 @@ use std::path::{Path, PathBuf};
 use guest_mm::COLD_STORE_MAGIC;
 use rustix::fs::statfs;
 
-use crate::{emulate, folders, process};
+use crate::{emulate, folders, process, socket};
 
 /// The magic numbers of tmpfs and ramfs.
 const IN_MEMORY: [u32; 2] = [0x0102_1994, 0x8584_58f6];
 
-/// The file has the name `path`, until the process ends. It has none if that is a folder or absent, or if
+/// The file has the name `path`, until the monitor ends. It has none if that is a folder or absent, or if
 /// it is to lie `beside` the file of that name.
 pub(super) fn create(path: Option<&Path>, beside: bool) -> io::Result<File> {
     let Some(path) = path.map(std::path::absolute).transpose()? else { return on_some_disk() };
     if let Some(folder) = if path.is_dir() { Some(&*path) } else { path.parent().filter(|_| beside) } {
         return tempfile::tempfile_in(folder);
     }
+    let _turn = socket::take_turn(&path);
     let _stale = remove_stale(&path)?;
-    let file = process::create_temporary(path.clone(), || {
+    let file = process::create_scratch_file(path.clone(), || {
         File::options().read(true).write(true).create_new(true).mode(0o600).open(&path)
     })?;
     // A file system without locks is no reason to refuse.
@@ -41,7 +42,7 @@ pub(super) fn is_a_store(file: &File) -> bool {
     file.read_exact_at(&mut start, 0).is_ok() && start == COLD_STORE_MAGIC
 }
 
-/// Removes the store that a killed monitor has left, and no other file. Returns its lock.
+/// Removes the store of a monitor that was killed with its broker, and no other file. Returns its lock.
 fn remove_stale(path: &Path) -> io::Result<Option<File>> {
     let about = match path.symlink_metadata() {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),

@@ -13,7 +13,7 @@ pub(crate) fn oom_kills() -> Option<u64> {
 
 /// `kills` is [`oom_kills`] at the monitor's start.
 pub(crate) fn tidy_after_kill(kills: Option<u64>) {
-    super::remove_orphaned_sockets();
+    super::remove_orphans();
     if oom_kills() > kills {
         super::notice(
             "the monitor was killed, perhaps because the host or its cgroup has been out of memory: give it more, or \

@@ -1,11 +1,13 @@
 //! Files that are removed when the process ends.
 
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 use std::{fs, io};
 
 use parking_lot::Mutex;
+use rustix::fs::{Mode, OFlags};
 
 use crate::broker::{self, FileId};
 use crate::socket;
@@ -18,6 +20,8 @@ const REMOVALS: usize = 100;
 struct Leftover {
     path: PathBuf,
     made: Made,
+    /// Of a file that goes even if the monitor is killed. While it is open, no successor's file gets its inode.
+    pin: Option<OwnedFd>,
 }
 
 #[derive(PartialEq)]
@@ -55,13 +59,23 @@ impl Leftover {
 /// Creates a file such as a socket, and has it removed when the process ends.
 pub(crate) fn create_temporary<T, E>(path: PathBuf, create: impl FnOnce() -> Result<T, E>) -> Result<T, E> {
     let mut leftovers = LEFTOVERS.lock();
-    create().inspect(|_| leftovers.push(Leftover { made: Made::at(&path), path }))
+    create().inspect(|_| leftovers.push(Leftover { made: Made::at(&path), path, pin: None }))
+}
+
+/// The same for a file that is worth nothing without its monitor, and so also goes if that is killed. The caller has
+/// the [turn](socket::take_turn).
+pub(crate) fn create_scratch_file<T>(path: PathBuf, create: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+    let mut leftovers = LEFTOVERS.lock();
+    let file = create()?;
+    let pin = rustix::fs::open(&path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).ok();
+    leftovers.push(Leftover { made: Made::at(&path), path, pin });
+    Ok(file)
 }
 
 /// The same for a new folder, with all that it comes to hold.
 pub(crate) fn create_temporary_folder(path: PathBuf) -> io::Result<()> {
     let mut leftovers = LEFTOVERS.lock();
-    fs::create_dir(&path).inspect(|()| leftovers.push(Leftover { path, made: Made::Folder }))
+    fs::create_dir(&path).inspect(|()| leftovers.push(Leftover { path, made: Made::Folder, pin: None }))
 }
 
 /// Does `work` before the process begins to remove these files, or never.
@@ -72,7 +86,7 @@ pub(crate) fn before_the_end<T>(work: impl FnOnce() -> T) -> T {
 
 /// The same for one that another process is about to create.
 pub(crate) fn expect_temporary(path: PathBuf) {
-    LEFTOVERS.lock().push(Leftover { path, made: Made::Other });
+    LEFTOVERS.lock().push(Leftover { path, made: Made::Other, pin: None });
 }
 
 /// Removes such a file early.
@@ -96,8 +110,9 @@ pub(crate) fn remove_all_temporary() {
 }
 
 /// For the broker of a monitor that has been killed. A successor may be taking their paths at this very moment.
-pub(super) fn remove_orphaned_sockets() {
-    for Leftover { path, made } in LEFTOVERS.lock().iter().filter(|it| matches!(it.made, Made::Socket(..))) {
+pub(super) fn remove_orphans() {
+    let is_useless = |it: &&Leftover| it.pin.is_some() || matches!(it.made, Made::Socket(..));
+    for Leftover { path, made, .. } in LEFTOVERS.lock().iter().filter(is_useless) {
         let _turn = socket::take_turn(path);
         if Made::at(path) == *made {
             let _ = fs::remove_file(path);
