@@ -12,7 +12,7 @@ use rustix::fs::{OFlags, fcntl_setfl, fstatfs};
 use serde::{Deserialize, Serialize};
 
 use super::drafts::{self, FileId};
-use super::{cold_store, records};
+use super::{clones, cold_store, records};
 use crate::config::CloneConfig;
 use crate::socket::Purpose;
 use crate::{checked, emulate};
@@ -54,6 +54,8 @@ pub(crate) enum Request {
         path: Option<OsString>,
         beside: bool,
     },
+    /// A pipe with the number of bytes of memory that the host and the cgroups have left.
+    FreeMemory,
     /// A new process, and the channel to it.
     Clone(CloneConfig),
 }
@@ -123,6 +125,7 @@ impl Request {
             Self::Sink(path) => emulate::open_sink(path.as_ref())?.into(),
             Self::Draft { path, spare } => drafts::open(path, spare)?,
             Self::ColdStore { path, beside } => cold_store::create(path.as_ref().map(Path::new), *beside)?.into(),
+            Self::FreeMemory => clones::free_memory::report()?,
             Self::Clone(_) => return Err(io::Error::other("only the `bellows` command can fork")),
             Self::Tap(name) => open_tap(name)?.into(),
             Self::Listen(path, purpose) => emulate::listen(path.as_ref(), *purpose)?.into(),

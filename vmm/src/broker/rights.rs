@@ -83,6 +83,7 @@ impl Rights {
             (Request::Disk { .. } | Request::Memory(_) | Request::Draft { .. } | Request::Clone(_), Reach::Clients) => {
                 true
             }
+            (Request::FreeMemory, Reach::Clients | Reach::Commands) => true,
             (Request::Draft { path, .. }, Reach::Commands) => drafts::is_invited(path),
             (Request::Clone(clone), Reach::Commands) => {
                 clone.log_path.is_none()

@@ -8,6 +8,7 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
+use rustix::fs::{Mode, OFlags};
 use rustix::process::{Pid, Signal, ioctl_tiocsctty, set_parent_process_death_signal, setsid};
 
 /// The child gets no input, and is killed when the thread that starts it ends.
@@ -28,7 +29,7 @@ pub(crate) fn lead_session(command: &mut Command) -> &mut Command {
 }
 
 /// The program runs in a grandchild that has a session of its own and takes every signal, so it outlives
-/// this process and needs no reaping. The child ends at once.
+/// this process and needs no reaping. The child ends at once. Where memory runs out, the program is killed first.
 pub(crate) fn detach(command: &mut Command) -> &mut Command {
     let detach = || {
         // SAFETY: these calls are async-signal-safe, and the set is emptied before it is used.
@@ -42,6 +43,9 @@ pub(crate) fn detach(command: &mut Command) -> &mut Command {
             libc::sigemptyset(&mut none);
             libc::sigprocmask(libc::SIG_SETMASK, &none, std::ptr::null_mut());
         }
+        // A jail has no such file.
+        let score = rustix::fs::open(c"/proc/self/oom_score_adj", OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty());
+        let _ = score.and_then(|score| rustix::io::write(score, b"1000"));
         Ok(setsid().map(drop)?)
     };
     // SAFETY: the closure neither allocates nor locks.

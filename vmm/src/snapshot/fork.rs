@@ -17,6 +17,7 @@ use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::admission::Admission;
 use super::{Load, State};
 use crate::Vm;
 use crate::broker::{self, Channel, FileId, Request};
@@ -112,11 +113,12 @@ impl Fork {
     pub(crate) fn perform(&self, vm: &Vm, parent: &str) -> Result<Value> {
         let (clones, mut history) = (self.clones(parent, vm.config().cold_path)?, vm.history()?);
         check_apart(vm, &clones)?;
+        let admission = Admission::new(&vm.config(), &clones)?;
         let spawn = |clone: &CloneConfig| {
             broker::open::<OwnedFd>(Request::Clone(clone.clone())).context("cannot start a clone")
         };
         let links = clones.iter().map(|clone| Ok((clone, Channel::from(spawn(clone)?)))).collect::<Result<Vec<_>>>()?;
-        let result = self.populate(vm, &mut history, &links);
+        let result = self.populate(vm, &mut history, admission, &links);
         if result.is_err() {
             // Their sockets are free again by the time that the caller hears of it.
             links.iter().for_each(|(_, link)| link.hang_up());
@@ -124,14 +126,20 @@ impl Fork {
         result
     }
 
-    fn populate(&self, vm: &Vm, history: &mut crate::vm::History, links: &[(&CloneConfig, Channel)]) -> Result<Value> {
+    fn populate(
+        &self,
+        vm: &Vm,
+        history: &mut crate::vm::History,
+        admission: Admission,
+        links: &[(&CloneConfig, Channel)],
+    ) -> Result<Value> {
         ask_all(links, |_, link| link.send(&()))?;
         let unmade = "cannot make the image";
         let (image, mut state) = (memfd("bellows image").context(unmade)?, memfd("bellows state").context(unmade)?);
         image.set_len(vm.memory_file_size().bytes()).context(unmade)?;
         let Frozen { moment, capture, hold } = vm.freeze(history, Pace::Live, Purpose::Fork)?;
         let (is_live, progress) = (capture.is_live(), vm.report_progress(capture.size()));
-        let manifest = capture.write(&image, progress).context(unmade)?;
+        let manifest = admission.fill(&image, progress, |progress| capture.write(&image, progress).context(unmade))?;
         let pause = hold.end();
         state.write_all(&State::encode(&moment, SnapshotType::Full, &manifest)).context(unmade)?;
         // No clone can then change what another sees.

@@ -1,5 +1,6 @@
 //! Saving, restoring and forking a VM. `docs/snapshots.md` has the formats.
 
+mod admission;
 mod fork;
 mod format;
 mod handshake;

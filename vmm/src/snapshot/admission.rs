@@ -1,0 +1,87 @@
+//! Refuses a fork that would run the host or the cgroup out of memory, since the parent would be killed for it.
+//!
+//! The image is written by the parent, and its size is known only once its pages of zeros have been left out. So the
+//! memory that is left is looked at before the clones start, and again while the image grows.
+
+use std::fs::File;
+use std::io::{self, PipeReader, Read};
+use std::os::unix::fs::MetadataExt;
+
+use anyhow::{Context, Result, ensure};
+use guest_mm::ByteSize;
+use rustix::fs::{SealFlags, fcntl_add_seals};
+
+use crate::broker::{self, Request};
+use crate::config::{CloneConfig, VmConfig};
+
+/// What is left to the parent, and covers the block that is being written.
+const MARGIN: u64 = ByteSize::from_mib(8).bytes();
+/// A clone's monitor, its broker and KVM's structures, and more for each vCPU.
+const PER_CLONE: u64 = ByteSize::from_mib(4).bytes();
+const PER_VCPU: u64 = 256 << 10;
+
+fn free_memory() -> io::Result<ByteSize> {
+    let mut bytes = [0; 8];
+    broker::open::<PipeReader>(Request::FreeMemory)?.read_exact(&mut bytes)?;
+    Ok(ByteSize::new(u64::from_le_bytes(bytes)))
+}
+
+pub(super) struct Admission {
+    /// The margin and the clones' processes.
+    overhead: u64,
+    /// The limits of the clones that have one. Each of those copies the image, up to its limit.
+    limits: Vec<u64>,
+    /// How far the copy may get before the next look.
+    next_look: u64,
+}
+
+impl Admission {
+    /// Fails if not even the clones' processes fit.
+    pub(super) fn new(parent: &VmConfig, clones: &[CloneConfig]) -> Result<Self> {
+        let each = PER_CLONE + PER_VCPU * u64::from(parent.machine.vcpu_count);
+        let limits = clones.iter().filter_map(|clone| clone.limit_mib.or(parent.memory.limit_mib));
+        let mut this = Self {
+            overhead: MARGIN + each * clones.len() as u64,
+            limits: limits.filter(|&mib| mib > 0).map(|mib| ByteSize::from_mib(mib).bytes()).collect(),
+            next_look: 0,
+        };
+        this.look(0, 0).map(|()| this)
+    }
+
+    /// The copy has passed `done` bytes, of which the image `holds` so many.
+    fn look(&mut self, done: u64, holds: u64) -> Result<()> {
+        let free = free_memory().context("cannot tell whether the clones fit into memory")?;
+        let needed = self.overhead + self.limits.iter().map(|&limit| limit.min(holds)).sum::<u64>();
+        ensure!(
+            needed <= free.bytes(),
+            "the fork does not fit into memory: its image and clones need more than {} MiB, and the host or the \
+             cgroup has {} MiB left: give it more, or fork fewer clones or with a lower limit",
+            ByteSize::new(holds + needed).mib(),
+            ByteSize::new(holds + free.bytes()).mib(),
+        );
+        // A byte of the image may cost another in each copy. Half is left for whatever else grows meanwhile.
+        self.next_look = done + (free.bytes() - needed) / 2 / (1 + self.limits.len() as u64);
+        Ok(())
+    }
+
+    /// Runs `write`, which fills `image` and says how far it has got. Its writes fail once memory runs short.
+    pub(super) fn fill<T>(
+        mut self,
+        image: &File,
+        progress: impl Fn(ByteSize),
+        write: impl FnOnce(&mut dyn FnMut(ByteSize)) -> Result<T>,
+    ) -> Result<T> {
+        let mut look = |done: Option<ByteSize>| match done.map(ByteSize::bytes) {
+            Some(done) if done < self.next_look => Ok(()),
+            done => self.look(done.unwrap_or(0), image.metadata()?.blocks() * 512),
+        };
+        let mut verdict = Ok(());
+        let written = write(&mut |done| {
+            progress(done);
+            if verdict.is_ok() {
+                verdict = look(Some(done)).inspect_err(|_| _ = fcntl_add_seals(image, SealFlags::WRITE));
+            }
+        });
+        verdict.and(written).and_then(|written| look(None).map(|()| written))
+    }
+}
