@@ -2,6 +2,7 @@
 //! apt checks their signatures as usual.
 
 mod ext4;
+mod system;
 mod tree;
 
 use std::fs;
@@ -12,6 +13,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, bail};
 
 use crate::process::{self, Progress};
+pub(crate) use system::System;
 pub(crate) use tree::Tree;
 
 /// The system's own hooks and extra indexes are no part of this.
@@ -150,57 +152,5 @@ impl Apt {
         }
         self.fetch(&format!("downloading {title}"), &[&arguments, packages].concat())?;
         self.unpack_downloads(into)
-    }
-
-    /// Unpacks a kernel of a `flavour` such as `cloud-amd64`, and a static busybox.
-    pub(crate) fn unpack_system(&self, flavour: &str) -> Result<System> {
-        let meta = format!("linux-image-{}{flavour}", if self.release.bookworm { "6.12-" } else { "" });
-        let depends = String::from_utf8(output(self.command("apt-cache").args(["depends", &meta]))?)?;
-        let release = depends.lines().find_map(|line| line.trim().strip_prefix("Depends: linux-image-"));
-        let release = release.with_context(|| format!("apt does not know {meta}"))?.to_owned();
-        let packages = ["download", &format!("linux-image-{release}"), "busybox-static"];
-        self.fetch(&format!("downloading Linux {release} and busybox"), &packages)?;
-        let system = System { root: self.folder.with_file_name("system"), release };
-        let _progress = Progress::new("unpacking");
-        self.unpack_downloads(&system.root)?;
-        Ok(system)
-    }
-}
-
-/// An unpacked kernel and busybox.
-pub(crate) struct System {
-    root: PathBuf,
-    pub(crate) release: String,
-}
-
-fn find(folder: &Path, name: &str) -> Option<PathBuf> {
-    fs::read_dir(folder).ok()?.flatten().find_map(|entry| match entry.file_type().ok()? {
-        kind if kind.is_dir() => find(&entry.path(), name),
-        kind => (kind.is_file() && entry.file_name() == name).then(|| entry.path()),
-    })
-}
-
-impl System {
-    pub(crate) fn bzimage(&self) -> PathBuf {
-        self.root.join(format!("boot/vmlinuz-{}", self.release))
-    }
-
-    pub(crate) fn busybox(&self) -> Result<PathBuf> {
-        let places = ["bin/busybox", "usr/bin/busybox"].map(|place| self.root.join(place));
-        places.into_iter().find(|path| path.exists()).context("the busybox package holds no busybox")
-    }
-
-    pub(crate) fn run_busybox(&self, arguments: &[&std::ffi::OsStr]) -> Result<Vec<u8>> {
-        output(Command::new(self.busybox()?).args(arguments))
-    }
-
-    /// A module's file, or `None` if it is built in.
-    pub(crate) fn packed_module(&self, name: &str) -> Option<PathBuf> {
-        find(&self.root, &format!("{name}.ko.xz"))
-    }
-
-    /// A module, uncompressed, or `None` if it is built in.
-    pub(crate) fn module(&self, name: &str) -> Result<Option<Vec<u8>>> {
-        self.packed_module(name).map(|path| self.run_busybox(&["xzcat".as_ref(), path.as_ref()])).transpose()
     }
 }

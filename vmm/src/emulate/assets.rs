@@ -46,7 +46,7 @@ fn download(folder: &Path, scratch: &Path) -> Result<()> {
     apt.unpack_program("QEMU", &QEMU, &folder.join("qemu"))?;
     // The cloud kernel has no 9p.
     let system = apt.unpack_system("amd64")?;
-    fs::copy(system.bzimage(), folder.join("bzImage"))?;
+    fs::copy(system.bzimage()?, folder.join("bzImage"))?;
     let mut archive = Archive::default();
     archive.file("/bin/busybox", &fs::read(system.busybox()?)?);
     for (index, name) in MODULES.into_iter().enumerate() {

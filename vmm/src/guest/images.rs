@@ -65,8 +65,8 @@ fn download(folder: &Path, scratch: &Path) -> Result<()> {
     let apt = Apt::new(scratch)?;
     process::notice("preparing the default guest, which is done once");
     let system = apt.unpack_system("cloud-amd64")?;
-    fs::copy(system.bzimage(), folder.join("bzImage"))?;
-    let packed = Kernel::new(File::open(system.bzimage())?)?.payload()?.context("the kernel is no bzImage")?;
+    fs::copy(system.bzimage()?, folder.join("bzImage"))?;
+    let packed = Kernel::new(File::open(system.bzimage()?)?)?.payload()?.context("the kernel is no bzImage")?;
     let mut elf =
         ruzstd::decoding::StreamingDecoder::new(packed.as_slice()).context("the kernel is not packed with zstd")?;
     io::copy(&mut elf, &mut File::create(folder.join("vmlinux"))?)?;
