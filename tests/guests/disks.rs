@@ -32,6 +32,9 @@ fn a_root_file_system_survives_writes_a_reboot_and_fsck() {
     let mut run =
         Process::spawn(bellows(&folder, "run --memory 256M --max-memory 384M --api-sock api --disk debian -- bash"));
     assert_eq!(run.shell("dpkg-query -W -f '${Package}' base-files"), "base-files");
+    assert_eq!(run.shell(DEV_CHECK), DEV_RESULT);
+    assert_eq!(run.shell("cat <(echo substituted); echo apart >/dev/stderr"), "substituted");
+    run.expect_message("apart\n");
     run.shell(&write_and_check("/root/quiet"));
     while_memory_cycles(&folder.path().join("api"), || drop(run.shell(&write_and_check("/root/cycling"))));
     // This one is still in the guest's cache when the command ends.
@@ -45,6 +48,7 @@ fn a_root_file_system_survives_writes_a_reboot_and_fsck() {
     config["drives"] = json!([drive(folder.path(), "other", 1), root]);
     let mut guest = Guest::boot(&config);
     guest.shell("PATH=$PATH:/dev/.bellows; test /proc/1/root/etc/debian_version -ef /etc/debian_version");
+    assert_eq!(guest.shell(DEV_CHECK), DEV_RESULT);
     guest.shell("grep -x 'write back' /sys/block/vda/queue/write_cache");
     guest.shell("pattern check /root/quiet 8 && pattern check /root/cycling 8 && pattern check /root/last 2");
     while_memory_cycles(&guest.path("api"), || drop(guest.shell(&write_and_check("/root/async"))));

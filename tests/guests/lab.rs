@@ -18,6 +18,12 @@ pub const MIB: u64 = 1 << 20;
 const BOOT_ARGS: &str =
     "console=ttyS0 loglevel=3 reboot=k panic=-1 pci=off memhp_default_state=online_movable mitigations=off";
 
+/// A line for a guest's shell that uses what any Linux has in `/dev`.
+pub const DEV_CHECK: &str = "echo in | cat /dev/stdin >/dev/stdout; { echo err >/dev/stderr; } 2>&1; \
+    echo fd | cat /dev/fd/3 3<&0; stat -c %a /dev/shm /dev/pts/ptmx; grep -cE ' /dev/(shm|pts|mqueue) ' /proc/mounts";
+/// What it prints.
+pub const DEV_RESULT: &str = "in\nerr\nfd\n1777\n666\n3";
+
 /// Copies in the emulated host's own memory, where they are quick to read and charged to no test.
 static SHELF: LazyLock<PathBuf> = LazyLock::new(|| {
     let (shelf, [kernel, bzimage, initrd]) = (Path::new("/dev/shelf"), default_guest(crate::BELLOWS.as_ref()));

@@ -5,7 +5,7 @@ use crate::job::Job;
 use crate::relay::{self, Outputs};
 use crate::runtime::{Text, complain, shown};
 use crate::sys::{self, Fd, Ports};
-use crate::{disks, drivers, protocol, root, switch};
+use crate::{disks, drivers, mounts, protocol, root, switch};
 
 /// Files keep their memory through an OOM kill, so this much is held back for the next shell,
 /// or for unmounting disks.
@@ -21,7 +21,7 @@ enum End {
 pub fn run() -> ! {
     let signals = Fd::signals().expect("the kernel must have signalfd");
     sys::catch_ctrl_alt_del(true);
-    mount_everything();
+    mounts::set_up();
     drivers::start();
     sys::set_host_name("bellows");
     let given = Job::given();
@@ -90,23 +90,6 @@ pub fn run() -> ! {
         }
     }
     sys::shut_down(matches!(end, End::Reboot))
-}
-
-fn mount_everything() {
-    // Without a size, /tmp would stay at half of the boot memory however much is plugged.
-    let mounts = [
-        (c"devtmpfs", c"/dev", c""),
-        (c"devpts", c"/dev/pts", c""),
-        (c"proc", c"/proc", c""),
-        (c"sysfs", c"/sys", c""),
-        (c"tmpfs", c"/tmp", c"size=0"),
-    ];
-    for (kind, path, options) in mounts {
-        sys::make_folder(path);
-        if let Err(error) = sys::mount(kind, path, kind, 0, options) {
-            complain(format_args!("bellows: cannot mount {}: {error}", shown(path)));
-        }
-    }
 }
 
 /// Switches to the root file system, if there is one. Without a job, its init then takes over.

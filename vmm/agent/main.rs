@@ -14,6 +14,7 @@ mod disks;
 mod drivers;
 mod init;
 mod job;
+mod mounts;
 mod pace;
 mod partitions;
 mod pattern;

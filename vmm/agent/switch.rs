@@ -15,7 +15,6 @@ pub fn enter(root: &Mounted, has_job: bool) -> sys::Result {
     if let Err(error) = keep_tools() {
         complain(format_args!("bellows: cannot copy the tools to {TOOL_FOLDER}: {error}"));
     }
-    sys::make_folder(c"/dev/shm");
     sys::change_folder(NEW_ROOT)?;
     for path in [c"/dev", c"/proc", c"/sys"] {
         sys::make_folder(&path[1..]);

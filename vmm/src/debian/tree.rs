@@ -16,8 +16,12 @@ const PACKAGES: [&str; 4] = ["?essential", "mawk", "e2fsprogs", "busybox"];
 /// What the Essential packages lack, and busybox has.
 const APPLETS: [(&str, &[&str]); 2] =
     [("sbin", &["init", "halt", "poweroff", "reboot"]), ("bin", &["ip", "ping", "nc", "wget", "ps", "free", "vi"])];
-/// busybox kills processes only after these actions, when their open files have prevented the remount.
+/// A kernel that boots without an initrd gives a bare `/dev`.
+/// busybox kills processes only after the last actions, when their open files have prevented the remount.
 const INITTAB: &str = "::sysinit:/bin/sh -c 'mountpoint -q /proc || mount -t proc proc /proc'
+::sysinit:/bin/sh -c 'cd /dev && mkdir -p pts shm && ln -sfn /proc/self/fd fd && n=0 && for s in in out err; do ln -sf fd/$n std$s; n=$((n+1)); done'
+::sysinit:/bin/sh -c 'mountpoint -q /dev/pts || mount -t devpts -o gid=5,mode=620,ptmxmode=666 devpts /dev/pts'
+::sysinit:/bin/sh -c 'mountpoint -q /dev/shm || mount -t tmpfs tmpfs /dev/shm'
 ttyS0::respawn:-/bin/bash
 ::ctrlaltdel:/sbin/reboot
 ::shutdown:/bin/sh -c 'kill -TERM -1; sleep 1; kill -KILL -1; sleep 0.2' 2>/dev/null
