@@ -16,7 +16,8 @@ const MAX_HOTPLUG_DEVICES: usize = 8;
 const MAX_BLOCK_MIB: u64 = bellows_arch::layout::HOTPLUG_ALIGNMENT >> 20;
 
 /// The lower ones mean the hypervisor, the guest itself and the host.
-const FIRST_CID: u32 = 3;
+/// The vsock addresses that mean the host and anybody. A guest that had one could not tell itself from them.
+const RESERVED_CIDS: [u32; 2] = [2, u32::MAX];
 /// What IPv4 needs.
 const LEAST_MTU: u16 = 68;
 
@@ -87,12 +88,13 @@ impl VmConfig {
             count <= most,
             "a guest cannot have {count} virtio devices: leave some out, so that there are at most {most}"
         );
-        let cid = self.vsock.as_ref().map_or(FIRST_CID, |vsock| vsock.guest_cid);
-        require!(
-            (FIRST_CID..u32::MAX).contains(&cid),
-            "guest_cid cannot be {cid}: choose {FIRST_CID} to {}",
-            u32::MAX - 1
-        );
+        if let Some(cid) = self.vsock.as_ref().map(|vsock| vsock.guest_cid) {
+            require!(
+                !RESERVED_CIDS.contains(&cid),
+                "guest_cid cannot be {cid}, which vsock reserves: choose 3 to {}",
+                u32::MAX - 1
+            );
+        }
         self.check_drives().and_then(|()| self.check_interfaces())
     }
 

@@ -153,7 +153,7 @@ impl Serialize for MacAddress {
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct VsockConfig {
-    /// The guest's address, from 3 on.
+    /// The guest's address. Any will do but 2, which is the host's, and `u32::MAX`.
     pub guest_cid: u32,
     /// Where the host calls the guest. The guest's calls go to this path with `_` and the port.
     #[serde(serialize_with = "lossy")]
