@@ -49,8 +49,7 @@ impl Monitor {
         let child = process::create_temporary(socket.into(), || {
             let mut command = Command::new(program);
             process::tie(&mut command).args(arguments).arg("--api-sock").arg(socket);
-            // By default the log would mix with the console.
-            command.args(["--log-path", "/dev/stderr"]).stdin(Stdio::piped()).stdout(output).stderr(errors).spawn()
+            command.stdin(Stdio::piped()).stdout(output).stderr(errors).spawn()
         });
         let child = child.with_context(|| format!("cannot start {program:?}"))?;
         let mut monitor = Self { child, api: Client(socket.into()), hearing, line: String::new(), counts: None };
@@ -59,6 +58,8 @@ impl Monitor {
             let answer = monitor.api.get::<Value>("/");
             if since.elapsed() > PATIENCE / 10 { answer.map(|_| true) } else { Ok(answer.is_ok()) }
         })?;
+        // By default the log would mix with the console. A peer need not know this route.
+        let _ = monitor.send("PUT /logger", json!({ "log_path": "/dev/stderr" }));
         Ok(monitor)
     }
 
@@ -177,17 +178,23 @@ mod tests {
 
     #[test]
     fn a_log_line_garbles_no_status_and_is_among_the_last_words() {
-        const PEER: &str = r#"log=/dev/stdout; [ "$3" != --log-path ] || log=$4
-            read -r _; printf 'said<sta'; echo logged >>"$log"; echo warned >&2; printf 'tus>0.'"#;
+        const PEER: &str = r#"[ $# = 2 ] || exit
+            read -r _; printf 'said<sta'; echo logged >&2; echo warned >&2; printf 'tus>0.'"#;
         let folder = tempfile::tempdir().unwrap();
         let socket = folder.path().join("api");
         let api = UnixListener::bind(&socket).unwrap();
-        std::thread::spawn(move || {
-            let stream = api.accept().unwrap().0;
-            BufReader::new(&stream).lines().find(|line| line.as_ref().unwrap().is_empty());
-            (&stream).write_all(b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\n{}").unwrap();
+        // This peer knows no flag but the socket's, and refuses a log.
+        let requests = std::thread::spawn(move || {
+            ["200 OK", "400 Bad Request"].map(|status| {
+                let stream = api.accept().unwrap().0;
+                let lines = BufReader::new(&stream).lines().map(Result::unwrap);
+                let mut head = Vec::from_iter(lines.take_while(|line| !line.is_empty()));
+                write!(&stream, "HTTP/1.1 {status}\r\nContent-Length: 2\r\n\r\n{{}}").unwrap();
+                head.remove(0)
+            })
         });
         let mut monitor = Monitor::start(&Program("sh".into(), vec!["-c", PEER, "peer"]), &socket).unwrap();
+        assert_eq!(requests.join().unwrap(), ["GET / HTTP/1.1", "PUT /logger HTTP/1.1"]);
         assert_eq!(monitor.shell("true").unwrap(), "said");
         let end = monitor.expect("more").unwrap_err().to_string();
         assert!(end.contains("it ended before") && end.contains("logged") && end.contains("warned"), "{end}");
