@@ -55,7 +55,8 @@ fn the_demo_passes() {
 fn a_command_gets_its_input_and_returns_its_streams_and_status() {
     let (desk, input) = (Desk::new(), (0..=255).cycle().take(150_001).collect::<Vec<u8>>());
     let mut command = desk.bellows("run --memory 160M -- sh -c");
-    command.args([r#"cat; sleep 1000 & printf '%s\n' "$0" >&2; exit 42"#, "a 'b' $c ü"]);
+    command
+        .args([r#"cat /dev/stdin >/dev/stdout; sleep 1000 & printf '%s\n' "$0" >/dev/stderr; exit 42"#, "a 'b' $c ü"]);
     let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     let (mut stdin, sent) = (child.stdin.take().unwrap(), input.clone());
     std::thread::spawn(move || stdin.write_all(&sent));
@@ -196,14 +197,21 @@ fn a_socket_in_a_deep_folder_outlasts_a_lack_of_descriptors() {
     std::os::unix::fs::symlink(&deep, desk.0.path().join("short")).unwrap();
     let mut command = desk.bellows("--api-sock api");
     command.current_dir(&deep);
-    let (vm, socket) = (Process::spawn(command), desk.0.path().join("short/api"));
+    let (mut vm, socket) = (Process::spawn(command), desk.0.path().join("short/api"));
     Api::connect(&socket).get("/");
     let limit = Rlimit { current: Some(32), maximum: Some(32) };
     prlimit(Pid::from_raw(vm.id() as i32), Resource::Nofile, limit).unwrap();
     let crowd: Vec<_> = (0..64).map(|_| Api::connect(&socket)).collect();
     eventually("it has no descriptor left", || fs::exists(format!("/proc/{}/fd/31", vm.id())).unwrap());
     drop(crowd);
-    assert_eq!(Api::connect(&socket).get("/")["state"], "Not started");
+    let api = Api::connect(&socket);
+    assert_eq!(api.get("/")["state"], "Not started");
+    for path in ["first", "second"] {
+        api.send("PUT /vsock", json!({ "guest_cid": 3, "uds_path": path }));
+    }
+    api.send("PUT /actions", json!({ "action_type": "Stop" }));
+    assert!(vm.wait().success());
+    assert_eq!(["first", "second"].map(|name| deep.join(name).exists()), [false, true]);
 }
 
 #[test]

@@ -8,7 +8,7 @@ use std::time::Duration;
 use bellows_tests::{Api, Process, eventually};
 use serde_json::{Value, json};
 
-use crate::lab::{Guest, bellows, boot_source, config, scratch};
+use crate::lab::{DEV_CHECK, DEV_RESULT, Guest, bellows, boot_source, config, scratch};
 
 crate::tests![
     a_guest_is_configured_and_started_through_the_api,
@@ -48,8 +48,10 @@ fn a_guest_is_configured_and_started_through_the_api() {
         json!({ "vcpu_count": 1, "mem_size_mib": 128, "smt": false, "track_dirty_pages": false, "huge_pages": "None" });
     assert_eq!(api.get("/machine-config"), machine);
     refuses(&api, BEFORE_BOOT);
-    let stop = bellows(&folder, "stop --api-sock api").output().unwrap();
-    assert!(!stop.status.success() && String::from_utf8_lossy(&stop.stderr).contains("SIGTERM"), "{stop:?}");
+    for path in ["first", "second"] {
+        api.send("PUT /vsock", json!({ "guest_cid": 3, "uds_path": path }));
+    }
+    eventually("the replaced socket is gone", || !folder.path().join("first").exists());
     assert_eq!(Api::connect(&socket).call("PUT /boot-source", &" ".repeat(51_201)).0, 400);
 
     api.send("PUT /boot-source", boot_source(""));
@@ -66,6 +68,7 @@ fn a_guest_is_configured_and_started_through_the_api() {
     console.quieten_shell();
     let mut guest = Guest { console, api, folder };
     assert_eq!(guest.shell("nproc"), "2");
+    assert_eq!(guest.shell(DEV_CHECK), DEV_RESULT);
     refuses(&guest.api, AFTER_BOOT);
     guest.ask_hotplug(132);
     guest.settle();
@@ -77,6 +80,8 @@ fn a_guest_is_configured_and_started_through_the_api() {
     assert_eq!(shown, [json!("page-table"), json!("managed"), json!(3), json!((192 + 132 - 16) << 20)]);
     assert_eq!(guest.api.call("PUT /memory/reclaim", ""), (200, json!({ "freed_bytes": 0 })));
     eventually("the log has it", || std::fs::read_to_string(&log).unwrap().contains("[first:api] PUT /actions: 204"));
+    guest.api.send("PUT /actions", json!({ "action_type": "Stop" }));
+    assert!(guest.console.wait().success() && guest.path("second").exists());
 }
 
 const BEFORE_BOOT: &[(&str, &str, &str)] = &[

@@ -69,7 +69,7 @@ fn several_guests_are_told_apart() {
     let _first = Process::spawn(run(&folder, "--api-sock chosen"));
     assert_eq!(Api::connect(&folder.path().join("vm1.sock")).get("/")["id"], "vm1");
     let _second = Process::spawn(run(&folder, "--max-memory 160M --index radix"));
-    Api::connect(&folder.path().join("vm2.sock"));
+    Api::connect(&folder.path().join("vm2.sock")).get("/");
     let say = |words| bellows(&folder, words).output().map(|done| [done.stdout, done.stderr].concat()).unwrap();
     let cases = [
         ("status", "vm2: running"),

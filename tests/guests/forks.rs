@@ -1,9 +1,14 @@
 //! Forks of a running Linux.
 
 use std::fs;
+use std::io::{BufRead, BufReader, Write};
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
 use std::path::Path;
+use std::process::Stdio;
 
 use bellows_tests::{Api, Process, eventually};
+use rustix::process::Signal;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -113,16 +118,28 @@ fn people_fork_a_command_with_its_disk() {
     let write = |name: &str| format!("echo $x {name} | dd of=/dev/vda conv=fsync 2>/dev/null");
     parent.shell(&write("vm1"));
     for id in ["vm2", "vm3"] {
-        let mut clone = Clone::find(&folder, id);
         assert!(fs::File::open(folder.path().join("disk").with_extension(id)).unwrap().try_lock().is_err());
-        // The next client takes the console over.
+        let mut raw = UnixStream::connect(folder.path().join(id).with_extension("console")).unwrap();
+        raw.write_all(b"echo $x\n").and_then(|()| raw.shutdown(Shutdown::Write)).unwrap();
+        assert!(BufReader::new(&raw).lines().any(|line| line.unwrap() == "kept"));
+        // Each client takes the console over.
+        let mut clone = Clone::find(&folder, id);
         clone.console.shell(&write(id));
         let next = Process::spawn(bellows(&folder, &format!("attach --id {id}")));
         assert!(clone.console.wait().success());
         clone.console = next;
         assert!(Path::new("/sys/class/net").join(id.replace("vm", "clone")).exists());
-        clone.console.send("exit\n");
-        assert!(clone.console.wait().success());
+        clone.console.shell("true");
+        // A client that is killed ends no input.
+        clone.console.signal(Signal::KILL);
+        clone.console.wait();
+        let (last_words, status) = if id == "vm2" { ("exit 42", 42) } else { ("false", 1) };
+        let mut attach = bellows(&folder, &format!("attach --id {id}"));
+        let mut attach = attach.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        writeln!(attach.stdin.take().unwrap(), "echo $x >/dev/stdout; echo apart >/dev/stderr; {last_words}").unwrap();
+        let done = attach.wait_with_output().unwrap();
+        assert_eq!((done.status.code(), &done.stdout[..]), (Some(status), &b"kept\n"[..]), "{done:?}");
+        assert!(done.stderr.ends_with(b"apart\n"), "{done:?}");
     }
     for (name, text) in [("disk", "kept vm1"), ("disk.vm2", "kept vm2"), ("disk.vm3", "kept vm3")] {
         assert!(fs::read(folder.path().join(name)).unwrap().starts_with(text.as_bytes()), "{name}");

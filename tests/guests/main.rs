@@ -22,6 +22,7 @@ mod reports;
 mod saved;
 mod snapshots;
 mod streams;
+mod stuck;
 mod workloads;
 
 use std::io::Write;
@@ -98,6 +99,7 @@ fn main() -> ExitCode {
         reports::TESTS,
         snapshots::TESTS,
         streams::TESTS,
+        stuck::TESTS,
         workloads::TESTS,
     ]
     .concat();

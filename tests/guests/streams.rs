@@ -5,9 +5,11 @@ use std::net::{TcpListener, TcpStream};
 use std::os::unix::net::{UnixListener, UnixStream};
 
 use bellows_tests::{PATIENCE, eventually};
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 
 use crate::lab::*;
+use crate::saved::assert_refused;
 
 crate::tests![data_crosses_whole_also_while_memory_cycles, i9_a_stalled_peer_and_a_vanished_tap_harm_nothing_else];
 
@@ -19,7 +21,8 @@ fn connected_guest() -> Guest {
     let mut config = elastic(config(1, 256));
     config["network-interfaces"] =
         json!([{ "iface_id": "eth0", "host_dev_name": TAP, "guest_mac": "06:00:0A:00:00:02", "mtu": 1400 }]);
-    (config["vsock"], config["entropy"]) = (json!({ "guest_cid": 3, "uds_path": "vsock" }), json!({}));
+    // The Go SDK sends this address where its caller sets none.
+    (config["vsock"], config["entropy"]) = (json!({ "guest_cid": 0, "uds_path": "vsock" }), json!({}));
     let mut guest = Guest::boot(&config);
     busybox(&format!("ip address add {HOST}/24 dev {TAP}"));
     busybox(&format!("ip link set {TAP} up"));
@@ -102,6 +105,20 @@ fn data_crosses_whole_also_while_memory_cycles() {
     });
 }
 
+/// The device waits for the broker, as it would for a page while the cold store stalls.
+fn a_pause_that_a_device_holds_up_fails_and_the_guest_runs_on(guest: &mut Guest) {
+    let listener = UnixListener::bind(guest.path("vsock_3")).unwrap();
+    let broker = Pid::from_raw(only_child(&guest.console).parse().unwrap()).unwrap();
+    kill_process(broker, Signal::STOP).unwrap();
+    guest.console.try_shell("wire vsock connect 3 send /dev/null");
+    assert_refused(guest, "PATCH /vm", json!({ "state": "Paused" }), "the vsock device is stuck");
+    assert_eq!(guest.api.get("/")["state"], "Running");
+    guest.shell(&format!("ping -c 1 -W 60 {HOST}"));
+    kill_process(broker, Signal::CONT).unwrap();
+    listener.accept().unwrap();
+    ["Paused", "Resumed"].into_iter().for_each(|state| guest.set_state(state));
+}
+
 fn i9_a_stalled_peer_and_a_vanished_tap_harm_nothing_else() {
     let mut guest = connected_guest();
     let overhead = |guest: &Guest| {
@@ -117,6 +134,8 @@ fn i9_a_stalled_peer_and_a_vanished_tap_harm_nothing_else() {
     assert!(data.len() as u64 == 16 * MIB && sent < 2 * MIB, "{sent} bytes were sent to a peer that reads nothing");
     eventually("the monitor is as small as ever", || overhead(&guest) < 8 * MIB);
     guest.finish_job(|_| assert!(read_all(stalled) == data));
+
+    a_pause_that_a_device_holds_up_fails_and_the_guest_runs_on(&mut guest);
 
     let bucket = |size: u64| json!({ "size": size, "refill_time": 1_000_000_000 });
     let limit = |size| json!({ "iface_id": "eth0", "tx_rate_limiter": { "ops": bucket(size) } });

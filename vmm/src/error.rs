@@ -52,8 +52,13 @@ pub enum Error {
     #[error("the guest has not started its {0} driver: wait for it to boot, or load the driver")]
     NoDriver(&'static str),
     /// A vCPU did not come to a halt.
-    #[error("a vCPU cannot pause, most likely because nothing reads the console: the VM runs on")]
+    #[error(
+        "a vCPU cannot pause, most likely because nothing reads the console or a page does not come: the VM runs on"
+    )]
     Busy,
+    /// A device, a vCPU or an earlier request has stood still for too long.
+    #[error("{0} is stuck, perhaps on a disk or a page-fault handler: try again once that answers")]
+    Stuck(String),
     /// The request must wait until the cold store lets the VM go on.
     #[error("the VM is held up, since {0}")]
     Stalled(Stall),

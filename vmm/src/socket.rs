@@ -4,15 +4,19 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use parking_lot::Mutex;
 use rustix::fs::{Access, Mode, access, fchmod};
 use rustix::io::retry_on_intr;
 use rustix::net::*;
 use serde::{Deserialize, Serialize};
 
 pub(crate) const LONGEST_PATH: usize = 107;
+
+/// The sockets of this process that are to outlast it.
+static LASTING: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub(crate) enum Purpose {
@@ -76,7 +80,16 @@ pub(crate) fn create(
     purpose: Purpose,
     bind: impl FnOnce() -> io::Result<UnixListener>,
 ) -> io::Result<UnixListener> {
-    if purpose == Purpose::LastingVsock { bind() } else { crate::process::create_temporary(path.into(), bind) }
+    match purpose {
+        Purpose::LastingVsock => bind().inspect(|_| LASTING.lock().push(path.into())),
+        _ => crate::process::create_temporary(path.into(), bind),
+    }
+}
+
+/// Removes a socket that [`create`] has made and that is given up before the end, also one that was to last.
+pub(crate) fn remove(path: &Path) {
+    LASTING.lock().extract_if(.., |lasting| lasting == path).for_each(|path| _ = fs::remove_file(path));
+    crate::process::remove_temporary(path);
 }
 
 /// Fails rather than wait for a listener whose queue is full.

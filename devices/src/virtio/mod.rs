@@ -7,6 +7,8 @@ mod request;
 mod spans;
 mod worker;
 
+use std::time::Instant;
+
 use crate::Counts;
 use crate::saved::{self, RestoreError};
 
@@ -64,9 +66,24 @@ pub trait Device: Send + Sync {
     fn reset(&self) {
         self.workers().into_iter().for_each(Worker::stop);
     }
-    /// Holds back or resumes all queue work. When this returns, no request is in progress.
+    /// Holds back or resumes all queue work. A pause waits until no request is in progress, and a resume for nothing.
     fn set_paused(&self, paused: bool) {
-        self.workers().into_iter().for_each(|worker| worker.set_paused(paused));
+        for worker in self.workers() {
+            if paused {
+                worker.begin_pause();
+                worker.await_pause(None);
+            } else {
+                worker.resume();
+            }
+        }
+    }
+    /// Holds back all queue work, and waits for nothing.
+    fn begin_pause(&self) {
+        self.workers().into_iter().for_each(Worker::begin_pause);
+    }
+    /// After that, waits until no request is in progress, and says whether that was so by `deadline`.
+    fn await_pause(&self, deadline: Instant) -> bool {
+        self.workers().into_iter().all(|worker| worker.await_pause(Some(deadline)))
     }
     /// What it has beside its queues.
     fn save(&self) -> saved::Device {

@@ -3,6 +3,9 @@
 //! The thread lives as long as the device, and is given a job each time that the driver starts it.
 //! It holds its lock for one step at a time, so a reset or a pause waits for one step at most, and
 //! for the requests that the host is still working on. All of a job's system calls happen here.
+//!
+//! A step may wait for a page or for the host without end. So a pause has a lock of its own, which is taken
+//! after the other and only for a moment, and it can be given up.
 
 use std::io;
 use std::os::fd::AsRawFd;
@@ -52,21 +55,32 @@ pub(crate) trait Job: Send {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Order {
     CatchUp,
-    Settle,
     Stop,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Activity {
+    #[default]
+    Running,
+    /// It takes no further step, and a request may still be in progress.
+    Pausing,
+    Paused,
+    /// The thread has failed.
+    Gone,
 }
 
 #[derive(Default)]
 struct State {
     job: Option<(Box<dyn Job>, Vec<Virtqueue>)>,
     order: Option<Order>,
-    paused: bool,
     ended: bool,
 }
 
 struct Shared {
     state: Mutex<State>,
     obeyed: Condvar,
+    activity: Mutex<Activity>,
+    settled: Condvar,
     /// Edge-triggered on the alarm and the job's doorbells, which therefore need never be read.
     epoll: Epoll,
     alarm: EventFd,
@@ -90,14 +104,17 @@ impl Worker {
         memory: Memory,
         chore: impl Fn() + Send + 'static,
     ) -> io::Result<Self> {
-        let (alarm, (state, obeyed)) = (EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC)?, Default::default());
-        let shared = Arc::new(Shared { state, obeyed, epoll: Epoll::new()?, alarm });
+        let alarm = EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC)?;
+        let (state, obeyed, activity, settled) = Default::default();
+        let shared = Arc::new(Shared { state, obeyed, activity, settled, epoll: Epoll::new()?, alarm });
         shared.watch(ControlOperation::Add, &shared.alarm)?;
         let theirs = shared.clone();
         let thread = threads::spawn(kind, name.clone(), move || {
             let result = theirs.run(&name, &memory, chore);
             *theirs.state.lock() = State { ended: true, ..State::default() };
             theirs.obeyed.notify_all();
+            *theirs.activity.lock() = Activity::Gone;
+            theirs.settled.notify_all();
             result.unwrap_or_else(|error| memory.fail(guest_mm::Error::Thread(error)));
         })?;
         Ok(Self { shared, thread: Some(thread) })
@@ -123,10 +140,31 @@ impl Worker {
         self.give(self.shared.state.lock(), Order::Stop);
     }
 
-    pub(crate) fn set_paused(&self, paused: bool) {
-        let mut state = self.shared.state.lock();
-        state.paused = paused;
-        if paused { self.give(state, Order::Settle) } else { self.wake() }
+    /// Lets the job take no further step. It waits for nothing.
+    pub(crate) fn begin_pause(&self) {
+        let jobless = self.shared.state.try_lock().filter(|state| state.job.is_none());
+        if jobless.is_some() {
+            self.shared.change(&[Activity::Running, Activity::Pausing], Activity::Paused);
+        } else if self.shared.change(&[Activity::Running], Activity::Pausing) {
+            self.wake();
+        }
+    }
+
+    /// After that, waits until no request is in progress, and says whether that was so by the deadline.
+    pub(crate) fn await_pause(&self, deadline: Option<Instant>) -> bool {
+        let mut activity = self.shared.activity.lock();
+        let is_busy = |activity: &mut Activity| *activity == Activity::Pausing;
+        match deadline {
+            Some(deadline) => _ = self.shared.settled.wait_while_until(&mut activity, is_busy, deadline),
+            None => self.shared.settled.wait_while(&mut activity, is_busy),
+        }
+        !is_busy(&mut activity)
+    }
+
+    /// Ends a pause, or gives one up. It waits for nothing.
+    pub(crate) fn resume(&self) {
+        self.shared.change(&[Activity::Pausing, Activity::Paused], Activity::Running);
+        self.wake();
     }
 
     /// Where the job is in each of its queues.
@@ -142,7 +180,7 @@ impl Worker {
     /// Takes the steps of a paused job on the caller's thread. Returns whether `most` were enough.
     pub(crate) fn serve_here(&self, memory: &Memory, most: usize) -> bool {
         let (mut state, name) = (self.shared.state.lock(), "a device");
-        assert!(state.paused, "its own thread is at work");
+        assert!(*self.shared.activity.lock() == Activity::Paused, "its own thread is at work");
         // What the host finishes may make room for more, so only an idle step after a wait is the last.
         let mut has_settled = false;
         let has_ended = (0..most).any(|_| {
@@ -180,6 +218,21 @@ impl Drop for Worker {
 }
 
 impl Shared {
+    fn is_running(&self) -> bool {
+        *self.activity.lock() == Activity::Running
+    }
+
+    /// Says whether the activity was one of `from`, and so is now `to`.
+    fn change(&self, from: &[Activity], to: Activity) -> bool {
+        let mut activity = self.activity.lock();
+        let applies = from.contains(&activity);
+        if applies {
+            *activity = to;
+            self.settled.notify_all();
+        }
+        applies
+    }
+
     fn watch(&self, operation: ControlOperation, event: &impl AsRawFd) -> io::Result<()> {
         self.epoll.ctl(operation, event.as_raw_fd(), EpollEvent::new(EventSet::IN | EventSet::EDGE_TRIGGERED, 0))
     }
@@ -190,8 +243,12 @@ impl Shared {
             if let Some(order) = state.order.take() {
                 self.obey(&mut state, order, name, memory);
             }
+            if *self.activity.lock() == Activity::Pausing {
+                state.work(name, |job, queues| job.settle(memory, queues));
+                self.change(&[Activity::Pausing], Activity::Paused);
+            }
             let step = |job: &mut dyn Job, queues: &mut _| job.step(memory, queues);
-            let progress = if state.paused { None } else { state.work(name, step) };
+            let progress = if self.is_running() { state.work(name, step) } else { None };
             // After the step, which may have taken the event that the chore waits for.
             chore();
             match progress.unwrap_or(Progress::Idle(None)) {
@@ -205,7 +262,7 @@ impl Shared {
     fn obey(&self, state: &mut State, order: Order, name: &str, memory: &Memory) {
         if order == Order::CatchUp {
             // Each step serves a request at least, so these empty a queue that nobody refills.
-            let steps = if state.paused { 0 } else { QUEUE_SIZE };
+            let steps = if self.is_running() { QUEUE_SIZE } else { 0 };
             let mut is_busy =
                 || matches!(state.work(name, |job, queues| job.step(memory, queues)), Some(Progress::Busy));
             (0..steps).all(|_| is_busy());

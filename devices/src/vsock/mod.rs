@@ -128,6 +128,11 @@ impl Vsock {
     /// Takes what the guest has sent so far, and returns how much of that no socket has taken yet.
     pub fn backlog(&self) -> usize {
         self.worker.catch_up();
+        self.held_bytes()
+    }
+
+    /// The same for what it has taken already. It waits for nothing.
+    pub fn held_bytes(&self) -> usize {
         self.shared.backlog.load(Relaxed)
     }
 }

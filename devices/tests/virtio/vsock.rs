@@ -2,7 +2,8 @@ use std::io::{self, Read, Write};
 use std::net::Shutdown;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Barrier, mpsc};
+use std::time::{Duration, Instant};
 
 use bellows_devices::virtio::Device;
 use bellows_devices::vsock::Vsock;
@@ -48,10 +49,18 @@ struct Rig {
 
 impl Rig {
     fn new(buffers: u64) -> Self {
+        Self::with_hook(buffers, || ())
+    }
+
+    /// The device calls `before_accept` for each call that the host takes.
+    fn with_hook(buffers: u64, before_accept: impl Fn() + Send + Sync + 'static) -> Self {
         let (guest, folder, (accept, accepted)) = (Guest::for_io(), TempDir::new().unwrap(), mpsc::channel());
         let listener = UnixListener::bind(folder.path().join("socket")).unwrap();
         let connect = move |port| match port {
-            HOST_PORT => UnixStream::pair().map(|(ours, theirs)| accept.send(theirs).map(|()| ours).unwrap()),
+            HOST_PORT => {
+                before_accept();
+                UnixStream::pair().map(|(ours, theirs)| accept.send(theirs).map(|()| ours).unwrap())
+            }
             _ => Err(io::ErrorKind::NotFound.into()),
         };
         let (mut driver, device) =
@@ -289,4 +298,24 @@ fn a_restored_guest_hears_of_the_reset_before_any_call_and_the_saved_one_hears_n
     rig.driver.submit(2, &[(EVENTS, 4, WRITABLE)]);
     let call = rig.receive();
     assert_eq!((call.operation, call.host_port), (REQUEST, earlier + 1));
+}
+
+#[test]
+fn i13_a_pause_of_a_stuck_device_is_given_up_and_the_device_goes_on() {
+    let (entered, is_stuck) = mpsc::channel();
+    let release = Arc::new(Barrier::new(2));
+    let released = release.clone();
+    let mut rig = Rig::with_hook(4, move || {
+        entered.send(()).unwrap();
+        released.wait();
+    });
+    rig.submit(REQUEST, 0, &[]);
+    is_stuck.recv().unwrap();
+    rig.device.begin_pause();
+    assert!(!rig.device.await_pause(Instant::now() + Duration::from_millis(50)));
+    rig.device.set_paused(false);
+    release.wait();
+    assert_eq!(rig.next_operation(), RESPONSE);
+    rig.device.begin_pause();
+    assert!(rig.device.await_pause(Instant::now() + Duration::from_secs(400)));
 }

@@ -3,13 +3,37 @@
 use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use crate::{process, socket};
+
 const PATIENCE: Duration = Duration::from_secs(20);
+/// How often a greeting looks whether the process has been suspended.
+const GLANCE: Duration = Duration::from_millis(100);
+
+/// Why a monitor that is there does not answer.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Silent {
+    #[error("its process is suspended: let it go on with `kill -CONT {0}`")]
+    Suspended(rustix::process::Pid),
+    #[error("it has not answered within {0:?}")]
+    Late(Duration),
+    #[error("it takes no more connections")]
+    Full,
+}
+
+/// How long to wait for an answer.
+#[derive(Clone, Copy)]
+enum Wait {
+    For(Duration),
+    /// The same, but not for a process that is suspended.
+    IfAwake(Duration),
+    Forever,
+}
 
 pub(crate) struct Client(pub(crate) PathBuf);
 
@@ -19,23 +43,33 @@ impl Client {
             .with_context(|| format!("odd reply to GET {path}"))
     }
 
+    /// `GET /`, which a monitor answers at once. Fails with [`Silent`] for one that does not.
+    pub(crate) fn greet(&self, patience: Duration) -> Result<Value> {
+        self.call_within(Wait::IfAwake(patience), "GET", "/", &Value::Null)
+    }
+
+    /// Fails at once for a monitor that is suspended.
+    pub(crate) fn check_awake(&self) -> Result<()> {
+        self.greet(PATIENCE).map(drop)
+    }
+
     /// A null stands for no body, both ways.
     pub(crate) fn call(&self, method: &str, path: &str, body: &Value) -> Result<Value> {
-        self.call_within(Some(PATIENCE), method, path, body)
+        self.call_within(Wait::For(PATIENCE), method, path, body)
     }
 
     /// The same for a call that may take any time, such as a save.
     pub(crate) fn put_and_wait(&self, path: &str, body: &Value) -> Result<Value> {
-        self.call_within(None, "PUT", path, body)
+        self.call_within(Wait::Forever, "PUT", path, body)
     }
 
-    fn call_within(&self, patience: Option<Duration>, method: &str, path: &str, body: &Value) -> Result<Value> {
+    fn call_within(&self, wait: Wait, method: &str, path: &str, body: &Value) -> Result<Value> {
         let body = if body.is_null() { String::new() } else { body.to_string() };
         let request = format!(
             "{method} {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Length: {}\r\n\r\n{body}",
             body.len()
         );
-        let reply = self.exchange(&request, patience).with_context(|| format!("no VM answers at {:?}", self.0))?;
+        let reply = self.exchange(&request, wait).with_context(|| format!("no VM answers at {:?}", self.0))?;
         let Some((code, body)) = reply else {
             bail!("no VM answers at {:?}: it has ended, or this is no API socket", self.0)
         };
@@ -46,11 +80,15 @@ impl Client {
     }
 
     /// Reads no further than the reply, since Firecracker leaves the connection open.
-    fn exchange(&self, request: &str, patience: Option<Duration>) -> io::Result<Option<(u16, Value)>> {
-        let (mut stream, mut reply, mut chunk) = (UnixStream::connect(&self.0)?, Vec::new(), [0; 4096]);
-        stream.set_read_timeout(patience)?;
+    fn exchange(&self, request: &str, wait: Wait) -> Result<Option<(u16, Value)>> {
+        let mut stream = match socket::connect(&self.0) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => bail!(Silent::Full),
+            connected => connected?,
+        };
+        let (mut reply, mut chunk) = (Vec::new(), [0; 4096]);
+        stream.set_read_timeout(Some(GLANCE))?;
         stream.write_all(request.as_bytes())?;
-        while let count @ 1.. = read(&mut stream, &mut chunk)? {
+        while let count @ 1.. = read(&mut stream, &mut chunk, wait)? {
             reply.extend(&chunk[..count]);
             let mut headers = [httparse::EMPTY_HEADER; 16];
             let mut head = httparse::Response::new(&mut headers);
@@ -66,15 +104,22 @@ impl Client {
     }
 }
 
-fn read(stream: &mut UnixStream, chunk: &mut [u8]) -> io::Result<usize> {
+fn read(stream: &mut UnixStream, chunk: &mut [u8], wait: Wait) -> Result<usize> {
+    let since = Instant::now();
     loop {
         match stream.read(chunk) {
             // The host never restarts a read that has a timeout, whatever the signal's handler asks for.
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                return Err(io::Error::other(format!("it has been silent for {PATIENCE:?}")));
-            }
-            other => return other,
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+            other => return Ok(other?),
+        }
+        if let Wait::IfAwake(_) = wait
+            && let Some(peer) = process::suspended_peer(stream)
+        {
+            bail!(Silent::Suspended(peer));
+        }
+        if let Wait::For(patience) | Wait::IfAwake(patience) = wait {
+            ensure!(since.elapsed() < patience, Silent::Late(patience));
         }
     }
 }

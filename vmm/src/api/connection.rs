@@ -1,9 +1,8 @@
-//! A client's connection, which may idle for ever between requests, but not in the middle of one.
+//! A client's connection, which may idle between requests, but not in the middle of one.
 
 use std::io;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -12,54 +11,80 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::UnixStream;
 use tokio::time::{Instant, Sleep, sleep};
 
-/// Whether a part of a request has come, and the rest has not. Relaxed, since one thread serves all connections.
-#[derive(Clone, Default)]
-pub(super) struct Midway(Arc<AtomicBool>);
-
-impl Midway {
-    pub(super) fn end(&self) {
-        self.0.store(false, Relaxed);
-    }
-}
+use super::clients::{MOST_CONNECTIONS, Phase, Progress};
 
 pub(super) struct Connection {
     stream: UnixStream,
-    midway: Midway,
+    progress: Arc<Progress>,
+    /// The last read from its last letter on. hyper gets that only when it asks for more, and so after it has
+    /// answered any request that ended earlier. Otherwise half of a pipelined request would lie in its buffer unseen.
+    held_back: Vec<u8>,
     patience: Duration,
     silence: Pin<Box<Sleep>>,
     is_dismissed: bool,
 }
 
 impl Connection {
-    pub(super) fn new(stream: UnixStream, midway: Midway, patience: Duration) -> Self {
-        Self { stream, midway, patience, silence: Box::pin(sleep(patience)), is_dismissed: false }
+    pub(super) fn new(stream: UnixStream, progress: Arc<Progress>, patience: Duration) -> Self {
+        let silence = Box::pin(sleep(patience));
+        Self { stream, progress, held_back: Vec::new(), patience, silence, is_dismissed: false }
     }
 
     /// Answers by itself, since hyper has no answer for half of a request's head.
-    fn dismiss(&mut self) -> io::Error {
-        let message = format!("the rest of the request did not come within {:?}: send it whole", self.patience);
+    fn dismiss(&mut self, status: &str, message: &str) {
         if !std::mem::replace(&mut self.is_dismissed, true) {
-            tracing::warn!("closed an API connection, since {message}");
+            tracing::info!("closed an API connection, since {message}");
             let body = json!({ "fault_message": message }).to_string();
-            let head = "HTTP/1.1 408 Request Timeout\r\nConnection: close\r\nContent-Type: application/json";
-            let _ = self.stream.try_write(format!("{head}\r\nContent-Length: {}\r\n\r\n{body}", body.len()).as_bytes());
+            let head = format!("HTTP/1.1 {status}\r\nConnection: close\r\nContent-Type: application/json");
+            let reply = format!("{head}\r\nContent-Length: {}\r\n\r\n{body}", body.len());
+            let _ = rustix::io::write(&self.stream, reply.as_bytes());
         }
-        io::Error::new(io::ErrorKind::TimedOut, message)
+    }
+
+    /// Notes that hyper gets `bytes`.
+    fn deliver(&mut self, bytes: &[u8]) {
+        // HTTP allows empty lines between requests.
+        if !bytes.trim_ascii().is_empty() && matches!(self.progress.phase(), Phase::New | Phase::Idle) {
+            self.progress.enter(Phase::Midway);
+        }
+        self.silence.as_mut().reset(Instant::now() + self.patience);
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        if self.progress.is_evicted() && matches!(self.progress.phase(), Phase::New | Phase::Midway) {
+            let message = format!("the API has {MOST_CONNECTIONS} connections, which is the most: close some");
+            self.dismiss("503 Service Unavailable", &message);
+        }
     }
 }
 
 impl AsyncRead for Connection {
     fn poll_read(self: Pin<&mut Self>, task: &mut Context<'_>, into: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         let this = self.get_mut();
-        let (before, read) = (into.filled().len(), Pin::new(&mut this.stream).poll_read(task, into));
-        if read.is_ready() {
-            // HTTP allows empty lines between requests.
-            this.midway.0.fetch_or(!into.filled()[before..].trim_ascii().is_empty(), Relaxed);
-            this.silence.as_mut().reset(Instant::now() + this.patience);
-        } else if this.midway.0.load(Relaxed) && this.silence.as_mut().poll(task).is_ready() {
-            return Poll::Ready(Err(this.dismiss()));
+        let before = into.filled().len();
+        if this.progress.phase() == Phase::Answering {
+            // The flush that ends this phase wakes the task.
+            return Poll::Pending;
         }
-        read
+        if !this.held_back.is_empty() {
+            let count = this.held_back.len().min(into.remaining());
+            into.put_slice(this.held_back.drain(..count).as_slice());
+        } else if Pin::new(&mut this.stream).poll_read(task, into)?.is_ready() {
+            if let Some(last @ 1..) = into.filled()[before..].iter().rposition(|byte| !byte.is_ascii_whitespace()) {
+                this.held_back.extend(&into.filled()[before + last..]);
+                into.set_filled(before + last);
+            }
+        } else if this.progress.phase() == Phase::Midway && this.silence.as_mut().poll(task).is_ready() {
+            let message = format!("the rest of the request did not come within {:?}: send it whole", this.patience);
+            this.dismiss("408 Request Timeout", &message);
+            return Poll::Ready(Err(io::Error::new(io::ErrorKind::TimedOut, message)));
+        } else {
+            return Poll::Pending;
+        }
+        this.deliver(&into.filled()[before..]);
+        Poll::Ready(Ok(()))
     }
 }
 
@@ -71,13 +96,21 @@ impl AsyncWrite for Connection {
         Pin::new(&mut self.stream).poll_write(task, bytes)
     }
 
-    fn poll_flush(mut self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_flush(task)
+    /// hyper calls this once it has written all that it had.
+    fn poll_flush(self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if self.progress.phase() == Phase::Answering {
+            self.progress.enter(Phase::Idle);
+            task.waker().wake_by_ref();
+        }
+        Poll::Ready(Ok(()))
     }
 
     /// A client that is refused early may still be writing, and a closed socket would fail that before it has read
     /// the answer. So what it sends is dropped until it ends, or patience does (RFC 9112, section 9.6).
     fn poll_shutdown(mut self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if self.progress.phase() != Phase::Closing {
+            self.progress.enter(Phase::Closing);
+        }
         ready!(Pin::new(&mut self.stream).poll_shutdown(task))?;
         let mut room = [0; 4096];
         while self.silence.as_mut().poll(task).is_pending() {

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::Monitor;
 use super::route::Call;
-use crate::config::{SnapshotCreate, SnapshotLoad, SnapshotType};
+use crate::config::{SnapshotCreate, SnapshotLoad, SnapshotType, from_json};
 use crate::process;
 use crate::snapshot::Fork;
 
@@ -46,11 +46,18 @@ enum RunState {
     Resumed,
 }
 
+pub(super) fn is_stop(body: &[u8]) -> bool {
+    matches!(from_json(body), Ok(Act { action_type: Action::Stop }))
+}
+
 pub(super) fn act(call: Call<Act>) -> Result<()> {
     let monitor = call.monitor;
     match call.body()?.action_type {
         Action::InstanceStart => monitor.start(),
-        Action::Stop => monitor.vm().map(|vm| vm.stop()),
+        Action::Stop => {
+            monitor.stop();
+            Ok(())
+        }
         Action::FlushMetrics => monitor.flush_metrics(),
         Action::SendCtrlAltDel => Ok(monitor.vm()?.send_ctrl_alt_del()?),
     }
@@ -60,7 +67,7 @@ pub(super) fn set_state(call: Call<SetState>) -> Result<()> {
     let monitor = call.monitor;
     match call.body()?.state {
         RunState::Paused => timed(monitor, "pause_vm", || Ok(monitor.vm()?.pause()?)),
-        RunState::Resumed => timed(monitor, "resume_vm", || monitor.vm().map(|vm| vm.resume())),
+        RunState::Resumed => timed(monitor, "resume_vm", || Ok(monitor.vm()?.try_resume()?)),
     }
 }
 
@@ -110,5 +117,5 @@ pub(super) fn fork(call: Call<Fork>) -> Result<Value> {
 /// If `work` succeeds, its time goes into the metrics.
 fn timed(monitor: &Monitor, name: &str, work: impl FnOnce() -> Result<()>) -> Result<()> {
     let start = Instant::now();
-    work().map(|()| monitor.metrics.lock().set("latencies_us", name, start.elapsed()))
+    work().map(|()| monitor.metrics.set("latencies_us", name, start.elapsed()))
 }

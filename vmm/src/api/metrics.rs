@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io::Write;
 use std::time::{Duration, SystemTime};
 
+use parking_lot::Mutex;
 use serde_json::{Map, Value, json};
 
 use crate::config::MetricsConfig;
@@ -37,6 +38,8 @@ struct Sink {
     fixed: Map<String, Value>,
     /// What a full FIFO did not take of the last line.
     unsent: Vec<u8>,
+    /// The totals as of the last line. So a flush that is missed loses no count.
+    reported: Table,
 }
 
 impl Sink {
@@ -51,22 +54,21 @@ impl Sink {
 
 #[derive(Default)]
 pub(super) struct Metrics {
-    sink: Option<Sink>,
-    totals: Table,
-    /// The totals as of the last line. So a flush that is missed loses no count.
-    reported: Table,
+    /// Held while a line is written, so no read may need it. It is locked before the tables.
+    sink: Mutex<Option<Sink>>,
+    totals: Mutex<Table>,
     /// Figures that are shown as they are.
-    gauges: Table,
+    gauges: Mutex<Table>,
 }
 
 impl Metrics {
-    pub(super) fn direct(&mut self, file: File, config: &MetricsConfig, id: &str) {
+    pub(super) fn direct(&self, file: File, config: &MetricsConfig, id: &str) {
         let fields = [
             ("id", config.emit_id.then(|| json!(id))),
             ("properties", config.properties.as_ref().map(|all| json!(all))),
         ];
         let fixed = fields.into_iter().filter_map(|(name, value)| Some((name.into(), value?))).collect();
-        self.sink = Some(Sink { file, fixed, unsent: Vec::new() });
+        *self.sink.lock() = Some(Sink { file, fixed, unsent: Vec::new(), reported: Table::new() });
         // Every figure is in every line, from the first on.
         for (path, _, methods) in COUNTED {
             methods.iter().for_each(|method| self.count_calls(method, path, 0, 0));
@@ -75,16 +77,16 @@ impl Metrics {
         self.add("logger", "missed_metrics_count", 0);
     }
 
-    pub(super) fn add(&mut self, section: &str, name: &str, amount: u64) {
-        *self.totals.entry((section.into(), name.into())).or_default() += amount;
+    pub(super) fn add(&self, section: &str, name: &str, amount: u64) {
+        *self.totals.lock().entry((section.into(), name.into())).or_default() += amount;
     }
 
-    pub(super) fn set(&mut self, section: &str, name: &str, time: Duration) {
-        self.gauges.insert((section.into(), name.into()), time.as_micros() as u64);
+    pub(super) fn set(&self, section: &str, name: &str, time: Duration) {
+        self.gauges.lock().insert((section.into(), name.into()), time.as_micros() as u64);
     }
 
     /// `method` is in lower case, and `path` is the first word of one.
-    pub(super) fn count_calls(&mut self, method: &str, path: &str, calls: u64, failed: u64) {
+    pub(super) fn count_calls(&self, method: &str, path: &str, calls: u64, failed: u64) {
         let Some((_, name, _)) = COUNTED.iter().find(|(start, _, methods)| *start == path && methods.contains(&method))
         else {
             return;
@@ -97,23 +99,23 @@ impl Metrics {
     }
 
     /// Does nothing until there is somewhere to write.
-    pub(super) fn flush(&mut self, vm: &Vm) {
-        let Some(sink) = &mut self.sink else { return };
+    pub(super) fn flush(&self, vm: &Vm) {
+        let Some(sink) = &mut *self.sink.lock() else { return };
         if !sink.catch_up() {
             return self.add("logger", "missed_metrics_count", 1);
         }
-        let mut totals = self.totals.clone();
+        let mut totals = self.totals.lock().clone();
         totals.insert(("logger".into(), "missed_log_count".into()), process::missed_log_lines());
         for (section, counts) in vm.counts() {
             totals.extend(counts.into_iter().map(|(name, total)| ((section.clone(), name.into()), total)));
         }
         let mut line = Value::Object(sink.fixed.clone());
         line["utc_timestamp_ms"] = json!(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis());
-        let changes = totals.iter().map(|(key, total)| (key, total - self.reported.get(key).unwrap_or(&0)));
-        for ((section, name), figure) in changes.chain(self.gauges.iter().map(|(key, &figure)| (key, figure))) {
+        let changes = totals.iter().map(|(key, total)| (key, total - sink.reported.get(key).unwrap_or(&0)));
+        for ((section, name), figure) in changes.chain(self.gauges.lock().iter().map(|(key, &figure)| (key, figure))) {
             line[section][name] = figure.into();
         }
-        (sink.unsent, self.reported) = (format!("{line}\n").into_bytes(), totals);
+        (sink.unsent, sink.reported) = (format!("{line}\n").into_bytes(), totals);
         sink.catch_up();
     }
 }

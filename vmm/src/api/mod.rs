@@ -1,6 +1,8 @@
 //! Firecracker's API, and Bellows' own routes beside it, on a Unix socket.
 
+mod answers;
 mod client;
+mod clients;
 mod connection;
 mod content;
 mod controls;
@@ -14,8 +16,11 @@ mod queries;
 mod route;
 mod routes;
 mod settings;
+mod stop;
+mod threads;
 
-pub(crate) use client::Client;
+pub(crate) use answers::await_answers;
+pub(crate) use client::{Client, Silent};
 pub(crate) use http::{LONGEST_BODY, serve};
 pub(crate) use listener::{Listener, Refusal};
 pub(crate) use monitor::{Monitor, Plan};

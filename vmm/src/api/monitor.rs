@@ -1,6 +1,9 @@
 //! What the API acts on: a configuration, until it becomes a VM.
+//!
+//! Lock order: the setup, and then the stage. A read takes only the stage, which nobody holds for more than a moment.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
@@ -22,15 +25,18 @@ type Launch = Box<dyn Fn(Plan, Backends) -> Result<Arc<Vm>> + Send + Sync>;
 
 #[expect(clippy::large_enum_variant, reason = "a process has one")]
 enum Stage {
-    Configuring(VmConfig, Backends, Launch),
+    Configuring(VmConfig),
     Started(Arc<Vm>),
 }
 
 pub(crate) struct Monitor {
     pub(super) id: String,
+    /// Held by whoever configures or starts the VM, which opens files. `None` once it has started.
+    setup: Mutex<Option<(Backends, Launch)>>,
     stage: Mutex<Stage>,
-    /// Locked after `stage`.
-    pub(super) metrics: Mutex<Metrics>,
+    /// SeqCst: a stop sets it and then looks at the stage, and a start does the reverse, so one of them sees both.
+    is_stopped: AtomicBool,
+    pub(super) metrics: Metrics,
 }
 
 impl Monitor {
@@ -38,16 +44,22 @@ impl Monitor {
         id: String,
         launch: impl Fn(Plan, Backends) -> Result<Arc<Vm>> + Send + Sync + 'static,
     ) -> Arc<Self> {
-        Self::at(id, Stage::Configuring(VmConfig::default(), Backends::with_lasting_socket(), Box::new(launch)))
+        Self::at(id, Stage::Configuring(VmConfig::default()), Some((Backends::with_lasting_socket(), Box::new(launch))))
     }
 
     /// For a VM that runs already.
     pub(crate) fn of(id: String, vm: Arc<Vm>) -> Arc<Self> {
-        Self::at(id, Stage::Started(vm))
+        Self::at(id, Stage::Started(vm), None)
     }
 
-    fn at(id: String, stage: Stage) -> Arc<Self> {
-        Arc::new(Self { id, stage: Mutex::new(stage), metrics: Mutex::default() })
+    fn at(id: String, stage: Stage, setup: Option<(Backends, Launch)>) -> Arc<Self> {
+        Arc::new(Self {
+            id,
+            setup: Mutex::new(setup),
+            stage: Mutex::new(stage),
+            is_stopped: false.into(),
+            metrics: Metrics::default(),
+        })
     }
 
     /// Boots the VM. After an error it can be configured and started again.
@@ -75,43 +87,53 @@ impl Monitor {
     }
 
     fn launch(&self, plan: impl FnOnce(&VmConfig) -> Result<Plan>) -> Result<()> {
-        let mut stage = self.stage.lock();
-        let Stage::Configuring(config, backends, launch) = &*stage else { bail!("the VM has been started already") };
-        let vm = launch(plan(config)?, backends.clone())?;
-        self.metrics.lock().flush(&vm);
-        *stage = Stage::Started(vm);
+        let mut setup = self.setup.lock();
+        let Some((backends, launch)) = &*setup else { bail!("the VM has been started already") };
+        let vm = launch(plan(&self.config())?, backends.clone())?;
+        *self.stage.lock() = Stage::Started(vm.clone());
+        *setup = None;
+        if self.is_stopped.load(SeqCst) {
+            vm.stop();
+        }
+        self.metrics.flush(&vm);
         Ok(())
     }
 
-    /// Whether the VM has started. Until then a call may have to wait for one that opens files.
-    pub(super) fn is_settled(&self) -> bool {
-        self.stage.try_lock().is_some_and(|stage| matches!(*stage, Stage::Started(_)))
+    /// Stops the VM, also one that is only being started. It waits for nothing.
+    pub(super) fn stop(&self) {
+        self.is_stopped.store(true, SeqCst);
+        self.vm().iter().for_each(|vm| vm.stop());
+    }
+
+    /// Waits for a start or a change of the configuration that is under way.
+    pub(crate) fn await_setup(&self) {
+        drop(self.setup.lock());
     }
 
     pub(crate) fn vm(&self) -> Result<Arc<Vm>> {
         match &*self.stage.lock() {
             Stage::Started(vm) => Ok(vm.clone()),
-            Stage::Configuring(..) => bail!("this call is not possible before the VM starts"),
+            Stage::Configuring(_) => bail!("this call is not possible before the VM starts"),
         }
     }
 
     pub(super) fn config(&self) -> VmConfig {
         match &*self.stage.lock() {
             Stage::Started(vm) => vm.config(),
-            Stage::Configuring(config, ..) => config.clone(),
+            Stage::Configuring(config) => config.clone(),
         }
     }
 
     /// Makes `change` to a copy, and keeps that only if it is valid as a whole.
     pub(super) fn configure(&self, change: impl FnOnce(&mut VmConfig) -> Result<()>) -> Result<()> {
-        let Stage::Configuring(config, backends, _) = &mut *self.stage.lock() else {
+        let Some((backends, _)) = &mut *self.setup.lock() else {
             bail!("this call is not possible after the VM has started");
         };
-        let mut changed = config.clone();
+        let mut changed = self.config();
         change(&mut changed)?;
         changed.check()?;
         *backends = backends.adapted_to(&changed)?;
-        *config = changed;
+        *self.stage.lock() = Stage::Configuring(changed);
         Ok(())
     }
 
@@ -138,17 +160,17 @@ impl Monitor {
         self.configure(|config| {
             ensure!(config.metrics.is_none(), "the metrics have their path already, which is set once");
             let file = open_sink("metrics file", &metrics.metrics_path)?;
-            self.metrics.lock().direct(file, config.metrics.insert(metrics), &self.id);
+            self.metrics.direct(file, config.metrics.insert(metrics), &self.id);
             Ok(())
         })
     }
 
     /// Notes a figure of how long the process took to start.
     pub(crate) fn note_start_up(&self, name: &str, time: Duration) {
-        self.metrics.lock().set("api_server", name, time);
+        self.metrics.set("api_server", name, time);
     }
 
     pub(crate) fn flush_metrics(&self) -> Result<()> {
-        self.vm().map(|vm| self.metrics.lock().flush(&vm))
+        self.vm().map(|vm| self.metrics.flush(&vm))
     }
 }

@@ -72,19 +72,39 @@ pub(super) struct Reply {
     pub(super) is_deprecated: bool,
 }
 
-/// Whether the call takes no time, whatever the guest and the host's disks do.
-pub(super) fn is_instant(monitor: &Monitor, method: &str, path: &str) -> bool {
-    monitor.is_settled() && method == "GET" && !path.trim_matches('/').starts_with("memory")
+/// How long a request may take, which decides where it runs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Kind {
+    /// No time, whatever the guest and the host's disks do.
+    QuickRead,
+    /// The same.
+    Stop,
+    /// Time in proportion to the guest's size. It waits for nothing.
+    LongRead,
+    /// Any time.
+    Call,
+}
+
+pub(super) fn kind(method: &str, path: &str, body: &[u8]) -> Kind {
+    match (method, path.trim_matches('/')) {
+        ("GET", path) if path.starts_with("memory") => Kind::LongRead,
+        ("GET", _) => Kind::QuickRead,
+        ("PUT", "actions") if controls::is_stop(body) => Kind::Stop,
+        _ => Kind::Call,
+    }
 }
 
 /// Makes a call, and counts it.
 pub(super) fn call(monitor: &Monitor, method: &str, path: &str, body: &[u8]) -> Reply {
     let path = format!("/{}", path.trim_matches('/'));
+    if kind(method, &path, body) == Kind::Call {
+        monitor.await_setup();
+    }
     let has = |field: &str| from_json::<Value>(body).is_ok_and(|fields| !fields[field].is_null());
     let deprecated = DEPRECATED.into_iter().find(|&(route, field)| route == path && has(field));
     let found = ROUTES.iter().filter(|route| route.method == method).find_map(|it| Some((it, it.id_in(&path)?)));
     let body = found.map_or_else(|| Err(unknown(method, &path)), |(route, id)| route.call(monitor, id, body));
-    let mut metrics = monitor.metrics.lock();
+    let metrics = &monitor.metrics;
     metrics.count_calls(&method.to_lowercase(), path.split('/').nth(1).unwrap_or_default(), 1, body.is_err().into());
     if let Some((_, field)) = deprecated {
         tracing::warn!("{method} {path}: the field {field} is deprecated");

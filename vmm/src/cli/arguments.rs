@@ -75,7 +75,7 @@ pub(super) enum Command {
         #[command(flatten)]
         vm: Selector,
     },
-    /// Make this terminal a clone's console
+    /// Join a clone's console or pipes, and exit with its command's status
     Attach {
         /// The clone's name, if several are running
         #[arg(long, value_parser = check_name)]

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use anyhow::Result;
 use bellows_devices::Overflow;
 
-use super::console_socket::Console;
+use super::console_socket::{Console, Protocol, Stream};
 use super::lodging::{self, Lodging};
-use super::restore;
+use super::{FAILED, registry, restore};
 use crate::api::Listener;
 use crate::broker::{self, Reach, Rights};
 use crate::config::{CloneConfig, LoggerConfig};
@@ -47,8 +47,10 @@ pub(super) fn serve(flags: Flags, host: Host) -> Result<u8> {
         }
     };
     drop(parent);
-    restore::finish(&vm, ending.recv()?)
-        .inspect_err(|error| _ = writeln!(console.clone(), "bellows: {}\r", one_line(&**error)))
+    let status = restore::finish(&vm, ending.recv()?)
+        .inspect_err(|error| _ = writeln!(console.writer(Stream::Stderr), "bellows: {}\r", one_line(&**error)));
+    console.finish(*status.as_ref().unwrap_or(&FAILED));
+    status
 }
 
 fn start(
@@ -67,12 +69,16 @@ fn start(
     );
     emulate::keep_host_up()?;
     let api = Listener::new(&clone.api_sock).map_err(|refusal| refusal.cause())?;
-    let listen = |path: &std::path::PathBuf| {
-        emulate::listen(path, Purpose::Api)
+    let listen = |(path, protocol): (std::path::PathBuf, _)| {
+        emulate::listen(&path, Purpose::Api)
+            .map(|listener| (listener, protocol))
             .map_err(|cause| anyhow::anyhow!("cannot create the console socket {path:?}: {cause}"))
     };
-    let listener = clone.console_sock.as_ref().map(listen).transpose()?;
-    let ours = [parent.0.as_fd(), api.as_fd()].into_iter().chain(listener.iter().map(AsFd::as_fd));
+    let attach = clone.console_sock.as_ref().and_then(|console| registry::attach_socket(&clone.api_sock, console));
+    let sockets = [attach.zip(Some(Protocol::Framed)), clone.console_sock.clone().zip(Some(Protocol::Raw))];
+    let listeners = sockets.into_iter().flatten().map(listen).collect::<Result<Vec<_>>>()?;
+    let ours =
+        [parent.0.as_fd(), api.as_fd()].into_iter().chain(listeners.iter().map(|(listener, _)| listener.as_fd()));
     confine::process(flags.confinement, host, confine::Role::Starter, &Vec::from_iter(ours))?;
     // The parent may have been taken over, and all that follows is its word.
     let reach = if flags.rights.is_some() { Reach::Commands } else { Reach::Clients };
@@ -83,13 +89,18 @@ fn start(
     let load = parent.receive_vm(clone)?;
     // They last as long as the process.
     std::mem::forget(load.config().drives.iter().map(lodging::lock).collect::<Result<Vec<_>>>()?);
+    let on_pipes = load.job().is_some_and(|job| job.on_pipes);
     let options = |on_exit| {
-        let mut options = Options::new(console.clone(), on_exit);
+        let mut options = Options::new(console.writer(if on_pipes { Stream::Stderr } else { Stream::Stdout }), on_exit);
         (options.host, options.console_overflow) = (host, Overflow::Drop);
         options
     };
-    let (vm, ending) = restore::revive(load, options, [(); 2].map(|()| Box::new(console.clone()) as _))?;
-    listener.map(|listener| console.serve(listener, vm.clone())).transpose()?;
+    let pipes = [Stream::Stdout, Stream::Stderr].map(|stream| Box::new(console.writer(stream)) as _);
+    let (vm, ending) = restore::revive(load, options, pipes)?;
+    if !listeners.is_empty() {
+        let fed = vm.clone();
+        console.serve(listeners, on_pipes, move |bytes| fed.offer_to_job(bytes))?;
+    }
     parent.confirm()?;
     Lodging { id, listeners: vec![api], reach }.open(&vm, parent.await_start()?)?;
     // A parent that has gone by now takes no clone with it.

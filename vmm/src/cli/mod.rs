@@ -31,6 +31,7 @@ mod size;
 mod snapshot;
 mod status;
 mod stress;
+mod survey;
 mod top;
 
 use std::io::Write;
@@ -42,7 +43,7 @@ use crate::config::ConfigError;
 use crate::error::one_line;
 use crate::guest::Images;
 use crate::process::{self, output_failed};
-use crate::{Error, emulate};
+use crate::{Error, api, emulate};
 use arguments::{Arguments, Command};
 
 // Firecracker's exit codes.
@@ -60,6 +61,7 @@ pub fn main() -> ! {
         let is_config = error.is::<ConfigError>() || matches!(error.downcast_ref(), Some(Error::Config(_)));
         if is_config { BAD_CONFIG } else { FAILED }
     });
+    api::await_answers();
     process::exit(status)
 }
 

@@ -1,14 +1,14 @@
 //! How commands find the VMs of `run`, `restore` and `fork`: each has an API socket that is named after
 //! it in the runtime folder.
 
-use std::os::unix::net::UnixStream;
+use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, ensure};
 
 use super::arguments::Selector;
 use crate::api::{Client, Listener, Refusal};
-use crate::folders;
+use crate::{folders, socket};
 
 /// The highest default name.
 const MOST: u32 = 9999;
@@ -22,6 +22,12 @@ pub(super) fn console(id: &str) -> Result<PathBuf> {
     Ok(entry(id)?.with_extension("console"))
 }
 
+/// Where `attach` meets a clone that has these sockets, if their names let it find the clone.
+pub(super) fn attach_socket(api: &Path, console: &Path) -> Option<PathBuf> {
+    let is_named_so = api.extension()? == "sock" && console == api.with_extension("console");
+    is_named_so.then(|| api.with_extension("attach"))
+}
+
 fn default_names() -> impl Iterator<Item = String> {
     (1..=MOST).map(|number| format!("vm{number}"))
 }
@@ -32,17 +38,18 @@ pub(super) fn free_names() -> Result<impl Iterator<Item = String>> {
 }
 
 /// The clone that is named, or else the only one.
-pub(super) fn find_console(id: Option<String>) -> Result<(String, PathBuf)> {
+pub(super) fn find_clone(id: Option<String>) -> Result<String> {
     let mut clones = running()?;
     clones.retain(|name| console(name).is_ok_and(|path| path.exists()));
     ensure!(!clones.is_empty(), "no clone is running: make one with `bellows fork`");
     let chosen = id.or(clones.first().filter(|_| clones.len() == 1).cloned()).filter(|id| clones.contains(id));
     let chosen = chosen.ok_or_else(|| anyhow!("choose one of the clones {} with --id", clones.join(", ")))?;
-    console(&chosen).map(|path| (chosen, path))
+    Client(entry(&chosen)?).check_awake().map(|()| chosen)
 }
 
+/// A monitor that is suspended is live, also once its queue of connections is full.
 pub(super) fn is_live(entry: &Path) -> bool {
-    UnixStream::connect(entry).is_ok()
+    socket::connect(entry).err().is_none_or(|error| error.kind() == io::ErrorKind::WouldBlock)
 }
 
 fn taken(id: &str) -> anyhow::Error {
@@ -97,6 +104,6 @@ impl Selector {
     pub(super) fn find(&self) -> Result<Client> {
         let (names, mut clients): (Vec<_>, Vec<_>) = self.all()?.into_iter().unzip();
         ensure!(names.len() == 1, "several VMs are running: choose one of {} with --id", names.join(", "));
-        Ok(clients.remove(0))
+        clients[0].check_awake().map(|()| clients.remove(0))
     }
 }

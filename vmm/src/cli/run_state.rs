@@ -1,19 +1,16 @@
 //! `bellows pause`, `resume` and `stop`.
 
-use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::Result;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
-use crate::api::Client;
+use crate::api::{Client, Silent};
 use crate::process;
 
 const POLL: Duration = Duration::from_millis(20);
-/// A monitor first flushes disks and waits for readers of vsock.
-const PATIENCE: Duration = Duration::from_secs(60);
 
 fn set(api: &Client, state: &str) -> Result<()> {
     api.call("PATCH", "/vm", &json!({ "state": state })).map(drop)
@@ -78,18 +75,14 @@ impl Drop for Pause<'_> {
     }
 }
 
-/// Waits until its socket has gone.
+/// Waits until its socket has gone. A monitor that still answers is getting on, or will give up by itself.
 pub(super) fn stop(api: &Client) -> Result<()> {
-    let has_started = api.get::<Value>("/")?["state"] != "Not started";
-    ensure!(has_started, "no guest has started at {:?}: end the monitor with Ctrl-C or SIGTERM", api.0);
-    // The process may end before it has answered, so a refusal is asked for first.
-    api.get::<Value>("/snapshot/progress")?;
-    let (answer, start) = (api.call("PUT", "/actions", &json!({ "action_type": "Stop" })), Instant::now());
-    while UnixStream::connect(&api.0).is_ok() {
-        if start.elapsed() > PATIENCE {
-            return answer.and_then(|_| bail!("the VM is still there after {PATIENCE:?}: kill its process"));
+    api.call("PUT", "/actions", &json!({ "action_type": "Stop" }))?;
+    loop {
+        match api.check_awake() {
+            Ok(()) => std::thread::sleep(POLL),
+            Err(error) if error.is::<Silent>() => return Err(error),
+            Err(_) => return Ok(()),
         }
-        std::thread::sleep(POLL);
     }
-    Ok(())
 }

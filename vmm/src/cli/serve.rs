@@ -111,6 +111,7 @@ pub(super) fn serve(flags: Flags, host: Host) -> Result<u8> {
             Err(_) => monitor.flush_metrics()?,
         }
     };
+    monitor.await_setup();
     monitor.vm()?.finish_output();
     monitor.flush_metrics()?;
     match exit {

@@ -5,22 +5,32 @@ use guest_mm::ByteSize;
 use serde_json::{Value, json};
 
 use super::arguments::Selector;
+use super::survey::{self, survey};
 use super::{FAILED, limit, print};
-use crate::api::Client;
+use crate::api::{Client, Silent};
 use crate::error::one_line;
 use crate::{MemoryReport, process};
 
 /// A VM that does not answer keeps no other from being shown.
 pub(super) fn status(selector: &Selector, as_json: bool) -> Result<u8> {
-    let failures = selector.all()?.into_iter().filter_map(|(_, api)| show(&api, as_json).err());
-    Ok(failures.fold(0, |_, error| {
-        process::notice(one_line(&*error));
-        FAILED
-    }))
+    let mut exit_status = 0;
+    let ask =
+        |(_, api): &(String, Client)| Ok([api.greet(survey::TIMEOUT)?, api.get("/vm/config")?, api.get("/memory")?]);
+    survey(&selector.all()?, ask, |(name, api), answers: Result<_>| {
+        let Err(error) = answers.and_then(|answers| show(api, answers, as_json)) else { return };
+        exit_status = FAILED;
+        match error.downcast_ref::<Silent>() {
+            Some(cause) if as_json => print(
+                json!({ "id": name, "state": "Silent", "api_sock": api.0.to_string_lossy(), "cause": cause.to_string() }),
+            ),
+            Some(cause) => print(format_args!("{name}: silent, since {cause}")),
+            None => process::notice(one_line(&*error)),
+        }
+    });
+    Ok(exit_status)
 }
 
-fn show(api: &Client, as_json: bool) -> Result<()> {
-    let (about, config, memory): (Value, Value, Value) = (api.get("/")?, api.get("/vm/config")?, api.get("/memory")?);
+fn show(api: &Client, [about, config, memory]: [Value; 3], as_json: bool) -> Result<()> {
     if as_json {
         print(
             json!({ "id": about["id"], "state": about["state"], "api_sock": api.0.to_string_lossy(), "memory": memory }),

@@ -2,7 +2,7 @@
 //! too, and do the plain thing anywhere else.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Write};
 use std::net::Shutdown;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
@@ -74,10 +74,11 @@ pub(crate) fn listen(path: &Path, purpose: Purpose) -> io::Result<UnixListener> 
 /// Frees the path of a listener that is closed.
 pub(crate) fn stop_listening(path: &Path) {
     for (_, mut held) in LISTENING.lock().extract_if(.., |(listened, _)| listened == path) {
-        // The relay closes its end once the outside has let go.
+        // A byte tells this from the end of the process. The relay closes its end once the outside has let go.
+        let _ = held.write_all(&[0]);
         let _ = held.shutdown(Shutdown::Write).and_then(|()| io::copy(&mut held, &mut io::sink()));
     }
-    process::remove_temporary(path);
+    socket::remove(path);
 }
 
 /// For a clone: keeps a host that its parent has moved to from ending with that.

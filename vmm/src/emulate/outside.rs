@@ -15,7 +15,8 @@ use rustix::fs::Mode;
 
 use super::mux::{Mux, Receiver, Side, Stream};
 use super::protocol::{
-    Grant, MOVED_VARIABLE, Order, Outcome, Refusal, Task, Wish, pump, receive, send, serve_each, splice, try_pump,
+    Grant, MOVED_VARIABLE, Order, Outcome, Refusal, Task, Wish, finish_splices, pump, receive, send, serve_each,
+    splice, try_pump,
 };
 use super::qemu::Qemu;
 use super::{Assets, HOST_FAILED, HostSize};
@@ -129,6 +130,7 @@ fn attend(
     process::intercept_signals(|_| false);
     // A killed command would not have waited for a reader either.
     let _ = written.recv_timeout(if matches!(outcome, Ok(Outcome::Exited(_))) { Duration::MAX } else { LAST_OUTPUT });
+    finish_splices();
     outcome
 }
 
@@ -159,16 +161,20 @@ fn grant(mux: &Arc<Mux>, (mut receiver, mut sender): Stream) -> io::Result<()> {
         }
         Wish::Connect(path) => {
             let socket = answer(&mut sender, by_short_path(path.as_ref(), socket::connect))?;
-            splice(&socket, (receiver, sender));
+            splice(Side::Outside, &socket, (receiver, sender));
         }
         Wish::Listen { path, inner, purpose } => {
             let bind = || by_short_path(path.as_ref(), |path| socket::bind(path, purpose));
             let listener = answer(&mut sender, socket::create(path.as_ref(), purpose, bind))?;
             let mux = mux.clone();
             serve_each(listener.try_clone()?, move |client| {
-                let _ = mux.open().and_then(|mut stream| send(&mut stream.1, &inner).map(|()| splice(&client, stream)));
+                let _ = mux.open().and_then(|mut stream| {
+                    send(&mut stream.1, &inner).map(|()| splice(Side::Outside, &client, stream))
+                });
             });
-            pump(receiver, io::sink());
+            if io::copy(&mut receiver, &mut io::sink()).is_ok_and(|count| count > 0) {
+                socket::remove(path.as_ref());
+            }
             process::remove_temporary(path.as_ref());
             rustix::net::shutdown(&listener, rustix::net::Shutdown::Both)?;
         }

@@ -10,10 +10,11 @@ use std::net::Shutdown;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::time::Duration;
 
+use parking_lot::RwLock;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::mux::Stream;
+use super::mux::{Side, Stream};
 use crate::process::terminal::WindowSize;
 use crate::socket::Purpose;
 
@@ -113,14 +114,26 @@ pub(super) fn serve_each(listener: UnixListener, serve: impl Fn(UnixStream) + Cl
     });
 }
 
+/// Held for reading by each splice, for as long as it carries bytes away from the command.
+static OUTBOUND: RwLock<()> = RwLock::new(());
+/// How long the end waits for a client that does not read.
+const LAST_READ: Duration = Duration::from_secs(10);
+
 /// Joins a socket and a stream in both directions, until both have ended.
-pub(super) fn splice(socket: &UnixStream, (receiver, sender): Stream) {
+pub(super) fn splice(side: Side, socket: &UnixStream, (receiver, sender): Stream) {
     std::thread::scope(|scope| {
         scope.spawn(|| {
+            let _outbound = matches!(side, Side::Outside).then(|| OUTBOUND.read());
             pump(receiver, socket);
             socket.shutdown(Shutdown::Write)
         });
+        let _outbound = matches!(side, Side::Inside).then(|| OUTBOUND.read());
         pump(socket, sender);
         let _ = socket.shutdown(Shutdown::Read);
     });
+}
+
+/// Once the command has ended, waits until what it wrote to its sockets is passed on, such as its answer to `Stop`.
+pub(super) fn finish_splices() {
+    drop(OUTBOUND.try_write_for(LAST_READ));
 }

@@ -21,7 +21,8 @@ use rustix::termios::{Winsize, tcsetwinsize};
 
 use super::mux::{Mux, Receiver, Side};
 use super::protocol::{
-    CLONES, Grant, Order, Outcome, RELAY_VARIABLE, Refusal, Task, Wish, pump, receive, send, serve_each, splice,
+    CLONES, Grant, Order, Outcome, RELAY_VARIABLE, Refusal, Task, Wish, finish_splices, pump, receive, send,
+    serve_each, splice,
 };
 use crate::process::{self, terminal::WindowSize};
 
@@ -49,7 +50,8 @@ pub(crate) fn relay(port: &Path) -> Result<u8> {
     thread::spawn(move || {
         for mut stream in opened {
             thread::spawn(move || {
-                UnixStream::connect(receive::<OsString>(&mut stream.0)?).map(|socket| splice(&socket, stream))
+                UnixStream::connect(receive::<OsString>(&mut stream.0)?)
+                    .map(|socket| splice(Side::Inside, &socket, stream))
             });
         }
     });
@@ -71,6 +73,7 @@ pub(crate) fn relay(port: &Path) -> Result<u8> {
             let _ = kill_process_group(Pid::INIT, Signal::KILL);
 
             drop(WISHING.write());
+            finish_splices();
             status.signal().map_or(Outcome::Exited(status.code().unwrap_or(0) as u8), Outcome::Killed)
         }
         Err(error) => {
@@ -170,7 +173,7 @@ fn pass_on(mux: &Arc<Mux>, client: &UnixStream) -> io::Result<()> {
         if let Wish::Connect(_) = wish {
             // Its other end may stay open for ever, and the host's end must not wait for that.
             drop(wishing);
-            splice(client, (receiver, sender));
+            splice(Side::Inside, client, (receiver, sender));
             return Ok(());
         }
         pump(client, &mut sender);

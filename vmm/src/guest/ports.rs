@@ -113,6 +113,20 @@ impl Ports {
     pub(crate) fn send(&self, bytes: &[u8]) {
         let mut input = self.input.lock();
         self.room.wait_while(&mut input, |input| input.bytes.len() >= CAPACITY);
+        self.append(&mut input, bytes);
+    }
+
+    /// The same unless that would mean a wait. Says whether it has taken them.
+    pub(crate) fn try_send(&self, bytes: &[u8]) -> bool {
+        let mut input = self.input.lock();
+        let fits = input.bytes.len() < CAPACITY;
+        if fits {
+            self.append(&mut input, bytes);
+        }
+        fits
+    }
+
+    fn append(&self, input: &mut Input, bytes: &[u8]) {
         input.bytes.extend(bytes);
         input.ended |= bytes.is_empty();
         if std::mem::take(&mut input.awaited) {

@@ -16,7 +16,7 @@ use crate::config::{ConfigError, VmConfig};
 use crate::emulate;
 use crate::socket::Purpose;
 
-/// Removed when it is dropped, unless it is to last.
+/// Removed when it is dropped, which the end of the process does not do.
 struct Socket {
     path: PathBuf,
     listener: UnixListener,

@@ -12,6 +12,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::Exit;
 use super::kick::Kicker;
+use super::pause::PAUSE_TIMEOUT;
 use crate::Error;
 
 /// How long a pause waits for a vCPU that is stuck outside the guest.
@@ -120,7 +121,12 @@ impl Control {
         let answers: Vec<_> = (0..vcpus as u32).map(post).collect();
         drop(state);
         self.changed.notify_all();
-        answers.into_iter().map(|answer| answer.recv().unwrap_or(Err(Error::NotPaused))).collect()
+        let receive = |(number, answer): (u32, mpsc::Receiver<_>)| match answer.recv_timeout(PAUSE_TIMEOUT) {
+            Ok(answer) => answer,
+            Err(mpsc::RecvTimeoutError::Timeout) => Err(Error::Stuck(format!("vCPU {number}"))),
+            Err(mpsc::RecvTimeoutError::Disconnected) => Err(Error::NotPaused),
+        };
+        (0..).zip(answers).map(receive).collect()
     }
 
     /// Stops the vCPUs, and returns the owner's callback unless an earlier end has taken it.

@@ -16,6 +16,7 @@ mod machine;
 mod map;
 mod memory;
 mod options;
+mod pause;
 mod pic;
 mod power;
 mod report;
@@ -23,11 +24,12 @@ mod sizing;
 mod slots;
 mod start;
 mod state;
+mod unfinished;
 mod vcpu;
 
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
 use std::thread::JoinHandle;
 
 use bellows_arch::layout;
@@ -97,35 +99,6 @@ impl Vm {
         self.config.lock().clone()
     }
 
-    /// Halts the vCPUs and the devices. Pending discards go on.
-    pub fn pause(&self) -> Result<(), Error> {
-        let _order = self.run_state.lock();
-        self.halt()
-    }
-
-    /// The same, for a caller that holds `run_state`.
-    pub(super) fn halt(&self) -> Result<(), Error> {
-        if !self.is_paused() {
-            self.check_not_stalled()?;
-        }
-        self.control.pause()?;
-        self.devices.set_paused(true);
-        Ok(())
-    }
-
-    /// Undoes [`Self::pause`].
-    pub fn resume(&self) {
-        let _order = self.run_state.lock();
-        self.proceed();
-    }
-
-    /// The same, for a caller that holds `run_state`.
-    pub(super) fn proceed(&self) {
-        self.resumes.fetch_add(1, Relaxed);
-        self.devices.set_paused(false);
-        self.control.resume();
-    }
-
     /// Ends the guest with [`Exit::Stopped`], and gives it no warning.
     pub fn stop(&self) {
         self.control.end(Exit::Stopped);
@@ -173,6 +146,14 @@ impl Vm {
         match self.job.as_ref().filter(|job| job.is_on_pipes()) {
             Some(job) => job.send(bytes),
             None => self.send_input(bytes),
+        }
+    }
+
+    /// The same unless that would mean a wait. Says whether the guest has taken them.
+    pub(crate) fn offer_to_job(&self, bytes: &[u8]) -> bool {
+        match self.job.as_ref().filter(|job| job.is_on_pipes()) {
+            Some(job) => job.try_send(bytes),
+            None => self.devices.serial.try_send(bytes),
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Samples of each VM, and the rates between them.
 
 use std::collections::VecDeque;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use serde_json::Value;
@@ -25,8 +25,8 @@ pub(super) struct Sample {
 }
 
 impl Sample {
-    pub(super) fn take(api: &Client) -> Result<Self> {
-        let (about, memory): (Value, Value) = (api.get("/")?, api.get("/memory")?);
+    pub(super) fn take(api: &Client, patience: Duration) -> Result<Self> {
+        let (about, memory): (Value, Value) = (api.greet(patience)?, api.get("/memory")?);
         let state = about["state"].as_str().unwrap_or_default().to_lowercase();
         let (map, arenas) = if state == "not started" {
             Default::default()

@@ -6,6 +6,7 @@ mod history;
 mod map;
 mod view;
 
+use std::collections::HashSet;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc;
 use std::time::Duration;
@@ -18,13 +19,17 @@ use ratatui::layout::Rect;
 use ratatui::widgets::Widget;
 
 use super::arguments::Selector;
+use super::survey::{self, survey};
 use super::{print, seconds};
+use crate::api::{Client, Silent};
 use crate::process::{self, terminal};
 use history::{History, Sample};
 use view::View;
 
 /// How soon a new sample or a signal is noticed.
 const GLANCE: Duration = Duration::from_millis(50);
+/// How long a VM that was silent has for its greeting.
+const SECOND_CHANCE: Duration = Duration::from_millis(500);
 /// The size of a view that goes to no terminal, without the list of VMs.
 const PLAIN: (u16, u16) = (100, 28);
 
@@ -44,19 +49,39 @@ pub(super) struct Flags {
     vm: Selector,
 }
 
-fn sample(selector: &Selector) -> Result<Vec<(String, Result<Sample>)>> {
-    Ok(selector.all()?.into_iter().map(|(name, api)| (name, Sample::take(&api))).collect())
+/// Takes samples, and remembers who was silent, so as not to wait for those again.
+struct Sampler {
+    selector: Selector,
+    silent: HashSet<String>,
+}
+
+fn is_silent(sample: &Result<Sample>) -> bool {
+    sample.as_ref().is_err_and(|error| error.is::<Silent>())
+}
+
+impl Sampler {
+    fn sample(&mut self) -> Result<Vec<(String, Result<Sample>)>> {
+        let (vms, mut samples) = (self.selector.all()?, Vec::new());
+        let ask = |(name, api): &(String, Client)| {
+            Sample::take(api, if self.silent.contains(name) { SECOND_CHANCE } else { survey::TIMEOUT })
+        };
+        survey(&vms, ask, |(name, _), sample| samples.push((name.clone(), sample)));
+        samples.sort_by_key(|(name, _)| vms.iter().position(|(other, _)| other == name));
+        self.silent = samples.iter().filter(|(_, sample)| is_silent(sample)).map(|(name, _)| name.clone()).collect();
+        Ok(samples)
+    }
 }
 
 pub(super) fn top(flags: Flags) -> Result<u8> {
-    let (mut history, mut first) = (History::default(), sample(&flags.vm)?);
-    if let [(_, Err(_))] = first[..] {
+    let mut sampler = Sampler { selector: flags.vm, silent: HashSet::new() };
+    let (mut history, mut first) = (History::default(), sampler.sample()?);
+    if matches!(&first[..], [(_, only)] if only.is_err() && !is_silent(only)) {
         return first.remove(0).1.map(|_| 0);
     }
     history.add(first);
     if flags.once || !terminal::is_interactive() {
         std::thread::sleep(flags.interval);
-        history.add(sample(&flags.vm)?);
+        history.add(sampler.sample()?);
         (0..history.vms.len()).for_each(|chosen| print_plain(View { history: &history, chosen, is_live: false }));
         return Ok(0);
     }
@@ -65,7 +90,7 @@ pub(super) fn top(flags: Flags) -> Result<u8> {
         loop {
             std::thread::sleep(flags.interval);
             // When the last VM has ended, another may yet start.
-            let Ok(()) = sampled.send(sample(&flags.vm).unwrap_or_default()) else { return };
+            let Ok(()) = sampled.send(sampler.sample().unwrap_or_default()) else { return };
         }
     };
     std::thread::Builder::new().spawn(ask).context("cannot start a thread")?;

@@ -39,8 +39,7 @@ fn forked(parent: &Monitor, socket: &Path) -> Result<[Sample; 3]> {
     let reply = parent.api.put_and_wait("/fork", &json!({ "api_socks": [socket] }))?;
     std::thread::sleep(SETTLE);
     let used = reply["clones"][0]["pid"].as_u64().context("the fork names no process").and_then(|id| usage(id as u32));
-    // It may end before it has answered.
-    let _ = Client(socket.into()).call("PUT", "/actions", &json!({ "action_type": "Stop" }));
+    Client(socket.into()).call("PUT", "/actions", &json!({ "action_type": "Stop" }))?;
     used
 }
 
