@@ -82,7 +82,7 @@ impl Load {
         let (records, clock_realtime) = (request.record_working_set, request.clock_realtime);
         let mut load = Self { state, memory, working_set: None, records, clock_realtime };
         request.working_set_path.as_deref().map(|path| load.prefetch(path)).transpose()?;
-        load.paging().map(|_| load)
+        load.paging(|| true).map(|_| load)
     }
 
     /// A clone has small pages, since it shares them.
@@ -119,12 +119,13 @@ impl Load {
         self.state.moment.job.as_ref()
     }
 
-    fn paging(&self) -> Result<guest_mm::Paging, Error> {
+    /// No refusal depends on `has_userfaultfd`, which only the thread that builds the VM may find out.
+    fn paging(&self, has_userfaultfd: fn() -> bool) -> Result<guest_mm::Paging, Error> {
         let (config, refuse) = (self.config(), |flaw: &str| Err(SnapshotError::Refused(flaw.into()).into()));
         let has_limit = config.memory.limit().is_some();
         let needs_pager = self.records
             || has_limit
-            || config.machine.huge_pages == HugePages::Transparent
+            || config.machine.huge_pages == HugePages::Transparent && has_userfaultfd()
             || self.state.manifest.extents.iter().any(|extent| extent.1 == Extent::ReadOnly);
         match (&self.memory, config.memory.paging) {
             (Memory::Image(_), _) if has_limit => Ok(guest_mm::Paging::Managed),
@@ -154,7 +155,8 @@ impl Load {
 
     /// The VM is paused.
     pub(crate) fn revive(self, mut options: Options) -> Result<Vm, Error> {
-        let (paging, State { moment, manifest, .. }) = (self.paging()?, &self.state);
+        let paging = self.paging(|| guest_mm::probe_userfaultfd(guest_mm::FaultScope::Kernel).is_ok())?;
+        let State { moment, manifest, .. } = &self.state;
         let (file, handler) = match &self.memory {
             Memory::File(file) | Memory::Image(file) => (Some(file.clone()), None),
             Memory::Handler(path) => (None, Some((handshake::connect(path)?, path))),
