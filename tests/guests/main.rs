@@ -20,6 +20,7 @@ mod limits;
 mod page_policies;
 mod reports;
 mod saved;
+mod saved_disks;
 mod snapshots;
 mod streams;
 mod stuck;
@@ -97,6 +98,7 @@ fn main() -> ExitCode {
         limits::TESTS,
         page_policies::TESTS,
         reports::TESTS,
+        saved_disks::TESTS,
         snapshots::TESTS,
         streams::TESTS,
         stuck::TESTS,

@@ -121,6 +121,11 @@ impl Block {
         if self.shared.options.read_only { Ok(()) } else { self.shared.flushes.for_owner(|| disk.flush()) }
     }
 
+    /// Fails while the guest takes writes for done that a failed flush may have cost.
+    pub fn check_nothing_lost(&self) -> io::Result<()> {
+        self.shared.flushes.for_owner(|| Ok(()))
+    }
+
     /// How many of the guest's own flushes the host has failed.
     pub fn failed_flushes(&self) -> u64 {
         self.shared.flushes.guests_failures()

@@ -10,6 +10,7 @@ use tokio::sync::oneshot;
 use tokio::task::AbortHandle;
 
 use super::answers::PendingAnswer;
+use super::caller::Caller;
 
 /// With one more, the one that has waited longest is closed.
 pub(super) const MOST_CONNECTIONS: usize = 256;
@@ -40,13 +41,17 @@ struct State {
 }
 
 /// One connection's progress.
-pub(super) struct Progress(Mutex<State>);
+pub(super) struct Progress(Mutex<State>, Caller);
 
 impl Progress {
     pub(super) fn new() -> Arc<Self> {
         let state =
             State { phase: Phase::New, since: Instant::now(), answer: None, on_answer: None, is_evicted: false };
-        Arc::new(Self(Mutex::new(state)))
+        Arc::new(Self(Mutex::new(state), Caller::default()))
+    }
+
+    pub(super) fn caller(&self) -> &Caller {
+        &self.1
     }
 
     pub(super) fn phase(&self) -> Phase {

@@ -101,6 +101,9 @@ impl AsyncWrite for Connection {
         if self.progress.phase() == Phase::Answering {
             self.progress.enter(Phase::Idle);
             task.waker().wake_by_ref();
+        } else if self.progress.phase() == Phase::Working {
+            // It reads nothing while a request is served.
+            self.progress.caller().watch(&self.stream, task);
         }
         Poll::Ready(Ok(()))
     }

@@ -111,7 +111,7 @@ pub(super) fn save_working_set(call: Call<SaveWorkingSet>) -> Result<Value> {
 }
 
 pub(super) fn fork(call: Call<Fork>) -> Result<Value> {
-    call.body()?.perform(&*call.monitor.vm()?, &call.monitor.id)
+    call.body()?.perform(&*call.monitor.vm()?, &call.monitor.id, &|| !call.caller.has_gone())
 }
 
 /// If `work` succeeds, its time goes into the metrics.

@@ -151,7 +151,8 @@ async fn call(server: Arc<Server>, progress: &Progress, request: Request<Incomin
     let body = body?;
     let kind = routes::kind(head.method.as_str(), head.uri.path(), &body);
     let monitor = server.monitor.clone();
-    let work = move || routes::call(&monitor, head.method.as_str(), head.uri.path(), &body);
+    let caller = progress.caller().clone();
+    let work = move || routes::call_for(&caller, &monitor, head.method.as_str(), head.uri.path(), &body);
     match kind {
         Kind::Stop => {
             let end = stop::await_end(server.monitor.clone(), progress.answered());

@@ -1,6 +1,7 @@
 //! Firecracker's API, and Bellows' own routes beside it, on a Unix socket.
 
 mod answers;
+mod caller;
 mod client;
 mod clients;
 mod connection;

@@ -7,12 +7,14 @@ use serde::de::DeserializeOwned;
 use serde_json::Map;
 
 use super::Monitor;
+use super::caller::Caller;
 use super::content::{Answer, Content};
 use crate::config::{ConfigError, from_json};
 
 /// A call whose body should be a `T`. The handler parses it, and so decides which of two mistakes is named.
 pub(super) struct Call<'a, T> {
     pub(super) monitor: &'a Monitor,
+    pub(super) caller: &'a Caller,
     /// What stood for the route's parameter, if it has one.
     pub(super) id: &'a str,
     body: &'a [u8],
@@ -25,7 +27,7 @@ impl<T: DeserializeOwned> Call<'_, T> {
     }
 }
 
-type Handler = dyn Fn(&Monitor, &str, &[u8]) -> Result<Option<Content>> + Send + Sync;
+type Handler = dyn Fn(&Monitor, &Caller, &str, &[u8]) -> Result<Option<Content>> + Send + Sync;
 #[cfg(any(test, feature = "fuzzing"))]
 type Parser = fn(&[u8]) -> Result<(), ConfigError>;
 
@@ -43,7 +45,7 @@ pub(super) struct Route {
 
 impl Route {
     pub(super) fn get<A: Answer + 'static>(path: &'static str, answer: fn(&Monitor) -> Result<A>) -> Self {
-        Self::new("GET", path, move |monitor, _, _| answer(monitor))
+        Self::new("GET", path, move |monitor, _, _, _| answer(monitor))
     }
 
     pub(super) fn put<T: DeserializeOwned + 'static, A: Answer + 'static>(
@@ -59,7 +61,7 @@ impl Route {
 
     /// A `PUT` whose body is empty, or an empty object.
     pub(super) fn put_nothing<A: Answer + 'static>(path: &'static str, act: fn(&Monitor) -> Result<A>) -> Self {
-        Self::new("PUT", path, move |monitor, _, body| {
+        Self::new("PUT", path, move |monitor, _, _, body| {
             ensure!(body.is_empty() || from_json::<Map<_, _>>(body)?.is_empty(), "this call takes no fields");
             act(monitor)
         })
@@ -73,19 +75,21 @@ impl Route {
         Self {
             #[cfg(any(test, feature = "fuzzing"))]
             parser: Some(|body| from_json::<T>(body).map(drop)),
-            ..Self::new(method, path, move |monitor, id, body| act(Call { monitor, id, body, kind: PhantomData }))
+            ..Self::new(method, path, move |monitor, caller, id, body| {
+                act(Call { monitor, caller, id, body, kind: PhantomData })
+            })
         }
     }
 
     fn new<A: Answer>(
         method: &'static str,
         path: &'static str,
-        act: impl Fn(&Monitor, &str, &[u8]) -> Result<A> + Send + Sync + 'static,
+        act: impl Fn(&Monitor, &Caller, &str, &[u8]) -> Result<A> + Send + Sync + 'static,
     ) -> Self {
         Self {
             method,
             path,
-            handler: Box::new(move |monitor, id, body| act(monitor, id, body).map(A::into_content)),
+            handler: Box::new(move |monitor, caller, id, body| act(monitor, caller, id, body).map(A::into_content)),
             #[cfg(any(test, feature = "fuzzing"))]
             parser: None,
             #[cfg(test)]
@@ -106,7 +110,7 @@ impl Route {
         self.path.split_once("/{").map(|(start, _)| start)
     }
 
-    pub(super) fn call(&self, monitor: &Monitor, id: &str, body: &[u8]) -> Result<Option<Content>> {
-        (self.handler)(monitor, id, body)
+    pub(super) fn call(&self, monitor: &Monitor, caller: &Caller, id: &str, body: &[u8]) -> Result<Option<Content>> {
+        (self.handler)(monitor, caller, id, body)
     }
 }

@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 use anyhow::{Result, anyhow};
 use serde_json::{Value, json};
 
+use super::caller::Caller;
 use super::content::Content;
 use super::route::Route;
 use super::{Monitor, controls, queries, settings};
@@ -94,8 +95,14 @@ pub(super) fn kind(method: &str, path: &str, body: &[u8]) -> Kind {
     }
 }
 
-/// Makes a call, and counts it.
+/// For a caller that stays.
+#[cfg(any(test, feature = "fuzzing"))]
 pub(super) fn call(monitor: &Monitor, method: &str, path: &str, body: &[u8]) -> Reply {
+    call_for(&Caller::default(), monitor, method, path, body)
+}
+
+/// Makes a call, and counts it.
+pub(super) fn call_for(caller: &Caller, monitor: &Monitor, method: &str, path: &str, body: &[u8]) -> Reply {
     let path = format!("/{}", path.trim_matches('/'));
     if kind(method, &path, body) == Kind::Call {
         monitor.await_setup();
@@ -103,7 +110,7 @@ pub(super) fn call(monitor: &Monitor, method: &str, path: &str, body: &[u8]) -> 
     let has = |field: &str| from_json::<Value>(body).is_ok_and(|fields| !fields[field].is_null());
     let deprecated = DEPRECATED.into_iter().find(|&(route, field)| route == path && has(field));
     let found = ROUTES.iter().filter(|route| route.method == method).find_map(|it| Some((it, it.id_in(&path)?)));
-    let body = found.map_or_else(|| Err(unknown(method, &path)), |(route, id)| route.call(monitor, id, body));
+    let body = found.map_or_else(|| Err(unknown(method, &path)), |(route, id)| route.call(monitor, caller, id, body));
     let metrics = &monitor.metrics;
     metrics.count_calls(&method.to_lowercase(), path.split('/').nth(1).unwrap_or_default(), 1, body.is_err().into());
     if let Some((_, field)) = deprecated {

@@ -6,6 +6,7 @@
 mod channel;
 mod clones;
 mod cold_store;
+mod copies;
 mod drafts;
 mod records;
 mod request;
@@ -24,6 +25,7 @@ use rustix::process::{Pid, WaitOptions, waitpid};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use channel::Channel;
+pub(crate) use copies::Copies;
 pub(crate) use drafts::{Draft, FileId};
 pub(crate) use request::Request;
 pub(crate) use rights::{Reach, Rights, derived_name};
@@ -65,6 +67,7 @@ pub(crate) fn start(ours_alone: &[BorrowedFd<'_>], flags: &[OsString]) -> io::Re
     let id = process::fork_helper(c"bellows broker", &[ours_alone, &[ours.0.as_fd()]].concat(), || {
         let (kills, served) = (process::oom_kills(), serve(&theirs, flags));
         drafts::abandon_all();
+        let _ = copies::decide(&copies::Fate::Remove);
         match served.map_err(|error| error.kind()) {
             Ok(()) => process::remove_all_temporary(),
             Err(io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset) => process::tidy_after_kill(kills),

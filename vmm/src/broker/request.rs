@@ -12,7 +12,7 @@ use rustix::fs::{OFlags, fcntl_setfl, fstatfs};
 use serde::{Deserialize, Serialize};
 
 use super::drafts::{self, FileId};
-use super::{clones, cold_store, records};
+use super::{clones, cold_store, copies, records};
 use crate::config::CloneConfig;
 use crate::socket::Purpose;
 use crate::{checked, emulate};
@@ -33,6 +33,16 @@ pub(crate) enum Request {
     Disk {
         path: OsString,
         writable: bool,
+    },
+    /// On the emulated host: keeps the lock on a disk outside, for as long as it is open.
+    DiskLock {
+        path: OsString,
+        writable: bool,
+    },
+    /// A new file that is to become a clone's disk.
+    DiskCopy {
+        path: OsString,
+        mode: u32,
     },
     /// A file or a FIFO for the log, the metrics or the console.
     Sink(OsString),
@@ -60,17 +70,19 @@ pub(crate) enum Request {
     Clone(CloneConfig),
 }
 
-/// What becomes of drafts.
+/// What becomes of drafts, and of copies of disks.
 #[derive(Debug, Deserialize, Serialize)]
 pub(super) enum Deed {
     Commit(Vec<OsString>),
     Abandon(OsString),
+    Copies(copies::Fate),
 }
 
 impl Deed {
     pub(super) fn perform(&self) -> io::Result<()> {
         match self {
             Self::Commit(paths) => return drafts::commit(paths),
+            Self::Copies(fate) => return copies::decide(fate),
             Self::Abandon(path) => drafts::abandon(path),
         }
         Ok(())
@@ -122,6 +134,8 @@ impl Request {
             Self::Memory(path) => open_image(path).inspect(checked::watch_accesses)?.into(),
             &Self::Record { name, writable } => records::open(name, writable)?.into(),
             Self::Disk { path, writable } => open_disk(path, *writable)?.into(),
+            Self::DiskLock { path, writable } => emulate::lock_outside(path.as_ref(), *writable)?.into(),
+            Self::DiskCopy { path, mode } => copies::open(path, *mode)?,
             Self::Sink(path) => emulate::open_sink(path.as_ref())?.into(),
             Self::Draft { path, spare } => drafts::open(path, spare)?,
             Self::ColdStore { path, beside } => cold_store::create(path.as_ref().map(Path::new), *beside)?.into(),

@@ -70,7 +70,7 @@ impl Rights {
             (Request::Record { .. }, _) => true,
             // One with a name is made before the guest runs.
             (Request::ColdStore { path, beside }, _) => *path == self.cold_path && (*beside || path.is_none()),
-            (Request::Disk { path, writable }, Reach::Parent) => self
+            (Request::Disk { path, writable } | Request::DiskLock { path, writable }, Reach::Parent) => self
                 .disks
                 .iter()
                 .any(|(own, is_writable)| if *is_writable { is_derived(path, own) } else { path == own && !writable }),
@@ -84,6 +84,10 @@ impl Rights {
                 true
             }
             (Request::FreeMemory, Reach::Clients | Reach::Commands) => true,
+            (Request::DiskLock { .. } | Request::DiskCopy { .. }, Reach::Clients) => true,
+            (Request::DiskCopy { path, .. }, Reach::Commands) => {
+                self.disks.iter().any(|(own, is_writable)| *is_writable && is_derived(path, own))
+            }
             (Request::Draft { path, .. }, Reach::Commands) => drafts::is_invited(path),
             (Request::Clone(clone), Reach::Commands) => {
                 clone.log_path.is_none()

@@ -8,7 +8,7 @@ use anyhow::Result;
 use bellows_devices::Overflow;
 
 use super::console_socket::{Console, Protocol, Stream};
-use super::lodging::{self, Lodging};
+use super::lodging::Lodging;
 use super::{FAILED, registry, restore};
 use crate::api::Listener;
 use crate::broker::{self, Reach, Rights};
@@ -87,8 +87,6 @@ fn start(
     parent.confirm()?;
 
     let load = parent.receive_vm(clone)?;
-    // They last as long as the process.
-    std::mem::forget(load.config().drives.iter().map(lodging::lock).collect::<Result<Vec<_>>>()?);
     let on_pipes = load.job().is_some_and(|job| job.on_pipes);
     let options = |on_exit| {
         let mut options = Options::new(console.writer(if on_pipes { Stream::Stderr } else { Stream::Stdout }), on_exit);

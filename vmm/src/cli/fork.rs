@@ -1,17 +1,13 @@
 //! `bellows fork`.
 
-use std::fs::File;
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
-use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use guest_mm::ByteSize;
 use serde_json::{Value, json};
 
 use super::arguments::Selector;
-use super::run_state::Pause;
-use super::{copying, disk_copy, limit, print, registry};
+use super::{copying, limit, print, registry};
 use crate::broker::derived_name;
 use crate::config::*;
 use crate::process;
@@ -65,16 +61,6 @@ fn plan(
     })
 }
 
-/// The copy is removed when the process ends, unless it is kept.
-fn copy_disk(from: &Path, to: &Path) -> Result<()> {
-    let copied = File::open(from).and_then(|from| {
-        let mode = from.metadata()?.permissions().mode();
-        let create = || File::options().write(true).create_new(true).mode(mode).open(to);
-        disk_copy::copy(&from, &process::create_temporary(to.into(), create)?)
-    });
-    copied.with_context(|| format!("cannot copy the disk {from:?} to {to:?}"))
-}
-
 pub(super) fn fork(flags: Flags) -> Result<u8> {
     let (api, count) = (flags.vm.find()?, usize::from(flags.count));
     let config = VmConfig::parse(api.get::<Value>("/vm/config")?.to_string().as_bytes())?;
@@ -90,23 +76,9 @@ pub(super) fn fork(flags: Flags) -> Result<u8> {
     let mut taps = flags.taps.into_iter();
     let clones = ids.take(count).map(|id| plan(&config, id, flags.limit, &mut taps)).collect::<Result<Vec<_>>>()?;
 
-    // Disks are copied as they are at the moment of the fork.
-    let must_pause = writable().next().is_some();
-    let pause = if must_pause { Pause::new(&api)? } else { None };
-    let copies = || clones.iter().flat_map(|clone| writable().zip(&clone.drive_overrides));
-    copies().try_for_each(|(from, to)| copy_disk(from, &to.path_on_host))?;
-    let body = serde_json::to_value(&clones).map(|clones| json!({ "api_socks": clones }))?;
-    // A parent that ran on before its memory was taken would give the clones memory that is newer than their disks.
-    let reply = Pause::hold(pause.as_ref(), || {
-        // From here on a clone may have them, also if this process is killed.
-        copies().for_each(|(_, copy)| process::keep_temporary(&copy.path_on_host));
-        let reply = copying::put(&api, "forking", "/fork", &body);
-        // A parent may have ended after its clones had started.
-        let unused = clones.iter().filter(|clone| reply.is_err() && !registry::is_live(&clone.api_sock));
-        unused.flat_map(|clone| &clone.drive_overrides).for_each(|copy| _ = std::fs::remove_file(&copy.path_on_host));
-        reply
-    })?;
-    drop(pause);
+    // The monitor does all the rest, and gives it up if this process ends.
+    let body = serde_json::to_value(&clones).map(|clones| json!({ "api_socks": clones, "copy_disks": true }))?;
+    let reply = copying::put(&api, "forking", "/fork", &body)?;
 
     for clone in &clones {
         let disks = clone.drive_overrides.iter().map(|it| format!(", disk {}", it.path_on_host.display()));
@@ -116,7 +88,6 @@ pub(super) fn fork(flags: Flags) -> Result<u8> {
     let figure = |name: &str| reply[name].as_u64().unwrap_or(0);
     let (image, pause) = (ByteSize::new(figure("image_bytes")), Duration::from_micros(figure("pause_us")));
     let how = match reply["live"].as_bool() {
-        _ if must_pause => "was paused while its disks were copied".into(),
         Some(true) => format!("paused for {pause:.1?}"),
         _ => format!("paused for {pause:.1?}, since its paging allows no live copy"),
     };

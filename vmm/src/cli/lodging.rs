@@ -30,11 +30,6 @@ pub(super) struct Flags {
     confinement: confine::Flags,
 }
 
-/// Only opens the image: the VM locks it.
-pub(super) fn lock(drive: &crate::config::DriveConfig) -> Result<std::fs::File> {
-    Ok(drive.open_file()?)
-}
-
 /// A confined process whose sockets wait for its VM.
 pub(super) struct Lodging {
     pub(super) id: String,

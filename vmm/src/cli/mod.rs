@@ -8,7 +8,6 @@ mod console;
 mod console_socket;
 mod copying;
 mod demo;
-mod disk_copy;
 mod doctor;
 mod firecracker;
 mod folder;

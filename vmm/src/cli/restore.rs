@@ -116,8 +116,8 @@ pub(super) fn restore(flags: Flags, host: Host) -> Result<u8> {
         inspect::verify(&load.state, &files.memory)?;
     }
     if let Some(reason) = placement::reason_to_move(host) {
-        // The VM's own locks do not reach this machine from there.
-        let _locks = load.state.moment.disks.lock(&load.config().drives)?;
+        // A refusal need not wait for the emulated host.
+        load.state.moment.disks.open(&load.config().drives)?;
         return flags.lodging.move_over(
             reason,
             load.config(),

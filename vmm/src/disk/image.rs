@@ -8,9 +8,10 @@ use std::thread::JoinHandle;
 
 use bellows_devices::block::{Disk, Watcher};
 
+use super::Digest;
 use super::ledger::Ledger;
+use super::lock::Lock;
 use super::tracker::Tracker;
-use super::{Digest, lock};
 use crate::Error;
 use crate::broker::FileId;
 use crate::checked::Version;
@@ -23,10 +24,11 @@ pub(super) const TOPIC: &str = "disk ledger 1";
 
 pub(crate) struct Image {
     pub(super) tracker: Arc<Tracker>,
+    _lock: Lock,
     thread: Option<JoinHandle<()>>,
 }
 
-fn recall(file: &File, bytes: u64) -> Option<Ledger> {
+pub(super) fn recall(file: &File, bytes: u64) -> Option<Ledger> {
     Ledger::from_bytes(bytes, &Version::of(file)?.recall(TOPIC)?)
 }
 
@@ -41,7 +43,7 @@ fn remember(tracker: &Tracker) {
 
 impl Image {
     pub(crate) fn open(drive: &DriveConfig) -> Result<Arc<Self>, Error> {
-        Self::start(drive, lock::open_locked(drive)?)
+        Self::start(drive, drive.open_file()?)
     }
 
     /// The image that takes this one's place when its drive is patched. The same file keeps its lock, and is read
@@ -53,10 +55,11 @@ impl Image {
             self.tracker.restart();
             return Ok(self.clone());
         }
-        Self::start(drive, lock::lock(drive, file)?)
+        Self::start(drive, file)
     }
 
     fn start(drive: &DriveConfig, file: File) -> Result<Arc<Self>, Error> {
+        let _lock = Lock::take(drive, &file)?;
         let tracker = Arc::new(Tracker::new(file, recall).map_err(drive.refusal())?);
         let (theirs, id) = (tracker.clone(), drive.drive_id.clone());
         let thread = confine::spawn(Role::Digest, format!("digest {id}"), move || {
@@ -65,11 +68,15 @@ impl Image {
                 Err(error) => tracing::warn!("disk {id}: cannot read its image, and a save will try again: {error}"),
             })
         });
-        Ok(Arc::new(Self { tracker, thread: Some(thread.map_err(host_call("start a thread"))?) }))
+        Ok(Arc::new(Self { tracker, _lock, thread: Some(thread.map_err(host_call("start a thread"))?) }))
     }
 
     pub(crate) fn file(&self) -> &File {
         &self.tracker.file
+    }
+
+    pub(crate) fn bytes(&self) -> u64 {
+        self.tracker.bytes()
     }
 
     /// For the device, which must write the image through nothing else.

@@ -39,11 +39,12 @@ impl Chunks {
         first..(first + self.per_batch()).min(self.count())
     }
 
-    fn per_batch(self) -> usize {
+    pub(super) fn per_batch(self) -> usize {
         BATCH_BYTES.div_ceil(self.chunk_bytes) as usize
     }
 }
 
+#[derive(Clone)]
 pub(super) struct Ledger {
     pub(super) chunks: Chunks,
     /// Those of holes are never written, and so take no memory.
@@ -86,6 +87,10 @@ impl Ledger {
     /// Up to a batch of the written chunks. One that is written from now on is marked anew.
     pub(super) fn take_written(&mut self) -> Vec<usize> {
         std::iter::from_fn(|| self.written.pop_first()).take(self.chunks.per_batch()).collect()
+    }
+
+    pub(super) fn sum(&self, chunk: usize) -> u64 {
+        self.sums[chunk]
     }
 
     pub(super) fn set(&mut self, chunk: usize, sum: u64) {

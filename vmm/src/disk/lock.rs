@@ -1,34 +1,71 @@
 //! Keeps a second guest off an image that one writes to.
 
 use std::fs::{File, TryLockError};
+use std::io;
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileTypeExt;
 use std::time::{Duration, Instant};
 
-use crate::Error;
+use crate::broker::{self, Request};
 use crate::config::DriveConfig;
+use crate::{Error, emulate};
 
 /// A monitor that has been stopped may still be ending, and udev locks a block device while it looks at it.
 const PATIENCE: Duration = Duration::from_millis(250);
-const POLL: Duration = Duration::from_millis(5);
+/// The end of a monitor on the emulated host takes longer to be known outside.
+const EMULATED_PATIENCE: Duration = Duration::from_secs(2);
+const POLL: Duration = Duration::from_millis(10);
 
-/// The lock lasts for as long as the file is open.
-pub(crate) fn open_locked(drive: &DriveConfig) -> Result<File, Error> {
-    lock(drive, drive.open_file()?)
+/// With the open file, which has the lock unless that is outside the emulated host.
+pub(super) struct Lock {
+    _outside: Option<OwnedFd>,
 }
 
-pub(super) fn lock(drive: &DriveConfig, file: File) -> Result<File, Error> {
-    // Any number of drives have /dev/null until they are patched.
-    if file.metadata().is_ok_and(|about| about.file_type().is_char_device()) {
-        return Ok(file);
-    }
-    let start = Instant::now();
-    // A file system without locks is no reason to refuse.
-    while let Err(TryLockError::WouldBlock) = if drive.is_read_only { file.try_lock_shared() } else { file.try_lock() }
-    {
-        if start.elapsed() > PATIENCE {
-            return Err(Error::DiskInUse(drive.path_on_host.clone()));
+impl Lock {
+    /// `None` if it is taken. A file system without locks is no reason to refuse.
+    fn try_take(drive: &DriveConfig, file: &File, is_outside: bool) -> Option<Self> {
+        let writable = !drive.is_read_only;
+        if is_outside {
+            return match broker::open(Request::DiskLock { path: drive.path_on_host.clone().into(), writable }) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => None,
+                held => Some(Self { _outside: held.ok() }),
+            };
         }
-        std::thread::sleep(POLL);
+        match if writable { file.try_lock() } else { file.try_lock_shared() } {
+            Err(TryLockError::WouldBlock) => None,
+            _ => Some(Self { _outside: None }),
+        }
     }
-    Ok(file)
+
+    /// `file` is the drive's image.
+    pub(super) fn take(drive: &DriveConfig, file: &File) -> Result<Self, Error> {
+        // Any number of drives have /dev/null until they are patched.
+        if file.metadata().is_ok_and(|about| about.file_type().is_char_device()) {
+            return Ok(Self { _outside: None });
+        }
+        let is_outside = emulate::hides_locks(file);
+        let deadline = Instant::now() + if is_outside { EMULATED_PATIENCE } else { PATIENCE };
+        loop {
+            match Self::try_take(drive, file, is_outside) {
+                Some(lock) => return Ok(lock),
+                None if Instant::now() > deadline => return Err(Error::DiskInUse(drive.path_on_host.clone())),
+                None => std::thread::sleep(POLL),
+            }
+        }
+    }
+}
+
+/// Whether a VM could lock all of them just now.
+fn check_free(drives: &[DriveConfig]) -> Result<(), Error> {
+    let mut held = Vec::new();
+    for drive in drives {
+        let file = drive.open_file()?;
+        held.push((Lock::take(drive, &file)?, file));
+    }
+    Ok(())
+}
+
+/// The same for one.
+pub(crate) fn open_locked(drive: &DriveConfig) -> Result<(), Error> {
+    check_free(std::slice::from_ref(drive))
 }

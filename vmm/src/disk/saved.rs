@@ -1,7 +1,6 @@
 //! What a snapshot knows of its disks, and whether an image is one of them.
 
 use std::collections::BTreeMap;
-use std::fs::File;
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -81,8 +80,8 @@ impl SavedDisks {
         let flaw = match self.0.get(id) {
             None => None,
             Some(SavedDisk::Traces(traces)) => traces.flaw(drive, image, &image.disk(drive)?),
-            Some(SavedDisk::Digest(saved)) if image.tracker.bytes() != saved.bytes => {
-                Some(other_size(image.tracker.bytes(), saved.bytes))
+            Some(SavedDisk::Digest(saved)) if image.bytes() != saved.bytes => {
+                Some(other_size(image.bytes(), saved.bytes))
             }
             Some(SavedDisk::Digest(saved)) => {
                 let unreadable = |cause| SnapshotError::File { action: "read the disk", path: path.clone(), cause };
@@ -97,11 +96,6 @@ impl SavedDisks {
              (`swapped` in drive_overrides, or --swapped {id})"
         );
         Err(SnapshotError::Unusable { role: "disk", path: path.clone(), flaw }.into())
-    }
-
-    /// The same as [`Self::open`], for a process that keeps only the locks.
-    pub(crate) fn lock(&self, drives: &[DriveConfig]) -> Result<Vec<Arc<File>>, Error> {
-        Ok(self.open(drives)?.iter().map(|image| image.tracker.file.clone()).collect())
     }
 
     /// Opens and locks the images of `drives`, and refuses one that is not what the snapshot needs.

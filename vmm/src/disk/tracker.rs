@@ -181,7 +181,7 @@ impl Tracker {
     }
 
     /// The next batch of the first pass.
-    fn next_data(&self, chunks: Chunks, first_unread: usize) -> Range<usize> {
+    pub(super) fn next_data(&self, chunks: Chunks, first_unread: usize) -> Range<usize> {
         let start = (first_unread < chunks.count()).then(|| chunks.bytes(first_unread).start);
         chunks.batch_at(start.and_then(|start| digest::skip_hole(&self.file, start)).unwrap_or(u64::MAX))
     }
@@ -230,6 +230,11 @@ impl Tracker {
             drop(state);
             self.step(&turn)?;
         }
+    }
+
+    /// It may be out of date.
+    pub(super) fn ledger_so_far(&self) -> Ledger {
+        self.state.lock().ledger.clone()
     }
 
     pub(super) fn digest(&self) -> io::Result<Digest> {

@@ -81,6 +81,15 @@ pub(crate) fn stop_listening(path: &Path) {
     socket::remove(path);
 }
 
+/// Locks one of the outside's files there, for as long as the result is open. `EWOULDBLOCK` says that it is taken.
+pub(crate) fn lock_outside(path: &Path, writable: bool) -> io::Result<UnixStream> {
+    let (relay, path) = shared(&path.canonicalize()?).ok_or(io::ErrorKind::NotFound)?;
+    wish(&relay, &Wish::Lock { path: path.into(), writable }).map_err(|error| match error.kind() {
+        io::ErrorKind::AddrInUse => rustix::io::Errno::WOULDBLOCK.into(),
+        _ => error,
+    })
+}
+
 /// For a clone: keeps a host that its parent has moved to from ending with that.
 pub(crate) fn keep_host_up() -> io::Result<()> {
     if let Some(relay) = relay().filter(|_| has_moved()) {

@@ -14,7 +14,9 @@ mod qemu;
 mod relay;
 
 pub(crate) use assets::Assets;
-pub(crate) use inside::{connect, has_moved, hides_locks, is_inside, keep_host_up, listen, open_sink, stop_listening};
+pub(crate) use inside::{
+    connect, has_moved, hides_locks, is_inside, keep_host_up, listen, lock_outside, open_sink, stop_listening,
+};
 pub(crate) use outside::{run, run_again};
 pub(crate) use qemu::HostSize;
 pub(crate) use relay::relay;

@@ -149,7 +149,7 @@ fn pass_output(from: Receiver, to: impl Write + Send + 'static, writing: mpsc::S
 fn grant(mux: &Arc<Mux>, (mut receiver, mut sender): Stream) -> io::Result<()> {
     fn answer<T>(to: impl Write, result: io::Result<T>) -> io::Result<T> {
         let grant: Grant = result.as_ref().map(drop).map_err(|error| match error.kind() {
-            io::ErrorKind::AddrInUse => Refusal::InUse,
+            io::ErrorKind::AddrInUse | io::ErrorKind::WouldBlock => Refusal::InUse,
             _ => Refusal::Other(error.to_string()),
         });
         send(to, &grant).and(result)
@@ -158,6 +158,11 @@ fn grant(mux: &Arc<Mux>, (mut receiver, mut sender): Stream) -> io::Result<()> {
         Wish::Sink(path) => {
             let fifo = answer(&mut sender, process::open_sink(Path::new(&path)))?;
             pump(receiver, process::Lossy(fifo));
+        }
+        Wish::Lock { path, writable } => {
+            let lock = |file: File| Ok(if writable { file.try_lock() } else { file.try_lock_shared() }.map(|()| file)?);
+            let _locked = answer(&mut sender, File::open(path).and_then(lock))?;
+            pump(receiver, io::sink());
         }
         Wish::Connect(path) => {
             let socket = answer(&mut sender, by_short_path(path.as_ref(), socket::connect))?;

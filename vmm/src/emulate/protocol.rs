@@ -60,13 +60,15 @@ pub(super) enum Wish {
     Connect(OsString),
     /// Copy the rest of the stream into this FIFO outside.
     Sink(OsString),
+    /// Lock this file outside, alone if it is to be written.
+    Lock { path: OsString, writable: bool },
 }
 
 pub(super) type Grant = Result<(), Refusal>;
 
 #[derive(Deserialize, Serialize)]
 pub(super) enum Refusal {
-    /// Another process listens at the path.
+    /// Another process listens at the path, or has the lock.
     InUse,
     Other(String),
 }

@@ -94,11 +94,6 @@ pub(crate) fn remove_temporary(path: &Path) {
     LEFTOVERS.lock().extract_if(.., |leftover| leftover.path == path).for_each(|leftover| leftover.remove());
 }
 
-/// Lets such a file stay.
-pub(crate) fn keep_temporary(path: &Path) {
-    LEFTOVERS.lock().retain(|leftover| leftover.path != path);
-}
-
 /// Removes all of them, and lets no further one be made.
 pub(crate) fn remove_all_temporary() {
     let leftovers = LEFTOVERS.lock();

@@ -18,6 +18,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::admission::Admission;
+use super::fork_disks::{DiskCopies, IsAwaited};
 use super::{Load, State};
 use crate::Vm;
 use crate::broker::{self, Channel, FileId, Request};
@@ -34,6 +35,8 @@ pub(crate) struct Fork {
     /// Each a path, or a [`CloneConfig`].
     api_socks: Vec<Value>,
     resume_vm: Option<bool>,
+    /// Has the VM make the copies that the clones' overrides of its writable drives name.
+    copy_disks: Option<bool>,
 }
 
 fn memfd(name: &str) -> io::Result<File> {
@@ -109,16 +112,21 @@ impl Fork {
         self.api_socks.iter().enumerate().map(clone).collect()
     }
 
-    /// Answers once every clone is up. `parent` is the VM's id.
-    pub(crate) fn perform(&self, vm: &Vm, parent: &str) -> Result<Value> {
+    /// Answers once every clone is up. `parent` is the VM's id. A fork that copies disks lasts only while it `is_awaited`.
+    pub(crate) fn perform(&self, vm: &Vm, parent: &str, is_awaited: IsAwaited<'_>) -> Result<Value> {
         let (clones, mut history) = (self.clones(parent, vm.config().cold_path)?, vm.history()?);
         check_apart(vm, &clones)?;
         let admission = Admission::new(&vm.config(), &clones)?;
+        let disks = if self.copy_disks == Some(true) {
+            DiskCopies::begin(vm, &clones, is_awaited)?
+        } else {
+            DiskCopies::none()
+        };
         let spawn = |clone: &CloneConfig| {
             broker::open::<OwnedFd>(Request::Clone(clone.clone())).context("cannot start a clone")
         };
         let links = clones.iter().map(|clone| Ok((clone, Channel::from(spawn(clone)?)))).collect::<Result<Vec<_>>>()?;
-        let result = self.populate(vm, &mut history, admission, &links);
+        let result = self.populate(vm, &mut history, admission, disks, &links);
         if result.is_err() {
             // Their sockets are free again by the time that the caller hears of it.
             links.iter().for_each(|(_, link)| link.hang_up());
@@ -131,13 +139,15 @@ impl Fork {
         vm: &Vm,
         history: &mut crate::vm::History,
         admission: Admission,
+        mut disks: DiskCopies<'_>,
         links: &[(&CloneConfig, Channel)],
     ) -> Result<Value> {
         ask_all(links, |_, link| link.send(&()))?;
         let unmade = "cannot make the image";
         let (image, mut state) = (memfd("bellows image").context(unmade)?, memfd("bellows state").context(unmade)?);
         image.set_len(vm.memory_file_size().bytes()).context(unmade)?;
-        let Frozen { moment, capture, hold } = vm.freeze(history, Pace::Live, Purpose::Fork)?;
+        let Frozen { moment, capture, hold } =
+            vm.freeze_with(history, Pace::Live, Purpose::Fork, || Ok(disks.finish()?))?;
         let (is_live, progress) = (capture.is_live(), vm.report_progress(capture.size()));
         let manifest = admission.fill(&image, progress, |progress| capture.write(&image, progress).context(unmade))?;
         let pause = hold.end();
@@ -146,8 +156,10 @@ impl Fork {
         let seal =
             |file| fcntl_add_seals(file, SealFlags::WRITE | SealFlags::GROW | SealFlags::SHRINK | SealFlags::SEAL);
         seal(&image).and(seal(&state)).context(unmade)?;
+        disks.publish()?;
 
         ask_all(links, |_, link| link.send_with(&(), state.as_fd()).and_then(|()| link.send_with(&(), image.as_fd())))?;
+        disks.keep()?;
         let ids = ask_all(links, |_, link| link.send(&self.resume_vm.unwrap_or(true)))?;
         let clones = links
             .iter()

@@ -2,6 +2,7 @@
 
 mod admission;
 mod fork;
+mod fork_disks;
 mod format;
 mod handshake;
 mod load;

@@ -97,6 +97,7 @@ impl Vm {
     pub(super) fn digest_disks(&self) -> Result<SavedDisks, Error> {
         *self.images.failed_flushes.lock() = self.devices.disks.values().map(|disk| disk.failed_flushes()).collect();
         let digest = |(id, image): (String, Arc<Image>)| {
+            self.devices.disks[&id].check_nothing_lost().map_err(self.disk_failed("flush the disk", &id))?;
             let digest = image.digest().map_err(self.disk_failed("read the disk", &id))?;
             Ok((id, SavedDisk::Digest(digest)))
         };

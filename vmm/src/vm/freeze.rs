@@ -127,6 +127,17 @@ impl Vm {
 
     /// Pauses a running VM until the hold ends. If the capture is live, that is now.
     pub(crate) fn freeze(&self, history: &mut History, pace: Pace, purpose: Purpose) -> Result<Frozen<'_>, Error> {
+        self.freeze_with(history, pace, purpose, || Ok(()))
+    }
+
+    /// The same, and does `in_the_pause` while the disks are as their digests say.
+    pub(crate) fn freeze_with(
+        &self,
+        history: &mut History,
+        pace: Pace,
+        purpose: Purpose,
+        in_the_pause: impl FnOnce() -> Result<(), Error>,
+    ) -> Result<Frozen<'_>, Error> {
         if let Some(reason) = self.space.why_not_live().filter(|_| pace == Pace::Live && !self.is_paused()) {
             tracing::info!("the VM pauses while its memory is copied, since {reason}");
         }
@@ -143,6 +154,7 @@ impl Vm {
         // Reading a vCPU's state may make KVM write to guest memory, so that comes first.
         let (machine, job) = (self.machine_state()?, self.job.as_ref().map(|ports| ports.save()));
         let disks = self.digest_disks()?;
+        in_the_pause()?;
         let moment = Moment { time: SystemTime::now(), stamp, config: self.config(), disks, job, machine };
         let capture = self.space.capture(pace)?;
         if purpose == Purpose::Save {

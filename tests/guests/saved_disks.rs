@@ -1,0 +1,135 @@
+//! What a load, a save and a fork demand of a guest's disks.
+
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use bellows_tests::{Api, GREETING, Process, eventually, tiny_kernel};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::lab::*;
+use crate::saved::{Saved, assert_refused};
+
+crate::tests![
+    i12_i13_a_load_takes_only_the_disks_of_the_save_and_no_failed_flush_is_forgotten,
+    i12_people_pause_resume_and_restore_with_copied_and_swapped_disks,
+];
+
+const LOAD: &str = "PUT /snapshot/load";
+const CHANGED: &str = "has changed since the snapshot";
+const DEVICE: &str = "/dev/loop1";
+
+/// One writable drive for each engine, and a read-only one. The first is a block device that can run out of room.
+fn i12_i13_a_load_takes_only_the_disks_of_the_save_and_no_failed_flush_is_forgotten() {
+    let (folder, small) = (scratch(), scratch());
+    let at = |name: &str| folder.path().join(name);
+    let resize = |size: &str| busybox(&format!("mount -o remount,size={size} {}", small.path().display()));
+    busybox(&format!("mount -t tmpfs -o size=1m small {}", small.path().display()));
+    File::create(small.path().join("image")).unwrap().set_len(4 * MIB).unwrap();
+    busybox(&format!("losetup {DEVICE} {}/image", small.path().display()));
+    File::create(at("async")).unwrap().set_len(4 * MIB).unwrap();
+    fs::write(at("fixed"), noise(MIB)).unwrap();
+    let mut config = config(1, 128);
+    config["drives"] = json!([
+        { "drive_id": "device", "path_on_host": DEVICE, "is_root_device": false, "cache_type": "Writeback" },
+        { "drive_id": "async", "path_on_host": "/dev/null", "is_root_device": false, "io_engine": "Async" },
+        { "drive_id": "fixed", "path_on_host": at("fixed"), "is_root_device": false, "is_read_only": true },
+    ]);
+    let (mut guest, saved) = (Guest::boot(&config), Saved::at(&folder, "saved"));
+    guest.api.send("PATCH /drives/async", json!({ "drive_id": "async", "path_on_host": at("async") }));
+    eventually("the guest sees the size", || guest.console.try_shell("grep -x 8192 /sys/block/vdb/size").0 == 0);
+
+    // The host's cache takes this, and the device behind it does not.
+    guest.shell("dd if=/dev/zero of=/dev/vda bs=1M count=2 oflag=direct");
+    let save = saved.create(json!({ "live": true }));
+    assert_refused(&guest, "PUT /snapshot/create", save.clone(), "cannot flush the disk");
+    resize("8m");
+    assert_refused(&guest, "PUT /snapshot/create", save.clone(), "the guest has not yet been told");
+    assert_eq!([(); 2].map(|()| guest.console.try_shell("dd of=/dev/vda count=0 conv=fsync").0), [1, 0]);
+
+    let write = |word: &str| format!("for d in a b; do echo {word} | dd of=/dev/vd$d seek=999 conv=fsync; done");
+    guest.shell(&write("saved"));
+    guest.api.send("PUT /snapshot/create", save);
+    let images = [("device", Path::new(DEVICE)), ("async", &at("async")), ("fixed", &at("fixed"))];
+    let copy = |id: &str| at(id).with_extension("copy");
+    images.iter().for_each(|(id, image)| fs::write(copy(id), fs::read(image).unwrap()).unwrap());
+    let copies_but = |except: &str| {
+        let others = images.iter().filter(|(id, _)| *id != except);
+        Value::from_iter(others.map(|(id, _)| json!({ "drive_id": id, "path_on_host": copy(id) })))
+    };
+    let load_with = |overrides: Value| saved.load(json!({ "drive_overrides": overrides }));
+    let mut next = Guest::unstarted(|command| command);
+    assert_refused(&next, LOAD, load_with(copies_but("async")), "is in use");
+
+    guest.shell(&write("later"));
+    let clone = json!({ "api_sock": at("clone"), "drive_overrides": copies_but("fixed") });
+    assert_refused(&guest, "PUT /fork", json!({ "api_socks": [clone] }), CHANGED);
+    guest.end_with("poweroff -f", "has powered off");
+    fs::write(at("other"), vec![1; MIB as usize]).and_then(|()| fs::rename(at("other"), at("fixed"))).unwrap();
+    for (id, image) in images {
+        assert_refused(&next, LOAD, load_with(copies_but(id)), &format!("{image:?}: it {CHANGED}"));
+    }
+
+    // The block device is a faithful copy again, and the read-only disk is swapped on purpose.
+    fs::write(DEVICE, fs::read(copy("device")).unwrap()).unwrap();
+    let swapped = json!({ "drive_id": "fixed", "path_on_host": at("fixed"), "swapped": true });
+    next.api.send("PUT /memory", json!({ "paging": "managed" }));
+    next.api.send(LOAD, load_with(json!([{ "drive_id": "async", "path_on_host": copy("async") }, swapped])));
+    next.shell("for d in a b; do dd if=/dev/vd$d skip=999 count=1 iflag=direct | grep -q saved || exit; done");
+
+    // A fork's own copies are of its moment, although the guest writes all the while.
+    next.shell("(while :; do dd if=/dev/urandom of=/dev/vdb bs=4k count=4 oflag=direct 2>/dev/null; done) & true");
+    let own = ["device", "async"].map(|id| json!({ "drive_id": id, "path_on_host": at(id).with_extension("clone") }));
+    let fork = json!({ "api_socks": [{ "api_sock": at("clone"), "drive_overrides": own }], "copy_disks": true });
+    let (status, reply) = next.api.call("PUT /fork", &fork.to_string());
+    assert!(status == 200 && reply["live"] == true, "{reply}");
+    assert!(bellows(&folder, "stop --api-sock clone").status().unwrap().success());
+    assert!(fs::read(at("device.clone")).unwrap() == fs::read(DEVICE).unwrap());
+    assert_refused(&next, "PUT /fork", fork, "File exists");
+    drop(next);
+    busybox(&format!("losetup -d {DEVICE}"));
+    busybox(&format!("umount -l {}", small.path().display()));
+}
+
+/// `bellows run` on the tiny guest, with two disks in `disks`.
+fn run_tiny(folder: &TempDir, disks: &Path) -> Process {
+    fs::write(folder.path().join("kernel"), tiny_kernel(false)).unwrap();
+    ["a", "b"].into_iter().for_each(|name| fs::write(disks.join(name), noise(4096)).unwrap());
+    let words = format!("run --kernel kernel --initrd kernel --memory 16M --disk {0}/a --disk {0}/b", disks.display());
+    let mut vm = Process::spawn(bellows(folder, &words));
+    vm.expect(GREETING);
+    vm
+}
+
+#[track_caller]
+fn expect(folder: &TempDir, words: &str, works: bool, says: &str) {
+    let done = bellows(folder, words).output().unwrap();
+    let said = String::from_utf8([done.stdout, done.stderr].concat()).unwrap();
+    assert!(done.status.success() == works && said.contains(says), "`{words}` said: {said}");
+}
+
+fn i12_people_pause_resume_and_restore_with_copied_and_swapped_disks() {
+    let folder = scratch();
+    let at = |name: &str| folder.path().join(name);
+    let state = || Api::connect(&at("vm1.sock")).get("/")["state"].take();
+    let mut vm = run_tiny(&folder, folder.path());
+    for (words, after) in [("pause", "Paused"), ("snapshot saved", "Paused"), ("resume", "Running")] {
+        expect(&folder, words, true, "");
+        assert_eq!(state(), after, "after {words}");
+    }
+    fs::copy(at("a"), at("copy")).unwrap();
+    expect(&folder, "stop", true, "");
+    vm.wait();
+    expect(&folder, "pause", false, "no VM is running");
+
+    File::options().write(true).open(at("a")).unwrap().write_all_at(b"late", 99).unwrap();
+    fs::write(at("unrelated"), noise(512)).unwrap();
+    expect(&folder, "restore saved --disk a", false, CHANGED);
+    expect(&folder, "restore saved --disk unrelated", false, "it has 512 bytes, and the disk at the save had 4096");
+    expect(&folder, "restore saved --swapped disk1", false, "--swapped disk0");
+    let mut vm = Process::spawn(bellows(&folder, "restore saved --disk copy --disk unrelated --swapped disk1"));
+    assert_eq!(state(), "Running");
+    expect(&folder, "stop", true, "");
+    assert!(vm.wait().success());
+}

@@ -1,0 +1,291 @@
+use std::fs::{self, File};
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, SystemTime};
+
+use bellows_devices::block::Watcher;
+use tempfile::TempDir;
+
+use super::ledger::{Chunks, Ledger};
+use super::tracker::{MOST_BACKLOG, Tracker};
+use super::*;
+use crate::checked::Version;
+use crate::config::{DriveConfig, DriveOverride};
+
+const MIB: u64 = 1 << 20;
+
+fn folder() -> TempDir {
+    TempDir::new_in(env!("OUT_DIR")).unwrap()
+}
+
+fn writable(path: &Path) -> File {
+    File::options().read(true).write(true).create(true).truncate(false).open(path).unwrap()
+}
+
+/// Mostly holes, and no whole number of pages.
+fn sparse(folder: &TempDir, name: &str) -> DriveConfig {
+    let path = folder.path().join(name);
+    let file = writable(&path);
+    file.set_len(9 * MIB + 700).unwrap();
+    [5000, 3 * MIB - 10, 9 * MIB - 5300].into_iter().for_each(|at| file.write_all_at(&[7; 6000], at).unwrap());
+    DriveConfig::new("d", path)
+}
+
+/// As the manual defines it.
+fn by_the_book(path: &Path) -> Digest {
+    let (bytes, mut sum) = (fs::read(path).unwrap(), 0u64);
+    for (number, page) in (0..).zip(bytes.chunks(4096)).filter(|(_, page)| page.iter().any(|&byte| byte != 0)) {
+        sum = sum.wrapping_add(twox_hash::XxHash3_64::oneshot_with_seed(number, page));
+    }
+    Digest { bytes: bytes.len() as u64, sum: sum.to_be_bytes() }
+}
+
+/// As the device does.
+fn write(image: &Image, offset: u64, bytes: &[u8]) {
+    image.begin_write();
+    image.file().write_all_at(bytes, offset).unwrap();
+    image.end_write(offset..offset + bytes.len() as u64);
+}
+
+/// Random bytes or zeros, anywhere.
+fn scribble(image: &Image, dice: &mut fastrand::Rng) {
+    let byte = if dice.bool() { 0 } else { dice.u8(..) };
+    write(image, dice.u64(..8 * MIB / 512) * 512, &vec![byte; dice.usize(1..200) * 512]);
+}
+
+/// What this thread has read so far, by the kernel's count.
+fn bytes_read() -> u64 {
+    let counts = fs::read_to_string("/proc/thread-self/io").unwrap();
+    counts.lines().find_map(|line| line.strip_prefix("rchar: ")).unwrap().parse().unwrap()
+}
+
+/// In whole pages, which leaves out the count's own text.
+fn read_by(work: impl FnOnce()) -> u64 {
+    let before = bytes_read();
+    work();
+    (bytes_read() - before) / 4096 * 4096
+}
+
+fn saved(disk: SavedDisk) -> SavedDisks {
+    SavedDisks([("d".into(), disk)].into())
+}
+
+fn refusal(saved: &SavedDisks, drive: &DriveConfig) -> String {
+    saved.open(std::slice::from_ref(drive)).err().map(|error| error.to_string()).unwrap_or_default()
+}
+
+#[test]
+fn i12_the_digest_follows_writes_from_the_first_pass_on() {
+    let folder = folder();
+    let drive = sparse(&folder, "disk");
+    let (image, mut dice) = (Image::open(&drive).unwrap(), fastrand::Rng::with_seed(1));
+    for _ in 0..12 {
+        (0..dice.u32(1..600)).for_each(|_| scribble(&image, &mut dice));
+        assert_eq!(image.digest().unwrap(), by_the_book(&drive.path_on_host));
+    }
+}
+
+#[test]
+fn i12_a_faithful_copy_is_taken_and_any_other_image_is_refused() {
+    let folder = folder();
+    let drive = sparse(&folder, "disk");
+    let mut saved = saved(SavedDisk::Digest(Image::open(&drive).unwrap().digest().unwrap()));
+    let copy = DriveConfig::new("d", folder.path().join("copy"));
+    let refusal_after = |saved: &SavedDisks, change: &dyn Fn(&mut Vec<u8>)| {
+        let mut bytes = fs::read(&drive.path_on_host).unwrap();
+        change(&mut bytes);
+        // It has no holes, and the time of the original.
+        fs::write(&copy.path_on_host, bytes).unwrap();
+        writable(&copy.path_on_host).set_modified(drive.path_on_host.metadata().unwrap().modified().unwrap()).unwrap();
+        refusal(saved, &copy)
+    };
+    assert_eq!(refusal_after(&saved, &|_| {}), "");
+    for at in [5000, 6 * MIB as usize, 9 * MIB as usize + 699] {
+        assert!(refusal_after(&saved, &|bytes| bytes[at] ^= 1).contains("has changed since the snapshot"), "{at}");
+    }
+    assert!(refusal_after(&saved, &|bytes| bytes[..MIB as usize].rotate_right(4096)).contains("has changed"));
+    assert!(refusal_after(&saved, &|bytes| bytes.extend([0; 512])).contains("had 9437884"));
+
+    saved.redirect(&[DriveOverride::new("d", &copy.path_on_host)]);
+    assert!(refusal(&saved, &copy).contains("--swapped d"));
+    saved.redirect(&[DriveOverride { swapped: true, ..DriveOverride::new("d", &copy.path_on_host) }]);
+    assert_eq!(refusal(&saved, &copy), "");
+}
+
+#[test]
+fn i12_format_1_refuses_another_size_and_the_same_file_with_another_time() {
+    let folder = folder();
+    let [drive, copy] = ["disk", "copy"].map(|name| sparse(&folder, name));
+    let disk = drive.open().unwrap();
+    let about = drive.path_on_host.metadata().unwrap();
+    let (sectors, serial, modified) = (disk.sectors(), disk.serial(), about.modified().ok());
+    let mut saved = saved(SavedDisk::Traces(Traces { sectors, serial, saved_at: SystemTime::now(), modified }));
+    assert_eq!(refusal(&saved, &drive), "");
+    for it in [&drive, &copy] {
+        writable(&it.path_on_host).set_modified(SystemTime::UNIX_EPOCH).unwrap();
+    }
+    assert_eq!(refusal(&saved, &drive).contains("has changed"), about.created().is_ok());
+    assert_eq!(refusal(&saved, &copy), "");
+    saved.redirect(&[DriveOverride::new("d", &drive.path_on_host)]);
+    assert_eq!(refusal(&saved, &drive), "");
+    writable(&copy.path_on_host).set_len(MIB).unwrap();
+    assert!(refusal(&saved, &copy).contains("it has 1048576 bytes"));
+}
+
+#[test]
+fn i12_an_outsiders_write_is_found_at_a_save_and_before_the_guests_next() {
+    let folder = folder();
+    let drive = sparse(&folder, "disk");
+    let (image, outsider) = (Image::open(&drive).unwrap(), writable(&drive.path_on_host));
+    for (round, guest_writes) in [(1, false), (2, true)] {
+        image.digest().unwrap();
+        outsider.write_all_at(&[round], 5 * MIB).unwrap();
+        // The clock of a file's times may not have ticked yet.
+        outsider.set_modified(SystemTime::UNIX_EPOCH + Duration::from_secs(round.into())).unwrap();
+        if guest_writes {
+            write(&image, 0, &[9; 512]);
+        }
+        assert_eq!(image.digest().unwrap(), by_the_book(&drive.path_on_host));
+    }
+}
+
+#[test]
+fn a_pass_skips_holes_and_a_pause_reads_only_what_was_written() {
+    let folder = folder();
+    let file = writable(&folder.path().join("disk"));
+    file.set_len(16 << 30).and_then(|()| file.write_all_at(&[1], 7 << 30)).unwrap();
+    let tracker = Tracker::new(file, |_, _| None).unwrap();
+    assert_eq!(read_by(|| tracker.catch_up().unwrap()), MIB);
+    for offset in [0, 512, 9 << 30] {
+        tracker.begin_write();
+        tracker.end_write(offset..offset + 512);
+    }
+    assert_eq!([(); 2].map(|()| read_by(|| _ = tracker.digest().unwrap())), [64 << 10, 0]);
+}
+
+#[test]
+fn the_backlog_is_bounded_however_fast_the_guest_writes() {
+    let folder = folder();
+    let drive = sparse(&folder, "disk");
+    writable(&drive.path_on_host).set_len(4 * MOST_BACKLOG).unwrap();
+    let image = Image::open(&drive).unwrap();
+    // Marking alone is faster than any reader.
+    let backlogs = (0..4 * MOST_BACKLOG).step_by(MIB as usize).map(|offset| {
+        image.begin_write();
+        image.end_write(offset..offset + MIB);
+        image.tracker.ledger_so_far().backlog_bytes()
+    });
+    assert!(backlogs.max().unwrap() <= MOST_BACKLOG + MIB);
+    for bytes in [0, 1, 32 << 30, (32 << 30) + 1, 1 << 50] {
+        let chunks = Chunks::of(bytes);
+        assert!(chunks.count() <= 1 << 20 && chunks.count() as u64 * chunks.chunk_bytes >= bytes);
+    }
+}
+
+#[test]
+fn i12_a_disk_that_cannot_be_read_has_no_digest_and_holds_up_no_write() {
+    let folder = folder();
+    let path = sparse(&folder, "disk").path_on_host;
+    let tracker = Tracker::new(File::options().write(true).open(path).unwrap(), |_, _| None).unwrap();
+    assert!(tracker.digest().is_err());
+    tracker.begin_write();
+    tracker.end_write(0..MIB);
+    assert_eq!(tracker.ledger_so_far().backlog_bytes(), 0);
+    assert!(tracker.digest().is_err());
+}
+
+#[test]
+fn i12_only_an_unchanged_image_is_spared_its_pass() {
+    let folder = folder();
+    let drive = sparse(&folder, "disk");
+    let is_known = || !Tracker::new(drive.open_file().unwrap(), image::recall).unwrap().is_in_first_pass();
+    let save_after = |work: &dyn Fn(&Image)| {
+        let image = Image::open(&drive).unwrap();
+        work(&image);
+        assert_eq!(image.digest().unwrap(), by_the_book(&drive.path_on_host));
+        image.remember();
+    };
+    let is_provable = Version::of(&drive.open_file().unwrap()).is_some();
+    assert!(!is_known());
+    for byte in [1, 2] {
+        save_after(&|image| write(image, byte * MIB, &[byte as u8; 512]));
+        assert_eq!(is_known(), is_provable);
+    }
+    save_after(&|image| {
+        write(image, 0, &[3; 512]);
+        image.flush_failed();
+    });
+    assert!(!is_known());
+
+    let stored = Image::open(&drive).unwrap().tracker.with_ledger(Ledger::to_bytes).unwrap();
+    assert!((0..stored.len()).all(|length| Ledger::from_bytes(9 * MIB + 700, &stored[..length]).is_none()));
+}
+
+#[test]
+fn i12_a_writer_has_its_image_alone_and_keeps_it_through_a_patch() {
+    let folder = folder();
+    let drive = sparse(&folder, "disk");
+    let reader = DriveConfig { is_read_only: true, ..drive.clone() };
+    let is_in_use = |drive| matches!(Image::open(drive), Err(crate::Error::DiskInUse(_)));
+    let readers = [&reader; 2].map(|drive| Image::open(drive).unwrap());
+    assert!(is_in_use(&drive));
+    drop(readers);
+
+    let image = Image::open(&drive).unwrap();
+    writable(&drive.path_on_host).set_len(20 * MIB).unwrap();
+    let patched = image.successor(&drive).unwrap();
+    drop(image);
+    assert!(is_in_use(&drive) && is_in_use(&reader));
+    assert_eq!(patched.digest().unwrap(), by_the_book(&drive.path_on_host));
+
+    let null = DriveConfig::new("d", "/dev/null");
+    let placeholders = [patched.successor(&null), Image::open(&null)].map(Result::unwrap);
+    assert_eq!(placeholders[0].digest().unwrap(), Digest { bytes: 0, sum: [0; 8] });
+    placeholders[1].disk(&null).unwrap().flush().unwrap();
+    drop(patched);
+    assert!(!is_in_use(&drive));
+}
+
+fn mirror(image: &Arc<Image>, folder: &TempDir) -> Mirror {
+    Mirror::new(image.clone(), ["a", "b"].map(|name| writable(&folder.path().join(name))).into())
+}
+
+#[test]
+fn i12_copies_that_are_made_under_writes_equal_the_image_at_the_pause() {
+    let folder = folder();
+    let drive = sparse(&folder, "disk");
+    let (image, is_paused) = (Image::open(&drive).unwrap(), AtomicBool::new(false));
+    let mut mirror = mirror(&image, &folder);
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            let mut dice = fastrand::Rng::with_seed(2);
+            while !is_paused.load(Relaxed) {
+                scribble(&image, &mut dice);
+            }
+        });
+        let approached = mirror.approach(&|_| Ok(()));
+        is_paused.store(true, Relaxed);
+        approached.unwrap();
+    });
+    write(&image, 4096, &[0; 8192]);
+    mirror.finish(&|_| Ok(())).unwrap();
+    for name in ["a", "b"] {
+        assert!(fs::read(folder.path().join(name)).unwrap() == fs::read(&drive.path_on_host).unwrap());
+    }
+}
+
+#[test]
+fn a_copy_keeps_its_holes_and_its_pause_reads_only_what_was_written() {
+    let folder = folder();
+    let drive = sparse(&folder, "disk");
+    let image = Image::open(&drive).unwrap();
+    let mut mirror = mirror(&image, &folder);
+    mirror.approach(&|_| Ok(())).unwrap();
+    write(&image, 5 * MIB, &[1; 512]);
+    image.digest().unwrap();
+    assert!(read_by(|| mirror.finish(&|_| Ok(())).unwrap()) <= 32 << 10);
+    assert_eq!(by_the_book(&folder.path().join("a")), by_the_book(&drive.path_on_host));
+    assert!(folder.path().join("a").metadata().unwrap().blocks() * 512 < 64 << 10);
+}
