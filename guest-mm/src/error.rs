@@ -27,7 +27,8 @@ pub enum Error {
     WorkingSet(io::Error),
     /// [`PageSize::Hugetlb`](crate::PageSize::Hugetlb) needs a page, and the host has none left for this process.
     #[error(
-        "the hugetlb pool is empty, or the cgroup may take no more of it: raise vm.nr_hugepages or hugetlb.2MB.max"
+        "the hugetlb pool is empty, or the cgroup may take no more of it: raise vm.nr_hugepages, or its \
+         hugetlb.2MB.max or memory.max"
     )]
     NoHugePages,
     /// The range does not lie within one region, or within the cursor's range.

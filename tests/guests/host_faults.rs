@@ -17,6 +17,7 @@ use crate::saved::{Saved, assert_refused};
 
 crate::tests![
     a_start_that_runs_short_names_the_remedy,
+    a_vcpu_for_which_kvm_gets_no_thread_stops_with_the_remedy,
     an_abort_names_the_remedy_for_a_failed_allocation,
     a_guest_outlasts_shortages_and_its_oom_kill_is_explained,
     a_signal_at_any_moment_of_a_start_leaves_nothing,
@@ -99,6 +100,22 @@ fn a_start_that_runs_short_names_the_remedy() {
         let failures = (least..).step_by(step).take(60).take_while(fails).count();
         assert!((2..60).contains(&failures), "{remedy} made {failures} starts fail");
     }
+}
+
+/// KVM adds a thread to the process when a vCPU first runs.
+fn a_vcpu_for_which_kvm_gets_no_thread_stops_with_the_remedy() {
+    let site = Site::new("kvm-thread", false);
+    let saved = Saved::at(&site.folder, "saved");
+    let _first = site.start("run --kernel kernel --initrd kernel --memory 64M --api-sock api");
+    Api::connect(&site.folder.path().join("api")).send("PUT /snapshot/create", saved.create(json!({ "pause": true })));
+
+    let mut guest = Guest::unstarted(|command| site.cgroup.holding(command));
+    guest.api.send("PUT /snapshot/load", saved.load(json!({ "resume_vm": false })));
+    fs::write(site.cgroup.0.join("pids.max"), "1").unwrap();
+    guest.set_state("Resumed");
+    guest.console.expect_message("cannot start KVM's own thread");
+    guest.console.expect_message("pids.max");
+    assert_eq!(guest.console.wait().code(), Some(1));
 }
 
 fn an_abort_names_the_remedy_for_a_failed_allocation() {

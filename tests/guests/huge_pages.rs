@@ -12,7 +12,7 @@ use guest_mm::{
 use serde_json::{Value, json};
 use vm_memory::{Bytes, GuestMemoryBackend};
 
-use crate::lab::{Cgroup, Guest, MIB, bellows, boot_source, config, scratch, with_balloon};
+use crate::lab::{Cgroup, Guest, MIB, bellows, boot_source, busybox, config, scratch, with_balloon};
 
 crate::tests![
     i1_a_hugetlb_page_goes_back_only_when_all_of_it_is_given_back,
@@ -22,7 +22,7 @@ crate::tests![
     a_pool_that_cannot_hold_the_kernel_is_named_at_the_start,
     a_guest_gives_hugetlb_pages_back_and_stops_when_the_pool_is_dry,
     a_balloon_frees_hugetlb_pages_and_a_dry_pool_stops_the_vm_under_kernel_paging,
-    i6_a_cgroups_hugetlb_limit_stops_a_guest_that_takes_interrupts,
+    i6_a_cgroups_limit_on_hugetlb_pages_stops_the_vm_with_the_cause,
     a_guest_runs_on_transparent_huge_pages_and_gives_them_back,
     a_guest_runs_on_transparent_huge_pages_under_kernel_paging,
 ];
@@ -262,24 +262,38 @@ fn a_balloon_frees_hugetlb_pages_and_a_dry_pool_stops_the_vm_under_kernel_paging
     run_dry(guest, &pool);
 }
 
-/// With interrupts on, KVM leaves a fault to a worker, and never tells of its failure.
-fn i6_a_cgroups_hugetlb_limit_stops_a_guest_that_takes_interrupts() {
-    // sti; mov eax, 4 MiB; and for ever: mov [rax], al; add eax, 2 MiB.
-    const TOUCH_EVERY_BLOCK: &[u8] = &[0xfb, 0xb8, 0, 0, 0x40, 0, 0x88, 0, 0x05, 0, 0, 0x20, 0, 0xeb, 0xf7];
-    let (pool, cgroup, folder) = (Pool::of(16), Cgroup::new("hugetlb"), scratch());
+/// With interrupts on, KVM leaves a fault to a worker, and never tells of its failure. Only the memory controller
+/// charges that worker's pages to the guest.
+fn i6_a_cgroups_limit_on_hugetlb_pages_stops_the_vm_with_the_cause() {
+    const STI: u8 = 0xfb;
+    const NOP: u8 = 0x90;
+    // Open the serial port, and wait for a byte.
+    const AWAIT_INPUT: &[u8] = b"\xb2\xf9\xb0\x01\xee\xb2\xfc\xb0\x02\xee\xb2\xfd\xec\xa8\x01\x74\xf9";
+    // mov eax, 4 MiB; and for ever: mov [rax], al; add eax, 2 MiB.
+    const TOUCH_EVERY_BLOCK: &[u8] = &[0xb8, 0, 0, 0x40, 0, 0x88, 0, 0x05, 0, 0, 0x20, 0, 0xeb, 0xf7];
+    // It has more than all of the guest.
+    let (pool, folder) = (Pool::of(40), scratch());
+    busybox("mount -o remount,memory_hugetlb_accounting /sys/fs/cgroup");
     fs::write("/sys/fs/cgroup/cgroup.subtree_control", "+hugetlb").unwrap();
-    fs::write(cgroup.0.join("hugetlb.2MB.max"), (16 * MIB).to_string()).unwrap();
-    fs::write(folder.path().join("kernel"), kernel_of(TOUCH_EVERY_BLOCK)).unwrap();
-    for paging in ["kernel", "managed"] {
+    for (paging, controller, interrupts) in
+        [("kernel", "memory", STI), ("kernel", "hugetlb.2MB", NOP), ("managed", "hugetlb.2MB", STI)]
+    {
         let config = json!({
             "boot-source": { "kernel_image_path": "kernel" },
             "machine-config": { "vcpu_count": 1, "mem_size_mib": 64, "huge_pages": "2M" },
             "memory": { "paging": paging },
         });
         fs::write(folder.path().join("config"), config.to_string()).unwrap();
+        let code = [AWAIT_INPUT, &[interrupts], TOUCH_EVERY_BLOCK].concat();
+        fs::write(folder.path().join("kernel"), kernel_of(&code)).unwrap();
+        let (cgroup, limit) = (Cgroup::new(&format!("{paging}-{controller}")), format!("{controller}.max"));
         let mut monitor = Process::spawn(cgroup.holding(bellows(&folder, "--no-api --config-file config")));
         monitor.expect(GREETING);
-        monitor.expect_message("hugetlb.2MB.max");
+        // That leaves the monitor room for everything but another huge page.
+        let most = cgroup.figure(&format!("{controller}.current")) + 3 * MIB / 2;
+        fs::write(cgroup.0.join(&limit), most.to_string()).unwrap();
+        monitor.send("x");
+        monitor.expect_message(&limit);
         assert_eq!(monitor.wait().code(), Some(1));
         eventually("the host has every page back", || pool.taken() == 0);
     }

@@ -7,6 +7,7 @@ mod boot;
 mod commands;
 mod confinement;
 mod disks;
+mod early_saves;
 mod flushes;
 mod forks;
 mod handlers;
@@ -88,6 +89,7 @@ fn main() -> ExitCode {
         commands::TESTS,
         confinement::TESTS,
         disks::TESTS,
+        early_saves::TESTS,
         flushes::TESTS,
         forks::TESTS,
         handlers::TESTS,

@@ -2,19 +2,25 @@
 
 use std::fs;
 use std::num::NonZeroUsize;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 
-use bellows_tests::eventually;
+use bellows_tests::{GREETING, eventually, tiny_kernel};
 use guest_mm::{
-    AddressSpace, ArenaId, ByteSize, Config, Features, Gpa, PageRange, PageSize, Paging, Region, RegionKind,
+    AddressSpace, ArenaId, ByteSize, Config, Features, Gpa, Pace, PageRange, PageSize, Paging, Region, RegionKind,
 };
 use rustix::thread::disable_transparent_huge_pages;
+use serde_json::json;
 use vm_memory::Bytes;
 
-use crate::lab::MIB;
+use crate::lab::*;
+use crate::saved::Saved;
 
 crate::tests![
     i5_a_host_that_makes_all_memory_huge_does_so_without_page_moves_and_refills_no_hole,
     a_host_that_has_no_huge_page_at_the_start_gives_them_later,
+    i4_a_live_copy_protects_a_block_of_several_mappings,
+    a_transparent_snapshot_loads_without_userfaultfd,
 ];
 
 /// One of the host's switches, which is put back after the test.
@@ -126,4 +132,46 @@ fn a_host_that_has_no_huge_page_at_the_start_gives_them_later() {
     touch(&transparent, mib(1, 1));
     assert_eq!([&adaptive, &transparent].map(huge_mib), [8, 2]);
     assert_eq!(adaptive.why_not_live(), None);
+}
+
+/// A host without poison bars a page with `mprotect`. One before Linux 6.4 then protects each mapping by itself.
+fn i4_a_live_copy_protects_a_block_of_several_mappings() {
+    let space = space(Paging::Managed, |config| config.features.poison = false);
+    space.arena(ArenaId(0)).plug(mib(32, 1)).unwrap();
+    touch(&space, mib(32, 1));
+    let mut zeros = fs::File::open("/dev/zero").unwrap();
+    assert!(space.host_memory().read_exact_volatile_from(mib(33, 1).start().into(), &mut zeros, 8).is_err());
+    assert_eq!(space.last_refused(), Some(mib(33, 1).start()));
+    let capture = space.capture(Pace::Live).unwrap();
+    assert_eq!((capture.is_live(), capture.size()), (true, ByteSize::PAGE));
+    drop(capture);
+    touch(&space, mib(32, 1));
+}
+
+fn without_userfaultfd(mut command: Command) -> Command {
+    // This is the emulated host's device.
+    busybox(&format!("chmod 777 /dev/kvm {}", command.get_current_dir().unwrap().display()));
+    command.uid(65534).gid(65534).args(["--log-path", "log"]);
+    command
+}
+
+fn a_transparent_snapshot_loads_without_userfaultfd() {
+    let (folder, mut guest) = (scratch(), Guest::unstarted(without_userfaultfd));
+    let (kernel, saved) = (folder.path().join("kernel"), Saved::at(&folder, "saved"));
+    busybox(&format!("chmod 777 {}", folder.path().display()));
+    fs::write(&kernel, tiny_kernel(false)).unwrap();
+    guest.api.send("PUT /boot-source", json!({ "kernel_image_path": kernel }));
+    guest.api.send("PUT /machine-config", json!({ "vcpu_count": 1, "mem_size_mib": 64, "huge_pages": "Transparent" }));
+    guest.api.send("PUT /actions", json!({ "action_type": "InstanceStart" }));
+    guest.console.expect(GREETING);
+    assert_eq!(guest.api.get("/memory")["paging"], "kernel");
+    guest.api.send("PUT /snapshot/create", saved.create(json!({ "pause": true })));
+
+    let restored = Guest::unstarted(without_userfaultfd);
+    restored.api.send("PUT /snapshot/load", saved.load(json!({})));
+    assert_eq!(
+        (&restored.api.get("/")["state"], &restored.api.get("/memory")["paging"]),
+        (&json!("Running"), &json!("file"))
+    );
+    assert_eq!(saved.restore("auto", json!({})).api.get("/memory")["paging"], "managed");
 }
