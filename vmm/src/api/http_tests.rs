@@ -1,4 +1,4 @@
-use std::io::{Read, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::mpsc;
 
@@ -87,7 +87,14 @@ impl Site {
 #[track_caller]
 fn ask_version(stream: &mut UnixStream) {
     stream.write_all(b"GET /version HTTP/1.1\r\n\r\n").unwrap();
-    assert!(stream.bytes().any(|byte| byte.unwrap() == b'}'), "the connection was closed");
+    read_version(stream);
+}
+
+#[track_caller]
+fn read_version(stream: &UnixStream) {
+    let mut reply = Vec::new();
+    BufReader::new(stream).read_until(b'}', &mut reply).unwrap();
+    assert!(reply.ends_with(b"}"), "the connection was closed");
 }
 
 /// Returns all that came. A connection that was closed with unread input ends in an error.
@@ -106,7 +113,7 @@ fn a_client_that_stalls_is_told_so_and_one_that_idles_is_kept() {
     let (mut unused, mut idle) = (site.send(""), site.kept_alive());
     idle.write_all(b"\r\n").unwrap();
     let mut padded = site.send("GET /version HTTP/1.1\r\n\r\n\r\n");
-    assert!((&padded).bytes().any(|byte| byte.unwrap() == b'}'));
+    read_version(&padded);
     for part in ["P", "PUT /machine-con", "PUT /machine-config HTTP/1.1\r\nContent-Length: 50\r\n\r\n{\"vcpu_count\""] {
         assert!(assert_status(site.send(part), "408").ends_with("300ms: send it whole\"}"));
     }
