@@ -48,7 +48,8 @@ fn a_root_file_system_survives_writes_a_reboot_and_fsck() {
     config["drives"] = json!([drive(folder.path(), "other", 1), root]);
     let mut guest = Guest::boot(&config);
     guest.shell("PATH=$PATH:/dev/.bellows; test /proc/1/root/etc/debian_version -ef /etc/debian_version");
-    assert_eq!(guest.shell(DEV_CHECK), DEV_RESULT);
+    // bash's codes for the terminal come first.
+    assert!(guest.shell(DEV_CHECK).ends_with(DEV_RESULT));
     guest.shell("grep -x 'write back' /sys/block/vda/queue/write_cache");
     guest.shell("pattern check /root/quiet 8 && pattern check /root/cycling 8 && pattern check /root/last 2");
     while_memory_cycles(&guest.path("api"), || drop(guest.shell(&write_and_check("/root/async"))));
