@@ -10,7 +10,6 @@ use std::collections::BTreeSet;
 
 use crate::addr::{BLOCK_PAGES, BlockId};
 use crate::host::{Advice, Host};
-use crate::index::Index;
 use crate::space::Core;
 use crate::sync::Mutex;
 use crate::table::Mask;
