@@ -3,10 +3,14 @@
 #![allow(unsafe_code)] // The C library knows the heap's free pages, and where the code is mapped.
 
 use std::ffi::{c_int, c_void};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 
 use guest_mm::ByteSize;
 
 const PAGE: u64 = ByteSize::PAGE.bytes();
+/// By then a client has had its answer, and has read the figures.
+const SECOND_PASS: Duration = Duration::from_secs(1);
 
 unsafe extern "C" fn unmap_code(object: *mut libc::dl_phdr_info, _: usize, _: *mut c_void) -> c_int {
     // SAFETY: the C library passes a loaded object, and keeps it loaded meanwhile.
@@ -31,8 +35,23 @@ pub(super) fn return_large_buffers() {
     }
 }
 
-/// Frees what the heap does not use, and leaves the code to the page cache until it runs again.
+/// Frees what the heap does not use, and leaves the code to the page cache until it runs again. It does so
+/// once more a moment later, since answering the call maps megabytes of code that an idle guest has no use for.
 pub(crate) fn trim() {
+    // Relaxed: it only keeps a second thread from starting.
+    static IS_DUE: AtomicBool = AtomicBool::new(false);
+    let later = || {
+        std::thread::sleep(SECOND_PASS);
+        IS_DUE.store(false, Relaxed);
+        trim_now();
+    };
+    if !IS_DUE.swap(true, Relaxed) && std::thread::Builder::new().name("trim".into()).spawn(later).is_err() {
+        IS_DUE.store(false, Relaxed);
+    }
+    trim_now();
+}
+
+fn trim_now() {
     // SAFETY: neither call has a precondition, and the callback ignores its argument.
     unsafe {
         #[cfg(target_env = "gnu")]
