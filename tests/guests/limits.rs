@@ -5,7 +5,8 @@ use std::io::{Read, Write};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 
-use bellows_tests::{Api, Process, Terminal, eventually};
+use bellows_tests::{Api, GREETING, Process, Terminal, eventually, tiny_kernel};
+use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::lab::*;
@@ -14,6 +15,9 @@ use crate::saved::{Saved, assert_refused, with};
 crate::tests![
     i7_a_guest_holds_more_than_its_limit,
     a_guest_sizes_itself_up_and_down,
+    a_program_that_outruns_auto_size_waits_and_is_not_killed,
+    i13_a_fork_fits_or_is_refused_and_the_parent_outlives_its_clones,
+    a_killed_monitor_leaves_no_store,
     a_hibernated_guest_wakes_with_its_data_and_is_saved_and_forked_cold,
     a_full_store_pauses_the_guest_and_loses_nothing,
     people_limit_a_running_guest_and_watch_it,
@@ -83,6 +87,86 @@ fn a_guest_sizes_itself_up_and_down() {
     assert!(most > 768 * MIB);
 }
 
+fn a_program_that_outruns_auto_size_waits_and_is_not_killed() {
+    let folder = scratch();
+    let mut guest = Process::spawn(run(&folder, "--max-memory 1G --auto-size -- sh"));
+    guest.shell("dd if=/dev/zero of=/dev/null bs=170M count=1 2>/dev/null");
+
+    // Without the balloon's statistics no memory comes, so the allocation wins the race on any host.
+    let api = Api::connect(&folder.path().join("vm1.sock"));
+    guest.shell("cd /sys/bus/virtio/drivers/virtio_balloon && balloon=$(echo virtio*) && echo $balloon >unbind");
+    let size = api.figure("plugged_bytes");
+    guest.shell(&format!("dd if=/dev/zero of=/dev/null bs={size} count=1 2>/dev/null & true"));
+    guest.shell("until grep -q over_high /proc/$!/stack; do kill -0 $! || exit; usleep 200000; done");
+    assert_eq!(api.figure("plugged_bytes"), size);
+    guest.shell("echo $balloon >bind && wait $! && grep 'oom_kill 0' /proc/vmstat");
+
+    api.send("PATCH /memory", json!({ "auto_size": false }));
+    guest.shell("mount -t cgroup2 none /sys/fs/cgroup && cd /sys/fs/cgroup/bellows");
+    guest.shell("until grep -q max memory.high; do usleep 200000; done");
+}
+
+/// A guest that costs no boot, and has `mib` of data: its initrd.
+fn tiny_guest(folder: &tempfile::TempDir, mib: u64, flags: &str) -> std::process::Command {
+    fs::write(folder.path().join("kernel"), tiny_kernel(false)).unwrap();
+    fs::write(folder.path().join("initrd"), noise(mib * MIB)).unwrap();
+    bellows(folder, &format!("run --kernel kernel --initrd initrd --memory 128M {flags}"))
+}
+
+fn i13_a_fork_fits_or_is_refused_and_the_parent_outlives_its_clones() {
+    let (cgroup, folder) = (Cgroup::new("fork"), scratch());
+    let allow = |bytes: u64| fs::write(cgroup.0.join("memory.max"), bytes.to_string()).unwrap();
+    let members = || fs::read_to_string(cgroup.0.join("cgroup.procs")).unwrap().lines().count();
+    let kills = || {
+        let events = fs::read_to_string(cgroup.0.join("memory.events")).unwrap();
+        events.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse::<u64>().ok()).unwrap()
+    };
+    let fork = |words: &str| {
+        let done = bellows(&folder, &format!("fork {words}")).output().unwrap();
+        (done.status.success(), String::from_utf8(done.stderr).unwrap())
+    };
+    let mut parent = Process::spawn(cgroup.holding(tiny_guest(&folder, 48, "--limit 64M")));
+    parent.expect(GREETING);
+    let api = Api::connect(&folder.path().join("vm1.sock"));
+    // The image does not fit, nor the clones' processes, nor the copy that a clone with a limit makes.
+    for (mib, words) in [(96, "--id vm1 --limit none"), (96, "--id vm1 --count 30"), (144, "--id vm1")] {
+        allow(mib * MIB);
+        let (is_done, said) = fork(words);
+        assert!(!is_done && said.contains("the fork does not fit into memory"), "{words}: {said}");
+        eventually("only the monitor and its broker are left", || members() == 2);
+        assert_eq!(api.get("/")["state"], "Running");
+    }
+    assert_eq!(kills(), 0);
+
+    for words in ["--id vm1 --limit none", "--id vm2"] {
+        let (is_done, said) = fork(words);
+        assert!(is_done, "{words}: {said}");
+        allow(256 * MIB);
+    }
+    // The youngest goes first, although it has the least memory of its own.
+    for (left, survivor) in [(4, "vm2.sock"), (2, "vm1.sock")] {
+        let before = kills();
+        eventually("a process has been killed", || {
+            allow(cgroup.figure("memory.current") - MIB / 4);
+            allow(256 * MIB);
+            kills() != before
+        });
+        eventually("the clone has gone", || members() <= left);
+        assert_eq!(Api::connect(&folder.path().join(survivor)).get("/")["state"], "Running");
+    }
+}
+
+fn a_killed_monitor_leaves_no_store() {
+    let folder = scratch();
+    let mut guest = Process::spawn(tiny_guest(&folder, 2, "--cold-path cold"));
+    guest.expect(GREETING);
+    assert!(bellows(&folder, "hibernate").status().unwrap().success());
+    let (stored, data) = (fs::read(folder.path().join("cold")).unwrap(), noise(2 * MIB));
+    assert!(stored.len() > data.len() && !stored.windows(16).any(|bytes| *bytes == data[4096..][..16]));
+    guest.signal(Signal::KILL);
+    eventually("the store has gone", || !folder.path().join("cold").exists());
+}
+
 fn a_hibernated_guest_wakes_with_its_data_and_is_saved_and_forked_cold() {
     let (folder, mut config) = (scratch(), with_balloon(config(1, 192)));
     fs::write(folder.path().join("disk"), vec![0; 8 * MIB as usize]).unwrap();
@@ -102,12 +186,14 @@ fn a_hibernated_guest_wakes_with_its_data_and_is_saved_and_forked_cold() {
         later >> 10,
         own >> 10
     );
-    assert!(at_once < 16 * MIB && own < 16 * MIB && guest.api.figure("cold_bytes") > 100 * MIB);
+    assert!(at_once < 16 * MIB && later < 16 * MIB && guest.api.figure("cold_bytes") > 100 * MIB);
 
     let saved = Saved::at(&folder, "cold");
     guest.api.send("PUT /snapshot/create", saved.create(json!({ "live": true })));
-    fs::copy(folder.path().join("disk"), folder.path().join("copy")).unwrap();
-    let own_disk = json!({ "drive_overrides": [{ "drive_id": "disk", "path_on_host": folder.path().join("copy") }] });
+    let [own_disk, saved_disk] = ["copy", "saved"].map(|name| {
+        fs::copy(folder.path().join("disk"), folder.path().join(name)).unwrap();
+        json!({ "drive_overrides": [{ "drive_id": "disk", "path_on_host": folder.path().join(name) }] })
+    });
     let place = json!({ "api_sock": folder.path().join("clone.sock"), "console_sock": folder.path().join("clone.console"), "limit_mib": 64 });
     assert_eq!(guest.api.call("PUT /fork", &json!({ "api_socks": [with(place, own_disk)] }).to_string()).0, 200);
     assert!(guest.api.figure("resident_bytes") < 16 * MIB);
@@ -129,7 +215,7 @@ fn a_hibernated_guest_wakes_with_its_data_and_is_saved_and_forked_cold() {
     let api = Api::connect(&folder.path().join("clone.sock"));
     assert!(api.figure("resident_bytes") < 64 * MIB && api.figure("evicted_bytes") > 0);
     api.send("PUT /actions", json!({ "action_type": "Stop" }));
-    let mut restored = saved.restore("auto", json!({}));
+    let mut restored = saved.restore("auto", saved_disk);
     assert_refused(&restored, "PATCH /memory", json!({ "limit_mib": 64 }), "needs managed paging");
     restored.shell("pattern check /tmp/data 48");
 }
@@ -181,7 +267,7 @@ fn a_full_store_pauses_the_guest_and_loses_nothing() {
     guest.console.send("pattern check /tmp/data 144\n");
     guest.api.send("PATCH /memory", json!({ "limit_mib": 64 }));
     guest.console.expect_message("the guest is paused");
-    guest.console.signal(rustix::process::Signal::TERM);
+    guest.console.signal(Signal::TERM);
     assert!(!guest.console.wait().success() && !guest.path("api").exists());
     busybox(&format!("umount -l {}", small.path().display()));
 }
@@ -218,7 +304,10 @@ fn people_limit_a_running_guest_and_watch_it() {
     assert!(metrics.contains("Content-Type: text/plain; version=0.0.4") && metrics.contains(&limit), "{metrics}");
 
     assert!(said("resize --auto-size").contains("sizes itself") && said("resize 256M").contains("--auto-size off"));
+    // What runs already is held back too, and the guest gets its own setting back afterwards.
+    guest.shell("until grep -q bellows /proc/$$/cgroup; do usleep 200000; done; grep 1 /proc/sys/vm/overcommit_memory");
     said("resize --limit none --auto-size off");
+    guest.shell("until grep 0 /proc/sys/vm/overcommit_memory; do usleep 200000; done");
     eventually("the guest has its memory back", || api.figure("ballooned_bytes") == 0);
     guest.shell("pattern check /tmp/data 16");
 }

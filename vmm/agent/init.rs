@@ -5,6 +5,7 @@ use crate::job::Job;
 use crate::relay::{self, Outputs};
 use crate::runtime::{Text, complain, shown};
 use crate::sys::{self, Fd, Ports};
+use crate::throttle::Throttle;
 use crate::{disks, drivers, mounts, protocol, root, switch};
 
 /// Files keep their memory through an OOM kill, so this much is held back for the next shell,
@@ -45,15 +46,17 @@ pub fn run() -> ! {
     ports.inspect(|ports| ports.write(protocol::STARTED, &[1]));
     let (has_disks, mut out_of_memory) = (disks::are_present(), false);
     let mut reserve = (job.is_interactive_shell() || has_disks).then(|| Fd::reserve(RESERVE).ok()).flatten();
+    let mut throttle = Throttle::start();
     let end = loop {
         let kills = oom_kills();
         let Some(child) = sys::fork().expect("there must be memory for one process") else {
+            throttle.enter();
             job.become_command(streams)
         };
         if job.on_pipes {
             streams.into_iter().for_each(Fd::close);
         }
-        let end = supervise(child, signals, &mut outputs);
+        let end = supervise(child, signals, &mut outputs, &mut throttle);
         if !matches!(end, End::Exited(KILLED)) {
             break end;
         }
@@ -121,7 +124,7 @@ fn oom_kills() -> Option<u64> {
     text.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
 }
 
-fn supervise(child: usize, signals: Fd, outputs: &mut Outputs) -> End {
+fn supervise(child: usize, signals: Fd, outputs: &mut Outputs, throttle: &mut Throttle) -> End {
     const STOPPED: i32 = 0x7f;
     loop {
         outputs.relay_until(signals);
@@ -131,6 +134,7 @@ fn supervise(child: usize, signals: Fd, outputs: &mut Outputs) -> End {
         match usize::from(record[0]) {
             sys::SIGUSR1 | sys::SIGUSR2 => return End::PowerOff,
             sys::SIGTERM | sys::SIGINT => return End::Reboot,
+            sys::SIGALRM => throttle.review(),
             _ => {}
         }
         while let Some((id, status)) = sys::reap() {

@@ -24,6 +24,7 @@ mod root;
 mod runtime;
 mod switch;
 mod sys;
+mod throttle;
 mod wire;
 
 use core::ffi::CStr;

@@ -29,3 +29,9 @@ pub const INPUT: u16 = 0x61c;
 pub const STARTED: u16 = 0x620;
 /// Write: the command's exit status.
 pub const EXITED: u16 = 0x624;
+
+/// Read, with or without a job: how many MiB of its available memory a guest that sizes itself may count on. All
+/// ones mean that auto size is off.
+pub const ROOM: u16 = 0x628;
+/// The answer while auto size has no more to plug.
+pub const AT_FULL_SIZE: u32 = 1;

@@ -14,6 +14,7 @@ pub const SIGKILL: usize = 9;
 pub const SIGUSR1: usize = 10;
 pub const SIGUSR2: usize = 12;
 pub const SIGPIPE: usize = 13;
+pub const SIGALRM: usize = 14;
 pub const SIGTERM: usize = 15;
 pub const SIGCONT: usize = 18;
 
@@ -223,6 +224,12 @@ pub fn now() -> u64 {
 
 pub fn sleep(milliseconds: u64) {
     let _ = call!(7, 0, 0, milliseconds);
+}
+
+/// Has `SIGALRM` sent once.
+pub fn set_alarm(milliseconds: u64) {
+    let timer = [0, 0, milliseconds / 1000, milliseconds % 1000 * 1000];
+    let _ = call!(38, 0, timer.as_ptr(), 0);
 }
 
 pub fn set_host_name(name: &str) {

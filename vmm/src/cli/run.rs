@@ -84,7 +84,9 @@ pub(super) fn run(arguments: Run, host: Host) -> Result<u8> {
         let _locks = config.drives.iter().map(disk::open_locked).collect::<Result<Vec<_>, _>>()?;
         return arguments.lodging.move_over(reason, &config, config.paths());
     }
-    if config.max_size().mib() > config.boot_size().mib() * SAFE_GROWTH + HotplugConfig::MIN_SLOT_MIB {
+    // With auto size, the agent gives the kernel some of the plugged memory.
+    let is_too_large = config.max_size().mib() > config.boot_size().mib() * SAFE_GROWTH + HotplugConfig::MIN_SLOT_MIB;
+    if is_too_large && !config.memory.auto_size {
         tracing::warn!(
             "Linux keeps track of plugged memory in boot memory, and may not grow past {SAFE_GROWTH} times --memory"
         );

@@ -34,16 +34,18 @@ impl VmConfig {
             let device = drive.partuuid.as_ref().map_or("/dev/vda".into(), |uuid| format!("PARTUUID={uuid}"));
             format!("root={device} {}", if drive.is_read_only { "ro" } else { "rw" })
         });
+        // Linux would refuse an allocation that is larger than the guest is now. A later word overrides this one.
+        let overcommit = if self.memory.auto_size { "sysctl.vm.overcommit_memory=1" } else { "" };
         let no_pci = (!kernel.split_whitespace().any(|word| word == "pci=off")).then(|| "pci=off".to_owned());
         let slots = VirtioSlot::all().take(self.virtio_count()).map(VirtioSlot::kernel_argument);
         let buses = Vec::from_iter(no_pci.into_iter().chain(slots)).join(" ");
-        let join = |buses: &str| {
-            let parts = [kernel.trim_end(), root.as_deref().unwrap_or_default(), buses, init];
+        let join = |overcommit: &str, buses: &str| {
+            let parts = [overcommit, kernel.trim_end(), root.as_deref().unwrap_or_default(), buses, init];
             Vec::from_iter(parts.into_iter().filter(|part| !part.is_empty())).join(" ")
         };
-        Some(join(&buses)).filter(|line| line.len() <= COMMAND_LINE_LIMIT).unwrap_or_else(|| {
+        Some(join(overcommit, &buses)).filter(|line| line.len() <= COMMAND_LINE_LIMIT).unwrap_or_else(|| {
             tracing::warn!("boot_args leave no room for `{buses}`, so the guest's kernel must have ACPI");
-            join("")
+            join("", "")
         })
     }
 }
@@ -67,6 +69,13 @@ mod tests {
         assert_eq!(line("quiet -- a -- b", &[root]), format!("quiet root=/dev/vda rw pci=off {slot} -- a -- b"));
         assert_eq!(line("pci=off", &[by_uuid]), format!("pci=off root=PARTUUID=0eaa91a0-01 ro {slot}"));
         assert_eq!(line("a=\"b -- c\" --d", &[]), "a=\"b -- c\" --d pci=off");
+    }
+
+    #[test]
+    fn a_guest_that_sizes_itself_overcommits() {
+        let mut config = VmConfig::default();
+        (config.memory.auto_size, config.boot_source.boot_args) = (true, Some("quiet".into()));
+        assert_eq!(config.command_line(), "sysctl.vm.overcommit_memory=1 quiet pci=off");
     }
 
     #[test]

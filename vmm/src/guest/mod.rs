@@ -6,7 +6,7 @@ mod images;
 mod job;
 mod ports;
 #[path = "../../agent/protocol.rs"]
-mod protocol;
+pub(crate) mod protocol;
 
 pub(crate) use archive::Archive;
 pub(crate) use images::Images;

@@ -20,9 +20,11 @@ use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 use super::control::Control;
 use super::memory::Arenas;
 use super::power::Switch;
+use super::sizing::RoomPort;
 use super::{Backends, Exit, statistics_interval};
 use crate::broker::{self, Request};
 use crate::config::*;
+use crate::guest::protocol::ROOM;
 
 /// A virtio device, and its place in the metrics.
 pub(super) struct Attached {
@@ -37,6 +39,7 @@ pub(super) struct Devices {
     pub(super) keyboard: Arc<Keyboard>,
     pub(super) balloon: Option<Arc<Balloon>>,
     pub(super) hotplug: Option<Hotplug>,
+    pub(super) room: Arc<RoomPort>,
     pub(super) disks: BTreeMap<String, Arc<Block>>,
     pub(super) interfaces: BTreeMap<String, Arc<Net>>,
     pub(super) vsock: Option<Arc<Vsock>>,
@@ -113,6 +116,8 @@ impl<'a> Wiring<'a> {
         let keyboard = Arc::new(Keyboard::new(self.line(layout::KEYBOARD_IRQ)?, move || control.end(Exit::Reboot)));
         self.ports.insert(layout::KEYBOARD_PORTS, keyboard.clone());
         self.ports.insert(layout::SLEEP_PORT..layout::SLEEP_PORT + 1, Arc::new(Switch(self.control.clone())));
+        let room = Arc::new(RoomPort::new(config.memory.auto_size));
+        self.ports.insert(ROOM..ROOM + 4, room.clone());
 
         // Those that a guest needs most come first, since one with `noapic` has only lines up to 15.
         let mut drives = Vec::from_iter(config.drives.iter().zip(disks));
@@ -133,6 +138,7 @@ impl<'a> Wiring<'a> {
             keyboard,
             balloon,
             hotplug,
+            room,
             disks,
             interfaces,
             vsock,

@@ -1,7 +1,8 @@
 //! The governor: a thread that sizes the guest by its balloon statistics, for auto size and on the way to a
-//! limit. It only asks, and nothing waits for it (I7).
+//! limit. It only asks, and no fault waits for it (I7).
 
 mod policy;
+mod room;
 
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
@@ -19,6 +20,8 @@ use crate::config::VmConfig;
 use crate::confine::{self, Role};
 use crate::error::host_call;
 use policy::{Means, Policy, Reading, Setting};
+use room::Room;
+pub(super) use room::RoomPort;
 
 const TICK: Duration = Duration::from_millis(200);
 /// After meeting a busy page, Linux puts an unplug off for a minute or more unless it is asked again.
@@ -49,6 +52,7 @@ struct Governor {
     space: Arc<AddressSpace>,
     balloon: Arc<Balloon>,
     hotplug: Option<Hotplug>,
+    room: Arc<RoomPort>,
     policy: Policy,
     started: Instant,
     question: Option<Question>,
@@ -77,6 +81,7 @@ impl Vm {
             space: self.space.clone(),
             balloon,
             hotplug: self.devices.hotplug.clone(),
+            room: self.devices.room.clone(),
             policy: Policy::new(),
             started: Instant::now(),
             question: None,
@@ -118,6 +123,7 @@ impl Governor {
             balloon: limit
                 .filter(|_| self.balloon.yields())
                 .map(|limit| (config.boot_size().saturating_sub(owners), limit)),
+            is_limited: limit.is_some(),
         };
         let setting = Setting {
             plugged: self.hotplug.as_ref().map_or(ByteSize::ZERO, Hotplug::requested),
@@ -135,6 +141,7 @@ impl Governor {
         if next.squeeze != setting.squeeze || self.balloon.target() > target {
             self.balloon.set_target(target);
         }
+        self.room.announce(self.room(&config));
         if means.hotplug.is_some() {
             self.ask_hotplug(next.plugged);
         }
@@ -153,6 +160,14 @@ impl Governor {
             self.balloon.ask_for_statistics();
         }
         config.memory.auto_size || limit.is_some()
+    }
+
+    fn room(&self, config: &VmConfig) -> Room {
+        let Some(hotplug) = config.hotplug.filter(|_| config.memory.auto_size) else { return Room::Fixed };
+        match self.policy.assured() {
+            None if self.plugged().mib() >= hotplug.total_size_mib => Room::Full,
+            assured => Room::Elastic(assured),
+        }
     }
 
     fn plugged(&self) -> ByteSize {
@@ -174,6 +189,7 @@ impl Governor {
             time: self.started.elapsed(),
             setting,
             is_reached: (then.plugged, then.ballooned) == (setting.plugged, goal),
+            is_blurred: then.ballooned != goal || self.balloon.actual() != goal,
             spare: sum(&gains).saturating_sub(sum(&losses)),
             used: total.saturating_sub(available),
             reported: self.balloon.largest_report(),

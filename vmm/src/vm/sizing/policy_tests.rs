@@ -6,16 +6,18 @@ const BOOT: u64 = 256;
 const TICKS: u64 = 5;
 
 fn auto() -> Means {
-    Means { hotplug: Some((ByteSize::from_mib(4096), ByteSize::BLOCK)), balloon: None }
+    Means { hotplug: Some((ByteSize::from_mib(4096), ByteSize::BLOCK)), ..Means::default() }
 }
 
 fn size(setting: Setting) -> u64 {
     BOOT + setting.plugged.mib() - setting.squeeze.mib()
 }
 
-/// The guest's size at each tick, as it uses so many MiB at each second. It must never run out.
+/// The guest's size at each tick, as it uses so many MiB at each second. It must never run out, and must
+/// have notice of each unplug.
 fn play(seconds: u64, from: Setting, means: Means, is_pressed: bool, mut load: impl FnMut(f64) -> f64) -> Vec<u64> {
     let (mut policy, mut settings) = (Policy::new(), vec![from; TICKS as usize]);
+    let mut assurances = Vec::<Option<ByteSize>>::new();
     let tick = |tick: u64| {
         let time = Duration::from_secs(tick) / TICKS as u32;
         let (used, setting, reached) =
@@ -24,7 +26,16 @@ fn play(seconds: u64, from: Setting, means: Means, is_pressed: bool, mut load: i
         let [spare, used] = [size(setting).saturating_sub(used), used].map(ByteSize::from_mib);
         // Linux starts a round of reports every 2 s at most.
         let (is_reached, reported) = (setting == reached, ByteSize::from_mib(if tick % 10 == 2 { 128 } else { 0 }));
-        settings.push(policy.decide(Reading { time, setting, is_reached, spare, used, reported, is_pressed }, means));
+        let is_blurred = setting.squeeze != reached.squeeze;
+        let reading = Reading { time, setting, is_reached, is_blurred, spare, used, reported, is_pressed };
+        let next = policy.decide(reading, means);
+        if next.plugged < setting.plugged {
+            let left = ByteSize::from_mib(size(next)).saturating_sub(used);
+            let mut lately = assurances.iter().rev().take(TICKS as usize);
+            assert!(lately.all(|assured| assured.is_some_and(|it| it.mib() <= left.mib() + 8)), "at {time:?}");
+        }
+        assurances.push(policy.assured());
+        settings.push(next);
         size(reached)
     };
     (0..seconds * TICKS).map(tick).collect()
@@ -84,9 +95,12 @@ fn a_burst_that_could_be_a_report_puts_a_shrink_off() {
         let mut decide = |seconds, used: u64, reported| {
             let [spare, used, reported] = [size(setting) - used, used, reported].map(ByteSize::from_mib);
             let time = Duration::from_secs(seconds);
-            policy.decide(Reading { time, setting, is_reached: true, spare, used, reported, is_pressed: true }, auto())
+            policy.decide(
+                Reading { time, setting, is_reached: true, spare, used, reported, is_pressed: true, is_blurred: false },
+                auto(),
+            )
         };
-        assert_eq!(decide(0, 90, 0), setting);
+        assert_eq!([0, 1].map(|seconds| decide(seconds, 90, 0)), [setting; 2]);
         assert_eq!(decide(2, 90 + burst, 128) != setting, shrinks);
     }
 }
@@ -104,10 +118,29 @@ fn a_load_that_comes_and_goes_is_soon_left_its_peak() {
 fn near_the_limit_the_guest_gives_up_what_it_can_spare_and_gets_it_back_when_it_needs_it() {
     let (from, limit) = (Setting { plugged: ByteSize::from_mib(768), ..Setting::default() }, 300);
     for hotplug in [None, auto().hotplug] {
-        let means = Means { hotplug, balloon: Some((ByteSize::from_mib(BOOT), ByteSize::from_mib(limit))) };
+        let means =
+            Means { hotplug, balloon: Some((ByteSize::from_mib(BOOT), ByteSize::from_mib(limit))), is_limited: true };
         let sizes = play(60, from, means, true, |time| 90.0 + ((time - 20.0) * 40.0).clamp(0.0, 800.0));
         assert_eq!(sizes[25], if hotplug.is_some() { BOOT } else { limit });
         assert!(turns(&sizes[..200]) == 1 && sizes[200] >= 1000);
         assert_eq!(play(9, from, means, false, |_| 90.0).last(), Some(&1024));
+    }
+}
+
+#[test]
+fn under_a_limit_a_fill_at_any_speed_gets_little_more_than_it_needs() {
+    for pace in [5, 40, 120, 500, 5000] {
+        let (mut policy, means) = (Policy::new(), Means { is_limited: true, ..auto() });
+        let (mut setting, mut used) = (Setting::default(), 60);
+        for tick in 0..60 * TICKS {
+            let (time, spare) = (Duration::from_secs(tick) / TICKS as u32, size(setting) - used);
+            let [spare, seen] = [spare, used].map(ByteSize::from_mib);
+            let reading = Reading { time, setting, is_reached: true, spare, used: seen, ..Reading::default() };
+            // The agent holds a program back that would leave less than this.
+            used = (used + pace / TICKS).min(60 + 240).min(size(setting) - 48);
+            setting = policy.decide(reading, means);
+            assert!(size(setting) <= 580, "at {pace} MiB/s it has {} MiB", size(setting));
+        }
+        assert_eq!(used, 60 + 240);
     }
 }

@@ -1,0 +1,51 @@
+//! The port that tells the guest's agent whether more memory will come, so that it can make programs wait for it.
+
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+use bellows_devices::Registers;
+use guest_mm::ByteSize;
+
+use crate::guest::protocol::AT_FULL_SIZE;
+
+#[derive(Clone, Copy)]
+pub(in crate::vm) enum Room {
+    /// Auto size is off.
+    Fixed,
+    /// All that can be plugged is.
+    Full,
+    /// The guest grows as it needs to. It may count on what it has available, or on so much of that.
+    Elastic(Option<ByteSize>),
+}
+
+impl Room {
+    fn encode(self) -> u32 {
+        let (least, most) = (AT_FULL_SIZE + 1, u32::MAX - 1);
+        match self {
+            Self::Fixed => u32::MAX,
+            Self::Full => AT_FULL_SIZE,
+            Self::Elastic(None) => most,
+            Self::Elastic(Some(size)) => size.mib().clamp(least.into(), most.into()) as u32,
+        }
+    }
+}
+
+/// Relaxed: the value stands alone.
+pub(in crate::vm) struct RoomPort(AtomicU32);
+
+impl RoomPort {
+    pub(in crate::vm) fn new(auto_size: bool) -> Self {
+        Self(if auto_size { Room::Elastic(None) } else { Room::Fixed }.encode().into())
+    }
+
+    pub(super) fn announce(&self, room: Room) {
+        self.0.store(room.encode(), Relaxed);
+    }
+}
+
+impl Registers for RoomPort {
+    fn read(&self, _: u64, data: &mut [u8]) {
+        data.iter_mut().zip(self.0.load(Relaxed).to_le_bytes()).for_each(|(byte, value)| *byte = value);
+    }
+
+    fn write(&self, _: u64, _: &[u8]) {}
+}
