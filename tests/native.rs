@@ -143,7 +143,9 @@ fn the_timed_targets_run_beside_their_baselines() {
     let outcome = json_of(&mut bellows(&format!("bench {names} metadata-1t --pin {BRIEFLY}")));
     let (rows, document) = (Rows::new(&outcome), &outcome.1);
     assert!(names.split(' ').all(|name| rows.figure(name, "ratio") > 0.0) && rows.figure("metadata-1t", "value") > 0.0);
-    assert!(document["settings"]["pin"] == true && document["host"]["cores"].as_u64() > Some(0));
+    let threads = u64::from(rustix::thread::sched_getaffinity(None).unwrap().count());
+    assert!(document["settings"]["pin"] == true && document["host"]["threads"] == threads);
+    assert!((1..=threads).contains(&document["host"]["cores"].as_u64().unwrap()));
     assert_eq!(document["version"], env!("CARGO_PKG_VERSION"));
     // A search that passed the holes would touch hundreds of thousands.
     assert_eq!(rows.figure("growth/alloc", "extents"), 1e6);

@@ -251,12 +251,13 @@ fn a_block_that_the_host_made_huge_is_split_for_a_scrap() {
         let before = splits();
         arena.inflate(&blocks.map(|block| block.range().first()).collect::<Vec<_>>());
         drain_all(&core).unwrap();
-        assert_eq!(core.events.sum(Event::HugeFrame), 0);
+        assert_eq!([Event::HugeFrame, Event::Split].map(|event| core.events.sum(event)), [0, 16]);
         splits() - before
     };
-    // A busy host ignores the advice for one page now and then, for some milliseconds and with no error,
-    // and leaves it to its deferred split. A drain that left a block out would miss it in every round.
-    assert!((0..5).map(round).any(|split| split >= 16), "the host never split all 16");
+    // Every round must ask for all 16. Linux ignores the advice, with no error, for a page that one of its own threads
+    // holds just then, such as DAMON's, and leaves that one to its deferred split. So only its answer may vary.
+    let answers = Vec::from_iter((0..5).map(round));
+    assert!(answers.iter().any(|&split| split >= 16), "the host split {answers:?}");
 }
 
 /// A host that is short of memory unmaps shared pages, which no write protection outlives by itself.

@@ -149,6 +149,8 @@ pub(crate) enum Event {
     Cancelled,
     Issued,
     SpanRefault,
+    /// A drain has asked the host to split a block.
+    Split,
     DrainNanosecond,
     StarvedFault,
     Refault,

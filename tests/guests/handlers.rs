@@ -135,5 +135,6 @@ fn the_state_file_of_the_first_format_loads() {
         "drive_overrides": [{ "drive_id": "data", "path_on_host": "./disk" }],
     });
     assert_refused(&guest, "PUT /fork", json!({ "api_socks": [alias] }), "the writable disk");
-    assert!(guest.api.get("/balloon/statistics")["total_memory"].as_u64() > Some(0) && guest.path("vsock").exists());
+    assert_eq!(guest.api.get("/balloon/statistics")["total_memory"], 125_095_936);
+    assert!(guest.path("vsock").exists());
 }

@@ -37,7 +37,8 @@ fn race(vcpus: u32, paging: &str) {
          pattern check $f 6 && rm $f && echo >>/tmp/rounds || touch /tmp/failed; usleep 300000; done; }",
     );
     guest.shell("for n in $(seq 0 $(($(nproc) - 1))); do churn $n & done");
-    // Linux moves ballooned pages out of a block one at a time, so the balloon is small during unplugs.
+    // Linux moves ballooned pages out of a block one at a time, with two requests each, and that takes minutes under
+    // emulation. So the balloon is small during unplugs here, and guest-mm's tests have the large one.
     for (plugged, balloon) in [(128, 2), (384, 96), (384, 0), (0, 2), (0, 64)] {
         guest.ask_balloon(balloon);
         guest.ask_hotplug(plugged);

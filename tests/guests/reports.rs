@@ -94,7 +94,7 @@ fn the_log_the_metrics_and_the_console_go_where_they_are_sent() {
     assert_eq!(written, [4096, 4096, 0].map(Some));
 
     api.send("PUT /actions", json!({ "action_type": "SendCtrlAltDel" }));
-    assert!(process.wait().success() && metrics()["i8042"]["reset_count"].as_u64() > Some(0));
+    assert!(process.wait().success() && metrics()["i8042"]["reset_count"] == 1);
     assert!(read("console").len() == 3000 && read("console").contains("1+0 records out"));
     // Firecracker's clients remove that socket themselves, and some fail if it is gone.
     assert!(at("vsock").exists() && !at("api").exists());

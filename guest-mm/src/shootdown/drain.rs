@@ -210,6 +210,7 @@ impl<'c> Batch<'c> {
         let host = &self.core.host;
         self.claims.iter().filter(|claim| host.transparent && claim.may_need_split()).try_for_each(|claim| {
             let page = claim.mask.ranges(claim.block).next().expect("a claim has pages").first().range();
+            self.core.events.add(self.core.drain_arena(), Event::Split, 1);
             host.span(page).advise(Advice::Cold).map_err(host_call("split the huge page at", page))
         })
     }

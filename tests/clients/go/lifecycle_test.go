@@ -166,7 +166,8 @@ func TestLifecycle(t *testing.T) {
 	flush := models.InstanceActionInfo{ActionType: sdk.String(models.InstanceActionInfoActionTypeFlushMetrics)}
 	_, err = sdk.NewClient(config.SocketPath, machine.Logger(), false).CreateSyncAction(ctx, &flush)
 	must(t, err)
-	eventually("the metrics count an inflation", func() bool { return inflations(t, config.MetricsPath) > 0 })
+	// Linux sends 1 MiB in a request, and one more for each page of the balloon that it moves.
+	eventually("the metrics count the inflation", func() bool { return inflations(t, config.MetricsPath) >= balloonMib })
 	eventually("the log has a line with the id", func() bool { return strings.Contains(log.String(), "["+id+":") })
 
 	// Linux probes the keyboard in the background, and loses keys until then.
