@@ -146,8 +146,11 @@ fn i13_a_fork_fits_or_is_refused_and_the_parent_outlives_its_clones() {
     // The youngest goes first, although it has the least memory of its own.
     for (left, survivor) in [(4, "vm2.sock"), (2, "vm1.sock")] {
         let before = kills();
+        // The cut grows until the kernel can no longer reclaim it.
+        let mut cut = 0;
         eventually("a process has been killed", || {
-            allow(cgroup.figure("memory.current") - MIB / 4);
+            cut += MIB / 16;
+            allow(cgroup.figure("memory.current") - cut);
             allow(256 * MIB);
             kills() != before
         });

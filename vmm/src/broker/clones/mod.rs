@@ -15,11 +15,12 @@ use crate::process;
 
 const COMMAND: &str = "clone";
 
-/// A clone is the first to be killed for want of memory, until it has clones of its own.
+/// A clone is the first to be killed for want of memory, until it has clones of its own. The scores differ by
+/// thousandths of the cgroup's memory, of which the first parent may hold a little over half, beside its image.
 fn rank_above_new_clones() {
     if std::env::args_os().nth(1).is_some_and(|command| command == COMMAND) {
         for id in [std::os::unix::process::parent_id(), std::process::id()] {
-            let _ = std::fs::write(format!("/proc/{id}/oom_score_adj"), "500");
+            let _ = std::fs::write(format!("/proc/{id}/oom_score_adj"), "700");
         }
     }
 }
