@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::process::Command;
 
-use bellows_tests::state_file::{self, FIRST};
+use bellows_tests::state_file::{self, FIRST, SECOND};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -26,6 +26,13 @@ fn the_first_format_is_read() {
     assert_eq!(about["config"]["drives"][0]["path_on_host"], "disk");
     assert!(bellows(&folder, FIRST, "inspect state").1.contains("AuthenticAMD"));
     assert_eq!(bellows(&folder, FIRST, "--describe-snapshot state"), (0, "v1.0.0\n".into()));
+}
+
+#[test]
+fn the_second_format_is_read() {
+    let folder = tempfile::tempdir().unwrap();
+    assert_eq!(bellows(&folder, SECOND, "--describe-snapshot state"), (0, "v2.0.0\n".into()));
+    assert_eq!(state_file::body(SECOND)["disks"], json!({ "disk0": { "bytes": 9437884, "sum": "3032a2fc3d562269" } }));
 }
 
 #[test]

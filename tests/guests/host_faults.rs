@@ -209,7 +209,9 @@ fn a_signal_at_any_moment_of_a_save_or_a_fork_loses_nothing() {
         let (done, said) = site.ask(site.bellows(words));
         assert!(done, "{words}: {said}");
     };
-    let is_settled = || api.get("/")["state"] == "Running" && names(&saved) == ["memory", "state"];
+    // The monitor gives a fork up a moment after its client has gone.
+    let is_busy = || api.call("PUT /fork", r#"{"api_socks": ["x"]}"#).1.to_string().contains("already");
+    let is_settled = || !is_busy() && api.get("/")["state"] == "Running" && names(&saved) == ["memory", "state"];
     for words in ["snapshot säved --id vm1", "fork --id vm1"] {
         let mut interrupted = 0;
         for moment in moments(8, || succeed(words)) {

@@ -4,6 +4,8 @@ use serde_json::Value;
 
 /// Format 1, of a Linux guest with every device. It must never change.
 pub const FIRST: &[u8] = include_bytes!("../fixtures/format-1.state");
+/// Format 2, of the tiny guest with a disk. The same holds.
+pub const SECOND: &[u8] = include_bytes!("../fixtures/format-2.state");
 const HEADER: usize = 24;
 
 /// The JSON after the header.

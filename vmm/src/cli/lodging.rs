@@ -12,7 +12,7 @@ use crate::api::{self, Listener, Monitor};
 use crate::broker::Reach;
 use crate::config::{VmConfig, check_name};
 use crate::process::{self, terminal};
-use crate::{Exit, Host, Vm, confine};
+use crate::{Exit, Host, Vm, confine, disk};
 
 /// The exit status when the guest ends without one from its command.
 const NO_STATUS: u8 = 125;
@@ -47,6 +47,7 @@ impl Flags {
     ) -> Result<u8> {
         self.id.as_deref().map(registry::check_free).transpose()?;
         self.api_sock.as_deref().map(Listener::check_free).transpose()?;
+        disk::check_free(&config.drives)?;
         placement::check_devices(reason, config)?;
         placement::move_over(reason, Some(config.max_size()), paths.chain(self.api_sock.as_deref()))
     }

@@ -15,7 +15,7 @@ use super::{console, output_failed, placement};
 use crate::config::*;
 use crate::guest::{BOOT_ARGS, Ending, Images, Job, Streams};
 use crate::process::terminal;
-use crate::{Host, Options, Vm, disk, folders};
+use crate::{Host, Options, Vm, folders};
 
 /// At this many times its boot size, a guest spends a quarter of that on page descriptors.
 const SAFE_GROWTH: u64 = 16;
@@ -80,8 +80,6 @@ impl Run {
 pub(super) fn run(arguments: Run, host: Host) -> Result<u8> {
     let config = arguments.config()?;
     if let Some(reason) = placement::reason_to_move(host) {
-        // The VM's own locks do not reach this machine from there.
-        let _locks = config.drives.iter().map(disk::open_locked).collect::<Result<Vec<_>, _>>()?;
         return arguments.lodging.move_over(reason, &config, config.paths());
     }
     // With auto size, the agent gives the kernel some of the plugged memory.

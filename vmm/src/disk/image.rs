@@ -8,10 +8,10 @@ use std::thread::JoinHandle;
 
 use bellows_devices::block::{Disk, Watcher};
 
-use super::Digest;
 use super::ledger::Ledger;
 use super::lock::Lock;
 use super::tracker::Tracker;
+use super::{Digest, outside};
 use crate::Error;
 use crate::broker::FileId;
 use crate::checked::Version;
@@ -32,7 +32,7 @@ pub(super) fn recall(file: &File, bytes: u64) -> Option<Ledger> {
     Ledger::from_bytes(bytes, &Version::of(file)?.recall(TOPIC)?)
 }
 
-fn remember(tracker: &Tracker) {
+pub(super) fn remember(tracker: &Tracker) {
     // Rewriting a record would hide it from other monitors for a moment.
     if let Some((version, ledger)) = tracker.vouch(Version::of)
         && version.recall(TOPIC).as_ref() != Some(&ledger)
@@ -59,7 +59,11 @@ impl Image {
     }
 
     fn start(drive: &DriveConfig, file: File) -> Result<Arc<Self>, Error> {
-        let _lock = Lock::take(drive, &file)?;
+        let lock = Lock::take(drive, &file)?;
+        let recall = |file: &File, bytes| match &lock.outside {
+            Some(stream) => outside::ask(stream, bytes),
+            None => recall(file, bytes),
+        };
         let tracker = Arc::new(Tracker::new(file, recall).map_err(drive.refusal())?);
         let (theirs, id) = (tracker.clone(), drive.drive_id.clone());
         let thread = confine::spawn(Role::Digest, format!("digest {id}"), move || {
@@ -68,7 +72,7 @@ impl Image {
                 Err(error) => tracing::warn!("disk {id}: cannot read its image, and a save will try again: {error}"),
             })
         });
-        Ok(Arc::new(Self { tracker, _lock, thread: Some(thread.map_err(host_call("start a thread"))?) }))
+        Ok(Arc::new(Self { tracker, _lock: lock, thread: Some(thread.map_err(host_call("start a thread"))?) }))
     }
 
     pub(crate) fn file(&self) -> &File {

@@ -2,7 +2,6 @@
 
 use std::fs::{File, TryLockError};
 use std::io;
-use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileTypeExt;
 use std::time::{Duration, Instant};
 
@@ -16,9 +15,10 @@ const PATIENCE: Duration = Duration::from_millis(250);
 const EMULATED_PATIENCE: Duration = Duration::from_secs(2);
 const POLL: Duration = Duration::from_millis(10);
 
-/// With the open file, which has the lock unless that is outside the emulated host.
+/// It lasts for as long as both this and the image are open.
 pub(super) struct Lock {
-    _outside: Option<OwnedFd>,
+    /// The stream that keeps it, if the image is outside the emulated host.
+    pub(super) outside: Option<File>,
 }
 
 impl Lock {
@@ -28,12 +28,12 @@ impl Lock {
         if is_outside {
             return match broker::open(Request::DiskLock { path: drive.path_on_host.clone().into(), writable }) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => None,
-                held => Some(Self { _outside: held.ok() }),
+                held => Some(Self { outside: held.ok() }),
             };
         }
         match if writable { file.try_lock() } else { file.try_lock_shared() } {
             Err(TryLockError::WouldBlock) => None,
-            _ => Some(Self { _outside: None }),
+            _ => Some(Self { outside: None }),
         }
     }
 
@@ -41,7 +41,7 @@ impl Lock {
     pub(super) fn take(drive: &DriveConfig, file: &File) -> Result<Self, Error> {
         // Any number of drives have /dev/null until they are patched.
         if file.metadata().is_ok_and(|about| about.file_type().is_char_device()) {
-            return Ok(Self { _outside: None });
+            return Ok(Self { outside: None });
         }
         let is_outside = emulate::hides_locks(file);
         let deadline = Instant::now() + if is_outside { EMULATED_PATIENCE } else { PATIENCE };
@@ -56,16 +56,11 @@ impl Lock {
 }
 
 /// Whether a VM could lock all of them just now.
-fn check_free(drives: &[DriveConfig]) -> Result<(), Error> {
+pub(crate) fn check_free(drives: &[DriveConfig]) -> Result<(), Error> {
     let mut held = Vec::new();
     for drive in drives {
         let file = drive.open_file()?;
         held.push((Lock::take(drive, &file)?, file));
     }
     Ok(())
-}
-
-/// The same for one.
-pub(crate) fn open_locked(drive: &DriveConfig) -> Result<(), Error> {
-    check_free(std::slice::from_ref(drive))
 }

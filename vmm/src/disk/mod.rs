@@ -5,6 +5,7 @@ mod image;
 mod ledger;
 mod lock;
 mod mirror;
+mod outside;
 mod saved;
 #[cfg(test)]
 mod tests;
@@ -12,6 +13,7 @@ mod tracker;
 
 pub(crate) use digest::Digest;
 pub(crate) use image::Image;
-pub(crate) use lock::open_locked;
+pub(crate) use lock::check_free;
 pub(crate) use mirror::Mirror;
+pub(crate) use outside::answer_for_image;
 pub(crate) use saved::{SavedDisk, SavedDisks, Traces};

@@ -76,6 +76,13 @@ fn refusal(saved: &SavedDisks, drive: &DriveConfig) -> String {
     saved.open(std::slice::from_ref(drive)).err().map(|error| error.to_string()).unwrap_or_default()
 }
 
+/// The sum in `tests/fixtures/format-2.state`, which the xxHash project's own library gives too.
+#[test]
+fn the_digest_of_format_2_never_changes() {
+    let digest = Image::open(&sparse(&folder(), "disk")).unwrap().digest().unwrap();
+    assert_eq!(serde_json::to_string(&digest).unwrap(), r#"{"bytes":9437884,"sum":"3032a2fc3d562269"}"#);
+}
+
 #[test]
 fn i12_the_digest_follows_writes_from_the_first_pass_on() {
     let folder = folder();

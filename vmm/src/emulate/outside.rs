@@ -21,7 +21,7 @@ use super::protocol::{
 use super::qemu::Qemu;
 use super::{Assets, HOST_FAILED, HostSize};
 use crate::process::terminal::{self, Input};
-use crate::{folders, process, socket};
+use crate::{disk, folders, process, socket};
 
 const BOOT_PATIENCE: Duration = Duration::from_secs(300);
 /// Under a nested guest that exits often, QEMU now and then loses the host's timer interrupt, and
@@ -161,8 +161,8 @@ fn grant(mux: &Arc<Mux>, (mut receiver, mut sender): Stream) -> io::Result<()> {
         }
         Wish::Lock { path, writable } => {
             let lock = |file: File| Ok(if writable { file.try_lock() } else { file.try_lock_shared() }.map(|()| file)?);
-            let _locked = answer(&mut sender, File::open(path).and_then(lock))?;
-            pump(receiver, io::sink());
+            let locked = answer(&mut sender, File::open(path).and_then(lock))?;
+            disk::answer_for_image(&locked, receiver, &mut sender)?;
         }
         Wish::Connect(path) => {
             let socket = answer(&mut sender, by_short_path(path.as_ref(), socket::connect))?;

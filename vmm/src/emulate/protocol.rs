@@ -60,7 +60,7 @@ pub(super) enum Wish {
     Connect(OsString),
     /// Copy the rest of the stream into this FIFO outside.
     Sink(OsString),
-    /// Lock this file outside, alone if it is to be written.
+    /// Lock this file outside, alone if it is to be written, and answer questions about its content.
     Lock { path: OsString, writable: bool },
 }
 

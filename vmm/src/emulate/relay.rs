@@ -170,7 +170,7 @@ fn pass_on(mux: &Arc<Mux>, client: &UnixStream) -> io::Result<()> {
         covered = grant.is_ok().then_some((path, inner));
     }
     if send(client, &grant).is_ok() && grant.is_ok() {
-        if let Wish::Connect(_) = wish {
+        if let Wish::Connect(_) | Wish::Lock { .. } = wish {
             // Its other end may stay open for ever, and the host's end must not wait for that.
             drop(wishing);
             splice(Side::Inside, client, (receiver, sender));
