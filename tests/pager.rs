@@ -133,7 +133,7 @@ fn what_cannot_be_served_is_refused_at_the_start() {
     refused(SERVE, "another process is writing it");
     writer.unlock().unwrap();
     refused("--socket socket --mem-file absent", "No such file");
-    refused("--socket socket --mem-file .", "no regular file");
+    refused("--socket socket --mem-file .", "not a regular file");
     refused(&format!("{SERVE} --working-set memory --record 1"), "cannot record into the memory file");
     let _first = pager(&folder, "");
     refused(SERVE, "another process listens there");
@@ -141,14 +141,18 @@ fn what_cannot_be_served_is_refused_at_the_start() {
 }
 
 #[test]
-fn a_monitor_whose_page_cannot_be_read_is_stopped() {
-    let folder = folder();
-    let (mut pager, mut monitor) = (pager(&folder, ""), monitor(&folder, 4));
-    check(&mut monitor, 0);
-    File::create(folder.path().join("memory")).unwrap();
-    monitor.send("3\n");
-    pager.expect_message("cannot read the memory file at 0x300000");
-    assert_eq!(monitor.wait().signal(), Some(Signal::KILL.as_raw()));
+fn i12_a_file_that_changes_is_served_as_it_was() {
+    for has_writer in [false, true] {
+        let folder = folder();
+        let open = || File::options().write(true).open(folder.path().join("memory")).unwrap();
+        let early = has_writer.then(open);
+        let _pager = pager(&folder, "");
+        let mut first = monitor(&folder, 4);
+        check(&mut first, 0);
+        early.unwrap_or_else(open).set_len(0).unwrap();
+        (1..4).for_each(|mib| check(&mut first, mib));
+        check(&mut monitor(&folder, 4), 2);
+    }
 }
 
 #[test]
@@ -172,7 +176,7 @@ fn a_signal_leaves_no_monitor_without_its_pages() {
 }
 
 #[test]
-fn a_working_set_is_recorded_prefetched_and_passed_over_when_stale() {
+fn a_working_set_is_recorded_prefetched_and_never_believed_over_a_changed_file() {
     let folder = folder();
     let mut recording = pager(&folder, "--working-set set --record 300");
     check(&mut monitor(&folder, 4), 2);
@@ -183,8 +187,11 @@ fn a_working_set_is_recorded_prefetched_and_passed_over_when_stale() {
     drop(second);
     recording.expect_message("1 faults, 8 KiB filled");
     drop(recording);
-    File::open(folder.path().join("memory")).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+    fs::write(folder.path().join("memory"), [1, 2, 9, 4].map(|byte| vec![byte; 1 << 20]).concat()).unwrap();
     let mut stale = pager(&folder, "--working-set set");
-    check(&mut monitor(&folder, 4), 2);
-    stale.expect_message("recorded from another snapshot");
+    let mut third = monitor(&folder, 4);
+    check(&mut third, 0);
+    third.send("2\n");
+    assert!(third.expect(">").ends_with("<9"));
+    stale.expect_message("may be of another file");
 }

@@ -3,13 +3,12 @@
 use std::fs::{self, File};
 use std::time::Duration;
 
-use bellows_tests::{Process, eventually, state_file};
+use bellows_tests::{eventually, state_file};
 use rustix::process::Signal;
 use serde_json::{Value, json};
-use tempfile::TempDir;
 
 use crate::lab::*;
-use crate::saved::{Saved, assert_refused, with};
+use crate::saved::{Saved, assert_refused, pager, with};
 
 crate::tests![
     i6_faults_on_every_vcpu_go_on_beside_the_balloon_and_through_a_save,
@@ -17,20 +16,6 @@ crate::tests![
 ];
 
 const TRACING: &str = "/sys/kernel/debug/tracing";
-
-fn pager(folder: &TempDir, saved: &Saved, flags: &str) -> Process {
-    let mut pager =
-        Process::spawn(bellows(folder, &format!("pager --socket uffd --mem-file {}{flags}", saved.memory.display())));
-    pager.expect_message("\n");
-    pager
-}
-
-fn through_handler(folder: &TempDir, saved: &Saved, more: Value) -> Value {
-    saved.load(with(
-        json!({ "mem_backend": { "backend_type": "Uffd", "backend_path": folder.path().join("uffd") } }),
-        more,
-    ))
-}
 
 /// The faults of which KVM has told the guest, so that it runs another task, and not yet of their end.
 fn waiting_tasks() -> usize {
@@ -57,10 +42,10 @@ fn i6_faults_on_every_vcpu_go_on_beside_the_balloon_and_through_a_save() {
     guest.api.send("PUT /snapshot/create", first.create(json!({ "pause": true })));
 
     guest = Guest::unstarted(|command| command);
-    assert_refused(&guest, "PUT /snapshot/load", through_handler(&folder, &first, json!({})), "reach the handler");
+    assert_refused(&guest, "PUT /snapshot/load", first.through_handler(&folder, json!({})), "reach the handler");
     // While it records, each page is a fault.
     let handler = pager(&folder, &first, " --working-set set --record 600");
-    guest.api.send("PUT /snapshot/load", through_handler(&folder, &first, json!({})));
+    guest.api.send("PUT /snapshot/load", first.through_handler(&folder, json!({})));
     assert_eq!(guest.api.get("/memory")["paging"], "external");
     guest.ask_balloon(48);
     guest.shell("(pattern check /tmp/kept 16 & taskset 2 pattern check /tmp/kept 16 && wait $!)");
@@ -94,13 +79,16 @@ fn i6_faults_on_every_vcpu_go_on_beside_the_balloon_and_through_a_save() {
 }
 
 fn the_state_file_of_the_first_format_loads() {
-    let (folder, mut guest) = (scratch(), Guest::boot(&config(1, 128)));
+    let (folder, mut guest) = (scratch(), Guest::counter(|command| command, &[]));
     let saved = Saved::at(&folder, "first");
     // The emulated host's TSC runs at this machine's rate, and cannot be scaled.
     guest.api.send("PUT /snapshot/create", saved.create(json!({ "pause": true })));
     let rate = state_file::body(&fs::read(&saved.state).unwrap())["machine"]["vcpus"][0]["tsc_khz"].clone();
     let write = |change: &dyn Fn(&mut Value)| {
         let changed = state_file::changed(state_file::FIRST, |body| {
+            // Its memory file was too large to keep, so it is made to name an empty one.
+            body["stamp"] = "0".repeat(32).into();
+            body["memory"] = with(body["memory"].take(), json!({ "data": "", "checksums": [], "witnesses": [] }));
             for vcpu in body["machine"]["vcpus"].as_array_mut().unwrap() {
                 vcpu["tsc_khz"] = rate.clone();
                 change(vcpu);
@@ -112,7 +100,7 @@ fn the_state_file_of_the_first_format_loads() {
     let _handler = pager(&folder, &saved, "");
     guest = Guest::unstarted(|command| command);
     fs::write(guest.path("disk"), noise(MIB)).unwrap();
-    let load = through_handler(&folder, &saved, json!({ "resume_vm": false }));
+    let load = saved.through_handler(&folder, json!({ "resume_vm": false }));
 
     // Each entry of the CPUID has 40 bytes. In the second, which is leaf 1, this sets every bit of ECX.
     write(&|vcpu| {

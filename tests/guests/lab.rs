@@ -51,6 +51,14 @@ pub fn bellows(folder: &TempDir, words: &str) -> Command {
     command
 }
 
+/// Keeps what a monitor remembers of files apart, and in the emulated host's own memory.
+pub fn cached_in(cache: &TempDir) -> impl FnOnce(Command) -> Command {
+    |mut command| {
+        command.env("BELLOWS_CACHE_DIR", cache.path());
+        command
+    }
+}
+
 pub fn boot_source(extra_args: &str) -> Value {
     let boot_args = format!("{BOOT_ARGS} {extra_args}");
     json!({ "kernel_image_path": shelved("kernel"), "initrd_path": shelved("initrd"), "boot_args": boot_args })

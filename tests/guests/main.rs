@@ -6,6 +6,8 @@ mod balloon;
 mod boot;
 mod commands;
 mod confinement;
+mod counter;
+mod damage;
 mod disks;
 mod early_saves;
 mod flushes;
@@ -15,10 +17,13 @@ mod host_faults;
 mod hotplug;
 mod huge_pages;
 mod indexes;
+mod injector;
+mod interruptions;
 mod jail;
 mod lab;
 mod limits;
 mod page_policies;
+mod released;
 mod reports;
 mod saved;
 mod saved_disks;
@@ -88,6 +93,7 @@ fn main() -> ExitCode {
         boot::TESTS,
         commands::TESTS,
         confinement::TESTS,
+        damage::TESTS,
         disks::TESTS,
         early_saves::TESTS,
         flushes::TESTS,
@@ -97,8 +103,10 @@ fn main() -> ExitCode {
         hotplug::TESTS,
         huge_pages::TESTS,
         indexes::TESTS,
+        interruptions::TESTS,
         limits::TESTS,
         page_policies::TESTS,
+        released::TESTS,
         reports::TESTS,
         saved_disks::TESTS,
         snapshots::TESTS,

@@ -4,11 +4,12 @@ use std::fs::File;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::PathBuf;
 
+use bellows_tests::Process;
 use rustix::fs::{SeekFrom, seek};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::lab::Guest;
+use crate::lab::{Guest, bellows};
 
 #[derive(Clone)]
 pub struct Saved {
@@ -26,6 +27,14 @@ pub fn with(mut base: Value, more: Value) -> Value {
 pub fn assert_refused(guest: &Guest, route: &str, body: Value, cause: &str) {
     let (status, reply) = guest.api.call(route, &body.to_string());
     assert!(status == 400 && reply["fault_message"].as_str().unwrap().contains(cause), "{route} gave {status} {reply}");
+}
+
+/// Serves at `uffd` in the folder.
+pub fn pager(folder: &TempDir, saved: &Saved, flags: &str) -> Process {
+    let command = bellows(folder, &format!("pager --socket uffd --mem-file {}{flags}", saved.memory.display()));
+    let mut pager = Process::spawn(command);
+    pager.expect_message("serving");
+    pager
 }
 
 /// Each run of data, with its offset.
@@ -61,6 +70,11 @@ impl Saved {
     pub fn load(&self, more: Value) -> Value {
         let backend = json!({ "backend_type": "File", "backend_path": self.memory });
         with(json!({ "snapshot_path": self.state, "mem_backend": backend, "resume_vm": true }), more)
+    }
+
+    pub fn through_handler(&self, folder: &TempDir, more: Value) -> Value {
+        let backend = json!({ "backend_type": "Uffd", "backend_path": folder.path().join("uffd") });
+        self.load(with(json!({ "mem_backend": backend }), more))
     }
 
     #[track_caller]

@@ -1,12 +1,10 @@
 //! Saves and restores of Linux.
 
 use std::fs;
-use std::io::Write;
 use std::os::unix::fs::MetadataExt;
-use std::os::unix::net::UnixStream;
 use std::time::Instant;
 
-use bellows_tests::{PATIENCE, Process, Terminal, eventually};
+use bellows_tests::{Api, PATIENCE, Process, Terminal, eventually};
 use rustix::process::Signal;
 use serde_json::json;
 
@@ -152,8 +150,7 @@ fn a_save_that_fails_or_is_killed_leaves_the_earlier_one() {
     });
     assert_ne!(files_after[0], files_after[1]);
     let kill_in = |guest: Guest, body: serde_json::Value, has_begun: &dyn Fn() -> bool| {
-        let (body, mut call) = (body.to_string(), UnixStream::connect(guest.path("api")).unwrap());
-        write!(call, "PUT /snapshot/create HTTP/1.1\r\nContent-Length: {}\r\n\r\n{body}", body.len()).unwrap();
+        let _call = Api::begin(&guest.path("api"), "PUT /snapshot/create", &body);
         let start = Instant::now();
         while !has_begun() {
             assert!(start.elapsed() < PATIENCE, "the save was never seen under way");
@@ -180,13 +177,7 @@ fn a_save_that_fails_or_is_killed_leaves_the_earlier_one() {
     assert_refused(&guest, "PUT /snapshot/create", saved.create(elsewhere), "/absent/memory");
     next.api.send("PUT /snapshot/load", saved.load(json!({})));
     next.shell("test -e /tmp/newer");
-    drop(next);
-    fs::rename(saved.state.with_added_extension("next"), &saved.state).unwrap();
-
-    let length = || saved.memory.metadata().unwrap().len();
-    let whole = length();
-    kill_in(guest, saved.create(json!({ "snapshot_type": DIFF, "pause": true })), &|| length() != whole);
-    assert_refused(&Guest::unstarted(|command| command), "PUT /snapshot/load", saved.load(json!({})), "did not finish");
+    assert_eq!(files(), 2);
     busybox(&format!("umount -l {mount}"));
 }
 

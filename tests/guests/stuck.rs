@@ -2,13 +2,11 @@
 
 use std::fs;
 use std::io::{self, Read, Write};
-use std::os::unix::net::UnixStream;
-use std::path::Path;
 use std::process::Stdio;
 
-use bellows_tests::{Api, GREETING, PATIENCE, Process, eventually, tiny_kernel};
+use bellows_tests::{Api, GREETING, Process, eventually, tiny_kernel};
 use rustix::process::{Pid, Signal, kill_process};
-use serde_json::{Value, json};
+use serde_json::json;
 use tempfile::TempDir;
 
 use crate::lab::*;
@@ -37,14 +35,6 @@ fn start(folder: &TempDir, id: &str) -> (Process, Api) {
     (vm, Api::connect(&folder.path().join(id)))
 }
 
-/// Sends a call, and does not wait for its answer.
-fn begin(socket: &Path, route: &str, body: &Value) -> UnixStream {
-    let (mut stream, body) = (UnixStream::connect(socket).unwrap(), body.to_string());
-    stream.set_read_timeout(Some(PATIENCE)).unwrap();
-    write!(stream, "{route} HTTP/1.1\r\nConnection: close\r\nContent-Length: {}\r\n\r\n{body}", body.len()).unwrap();
-    stream
-}
-
 fn stop(api: &Api) {
     api.send("PUT /actions", json!({ "action_type": "Stop" }));
 }
@@ -66,10 +56,10 @@ fn i13_reads_and_stop_answer_while_a_handler_and_a_reader_are_stuck() {
     guest.api.send("PUT /snapshot/load", saved.load(json!({ "mem_backend": backend })));
     handler.signal(Signal::STOP);
     let socket = guest.path("api");
-    let _save = begin(&socket, "PUT /snapshot/create", &unfinished.create(json!({ "pause": true })));
+    let _save = Api::begin(&socket, "PUT /snapshot/create", &unfinished.create(json!({ "pause": true })));
     eventually("the save has paused the guest", || guest.api.get("/")["state"] == "Paused");
     let calls = ["Paused", "Resumed"].repeat(10).into_iter();
-    let mut calls = Vec::from_iter(calls.map(|state| begin(&socket, "PATCH /vm", &json!({ "state": state }))));
+    let mut calls = Vec::from_iter(calls.map(|state| Api::begin(&socket, "PATCH /vm", &json!({ "state": state }))));
 
     let (_unread, mut full) = io::pipe().unwrap();
     full.write_all(&vec![0; PIPE_BYTES]).unwrap();
@@ -85,7 +75,7 @@ fn i13_reads_and_stop_answer_while_a_handler_and_a_reader_are_stuck() {
         READS.iter().chain(&READS_OF_A_VM).for_each(|path| drop(api.get(path)));
     }
     let mut status = [0; 12];
-    begin(&socket, "GET /memory/metrics", &json!({})).read_exact(&mut status).unwrap();
+    Api::begin(&socket, "GET /memory/metrics", &json!({})).read_exact(&mut status).unwrap();
     assert_eq!(&status, b"HTTP/1.1 200");
     stop(&unread);
     stop(&guest.api);
@@ -104,7 +94,7 @@ fn i13_reads_and_stop_answer_while_a_load_is_stuck() {
     guest.api.get("/");
     let broker = Pid::from_raw(only_child(&guest.console).parse().unwrap()).unwrap();
     kill_process(broker, Signal::STOP).unwrap();
-    let _load = begin(&guest.path("api"), "PUT /snapshot/load", &Saved::at(&guest.folder, "any").load(json!({})));
+    let _load = Api::begin(&guest.path("api"), "PUT /snapshot/load", &Saved::at(&guest.folder, "any").load(json!({})));
     let tasks = format!("/proc/{}/task", guest.console.id());
     let asks_the_broker = |task: io::Result<fs::DirEntry>| {
         fs::read_to_string(task.unwrap().path().join("syscall")).is_ok_and(|call| call.starts_with("47 "))

@@ -24,6 +24,14 @@ impl Api {
         Self(stream)
     }
 
+    /// Sends a call on a connection of its own, and does not wait for the answer.
+    pub fn begin(socket: &Path, route: &str, body: &Value) -> UnixStream {
+        let (Self(mut stream), body) = (Self::connect(socket), body.to_string());
+        write!(stream, "{route} HTTP/1.1\r\nConnection: close\r\nContent-Length: {}\r\n\r\n{body}", body.len())
+            .unwrap();
+        stream
+    }
+
     /// The status, and the body or null. `route` is a method and a path.
     pub fn call(&self, route: &str, body: &str) -> (u16, Value) {
         let request = format!("{route} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {}\r\n\r\n{body}", body.len());

@@ -44,6 +44,8 @@ pub mod fuzzing;
 mod guest;
 mod kvm;
 mod lab;
+mod lease;
+mod private_copy;
 mod process;
 mod snapshot;
 mod socket;

@@ -88,7 +88,6 @@ pub(super) fn reclaim(monitor: &Monitor) -> Result<Value> {
 }
 
 pub(super) fn hibernate(monitor: &Monitor) -> Result<Value> {
-    process::outlive_file_size_limit();
     let evicted = monitor.vm()?.hibernate()?;
     process::trim();
     Ok(json!({ "evicted_bytes": evicted.bytes() }))
@@ -98,7 +97,7 @@ pub(super) fn save(call: Call<SnapshotCreate>) -> Result<()> {
     let request = call.body()?;
     let is_diff = request.snapshot_type == SnapshotType::Diff;
     let name = if is_diff { "diff_create_snapshot" } else { "full_create_snapshot" };
-    timed(call.monitor, name, || Ok(call.monitor.vm()?.save(&request)?))
+    timed(call.monitor, name, || Ok(call.monitor.vm()?.save_for(&request, || !call.caller.has_gone())?))
 }
 
 pub(super) fn restore(call: Call<SnapshotLoad>) -> Result<()> {

@@ -1,19 +1,27 @@
 //! Files that take their name only once they are whole.
 
 use std::ffi::{OsStr, OsString};
-use std::fs::{self, File, Metadata, TryLockError};
+use std::fs::{self, File, Metadata, Permissions, TryLockError};
 use std::io;
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::{Deed, Request};
+use super::{Deed, Request, in_place};
+use crate::emulate;
 
 const UNFINISHED: &str = "partial";
 const FOLLOWING: &str = "next";
+/// The mode bit of a draft that is in use although it has no lock that every process can see.
+const WANTED: u32 = libc::S_ISVTX;
+/// Such a draft counts as left behind when it has not been written for so long.
+const WANTED_FOR: Duration = Duration::from_secs(3600);
+/// How long a file's readers get to move to a copy. Linux gives them 45 s.
+const READERS_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Which file or block device it is, by whatever name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize, Serialize)]
@@ -25,27 +33,57 @@ impl From<&Metadata> for FileId {
     }
 }
 
+/// What a draft of a memory file needs beside its name.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub(crate) struct MemoryDraft {
+    /// The snapshot's state file.
+    pub(crate) state: OsString,
+    /// Whether the draft is a diff that goes into the file of its name. See [`in_place::list_pages`].
+    pub(crate) merges: bool,
+}
+
 /// A draft, as whichever process opens files knows it.
-struct Open {
+pub(super) struct Open {
     /// What it was asked for by.
     path: OsString,
     /// Where that leads.
-    target: PathBuf,
-    id: FileId,
+    pub(super) target: PathBuf,
+    /// Until it is there, it has this name with an ending.
+    pub(super) home: PathBuf,
+    /// It holds the lock by which others know that the draft is in use.
+    pub(super) file: File,
+    pub(super) memory: Option<MemoryDraft>,
+    /// The target, open and locked, if that is written in place.
+    pub(super) in_place: Option<File>,
 }
 
 static OPEN: Mutex<Vec<Open>> = Mutex::new(Vec::new());
 
+pub(super) fn has_name(file: &File, name: &Path) -> bool {
+    let [ours, named] = [file.metadata(), name.symlink_metadata()].map(|about| about.ok().as_ref().map(FileId::from));
+    ours.is_some() && ours == named
+}
+
 impl Open {
     /// Its name is fixed, so another save may have that by now.
-    fn name(&self) -> io::Result<PathBuf> {
-        let name = Draft::name(&self.target);
-        let is_ours = name.symlink_metadata().is_ok_and(|found| FileId::from(&found) == self.id);
-        if is_ours { Ok(name) } else { Err(io::Error::other("its unfinished file has been removed")) }
+    pub(super) fn name(&self) -> io::Result<PathBuf> {
+        let name = Draft::name(&self.home);
+        if has_name(&self.file, &name) {
+            Ok(name)
+        } else {
+            Err(io::Error::other("its unfinished file has been removed"))
+        }
     }
 
-    fn remove(&self) {
+    pub(super) fn remove(&self) {
         let _ = self.name().and_then(fs::remove_file);
+    }
+
+    /// Some file systems keep no modes.
+    pub(super) fn mark_wanted(&self, is_wanted: bool) {
+        let mark =
+            |about: Metadata| Permissions::from_mode(about.mode() & !WANTED | if is_wanted { WANTED } else { 0 });
+        let _ = self.file.metadata().and_then(|about| self.file.set_permissions(mark(about)));
     }
 }
 
@@ -58,13 +96,31 @@ pub(crate) struct Draft {
 impl Draft {
     /// An empty file that is to become `path`, unless that is one of the files to `spare`.
     pub(crate) fn new(path: &Path, spare: &[FileId]) -> io::Result<Self> {
-        let file = super::open(Request::Draft { path: path.into(), spare: spare.into() }).inspect_err(|error| {
-            // The broker has made it, and there was no room here for its descriptor.
-            if error.raw_os_error() == Some(libc::EMFILE) {
-                let _ = super::act(Deed::Abandon(path.into()));
+        Self::open(path, spare, None)
+    }
+
+    /// The same for a memory file, which must be the first of its commit.
+    pub(crate) fn of_memory(path: &Path, spare: &[FileId], memory: MemoryDraft) -> io::Result<Self> {
+        Self::open(path, spare, Some(memory))
+    }
+
+    /// The broker must not wait for the readers of a file that is written in place, since they may wait for it.
+    fn open(path: &Path, spare: &[FileId], memory: Option<MemoryDraft>) -> io::Result<Self> {
+        let start = Instant::now();
+        loop {
+            match super::open(Request::Draft { path: path.into(), spare: spare.into(), memory: memory.clone() }) {
+                Ok(file) => return Ok(Self { file, path: Some(path.into()) }),
+                Err(error) if error.kind() != io::ErrorKind::WouldBlock => {
+                    // The broker has made it, and there was no room here for its descriptor.
+                    if error.raw_os_error() == Some(libc::EMFILE) {
+                        let _ = super::act(Deed::Abandon(path.into()));
+                    }
+                    return Err(error);
+                }
+                Err(_) if start.elapsed() > READERS_TIMEOUT => return Err(in_place::in_use()),
+                Err(_) => std::thread::sleep(Duration::from_millis(20)),
             }
-        })?;
-        Ok(Self { file, path: Some(path.into()) })
+        }
     }
 
     /// Where it lies meanwhile. The name is fixed, so one that a crash has left is used again.
@@ -72,9 +128,14 @@ impl Draft {
         resolve(path).with_added_extension(UNFINISHED)
     }
 
-    /// Where a commit that was cut short has left a file that belongs to its first. No draft replaces it.
+    /// Where it waits during a commit, and after one that was cut short. No draft replaces it.
     pub(crate) fn leftover(path: &Path) -> PathBuf {
         resolve(path).with_added_extension(FOLLOWING)
+    }
+
+    /// Lets a monitor write `path` although its broker creates no files.
+    pub(crate) fn invite(path: &Path) -> io::Result<()> {
+        File::options().write(true).create_new(true).mode(0o600 | WANTED).open(Self::name(path)).map(drop)
     }
 
     /// Gives them their names, in this order. They must have been flushed.
@@ -95,41 +156,58 @@ pub(super) fn is_invited(path: &OsStr) -> bool {
 }
 
 /// A link stays, and what it leads to is replaced.
-fn resolve(path: &Path) -> PathBuf {
+pub(super) fn resolve(path: &Path) -> PathBuf {
     fs::canonicalize(path).unwrap_or(path.into())
 }
 
-pub(super) fn open(path: &OsStr, spare: &[FileId]) -> io::Result<OwnedFd> {
-    let (target, refuse) = (resolve(path.as_ref()), |flaw| Err(io::Error::other(flaw)));
+/// The home of a memory file's draft where that file cannot be replaced, and its folder may take no other.
+pub(super) fn beside_state(state: &Path) -> PathBuf {
+    resolve(state).with_added_extension("memory")
+}
+
+fn check_target(target: &Path, earlier: Option<&Metadata>, spare: &[FileId]) -> io::Result<()> {
+    let flaw = if target.file_name().is_none() || earlier.is_some_and(|earlier| !earlier.is_file()) {
+        "it is not a regular file"
+    } else if earlier.is_some_and(|earlier| spare.contains(&earlier.into())) {
+        "it is one of the VM's disks, or the snapshot's other file"
+    } else if File::open(target).is_ok_and(|earlier| super::cold_store::is_a_store(&earlier)) {
+        // Its monitor removes that name when it ends.
+        "it is a VM's cold store"
+    } else if target.extension().is_some_and(|ending| ending == UNFINISHED || ending == FOLLOWING) {
+        "names that end in .partial or .next are kept for unfinished saves"
+    } else {
+        return Ok(());
+    };
+    Err(io::Error::other(flaw))
+}
+
+pub(super) fn open(path: &OsStr, spare: &[FileId], memory: Option<MemoryDraft>) -> io::Result<OwnedFd> {
+    let target = resolve(path.as_ref());
     let earlier = target.metadata().ok();
-    if target.file_name().is_none() || earlier.as_ref().is_some_and(|earlier| !earlier.is_file()) {
-        return refuse("it is not a regular file");
-    }
-    if earlier.as_ref().is_some_and(|earlier| spare.contains(&earlier.into())) {
-        return refuse("it is one of the VM's disks, or the snapshot's other file");
-    }
-    // Its monitor removes that name when it ends.
-    if File::open(&target).is_ok_and(|earlier| super::cold_store::is_a_store(&earlier)) {
-        return refuse("it is a VM's cold store");
-    }
-    if target.extension().is_some_and(|ending| ending == UNFINISHED || ending == FOLLOWING) {
-        return refuse("names that end in .partial or .next are kept for unfinished saves");
-    }
+    check_target(&target, earlier.as_ref(), spare)?;
+    let is_fixed = in_place::is_irreplaceable(&target);
+    let merges = memory.as_ref().is_some_and(|memory| memory.merges);
+    let in_place = (is_fixed || merges).then(|| in_place::open(&target)).transpose()?;
+    let home = memory.as_ref().filter(|_| is_fixed).map_or(target.clone(), |it| beside_state(it.state.as_ref()));
+
     let (mut options, flags) = (File::options(), libc::O_NOFOLLOW | libc::O_NONBLOCK);
-    let file =
-        options.read(true).write(true).create(true).mode(0o600).custom_flags(flags).open(Draft::name(&target))?;
-    let draft = Open { path: path.into(), target, id: FileId::from(&file.metadata()?) };
+    options.read(true).write(true).create(true).mode(0o600 | WANTED).custom_flags(flags);
+    let draft = Open { path: path.into(), file: options.open(Draft::name(&home))?, target, home, memory, in_place };
     // Between the opening and the lock, another save may have given this very file its final name.
-    if matches!(file.try_lock(), Err(TryLockError::WouldBlock)) || draft.name().is_err() {
-        return refuse("it is being written already");
+    if matches!(draft.file.try_lock(), Err(TryLockError::WouldBlock)) || draft.name().is_err() {
+        return Err(io::Error::other("it is being written already"));
     }
-    let permit = || earlier.map_or(Ok(()), |earlier| file.set_permissions(earlier.permissions()));
-    file.set_len(0).and_then(|()| permit()).inspect_err(|_| draft.remove())?;
+    let prepare = || {
+        earlier.map(|earlier| draft.file.set_permissions(earlier.permissions())).transpose()?;
+        draft.mark_wanted(emulate::hides_locks(&draft.file));
+        draft.file.set_len(0).and_then(|()| draft.file.try_clone())
+    };
+    let file = prepare().inspect_err(|_| draft.remove())?;
     OPEN.lock().push(draft);
     Ok(file.into())
 }
 
-fn forget(path: &OsStr) -> Option<Open> {
+pub(super) fn forget(path: &OsStr) -> Option<Open> {
     OPEN.lock().extract_if(.., |draft| draft.path == path).next()
 }
 
@@ -141,24 +219,20 @@ pub(super) fn abandon_all() {
     OPEN.lock().drain(..).for_each(|draft| draft.remove());
 }
 
-fn rename(from: &Path, to: &Path) -> io::Result<()> {
-    // Not every file system flushes a folder, and one that is not flushed still holds a whole file.
-    fs::rename(from, to).map(|()| _ = File::open(crate::socket::folder(to)).and_then(|folder| folder.sync_all()))
-}
-
-/// The first one's rename decides. By then the others wait as leftovers, and stay if their own fails.
-pub(super) fn commit(paths: &[OsString]) -> io::Result<()> {
-    let drafts = Vec::from_iter(paths.iter().filter_map(|path| forget(path)));
-    let Some((first, others)) = drafts.split_first() else { return Ok(()) };
-    let leftover = |draft: &Open| Draft::leftover(&draft.target);
-    let decide = || {
-        let name = first.name()?;
-        others.iter().try_for_each(|draft| rename(&draft.name()?, &leftover(draft)))?;
-        rename(&name, &first.target)
-            .inspect_err(|_| others.iter().for_each(|draft| _ = fs::remove_file(leftover(draft))))
+/// Removes the draft at `home` if a crash has left it, and says whether it did.
+pub(super) fn remove_stale(home: &Path) -> bool {
+    let name = Draft::name(home);
+    let is_wanted = |about: Metadata| {
+        about.mode() & WANTED != 0
+            && !about.modified().is_ok_and(|then| then.elapsed().is_ok_and(|age| age > WANTED_FOR))
     };
-    decide().inspect_err(|_| drafts.iter().for_each(Open::remove))?;
-    others.iter().try_for_each(|draft| rename(&leftover(draft), &draft.target))
+    let opened = File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(&name);
+    opened.is_ok_and(|file| {
+        !file.metadata().is_ok_and(is_wanted)
+            && file.try_lock().is_ok()
+            && has_name(&file, &name)
+            && fs::remove_file(&name).is_ok()
+    })
 }
 
 #[cfg(test)]
@@ -185,5 +259,16 @@ mod tests {
         }
         Draft::commit(held).unwrap();
         assert_eq!((contents(), fs::read_dir(&folder).unwrap().count()), ([""; 2].map(String::from), 2));
+    }
+
+    #[test]
+    fn only_a_draft_that_nobody_wants_is_stale() {
+        let folder = tempfile::tempdir().unwrap();
+        let paths = ["written", "invited", "forgotten", "left"].map(|name| folder.path().join(name));
+        let _written = Draft::new(&paths[0], &[]).unwrap();
+        paths[1..3].iter().for_each(|path| Draft::invite(path).unwrap());
+        File::open(Draft::name(&paths[2])).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+        fs::write(Draft::name(&paths[3]), "half").unwrap();
+        assert_eq!(paths.each_ref().map(|path| remove_stale(path)), [false, false, true, true]);
     }
 }

@@ -6,8 +6,10 @@
 mod channel;
 mod clones;
 mod cold_store;
+mod commit;
 mod copies;
 mod drafts;
+mod in_place;
 mod records;
 mod request;
 mod rights;
@@ -26,11 +28,13 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use channel::Channel;
 pub(crate) use copies::Copies;
-pub(crate) use drafts::{Draft, FileId};
+pub(crate) use drafts::{Draft, FileId, MemoryDraft};
+pub(crate) use in_place::list_pages;
 pub(crate) use request::Request;
 pub(crate) use rights::{Reach, Rights, derived_name};
 
 use crate::process;
+use crate::snapshot::Stamp;
 use request::Deed;
 
 /// How long the end of the monitor waits for that of the broker.
@@ -102,6 +106,10 @@ fn serve(monitor: &Channel, flags: &[OsString]) -> io::Result<()> {
                     monitor.send(&answer(Err(error)))?;
                 }
             }
+            // A command that invites a save has seen to that itself.
+            Message::Do(Deed::Settle { .. }) if !rights.as_ref().is_none_or(Rights::allow_settling) => {
+                monitor.send(&answer(Ok(())))?
+            }
             Message::Do(deed) => monitor.send(&answer(deed.perform()))?,
             Message::RemoveTemporary(path) => request::remove_temporary(&path),
             Message::Restrict(next) if rights.as_ref().is_none_or(|rights| rights.yield_to(&next)) => {
@@ -145,6 +153,12 @@ pub(crate) fn open<T: From<OwnedFd>>(request: Request) -> io::Result<T> {
     ask(&broker.channel, request).map(T::from)
 }
 
+/// Finishes a save of these two files that was cut short, or removes what it has left. `stamp` is that of the state
+/// which waits beside the first, if one does.
+pub(crate) fn settle(state: &Path, memory: &Path, stamp: Option<Stamp>) -> io::Result<()> {
+    act(Deed::Settle { state: state.into(), memory: memory.into(), stamp })
+}
+
 /// Undoes [`Request::Listen`] or [`Request::ColdStore`].
 pub(crate) fn remove_temporary(path: &Path) {
     match BROKER.get() {
@@ -182,7 +196,7 @@ mod tests {
         let _listeners = ["vsock_1", "other_1"].map(|name| std::os::unix::net::UnixListener::bind(at(name)).unwrap());
         let (ours, theirs) = Channel::pair().unwrap();
         let broker = std::thread::spawn(move || serve(&theirs, &[]));
-        let draft = |name: &str| Request::Draft { path: at(name), spare: Vec::new() };
+        let draft = |name: &str| Request::Draft { path: at(name), spare: Vec::new(), memory: None };
         let granted = || {
             let requests = [
                 Request::Disk { path: at("disk"), writable: false },

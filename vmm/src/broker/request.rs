@@ -11,10 +11,11 @@ use bellows_devices::net::Tap;
 use rustix::fs::{OFlags, fcntl_setfl, fstatfs};
 use serde::{Deserialize, Serialize};
 
-use super::drafts::{self, FileId};
-use super::{clones, cold_store, copies, records};
+use super::drafts::{self, FileId, MemoryDraft};
+use super::{clones, cold_store, commit, copies, records};
 use crate::config::CloneConfig;
-use crate::socket::Purpose;
+use crate::snapshot::Stamp;
+use crate::socket::{self, Purpose};
 use crate::{checked, emulate};
 
 /// Each gives a descriptor.
@@ -29,7 +30,6 @@ pub(crate) enum Request {
         name: u64,
         writable: bool,
     },
-    /// Also a memory file that a diff is merged into.
     Disk {
         path: OsString,
         writable: bool,
@@ -58,7 +58,10 @@ pub(crate) enum Request {
     Draft {
         path: OsString,
         spare: Vec<FileId>,
+        memory: Option<MemoryDraft>,
     },
+    /// An empty file with no name, beside this one.
+    Unnamed(OsString),
     /// A new file for evicted pages: at the path, `beside` it with no name, or else on some disk.
     ColdStore {
         path: Option<OsString>,
@@ -76,12 +79,14 @@ pub(super) enum Deed {
     Commit(Vec<OsString>),
     Abandon(OsString),
     Copies(copies::Fate),
+    Settle { state: OsString, memory: OsString, stamp: Option<Stamp> },
 }
 
 impl Deed {
     pub(super) fn perform(&self) -> io::Result<()> {
         match self {
-            Self::Commit(paths) => return drafts::commit(paths),
+            Self::Commit(paths) => return commit::commit(paths),
+            Self::Settle { state, memory, stamp } => return commit::settle(state.as_ref(), memory.as_ref(), *stamp),
             Self::Copies(fate) => return copies::decide(fate),
             Self::Abandon(path) => drafts::abandon(path),
         }
@@ -137,7 +142,8 @@ impl Request {
             Self::DiskLock { path, writable } => emulate::lock_outside(path.as_ref(), *writable)?.into(),
             Self::DiskCopy { path, mode } => copies::open(path, *mode)?,
             Self::Sink(path) => emulate::open_sink(path.as_ref())?.into(),
-            Self::Draft { path, spare } => drafts::open(path, spare)?,
+            Self::Draft { path, spare, memory } => drafts::open(path, spare, memory.clone())?,
+            Self::Unnamed(path) => tempfile::tempfile_in(socket::folder(&drafts::resolve(path.as_ref())))?.into(),
             Self::ColdStore { path, beside } => cold_store::create(path.as_ref().map(Path::new), *beside)?.into(),
             Self::FreeMemory => clones::free_memory::report()?,
             Self::Clone(_) => return Err(io::Error::other("only the `bellows` command can fork")),

@@ -65,6 +65,10 @@ impl Rights {
         (self.reach, next.reach) == (Reach::Parent, Reach::Commands)
     }
 
+    pub(super) fn allow_settling(&self) -> bool {
+        self.reach == Reach::Clients
+    }
+
     pub(super) fn allow(&self, request: &Request) -> bool {
         match (request, self.reach) {
             (Request::Record { .. }, _) => true,
@@ -88,7 +92,9 @@ impl Rights {
             (Request::DiskCopy { path, .. }, Reach::Commands) => {
                 self.disks.iter().any(|(own, is_writable)| *is_writable && is_derived(path, own))
             }
-            (Request::Draft { path, .. }, Reach::Commands) => drafts::is_invited(path),
+            (Request::Draft { path, memory, .. }, Reach::Commands) => {
+                drafts::is_invited(path) && memory.as_ref().is_none_or(|memory| drafts::is_invited(&memory.state))
+            }
             (Request::Clone(clone), Reach::Commands) => {
                 clone.log_path.is_none()
                     && clone.console_sock.iter().chain([&clone.api_sock]).all(|path| is_in_runtime_folder(path))

@@ -1,8 +1,6 @@
 //! A snapshot as people keep it: a folder with its files.
 
-use std::fs::File;
 use std::io;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -47,9 +45,7 @@ impl Saved {
 
 /// Lets a monitor write `path` although its broker creates no files. It is undone when this process ends.
 pub(super) fn invite(path: &Path) -> Result<()> {
-    let draft = Draft::name(path);
-    let create = || File::options().write(true).create_new(true).mode(0o600).open(&draft).map(drop);
-    match process::create_temporary(draft.clone(), create) {
+    match process::create_temporary(Draft::name(path), || Draft::invite(path)) {
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
         other => other.with_context(|| format!("cannot write {path:?}")),
     }

@@ -19,7 +19,7 @@ use crate::snapshot::State;
 pub(super) struct Flags {
     #[command(flatten)]
     saved: Saved,
-    /// Check all of the memory file, and not only a few pages
+    /// Read the memory file even if it is known to be unchanged, to find damage that its disk has done
     #[arg(long)]
     verify: bool,
     /// Print a JSON object

@@ -20,7 +20,7 @@ use crate::{Host, Options, Vm};
 pub(super) struct Flags {
     #[command(flatten)]
     saved: Saved,
-    /// Check all of the memory file first
+    /// Read the memory file first even if it is known to be unchanged, to find damage that its disk has done
     #[arg(long)]
     verify: bool,
     /// Keep the pages that the guest touches in so many seconds, for later restores to prefetch
@@ -116,13 +116,11 @@ pub(super) fn restore(flags: Flags, host: Host) -> Result<u8> {
         inspect::verify(&load.state, &files.memory)?;
     }
     if let Some(reason) = placement::reason_to_move(host) {
+        let moment = load.into_state().moment;
         // A refusal need not wait for the emulated host.
-        load.state.moment.disks.open(&load.config().drives)?;
-        return flags.lodging.move_over(
-            reason,
-            load.config(),
-            [&*files.state, &files.memory].into_iter().chain(load.config().cold_path.as_deref()),
-        );
+        moment.disks.open(&moment.config.drives)?;
+        let paths = [&*files.state, &files.memory].into_iter().chain(moment.config.cold_path.as_deref());
+        return flags.lodging.move_over(reason, &moment.config, paths);
     }
     if flags.record.is_some() {
         folder::invite(&files.working_set)?;

@@ -9,8 +9,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::arguments::Selector;
 use super::folder::{self, Files};
-use super::run_state::{self, Pause};
-use super::{copying, print};
+use super::{copying, print, run_state};
 use crate::config::{Paging, SnapshotCreate};
 use crate::snapshot::{self, State};
 use crate::{MemoryReport, process};
@@ -34,6 +33,7 @@ pub(super) fn snapshot(flags: &Flags) -> Result<u8> {
     let (api, start) = (flags.vm.find()?, Instant::now());
     let folder = std::path::absolute(&flags.folder).context("the folder has no name")?;
     let files = Files::in_folder(&folder);
+    snapshot::settle(&files.state, &files.memory)?;
     let is_ours = snapshot::is_state_file(&files.state);
     ensure!(
         is_ours || !files.state.exists() && !files.memory.exists(),
@@ -46,16 +46,19 @@ pub(super) fn snapshot(flags: &Flags) -> Result<u8> {
         .with_context(|| format!("cannot create {folder:?}"))?;
     [&files.state, &files.memory].into_iter().try_for_each(|path| folder::invite(path))?;
 
-    let request = SnapshotCreate { live: flags.live, pause: true, ..SnapshotCreate::new(&files.state, &files.memory) };
+    let request = SnapshotCreate {
+        live: flags.live,
+        pause: true,
+        stop: flags.stop,
+        ..SnapshotCreate::new(&files.state, &files.memory)
+    };
     let body = serde_json::to_value(request).with_context(|| format!("the API cannot name {folder:?}"))?;
     if flags.live && !matches!(api.get::<MemoryReport>("/memory")?.paging, Paging::Managed | Paging::SharedImage) {
         process::notice("the guest pauses for the whole save, since its paging allows no live copy; see --paging");
     }
-    let pause = if flags.stop { Pause::new(&api)? } else { None };
     copying::put(&api, "saving", "/snapshot/create", &body)?;
-    pause.into_iter().for_each(Pause::keep);
     if flags.stop {
-        run_state::stop(&api)?;
+        run_state::await_end(&api)?;
     }
     // It belongs to the snapshot that has just been replaced.
     let _ = fs::remove_file(&files.working_set).inspect(|()| process::notice("removed the earlier working set"));

@@ -25,6 +25,9 @@ pub struct SnapshotCreate {
     /// Takes a running VM, which is paused until then.
     #[serde(default, deserialize_with = "or_default")]
     pub pause: bool,
+    /// Takes a running VM, and stops it once the snapshot is whole, so that its disks stay as they were saved.
+    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "std::ops::Not::not")]
+    pub stop: bool,
 }
 
 impl SnapshotCreate {

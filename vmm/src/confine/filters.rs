@@ -27,11 +27,11 @@ pub(crate) enum Role {
     Plain,
 }
 
-/// A call, perhaps only with some bits of an argument as given.
-#[derive(Clone, Copy)]
+/// A call, perhaps only with some bits of its arguments as given.
+#[derive(Clone)]
 pub(super) struct Permit {
     pub(super) call: c_long,
-    pub(super) only: Option<Bits>,
+    pub(super) only: Vec<Bits>,
 }
 
 #[derive(Clone, Copy)]
@@ -42,11 +42,11 @@ pub(super) struct Bits {
 }
 
 fn any(calls: &[c_long]) -> Vec<Permit> {
-    calls.iter().map(|&call| Permit { call, only: None }).collect()
+    calls.iter().map(|&call| Permit { call, only: Vec::new() }).collect()
 }
 
 fn with_bits(call: c_long, argument: u8, mask: u32, value: u32) -> Vec<Permit> {
-    vec![Permit { call, only: Some(Bits { argument, mask, value }) }]
+    vec![Permit { call, only: vec![Bits { argument, mask, value }] }]
 }
 
 fn with_one_of(call: c_long, argument: u8, values: &[u32]) -> Vec<Permit> {
@@ -149,7 +149,11 @@ fn sockets() -> Vec<Permit> {
 /// Holding a lease on a memory file, and seeing whether an image is sealed.
 fn leases() -> Vec<Permit> {
     const F_SETSIG: u32 = 10;
-    with_one_of(SYS_fcntl, 1, &[F_SETLEASE as u32, F_GETLEASE as u32, F_SETSIG, F_GET_SEALS as u32])
+    let exactly = |(argument, value)| Bits { argument, mask: u32::MAX, value };
+    let signal_us =
+        Permit { call: SYS_fcntl, only: [(1, F_SETOWN as u32), (2, std::process::id())].map(exactly).into() };
+    [with_one_of(SYS_fcntl, 1, &[F_SETLEASE as u32, F_GETLEASE as u32, F_SETSIG, F_GET_SEALS as u32]), vec![signal_us]]
+        .concat()
 }
 
 fn control() -> Vec<Permit> {

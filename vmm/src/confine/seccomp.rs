@@ -9,13 +9,14 @@ use super::filters::{Bits, DECLINED, Permit, Role};
 /// Any call that is neither permitted nor declined raises `SIGSYS`.
 fn compile(role: Role) -> Result<BpfProgram> {
     let (permits, mut rules) = (role.permits(), BTreeMap::<i64, Vec<SeccompRule>>::new());
-    let is_free = |call| permits.iter().any(|permit| permit.call == call && permit.only.is_none());
-    for &Permit { call, only } in &permits {
-        let alternatives = rules.entry(call).or_default();
-        if let Some(Bits { argument, mask, value }) = only.filter(|_| !is_free(call)) {
-            let test = SeccompCmpOp::MaskedEq(mask.into());
-            let rule =
-                SeccompRule::new(vec![SeccompCondition::new(argument, SeccompCmpArgLen::Dword, test, value.into())?])?;
+    let is_free = |call| permits.iter().any(|permit| permit.call == call && permit.only.is_empty());
+    let condition = |&Bits { argument, mask, value }: &Bits| {
+        SeccompCondition::new(argument, SeccompCmpArgLen::Dword, SeccompCmpOp::MaskedEq(mask.into()), value.into())
+    };
+    for Permit { call, only } in &permits {
+        let alternatives = rules.entry(*call).or_default();
+        if !is_free(*call) {
+            let rule = SeccompRule::new(only.iter().map(condition).collect::<std::result::Result<_, _>>()?)?;
             alternatives.extend((!alternatives.contains(&rule)).then_some(rule));
         }
     }

@@ -30,7 +30,7 @@ pub(crate) use leftovers::*;
 pub(crate) use log::*;
 pub(crate) use progress::Progress;
 pub(crate) use replacement::Replacement;
-pub(crate) use sender::{receive, suspended_peer};
+pub(crate) use sender::{peer, receive, suspended_peer};
 pub(crate) use signals::{alone, die_of, intercept_signals, outlive_file_size_limit};
 pub(crate) use sink::{Lossy, open_sink};
 pub(crate) use trim::trim;

@@ -44,14 +44,19 @@ pub(crate) fn receive(socket: &UnixStream, into: &mut [u8]) -> io::Result<Receiv
     Ok(received)
 }
 
-/// The process that listens at the other end, if a signal has stopped it.
-pub(crate) fn suspended_peer(socket: &UnixStream) -> Option<Pid> {
+/// The process that listens at the other end, if this one can see it.
+pub(crate) fn peer(socket: &UnixStream) -> Option<Pid> {
     let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
     let mut len = size_of_val(&peer) as libc::socklen_t;
     // SAFETY: the record is as long as `len` says, and any bytes are valid in it. A failure leaves the pid 0.
     unsafe {
         libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut len)
     };
-    let status = std::fs::read_to_string(format!("/proc/{}/status", peer.pid)).ok()?;
-    Pid::from_raw(peer.pid).filter(|_| status.contains("\nState:\tT"))
+    Pid::from_raw(peer.pid)
+}
+
+/// The same, if a signal has stopped it.
+pub(crate) fn suspended_peer(socket: &UnixStream) -> Option<Pid> {
+    let status = |id: &Pid| std::fs::read_to_string(format!("/proc/{}/status", id.as_raw_nonzero()));
+    peer(socket).filter(|id| status(id).is_ok_and(|status| status.contains("\nState:\tT")))
 }

@@ -150,6 +150,7 @@ impl Fork {
             vm.freeze_with(history, Pace::Live, Purpose::Fork, || Ok(disks.finish()?))?;
         let (is_live, progress) = (capture.is_live(), vm.report_progress(capture.size()));
         let manifest = admission.fill(&image, progress, |progress| capture.write(&image, progress).context(unmade))?;
+        vm.check_memory_file()?;
         let pause = hold.end();
         state.write_all(&State::encode(&moment, SnapshotType::Full, &manifest)).context(unmade)?;
         // No clone can then change what another sees.

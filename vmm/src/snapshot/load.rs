@@ -5,9 +5,12 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use guest_mm::{AddressSpace, Extent, Restore, WorkingSet};
+use guest_mm::{AddressSpace, ByteSize, Extent, Restore, WorkingSet};
+use rustix::fs::{SealFlags, fcntl_get_seals};
 
-use super::{SnapshotError, State, file_call, handshake, memory_file, unusable};
+use super::handler::Handler;
+use super::protection::MemoryFile;
+use super::{SnapshotError, State, file_call, unusable};
 use crate::broker::{self, Request};
 use crate::config::*;
 use crate::guest::{JobState, Ports};
@@ -15,7 +18,7 @@ use crate::vm::Base;
 use crate::{Error, Options, Vm};
 
 enum Memory {
-    File(Arc<File>),
+    File(MemoryFile),
     /// A fork's.
     Image(Arc<File>),
     Handler(PathBuf),
@@ -64,9 +67,9 @@ impl Load {
             BackendType::Uffd => (State::read(state_path)?, Memory::Handler(path)),
             BackendType::File => {
                 // A wrong state file says more than the memory file that it would explain.
-                let (state, file) = (State::read_for(state_path, &path)?, memory_file::open(&path)?);
-                state.check_file(&file, &path)?;
-                (state, Memory::File(file.into()))
+                let state = State::read_for(state_path, &path)?;
+                let file = MemoryFile::open(&path, &state)?;
+                (state, Memory::File(file))
             }
         };
         let config = &mut state.moment.config;
@@ -85,8 +88,13 @@ impl Load {
         load.paging(|| true).map(|_| load)
     }
 
-    /// A clone has small pages, since it shares them.
+    /// A clone has small pages, since it shares them. Its image needs no pass: only the parent had it before its seal.
     pub(super) fn of_clone(mut state: State, image: File, clone: &CloneConfig) -> Result<Self, Error> {
+        let size: ByteSize = state.regions().iter().map(|region| region.range.size()).sum();
+        let is_sealed = fcntl_get_seals(&image).is_ok_and(|seals| seals.contains(SealFlags::WRITE | SealFlags::SHRINK));
+        if !is_sealed || !image.metadata().is_ok_and(|about| about.len() == size.bytes()) {
+            return Err(SnapshotError::Refused("the fork's image is not sealed, or has the wrong length".into()).into());
+        }
         let config = &mut state.moment.config;
         config.machine.huge_pages = HugePages::None;
         (config.memory.limit_mib, config.cold_path) =
@@ -105,10 +113,20 @@ impl Load {
     /// Has a working set brought in before the guest runs.
     pub(crate) fn prefetch(&mut self, path: &Path) -> Result<(), SnapshotError> {
         let file = broker::open(Request::Image(path.into())).map_err(file_call("read the working set", path))?;
-        let set = WorkingSet::open(file, self.state.moment.stamp.tag())
-            .map_err(|flaw| unusable("working set", path, flaw))?;
+        let set = WorkingSet::open_as_list(file).map_err(|flaw| unusable("working set", path, flaw))?;
+        // A set that has only the stamp was recorded from a file that nobody had checked.
+        let content = self.state.content_id().0;
+        if ![content, self.state.moment.stamp.number()].contains(&set.tag()) {
+            return Err(unusable("working set", path, "it was recorded from another snapshot"));
+        }
+        let set = set.trust_if(content);
         self.working_set = Some((path.into(), set));
         Ok(())
+    }
+
+    /// Lets go of the memory file, for a process that leaves the restore to another.
+    pub(crate) fn into_state(self) -> State {
+        self.state
     }
 
     pub(crate) fn config(&self) -> &VmConfig {
@@ -156,23 +174,26 @@ impl Load {
     /// The VM is paused.
     pub(crate) fn revive(self, mut options: Options) -> Result<Vm, Error> {
         let paging = self.paging(|| guest_mm::probe_userfaultfd(guest_mm::FaultScope::Kernel).is_ok())?;
-        let State { moment, manifest, .. } = &self.state;
-        let (file, handler) = match &self.memory {
-            Memory::File(file) | Memory::Image(file) => (Some(file.clone()), None),
-            Memory::Handler(path) => (None, Some((handshake::connect(path)?, path))),
+        let state = &self.state;
+        let State { moment, manifest, .. } = state;
+        let is_clone = matches!(self.memory, Memory::Image(_));
+        let (file, lease, mut handler) = match self.memory {
+            Memory::File(file) => file.secure(state).map(|(file, lease)| (Some(file), lease, None))?,
+            Memory::Image(file) => (Some(file), None, None),
+            Memory::Handler(path) => (None, None, Some(Handler::connect(&path)?)),
         };
-        options.is_clone = matches!(self.memory, Memory::Image(_));
+        options.is_clone = is_clone;
         options.saved_disks = moment.disks.clone();
         let mut restore = Restore::new(manifest.clone(), file);
         restore.record = self.records;
         options.instruments.adjust =
             Some(Box::new(move |config| (config.paging, config.restore) = (Some(paging), Some(restore))));
-        if let (None, Some(job)) = (&options.job, self.job()) {
+        if let (None, Some(job)) = (&options.job, &moment.job) {
             let on_status = |status| tracing::warn!("the guest's command has ended with status {status}");
             options.job = Some(Ports::resume(job, [Box::new(io::stdout()), Box::new(io::stderr())], drop, on_status)?);
         }
         let prepare = |space: &AddressSpace| {
-            handler.iter().try_for_each(|(handler, path)| handshake::send(handler, path, space))?;
+            handler.iter_mut().try_for_each(|handler| handler.take_on(space, state))?;
             match self.working_set.as_ref().map(|(path, set)| (path, space.prefetch(set))) {
                 Some((path, Err(guest_mm::Error::WorkingSet(flaw)))) => {
                     tracing::warn!("{}; the guest faults on the rest of it", unusable("working set", path, flaw));
@@ -182,9 +203,11 @@ impl Load {
             }
         };
         let mut vm = Vm::revive(&moment.config, options, &moment.machine, self.clock_realtime, prepare)?;
-        (vm.recorded_from, vm.handler) = (self.records.then_some(moment.stamp), handler.map(|(handler, _)| handler));
+        vm.recorded_from = self.records.then(|| state.content_id());
+        lease.map(|(lease, escape)| vm.watch_memory_file(lease, escape)).transpose()?;
+        handler.map(|handler| vm.watch_handler(handler)).transpose()?;
         // No file holds a fork's image, so a clone's first diff is a full snapshot.
-        if !matches!(self.memory, Memory::Image(_)) {
+        if !is_clone {
             vm.history()?.begin_at(Base { stamp: moment.stamp, manifest: manifest.clone(), alone: None });
         }
         Ok(vm)

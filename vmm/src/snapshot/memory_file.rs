@@ -1,4 +1,4 @@
-//! Telling which snapshot a memory file belongs to, and merging a diff into one.
+//! Telling whether a memory file is a snapshot's (I12).
 
 use std::fs::{File, TryLockError};
 use std::io;
@@ -6,17 +6,16 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use bellows_arch::layout::SNAPSHOT_STAMP;
-use guest_mm::{ByteSize, Damage};
-
+use guest_mm::{ByteSize, Damage, Manifest, Region};
 use serde::{Deserialize, Serialize};
 
 use super::{SnapshotError, State, file_call, unusable};
 use crate::broker::{self, Draft, Request};
+use crate::checked::Version;
 use crate::config::SnapshotType;
 use crate::vm;
 
-/// A file is longer by so much while a diff is merged into it, so that no tool takes it for whole.
-const MERGE_MARK: ByteSize = ByteSize::PAGE;
+const TOPIC: &str = "memory";
 
 /// Random bytes in the guest's firmware area, which are new for each moment that is saved. So they reach
 /// every copy of the memory file, and every merge.
@@ -25,86 +24,137 @@ pub(crate) struct Stamp(#[serde(with = "hex")] pub(crate) [u8; 16]);
 
 impl Stamp {
     /// All zeros if the file has none.
-    pub(super) fn of(file: &File) -> io::Result<Self> {
+    pub(crate) fn of(file: &File) -> io::Result<Self> {
         let mut stamp = Self::default();
         file.read_exact_at(&mut stamp.0, SNAPSHOT_STAMP.0).map(|()| stamp)
     }
 
-    /// By which a working set knows its snapshot.
-    pub(crate) fn tag(self) -> u128 {
+    pub(super) fn number(self) -> u128 {
         u128::from_le_bytes(self.0)
     }
 }
 
+/// A name for all that a memory file must hold.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct ContentId(pub(super) u128);
+
+impl ContentId {
+    pub(super) fn new(stamp: Stamp, manifest: &Manifest) -> Self {
+        // The first bit sets it apart from the stamp, whatever the fingerprint is.
+        Self(stamp.number() ^ (u128::from(manifest.fingerprint()) << 1 | 1))
+    }
+
+    /// Notes that `file`, as it is now, has this content.
+    pub(super) fn remember(self, file: &File) {
+        Version::of(file).inspect(|version| version.remember(TOPIC, &self.0.to_le_bytes()));
+    }
+
+    /// Checks every byte of `file`. That takes a pass, unless the file is known.
+    pub(super) fn check(self, file: &File, manifest: &Manifest, regions: &[Region]) -> Result<(), Damage> {
+        let known = Version::of(file).and_then(|version| version.recall(TOPIC));
+        if known.is_some_and(|known| known == self.0.to_le_bytes()) {
+            Ok(())
+        } else {
+            self.verify(file, manifest, regions, drop)
+        }
+    }
+
+    /// Reads all of `file`, and remembers it if it is right.
+    fn verify(
+        self,
+        file: &File,
+        manifest: &Manifest,
+        regions: &[Region],
+        progress: impl FnMut(ByteSize),
+    ) -> Result<(), Damage> {
+        let before = Version::of(file);
+        manifest.verify(file, regions, progress)?;
+        if let Some(version) = before.filter(|_| Version::of(file) == before) {
+            version.remember(TOPIC, &self.0.to_le_bytes());
+        }
+        Ok(())
+    }
+}
+
 /// Opens it, and keeps every diff from being merged into it while it is open.
-pub(super) fn open(path: &Path) -> Result<File, SnapshotError> {
-    let file: File = broker::open(Request::Image(path.into())).map_err(file_call("read the memory file", path))?;
+pub(crate) fn open(path: &Path) -> Result<File, SnapshotError> {
+    let file: File = broker::open(Request::Memory(path.into())).map_err(file_call("read the memory file", path))?;
     // A file system without locks is no reason to refuse.
     match file.try_lock_shared() {
         Err(TryLockError::WouldBlock) => {
-            Err(unusable("memory file", path, "a diff is being merged into it: wait for that"))
+            Err(unusable("memory file", path, "another process is writing it: wait for that"))
         }
         _ => Ok(file),
     }
 }
 
+/// Finishes a save of these two files that was cut short, or removes what it has left.
+pub(crate) fn settle(state: &Path, memory: &Path) -> Result<(), SnapshotError> {
+    let stamp = State::read(&Draft::leftover(state)).ok().map(|waiting| waiting.moment.stamp);
+    broker::settle(state, memory, stamp).map_err(file_call("finish the interrupted save of", state))
+}
+
 impl State {
-    /// The state at `path`, or the one that belongs to `memory` and that a save has left beside it
-    /// when it was killed between its renames.
+    /// The state at `path`, after [`settle`]. Where that fails, as it does for a reader who may not write there,
+    /// whichever of the old and the new state `memory` is whole for.
     pub(crate) fn read_for(path: &Path, memory: &Path) -> Result<Self, SnapshotError> {
-        let stamp = broker::open(Request::Image(memory.into())).and_then(|file| Stamp::of(&file)).ok();
-        let fits = |state: &Self| Some(state.moment.stamp) == stamp;
-        match Self::read(path) {
-            Ok(state) if fits(&state) => Ok(state),
-            other => Self::read(&Draft::leftover(path)).ok().filter(fits).map_or(other, Ok),
-        }
+        let Err(unsettled) = settle(path, memory) else { return Self::read(path) };
+        let mut states = [Draft::leftover(path), path.into()].into_iter().filter_map(|path| Self::read(&path).ok());
+        states.find(|state| state.check_memory(memory).is_ok()).ok_or(unsettled)
     }
-    /// Checks, with a few small reads, that `file` is this snapshot's memory file.
-    pub(super) fn check_file(&self, file: &File, path: &Path) -> Result<(), SnapshotError> {
-        let is_ours = || Stamp::of(file).is_ok_and(|stamp| stamp == self.moment.stamp);
-        let flaw = match self.manifest.spot_check(file, &vm::regions(&self.moment.config)) {
-            Err(Damage::Size { found, expected }) if found == expected.saturating_add(MERGE_MARK) => {
-                "a diff was being merged into it, and that did not finish: use a copy from before".into()
-            }
-            Err(damage @ Damage::Size { .. }) => format!("it is truncated, or another snapshot's: {damage}"),
-            Err(Damage::Unreadable(cause)) => return Err(file_call("read the memory file", path)(cause)),
-            _ if !is_ours() && self.snapshot_type == SnapshotType::Diff => {
-                "it belongs to another snapshot, or this diff has not been merged into it".into()
-            }
-            _ if !is_ours() => "it belongs to another snapshot".into(),
-            Err(damage) if self.snapshot_type == SnapshotType::Diff => {
-                format!("it is a diff alone, or half merged, or an earlier diff is missing: {damage}")
-            }
-            Err(damage) => format!("it is damaged: {damage}"),
-            Ok(()) => return Ok(()),
-        };
-        Err(unusable("memory file", path, flaw))
+
+    pub(super) fn content_id(&self) -> ContentId {
+        ContentId::new(self.moment.stamp, &self.manifest)
+    }
+
+    pub(super) fn regions(&self) -> Vec<Region> {
+        vm::regions(&self.moment.config)
+    }
+
+    /// Checks that every byte of `file` is this snapshot's.
+    pub(super) fn check_file(&self, file: &File) -> Result<(), Damage> {
+        self.content_id().check(file, &self.manifest, &self.regions())
     }
 
     /// The same for a file that is not open yet.
     pub(crate) fn check_memory(&self, path: &Path) -> Result<(), SnapshotError> {
-        self.check_file(&open(path)?, path)
+        let file = open(path)?;
+        self.check_file(&file).map_err(self.explain(&file, path))
     }
 
-    /// The same, and then reads all of its data.
+    /// The same, and it reads a known file too, which its disk may have damaged since.
     pub(crate) fn verify_memory(&self, path: &Path, progress: impl FnMut(ByteSize)) -> Result<(), SnapshotError> {
         let file = open(path)?;
-        self.check_file(&file, path)?;
-        let verified = self.manifest.verify(&file, &vm::regions(&self.moment.config), progress);
-        verified.map_err(|damage| unusable("memory file", path, format!("it is damaged: {damage}")))
+        let verified = self.content_id().verify(&file, &self.manifest, &self.regions(), progress);
+        // The record of a file that has proved wrong must not let a later load pass it.
+        verified.inspect_err(|_| ContentId(0).remember(&file)).map_err(self.explain(&file, path))
     }
-}
 
-/// Has `merge` write into `file`, which until that is on the disk is marked as unfinished.
-pub(super) fn while_marked<T, E>(
-    file: &File,
-    size: ByteSize,
-    failed: impl Fn(io::Error) -> E,
-    merge: impl FnOnce() -> Result<T, E>,
-) -> Result<T, E> {
-    let resize = |size: ByteSize| file.set_len(size.bytes()).and_then(|()| file.sync_all()).map_err(&failed);
-    resize(size.saturating_add(MERGE_MARK))?;
-    let merged = merge()?;
-    file.sync_all().map_err(&failed)?;
-    resize(size).map(|()| merged)
+    /// Says what a user may have done to bring the damage about.
+    pub(super) fn cause_of(&self, damage: &Damage, found: Option<Stamp>) -> String {
+        let is_diff = self.snapshot_type == SnapshotType::Diff;
+        match damage {
+            Damage::Size { found, expected } if *found == expected.saturating_add(ByteSize::PAGE) => {
+                "Bellows 0.1.0 was merging a diff into it, and that did not finish: use a copy from before".into()
+            }
+            Damage::Size { .. } => format!("it is truncated, or another snapshot's: {damage}"),
+            Damage::Unreadable(cause) => format!("it cannot be read: {cause}"),
+            Damage::Uncopied(cause) => format!("it needs a private copy, which cannot be made: {cause}"),
+            _ if found != Some(self.moment.stamp) && is_diff => {
+                "it belongs to another snapshot, or this diff has not been merged into it".into()
+            }
+            _ if found != Some(self.moment.stamp) => "it belongs to another snapshot".into(),
+            Damage::NotZeros(_) if is_diff => {
+                format!("it is damaged, or a diff is missing, or a copy has turned a diff's zeros into holes: {damage}")
+            }
+            _ if is_diff => {
+                format!("it is damaged, a diff alone, or half merged, or an earlier diff is missing: {damage}")
+            }
+            _ => format!("it is damaged: {damage}"),
+        }
+    }
+
+    pub(super) fn explain(&self, file: &File, path: &Path) -> impl FnOnce(Damage) -> SnapshotError {
+        move |damage| unusable("memory file", path, self.cause_of(&damage, Stamp::of(file).ok()))
+    }
 }

@@ -4,11 +4,13 @@ mod admission;
 mod fork;
 mod fork_disks;
 mod format;
-mod handshake;
+mod handler;
 mod load;
 mod memory_file;
+mod protection;
 mod save;
 mod state;
+mod target;
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -17,8 +19,10 @@ pub(crate) use fork::{Fork, Parent};
 #[cfg(feature = "fuzzing")]
 pub(crate) use format::seal;
 pub(crate) use format::{VERSION, is_state_file};
+pub(crate) use handler::{ASKS_FOR_FILE, HERE_IS_FILE, Handler};
 pub(crate) use load::Load;
-pub(crate) use memory_file::Stamp;
+pub(crate) use memory_file::{ContentId, Stamp, open as open_memory_file, settle};
+pub(crate) use protection::{Escape, changed_under_guest};
 pub(crate) use state::State;
 
 /// Why a snapshot cannot be written or used.

@@ -1,27 +1,19 @@
-//! Writing a snapshot's files, so that a failure at any point leaves the earlier ones whole.
+//! Writing a snapshot's files, so that a failure at any point leaves the earlier ones whole (I13).
 
-use std::fs::{File, TryLockError};
-use std::io::{self, Write};
+use std::fs::File;
+use std::io::Write;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use guest_mm::{ByteSize, Pace};
 
-use super::{SnapshotError, Stamp, State, file_call, memory_file, unusable};
-use crate::broker::{self, Draft, FileId, Request};
+use super::memory_file::ContentId;
+use super::target::Target;
+use super::{SnapshotError, Stamp, State, file_call, memory_file};
+use crate::broker::{self, Draft, FileId, MemoryDraft, Request};
 use crate::config::{SnapshotCreate, SnapshotType};
-use crate::vm::{Base, Frozen, Purpose};
-use crate::{Error, Vm, emulate};
-
-/// Where the memory goes.
-enum Target {
-    /// All of it, to a new file that takes the place of whatever has its name.
-    Full(Draft),
-    /// A diff, in the same way.
-    Alone(Draft),
-    /// A diff, into the file of the last save.
-    Merged(File),
-}
+use crate::vm::{self, Base, Frozen, Purpose};
+use crate::{Error, Vm};
 
 fn output_failed(path: &Path) -> impl Fn(guest_mm::Error) -> Error {
     move |error| match error {
@@ -30,104 +22,115 @@ fn output_failed(path: &Path) -> impl Fn(guest_mm::Error) -> Error {
     }
 }
 
-impl Target {
-    /// For a diff on `base`, if there is one.
-    fn open(path: &Path, size: ByteSize, base: Option<&Base>, spare: &[FileId]) -> Result<Self, SnapshotError> {
-        let failed = file_call("write", path);
-        let draft = || {
-            Draft::new(path, spare).and_then(|draft| draft.file.set_len(size.bytes()).map(|()| draft)).map_err(failed)
-        };
-        let Some(base) = base else { return draft().map(Self::Full) };
-        let (earlier, about) = match broker::open::<File>(Request::Disk { path: path.into(), writable: true }) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return draft().map(Self::Alone),
-            opened => opened.and_then(|file| file.metadata().map(|about| (file, about))).map_err(failed)?,
-        };
-        if about.len() == 0 || about.blocks() == 0 {
-            return draft().map(Self::Alone);
-        }
-        if about.len() != size.bytes() || Stamp::of(&earlier).ok() != Some(base.stamp) {
-            let flaw = "a diff would be merged into it, and it is not what the last save or the restore left: \
-                        name that file or a new one, or make a full snapshot";
-            return Err(unusable("memory file", path, flaw));
-        }
-        // A guest that runs from it must keep it as it is, and all of the memory is what a merge would give.
-        let may_be_in_use =
-            matches!(earlier.try_lock(), Err(TryLockError::WouldBlock)) || emulate::hides_locks(&earlier);
-        if may_be_in_use && base.alone != Some(FileId::from(&about)) {
-            draft().map(Self::Full)
-        } else {
-            Ok(Self::Merged(earlier))
-        }
+/// The file at `path` after the commit of `draft`, which is another if that was written in place.
+fn committed(draft: File, path: &Path, stamp: Stamp) -> Option<File> {
+    if draft.metadata().ok()?.nlink() > 0 {
+        return Some(draft);
     }
+    broker::open(Request::Memory(path.into())).ok().filter(|file| Stamp::of(file).is_ok_and(|found| found == stamp))
+}
 
-    fn file(&self) -> &File {
-        match self {
-            Self::Full(Draft { file, .. }) | Self::Alone(Draft { file, .. }) | Self::Merged(file) => file,
-        }
+impl SnapshotCreate {
+    fn check(&self) -> Result<(), SnapshotError> {
+        let flaw = if self.snapshot_path == self.mem_file_path {
+            "snapshot_path and mem_file_path are the same: name two files"
+        } else if self.live && self.stop {
+            "a guest that is to stop cannot run during its save: leave live or stop out"
+        } else {
+            return Ok(());
+        };
+        Err(SnapshotError::Refused(flaw.into()))
     }
 }
 
 impl Vm {
-    /// Writes a snapshot. The VM is afterwards as it was before, also after an error.
+    /// Writes a snapshot. Unless it is to stop, the VM is afterwards as it was before, also after an error.
     pub fn save(&self, request: &SnapshotCreate) -> Result<(), Error> {
-        let (state_path, memory_path) = (&request.snapshot_path, &request.mem_file_path);
-        if state_path == memory_path {
-            return Err(
-                SnapshotError::Refused("snapshot_path and mem_file_path are the same: name two files".into()).into()
-            );
-        }
-        if !request.live && !request.pause && !self.is_paused() {
+        self.save_for(request, || true)
+    }
+
+    /// The same. A VM stops only for a caller that `is_waiting` still, and so can learn of it.
+    pub(crate) fn save_for(&self, request: &SnapshotCreate, is_waiting: impl Fn() -> bool) -> Result<(), Error> {
+        request.check()?;
+        if !request.live && !request.pause && !request.stop && !self.is_paused() {
             return Err(Error::NotPaused);
         }
-        let (mut history, mut spare) = (self.history()?, Vec::from_iter(self.disk_files().into_values()));
-        let failed = |cause| Error::from(file_call("write", memory_path)(cause));
+        let (state_path, memory_path) = (&request.snapshot_path, &request.mem_file_path);
+        let mut history = self.history()?;
+        memory_file::settle(state_path, memory_path)?;
+        let regions = vm::regions(&self.config());
         let base = history.base.clone().filter(|_| request.snapshot_type == SnapshotType::Diff);
-        let target = Target::open(memory_path, self.memory_file_size(), base.as_ref(), &spare)?;
-        let (id, base) = (
-            FileId::from(&target.file().metadata().map_err(failed)?),
-            base.filter(|_| !matches!(target, Target::Full(_))),
-        );
-        spare.push(id);
-        let state = Draft::new(state_path, &spare).map_err(file_call("write", state_path))?;
+        let target = base.as_ref().map_or(Ok(Target::Full), |base| Target::of_diff(memory_path, base, &regions))?;
+        let base = base.filter(|_| target != Target::Full);
+        let (memory, state) = self.drafts(request, target)?;
 
         let pace = if request.live { Pace::Live } else { Pace::Paused };
         let Frozen { moment, capture, hold } = self.freeze(&mut history, pace, Purpose::Save)?;
-        let write = |file: &File| {
-            let progress = self.report_progress(capture.size());
-            let (kind, written) = match &base {
-                Some(base) => {
-                    (SnapshotType::Diff, capture.write_diff(file, &base.manifest, history.dirty.as_ref(), progress))
-                }
-                None => (SnapshotType::Full, capture.write(file, progress)),
-            };
-            drop(hold);
-            let manifest = written.map_err(output_failed(memory_path))?;
-            self.flush_disks()?;
-            let written = (&state.file).write_all(&State::encode(&moment, kind, &manifest));
-            written.and_then(|()| state.file.sync_all()).map_err(file_call("write", state_path))?;
-            Ok::<_, Error>(manifest)
+        let progress = self.report_progress(capture.size());
+        let written = match &base {
+            Some(base) => capture.write_diff(&memory.file, &base.manifest, history.dirty.as_ref(), progress),
+            None => capture.write(&memory.file, progress),
         };
-        let is_alone = matches!(target, Target::Alone(_)) || base.as_ref().is_some_and(|base| base.alone == Some(id));
-        let (manifest, memory) = match target {
-            Target::Full(draft) | Target::Alone(draft) => {
-                (write(&draft.file)?, draft.file.sync_all().map(|()| Some(draft)).map_err(failed)?)
+        self.check_memory_file()?;
+        let hold = request.stop.then_some(hold);
+        let manifest = written.map_err(output_failed(memory_path))?;
+        self.flush_disks()?;
+
+        let finish_memory = || match base.as_ref().filter(|_| target.merges()) {
+            // The commit flushes it as a journal.
+            Some(base) => {
+                let pages = manifest.written_since(&base.manifest, history.dirty.as_ref(), &regions);
+                broker::list_pages(&memory.file, &pages).and_then(|()| memory.file.try_clone())
             }
-            Target::Merged(file) => {
-                (memory_file::while_marked(&file, self.memory_file_size(), failed, || write(&file))?, None)
-            }
+            None => memory.file.sync_all().and_then(|()| memory.file.try_clone()),
         };
-        // The state goes last. If this is cut short, a load finds it beside the old one.
-        Draft::commit(memory.into_iter().chain([state]).collect()).map_err(file_call("finish", state_path))?;
-        history.begin_at(Base { stamp: moment.stamp, manifest: manifest.into(), alone: is_alone.then_some(id) });
+        let draft = finish_memory().map_err(file_call("write", memory_path))?;
+        let kind = if base.is_some() { SnapshotType::Diff } else { SnapshotType::Full };
+        let written = (&state.file).write_all(&State::encode(&moment, kind, &manifest));
+        written.and_then(|()| state.file.sync_all()).map_err(file_call("write", state_path))?;
+        if request.stop && !is_waiting() {
+            return Err(SnapshotError::Refused(
+                "the client has gone, so the guest is neither saved nor stopped".into(),
+            )
+            .into());
+        }
+        Draft::commit(vec![memory, state]).map_err(file_call("finish", state_path))?;
+
+        let file = committed(draft, memory_path, moment.stamp);
+        let alone = if target.is_whole() {
+            file.inspect(|file| ContentId::new(moment.stamp, &manifest).remember(file));
+            None
+        } else {
+            file.and_then(|file| file.metadata().ok()).as_ref().map(FileId::from)
+        };
+        history.begin_at(Base { stamp: moment.stamp, manifest: manifest.into(), alone });
+        if let Some(hold) = hold.filter(|_| is_waiting()) {
+            hold.stop();
+        }
         Ok(())
+    }
+
+    /// Of the memory file and the state file.
+    fn drafts(&self, request: &SnapshotCreate, target: Target) -> Result<(Draft, Draft), SnapshotError> {
+        let (state_path, memory_path) = (&request.snapshot_path, &request.mem_file_path);
+        let mut spare = Vec::from_iter(self.disk_files().into_values());
+        let memory =
+            Draft::of_memory(memory_path, &spare, MemoryDraft { state: state_path.into(), merges: target.merges() })
+                .and_then(|draft| draft.file.set_len(self.memory_file_size().bytes()).map(|()| draft))
+                .map_err(file_call("write", memory_path))?;
+        if let Target::Merged { into, .. } = target {
+            spare.push(into);
+        }
+        Ok((memory, Draft::new(state_path, &spare).map_err(file_call("write", state_path))?))
     }
 
     /// Ends the recording that the restore began, writes the working set, and returns its size.
     pub fn save_working_set(&self, path: &Path) -> Result<ByteSize, Error> {
         let refusal = || SnapshotError::Refused("no working set is recorded: restore with record_working_set".into());
-        let (stamp, failed) = (self.recorded_from.ok_or_else(refusal)?, file_call("write", path));
+        let (content, failed) = (self.recorded_from.ok_or_else(refusal)?, file_call("write", path));
         let draft = Draft::new(path, &Vec::from_iter(self.disk_files().into_values())).map_err(failed)?;
-        let size = self.space().finish_recording(&draft.file, stamp.tag()).map_err(output_failed(path))?;
+        let size = self.space().finish_recording(&draft.file, content.0).map_err(output_failed(path))?;
+        self.check_memory_file()?;
         draft.file.sync_all().and_then(|()| Draft::commit(vec![draft])).map_err(failed)?;
         Ok(size)
     }

@@ -27,6 +27,7 @@ use crate::config::*;
 use crate::guest::protocol::ROOM;
 
 /// A virtio device, and its place in the metrics.
+#[derive(Clone)]
 pub(super) struct Attached {
     pub(super) device: Arc<dyn Device>,
     pub(super) transport: Arc<Mmio>,

@@ -85,6 +85,12 @@ impl Hold<'_> {
         }
     }
 
+    /// Stops the VM, whose devices do not go on either.
+    pub(crate) fn stop(mut self) {
+        self.was_running = false;
+        self.vm.stop();
+    }
+
     /// Returns how long the VM was held.
     pub(crate) fn end(mut self) -> Duration {
         self.release();
@@ -114,7 +120,7 @@ impl Vm {
     /// Waits for a save or a fork that is under way, for as long as it gets on.
     pub(super) fn await_copy(&self) {
         let mut before = self.copy_progress();
-        while self.history.try_lock_for(COPY_PATIENCE).is_none() {
+        while !self.has_lost_its_handler() && self.history.try_lock_for(COPY_PATIENCE).is_none() {
             if std::mem::replace(&mut before, self.copy_progress()) == before {
                 return tracing::warn!("gave up a save or a fork, which has stood still for {COPY_PATIENCE:?}");
             }

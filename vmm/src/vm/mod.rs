@@ -15,6 +15,7 @@ mod limit;
 mod machine;
 mod map;
 mod memory;
+mod memory_source;
 mod options;
 mod pause;
 mod pic;
@@ -27,7 +28,6 @@ mod state;
 mod unfinished;
 mod vcpu;
 
-use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::thread::JoinHandle;
@@ -54,7 +54,7 @@ use crate::config::VmConfig;
 use crate::error::host_call;
 use crate::guest::Ports;
 use crate::kvm::Counters;
-use crate::snapshot::Stamp;
+use crate::snapshot::ContentId;
 use control::Control;
 use devices::Devices;
 use elastic::statistics_interval;
@@ -69,9 +69,7 @@ pub struct Vm {
     /// Of the latest save or fork: what is done, and what there is in all.
     progress: Mutex<(ByteSize, ByteSize)>,
     /// The snapshot whose working set is recorded.
-    pub(crate) recorded_from: Option<Stamp>,
-    /// A page-fault handler takes the end of this for the VM's.
-    pub(crate) handler: Option<UnixStream>,
+    pub(crate) recorded_from: Option<ContentId>,
     job: Option<Arc<Ports>>,
     /// Kept current. Its lock also orders the other changes, and is never held across a wait.
     config: Arc<Mutex<VmConfig>>,
@@ -91,6 +89,8 @@ pub struct Vm {
     // KVM lets go of the memory before that is unmapped.
     machine: Arc<kvm_ioctls::VmFd>,
     space: Arc<AddressSpace>,
+    /// It outlasts the threads that touch guest memory.
+    source: memory_source::MemorySource,
 }
 
 impl Vm {

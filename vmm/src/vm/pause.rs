@@ -9,10 +9,21 @@ use std::time::{Duration, Instant};
 use parking_lot::MutexGuard;
 
 use super::Vm;
+use super::devices::Attached;
 use crate::Error;
 
 /// How long a pause waits for the devices, for a vCPU's state, and for a copy that stands still.
 pub(super) const PAUSE_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub(super) fn pause_devices(devices: &[Attached]) -> Result<(), Error> {
+    let deadline = Instant::now() + PAUSE_TIMEOUT;
+    devices.iter().for_each(|attached| attached.device.begin_pause());
+    let Some(stuck) = devices.iter().find(|attached| !attached.device.await_pause(deadline)) else {
+        return Ok(());
+    };
+    let id = stuck.id.as_ref().map(|id| format!(" {id}")).unwrap_or_default();
+    Err(Error::Stuck(format!("the {} device{id}", stuck.section)))
+}
 
 impl Vm {
     /// Halts the vCPUs and the devices. Pending discards go on. After an error the VM is as it was.
@@ -27,22 +38,12 @@ impl Vm {
         if was_running {
             self.check_not_stalled()?;
         }
-        let Err(error) = self.control.pause().and_then(|()| self.pause_devices()) else { return Ok(()) };
+        let Err(error) = self.control.pause().and_then(|()| pause_devices(&self.devices.virtio)) else { return Ok(()) };
         if was_running {
             self.proceed();
         }
         // A stall that has begun meanwhile is the cause.
         self.check_not_stalled().and(Err(error))
-    }
-
-    fn pause_devices(&self) -> Result<(), Error> {
-        let deadline = Instant::now() + PAUSE_TIMEOUT;
-        self.devices.virtio.iter().for_each(|attached| attached.device.begin_pause());
-        let Some(stuck) = self.devices.virtio.iter().find(|attached| !attached.device.await_pause(deadline)) else {
-            return Ok(());
-        };
-        let id = stuck.id.as_ref().map(|id| format!(" {id}")).unwrap_or_default();
-        Err(Error::Stuck(format!("the {} device{id}", stuck.section)))
     }
 
     /// Undoes [`Self::pause`].

@@ -165,7 +165,6 @@ impl Vm {
             history: Mutex::default(),
             progress: Mutex::default(),
             recorded_from: None,
-            handler: None,
             job: options.job,
             config: Arc::new(Mutex::new(config.clone())),
             governor: Mutex::default(),
@@ -183,6 +182,7 @@ impl Vm {
             _backends: backends,
             machine: machine.fd,
             space,
+            source: Default::default(),
         };
         vm.govern(config)?;
         Ok((vm, vcpus))

@@ -1,4 +1,5 @@
-//! Firecracker's handshake: a JSON array of regions with a userfaultfd attached. It has no framing and no reply.
+//! Firecracker's handshake: a JSON array of regions with a userfaultfd attached. It has no framing, and only
+//! Bellows gets a reply.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -12,6 +13,7 @@ use rustix::process::Pid;
 use serde::Deserialize;
 
 use crate::process;
+use crate::snapshot::ASKS_FOR_FILE;
 
 const LONGEST: usize = 64 << 10;
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -40,6 +42,8 @@ pub(super) struct Attachments {
     pub(super) descriptors: Vec<OwnedFd>,
     /// Who sent them.
     pub(super) sender: Option<Pid>,
+    /// Whether the text starts with [`ASKS_FOR_FILE`], as that of Bellows does.
+    pub(super) asks_for_file: bool,
 }
 
 /// `None` if the caller hangs up without a word, as one does that only looks for a listener.
@@ -58,6 +62,7 @@ pub(super) fn read(socket: &UnixStream, attached: &mut Attachments) -> Result<Op
             return Ok(None);
         }
         len += received.len;
+        attached.asks_for_file = text.starts_with(ASKS_FOR_FILE.as_bytes());
         if !received.descriptors.is_empty() {
             attached.descriptors.extend(received.descriptors);
             attached.sender = received.sender;

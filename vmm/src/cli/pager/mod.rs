@@ -1,23 +1,22 @@
 //! `bellows pager`: a userfaultfd handler for any monitor that speaks Firecracker's handshake.
 //!
-//! Threads: one accepts, one serves each monitor, and one waits for the end of a recording.
+//! Threads: one accepts, one serves each monitor, one waits for the end of a recording, and one for a writer of the file.
 
 mod handshake;
+mod memory;
 mod monitor;
 mod roster;
 mod working_set;
 
-use std::fs::{File, TryLockError};
-use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
 use std::thread::{self, Builder};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use clap::Args;
-use guest_mm::handler::{Handler, MemoryFile, Served};
+use guest_mm::handler::{Handler, Served};
 use parking_lot::Mutex;
 use rustix::net::sockopt::set_socket_passcred;
 
@@ -26,6 +25,7 @@ use crate::error::one_line;
 use crate::process::{self, notice};
 use crate::socket::{self, Purpose};
 use handshake::Attachments;
+use memory::Memory;
 use monitor::Monitor;
 use roster::Visit;
 use working_set::Draft;
@@ -50,17 +50,16 @@ pub(super) struct Flags {
 }
 
 struct Service {
-    memory: MemoryFile,
+    memory: Memory,
     working_set: Option<PathBuf>,
     /// The first monitor takes it.
     draft: Mutex<Option<Draft>>,
 }
 
 pub(super) fn pager(Flags { socket: path, mem_file, working_set, record }: Flags) -> Result<u8> {
-    let unusable = || format!("cannot serve {mem_file:?}");
-    let file = open_locked(&mem_file).with_context(unusable)?;
-    let draft = working_set.as_ref().zip(record).map(|(path, length)| Draft::new(path, length, &file)).transpose()?;
-    let memory = MemoryFile::new(file).with_context(unusable)?;
+    let memory = Memory::open(&mem_file).with_context(|| format!("cannot serve {mem_file:?}"))?;
+    let draft =
+        working_set.as_ref().zip(record).map(|(path, length)| Draft::new(path, length, &mem_file)).transpose()?;
     let service = Arc::new(Service { memory, working_set, draft: draft.into() });
     // Whoever can connect can read the guest's memory, so the socket is its owner's alone.
     let listener = socket::create(&path, Purpose::Api, || socket::bind(&path, Purpose::Api))
@@ -86,17 +85,6 @@ pub(super) fn pager(Flags { socket: path, mem_file, working_set, record }: Flags
     }
 }
 
-/// The lock keeps a diff from being merged into the file.
-fn open_locked(path: &Path) -> Result<File> {
-    // A FIFO is refused later, and must not block here.
-    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
-    match file.try_lock_shared() {
-        Err(TryLockError::WouldBlock) => bail!("another process is writing it"),
-        // A file system without locks has none for a writer either.
-        Ok(()) | Err(TryLockError::Error(_)) => Ok(file),
-    }
-}
-
 impl Service {
     fn attend(&self, socket: UnixStream, visit: &Visit) {
         let mut attached = Attachments::default();
@@ -106,9 +94,12 @@ impl Service {
             let cause = regions.map_or_else(|error| one_line(&*error), |_| "the handshake has no userfaultfd".into());
             return notice(format_args!("refused a connection: {cause}"));
         };
-        let monitor = visit.admit(Monitor::new(socket, attached.sender));
+        let monitor = visit.admit(Monitor::new(socket, attached.sender, attached.asks_for_file));
         // The original stays open until the monitor is stopped: without any, its absent pages would be zeros.
-        let handler = regions.and_then(|regions| Ok(Handler::new(&self.memory, uffd.try_clone()?, &regions)?));
+        let handler = regions.and_then(|regions| {
+            monitor.show(&self.memory.served.file()).context("cannot show it the memory file")?;
+            Ok(Handler::new(&self.memory.served, uffd.try_clone()?, &regions)?)
+        });
         if let Err(error) = handler.and_then(|handler| self.serve(handler, &monitor)) {
             monitor.stop(one_line(&*error));
         }

@@ -16,6 +16,12 @@ struct Roster {
     leaving: Option<c_int>,
 }
 
+impl Roster {
+    fn stop_all(&self, cause: &str) {
+        self.monitors.iter().filter_map(Weak::upgrade).for_each(|monitor| monitor.stop(cause));
+    }
+}
+
 static ROSTER: Mutex<Roster> = Mutex::new(Roster { visits: 0, monitors: Vec::new(), leaving: None });
 
 /// A connection, from its start until its monitor has gone.
@@ -52,6 +58,14 @@ pub(super) fn on_signal(signal: c_int, socket: &Path) {
         process::remove_temporary(socket);
         return notice("the pager ends when its monitors have; a second signal kills them");
     }
-    roster.monitors.iter().filter_map(Weak::upgrade).for_each(|monitor| monitor.stop("the pager was told to end"));
+    roster.stop_all("the pager was told to end");
     process::die_of(signal)
+}
+
+/// Ends the process, since no monitor can be given the right pages any more.
+pub(super) fn give_up(cause: &str) -> ! {
+    let roster = ROSTER.lock();
+    notice(cause);
+    roster.stop_all("its memory is lost");
+    process::exit(1)
 }

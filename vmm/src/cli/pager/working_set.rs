@@ -9,21 +9,30 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use guest_mm::WorkingSet;
-use guest_mm::handler::{Handler, MemoryFile, Recorder};
+use guest_mm::handler::{Handler, Recorder};
 
+use super::Memory;
 use crate::error::one_line;
 use crate::process::{Replacement, notice};
 
 /// A flaw in the set costs only time, so it is a warning.
-pub(super) fn prefetch(handler: &mut Handler, path: &Path, memory: &MemoryFile) {
+pub(super) fn prefetch(handler: &mut Handler, path: &Path, memory: &Memory) {
     let name = path.to_owned();
     let warn = move |error: io::Error| notice(format_args!("not prefetching {name:?}: {}", one_line(&error)));
     // A FIFO must not hold the monitor up.
     let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path);
-    match file.and_then(|file| WorkingSet::open(file, memory.tag())) {
-        Ok(set) => handler.prefetch(set, |outcome| outcome.unwrap_or_else(warn)),
-        Err(error) => warn(error),
-    }
+    let set = match file.and_then(WorkingSet::open_as_list) {
+        Ok(set) => set,
+        Err(error) => return warn(error),
+    };
+    let set = match memory.tag {
+        Some(tag) if tag == set.tag() => set.trust_if(tag),
+        _ => {
+            notice(format_args!("{path:?} may be of another file, so its pages are read from the memory file"));
+            set
+        }
+    };
+    handler.prefetch(set, |outcome| outcome.unwrap_or_else(warn));
 }
 
 /// A recording that is still to be made. It replaces the set only once it is whole.
@@ -34,7 +43,7 @@ pub(super) struct Draft {
 }
 
 impl Draft {
-    pub(super) fn new(path: &Path, length: Duration, memory: &File) -> Result<Self> {
+    pub(super) fn new(path: &Path, length: Duration, memory: &Path) -> Result<Self> {
         if let Ok(old) = fs::metadata(path) {
             let memory = memory.metadata()?;
             ensure!(old.is_file(), "cannot record into {path:?}: it is no regular file");

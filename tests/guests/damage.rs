@@ -1,0 +1,291 @@
+//! Memory files that are wrong at a load, or change under a guest (I12).
+
+use std::fs::{self, File};
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::Path;
+use std::process::Command;
+
+use bellows_tests::{Api, Process};
+use rustix::fs::{FallocateFlags, fallocate};
+use rustix::process::{Pid, Resource, Rlimit, Signal, prlimit};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::counter::{FIRST_PAGE, MEMORY_MIB};
+use crate::lab::*;
+use crate::saved::{Saved, assert_refused, pager};
+
+crate::tests![
+    i12_a_wrong_memory_file_is_refused_by_every_way_in,
+    i12_a_known_file_costs_no_pass_and_any_other_costs_one,
+    i12_a_file_that_changes_under_a_guest_leaves_it_as_it_was,
+    i12_a_guest_that_could_not_leave_its_file_in_time_is_stopped,
+    i12_another_handler_is_checked_by_a_few_pages,
+    i6_a_guest_whose_handler_has_gone_is_stopped,
+    i13_a_full_file_system_costs_no_snapshot,
+];
+
+const LOAD: &str = "PUT /snapshot/load";
+const CREATE: &str = "PUT /snapshot/create";
+
+fn save(guest: &Guest, saved: &Saved, kind: &str) {
+    guest.api.send(CREATE, saved.create(json!({ "snapshot_type": kind, "pause": true })));
+}
+
+fn writable(path: &Path) -> File {
+    File::options().read(true).write(true).open(path).unwrap()
+}
+
+/// It leaves the time of modification as it was.
+fn flip(path: &Path, at: u64) {
+    let (file, mut byte) = (writable(path), [0]);
+    let modified = file.metadata().unwrap().modified().unwrap();
+    file.read_exact_at(&mut byte, at).and(file.write_all_at(&[byte[0] ^ 0x10], at)).unwrap();
+    file.set_modified(modified).unwrap();
+}
+
+fn copy(from: &Path, to: &Path) {
+    assert!(Command::new("cp").arg("--sparse=always").args([from, to]).status().unwrap().success());
+}
+
+/// A guest at the count 1, and its snapshot.
+fn saved_counter(folder: &TempDir, cache: &TempDir) -> (Guest, Saved) {
+    let (guest, saved) = (Guest::counter(cached_in(cache), &[]), Saved::at(folder, "saved"));
+    save(&guest, &saved, "Full");
+    (guest, saved)
+}
+
+fn i12_a_wrong_memory_file_is_refused_by_every_way_in() {
+    let (folder, cache) = (scratch(), scratch());
+    let (mut guest, base) = saved_counter(&folder, &cache);
+    let diffs = ["1", "2", "3"].map(|name| Saved::at(&folder, name));
+    for (diff, counts) in diffs.iter().zip([1, 1, 0]) {
+        (0..counts).for_each(|_| _ = guest.count_up());
+        save(&guest, diff, "Diff");
+    }
+    let [file, managed] = ["auto", "managed"].map(|paging| {
+        let monitor = Guest::unstarted(cached_in(&cache));
+        monitor.api.send("PUT /memory", json!({ "paging": paging }));
+        monitor
+    });
+    let refused = |saved: &Saved, cause: &str| {
+        [&file, &managed].into_iter().for_each(|monitor| assert_refused(monitor, LOAD, saved.load(json!({})), cause));
+        let _pager = pager(&folder, saved, "");
+        assert_refused(&file, LOAD, saved.through_handler(&folder, json!({})), cause);
+        let words = format!("restore {} --mem-file {}", saved.state.display(), saved.memory.display());
+        let mut restore = Process::spawn(cached_in(&cache)(bellows(&folder, &words)));
+        restore.expect_message(cause);
+        assert_eq!(restore.wait().code(), Some(1));
+    };
+    // The file is known, since Bellows has written it.
+    for (at, cause) in [(FIRST_PAGE + 77, "wrong checksum"), (MEMORY_MIB * MIB - 1, "where the guest had zeros")] {
+        flip(&base.memory, at);
+        refused(&base, cause);
+        flip(&base.memory, at);
+    }
+    let merged = Saved::at(&folder, "merged");
+    let merge = |diffs: &[&Saved]| {
+        copy(&base.memory, &merged.memory);
+        diffs.iter().for_each(|diff| diff.lay_over(&merged, usize::MAX));
+        Saved { state: diffs.last().unwrap().state.clone(), ..merged.clone() }
+    };
+    refused(&merge(&[&diffs[0], &diffs[2]]), "diff is missing");
+    refused(&Saved { state: base.state.clone(), ..merged.clone() }, "belongs to another snapshot");
+    let sparse = Saved { state: diffs[0].state.clone(), ..Saved::at(&folder, "sparse") };
+    copy(&diffs[0].memory, &sparse.memory);
+    refused(&merge(&[&sparse]), "diff is missing");
+    writable(&merged.memory).set_len(8 * MIB).unwrap();
+    refused(&Saved { state: base.state.clone(), ..merged.clone() }, "truncated");
+
+    // Both monitors can still load, and Firecracker's way of merging gives a whole file.
+    let whole = merge(&diffs.each_ref());
+    let _pager = pager(&folder, &whole, "");
+    for (mut monitor, load) in [(file, whole.through_handler(&folder, json!({}))), (managed, whole.load(json!({})))] {
+        monitor.api.send(LOAD, load);
+        assert_eq!(monitor.count(), 3);
+    }
+    // A diff never goes into a damaged file.
+    flip(&base.memory, FIRST_PAGE + 77);
+    save(&guest, &diffs[0], "Full");
+    flip(&diffs[0].memory, FIRST_PAGE + MIB + 77);
+    guest.count_up();
+    save(&guest, &diffs[0], "Diff");
+    assert_eq!(diffs[0].restore("auto", json!({})).count(), 4);
+}
+
+fn i12_a_known_file_costs_no_pass_and_any_other_costs_one() {
+    let (folder, cache) = (scratch(), scratch());
+    let (mut guest, saved) = saved_counter(&folder, &cache);
+    let bytes_read = |saved: &Saved| {
+        let monitor = Guest::unstarted(cached_in(&cache));
+        let so_far = || {
+            let counts = fs::read_to_string(format!("/proc/{}/io", monitor.console.id())).unwrap();
+            counts.lines().find_map(|line| line.strip_prefix("rchar: ")).unwrap().parse::<u64>().unwrap()
+        };
+        monitor.api.get("/");
+        let before = so_far();
+        monitor.api.send(LOAD, saved.load(json!({ "resume_vm": false })));
+        so_far() - before - saved.state.metadata().unwrap().len()
+    };
+    // Less than a page is a request and a record.
+    assert!(bytes_read(&saved) < 4096);
+    guest.count_up();
+    let inode = saved.memory.metadata().unwrap().ino();
+    save(&guest, &saved, "Diff");
+    assert!(bytes_read(&saved) < 4096 && saved.memory.metadata().unwrap().ino() == inode);
+
+    let other = Saved { state: saved.state.clone(), ..Saved::at(&folder, "other") };
+    copy(&saved.memory, &other.memory);
+    assert!(bytes_read(&other) > other.on_disk());
+    assert!(bytes_read(&other) < 4096);
+}
+
+fn i12_a_file_that_changes_under_a_guest_leaves_it_as_it_was() {
+    let (folder, cache, shared) = (scratch(), scratch(), tempfile::tempdir().unwrap());
+    let (_guest, backup) = saved_counter(&folder, &cache);
+    // The second lies on the machine outside, and the third has a writer already. Neither can be leased.
+    for (place, has_writer) in [(&folder, false), (&shared, false), (&folder, true)] {
+        let saved = Saved { state: backup.state.clone(), ..Saved::at(place, "used") };
+        copy(&backup.memory, &saved.memory);
+        let _writer = has_writer.then(|| writable(&saved.memory));
+        let _pager = pager(&folder, &saved, "");
+        let handled = Guest::unstarted(|command| command);
+        handled.api.send(LOAD, saved.through_handler(&folder, json!({})));
+        let mut guests = [saved.restore("auto", json!({})), saved.restore("managed", json!({})), handled];
+        // These have yet to read their pages.
+        let mut sleepers = ["auto", "managed"].map(|paging| saved.restore(paging, json!({ "resume_vm": false })));
+        guests.iter_mut().for_each(|guest| assert_eq!(guest.count_up(), 2));
+
+        copy(&backup.memory, &saved.memory);
+        guests.iter_mut().for_each(|guest| assert_eq!(guest.count_up(), 3));
+        File::create(&saved.memory).unwrap();
+        for sleeper in &mut sleepers {
+            assert_eq!(sleeper.api.get("/")["state"], "Paused");
+            sleeper.set_state("Resumed");
+            assert_eq!(sleeper.count(), 1);
+        }
+        let next = Saved::at(&folder, "next");
+        for guest in &guests {
+            save(guest, &next, "Full");
+            assert_eq!(next.restore("auto", json!({})).count(), 3);
+        }
+    }
+}
+
+fn i12_a_guest_that_could_not_leave_its_file_in_time_is_stopped() {
+    const BREAK_TIME: &str = "/proc/sys/fs/lease-break-time";
+    let (folder, cache, usual) = (scratch(), scratch(), fs::read(BREAK_TIME).unwrap());
+    let (_guest, saved) = saved_counter(&folder, &cache);
+    let mut guest = saved.restore("auto", json!({}));
+    assert_eq!(guest.count_up(), 2);
+    guest.console.signal(Signal::STOP);
+    fs::write(BREAK_TIME, "1").unwrap();
+    writable(&saved.memory).write_all_at(&[9], FIRST_PAGE + MIB).unwrap();
+    fs::write(BREAK_TIME, usual).unwrap();
+    guest.console.signal(Signal::CONT);
+    guest.console.expect_message("another process has changed it");
+    assert_eq!(guest.console.wait().code(), Some(1));
+}
+
+/// Serves one monitor as a handler would that Bellows knows nothing of. It closes the connection at once.
+fn another_handler(folder: &TempDir, saved: &Saved) -> std::io::PipeWriter {
+    use std::os::fd::AsFd;
+
+    use guest_mm::ByteSize;
+    use guest_mm::handler::{Handler, MappedRegion, MemoryFile};
+    use vmm_sys_util::sock_ctrl_msg::ScmSocket;
+
+    let _ = fs::remove_file(folder.path().join("uffd"));
+    let listener = std::os::unix::net::UnixListener::bind(folder.path().join("uffd")).unwrap();
+    let (file, (stop, running)) =
+        (MemoryFile::new(File::open(&saved.memory).unwrap()).unwrap(), std::io::pipe().unwrap());
+    std::thread::spawn(move || {
+        let mut text = [0; 1024];
+        let (length, uffd) = listener.accept().unwrap().0.recv_with_fd(&mut text).unwrap();
+        let region = &serde_json::from_slice::<Value>(&text[..length]).unwrap()[0];
+        let address = region["base_host_virt_addr"].as_u64().unwrap();
+        let region = MappedRegion { address, size: file.size(), offset: 0, page_size: ByteSize::PAGE };
+        Handler::new(&file, uffd.unwrap().into(), &[region]).unwrap().serve(stop.as_fd()).unwrap();
+    });
+    running
+}
+
+fn i12_another_handler_is_checked_by_a_few_pages() {
+    let (folder, cache) = (scratch(), scratch());
+    let (mut guest, first) = saved_counter(&folder, &cache);
+    let (diff, mut monitor) = (Saved::at(&folder, "diff"), Guest::unstarted(|command| command));
+    guest.count_up();
+    save(&guest, &diff, "Diff");
+    let merged = Saved { state: diff.state.clone(), ..first.clone() };
+    let load = merged.through_handler(&folder, json!({}));
+    let _serving = another_handler(&folder, &merged);
+    assert_refused(&monitor, LOAD, load.clone(), "has not been merged");
+
+    diff.lay_over(&first, usize::MAX);
+    let last_written = FIRST_PAGE + 3 * MIB;
+    flip(&first.memory, last_written);
+    let _serving = another_handler(&folder, &merged);
+    assert_refused(&monitor, LOAD, load.clone(), "wrong checksum");
+    flip(&first.memory, last_written);
+    let _serving = another_handler(&folder, &merged);
+    monitor.api.send(LOAD, load);
+    assert_eq!(monitor.count_up(), 3);
+}
+
+fn i6_a_guest_whose_handler_has_gone_is_stopped() {
+    let (folder, cache) = (scratch(), scratch());
+    let (_guest, saved) = saved_counter(&folder, &cache);
+    for needs_memory in ["PATCH /vm", CREATE] {
+        let (mut handler, mut guest) = (pager(&folder, &saved, ""), Guest::unstarted(|command| command));
+        guest.api.send(LOAD, saved.through_handler(&folder, json!({ "resume_vm": false })));
+        handler.signal(Signal::KILL);
+        handler.wait();
+        let body = match needs_memory {
+            CREATE => Saved::at(&folder, "next").create(json!({})),
+            _ => json!({ "state": "Resumed" }),
+        };
+        let _call = Api::begin(&guest.path("api"), needs_memory, &body);
+        guest.console.send("+");
+        guest.console.expect_message("it has gone, and the guest needs memory from it");
+        assert_eq!(guest.console.wait().code(), Some(1));
+        assert_eq!(fs::read_dir(&folder).unwrap().count(), 3, "only the snapshot and the handler's socket are there");
+    }
+}
+
+fn i13_a_full_file_system_costs_no_snapshot() {
+    let [of_state, of_memory] = [scratch(), scratch()];
+    let both = [&of_state, &of_memory];
+    both.iter().for_each(|folder| busybox(&format!("mount -t tmpfs -o size=1m small {}", folder.path().display())));
+    let saved = Saved { state: of_state.path().join("state"), memory: of_memory.path().join("memory") };
+    let mut guest = Guest::counter(|command| command, &[]);
+    save(&guest, &saved, "Full");
+    for full in both {
+        let filler = File::create(full.path().join("filler")).unwrap();
+        let mut pages =
+            (0..).take_while(|page| fallocate(&filler, FallocateFlags::empty(), page << 12, 4096).is_ok()).count();
+        let earlier = guest.count_up() - 1;
+        // Each page more of room lets the merge fail at a later step, until it succeeds.
+        loop {
+            let merge = saved.create(json!({ "snapshot_type": "Diff", "pause": true }));
+            let (status, reply) = guest.api.call(CREATE, &merge.to_string());
+            assert!(status == 204 || reply["fault_message"].as_str().unwrap().contains("No space left"), "{reply}");
+            assert_eq!(both.map(|folder| fs::read_dir(folder).unwrap().count()).iter().sum::<usize>(), 3);
+            if status == 204 {
+                break;
+            }
+            // A guest that ran from this full tmpfs could not read its holes.
+            assert_eq!(saved.restore("managed", json!({})).count(), earlier);
+            pages -= 2;
+            filler.set_len(pages as u64 * 4096).unwrap();
+        }
+        drop(filler);
+        fs::remove_file(full.path().join("filler")).unwrap();
+        assert_eq!(saved.restore("auto", json!({})).count(), earlier + 1);
+    }
+    // A limit on the size of files, whose signal would end the process, is no worse.
+    let limit = Rlimit { current: Some(MIB), maximum: None };
+    prlimit(Pid::from_raw(guest.console.id() as i32), Resource::Fsize, limit).unwrap();
+    assert_refused(&guest, CREATE, saved.create(json!({ "pause": true })), "File too large");
+    assert_eq!(guest.count(), saved.restore("auto", json!({})).count());
+    both.iter().for_each(|folder| busybox(&format!("umount -l {}", folder.path().display())));
+}

@@ -1,0 +1,231 @@
+//! Saves, merges and forks of which each write, flush and rename fails in turn, or meets the end of the process (I13).
+
+use std::collections::BTreeSet;
+use std::ffi::c_long;
+use std::fs::{self, File};
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+
+use bellows_tests::{Api, GREETING, PATIENCE, Process, eventually, tiny_kernel};
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::injector::Injector;
+use crate::lab::*;
+use crate::saved::Saved;
+
+crate::tests![
+    i13_a_save_loses_nothing_at_any_step,
+    i13_a_merge_loses_nothing_at_any_step,
+    i13_a_save_into_mount_points_loses_nothing_at_any_step,
+    i13_a_fork_loses_nothing_at_any_step,
+    i13_a_guest_that_is_to_stop_runs_on_if_the_command_is_killed,
+];
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Mishap {
+    /// One call fails.
+    Error,
+    /// The monitor is killed, and its broker lives on.
+    Kill,
+    /// Both are killed.
+    Crash,
+}
+
+const MISHAPS: [Mishap; 3] = [Mishap::Error, Mishap::Kill, Mishap::Crash];
+
+/// A monitor whose calls are intercepted, and its broker.
+struct Victim {
+    guest: Guest,
+    injector: Injector,
+    broker: Pid,
+}
+
+/// A zombie has closed its files.
+fn await_end(process: Pid) {
+    let start = Instant::now();
+    while fs::read_to_string(format!("/proc/{}/stat", process.as_raw_nonzero()))
+        .is_ok_and(|stat| !stat.contains(") Z "))
+    {
+        assert!(start.elapsed() < PATIENCE, "the process goes on");
+        std::thread::sleep(Duration::from_millis(2));
+    }
+}
+
+impl Victim {
+    fn unstarted(cache: &TempDir) -> Self {
+        let (injector, guest) = Injector::around(|| Guest::unstarted(cached_in(cache)));
+        guest.api.get("/");
+        let broker = Pid::from_raw(only_child(&guest.console).parse().unwrap()).unwrap();
+        Self { guest, injector, broker }
+    }
+
+    /// Makes a call, in which the mishap comes after `spared` system calls. Returns the one that it met, and
+    /// whether the call has succeeded.
+    fn suffer(&self, mishap: Mishap, spared: usize, route: &str, body: Value) -> (Option<c_long>, bool) {
+        let (monitor, broker) = (Pid::from_raw(self.guest.console.id() as i32).unwrap(), self.broker);
+        self.injector.arm(spared, false, move || {
+            let victims = match mishap {
+                Mishap::Error => return Some(if spared.is_multiple_of(2) { libc::ENOSPC } else { libc::EIO }),
+                Mishap::Kill => &[monitor][..],
+                Mishap::Crash => &[broker, monitor],
+            };
+            victims.iter().for_each(|&victim| kill_process(victim, Signal::KILL).unwrap());
+            None
+        });
+        let mut call = Api::begin(&self.guest.path("api"), route, &body);
+        let mut reply = String::new();
+        // The end of the monitor may reset the connection.
+        let _ = call.read_to_string(&mut reply);
+        let (hit, has_succeeded) = (self.injector.disarm(), reply.starts_with("HTTP/1.1 20"));
+        match hit {
+            None => assert!(has_succeeded, "{reply}"),
+            Some(_) if mishap == Mishap::Error => assert!(has_succeeded || reply.contains("(os error "), "{reply}"),
+            Some(_) => [monitor, broker].into_iter().for_each(await_end),
+        }
+        (hit, has_succeeded)
+    }
+}
+
+fn names(folder: &Path) -> BTreeSet<PathBuf> {
+    fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect()
+}
+
+/// The steps that were spoiled must include these.
+#[track_caller]
+fn assert_covered(hits: &[c_long], calls: &[c_long]) {
+    assert!(calls.iter().all(|call| hits.contains(call)), "only these calls were met: {hits:?}");
+}
+
+/// Each guest runs from one of two snapshots and is saved to the other, first in peace and then with a mishap.
+fn sweep(folder: &TempDir, snapshots: [Saved; 2], kind: &str, calls: &[c_long]) {
+    let (cache, save) =
+        (scratch(), |saved: &Saved, kind| saved.create(json!({ "snapshot_type": kind, "pause": true })));
+    let mut victim = Victim::unstarted(&cache);
+    victim.guest = victim.guest.start_counter(&[]);
+    snapshots.iter().for_each(|saved| victim.guest.api.send("PUT /snapshot/create", save(saved, "Full")));
+    let (files, mut turns) = (names(folder.path()), snapshots.iter().cycle());
+    for mishap in MISHAPS {
+        let mut hits = Vec::new();
+        loop {
+            let saved = turns.next().unwrap();
+            victim.guest.api.send("PUT /snapshot/create", save(saved, "Full"));
+            let new = victim.guest.count_up();
+            let (hit, has_succeeded) = victim.suffer(mishap, hits.len(), "PUT /snapshot/create", save(saved, kind));
+            let step = format!("{mishap:?} at step {}, system call {hit:?}", hits.len());
+            if mishap == Mishap::Error {
+                assert_eq!(victim.guest.count(), new, "{step}");
+            }
+            if mishap != Mishap::Crash {
+                assert_eq!(names(folder.path()), files, "{step}");
+            }
+
+            victim = Victim::unstarted(&cache);
+            let answer = victim
+                .guest
+                .api
+                .call("PUT /snapshot/load", &saved.load(json!({ "track_dirty_pages": true })).to_string());
+            assert_eq!((answer, names(folder.path())), ((204, Value::Null), files.clone()), "{step}");
+            let loaded = victim.guest.count();
+            match mishap {
+                _ if has_succeeded => assert_eq!(loaded, new, "{step}"),
+                Mishap::Error => assert_eq!(loaded, new - 1, "{step}"),
+                _ => assert!([new - 1, new].contains(&loaded), "{step}"),
+            }
+            let Some(hit) = hit else { break };
+            hits.push(hit);
+        }
+        assert_covered(&hits, calls);
+    }
+}
+
+const WRITES: [c_long; 4] = [libc::SYS_pwrite64, libc::SYS_write, libc::SYS_fsync, libc::SYS_rename];
+
+fn two_in(folder: &TempDir) -> [Saved; 2] {
+    ["a", "b"].map(|name| Saved::at(folder, name))
+}
+
+fn i13_a_save_loses_nothing_at_any_step() {
+    let folder = scratch();
+    sweep(&folder, two_in(&folder), "Full", &WRITES);
+}
+
+fn i13_a_merge_loses_nothing_at_any_step() {
+    let folder = scratch();
+    sweep(&folder, two_in(&folder), "Diff", &[&WRITES[..], &[libc::SYS_fallocate, libc::SYS_unlink]].concat());
+}
+
+fn i13_a_save_into_mount_points_loses_nothing_at_any_step() {
+    let (folder, behind) = (scratch(), scratch());
+    let paths = |folder| two_in(folder).into_iter().flat_map(|saved| [saved.state, saved.memory]);
+    for (point, file) in paths(&folder).zip(paths(&behind)) {
+        File::create(&point).and(File::create(&file)).unwrap();
+        busybox(&format!("mount -o bind {} {}", file.display(), point.display()));
+    }
+    sweep(&folder, two_in(&folder), "Full", &[&WRITES[..], &[libc::SYS_fallocate, libc::SYS_unlink]].concat());
+    paths(&folder).for_each(|point| busybox(&format!("umount -l {}", point.display())));
+    two_in(&behind)[0].restore("auto", json!({})).count();
+}
+
+fn i13_a_fork_loses_nothing_at_any_step() {
+    let (cache, folder) = (scratch(), scratch());
+    let [disk, copy, socket] = ["disk", "copy", "clone"].map(|name| folder.path().join(name));
+    fs::write(&disk, noise(MIB)).unwrap();
+    let start = || {
+        let drive = json!({ "drive_id": "data", "path_on_host": disk, "is_root_device": false });
+        let mut victim = Victim::unstarted(&cache);
+        victim.guest = victim.guest.start_counter(&[("PUT /drives/data", drive)]);
+        victim
+    };
+    let clone = json!({ "api_sock": socket, "drive_overrides": [{ "drive_id": "data", "path_on_host": copy }] });
+    let fork = json!({ "api_socks": [clone], "copy_disks": true });
+    let files = names(folder.path());
+    let mut victim = start();
+    for mishap in [Mishap::Error, Mishap::Kill] {
+        let mut hits = Vec::new();
+        loop {
+            let count = victim.guest.count_up();
+            let (hit, has_succeeded) = victim.suffer(mishap, hits.len(), "PUT /fork", fork.clone());
+            let step = format!("{mishap:?} at step {}, system call {hit:?}", hits.len());
+            if has_succeeded {
+                assert!(fs::read(&copy).unwrap() == noise(MIB), "{step}");
+                Api::connect(&socket).send("PUT /actions", json!({ "action_type": "Stop" }));
+                fs::remove_file(&copy).unwrap();
+            }
+            eventually(&format!("nothing is left after {step}"), || names(folder.path()) == files);
+            if mishap == Mishap::Error || hit.is_none() {
+                assert_eq!(victim.guest.count(), count, "{step}");
+            } else {
+                victim = start();
+            }
+            let Some(hit) = hit else { break };
+            hits.push(hit);
+        }
+        assert_covered(&hits, &[libc::SYS_pwrite64, libc::SYS_write, libc::SYS_fdatasync, libc::SYS_linkat]);
+    }
+}
+
+fn i13_a_guest_that_is_to_stop_runs_on_if_the_command_is_killed() {
+    let folder = scratch();
+    fs::write(folder.path().join("kernel"), tiny_kernel(false)).unwrap();
+    let run = bellows(&folder, "run --kernel kernel --initrd kernel --memory 64M --id vm");
+    let (injector, mut vm) = Injector::around(|| Process::spawn(run));
+    vm.expect(GREETING);
+    let (api, saved) = (Api::connect(&folder.path().join("vm.sock")), folder.path().join("saved"));
+    let ((reached, has_reached), (go_on, may_go_on)) = (mpsc::channel(), mpsc::channel::<()>());
+    // By then it writes the memory.
+    injector.arm(4, false, move || reached.send(()).map(|()| _ = may_go_on.recv()).ok().and(None));
+    let command = Process::spawn(bellows(&folder, "snapshot --stop saved"));
+    has_reached.recv().unwrap();
+    drop((command, go_on));
+    eventually("the guest runs, and nothing is left", || {
+        api.get("/")["state"] == "Running" && names(&saved).is_empty()
+    });
+
+    assert!(bellows(&folder, "snapshot --stop saved").status().unwrap().success());
+    assert_eq!(names(&saved), ["memory", "state"].map(|name| saved.join(name)).into());
+    vm.wait();
+}

@@ -1,0 +1,148 @@
+//! Keeps writers off a file until its reader has let go.
+//!
+//! While a read lease lasts, Linux holds up whoever opens the file for writing or truncates it, and signals the
+//! lease's holder. After `fs.lease-break-time`, 45 s by default, it ends the lease and lets the writer in.
+
+#![allow(unsafe_code)] // The commands of fcntl for leases.
+
+use std::ffi::c_int;
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::sync::{Arc, OnceLock};
+use std::thread::JoinHandle;
+use std::time::SystemTime;
+
+use signal_hook::iterator::{Handle, Signals};
+
+use crate::confine::{self, Role};
+use crate::file_system::FileSystem;
+
+const F_SETSIG: c_int = 10;
+/// Unlike the usual `SIGIO`, it does no harm before there is a handler.
+const BREAK: c_int = libc::SIGURG;
+
+fn fcntl(file: &File, command: c_int, argument: c_int) -> io::Result<c_int> {
+    // SAFETY: the commands that this module uses take a number, and touch no memory.
+    let result = unsafe { libc::fcntl(file.as_raw_fd(), command, argument) };
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
+}
+
+fn length_and_time(file: &File) -> io::Result<(u64, SystemTime)> {
+    file.metadata().and_then(|about| Ok((about.len(), about.modified()?)))
+}
+
+pub(crate) struct Lease {
+    file: Arc<File>,
+    found: (u64, SystemTime),
+    /// Once it has ended, whether the file was as found until then.
+    has_held: OnceLock<bool>,
+}
+
+impl Lease {
+    /// `file` is open for reading only. The error says why it cannot be protected.
+    pub(crate) fn take(file: &Arc<File>) -> io::Result<Self> {
+        if !FileSystem::of(file).is_local() {
+            return Err(io::Error::other("its file system may change it unseen"));
+        }
+        // Left to itself, Linux signals nobody for a lease that another thread than the first has taken.
+        let taken =
+            [(libc::F_SETOWN, std::process::id() as c_int), (F_SETSIG, BREAK), (libc::F_SETLEASE, libc::F_RDLCK)]
+                .into_iter()
+                .try_for_each(|(command, argument)| fcntl(file, command, argument).map(drop));
+        taken.map_err(|error| match error.raw_os_error() {
+            Some(libc::EAGAIN) => io::Error::other("another process has it open for writing"),
+            Some(libc::EACCES) => io::Error::other("only its owner, or a process with CAP_LEASE, can keep writers off"),
+            _ => io::Error::other(format!("the host gives no lease on it: {error}")),
+        })?;
+        Ok(Self { file: file.clone(), found: length_and_time(file)?, has_held: OnceLock::new() })
+    }
+
+    /// Whether a writer waits, or has waited long enough.
+    fn is_broken(&self) -> bool {
+        !fcntl(&self.file, libc::F_GETLEASE, 0).is_ok_and(|kind| kind == libc::F_RDLCK)
+    }
+
+    fn looks_as_found(&self) -> bool {
+        length_and_time(&self.file).is_ok_and(|now| now == self.found)
+    }
+
+    /// Whether all that was read of the file during the lease is what it held at the start.
+    pub(crate) fn has_held(&self) -> bool {
+        let so_far = !self.is_broken() || self.looks_as_found();
+        // It may have ended meanwhile, and the writer have begun.
+        self.has_held.get().copied().unwrap_or(so_far)
+    }
+
+    /// Lets writers in, and gives up the file's `flock` too. Returns [`Self::has_held`].
+    pub(crate) fn end(&self) -> bool {
+        *self.has_held.get_or_init(|| {
+            let _ = self.file.unlock();
+            // That fails if the kernel has ended it.
+            fcntl(&self.file, libc::F_SETLEASE, libc::F_UNLCK).is_ok() || self.looks_as_found()
+        })
+    }
+
+    /// Has a thread call `on_break` when a writer comes. It must stop using the file, and [end](Self::end) the lease.
+    pub(crate) fn watch(self, on_break: impl FnOnce(&Self) + Send + 'static) -> io::Result<Watch> {
+        let (lease, mut signals) = (Arc::new(self), Signals::new([BREAK])?);
+        let (watched, stop) = (lease.clone(), signals.handle());
+        let thread = confine::spawn(Role::Control, "lease", move || {
+            vmm_sys_util::signal::unblock_signal(BREAK).expect("the signal exists");
+            if watched.is_broken() || signals.forever().any(|_| watched.is_broken()) {
+                on_break(&watched);
+            }
+        })?;
+        Ok(Watch { lease, stop, thread: Some(thread) })
+    }
+}
+
+impl Drop for Lease {
+    /// A broker that was forked meanwhile has the descriptor too, so closing it would not do.
+    fn drop(&mut self) {
+        self.end();
+    }
+}
+
+/// Dropping it ends the lease, once `on_break` has returned.
+pub(crate) struct Watch {
+    pub(crate) lease: Arc<Lease>,
+    stop: Handle,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        self.stop.close();
+        // A panic there has been reported already.
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::FileExt;
+    use std::sync::mpsc;
+
+    use super::*;
+
+    #[test]
+    fn i12_a_writer_waits_until_the_reader_has_let_go() {
+        let folder = tempfile::tempdir_in("/dev/shm").unwrap();
+        let path = folder.path().join("file");
+        // Another test's child could hold a descriptor of this process open for writing.
+        assert!(std::process::Command::new("sh").args(["-c", "echo old >$0"]).arg(&path).status().unwrap().success());
+        let (file, (read, reading)) = (Arc::new(File::open(&path).unwrap()), mpsc::channel());
+        let theirs = file.clone();
+        let _watch = Lease::take(&file).unwrap().watch(move |lease| {
+            let mut bytes = [0; 3];
+            std::thread::sleep(std::time::Duration::from_millis(50));
+            theirs.read_exact_at(&mut bytes, 0).unwrap();
+            read.send((bytes, lease.has_held(), lease.end())).unwrap();
+        });
+        let writer = File::create(&path).unwrap();
+        assert_eq!(reading.recv().unwrap(), (*b"old", true, true));
+        assert!(Lease::take(&file).err().unwrap().to_string().contains("open for writing"));
+        drop(writer);
+    }
+}

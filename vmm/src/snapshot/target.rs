@@ -1,0 +1,70 @@
+//! What becomes of the file that a diff is told to go to.
+
+use std::fs::{File, TryLockError};
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use guest_mm::{ByteSize, Region};
+
+use super::memory_file::ContentId;
+use super::{SnapshotError, Stamp, file_call, unusable};
+use crate::broker::{self, FileId, Request};
+use crate::emulate;
+use crate::vm::Base;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Target {
+    /// All of the memory takes its place.
+    Full,
+    /// The diff does.
+    Alone,
+    /// The diff goes into it, which is the file of the last save. That may be a diff alone.
+    Merged { into: FileId, is_whole: bool },
+}
+
+impl Target {
+    pub(super) fn of_diff(path: &Path, base: &Base, regions: &[Region]) -> Result<Self, SnapshotError> {
+        let (earlier, about) = match broker::open::<File>(Request::Memory(path.into())) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Self::Alone),
+            opened => opened.and_then(|it| it.metadata().map(|about| (it, about))).map_err(file_call("write", path))?,
+        };
+        let size: ByteSize = regions.iter().map(|region| region.range.size()).sum();
+        let (stamp, into) = (Stamp::of(&earlier).unwrap_or_default(), FileId::from(&about));
+        // FUSE may count no blocks for a file that has data.
+        if about.len() == 0 || about.blocks() == 0 && stamp == Stamp::default() {
+            return Ok(Self::Alone);
+        }
+        if about.len() != size.bytes() || stamp != base.stamp {
+            let flaw = "a diff would be merged into it, and it is not what the last save or the restore left: \
+                        name that file or a new one, or make a full snapshot";
+            return Err(unusable("memory file", path, flaw));
+        }
+        if base.alone == Some(into) {
+            return Ok(Self::Merged { into, is_whole: false });
+        }
+        // A guest that runs from it should keep it, and all of the memory is what a merge would give.
+        if matches!(earlier.try_lock(), Err(TryLockError::WouldBlock)) || emulate::hides_locks(&earlier) {
+            return Ok(Self::Full);
+        }
+        let checked = ContentId::new(base.stamp, &base.manifest).check(&earlier, &base.manifest, regions);
+        // The broker may have the descriptor for another moment.
+        let _ = earlier.unlock();
+        Ok(checked.map_or_else(
+            |damage| {
+                tracing::warn!("a full snapshot replaces the memory file {path:?}, since that is damaged: {damage}");
+                Self::Full
+            },
+            |()| Self::Merged { into, is_whole: true },
+        ))
+    }
+
+    pub(super) fn merges(self) -> bool {
+        matches!(self, Self::Merged { .. })
+    }
+
+    /// Whether a guest can run from the file afterwards.
+    pub(super) fn is_whole(self) -> bool {
+        matches!(self, Self::Full | Self::Merged { is_whole: true, .. })
+    }
+}

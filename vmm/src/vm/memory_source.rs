@@ -1,0 +1,110 @@
+//! Watches what a restored guest's memory still comes from: a memory file (I12), or a page-fault handler (I6).
+
+use std::io;
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::thread::JoinHandle;
+
+use guest_mm::Paging;
+
+use super::pause::pause_devices;
+use super::{Exit, Vm};
+use crate::Error;
+use crate::confine::{self, Role};
+use crate::error::host_call;
+use crate::lease::{Lease, Watch};
+use crate::snapshot::{Escape, Handler, changed_under_guest};
+
+#[derive(Default)]
+pub(super) enum MemorySource {
+    /// Nobody else can change it, or take it away.
+    #[default]
+    Own,
+    File(Watch, PathBuf),
+    Handler(HandlerWatch),
+}
+
+/// Dropping it closes the connection, which a handler may take for the end of the VM.
+pub(super) struct HandlerWatch {
+    stop: UnixStream,
+    thread: Option<JoinHandle<()>>,
+    /// Relaxed: the end of the VM, which follows, orders it.
+    is_lost: Arc<AtomicBool>,
+}
+
+impl Drop for HandlerWatch {
+    fn drop(&mut self) {
+        let _ = self.stop.shutdown(Shutdown::Both);
+        // A panic there has been reported already.
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+impl Vm {
+    /// Moves the guest to a private copy when a writer comes. It is paused meanwhile, so that it sees nothing of a
+    /// writer whom Linux has let in before the copy was done.
+    pub(crate) fn watch_memory_file(&mut self, lease: Lease, escape: Escape) -> Result<(), Error> {
+        let (run_state, control) = (self.run_state.clone(), self.control.clone());
+        let (devices, space) = (self.devices.virtio.clone(), self.space.clone());
+        let path = escape.path.clone();
+        let on_break = move |lease: &Lease| {
+            let _order = run_state.lock();
+            let (path, was_running) = (escape.path.clone(), !control.is_paused());
+            // Pagers can change files under a guest that will not come to rest, as a mapping cannot.
+            let is_ready =
+                || control.pause().and_then(|()| pause_devices(&devices)).is_ok() || space.paging() != Paging::File;
+            while lease.has_held() && !is_ready() {}
+            let moved = if lease.has_held() { escape.perform(&space) } else { Err(changed_under_guest(&path)) };
+            if let Err(error) = moved.and_then(|()| lease.end().then_some(()).ok_or_else(|| changed_under_guest(&path)))
+            {
+                return control.end(Exit::Failed(error));
+            }
+            tracing::warn!(
+                "another process has opened {path:?} for writing, so the guest now runs from a private copy"
+            );
+            if was_running {
+                devices.iter().for_each(|attached| attached.device.set_paused(false));
+                control.resume();
+            }
+        };
+        self.source = MemorySource::File(lease.watch(on_break).map_err(host_call("watch the memory file"))?, path);
+        Ok(())
+    }
+
+    /// For whoever has copied guest memory, and so kept the guest from moving. An error has ended the VM.
+    pub(crate) fn check_memory_file(&self) -> Result<(), Error> {
+        match &self.source {
+            MemorySource::File(watch, path) if !watch.lease.has_held() => {
+                self.control.end(Exit::Failed(changed_under_guest(path)));
+                Err(changed_under_guest(path))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Ends the VM when it waits for a handler that has gone.
+    pub(crate) fn watch_handler(&mut self, mut handler: Handler) -> Result<(), Error> {
+        let (control, space) = (self.control.clone(), self.space.clone());
+        let is_lost = Arc::new(AtomicBool::new(false));
+        let start = || {
+            let ((stop, stopped), lost) = (UnixStream::pair()?, is_lost.clone());
+            let thread = confine::spawn(Role::Paging, "handler", move || {
+                if let Err(error) = handler.watch(&space, &stopped) {
+                    lost.store(true, Relaxed);
+                    control.end(Exit::Failed(error));
+                }
+            })?;
+            io::Result::Ok(HandlerWatch { stop, thread: Some(thread), is_lost })
+        };
+        self.source = MemorySource::Handler(start().map_err(host_call("watch the handler"))?);
+        Ok(())
+    }
+
+    /// Whatever then waits for guest memory waits for ever.
+    pub(super) fn has_lost_its_handler(&self) -> bool {
+        matches!(&self.source, MemorySource::Handler(watch) if watch.is_lost.load(Relaxed))
+    }
+}
