@@ -156,6 +156,8 @@ fn i12_a_file_that_changes_under_a_guest_leaves_it_as_it_was() {
         let mut sleepers = ["auto", "managed"].map(|paging| saved.restore(paging, json!({ "resume_vm": false })));
         guests.iter_mut().for_each(|guest| assert_eq!(guest.count_up(), 2));
 
+        // It fails to open the file, and sets its times all the same.
+        assert!(Command::new("touch").arg(&saved.memory).status().unwrap().success());
         copy(&backup.memory, &saved.memory);
         guests.iter_mut().for_each(|guest| assert_eq!(guest.count_up(), 3));
         File::create(&saved.memory).unwrap();
@@ -177,13 +179,16 @@ fn i12_a_guest_that_could_not_leave_its_file_in_time_is_stopped() {
     let (folder, cache, usual) = (scratch(), scratch(), fs::read(BREAK_TIME).unwrap());
     let (_guest, saved) = saved_counter(&folder, &cache);
     let mut guest = saved.restore("auto", json!({}));
-    assert_eq!(guest.count_up(), 2);
+    // It writes none of its pages, so it would see the file's.
+    assert_eq!(guest.count(), 1);
     guest.console.signal(Signal::STOP);
     fs::write(BREAK_TIME, "1").unwrap();
-    writable(&saved.memory).write_all_at(&[9], FIRST_PAGE + MIB).unwrap();
+    flip(&saved.memory, FIRST_PAGE);
     fs::write(BREAK_TIME, usual).unwrap();
+    guest.console.send("?");
     guest.console.signal(Signal::CONT);
     guest.console.expect_message("another process has changed it");
+    assert_eq!(guest.console.rest(), "", "the guest has run");
     assert_eq!(guest.console.wait().code(), Some(1));
 }
 

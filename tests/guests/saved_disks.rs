@@ -2,18 +2,23 @@
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
+use std::sync::mpsc;
 
 use bellows_tests::{Api, GREETING, Process, eventually, tiny_kernel};
+use rustix::process::{Pid, Signal, kill_process_group};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
+use crate::injector::Injector;
 use crate::lab::*;
 use crate::saved::{Saved, assert_refused};
 
 crate::tests![
     i12_i13_a_load_takes_only_the_disks_of_the_save_and_no_failed_flush_is_forgotten,
     i12_people_pause_resume_and_restore_with_copied_and_swapped_disks,
+    i13_a_fork_whose_copy_fails_or_whose_client_is_killed_leaves_nothing,
 ];
 
 const LOAD: &str = "PUT /snapshot/load";
@@ -132,4 +137,65 @@ fn i12_people_pause_resume_and_restore_with_copied_and_swapped_disks() {
     assert_eq!(state(), "Running");
     expect(&folder, "stop", true, "");
     assert!(vm.wait().success());
+}
+
+/// Copies have no name at first in the emulated host's memory, and have one in this machine's folders.
+fn i13_a_fork_whose_copy_fails_or_whose_client_is_killed_leaves_nothing() {
+    for disks in [scratch(), tempfile::tempdir().unwrap()] {
+        let folder = scratch();
+        let (injector, _vm) = Injector::around(|| run_tiny(&folder, disks.path()));
+        let api = Api::connect(&folder.path().join("vm1.sock"));
+        let assert_nothing_is_left = |after: &str| {
+            let is_busy = || api.call("PUT /fork", r#"{"api_socks": ["x"]}"#).1.to_string().contains("already");
+            eventually("the fork is over", || !is_busy());
+            let files = [&disks, &folder].map(|folder| fs::read_dir(folder).unwrap().count());
+            assert_eq!((files, api.get("/")["state"].take()), ([2, 2], json!("Running")), "after {after}");
+        };
+
+        // The first call is the first copy's, and the sixth is the image's.
+        for spared in [0, 5] {
+            let (reached, has_reached) = mpsc::channel();
+            let (go_on, may_go_on) = mpsc::channel::<()>();
+            injector.arm(spared, false, move || reached.send(()).map(|()| _ = may_go_on.recv()).ok().and(None));
+            let mut client = bellows(&folder, "fork").process_group(0).spawn().unwrap();
+            has_reached.recv().unwrap();
+            kill_process_group(Pid::from_child(&client), Signal::KILL).unwrap();
+            client.wait().unwrap();
+            drop(go_on);
+            assert_nothing_is_left(&format!("a kill at call {spared}"));
+        }
+
+        let copy = |name: &str| disks.path().join(name).with_extension("vm2");
+        let own = [("disk0", "a"), ("disk1", "b")].map(|(id, it)| json!({ "drive_id": id, "path_on_host": copy(it) }));
+        let clone = json!({ "api_sock": folder.path().join("vm2.sock"), "drive_overrides": own });
+        let fork = json!({ "api_socks": [clone], "copy_disks": true }).to_string();
+        let stop_the_clone = || {
+            expect(&folder, "stop --id vm2", true, "");
+            for copy in ["a", "b"].map(copy) {
+                assert!(fs::read(&copy).unwrap() == noise(4096));
+                fs::remove_file(copy).unwrap();
+            }
+        };
+        let mut spoiled = Vec::new();
+        for spared in 0.. {
+            injector.arm(spared, false, || Some(libc::EIO));
+            let (status, reply) = api.call("PUT /fork", &fork);
+            let Some(call) = injector.disarm() else {
+                assert_eq!(status, 200, "{reply}");
+                break;
+            };
+            if status == 200 {
+                // The fork can do without that call, such as one that spares a clone its pass.
+                stop_the_clone();
+            } else {
+                assert!(reply.to_string().contains("Input/output error"), "{reply}");
+                spoiled.push(call);
+            }
+            assert_nothing_is_left(&reply.to_string());
+        }
+        stop_the_clone();
+        let count = |calls: &[i64]| spoiled.iter().filter(|call| calls.contains(call)).count();
+        assert_eq!([count(&[libc::SYS_fdatasync]), count(&[libc::SYS_fsync])], [2, 2], "{spoiled:?}");
+        assert!(count(&[libc::SYS_linkat, libc::SYS_renameat2]) == 2, "{spoiled:?}");
+    }
 }

@@ -52,6 +52,12 @@ impl Process {
         self.output.expect(text)
     }
 
+    /// Waits for the end of that output, and returns what came since the last expected text.
+    #[track_caller]
+    pub fn rest(&mut self) -> String {
+        self.output.rest()
+    }
+
     /// Waits for `text` on its standard error.
     #[track_caller]
     pub fn expect_message(&mut self, text: &str) {

@@ -42,6 +42,12 @@ impl Transcript {
         String::from_utf8_lossy(&self.heard.lock()[start..start + length]).into()
     }
 
+    #[track_caller]
+    pub(crate) fn rest(&mut self) -> String {
+        eventually(&format!("the {} ends", self.name), || self.listener.is_finished());
+        String::from_utf8_lossy(&self.heard.lock()[self.consumed..]).into()
+    }
+
     pub(crate) fn skip(&mut self) {
         self.consumed = self.heard.lock().len();
     }

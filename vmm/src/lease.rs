@@ -9,16 +9,17 @@ use std::ffi::c_int;
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::thread::JoinHandle;
-use std::time::SystemTime;
 
+use parking_lot::Mutex;
 use signal_hook::iterator::{Handle, Signals};
 
 use crate::confine::{self, Role};
 use crate::file_system::FileSystem;
 
 const F_SETSIG: c_int = 10;
+const F_GETSIG: c_int = 11;
 /// Unlike the usual `SIGIO`, it does no harm before there is a handler.
 const BREAK: c_int = libc::SIGURG;
 
@@ -28,15 +29,16 @@ fn fcntl(file: &File, command: c_int, argument: c_int) -> io::Result<c_int> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
 }
 
-fn length_and_time(file: &File) -> io::Result<(u64, SystemTime)> {
-    file.metadata().and_then(|about| Ok((about.len(), about.modified()?)))
+/// The time of change, since `cp -p` puts that of modification back.
+fn length_and_time(file: &File) -> io::Result<(i64, i64, u64)> {
+    Ok(rustix::fs::fstat(file).map(|about| (about.st_size, about.st_ctime, about.st_ctime_nsec))?)
 }
 
 pub(crate) struct Lease {
     file: Arc<File>,
-    found: (u64, SystemTime),
-    /// Once it has ended, whether the file was as found until then.
-    has_held: OnceLock<bool>,
+    found: (i64, i64, u64),
+    /// Once it has been ended, whether the file was as found until then.
+    verdict: Mutex<Option<bool>>,
 }
 
 impl Lease {
@@ -55,7 +57,7 @@ impl Lease {
             Some(libc::EACCES) => io::Error::other("only its owner, or a process with CAP_LEASE, can keep writers off"),
             _ => io::Error::other(format!("the host gives no lease on it: {error}")),
         })?;
-        Ok(Self { file: file.clone(), found: length_and_time(file)?, has_held: OnceLock::new() })
+        Ok(Self { file: file.clone(), found: length_and_time(file)?, verdict: Mutex::default() })
     }
 
     /// Whether a writer waits, or has waited long enough.
@@ -63,23 +65,25 @@ impl Lease {
         !fcntl(&self.file, libc::F_GETLEASE, 0).is_ok_and(|kind| kind == libc::F_RDLCK)
     }
 
-    fn looks_as_found(&self) -> bool {
-        length_and_time(&self.file).is_ok_and(|now| now == self.found)
+    /// `F_GETLEASE` cannot tell a lease that is broken from one that has run out. The latter has lost its signal.
+    fn is_intact(&self) -> bool {
+        fcntl(&self.file, F_GETSIG, 0).is_ok_and(|signal| signal == BREAK)
+            || length_and_time(&self.file).is_ok_and(|now| now == self.found)
     }
 
     /// Whether all that was read of the file during the lease is what it held at the start.
     pub(crate) fn has_held(&self) -> bool {
-        let so_far = !self.is_broken() || self.looks_as_found();
-        // It may have ended meanwhile, and the writer have begun.
-        self.has_held.get().copied().unwrap_or(so_far)
+        self.verdict.lock().unwrap_or_else(|| self.is_intact())
     }
 
     /// Lets writers in, and gives up the file's `flock` too. Returns [`Self::has_held`].
     pub(crate) fn end(&self) -> bool {
-        *self.has_held.get_or_init(|| {
+        *self.verdict.lock().get_or_insert_with(|| {
+            let is_intact = self.is_intact();
             let _ = self.file.unlock();
-            // That fails if the kernel has ended it.
-            fcntl(&self.file, libc::F_SETLEASE, libc::F_UNLCK).is_ok() || self.looks_as_found()
+            // That fails if it has run out.
+            let _ = fcntl(&self.file, libc::F_SETLEASE, libc::F_UNLCK);
+            is_intact
         })
     }
 

@@ -21,7 +21,7 @@
 //! ```
 //!
 //! Starting a VM takes over `SIGRTMIN`, which interrupts vCPUs, and puts a handler in front of the
-//! process's own for `SIGBUS`.
+//! process's own for `SIGBUS`. A restore from a memory file adds a handler for `SIGURG`, which tells of a writer.
 
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
 compile_error!("Bellows runs on x86_64 Linux only");

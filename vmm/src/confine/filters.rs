@@ -146,6 +146,12 @@ fn sockets() -> Vec<Permit> {
     [any(&[SYS_accept4, SYS_recvmsg, SYS_shutdown]), ioctls(&[FIONBIO])].concat()
 }
 
+/// Asking whether the lease on a memory file has held.
+fn checking_a_lease() -> Vec<Permit> {
+    const F_GETSIG: u32 = 11;
+    [with_one_of(SYS_fcntl, 1, &[F_GETSIG]), any(&[SYS_fstat])].concat()
+}
+
 /// Holding a lease on a memory file, and seeing whether an image is sealed.
 fn leases() -> Vec<Permit> {
     const F_SETSIG: u32 = 10;
@@ -165,6 +171,7 @@ fn control() -> Vec<Permit> {
         with_one_of(SYS_prctl, 0, &[PR_SET_NAME as u32, PR_SET_NO_NEW_PRIVS as u32]),
         with_one_of(SYS_fcntl, 1, &[F_DUPFD_CLOEXEC as u32]),
         leases(),
+        checking_a_lease(),
     ]
     .concat()
 }
@@ -201,7 +208,7 @@ impl Role {
             Self::Control => {
                 vec![control(), saving(), sockets(), paging(), evicting(), with_one_of(SYS_fcntl, 1, &[F_SETFL as u32])]
             }
-            Self::Vcpu => vec![vcpu(), saving_a_vcpu(), paging()],
+            Self::Vcpu => vec![vcpu(), saving_a_vcpu(), checking_a_lease(), paging()],
             Self::Paging | Self::Reclaim => vec![paging()],
             Self::Evict => vec![paging(), evicting()],
             Self::Disk => vec![moves_data(), any(&[SYS_fdatasync, SYS_io_uring_enter, SYS_fstat, SYS_lseek])],

@@ -135,7 +135,7 @@ impl State {
         let is_diff = self.snapshot_type == SnapshotType::Diff;
         match damage {
             Damage::Size { found, expected } if *found == expected.saturating_add(ByteSize::PAGE) => {
-                "Bellows 0.1.0 was merging a diff into it, and that did not finish: use a copy from before".into()
+                "an earlier release was merging a diff into it, and that did not finish: use a copy from before".into()
             }
             Damage::Size { .. } => format!("it is truncated, or another snapshot's: {damage}"),
             Damage::Unreadable(cause) => format!("it cannot be read: {cause}"),

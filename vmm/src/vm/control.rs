@@ -4,7 +4,7 @@
 //! The order changes under the lock, before the kicks, so none is missed.
 
 use std::collections::BTreeMap;
-use std::sync::mpsc;
+use std::sync::{OnceLock, mpsc};
 use std::time::Duration;
 
 use kvm_ioctls::VcpuFd;
@@ -13,7 +13,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 use super::Exit;
 use super::kick::Kicker;
 use super::pause::PAUSE_TIMEOUT;
-use crate::Error;
+use crate::{Error, SnapshotError};
 
 /// How long a pause waits for a vCPU that is stuck outside the guest.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -26,6 +26,8 @@ enum Order {
 }
 
 type Errand = Box<dyn FnOnce(&VcpuFd) + Send>;
+
+type Precondition = Box<dyn Fn() -> Result<(), Error> + Send + Sync>;
 
 struct State {
     order: Order,
@@ -56,6 +58,9 @@ impl State {
 pub(super) struct Control {
     state: Mutex<State>,
     changed: Condvar,
+    /// Each vCPU asks it before it goes on from a kick or a pause, and so after the process has been suspended.
+    /// An error ends the VM.
+    pub(super) precondition: OnceLock<Precondition>,
 }
 
 impl Control {
@@ -68,7 +73,16 @@ impl Control {
             errands: BTreeMap::new(),
             on_exit: Some(on_exit),
         };
-        Self { state: Mutex::new(state), changed: Condvar::new() }
+        Self { state: Mutex::new(state), changed: Condvar::new(), precondition: OnceLock::new() }
+    }
+
+    /// An error has ended the VM.
+    pub(super) fn check_precondition(&self) -> Result<(), Error> {
+        let Some(check) = self.precondition.get() else { return Ok(()) };
+        let Err(error) = check() else { return Ok(()) };
+        let said = SnapshotError::Refused(error.to_string());
+        self.end(Exit::Failed(error));
+        Err(said.into())
     }
 
     pub(super) fn resume(&self) {

@@ -3,7 +3,6 @@
 use std::io;
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread::JoinHandle;
@@ -23,7 +22,9 @@ pub(super) enum MemorySource {
     /// Nobody else can change it, or take it away.
     #[default]
     Own,
-    File(Watch, PathBuf),
+    File {
+        _watch: Watch,
+    },
     Handler(HandlerWatch),
 }
 
@@ -70,19 +71,19 @@ impl Vm {
                 control.resume();
             }
         };
-        self.source = MemorySource::File(lease.watch(on_break).map_err(host_call("watch the memory file"))?, path);
+        let watch = lease.watch(on_break).map_err(host_call("watch the memory file"))?;
+        let lease = Arc::downgrade(&watch.lease);
+        let is_intact = move || {
+            if lease.upgrade().is_none_or(|lease| lease.has_held()) { Ok(()) } else { Err(changed_under_guest(&path)) }
+        };
+        self.control.precondition.get_or_init(|| Box::new(is_intact));
+        self.source = MemorySource::File { _watch: watch };
         Ok(())
     }
 
     /// For whoever has copied guest memory, and so kept the guest from moving. An error has ended the VM.
     pub(crate) fn check_memory_file(&self) -> Result<(), Error> {
-        match &self.source {
-            MemorySource::File(watch, path) if !watch.lease.has_held() => {
-                self.control.end(Exit::Failed(changed_under_guest(path)));
-                Err(changed_under_guest(path))
-            }
-            _ => Ok(()),
-        }
+        self.control.check_precondition()
     }
 
     /// Ends the VM when it waits for a handler that has gone.

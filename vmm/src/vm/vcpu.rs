@@ -92,7 +92,10 @@ impl Vcpu<Bound> {
 
     /// Whether the VM runs. Once that was so, a stop kicks this thread.
     pub(crate) fn obey(&self) -> bool {
-        self.board.control.obey(self.number, self.fd.1, self.fd.0.fd())
+        let control = &self.board.control;
+        let obey = || control.obey(self.number, self.fd.1, self.fd.0.fd());
+        // A check that fails changes the order.
+        obey() && (control.check_precondition().is_ok() || obey())
     }
 
     /// Runs the guest until it writes a byte to `port`, or until the VM ends.
