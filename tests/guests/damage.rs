@@ -1,17 +1,20 @@
 //! Memory files that are wrong at a load, or change under a guest (I12).
 
 use std::fs::{self, File};
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::process::Command;
+use std::sync::mpsc;
 
 use bellows_tests::{Api, Process};
 use rustix::fs::{FallocateFlags, fallocate};
 use rustix::process::{Pid, Resource, Rlimit, Signal, prlimit};
 use serde_json::{Value, json};
 use tempfile::TempDir;
+use vm_memory::{FileOffset, MmapRegion, VolatileMemory};
 
 use crate::counter::{FIRST_PAGE, MEMORY_MIB};
+use crate::injector::Injector;
 use crate::lab::*;
 use crate::saved::{Saved, assert_refused, pager};
 
@@ -22,7 +25,9 @@ crate::tests![
     i12_a_guest_that_could_not_leave_its_file_in_time_is_stopped,
     i12_another_handler_is_checked_by_a_few_pages,
     i6_a_guest_whose_handler_has_gone_is_stopped,
+    i12_no_write_beside_a_merge_or_a_check_is_taken_for_checked,
     i13_a_full_file_system_costs_no_snapshot,
+    i13_a_save_that_cannot_help_is_refused_and_the_guest_stays,
 ];
 
 const LOAD: &str = "PUT /snapshot/load";
@@ -293,4 +298,61 @@ fn i13_a_full_file_system_costs_no_snapshot() {
     assert_refused(&guest, CREATE, saved.create(json!({ "pause": true })), "File too large");
     assert_eq!(guest.count(), saved.restore("auto", json!({})).count());
     both.iter().for_each(|folder| busybox(&format!("umount -l {}", folder.path().display())));
+}
+
+fn i12_no_write_beside_a_merge_or_a_check_is_taken_for_checked() {
+    let (folder, cache) = (scratch(), scratch());
+    let (injector, mut guest) = Injector::around(|| Guest::counter(cached_in(&cache), &[]));
+    let (saved, unchanged) = (Saved::at(&folder, "saved"), FIRST_PAGE + 77 * 4096);
+    let monitor = Guest::unstarted(cached_in(&cache));
+    // The writer comes at every fourth step of a merge, and does not wait for a lease.
+    for step in (0..).step_by(4) {
+        save(&guest, &saved, "Full");
+        guest.count_up();
+        let (memory, (wrote, has_written)) = (saved.memory.clone(), mpsc::channel());
+        injector.arm(step, false, move || {
+            let file = File::options().write(true).custom_flags(libc::O_NONBLOCK).open(&memory);
+            wrote.send(file.and_then(|file| file.write_all_at(b"x", unchanged)).is_ok()).ok().and(None)
+        });
+        let (status, _) =
+            guest.api.call(CREATE, &saved.create(json!({ "snapshot_type": "Diff", "pause": true })).to_string());
+        injector.disarm();
+        let Ok(has_written) = has_written.try_recv() else { break };
+        assert_eq!(status, if has_written { 400 } else { 204 }, "step {step}");
+        if has_written {
+            assert_refused(&monitor, LOAD, saved.load(json!({})), "where the guest had zeros");
+        }
+    }
+
+    // A mapping that is older than the check writes without moving a time.
+    let mapping = MmapRegion::<()>::from_file(FileOffset::new(writable(&saved.memory), 0), 8 << 20).unwrap();
+    let byte = mapping.get_ref::<u8>(unchanged as usize).unwrap();
+    assert_eq!(byte.load(), 0);
+    let words = format!("inspect {} --mem-file {}", saved.state.display(), saved.memory.display());
+    assert!(cached_in(&cache)(bellows(&folder, &words)).output().unwrap().status.success());
+    byte.store(1);
+    drop(mapping);
+    assert_refused(&monitor, LOAD, saved.load(json!({})), "where the guest had zeros");
+}
+
+fn i13_a_save_that_cannot_help_is_refused_and_the_guest_stays() {
+    let (folder, shared) = (scratch(), tempfile::tempdir().unwrap());
+    let (saved, disk, store) = (Saved::at(&folder, "saved"), folder.path().join("disk"), shared.path().join("cold"));
+    fs::write(&disk, noise(MIB)).unwrap();
+    let drive = json!({ "drive_id": "data", "path_on_host": disk, "is_root_device": false });
+    let mut guest = Guest::counter(
+        |command| command,
+        &[("PUT /drives/data", drive), ("PUT /memory", json!({ "cold_path": store }))],
+    );
+    fs::remove_file(&disk).unwrap();
+    assert_refused(&guest, CREATE, saved.create(json!({ "stop": true })), "only this guest has it");
+
+    // The first page that the store is asked for is the stamp's.
+    save(&guest, &saved, "Full");
+    assert_eq!(guest.api.call("PUT /memory/hibernate", "").0, 200);
+    let whole = fs::read(&store).unwrap();
+    writable(&store).write_all_at(&vec![0; whole.len()], 0).unwrap();
+    assert_refused(&guest, CREATE, saved.create(json!({ "pause": true })), "held up");
+    writable(&store).write_all_at(&whole, 0).unwrap();
+    assert_eq!(guest.count(), 1);
 }

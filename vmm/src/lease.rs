@@ -44,14 +44,29 @@ pub(crate) struct Lease {
 impl Lease {
     /// `file` is open for reading only. The error says why it cannot be protected.
     pub(crate) fn take(file: &Arc<File>) -> io::Result<Self> {
+        Self::of_kind(file, libc::F_RDLCK)
+    }
+
+    /// For a writer who has the file to itself. It keeps readers off too.
+    pub(crate) fn take_for_writing(file: &File) -> io::Result<Self> {
+        Self::of_kind(&file.try_clone()?.into(), libc::F_WRLCK)
+    }
+
+    /// Whether this opening of a file has a lease, broken or not. `F_GETLEASE` cannot tell a broken one from one
+    /// that has run out. The latter has lost its signal.
+    pub(crate) fn is_on(file: &File) -> bool {
+        fcntl(file, F_GETSIG, 0).is_ok_and(|signal| signal == BREAK)
+    }
+
+    fn of_kind(file: &Arc<File>, kind: c_int) -> io::Result<Self> {
         if !FileSystem::of(file).is_local() {
             return Err(io::Error::other("its file system may change it unseen"));
         }
         // Left to itself, Linux signals nobody for a lease that another thread than the first has taken.
-        let taken =
-            [(libc::F_SETOWN, std::process::id() as c_int), (F_SETSIG, BREAK), (libc::F_SETLEASE, libc::F_RDLCK)]
-                .into_iter()
-                .try_for_each(|(command, argument)| fcntl(file, command, argument).map(drop));
+        let taken = [(libc::F_SETOWN, std::process::id() as c_int), (F_SETSIG, BREAK), (libc::F_SETLEASE, kind)]
+            .into_iter()
+            .try_for_each(|(command, argument)| fcntl(file, command, argument).map(drop));
+        let taken = taken.inspect_err(|_| _ = fcntl(file, F_SETSIG, 0));
         taken.map_err(|error| match error.raw_os_error() {
             Some(libc::EAGAIN) => io::Error::other("another process has it open for writing"),
             Some(libc::EACCES) => io::Error::other("only its owner, or a process with CAP_LEASE, can keep writers off"),
@@ -65,10 +80,8 @@ impl Lease {
         !fcntl(&self.file, libc::F_GETLEASE, 0).is_ok_and(|kind| kind == libc::F_RDLCK)
     }
 
-    /// `F_GETLEASE` cannot tell a lease that is broken from one that has run out. The latter has lost its signal.
     fn is_intact(&self) -> bool {
-        fcntl(&self.file, F_GETSIG, 0).is_ok_and(|signal| signal == BREAK)
-            || length_and_time(&self.file).is_ok_and(|now| now == self.found)
+        Self::is_on(&self.file) || length_and_time(&self.file).is_ok_and(|now| now == self.found)
     }
 
     /// Whether all that was read of the file during the lease is what it held at the start.

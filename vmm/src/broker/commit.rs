@@ -13,10 +13,11 @@ use std::path::Path;
 
 use rustix::io::Errno;
 
-use super::drafts::{self, Draft, Open};
+use super::drafts::{self, ChangeTime, Draft, Open};
 use super::in_place::{self, Journal};
 use crate::checked;
-use crate::snapshot::Stamp;
+use crate::lease::Lease;
+use crate::snapshot::{ContentId, Stamp};
 
 /// Makes a change of the name `path` durable.
 fn flush_folder(path: &Path) -> io::Result<()> {
@@ -47,9 +48,12 @@ fn replay(journal: &Journal<'_>, home: &Path, target: &File) -> io::Result<()> {
     if name.exists() { fs::remove_file(name) } else { Ok(()) }
 }
 
-pub(super) fn commit(paths: &[OsString]) -> io::Result<()> {
+pub(super) fn commit(paths: &[OsString], content: Option<ContentId>) -> io::Result<()> {
     let drafts = Vec::from_iter(paths.iter().filter_map(|path| drafts::forget(path)));
     let Some((first, others)) = drafts.split_first() else { return Ok(()) };
+    // Only under a lease is it sure that nobody else writes there before the record is made.
+    let result = first.in_place.as_ref().unwrap_or(&first.file);
+    let _lease = content.map(|_| Lease::take_for_writing(result));
     let journal = decide(first, others).inspect_err(|_| {
         let waiting = others.iter().map(|draft| (draft, Draft::leftover(&draft.home)));
         waiting.filter(|(draft, name)| drafts::has_name(&draft.file, name)).for_each(|it| _ = fs::remove_file(it.1));
@@ -70,14 +74,23 @@ pub(super) fn commit(paths: &[OsString]) -> io::Result<()> {
     if first.memory.is_some() && journal.is_none() {
         // That of a merge which was never finished fits no file any more.
         let _ = fs::remove_file(Draft::leftover(&first.home));
-        checked::watch_accesses(&first.file);
+    }
+    if let Some(content) = content.filter(|_| Lease::is_on(result)) {
+        checked::watch_accesses(result);
+        content.remember(result);
     }
     Ok(())
 }
 
 /// After an error every target is as it was.
 fn decide<'d>(first: &'d Open, others: &[Open]) -> io::Result<Option<Journal<'d>>> {
-    let seal = |(target, memory): (_, &drafts::MemoryDraft)| Journal::seal(&first.file, target, memory.merges);
+    let seal = |(target, memory): (&File, &drafts::MemoryDraft)| {
+        let now = ChangeTime::from(&target.metadata()?);
+        if memory.merges_into.is_some_and(|checked| checked != now) {
+            return Err(io::Error::other("another process has changed the memory file during the save: save again"));
+        }
+        Journal::seal(&first.file, target, memory.merges_into.is_some())
+    };
     let journal = first.in_place.as_ref().zip(first.memory.as_ref()).map(seal).transpose()?;
     for draft in others {
         draft.mark_wanted(false);

@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Deed, Request, in_place};
 use crate::emulate;
+use crate::snapshot::ContentId;
 
 const UNFINISHED: &str = "partial";
 const FOLLOWING: &str = "next";
@@ -33,13 +34,23 @@ impl From<&Metadata> for FileId {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+pub(crate) struct ChangeTime(i64, i64);
+
+impl From<&Metadata> for ChangeTime {
+    fn from(about: &Metadata) -> Self {
+        Self(about.ctime(), about.ctime_nsec())
+    }
+}
+
 /// What a draft of a memory file needs beside its name.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub(crate) struct MemoryDraft {
     /// The snapshot's state file.
     pub(crate) state: OsString,
-    /// Whether the draft is a diff that goes into the file of its name. See [`in_place::list_pages`].
-    pub(crate) merges: bool,
+    /// If the draft is a diff that goes into the file of its name, when that had last changed at its check.
+    /// See [`in_place::list_pages`].
+    pub(crate) merges_into: Option<ChangeTime>,
 }
 
 /// A draft, as whichever process opens files knows it.
@@ -139,8 +150,13 @@ impl Draft {
     }
 
     /// Gives them their names, in this order. They must have been flushed.
-    pub(crate) fn commit(mut drafts: Vec<Self>) -> io::Result<()> {
-        super::act(Deed::Commit(drafts.iter_mut().filter_map(|draft| draft.path.take()).collect()))
+    pub(crate) fn commit(drafts: Vec<Self>) -> io::Result<()> {
+        Self::commit_as(drafts, None)
+    }
+
+    /// The same, and the first is then known to have this `content`.
+    pub(crate) fn commit_as(mut drafts: Vec<Self>, content: Option<ContentId>) -> io::Result<()> {
+        super::act(Deed::Commit(drafts.iter_mut().filter_map(|draft| draft.path.take()).collect(), content))
     }
 }
 
@@ -186,7 +202,7 @@ pub(super) fn open(path: &OsStr, spare: &[FileId], memory: Option<MemoryDraft>) 
     let earlier = target.metadata().ok();
     check_target(&target, earlier.as_ref(), spare)?;
     let is_fixed = in_place::is_irreplaceable(&target);
-    let merges = memory.as_ref().is_some_and(|memory| memory.merges);
+    let merges = memory.as_ref().is_some_and(|memory| memory.merges_into.is_some());
     let in_place = (is_fixed || merges).then(|| in_place::open(&target)).transpose()?;
     let home = memory.as_ref().filter(|_| is_fixed).map_or(target.clone(), |it| beside_state(it.state.as_ref()));
 

@@ -12,7 +12,6 @@ use guest_mm::{ByteSize, PageSet};
 use rustix::fs::{AtFlags, CWD, FallocateFlags, StatxAttributes, StatxFlags, fallocate, statx};
 use rustix::io::Errno;
 
-use crate::checked;
 use crate::file_system::FileSystem;
 use crate::snapshot::Stamp;
 
@@ -119,8 +118,6 @@ impl<'f> Journal<'f> {
             let (bytes, at) = (&mut bytes[..run.size().bytes() as usize], run.start().get());
             self.file.read_exact_at(bytes, at).and_then(|()| target.write_all_at(bytes, at))?;
         }
-        resize(target, self.length).and_then(|()| target.sync_all())?;
-        checked::watch_accesses(target);
-        Ok(())
+        resize(target, self.length).and_then(|()| target.sync_all())
     }
 }

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::drafts::{self, FileId, MemoryDraft};
 use super::{clones, cold_store, commit, copies, records};
 use crate::config::CloneConfig;
-use crate::snapshot::Stamp;
+use crate::snapshot::{ContentId, Stamp};
 use crate::socket::{self, Purpose};
 use crate::{checked, emulate};
 
@@ -76,7 +76,7 @@ pub(crate) enum Request {
 /// What becomes of drafts, and of copies of disks.
 #[derive(Debug, Deserialize, Serialize)]
 pub(super) enum Deed {
-    Commit(Vec<OsString>),
+    Commit(Vec<OsString>, Option<ContentId>),
     Abandon(OsString),
     Copies(copies::Fate),
     Settle { state: OsString, memory: OsString, stamp: Option<Stamp> },
@@ -85,7 +85,7 @@ pub(super) enum Deed {
 impl Deed {
     pub(super) fn perform(&self) -> io::Result<()> {
         match self {
-            Self::Commit(paths) => return commit::commit(paths),
+            Self::Commit(paths, content) => return commit::commit(paths, *content),
             Self::Settle { state, memory, stamp } => return commit::settle(state.as_ref(), memory.as_ref(), *stamp),
             Self::Copies(fate) => return copies::decide(fate),
             Self::Abandon(path) => drafts::abandon(path),

@@ -9,7 +9,7 @@ use guest_mm::{AddressSpace, ByteSize, Extent, Restore, WorkingSet};
 use rustix::fs::{SealFlags, fcntl_get_seals};
 
 use super::handler::Handler;
-use super::protection::MemoryFile;
+use super::protection::{Leased, MemoryFile};
 use super::{SnapshotError, State, file_call, unusable};
 use crate::broker::{self, Request};
 use crate::config::*;
@@ -204,7 +204,7 @@ impl Load {
         };
         let mut vm = Vm::revive(&moment.config, options, &moment.machine, self.clock_realtime, prepare)?;
         vm.recorded_from = self.records.then(|| state.content_id());
-        lease.map(|(lease, escape)| vm.watch_memory_file(lease, escape)).transpose()?;
+        lease.map(|Leased { lease, escape }| vm.watch_memory_file(lease, escape)).transpose()?;
         handler.map(|handler| vm.watch_handler(handler)).transpose()?;
         // No file holds a fork's image, so a clone's first diff is a full snapshot.
         if !is_clone {

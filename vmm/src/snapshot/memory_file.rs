@@ -13,6 +13,7 @@ use super::{SnapshotError, State, file_call, unusable};
 use crate::broker::{self, Draft, Request};
 use crate::checked::Version;
 use crate::config::SnapshotType;
+use crate::lease::Lease;
 use crate::vm;
 
 const TOPIC: &str = "memory";
@@ -35,7 +36,7 @@ impl Stamp {
 }
 
 /// A name for all that a memory file must hold.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub(crate) struct ContentId(pub(super) u128);
 
 impl ContentId {
@@ -44,8 +45,8 @@ impl ContentId {
         Self(stamp.number() ^ (u128::from(manifest.fingerprint()) << 1 | 1))
     }
 
-    /// Notes that `file`, as it is now, has this content.
-    pub(super) fn remember(self, file: &File) {
+    /// Notes that `file`, as it is now, has this content. That is only sure under a lease.
+    pub(crate) fn remember(self, file: &File) {
         Version::of(file).inspect(|version| version.remember(TOPIC, &self.0.to_le_bytes()));
     }
 
@@ -67,10 +68,11 @@ impl ContentId {
         regions: &[Region],
         progress: impl FnMut(ByteSize),
     ) -> Result<(), Damage> {
-        let before = Version::of(file);
+        // A writer that has the file mapped already moves none of its times.
+        let _lease = (!Lease::is_on(file)).then(|| file.try_clone().and_then(|file| Lease::take(&file.into())));
         manifest.verify(file, regions, progress)?;
-        if let Some(version) = before.filter(|_| Version::of(file) == before) {
-            version.remember(TOPIC, &self.0.to_le_bytes());
+        if Lease::is_on(file) {
+            self.remember(file);
         }
         Ok(())
     }
@@ -78,14 +80,13 @@ impl ContentId {
 
 /// Opens it, and keeps every diff from being merged into it while it is open.
 pub(crate) fn open(path: &Path) -> Result<File, SnapshotError> {
-    let file: File = broker::open(Request::Memory(path.into())).map_err(file_call("read the memory file", path))?;
+    let busy = || unusable("memory file", path, "another process is writing it: wait for that");
+    let file: File = match broker::open(Request::Memory(path.into())) {
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Err(busy()),
+        opened => opened.map_err(file_call("read the memory file", path))?,
+    };
     // A file system without locks is no reason to refuse.
-    match file.try_lock_shared() {
-        Err(TryLockError::WouldBlock) => {
-            Err(unusable("memory file", path, "another process is writing it: wait for that"))
-        }
-        _ => Ok(file),
-    }
+    if matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)) { Err(busy()) } else { Ok(file) }
 }
 
 /// Finishes a save of these two files that was cut short, or removes what it has left.

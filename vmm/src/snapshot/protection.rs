@@ -34,7 +34,7 @@ impl MemoryFile {
     }
 
     /// The file to run from, and unless that is private, its lease with the way out of it.
-    pub(super) fn secure(self, state: &State) -> Result<(Arc<File>, Option<(Lease, Escape)>), SnapshotError> {
+    pub(super) fn secure(self, state: &State) -> Result<(Arc<File>, Option<Leased>), SnapshotError> {
         let Self { path, file, lease } = self;
         let escape = Escape {
             room: PrivateCopy::beside(&path),
@@ -44,7 +44,7 @@ impl MemoryFile {
             path: path.clone(),
         };
         match lease {
-            Ok(lease) => Ok((file, Some((lease, escape)))),
+            Ok(lease) => Ok((file, Some(Leased { lease, escape }))),
             Err(reason) => {
                 tracing::info!("the guest runs from a private copy of the memory file {path:?}, since {reason}");
                 let copy = escape.copy().map_err(state.explain(&file, &path))?;
@@ -54,6 +54,11 @@ impl MemoryFile {
             }
         }
     }
+}
+
+pub(super) struct Leased {
+    pub(super) lease: Lease,
+    pub(super) escape: Escape,
 }
 
 /// All that it takes to move a guest to a private copy, which a confined monitor could not open later.

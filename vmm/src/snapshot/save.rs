@@ -9,7 +9,7 @@ use guest_mm::{ByteSize, Pace};
 
 use super::memory_file::ContentId;
 use super::target::Target;
-use super::{SnapshotError, Stamp, State, file_call, memory_file};
+use super::{SnapshotError, State, file_call, memory_file};
 use crate::broker::{self, Draft, FileId, MemoryDraft, Request};
 use crate::config::{SnapshotCreate, SnapshotType};
 use crate::vm::{self, Base, Frozen, Purpose};
@@ -23,11 +23,9 @@ fn output_failed(path: &Path) -> impl Fn(guest_mm::Error) -> Error {
 }
 
 /// The file at `path` after the commit of `draft`, which is another if that was written in place.
-fn committed(draft: File, path: &Path, stamp: Stamp) -> Option<File> {
-    if draft.metadata().ok()?.nlink() > 0 {
-        return Some(draft);
-    }
-    broker::open(Request::Memory(path.into())).ok().filter(|file| Stamp::of(file).is_ok_and(|found| found == stamp))
+fn committed(draft: &File, path: &Path) -> Option<FileId> {
+    let named = || broker::open::<File>(Request::Memory(path.into())).and_then(|file| file.metadata()).ok();
+    draft.metadata().ok().filter(|about| about.nlink() > 0).or_else(named).as_ref().map(FileId::from)
 }
 
 impl SnapshotCreate {
@@ -55,6 +53,9 @@ impl Vm {
         if !request.live && !request.pause && !request.stop && !self.is_paused() {
             return Err(Error::NotPaused);
         }
+        if request.stop {
+            self.check_disks_have_names()?;
+        }
         let (state_path, memory_path) = (&request.snapshot_path, &request.mem_file_path);
         let mut history = self.history()?;
         memory_file::settle(state_path, memory_path)?;
@@ -76,7 +77,7 @@ impl Vm {
         let manifest = written.map_err(output_failed(memory_path))?;
         self.flush_disks()?;
 
-        let finish_memory = || match base.as_ref().filter(|_| target.merges()) {
+        let finish_memory = || match base.as_ref().filter(|_| target.merges_into().is_some()) {
             // The commit flushes it as a journal.
             Some(base) => {
                 let pages = manifest.written_since(&base.manifest, history.dirty.as_ref(), &regions);
@@ -94,15 +95,10 @@ impl Vm {
             )
             .into());
         }
-        Draft::commit(vec![memory, state]).map_err(file_call("finish", state_path))?;
+        let content = target.is_whole().then(|| ContentId::new(moment.stamp, &manifest));
+        Draft::commit_as(vec![memory, state], content).map_err(file_call("finish", state_path))?;
 
-        let file = committed(draft, memory_path, moment.stamp);
-        let alone = if target.is_whole() {
-            file.inspect(|file| ContentId::new(moment.stamp, &manifest).remember(file));
-            None
-        } else {
-            file.and_then(|file| file.metadata().ok()).as_ref().map(FileId::from)
-        };
+        let alone = Some(draft).filter(|_| !target.is_whole()).and_then(|draft| committed(&draft, memory_path));
         history.begin_at(Base { stamp: moment.stamp, manifest: manifest.into(), alone });
         if let Some(hold) = hold.filter(|_| is_waiting()) {
             hold.stop();
@@ -114,10 +110,13 @@ impl Vm {
     fn drafts(&self, request: &SnapshotCreate, target: Target) -> Result<(Draft, Draft), SnapshotError> {
         let (state_path, memory_path) = (&request.snapshot_path, &request.mem_file_path);
         let mut spare = Vec::from_iter(self.disk_files().into_values());
-        let memory =
-            Draft::of_memory(memory_path, &spare, MemoryDraft { state: state_path.into(), merges: target.merges() })
-                .and_then(|draft| draft.file.set_len(self.memory_file_size().bytes()).map(|()| draft))
-                .map_err(file_call("write", memory_path))?;
+        let memory = Draft::of_memory(
+            memory_path,
+            &spare,
+            MemoryDraft { state: state_path.into(), merges_into: target.merges_into() },
+        )
+        .and_then(|draft| draft.file.set_len(self.memory_file_size().bytes()).map(|()| draft))
+        .map_err(file_call("write", memory_path))?;
         if let Target::Merged { into, .. } = target {
             spare.push(into);
         }

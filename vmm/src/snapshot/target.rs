@@ -9,7 +9,7 @@ use guest_mm::{ByteSize, Region};
 
 use super::memory_file::ContentId;
 use super::{SnapshotError, Stamp, file_call, unusable};
-use crate::broker::{self, FileId, Request};
+use crate::broker::{self, ChangeTime, FileId, Request};
 use crate::emulate;
 use crate::vm::Base;
 
@@ -20,7 +20,7 @@ pub(super) enum Target {
     /// The diff does.
     Alone,
     /// The diff goes into it, which is the file of the last save. That may be a diff alone.
-    Merged { into: FileId, is_whole: bool },
+    Merged { into: FileId, changed: ChangeTime, is_whole: bool },
 }
 
 impl Target {
@@ -40,8 +40,9 @@ impl Target {
                         name that file or a new one, or make a full snapshot";
             return Err(unusable("memory file", path, flaw));
         }
+        let changed = ChangeTime::from(&about);
         if base.alone == Some(into) {
-            return Ok(Self::Merged { into, is_whole: false });
+            return Ok(Self::Merged { into, changed, is_whole: false });
         }
         // A guest that runs from it should keep it, and all of the memory is what a merge would give.
         if matches!(earlier.try_lock(), Err(TryLockError::WouldBlock)) || emulate::hides_locks(&earlier) {
@@ -55,12 +56,12 @@ impl Target {
                 tracing::warn!("a full snapshot replaces the memory file {path:?}, since that is damaged: {damage}");
                 Self::Full
             },
-            |()| Self::Merged { into, is_whole: true },
+            |()| Self::Merged { into, changed, is_whole: true },
         ))
     }
 
-    pub(super) fn merges(self) -> bool {
-        matches!(self, Self::Merged { .. })
+    pub(super) fn merges_into(self) -> Option<ChangeTime> {
+        if let Self::Merged { changed, .. } = self { Some(changed) } else { None }
     }
 
     /// Whether a guest can run from the file afterwards.

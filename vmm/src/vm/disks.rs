@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
 use bellows_devices::block::Disk;
@@ -82,6 +83,18 @@ impl Vm {
     /// Each disk's image, by the drive's id.
     pub(crate) fn disk_files(&self) -> BTreeMap<&str, FileId> {
         self.devices.disks.iter().filter_map(|(id, disk)| Some((&**id, FileId::from(&disk.metadata().ok()?)))).collect()
+    }
+
+    /// An image that has been removed or replaced ends with the VM, and no snapshot would load without it.
+    pub(crate) fn check_disks_have_names(&self) -> Result<(), Error> {
+        self.images().iter().try_for_each(|(id, image)| match image.file().metadata() {
+            Ok(about) if about.nlink() == 0 => {
+                Err(self.disk_failed("stop the guest of the disk", id)(io::Error::other(
+                    "its image has been removed or replaced, so only this guest has it: `bellows fork` makes a copy",
+                )))
+            }
+            _ => Ok(()),
+        })
     }
 
     fn disk_failed(&self, action: &'static str, id: &str) -> impl FnOnce(io::Error) -> Error {

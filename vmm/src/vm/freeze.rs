@@ -149,6 +149,9 @@ impl Vm {
         }
         // Even at rest, the stamp and KVM may have to write to a page that is cold.
         self.check_not_stalled()?;
+        if purpose == Purpose::Save {
+            self.bring_in(SNAPSHOT_STAMP.into())?;
+        }
         self.prepare_digests()?;
         // What is pending now need not be discarded in the pause.
         self.space.reclaim()?;

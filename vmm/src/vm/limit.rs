@@ -2,14 +2,19 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread::Builder;
+use std::time::Duration;
 
-use guest_mm::{AddressSpace, ByteSize, Stall};
+use guest_mm::{AddressSpace, ByteSize, Gpa, Stall};
 use parking_lot::Mutex;
+use vm_memory::Bytes;
 
 use super::Vm;
 use super::control::Control;
 use crate::broker::{self, Request};
 use crate::config::{ConfigError, MemoryUpdate, VmConfig};
+use crate::error::host_call;
 use crate::{Error, folders};
 
 /// Makes the store when it is first needed, and removes its name in the end.
@@ -111,6 +116,20 @@ impl Vm {
     /// Why the cold store has paused the VM, if it has. The VM goes on by itself once that is put right.
     pub fn stall(&self) -> Option<Stall> {
         self.space.stall()
+    }
+
+    /// Fetches a page that may be cold, or fails if that stalls the store. The thread that touches it waits on.
+    pub(super) fn bring_in(&self, page: Gpa) -> Result<(), Error> {
+        if !self.space.has_cold_store() {
+            return Ok(());
+        }
+        let (space, (touched, has_touched)) = (self.space.clone(), mpsc::channel());
+        let touch = move || touched.send(space.host_memory().read_obj::<u8>(page.into()).is_ok());
+        Builder::new().name("probe".into()).spawn(touch).map_err(host_call("start a thread"))?;
+        while has_touched.recv_timeout(Duration::from_millis(50)) == Err(RecvTimeoutError::Timeout) {
+            self.check_not_stalled()?;
+        }
+        Ok(())
     }
 
     /// A vCPU or a device may be waiting for a page then, and could not come to rest.
