@@ -138,10 +138,11 @@ fn a_guest_outlasts_shortages_and_its_oom_kill_is_explained() {
     let mut free = (0..).filter(|number| fs::read_link(format!("/proc/{id}/fd/{number}")).is_err());
     let allow = |most| prlimit(pid, Resource::Nofile, Rlimit { current: Some(most), maximum: Some(1024) }).unwrap();
     let [none_free, one_free] = [(); 2].map(|()| free.next().unwrap());
-    // The broker starts this clone, but the monitor has no room for its channel.
-    allow(none_free);
-    let unheard = json!({ "api_sock": folder.path().join("clone"), "log_path": folder.path().join("log") });
-    assert_refused(&guest, "PUT /fork", json!({ "api_socks": [unheard] }), "cannot start a clone");
+    // The broker starts both clones, but the monitor has no room for the second one's channel.
+    allow(one_free);
+    let unheard = ["first", "second"]
+        .map(|name| json!({ "api_sock": folder.path().join(name), "log_path": folder.path().join("log") }));
+    assert_refused(&guest, "PUT /fork", json!({ "api_socks": unheard }), "cannot start a clone");
     eventually("only the monitor and its broker are left", || {
         fs::read_to_string(cgroup.0.join("cgroup.procs")).unwrap().lines().count() == 2
     });

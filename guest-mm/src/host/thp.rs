@@ -4,7 +4,7 @@
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
-use std::sync::LazyLock;
+use std::sync::OnceLock;
 
 use super::mapping::{Advice, Mapping, PAGE};
 
@@ -25,22 +25,31 @@ struct Switches {
     files: [Option<File>; 2],
 }
 
-static SWITCHES: LazyLock<Switches> = LazyLock::new(|| {
-    let open = |name| File::open(format!("/sys/kernel/mm/transparent_hugepage/{name}")).ok();
-    // SAFETY: the call takes only numbers.
-    #[allow(unsafe_code)]
-    let disabled = unsafe { libc::prctl(libc::PR_GET_THP_DISABLE, 0usize, 0usize, 0usize, 0usize) };
-    Switches { is_disabled: disabled == 1, files: ["hugepages-2048kB/enabled", "enabled"].map(open) }
-});
+/// Only a process that loses its paths keeps them open.
+static KEPT: OnceLock<Switches> = OnceLock::new();
+
+impl Switches {
+    fn open() -> Self {
+        let open = |name| File::open(format!("/sys/kernel/mm/transparent_hugepage/{name}")).ok();
+        // SAFETY: the call takes only numbers.
+        #[allow(unsafe_code)]
+        let disabled = unsafe { libc::prctl(libc::PR_GET_THP_DISABLE, 0usize, 0usize, 0usize, 0usize) };
+        Self { is_disabled: disabled == 1, files: ["hugepages-2048kB/enabled", "enabled"].map(open) }
+    }
+}
 
 pub(super) fn open_switches() {
-    LazyLock::force(&SWITCHES);
+    KEPT.get_or_init(Switches::open);
 }
 
 impl Policy {
     pub(super) fn read() -> Self {
+        KEPT.get().map_or_else(|| Self::of(&Switches::open()), Self::of)
+    }
+
+    fn of(switches: &Switches) -> Self {
         let has_advice = Mapping::new(PAGE).and_then(|mapping| mapping.all().advise(Advice::HugePages)).is_ok();
-        if SWITCHES.is_disabled || !has_advice {
+        if switches.is_disabled || !has_advice {
             return Self::Never;
         }
         let read = |file: &File| {
@@ -48,7 +57,7 @@ impl Policy {
             let len = file.read_at(&mut text, 0).ok()?;
             Self::parse(str::from_utf8(&text[..len]).ok()?)
         };
-        SWITCHES.files.iter().flatten().find_map(read).unwrap_or(Self::Unknown)
+        switches.files.iter().flatten().find_map(read).unwrap_or(Self::Unknown)
     }
 
     /// `None` where a switch defers to the next.

@@ -14,7 +14,6 @@ use super::Vm;
 use super::control::Control;
 use crate::broker::{self, Request};
 use crate::config::{ConfigError, MemoryUpdate, VmConfig};
-use crate::error::host_call;
 use crate::{Error, folders};
 
 /// Makes the store when it is first needed, and removes its name in the end.
@@ -125,7 +124,8 @@ impl Vm {
         }
         let (space, (touched, has_touched)) = (self.space.clone(), mpsc::channel());
         let touch = move || touched.send(space.host_memory().read_obj::<u8>(page.into()).is_ok());
-        Builder::new().name("probe".into()).spawn(touch).map_err(host_call("start a thread"))?;
+        // A host that refuses the thread must not keep the guest from being saved.
+        let _ = Builder::new().name("probe".into()).spawn(touch);
         while has_touched.recv_timeout(Duration::from_millis(50)) == Err(RecvTimeoutError::Timeout) {
             self.check_not_stalled()?;
         }
