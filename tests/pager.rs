@@ -25,7 +25,9 @@ const SERVE: &str = "--socket socket --mem-file memory";
 /// Holds 4 MiB, in which each byte of a MiB is its number plus one.
 fn folder() -> TempDir {
     let folder = TempDir::new().unwrap();
-    fs::write(folder.path().join("memory"), [1, 2, 3, 4].map(|byte| vec![byte; 1 << 20]).concat()).unwrap();
+    fs::write(folder.path().join("original"), [1, 2, 3, 4].map(|byte| vec![byte; 1 << 20]).concat()).unwrap();
+    // Another test's child may hold a descriptor of this process for a moment, and a writer prevents the lease.
+    assert!(Command::new("cp").args(["original", "memory"]).current_dir(&folder).status().unwrap().success());
     folder
 }
 
