@@ -287,7 +287,8 @@ fn i6_a_cgroups_limit_on_hugetlb_pages_stops_the_vm_with_the_cause() {
         let code = [AWAIT_INPUT, &[interrupts], TOUCH_EVERY_BLOCK].concat();
         fs::write(folder.path().join("kernel"), kernel_of(&code)).unwrap();
         let (cgroup, limit) = (Cgroup::new(&format!("{paging}-{controller}")), format!("{controller}.max"));
-        let mut monitor = Process::spawn(cgroup.holding(bellows(&folder, "--no-api --config-file config")));
+        let mut monitor =
+            Process::spawn(cgroup.holding(bellows(&folder, "--no-api --log-path /dev/stderr --config-file config")));
         monitor.expect(GREETING);
         // That leaves the monitor room for everything but another huge page.
         let most = cgroup.figure(&format!("{controller}.current")) + 3 * MIB / 2;
