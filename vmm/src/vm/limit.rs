@@ -16,6 +16,9 @@ use crate::broker::{self, Request};
 use crate::config::{ConfigError, MemoryUpdate, VmConfig};
 use crate::{Error, folders};
 
+/// Of one hibernation.
+const MOST_PASSES: usize = 6;
+
 /// Makes the store when it is first needed, and removes its name in the end.
 pub(super) struct ColdStore {
     path: Option<PathBuf>,
@@ -107,9 +110,17 @@ impl Vm {
     /// and each page comes back when it is touched.
     pub fn hibernate(&self) -> Result<ByteSize, Error> {
         self.cold_store.attach(&self.space, &self.control)?;
-        // A fault beside memory that has yet to go looks like a stream, and reads ahead. That goes second.
-        let passes = [self.space.evict_all(drop)?, self.space.evict_all(drop)?];
-        Ok(ByteSize::new(passes.map(ByteSize::bytes).iter().sum()))
+        // A fault beside a block that has yet to go looks like a stream, and reads a whole block, beside which the
+        // next does the same. So it takes a pass that has met no whole block. A busy guest never gives one.
+        let mut evicted = ByteSize::ZERO;
+        for _ in 0..MOST_PASSES {
+            let pass = self.space.evict_all(drop)?;
+            evicted = evicted.saturating_add(pass);
+            if pass < ByteSize::BLOCK {
+                break;
+            }
+        }
+        Ok(evicted)
     }
 
     /// Why the cold store has paused the VM, if it has. The VM goes on by itself once that is put right.
