@@ -76,7 +76,10 @@ impl Cgroup {
         sys::mount(c"cgroup2", mount.as_c_str(), c"cgroup2", 0, c"")?;
         let made = Self::in_mount();
         sys::detach(mount.as_c_str());
-        let _ = sys::with_file(c"/dev", |devices| Ok(devices.remove(c".cgroup")));
+        let _ = sys::with_file(c"/dev", |devices| {
+            devices.remove(c".cgroup");
+            Ok(())
+        });
         made
     }
 

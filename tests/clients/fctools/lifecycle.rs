@@ -80,7 +80,8 @@ async fn live(folder: &Path) {
     vm.flush_metrics().await.unwrap();
     let read = |name| fs::read_to_string(folder.join(name)).unwrap();
     // Linux sends 1 MiB in a request, and one more for each page of the balloon that it moves.
-    eventually("the metrics count the inflation", async || inflations(&read("metrics")) >= u64::from(BALLOON_MIB)).await;
+    eventually("the metrics count the inflation", async || inflations(&read("metrics")) >= u64::from(BALLOON_MIB))
+        .await;
     eventually("the log has a line with the id", async || read("log").contains(&format!("[{ID}:"))).await;
 
     // Linux probes the keyboard in the background, and loses keys until then.
