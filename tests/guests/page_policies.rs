@@ -6,9 +6,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use bellows_tests::{GREETING, eventually, tiny_kernel};
-use guest_mm::{
-    AddressSpace, ArenaId, ByteSize, Config, Features, Gpa, Pace, PageRange, PageSize, Paging, Region, RegionKind,
-};
+use guest_mm::{AddressSpace, ArenaId, ByteSize, Config, Gpa, Pace, PageRange, PageSize, Paging, Region, RegionKind};
 use rustix::thread::disable_transparent_huge_pages;
 use serde_json::json;
 use vm_memory::Bytes;
@@ -123,7 +121,8 @@ fn i5_a_host_that_makes_all_memory_huge_does_so_without_page_moves_and_refills_n
 
 /// For a while every try for a huge page fails, as on a host whose memory is fragmented.
 fn a_host_that_has_no_huge_page_at_the_start_gives_them_later() {
-    assert!(Features::probe().huge_pages);
+    // The process then keeps the policy that it has found, and only the tries notice the switch below.
+    guest_mm::prepare_for_confinement();
     disable_transparent_huge_pages(true).unwrap();
     let (adaptive, transparent) =
         (space(Paging::Managed, |_| ()), space(Paging::Managed, |config| config.page_size = PageSize::Transparent));
