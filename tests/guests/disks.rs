@@ -9,6 +9,7 @@ use bellows_tests::{Process, eventually};
 use serde_json::{Value, json};
 
 use crate::lab::*;
+use crate::saved::{Saved, assert_refused};
 
 crate::tests![a_root_file_system_survives_writes_a_reboot_and_fsck, drives_fail_are_limited_and_are_replaced];
 
@@ -79,18 +80,15 @@ fn drives_fail_are_limited_and_are_replaced() {
     config["drives"] = json!(drives);
     let mut guest = Guest::boot(&config);
 
-    for (device, image) in [("vda", "sync"), ("vdb", "async")] {
+    for (device, image, room) in [("vda", "sync", "3m"), ("vdb", "async", "5m")] {
         let write = |mib| format!("dd if=/dev/zero of=/dev/{device} bs=256k count={mib} oflag=direct");
         let (status, said) = guest.console.try_shell(&write(8));
         assert!(status == 1 && said.contains("Input/output error"), "{said}");
         guest.console.expect_message(&format!("disk {image}: the guest gets an I/O error"));
         guest.console.expect_message("No space left on device");
         // Once there is room again, the disk works again.
-        let image = File::options().write(true).open(small.path().join(image)).unwrap();
-        let empty = || image.set_len(0).and_then(|()| image.set_len(8 * MIB)).unwrap();
-        empty();
-        guest.shell(&write(2));
-        empty();
+        busybox(&format!("mount -o remount,size={room} {}", small.path().display()));
+        guest.shell(&write(8));
     }
     guest.shell("grep 1 /sys/block/vdc/ro && grep 'write through' /sys/block/vdc/queue/write_cache");
 
@@ -105,6 +103,17 @@ fn drives_fail_are_limited_and_are_replaced() {
     guest.api.send("PATCH /drives/stub", json!({ "drive_id": "stub", "path_on_host": real["path_on_host"].take() }));
     eventually("the guest sees the new size", || guest.console.try_shell("grep -x 8192 /sys/block/vdd/size").0 == 0);
     guest.shell("test $(dd if=/dev/vdd bs=1M skip=3 count=1 iflag=direct | head -c 7) = patched");
+
+    // What another process writes is kept from the guest and from a save, until the drive is patched.
+    let (image, save) = (folder.path().join("real"), Saved::at(&folder, "saved").create(json!({ "pause": true })));
+    guest.api.send("PUT /snapshot/create", save.clone());
+    fs::write(&image, b"foreign ".repeat(MIB as usize)).unwrap();
+    let read_foreign = "test $(dd if=/dev/vdd bs=4k count=1 iflag=direct | head -c 7) = foreign";
+    assert!(guest.console.try_shell(read_foreign).1.contains("Input/output error"));
+    guest.console.expect_message("another process has changed the image under the guest");
+    assert_refused(&guest, "PUT /snapshot/create", save, "PATCH the drive to accept it");
+    guest.api.send("PATCH /drives/stub", json!({ "drive_id": "stub", "path_on_host": image }));
+    guest.shell(read_foreign);
 
     // One request empties this bucket for days.
     let limit = |guest: &Guest, size: u64| {

@@ -10,13 +10,13 @@ use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
-use std::thread::JoinHandle;
+use std::thread::{Builder, JoinHandle};
 
 use parking_lot::Mutex;
 use signal_hook::iterator::{Handle, Signals};
 
-use crate::confine::{self, Role};
 use crate::file_system::FileSystem;
+use crate::file_times::FileTimes;
 
 const F_SETSIG: c_int = 10;
 const F_GETSIG: c_int = 11;
@@ -29,14 +29,9 @@ fn fcntl(file: &File, command: c_int, argument: c_int) -> io::Result<c_int> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
 }
 
-/// The time of change, since `cp -p` puts that of modification back.
-fn length_and_time(file: &File) -> io::Result<(i64, i64, u64)> {
-    Ok(rustix::fs::fstat(file).map(|about| (about.st_size, about.st_ctime, about.st_ctime_nsec))?)
-}
-
 pub(crate) struct Lease {
     file: Arc<File>,
-    found: (i64, i64, u64),
+    found: FileTimes,
     /// Once it has been ended, whether the file was as found until then.
     verdict: Mutex<Option<bool>>,
 }
@@ -72,7 +67,7 @@ impl Lease {
             Some(libc::EACCES) => io::Error::other("only its owner, or a process with CAP_LEASE, can keep writers off"),
             _ => io::Error::other(format!("the host gives no lease on it: {error}")),
         })?;
-        Ok(Self { file: file.clone(), found: length_and_time(file)?, verdict: Mutex::default() })
+        Ok(Self { file: file.clone(), found: FileTimes::of(file), verdict: Mutex::default() })
     }
 
     /// Whether a writer waits, or has waited long enough.
@@ -81,7 +76,7 @@ impl Lease {
     }
 
     fn is_intact(&self) -> bool {
-        Self::is_on(&self.file) || length_and_time(&self.file).is_ok_and(|now| now == self.found)
+        Self::is_on(&self.file) || FileTimes::of(&self.file) == self.found
     }
 
     /// Whether all that was read of the file during the lease is what it held at the start.
@@ -100,17 +95,18 @@ impl Lease {
         })
     }
 
-    /// Has a thread call `on_break` when a writer comes. It must stop using the file, and [end](Self::end) the lease.
+    /// Prepares a thread that calls `on_break` when a writer comes. That must stop using the file, and
+    /// [end](Self::end) the lease.
     pub(crate) fn watch(self, on_break: impl FnOnce(&Self) + Send + 'static) -> io::Result<Watch> {
         let (lease, mut signals) = (Arc::new(self), Signals::new([BREAK])?);
         let (watched, stop) = (lease.clone(), signals.handle());
-        let thread = confine::spawn(Role::Control, "lease", move || {
+        let body = move || {
             vmm_sys_util::signal::unblock_signal(BREAK).expect("the signal exists");
             if watched.is_broken() || signals.forever().any(|_| watched.is_broken()) {
                 on_break(&watched);
             }
-        })?;
-        Ok(Watch { lease, stop, thread: Some(thread) })
+        };
+        Ok(Watch { lease, stop, body: Mutex::new(Some(Box::new(body))), thread: Mutex::default() })
     }
 }
 
@@ -125,14 +121,23 @@ impl Drop for Lease {
 pub(crate) struct Watch {
     pub(crate) lease: Arc<Lease>,
     stop: Handle,
-    thread: Option<JoinHandle<()>>,
+    body: Mutex<Option<Box<dyn FnOnce() + Send>>>,
+    thread: Mutex<Option<JoinHandle<()>>>,
+}
+
+impl Watch {
+    /// The thread inherits the caller's seccomp filter. One of its own would cost a fifth of a restore.
+    pub(crate) fn start(&self) -> io::Result<()> {
+        let Some(body) = self.body.lock().take() else { return Ok(()) };
+        Builder::new().name("lease".into()).spawn(body).map(|thread| *self.thread.lock() = Some(thread))
+    }
 }
 
 impl Drop for Watch {
     fn drop(&mut self) {
         self.stop.close();
         // A panic there has been reported already.
-        let _ = self.thread.take().map(JoinHandle::join);
+        let _ = self.thread.get_mut().take().map(JoinHandle::join);
     }
 }
 
@@ -151,12 +156,13 @@ mod tests {
         assert!(std::process::Command::new("sh").args(["-c", "echo old >$0"]).arg(&path).status().unwrap().success());
         let (file, (read, reading)) = (Arc::new(File::open(&path).unwrap()), mpsc::channel());
         let theirs = file.clone();
-        let _watch = Lease::take(&file).unwrap().watch(move |lease| {
+        let watch = Lease::take(&file).unwrap().watch(move |lease| {
             let mut bytes = [0; 3];
             std::thread::sleep(std::time::Duration::from_millis(50));
             theirs.read_exact_at(&mut bytes, 0).unwrap();
             read.send((bytes, lease.has_held(), lease.end())).unwrap();
         });
+        watch.as_ref().unwrap().start().unwrap();
         let writer = File::create(&path).unwrap();
         assert_eq!(reading.recv().unwrap(), (*b"old", true, true));
         assert!(Lease::take(&file).err().unwrap().to_string().contains("open for writing"));

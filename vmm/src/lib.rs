@@ -37,6 +37,7 @@ mod disk;
 mod emulate;
 mod error;
 mod file_system;
+mod file_times;
 mod folders;
 #[cfg(feature = "fuzzing")]
 #[doc(hidden)]

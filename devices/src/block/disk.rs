@@ -13,8 +13,10 @@ pub(super) const SECTOR: u64 = 512;
 
 /// Hears of all that a device does to an image's content, mostly on the device's thread.
 pub trait Watcher: Send + Sync {
-    /// A write is about to begin. It waits for this call.
-    fn begin_write(&self);
+    /// These bytes have been read. An error fails the request.
+    fn end_read(&self, bytes: Range<u64>) -> io::Result<()>;
+    /// A write is about to begin. It waits for this call, and an error fails it.
+    fn begin_write(&self, bytes: Range<u64>) -> io::Result<()>;
     /// One that began has ended, and may have changed any of these bytes. It need not have succeeded.
     fn end_write(&self, bytes: Range<u64>);
     /// A flush has failed, so the host may have dropped any earlier write.
@@ -78,6 +80,10 @@ impl Disk {
         if self.is_placeholder { Ok(()) } else { self.file.sync_data().inspect_err(|_| self.report_failed_flush()) }
     }
 
+    pub(super) fn end_read(&self, bytes: Range<u64>) -> io::Result<()> {
+        self.watcher.as_ref().map_or(Ok(()), |watcher| watcher.end_read(bytes))
+    }
+
     pub(super) fn report_failed_flush(&self) {
         self.watcher.iter().for_each(|watcher| watcher.flush_failed());
     }
@@ -90,10 +96,11 @@ pub(super) struct Writing {
 }
 
 impl Writing {
-    pub(super) fn begin(disk: &Disk, bytes: Range<u64>) -> Option<Self> {
-        let watcher = disk.watcher.clone()?;
-        watcher.begin_write();
-        Some(Self { watcher, bytes })
+    pub(super) fn begin(disk: &Disk, bytes: Range<u64>) -> io::Result<Option<Self>> {
+        disk.watcher
+            .clone()
+            .map(|watcher| watcher.begin_write(bytes.clone()).map(|()| Self { watcher, bytes }))
+            .transpose()
     }
 }
 

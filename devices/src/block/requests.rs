@@ -93,7 +93,7 @@ impl Requests {
             }
             self.shared.flushes.note_write();
             // It may wait, and so comes before the guards on guest memory.
-            writing = Writing::begin(&disk, offset..offset + bytes as u64);
+            writing = Writing::begin(&disk, offset..offset + bytes as u64)?;
         }
         let data =
             Data::try_new(memory.clone(), |memory| Spans::of(memory.arena(), request, side, start..start + bytes))?;
@@ -134,6 +134,10 @@ impl Requests {
             (VIRTIO_BLK_T_FLUSH, Ok(())) => self.shared.flushes.for_guest(Ok(())).map_err(Failure::Host),
             (VIRTIO_BLK_T_FLUSH, Err(Failure::Host(error))) => {
                 self.shared.flushes.for_guest(Err(error)).map_err(Failure::Host)
+            }
+            (VIRTIO_BLK_T_IN, Ok(())) => {
+                let (disk, offset) = (self.shared.disk.lock().clone(), ticket.sector * SECTOR);
+                disk.end_read(offset..offset + ticket.bytes as u64).map_err(Failure::Host)
             }
             (_, other) => other,
         };

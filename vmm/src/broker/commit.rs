@@ -13,14 +13,15 @@ use std::path::Path;
 
 use rustix::io::Errno;
 
-use super::drafts::{self, ChangeTime, Draft, Open};
+use super::drafts::{self, Draft, Open};
 use super::in_place::{self, Journal};
 use crate::checked;
+use crate::file_times::FileTimes;
 use crate::lease::Lease;
 use crate::snapshot::{ContentId, Stamp};
 
 /// Makes a change of the name `path` durable.
-fn flush_folder(path: &Path) -> io::Result<()> {
+pub(super) fn flush_folder(path: &Path) -> io::Result<()> {
     match File::open(crate::socket::folder(path)).and_then(|folder| folder.sync_all()) {
         // Not every folder can be flushed, and one that is not still holds a whole file.
         Err(error) if matches!(Errno::from_io_error(&error), Some(Errno::INVAL | Errno::OPNOTSUPP | Errno::ACCESS)) => {
@@ -53,7 +54,7 @@ pub(super) fn commit(paths: &[OsString], content: Option<ContentId>) -> io::Resu
     let Some((first, others)) = drafts.split_first() else { return Ok(()) };
     // Only under a lease is it sure that nobody else writes there before the record is made.
     let result = first.in_place.as_ref().unwrap_or(&first.file);
-    let _lease = content.map(|_| Lease::take_for_writing(result));
+    let _lease = content.and(first.in_place.as_ref()).map(Lease::take_for_writing);
     let journal = decide(first, others).inspect_err(|_| {
         let waiting = others.iter().map(|draft| (draft, Draft::leftover(&draft.home)));
         waiting.filter(|(draft, name)| drafts::has_name(&draft.file, name)).for_each(|it| _ = fs::remove_file(it.1));
@@ -75,7 +76,7 @@ pub(super) fn commit(paths: &[OsString], content: Option<ContentId>) -> io::Resu
         // That of a merge which was never finished fits no file any more.
         let _ = fs::remove_file(Draft::leftover(&first.home));
     }
-    if let Some(content) = content.filter(|_| Lease::is_on(result)) {
+    if let Some(content) = content.filter(|_| Lease::is_on(&first.file) && Lease::is_on(result)) {
         checked::watch_accesses(result);
         content.remember(result);
     }
@@ -85,8 +86,7 @@ pub(super) fn commit(paths: &[OsString], content: Option<ContentId>) -> io::Resu
 /// After an error every target is as it was.
 fn decide<'d>(first: &'d Open, others: &[Open]) -> io::Result<Option<Journal<'d>>> {
     let seal = |(target, memory): (&File, &drafts::MemoryDraft)| {
-        let now = ChangeTime::from(&target.metadata()?);
-        if memory.merges_into.is_some_and(|checked| checked != now) {
+        if memory.merges_into.is_some_and(|checked| checked != FileTimes::of(target)) {
             return Err(io::Error::other("another process has changed the memory file during the save: save again"));
         }
         Journal::seal(&first.file, target, memory.merges_into.is_some())

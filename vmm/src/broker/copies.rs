@@ -15,6 +15,7 @@ use rustix::fs::{AtFlags, CWD, Mode, OFlags, RenameFlags, linkat, renameat_with}
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
+use super::commit::flush_folder;
 use super::{Deed, Draft, FileId, Request};
 use crate::socket::folder;
 
@@ -110,11 +111,7 @@ impl Open {
         }
         self.name = Some(self.target.clone());
         let _ = self.file.unlock();
-        match File::open(folder(&self.target)).and_then(|folder| folder.sync_all()) {
-            // Not every folder can be read, or flushed.
-            Err(error) if matches!(error.raw_os_error(), Some(libc::EACCES | libc::EINVAL)) => Ok(()),
-            flushed => flushed,
-        }
+        flush_folder(&self.target)
     }
 
     fn remove(self) {

@@ -13,6 +13,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{Deed, Request, in_place};
 use crate::emulate;
+use crate::file_times::FileTimes;
+use crate::lease::Lease;
 use crate::snapshot::ContentId;
 
 const UNFINISHED: &str = "partial";
@@ -34,23 +36,14 @@ impl From<&Metadata> for FileId {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
-pub(crate) struct ChangeTime(i64, i64);
-
-impl From<&Metadata> for ChangeTime {
-    fn from(about: &Metadata) -> Self {
-        Self(about.ctime(), about.ctime_nsec())
-    }
-}
-
 /// What a draft of a memory file needs beside its name.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub(crate) struct MemoryDraft {
     /// The snapshot's state file.
     pub(crate) state: OsString,
-    /// If the draft is a diff that goes into the file of its name, when that had last changed at its check.
+    /// If the draft is a diff that goes into the file of its name, the times of that at its check.
     /// See [`in_place::list_pages`].
-    pub(crate) merges_into: Option<ChangeTime>,
+    pub(crate) merges_into: Option<FileTimes>,
 }
 
 /// A draft, as whichever process opens files knows it.
@@ -66,6 +59,8 @@ pub(super) struct Open {
     pub(super) memory: Option<MemoryDraft>,
     /// The target, open and locked, if that is written in place.
     pub(super) in_place: Option<File>,
+    /// Keeps other writers off a memory file's draft, so that its content is known without a pass.
+    _lease: Option<Lease>,
 }
 
 static OPEN: Mutex<Vec<Open>> = Mutex::new(Vec::new());
@@ -208,11 +203,15 @@ pub(super) fn open(path: &OsStr, spare: &[FileId], memory: Option<MemoryDraft>) 
 
     let (mut options, flags) = (File::options(), libc::O_NOFOLLOW | libc::O_NONBLOCK);
     options.read(true).write(true).create(true).mode(0o600 | WANTED).custom_flags(flags);
-    let draft = Open { path: path.into(), file: options.open(Draft::name(&home))?, target, home, memory, in_place };
+    let in_use = || io::Error::other("it is being written already");
+    let is_leased = |error: &io::Error| error.kind() == io::ErrorKind::WouldBlock;
+    let file = options.open(Draft::name(&home)).map_err(|error| if is_leased(&error) { in_use() } else { error })?;
     // Between the opening and the lock, another save may have given this very file its final name.
-    if matches!(draft.file.try_lock(), Err(TryLockError::WouldBlock)) || draft.name().is_err() {
-        return Err(io::Error::other("it is being written already"));
+    if matches!(file.try_lock(), Err(TryLockError::WouldBlock)) || !has_name(&file, &Draft::name(&home)) {
+        return Err(in_use());
     }
+    let _lease = memory.as_ref().and_then(|_| Lease::take_for_writing(&file).ok());
+    let draft = Open { path: path.into(), file, target, home, memory, in_place, _lease };
     let prepare = || {
         earlier.map(|earlier| draft.file.set_permissions(earlier.permissions())).transpose()?;
         draft.mark_wanted(emulate::hides_locks(&draft.file));

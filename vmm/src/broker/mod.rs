@@ -28,7 +28,7 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use channel::Channel;
 pub(crate) use copies::Copies;
-pub(crate) use drafts::{ChangeTime, Draft, FileId, MemoryDraft};
+pub(crate) use drafts::{Draft, FileId, MemoryDraft};
 pub(crate) use in_place::list_pages;
 pub(crate) use request::Request;
 pub(crate) use rights::{Reach, Rights, derived_name};

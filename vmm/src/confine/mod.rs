@@ -70,6 +70,7 @@ pub(crate) fn process(flags: Flags, host: Host, role: Role, ours_alone: &[Borrow
 pub(crate) fn tighten(vm: &Vm, reach: Reach) {
     broker::restrict(Rights::of(&vm.config(), reach));
     assume(Role::Control);
+    vm.start_watching();
 }
 
 fn role_of(kind: Kind) -> Role {

@@ -69,7 +69,7 @@ impl Image {
         let thread = confine::spawn(Role::Digest, format!("digest {id}"), move || {
             theirs.run(|result| match result {
                 Ok(()) => remember(&theirs),
-                Err(error) => tracing::warn!("disk {id}: cannot read its image, and a save will try again: {error}"),
+                Err(error) => tracing::warn!("disk {id}: cannot keep track of its content: {error}"),
             })
         });
         Ok(Arc::new(Self { tracker, _lock: lock, thread: Some(thread.map_err(host_call("start a thread"))?) }))
@@ -112,8 +112,12 @@ impl Image {
 }
 
 impl Watcher for Image {
-    fn begin_write(&self) {
-        self.tracker.begin_write();
+    fn end_read(&self, bytes: Range<u64>) -> io::Result<()> {
+        self.tracker.end_read(bytes)
+    }
+
+    fn begin_write(&self, bytes: Range<u64>) -> io::Result<()> {
+        self.tracker.begin_write(bytes)
     }
 
     fn end_write(&self, bytes: Range<u64>) {

@@ -33,6 +33,11 @@ impl Chunks {
         start..(start + self.chunk_bytes).min(self.disk_bytes)
     }
 
+    /// Those that hold any of these bytes.
+    pub(super) fn covering(self, bytes: Range<u64>) -> Range<usize> {
+        (bytes.start / self.chunk_bytes) as usize..bytes.end.min(self.disk_bytes).div_ceil(self.chunk_bytes) as usize
+    }
+
     /// The chunks of one turn, from the one that holds the byte `offset`.
     pub(super) fn batch_at(self, offset: u64) -> Range<usize> {
         let first = ((offset / self.chunk_bytes) as usize).min(self.count());
@@ -79,9 +84,12 @@ impl Ledger {
         !self.is_in_first_pass() && self.written.is_empty()
     }
 
+    pub(super) fn is_current_at(&self, chunk: usize) -> bool {
+        chunk < self.first_unread && !self.written.contains(&chunk)
+    }
+
     pub(super) fn mark_written(&mut self, bytes: Range<u64>) {
-        let end = bytes.end.min(self.chunks.disk_bytes).div_ceil(self.chunks.chunk_bytes);
-        self.written.extend((bytes.start / self.chunks.chunk_bytes) as usize..end as usize);
+        self.written.extend(self.chunks.covering(bytes));
     }
 
     /// Up to a batch of the written chunks. One that is written from now on is marked anew.

@@ -125,8 +125,8 @@ impl Mirror {
         }
         self.copy_differences(&theirs, progress)?;
         if self.ledger.digest() != theirs.digest() {
-            self.image.tracker.restart();
-            return Err(io::Error::other("another process has written to it: try again"));
+            self.image.tracker.suspect();
+            return Err(io::Error::other("another process has written to it"));
         }
         Ok(())
     }

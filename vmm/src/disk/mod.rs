@@ -1,5 +1,6 @@
 //! A VM's disk images: who may have one, and what it holds.
 
+mod audit;
 mod digest;
 mod image;
 mod ledger;

@@ -1,4 +1,5 @@
 use std::fs::{self, File};
+use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::sync::Arc;
@@ -6,6 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 
 use bellows_devices::block::Watcher;
+use rustix::fs::{FallocateFlags, fallocate};
 use tempfile::TempDir;
 
 use super::ledger::{Chunks, Ledger};
@@ -13,6 +15,7 @@ use super::tracker::{MOST_BACKLOG, Tracker};
 use super::*;
 use crate::checked::Version;
 use crate::config::{DriveConfig, DriveOverride};
+use crate::file_times::FileTimes;
 
 const MIB: u64 = 1 << 20;
 
@@ -44,7 +47,7 @@ fn by_the_book(path: &Path) -> Digest {
 
 /// As the device does.
 fn write(image: &Image, offset: u64, bytes: &[u8]) {
-    image.begin_write();
+    image.begin_write(offset..offset + bytes.len() as u64).unwrap();
     image.file().write_all_at(bytes, offset).unwrap();
     image.end_write(offset..offset + bytes.len() as u64);
 }
@@ -141,21 +144,79 @@ fn i12_format_1_refuses_another_size_and_the_same_file_with_another_time() {
     assert!(refusal(&saved, &copy).contains("it has 1048576 bytes"));
 }
 
+/// Does what another process might, in a later tick of the clock than the guest's last write.
+fn interfere(drive: &DriveConfig, change: impl FnOnce(&File) -> io::Result<()>) {
+    let file = writable(&drive.path_on_host);
+    let before = FileTimes::of(&file);
+    let modified = file.metadata().unwrap().modified().unwrap();
+    change(&file).unwrap();
+    // It even hides what it can.
+    while file.set_modified(modified).map(|()| FileTimes::of(&file)).unwrap() == before {}
+}
+
+#[track_caller]
+fn assert_altered<T>(result: io::Result<T>) {
+    assert!(result.err().unwrap().to_string().contains("another process has changed the image"));
+}
+
 #[test]
-fn i12_an_outsiders_write_is_found_at_a_save_and_before_the_guests_next() {
-    let folder = folder();
-    let drive = sparse(&folder, "disk");
-    let (image, outsider) = (Image::open(&drive).unwrap(), writable(&drive.path_on_host));
-    for (round, guest_writes) in [(1, false), (2, true)] {
+fn i12_what_another_process_writes_reaches_neither_the_guest_nor_a_save() {
+    const AT: u64 = 3 * MIB;
+    let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+    let changes: [&dyn Fn(&File) -> io::Result<()>; 4] = [
+        &|file| file.write_all_at(&[1], AT + 9000),
+        &|file| Ok(fallocate(file, punch, AT, MIB)?),
+        &|file| file.set_len(MIB),
+        &|file| file.set_len(0).and_then(|()| file.set_len(20 * MIB)),
+    ];
+    let uses: [&dyn Fn(&Image) -> io::Result<()>; 4] = [
+        &|image| image.end_read(AT..AT + 512),
+        &|image| image.begin_write(AT..AT + 512),
+        &|image| image.digest().map(drop),
+        &|image| image.catch_up(),
+    ];
+    for (change, first_use) in changes.iter().flat_map(|change| uses.map(|it| (change, it))) {
+        let folder = folder();
+        let drive = sparse(&folder, "disk");
+        let image = Image::open(&drive).unwrap();
         image.digest().unwrap();
-        outsider.write_all_at(&[round], 5 * MIB).unwrap();
-        // The clock of a file's times may not have ticked yet.
-        outsider.set_modified(SystemTime::UNIX_EPOCH + Duration::from_secs(round.into())).unwrap();
-        if guest_writes {
-            write(&image, 0, &[9; 512]);
-        }
+        // The guest's own writes move the times too.
+        write(&image, 0, &[9; 512]);
+        image.catch_up().unwrap();
+        let content = fs::read(&drive.path_on_host).unwrap();
+        interfere(&drive, change);
+        assert_altered(first_use(&image));
+        assert_altered(image.end_read(0..512));
+        uses.iter().for_each(|later_use| assert_altered(later_use(&image)));
+
+        interfere(&drive, |file| file.set_len(content.len() as u64).and(file.write_all_at(&content, 0)));
         assert_eq!(image.digest().unwrap(), by_the_book(&drive.path_on_host));
     }
+}
+
+#[test]
+fn i12_a_change_in_a_hole_is_found_and_a_patch_accepts_it() {
+    let folder = folder();
+    let drive = sparse(&folder, "disk");
+    let image = Image::open(&drive).unwrap();
+    image.digest().unwrap();
+    interfere(&drive, |file| file.write_all_at(&[1], 6 * MIB));
+    assert_altered(image.digest());
+    image.successor(&drive).unwrap().end_read(6 * MIB..7 * MIB).unwrap();
+    assert_eq!(image.digest().unwrap(), by_the_book(&drive.path_on_host));
+}
+
+#[test]
+fn an_image_that_is_touched_or_grown_under_writes_fails_no_request() {
+    let folder = folder();
+    let drive = sparse(&folder, "disk");
+    let (image, mut dice) = (Image::open(&drive).unwrap(), fastrand::Rng::with_seed(3));
+    for round in 0..20 {
+        interfere(&drive, |file| if round % 2 == 0 { file.set_len((10 + round) * MIB) } else { Ok(()) });
+        (0..50).for_each(|_| scribble(&image, &mut dice));
+        image.end_read(0..MIB).unwrap();
+    }
+    assert_eq!(image.digest().unwrap(), by_the_book(&drive.path_on_host));
 }
 
 #[test]
@@ -166,7 +227,7 @@ fn a_pass_skips_holes_and_a_pause_reads_only_what_was_written() {
     let tracker = Tracker::new(file, |_, _| None).unwrap();
     assert_eq!(read_by(|| tracker.catch_up().unwrap()), MIB);
     for offset in [0, 512, 9 << 30] {
-        tracker.begin_write();
+        tracker.begin_write(offset..offset + 512).unwrap();
         tracker.end_write(offset..offset + 512);
     }
     assert_eq!([(); 2].map(|()| read_by(|| _ = tracker.digest().unwrap())), [64 << 10, 0]);
@@ -180,7 +241,7 @@ fn the_backlog_is_bounded_however_fast_the_guest_writes() {
     let image = Image::open(&drive).unwrap();
     // Marking alone is faster than any reader.
     let backlogs = (0..4 * MOST_BACKLOG).step_by(MIB as usize).map(|offset| {
-        image.begin_write();
+        image.begin_write(offset..offset + MIB).unwrap();
         image.end_write(offset..offset + MIB);
         image.tracker.ledger_so_far().backlog_bytes()
     });
@@ -197,7 +258,7 @@ fn i12_a_disk_that_cannot_be_read_has_no_digest_and_holds_up_no_write() {
     let path = sparse(&folder, "disk").path_on_host;
     let tracker = Tracker::new(File::options().write(true).open(path).unwrap(), |_, _| None).unwrap();
     assert!(tracker.digest().is_err());
-    tracker.begin_write();
+    tracker.begin_write(0..MIB).unwrap();
     tracker.end_write(0..MIB);
     assert_eq!(tracker.ledger_so_far().backlog_bytes(), 0);
     assert!(tracker.digest().is_err());

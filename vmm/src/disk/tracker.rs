@@ -5,8 +5,6 @@
 //! Lock order: the turn to read, and then the state.
 //! Guarantee: a write is marked after it has ended, and a chunk is unmarked before it is read. So with no write in
 //! flight, a current ledger is that of the file.
-//! Known gap: another process's write shows only in the file's time. It goes unseen on a block device, and while the
-//! guest writes too. A load then refuses the disk.
 
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
@@ -16,74 +14,71 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
-use rustix::fs::{Advice, FileType, fadvise, fstat};
+use rustix::fs::{Advice, fadvise};
 
+use super::audit::Integrity;
 use super::digest::{self, Digest, PIECE};
 use super::ledger::{Chunks, Ledger};
+use crate::file_system::FileSystem;
+use crate::file_times::FileTimes;
 
 /// A write waits while more than this is to be read back. That bounds what a pause reads.
 pub(super) const MOST_BACKLOG: u64 = 64 << 20;
-/// A smaller backlog waits for a moment, so that a chunk that is written again and again is read once.
+/// A smaller backlog waits for a moment, so that a chunk that is written again and again is read once. So does
+/// an audit, which would otherwise overtake the writer that it is about.
 const URGENT_BACKLOG: u64 = MOST_BACKLOG / 4;
 const DELAY: Duration = Duration::from_millis(100);
 
-/// What tells of a change to a regular file.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-struct Times {
-    bytes: i64,
-    modified: (i64, u64),
-    changed: (i64, u64),
-}
-
-impl Times {
-    /// By a call that takes no path, since the disk's thread makes it too.
-    fn of(file: &File) -> Self {
-        let about = fstat(file).ok().filter(|about| FileType::from_raw_mode(about.st_mode).is_file());
-        about.map_or_else(Self::default, |about| Self {
-            bytes: about.st_size,
-            modified: (about.st_mtime, about.st_mtime_nsec),
-            changed: (about.st_ctime, about.st_ctime_nsec),
-        })
-    }
-}
-
-struct State {
-    ledger: Ledger,
+pub(super) struct State {
+    pub(super) ledger: Ledger,
+    pub(super) integrity: Integrity,
     /// How often the ledger has been given up. What was read for an earlier one is dropped.
     restarts: u64,
-    writes_in_flight: usize,
+    /// The guest's that are in flight.
+    pub(super) writes: Vec<Range<u64>>,
     /// The file's times, unless the guest has written since they were taken.
-    at_rest: Option<Times>,
+    pub(super) at_rest: Option<FileTimes>,
     /// The storage may come to hold other bytes than were read, so no later process should rely on the ledger.
-    is_in_doubt: bool,
+    pub(super) is_in_doubt: bool,
     /// A read has failed. Nothing is tracked until somebody asks for the digest.
     is_suspended: bool,
     is_closed: bool,
 }
 
+impl State {
+    fn has_work(&self) -> bool {
+        let is_stopped = self.is_suspended || self.integrity == Integrity::Altered;
+        !is_stopped && (self.is_suspect() || !self.ledger.is_current())
+    }
+}
+
 pub(super) struct Tracker {
     pub(super) file: Arc<File>,
-    turn: Mutex<()>,
-    state: Mutex<State>,
-    has_work: Condvar,
-    has_room: Condvar,
+    /// Its times are final when a write returns, and cheap to ask for. NFS would flush the file for them.
+    is_local: bool,
+    pub(super) turn: Mutex<()>,
+    pub(super) state: Mutex<State>,
+    pub(super) has_work: Condvar,
+    pub(super) has_room: Condvar,
 }
 
 impl Tracker {
     /// `recall` may know the ledger of a file of so many bytes.
     pub(super) fn new(file: File, recall: impl FnOnce(&File, u64) -> Option<Ledger>) -> io::Result<Self> {
-        let at_rest = Some(Times::of(&file));
+        let at_rest = Some(FileTimes::of(&file));
         let bytes = (&file).seek(SeekFrom::End(0))?;
         let state = State {
             ledger: recall(&file, bytes).unwrap_or_else(|| Ledger::new(bytes)),
+            integrity: Integrity::Trusted,
             restarts: 0,
-            writes_in_flight: 0,
+            writes: Vec::new(),
             at_rest,
             is_in_doubt: false,
             is_suspended: false,
             is_closed: false,
         };
         Ok(Self {
+            is_local: FileSystem::of(&file).is_local(),
             file: file.into(),
             turn: Mutex::new(()),
             state: state.into(),
@@ -100,15 +95,23 @@ impl Tracker {
         self.state.lock().ledger.is_in_first_pass()
     }
 
+    /// Takes the file's times anew, if the guest's writes are over.
+    pub(super) fn note_rest(&self, state: &mut State) {
+        if state.at_rest.is_none() && state.writes.is_empty() {
+            state.at_rest = Some(FileTimes::of(&self.file));
+        }
+    }
+
     fn restart_in(&self, state: &mut State) {
-        state.at_rest = (state.writes_in_flight == 0).then(|| Times::of(&self.file));
+        (state.at_rest, state.integrity) = (None, Integrity::Trusted);
+        self.note_rest(state);
         state.ledger = Ledger::new((&*self.file).seek(SeekFrom::End(0)).unwrap_or(state.ledger.chunks.disk_bytes));
         state.restarts += 1;
         self.has_work.notify_one();
         self.has_room.notify_all();
     }
 
-    /// Has all of the file read anew.
+    /// Takes the file as it is now, and has all of it read anew.
     pub(super) fn restart(&self) {
         self.restart_in(&mut self.state.lock());
     }
@@ -117,31 +120,41 @@ impl Tracker {
     pub(super) fn distrust(&self) {
         let mut state = self.state.lock();
         state.is_in_doubt = true;
-        self.restart_in(&mut state);
-    }
-
-    fn look_for_outsiders(&self, state: &mut State) {
-        let Some(before) = state.at_rest else { return };
-        let now = Times::of(&self.file);
-        if (now.bytes, now.modified) != (before.bytes, before.modified) {
-            self.restart_in(state);
-        } else if now != before {
-            // Most likely it has got a new link, as a shared image does for each jail. That is worth no pass.
-            state.is_in_doubt = true;
+        if state.integrity != Integrity::Altered {
+            self.restart_in(&mut state);
         }
     }
 
-    pub(super) fn begin_write(&self) {
+    /// Gives the ledger up, since a read has failed with this `error`.
+    pub(super) fn suspend(&self, state: &mut State, error: io::Error) -> io::Error {
+        if state.integrity != Integrity::Altered {
+            state.is_suspended = true;
+            self.restart_in(state);
+        }
+        error
+    }
+
+    pub(super) fn end_read(&self, bytes: Range<u64>) -> io::Result<()> {
+        self.check(&mut self.state.lock(), bytes)
+    }
+
+    /// A chunk that is read back must hold nothing of another process's beside the write.
+    pub(super) fn begin_write(&self, bytes: Range<u64>) -> io::Result<()> {
         let mut state = self.state.lock();
-        self.has_room.wait_while(&mut state, |state| state.ledger.backlog_bytes() > MOST_BACKLOG);
-        self.look_for_outsiders(&mut state);
+        self.has_room.wait_while(&mut state, |state| state.has_work() && state.ledger.backlog_bytes() > MOST_BACKLOG);
+        self.check(&mut state, bytes.clone())?;
         state.at_rest = None;
-        state.writes_in_flight += 1;
+        state.writes.push(bytes);
+        Ok(())
     }
 
     pub(super) fn end_write(&self, bytes: Range<u64>) {
         let mut state = self.state.lock();
-        state.writes_in_flight -= 1;
+        let place = state.writes.iter().position(|write| *write == bytes).expect("it has begun");
+        state.writes.swap_remove(place);
+        if self.is_local || state.integrity == Integrity::Altered {
+            self.note_rest(&mut state);
+        }
         if !state.is_suspended {
             let before = state.ledger.backlog_bytes();
             state.ledger.mark_written(bytes);
@@ -154,6 +167,7 @@ impl Tracker {
     /// Reads a batch of what was written, and one of the first pass.
     fn step(&self, _turn: &MutexGuard<'_, ()>) -> io::Result<()> {
         let mut state = self.state.lock();
+        state.check_unaltered()?;
         let (chunks, restarts) = (state.ledger.chunks, state.restarts);
         let first_unread = state.ledger.first_unread;
         let written = state.ledger.take_written();
@@ -163,19 +177,20 @@ impl Tracker {
             self.prefetch(chunks, &written);
             let mut buffer = [0; PIECE];
             let read = |chunk| Ok((chunk, digest::read(&self.file, chunks.bytes(chunk), &mut buffer, |_, _| Ok(()))?));
-            (unread.clone(), written.into_iter().chain(unread).map(read).collect::<io::Result<Vec<_>>>())
+            (unread.clone(), written.iter().copied().chain(unread).map(read).collect::<io::Result<Vec<_>>>())
         });
         if state.restarts != restarts {
             return Ok(());
         }
-        let sums = sums.inspect_err(|_| {
-            state.is_suspended = true;
-            self.restart_in(&mut state);
+        let sums = sums.map_err(|error| {
+            written.iter().for_each(|&chunk| state.ledger.mark_written(chunks.bytes(chunk)));
+            let is_truncated = error.kind() == io::ErrorKind::UnexpectedEof;
+            if is_truncated { self.find_altered(&mut state) } else { self.suspend(&mut state, error) }
         })?;
         sums.into_iter().for_each(|(chunk, sum)| state.ledger.set(chunk, sum));
         state.ledger.first_unread = unread.end;
-        if state.at_rest.is_none() && state.writes_in_flight == 0 && state.ledger.backlog_bytes() == 0 {
-            state.at_rest = Some(Times::of(&self.file));
+        if state.ledger.backlog_bytes() == 0 {
+            self.note_rest(&mut state);
         }
         Ok(())
     }
@@ -194,22 +209,26 @@ impl Tracker {
         }
     }
 
-    /// Takes the turn from the image's thread, and ends a suspension.
-    fn take_over(&self) -> MutexGuard<'_, ()> {
+    /// Takes the turn from the image's thread, and ends a suspicion or a suspension.
+    fn take_over(&self) -> io::Result<MutexGuard<'_, ()>> {
         let turn = self.turn.lock();
+        self.look_for_outsiders(&mut self.state.lock());
+        while self.state.lock().is_suspect() {
+            self.audit(&turn)?;
+        }
         let mut state = self.state.lock();
-        self.look_for_outsiders(&mut state);
+        state.check_unaltered()?;
         // A block device's size shows in none of its times.
         let is_resized = (&*self.file).seek(SeekFrom::End(0)).is_ok_and(|now| now != state.ledger.chunks.disk_bytes);
         if std::mem::take(&mut state.is_suspended) || is_resized {
             self.restart_in(&mut state);
         }
-        turn
+        Ok(turn)
     }
 
     /// Reads what is out of date now. The guest may write meanwhile.
     pub(super) fn catch_up(&self) -> io::Result<()> {
-        let turn = self.take_over();
+        let turn = self.take_over()?;
         let restarts = self.state.lock().restarts;
         let is_in_that_pass = |state: &State| state.restarts == restarts && state.ledger.is_in_first_pass();
         while is_in_that_pass(&self.state.lock()) {
@@ -221,7 +240,7 @@ impl Tracker {
 
     /// Brings the ledger up to date, and shows it. The guest must not write meanwhile.
     pub(super) fn with_ledger<T>(&self, look: impl FnOnce(&Ledger) -> T) -> io::Result<T> {
-        let turn = self.take_over();
+        let turn = self.take_over()?;
         loop {
             let state = self.state.lock();
             if state.ledger.is_current() {
@@ -243,7 +262,7 @@ impl Tracker {
 
     /// The ledger as it is stored, if it is that of the file from before `observe` until afterwards.
     pub(super) fn vouch<T>(&self, observe: impl FnOnce(&File) -> Option<T>) -> Option<(T, Vec<u8>)> {
-        let before = Times::of(&self.file);
+        let before = FileTimes::of(&self.file);
         let observed = observe(&self.file)?;
         let _turn = self.turn.lock();
         let mut state = self.state.lock();
@@ -255,9 +274,11 @@ impl Tracker {
     /// Waits for work, and says how many steps that is. `None` once it is closed.
     fn await_work(&self) -> Option<usize> {
         let mut state = self.state.lock();
-        self.has_work
-            .wait_while(&mut state, |state| !state.is_closed && (state.is_suspended || state.ledger.is_current()));
-        if !state.is_closed && !state.ledger.is_in_first_pass() && state.ledger.backlog_bytes() < URGENT_BACKLOG {
+        self.has_work.wait_while(&mut state, |state| !state.is_closed && !state.has_work());
+        let is_auditing = matches!(state.integrity, Integrity::Suspect { first_unchecked: 1.. });
+        let is_urgent =
+            is_auditing || state.ledger.is_in_first_pass() || state.ledger.backlog_bytes() >= URGENT_BACKLOG;
+        if !state.is_closed && !is_urgent {
             self.has_work.wait_for(&mut state, DELAY);
         }
         (!state.is_closed).then(|| state.ledger.backlog_batches().max(1))
@@ -269,7 +290,7 @@ impl Tracker {
             let was_in_first_pass = self.is_in_first_pass();
             let result = (0..steps).try_for_each(|_| {
                 let turn = self.turn.lock();
-                self.step(&turn).map(|()| MutexGuard::unlock_fair(turn))
+                self.audit(&turn).and_then(|()| self.step(&turn)).map(|()| MutexGuard::unlock_fair(turn))
             });
             if result.is_err() || was_in_first_pass && !self.is_in_first_pass() {
                 report(result);

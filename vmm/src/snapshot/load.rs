@@ -220,6 +220,7 @@ impl Vm {
     pub fn restore(request: &SnapshotLoad, memory: MemoryConfig, options: Options) -> Result<Self, Error> {
         let settings = VmConfig { memory, cold_path: options.cold_path.clone(), ..VmConfig::default() };
         let vm = Load::open(request, &settings)?.revive(options)?;
+        vm.start_watching();
         if request.resume_vm {
             vm.resume();
         }

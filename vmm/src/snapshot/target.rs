@@ -9,8 +9,9 @@ use guest_mm::{ByteSize, Region};
 
 use super::memory_file::ContentId;
 use super::{SnapshotError, Stamp, file_call, unusable};
-use crate::broker::{self, ChangeTime, FileId, Request};
+use crate::broker::{self, FileId, Request};
 use crate::emulate;
+use crate::file_times::FileTimes;
 use crate::vm::Base;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -20,7 +21,7 @@ pub(super) enum Target {
     /// The diff does.
     Alone,
     /// The diff goes into it, which is the file of the last save. That may be a diff alone.
-    Merged { into: FileId, changed: ChangeTime, is_whole: bool },
+    Merged { into: FileId, changed: FileTimes, is_whole: bool },
 }
 
 impl Target {
@@ -40,7 +41,7 @@ impl Target {
                         name that file or a new one, or make a full snapshot";
             return Err(unusable("memory file", path, flaw));
         }
-        let changed = ChangeTime::from(&about);
+        let changed = FileTimes::of(&earlier);
         if base.alone == Some(into) {
             return Ok(Self::Merged { into, changed, is_whole: false });
         }
@@ -60,7 +61,7 @@ impl Target {
         ))
     }
 
-    pub(super) fn merges_into(self) -> Option<ChangeTime> {
+    pub(super) fn merges_into(self) -> Option<FileTimes> {
         if let Self::Merged { changed, .. } = self { Some(changed) } else { None }
     }
 

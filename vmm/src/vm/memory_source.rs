@@ -22,9 +22,7 @@ pub(super) enum MemorySource {
     /// Nobody else can change it, or take it away.
     #[default]
     Own,
-    File {
-        _watch: Watch,
-    },
+    File(Watch),
     Handler(HandlerWatch),
 }
 
@@ -77,8 +75,17 @@ impl Vm {
             if lease.upgrade().is_none_or(|lease| lease.has_held()) { Ok(()) } else { Err(changed_under_guest(&path)) }
         };
         self.control.precondition.get_or_init(|| Box::new(is_intact));
-        self.source = MemorySource::File { _watch: watch };
+        self.source = MemorySource::File(watch);
         Ok(())
+    }
+
+    /// Starts the thread for that, with the caller's rights. A failure ends the VM.
+    pub(crate) fn start_watching(&self) {
+        if let MemorySource::File(watch) = &self.source
+            && let Err(error) = watch.start()
+        {
+            self.control.end(Exit::Failed(host_call("watch the memory file")(error)));
+        }
     }
 
     /// For whoever has copied guest memory, and so kept the guest from moving. An error has ended the VM.

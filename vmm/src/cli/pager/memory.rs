@@ -44,6 +44,7 @@ impl Memory {
             Ok(()) => changed(),
             Err(error) => roster::give_up(&format!("{path:?} is about to change, and cannot be copied: {error}")),
         })?;
+        watch.start()?;
         Ok(Self { tag: Version::of(&file).map(|_| served.tag()), served, _watch: Some(watch) })
     }
 }
