@@ -52,7 +52,7 @@ fn i7_a_guest_holds_more_than_its_limit() {
 fn a_guest_sizes_itself_up_and_down() {
     let mut config = with_memory(config(1, 256), json!({ "auto_size": true }));
     config["boot-source"] = boot_source("init_on_alloc=0");
-    config["memory-hotplug"] = json!({ "total_size_mib": 1024 });
+    config["memory-hotplug"] = json!({ "total_size_mib": 1536 });
     config["balloon"] =
         json!({ "amount_mib": 0, "deflate_on_oom": true, "stats_polling_interval_s": 2, "free_page_reporting": true });
     let mut guest = Guest::boot(&config);
@@ -67,10 +67,11 @@ fn a_guest_sizes_itself_up_and_down() {
     });
     assert_eq!(guest.api.figure("plugged_bytes"), 256 * MIB);
 
-    guest.shell("for n in $(seq 48); do pattern fill /tmp/$n 16 && sleep 0.2 || exit; done");
+    // At full speed.
+    guest.shell("pattern fill /tmp/first 16 && pattern fill /tmp/bulk 1024 && pattern fill /tmp/last 16");
     let most = guest.api.figure("plugged_bytes");
     guest.shell(
-        "pattern check /tmp/1 16 && pattern check /tmp/48 16 && grep 'oom_kill 0' /proc/vmstat && rm /tmp/[0-9]*",
+        "pattern check /tmp/first 16 && pattern check /tmp/last 16 && grep 'oom_kill 0' /proc/vmstat && rm /tmp/*",
     );
     let mut size = u64::MAX;
     eventually("it is back at its boot size and near its idle memory", || {
@@ -84,7 +85,7 @@ fn a_guest_sizes_itself_up_and_down() {
         idle / MIB,
         guest.host_bytes() / MIB
     );
-    assert!(most > 768 * MIB);
+    assert!(most > 1024 * MIB);
 }
 
 fn a_program_that_outruns_auto_size_waits_and_is_not_killed() {

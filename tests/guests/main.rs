@@ -12,6 +12,7 @@ mod disks;
 mod early_saves;
 mod flushes;
 mod forks;
+mod fuse;
 mod handlers;
 mod host_faults;
 mod hotplug;
@@ -101,6 +102,7 @@ fn main() -> ExitCode {
         early_saves::TESTS,
         flushes::TESTS,
         forks::TESTS,
+        fuse::TESTS,
         handlers::TESTS,
         host_faults::TESTS,
         hotplug::TESTS,
