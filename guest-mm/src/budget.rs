@@ -1,6 +1,6 @@
 //! The limit: what may be resident, and who waits for room (I7).
 //!
-//! Memory is charged before the host backs it, and refunded once the host has it again. Fills and stocks
+//! Memory is charged before the host backs it, and refunded once the host has it again. Fills and pools of huge pages
 //! stop [`RESERVE`] short of the limit, so the evictor always has room to work in.
 //!
 //! Threads: all charge and refund. The evictor alone rests here, and wakes those who wait.
@@ -15,6 +15,7 @@ use crate::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use crate::sync::{CachePadded, Condvar, Mutex};
 use crate::{ArenaId, ByteSize, Gfn, Stall};
 
+pub(crate) const MIN_LIMIT: ByteSize = ByteSize::from_mib(32);
 /// The pages of a limit that only the evictor may use.
 pub(crate) const RESERVE: u64 = 2 * BLOCK_PAGES;
 /// The batches of a counter without a limit are a share of this.
@@ -188,7 +189,7 @@ impl Budget {
         std::mem::replace(&mut self.state.lock().stall, stall) != stall
     }
 
-    pub(crate) fn rouse_evictor(&self) {
+    pub(crate) fn wake_evictor(&self) {
         self.tell(&mut self.state.lock());
     }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::addr::BLOCK_PAGES;
 use crate::index::Design;
-use crate::{ByteSize, Error, FaultScope, Features, PageRange, Restore};
+use crate::{ByteSize, Error, FaultScope, Features, Region, RegionKind, Restore};
 
 /// The page table's directory is flat, which costs 128 KiB per TiB below the highest region.
 const ADDRESS_LIMIT: u64 = 1 << 46;
@@ -31,16 +31,6 @@ pub enum Paging {
     External,
 }
 
-impl Paging {
-    pub(crate) fn has_pagers(self) -> bool {
-        matches!(self, Self::Managed | Self::SharedImage)
-    }
-
-    pub(crate) fn maps_a_file(self) -> bool {
-        matches!(self, Self::File | Self::SharedImage)
-    }
-}
-
 /// The size of the host pages behind guest memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -60,32 +50,6 @@ pub enum PageSize {
     /// While the pool is empty, [`Arena::populate`](crate::Arena::populate) and an
     /// [`Access`](crate::Access) fail, and any other first touch raises `SIGBUS` or `SIGSEGV`.
     Hugetlb,
-}
-
-/// What a region is for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum RegionKind {
-    /// Plugged from the start.
-    Ram,
-    /// Unplugged at the start.
-    Hotplug {
-        /// Kernel paging makes the region inaccessible in pieces of this size, when they are
-        /// empty. A multiple of 2 MiB.
-        slot: ByteSize,
-    },
-    /// Unplugged at the start, and handed out by [`Arena::alloc`](crate::Arena::alloc). Half of it
-    /// is divided among the arenas, and the rest is shared. There is at most one.
-    Pool,
-}
-
-/// A part of the guest-physical address space that can hold memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Region {
-    /// Starts on a 2 MiB boundary and ends below 64 TiB.
-    pub range: PageRange,
-    /// What it is for.
-    pub kind: RegionKind,
 }
 
 /// What makes an address space scale. Switch one off only to measure what it buys.
@@ -230,5 +194,27 @@ impl Config {
             }
         }
         self.validate_restore()
+    }
+
+    fn validate_restore(&self) -> Result<(), Error> {
+        let (restore, refuse) = (self.restore.as_ref(), |flaw| Err(Error::Unsupported(flaw)));
+        restore.map(|restore| restore.manifest.check(&self.regions)).transpose()?;
+        let (has_file, records) = restore.map_or((false, false), |restore| (restore.file.is_some(), restore.record));
+        match self.paging {
+            Some(Paging::External) if restore.is_none() || has_file => {
+                refuse("external paging needs a manifest, and no file")
+            }
+            Some(Paging::File | Paging::SharedImage) if !has_file => refuse("this paging mode needs a memory file"),
+            paging if restore.is_some() && !has_file && paging != Some(Paging::External) => {
+                refuse("a restore needs a memory file, or external paging")
+            }
+            paging if records && paging != Some(Paging::Managed) => {
+                refuse("recording a working set needs managed paging")
+            }
+            _ if has_file && self.page_size == PageSize::Hugetlb => {
+                refuse("a memory file cannot back hugetlb pages: use a handler, or other pages")
+            }
+            _ => Ok(()),
+        }
     }
 }

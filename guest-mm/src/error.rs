@@ -1,8 +1,10 @@
 //! What can go wrong.
 
 use std::io;
+use std::sync::Arc;
 
-use crate::{AddressSpace, ByteSize, PageRange, Stall};
+use crate::budget::MIN_LIMIT;
+use crate::{ByteSize, PageRange, Stall};
 
 /// Why an address space cannot be built, or an operation on it was refused.
 ///
@@ -46,8 +48,8 @@ pub enum Error {
     /// Plugging this much more would pass [`Config::plug_limit`](crate::Config::plug_limit).
     #[error("{0} more would pass the limit on plugged memory")]
     OverLimit(ByteSize),
-    /// The limit on resident memory is below [`AddressSpace::MIN_LIMIT`].
-    #[error("a limit of {0} leaves eviction no room: choose at least {least}", least = AddressSpace::MIN_LIMIT)]
+    /// The limit on resident memory is below [`AddressSpace::MIN_LIMIT`](crate::AddressSpace::MIN_LIMIT).
+    #[error("a limit of {0} leaves eviction no room: choose at least {MIN_LIMIT}")]
     LimitTooLow(ByteSize),
     /// The cold store cannot take or give what was needed.
     #[error(transparent)]
@@ -72,6 +74,9 @@ pub enum Error {
     #[error("a memory thread failed")]
     Thread(#[source] io::Error),
 }
+
+/// Hears of the failures that no caller is there for.
+pub(crate) type OnFailure = Arc<dyn Fn(Error) + Send + Sync>;
 
 pub(crate) fn host_call(action: &'static str, pages: PageRange) -> impl FnOnce(io::Error) -> Error {
     move |source| Error::Host { action, pages, source }

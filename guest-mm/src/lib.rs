@@ -32,7 +32,7 @@
 //! | get the memory back now | [`AddressSpace::reclaim`] |
 //! | bound what is resident, or evict it all | [`AddressSpace::attach_cold_store`], [`AddressSpace::set_limit`], [`AddressSpace::evict_all`] |
 //! | check the books against the host | [`AddressSpace::audit`] |
-//! | save it, paused or live | [`AddressSpace::capture`] |
+//! | save it, paused or live | [`AddressSpace::capture`], and a file or a [`Sink`] |
 //! | start from a save | [`Config::restore`], [`AddressSpace::prefetch`] |
 //! | serve another monitor's faults from a memory file | [`handler`] |
 //! | back a range with other bytes than zeros | [`Arena::add_source`], [`Arena::plug_from`] |
@@ -52,62 +52,73 @@
 //! the guest must ask before reuse, and asking cancels it or waits for it. A fill that was claimed
 //! before a discard never lands after it. Every fault is answered.
 
-mod access;
+// The layers, from the lowest. No module uses one of a later group, and no imports form a circle.
+
+// Building blocks.
 mod addr;
-mod arena;
-mod audit;
-mod balloon;
+mod arena_ids;
 mod budget;
-mod cold;
-mod config;
 mod counter;
-mod cursor;
-mod drought;
+mod dirty;
 mod epoch;
 mod error;
-mod extents;
+mod events;
 mod gate;
-pub mod handler;
-mod holes;
-mod host;
-pub mod index;
-mod layout;
 pub mod ldu;
-mod occupancy;
+mod mask;
 mod page_set;
-mod pager;
 pub mod range_lock;
 pub mod refcache;
+mod region;
 mod sabotage;
-mod shootdown;
-mod snapshot;
+mod sink;
 mod source;
-mod space;
-mod stats;
+mod stall;
 mod sync;
-mod table;
 #[cfg(traced)]
 pub mod trace;
 mod two_level;
+
+// The host's calls, the files of a save, and the settings.
+mod config;
+mod host;
+mod memory_file;
+
+// What is known of guest memory, and what lies behind it.
+mod backing;
+pub mod index;
+mod map;
+mod table;
+
+// What the work on it shares.
+mod cold;
+mod live_copy;
+
+// That work.
+mod capture;
+mod evict;
+mod fault;
+mod reclaim;
+
+// What callers use.
+pub mod handler;
+mod space;
 
 #[cfg(all(test, model))]
 mod models;
 #[cfg(all(test, not(model)))]
 mod races;
 
-pub use access::Access;
 pub use addr::{ArenaId, ByteSize, Gfn, Gpa, PageRange, RangeError};
-pub use arena::Arena;
-pub use audit::Flaw;
-pub use cold::{COLD_STORE_MAGIC, Stall};
-pub use config::{Config, Mechanisms, PageSize, Paging, Region, RegionKind};
-pub use cursor::Cursor;
+pub use capture::{Capture, Pace};
+pub use cold::COLD_STORE_MAGIC;
+pub use config::{Config, Mechanisms, PageSize, Paging};
 pub use error::Error;
-pub use extents::Extent;
 pub use host::{FaultScope, Features, HostRegion, prepare_for_confinement, probe_userfaultfd};
-pub use occupancy::Occupancy;
+pub use memory_file::{Damage, Manifest, Restore, WorkingSet};
 pub use page_set::PageSet;
-pub use snapshot::{Capture, Damage, Manifest, Pace, Restore, WorkingSet};
+pub use region::{Extent, Region, RegionKind};
+pub use sink::{BlockPages, Sink};
 pub use source::{Source, SourceHandle};
-pub use space::AddressSpace;
-pub use stats::{ArenaStats, Stats, Worker};
+pub use space::{Access, AddressSpace, Arena, ArenaStats, Cursor, Flaw, Occupancy, Stats, Worker};
+pub use stall::Stall;

@@ -8,7 +8,7 @@ use rustix::fs::{SeekFrom, seek};
 use rustix::io::Errno;
 
 use crate::addr::{BLOCK_PAGES, BlockId};
-use crate::table::{Mask, PageTable};
+use crate::mask::Mask;
 use crate::{ByteSize, Gfn, Gpa, PageRange};
 
 /// Any pages. It takes a bit for each page of the 2 MiB blocks in which it has one.
@@ -39,7 +39,7 @@ impl PageSet {
 
     /// Adds every page of `range`.
     pub fn insert(&mut self, range: PageRange) {
-        PageTable::all(range).for_each(|(block, mask)| self.add(block, mask));
+        Mask::per_block(range).for_each(|(block, mask)| self.add(block, mask));
     }
 
     /// Adds every page of `other`.

@@ -11,11 +11,10 @@ use std::time::Duration;
 use vm_memory::Bytes;
 
 use crate::addr::BlockId;
+use crate::events::Event;
+use crate::fault::{Pager, Step};
 use crate::host::Advice;
-use crate::pager::{Pager, Step};
-use crate::shootdown::{Batch, drain_all};
-use crate::space::Core;
-use crate::stats::Event;
+use crate::reclaim::Batch;
 use crate::{
     AddressSpace, Arena, ArenaId, Capture, Config, FaultScope, Gfn, Pace, PageRange, Paging, Region, RegionKind,
     Restore,
@@ -30,16 +29,16 @@ fn config() -> Config {
     config
 }
 
-fn core() -> Core {
-    Core::new(&config(), Box::new(|error| panic!("{error}"))).unwrap()
+fn unthreaded() -> AddressSpace {
+    AddressSpace::without_threads(&config(), Arc::new(|error| panic!("{error}"))).unwrap()
 }
 
-fn parts(core: &Core) -> (Arena<'_>, Pager<'_>) {
-    (Arena::new(core, ArenaId(0)), Pager::new(core, 0))
+fn parts(space: &AddressSpace) -> (Arena<'_>, Pager<'_>) {
+    (space.arena(ArenaId(0)), space.faults.pager(space.arenas.pager(0)))
 }
 
-fn in_core(core: &Core, page: Gfn) -> bool {
-    core.host.in_core(page.block()).unwrap().has(page.offset())
+fn in_core(space: &AddressSpace, page: Gfn) -> bool {
+    space.backings.of(PAGE).in_core(page.block()).unwrap().has(page.offset())
 }
 
 /// Starts `work` and checks that it does not finish by itself. A slow machine can only make this
@@ -54,12 +53,12 @@ fn blocked<'s, T: Send + 's>(
     thread
 }
 
-fn next_fault(core: &Core) -> Gfn {
-    let mut messages = Vec::new();
+fn next_fault(space: &AddressSpace) -> Gfn {
+    let mut first = None;
     for _ in 0..20_000 {
-        core.host.uffds[0].read(&mut messages).unwrap();
-        if let Some(message) = messages.first() {
-            return core.host.page_at(message.address).unwrap();
+        space.backings.read_faults(0, |page, _| _ = first.get_or_insert(page)).unwrap();
+        if let Some(page) = first {
+            return page;
         }
         sleep(Duration::from_millis(1));
     }
@@ -74,36 +73,36 @@ fn i3_a_fill_claimed_before_a_discard_lands_before_it() {
         |arena| assert_eq!(arena.discard(&[PAGE.range()]).unwrap(), 0),
     ];
     for give_back in give_backs {
-        let core = core();
-        let (arena, mut pager) = parts(&core);
+        let space = unthreaded();
+        let (arena, mut pager) = parts(&space);
         let Step::Fill(fill) = pager.claim(PAGE) else { panic!("no fill") };
         scope(|scope| {
             let _discard = blocked(scope, || {
                 give_back(arena);
-                drain_all(&core).unwrap();
+                space.reclaim.drain_all().unwrap();
             });
             pager.fill(fill).unwrap();
         });
-        assert!(!in_core(&core, PAGE));
-        assert_eq!(core.table.resident.sum(), 0);
+        assert!(!in_core(&space, PAGE));
+        assert_eq!(space.table.resident.sum(), 0);
     }
 }
 
 #[test]
 fn i6_a_lone_fault_that_races_a_discard_is_parked_and_woken() {
-    let core = core();
-    let (arena, mut pager) = parts(&core);
+    let space = unthreaded();
+    let (arena, mut pager) = parts(&space);
     let neighbour = Gfn(PAGE.0 + 1);
     pager.serve(PAGE, false).unwrap();
     arena.inflate(&[PAGE, neighbour]);
     // The neighbour was never resident, so it is claimed as a bridge and a touch faults.
-    let batch = Batch::claim(&core, &mut &[PAGE.block()][..], true);
+    let batch = Batch::claim(&space.reclaim, &mut &[PAGE.block()][..], true);
     scope(|scope| {
-        let toucher = scope.spawn(|| core.host.memory.read_obj::<u64>(neighbour.gpa().into()).unwrap());
-        pager.serve(next_fault(&core), false).unwrap();
-        assert_eq!(core.events.sum(Event::ParkedFault), 1);
+        let toucher = scope.spawn(|| space.host_memory().read_obj::<u64>(neighbour.gpa().into()).unwrap());
+        pager.serve(next_fault(&space), false).unwrap();
+        assert_eq!(space.events.sum(Event::ParkedFault), 1);
         batch.discard().unwrap();
-        pager.serve(next_fault(&core), false).unwrap();
+        pager.serve(next_fault(&space), false).unwrap();
         assert_eq!(toucher.join().unwrap(), 0);
     });
 }
@@ -111,60 +110,60 @@ fn i6_a_lone_fault_that_races_a_discard_is_parked_and_woken() {
 #[test]
 fn i2_deflate_waits_for_a_running_discard_or_bridge() {
     for page in [PAGE, Gfn(PAGE.0 + 1)] {
-        let core = core();
-        let (arena, mut pager) = parts(&core);
+        let space = unthreaded();
+        let (arena, mut pager) = parts(&space);
         pager.serve(PAGE, false).unwrap();
         arena.inflate(&[PAGE, page]);
-        let batch = Batch::claim(&core, &mut &[PAGE.block()][..], true);
+        let batch = Batch::claim(&space.reclaim, &mut &[PAGE.block()][..], true);
         scope(|scope| {
             let _deflate = blocked(scope, || arena.deflate(&[page]));
             batch.discard().unwrap();
         });
-        assert_eq!(core.table.read(page.block()).0.discarding.count(), 0);
+        assert_eq!(space.table.read(page.block()).0.discarding.count(), 0);
     }
 }
 
 #[test]
 fn i2_plug_waits_for_a_bridge_over_blocks_that_were_never_touched() {
-    let core = core();
-    let (arena, mut pager) = parts(&core);
+    let space = unthreaded();
+    let (arena, mut pager) = parts(&space);
     pager.serve(PAGE, false).unwrap();
     pager.serve(Gfn(PAGE.0 + 4 * 512), false).unwrap();
     arena.unplug(PageRange::raw(0, 5 * 512)).unwrap();
-    let batch = Batch::claim(&core, &mut &[BlockId(0), BlockId(4)][..], true);
+    let batch = Batch::claim(&space.reclaim, &mut &[BlockId(0), BlockId(4)][..], true);
     scope(|scope| {
         let _plug = blocked(scope, || arena.plug(BlockId(2).range()).unwrap());
         batch.discard().unwrap();
     });
-    assert_eq!(core.events.sum(Event::Issued), 1);
+    assert_eq!(space.events.sum(Event::Issued), 1);
 }
 
 #[test]
 fn i2_memory_that_the_guest_owns_is_never_bridged() {
-    let core = core();
-    let (arena, mut pager) = parts(&core);
+    let space = unthreaded();
+    let (arena, mut pager) = parts(&space);
     let (before, after) = (Gfn(PAGE.0 - 2), Gfn(PAGE.0 + 2));
     [before, after].into_iter().for_each(|page| pager.serve(page, false).unwrap());
     arena.inflate(&[before, after]);
-    let batch = Batch::claim(&core, &mut &[PAGE.block()][..], true);
-    assert_eq!(core.table.read(PAGE.block()).0.discarding.count(), 2);
+    let batch = Batch::claim(&space.reclaim, &mut &[PAGE.block()][..], true);
+    assert_eq!(space.table.read(PAGE.block()).0.discarding.count(), 2);
     batch.discard().unwrap();
 }
 
 #[test]
 fn i5_a_fault_message_alone_does_no_harm() {
-    let core = core();
-    let (arena, mut pager) = parts(&core);
+    let space = unthreaded();
+    let (arena, mut pager) = parts(&space);
     arena.unplug(PAGE.range()).unwrap();
     pager.serve(PAGE, false).unwrap();
-    assert_eq!(*core.last_refused.lock(), Some(PAGE.gpa()));
-    assert!(!in_core(&core, PAGE));
+    assert_eq!(space.last_refused(), Some(PAGE.gpa()));
+    assert!(!in_core(&space, PAGE));
 
     arena.plug(PAGE.range()).unwrap();
     pager.serve(PAGE, false).unwrap();
     arena.protect(PAGE.range()).unwrap();
     pager.serve(PAGE, true).unwrap();
-    assert_eq!(core.events.sum(Event::RefusedFault), 2);
+    assert_eq!(space.events.sum(Event::RefusedFault), 2);
     assert_eq!(arena.access().read_obj::<u64>(PAGE.gpa().into()).unwrap(), 0);
 
     arena.unprotect(PAGE.range()).unwrap();
@@ -173,85 +172,85 @@ fn i5_a_fault_message_alone_does_no_harm() {
 
 #[test]
 fn a_stale_message_leaves_a_resident_page_as_it_is() {
-    let core = core();
-    let (arena, mut pager) = parts(&core);
+    let space = unthreaded();
+    let (arena, mut pager) = parts(&space);
     pager.serve(PAGE, false).unwrap();
     arena.access().write_obj(7u64, PAGE.gpa().into()).unwrap();
     pager.serve(PAGE, false).unwrap();
     pager.serve(PAGE, true).unwrap();
     assert_eq!(arena.access().read_obj::<u64>(PAGE.gpa().into()).unwrap(), 7);
-    assert_eq!(core.table.resident.sum(), 1);
+    assert_eq!(space.table.resident.sum(), 1);
 }
 
 #[test]
 fn a_huge_fill_that_the_kernel_cuts_short_is_completed() {
-    let core = core();
-    let (arena, mut pager) = parts(&core);
+    let space = unthreaded();
+    let (arena, mut pager) = parts(&space);
     (0..512).for_each(|page| pager.serve(Gfn(page), false).unwrap());
     // A page that the table does not know of stops both MOVE and COPY half way.
     let stray = Gfn(512 + 200);
-    core.host.uffds[0].copy(core.host.span(stray.range()), core.zeros.all().into(), false).unwrap();
+    space.backings.of(stray).fill_zeros(stray.range(), false).unwrap();
     arena.access().write_obj(7u64, stray.gpa().into()).unwrap();
 
     pager.serve(Gfn(512), false).unwrap();
-    assert!(core.host.in_core(BlockId(1)).unwrap().is_full());
-    assert_eq!(core.table.resident.sum(), 1024);
+    assert!(space.backings.of(PAGE).in_core(BlockId(1)).unwrap().is_full());
+    assert_eq!(space.table.resident.sum(), 1024);
     assert_eq!(arena.access().read_obj::<u64>(stray.gpa().into()).unwrap(), 7);
 }
 
 #[test]
 fn i6_a_fill_that_fails_names_its_cause_and_releases_its_claim() {
-    let core = core();
-    let (_, mut pager) = parts(&core);
-    core.zeros.all().protect(crate::host::Protection::None).unwrap();
+    let space = unthreaded();
+    let (_, mut pager) = parts(&space);
+    space.backings.zeros().protect(crate::host::Protection::None).unwrap();
     let error = pager.serve(PAGE, false).unwrap_err();
-    core.zeros.all().protect(crate::host::Protection::Read).unwrap();
+    space.backings.zeros().protect(crate::host::Protection::Read).unwrap();
     assert_eq!(error.to_string(), "cannot fill 0x64000..0x65000");
     pager.serve(PAGE, false).unwrap();
-    assert!(in_core(&core, PAGE));
+    assert!(in_core(&space, PAGE));
 }
 
 #[test]
 fn i11_protection_does_not_change_while_a_span_runs() {
-    let core = core();
-    let (arena, _) = parts(&core);
-    let set_span = |on| core.table.update(ArenaId(0), PAGE.block(), |_, flags| flags.in_span = on);
+    let space = unthreaded();
+    let (arena, _) = parts(&space);
+    let set_span = |on| space.table.update(ArenaId(0), PAGE.block(), |_, flags| flags.protection_locked = on);
     set_span(true);
     scope(|scope| {
         let _protect = blocked(scope, || arena.protect(PAGE.range()).unwrap());
         set_span(false);
     });
-    assert!(core.table.read(PAGE.block()).0.protected.has(PAGE.offset()));
+    assert!(space.table.read(PAGE.block()).0.protected.has(PAGE.offset()));
 }
 
 #[test]
-fn a_block_that_the_host_made_huge_is_split_for_a_scrap() {
+fn a_block_that_the_host_made_huge_is_split_for_a_small_discard() {
     let splits = || {
         let figures = std::fs::read_to_string("/proc/vmstat").unwrap();
         figures.lines().find_map(|line| line.strip_prefix("thp_split_page ")?.parse::<u64>().ok()).unwrap()
     };
-    if !core().host.features.huge_frames() {
+    if !unthreaded().features().huge_frames() {
         // Past the harness, which would hide it.
         return std::io::stderr().write_all(b"SKIPPED: this host gives guests no huge pages\n").unwrap();
     }
     let round = |_| {
-        let core = core();
-        let (arena, mut pager) = parts(&core);
+        let space = unthreaded();
+        let (arena, mut pager) = parts(&space);
         let blocks = (0..16).map(BlockId);
         for block in blocks.clone() {
             // Starting in the middle keeps it from looking like a stream.
             let pages = block.range().iter().skip(1).chain([block.range().first()]);
             pages.for_each(|page| pager.serve(page, false).unwrap());
             // The host gives up while any of the pages is locked or on its way between lists.
-            while let Err(error) = core.host.span(block.range()).advise(Advice::Collapse) {
+            while let Err(error) = space.backings.of(PAGE).span(block.range()).advise(Advice::Collapse) {
                 assert_eq!(error.raw_os_error(), Some(libc::EAGAIN), "{error}");
             }
         }
         // The count is the whole host's, so other work can only make this miss a fault.
         let before = splits();
         arena.inflate(&blocks.map(|block| block.range().first()).collect::<Vec<_>>());
-        drain_all(&core).unwrap();
-        assert_eq!([Event::HugeFrame, Event::Split].map(|event| core.events.sum(event)), [0, 16]);
+        space.reclaim.drain_all().unwrap();
+        assert_eq!([Event::HugeFrame, Event::Split].map(|event| space.events.sum(event)), [0, 16]);
         splits() - before
     };
     // Every round must ask for all 16. Linux ignores the advice, with no error, for a page that one of its own threads
@@ -279,7 +278,7 @@ fn i4_a_shared_page_that_the_host_has_unmapped_comes_back_with_its_data_and_prot
     let read = || clone.host_memory().read_obj::<u64>(PAGE.gpa().into()).unwrap();
     assert_eq!(read(), 7);
     let capture = clone.capture(Pace::Live).unwrap();
-    clone.core.host.span(PAGE.range()).advise(Advice::DontNeed).unwrap();
+    clone.backings.of(PAGE).span(PAGE.range()).advise(Advice::DontNeed).unwrap();
     assert_eq!(read(), 7);
     scope(|scope| {
         let _write = blocked(scope, || clone.host_memory().write_obj(8u64, PAGE.gpa().into()).unwrap());
@@ -297,12 +296,12 @@ fn i6_a_live_copy_gets_an_unplugged_page_that_the_host_has_dropped() {
     let space = AddressSpace::new(&config(), |error| panic!("{error}")).unwrap();
     space.host_memory().write_obj(0u64, PAGE.gpa().into()).unwrap();
     let capture = space.capture(Pace::Live).unwrap();
-    space.core.host.span(PAGE.range()).advise(Advice::DontNeed).unwrap();
+    space.backings.of(PAGE).span(PAGE.range()).advise(Advice::DontNeed).unwrap();
     space.arena(ArenaId(0)).unplug(PAGE.range()).unwrap();
-    let mut pager = Pager::new(&space.core, 0);
+    let mut pager = space.faults.pager(space.arenas.pager(0));
     let Step::Fill(fill) = pager.claim(PAGE) else { panic!("the copy would fault on it for ever") };
     pager.fill(fill).unwrap();
-    assert!(in_core(&space.core, PAGE));
+    assert!(in_core(&space, PAGE));
     drop(capture);
     assert_eq!(space.audit().unwrap(), None);
 }

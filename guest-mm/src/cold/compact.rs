@@ -5,19 +5,19 @@
 use std::ops::ControlFlow;
 
 use super::file::Slot;
-use super::recall::{Piece, STRIDE};
-use super::segments::{Packing, SEGMENT, Segments};
+use super::read::{Piece, STRIDE};
+use super::segments::{NewRuns, SEGMENT, Segments};
+use super::{Store, Table};
 use crate::Error;
 use crate::addr::{BLOCK_PAGES, BlockId};
+use crate::mask::Mask;
 use crate::refcache::Weak;
-use crate::space::Core;
-use crate::table::Mask;
 
 /// A file of so many slots is left as it is.
 const SLACK: u64 = 2;
 
 #[derive(Default)]
-pub(super) struct Compactor {
+pub(crate) struct Compactor {
     /// Segments with much garbage, the emptiest last.
     wasteful: Vec<(Slot, Weak)>,
     /// Segments with a record that could not move. They are tried again once there is no other work.
@@ -26,7 +26,7 @@ pub(super) struct Compactor {
 }
 
 /// What a try at compaction has come to.
-pub(super) enum Compaction {
+pub(crate) enum Compaction {
     /// It is not needed, or not possible just now.
     Idle,
     Progressed,
@@ -35,15 +35,13 @@ pub(super) enum Compaction {
 
 impl Compactor {
     /// It begins at seven quarters, and so has time to act before the bound.
-    pub(super) fn step(&mut self, core: &Core, segments: &mut Segments) -> Result<Compaction, Error> {
-        let store = core.store();
+    pub(crate) fn step(&mut self, store: &Store, table: &Table, segments: &mut Segments) -> Result<Compaction, Error> {
         let is_tight = segments.end.0 <= SLACK || segments.end.0 * SEGMENT as u64 <= store.live().bytes() / 4 * 7;
-        // A capture keeps the segments that it has yet to read, so moving their records frees nothing.
-        if is_tight || core.copy.is_taken() {
+        if is_tight {
             *self = Self::default();
             return Ok(Compaction::Idle);
         }
-        let victim = self.choose(core, segments).and_then(|name| store.counted.try_get(core.drain_arena(), name));
+        let victim = self.choose(store, segments).and_then(|name| store.counted.try_get(store.arena, name));
         let Some(victim) = victim else {
             self.damaged.clear();
             return Ok(Compaction::Idle);
@@ -53,7 +51,7 @@ impl Compactor {
         let blocks = Vec::from_iter(entries.map(|(_, &block)| block));
         drop(view);
         for &block in &blocks {
-            match self.evacuate(core, segments, block, victim.weak())? {
+            match self.evacuate(store, table, segments, block, victim.weak())? {
                 ControlFlow::Continue(()) => {}
                 ControlFlow::Break(outcome) => return Ok(outcome),
             }
@@ -62,7 +60,7 @@ impl Compactor {
     }
 
     /// The last segment if there is a gap for it, and else the emptiest.
-    fn choose(&mut self, core: &Core, segments: &Segments) -> Option<Weak> {
+    fn choose(&mut self, store: &Store, segments: &Segments) -> Option<Weak> {
         let can_move = |name: &Weak| !self.damaged.contains(name);
         let last = segments.written.last_key_value().map(|(_, &name)| name).filter(can_move);
         if last.is_some() && (segments.written.len() as u64) < segments.end.0 {
@@ -70,7 +68,7 @@ impl Compactor {
         }
         self.wasteful.retain(|(slot, name)| segments.written.get(slot) == Some(name) && can_move(name));
         if self.wasteful.is_empty() {
-            let live = |name| core.store().counted.links(name) as usize;
+            let live = |name| store.counted.links(name) as usize;
             let all = segments.written.iter().map(|(&slot, &name)| (slot, name)).filter(|(_, name)| can_move(name));
             self.wasteful = all.filter(|&(_, name)| live(name) < SEGMENT / 8 * 5).collect();
             self.wasteful.sort_by_cached_key(|&(_, name)| std::cmp::Reverse(live(name)));
@@ -82,18 +80,18 @@ impl Compactor {
     /// Moves the records that a block has in the segment `from`.
     fn evacuate(
         &mut self,
-        core: &Core,
+        store: &Store,
+        table: &Table,
         segments: &mut Segments,
         block: BlockId,
         from: Weak,
     ) -> Result<ControlFlow<Compaction>, Error> {
-        let (store, arena) = (core.store(), core.drain_arena());
-        let recall = core
-            .table
-            .update_shelf(arena, block, |_, _, shelf| store.recall(arena, block, shelf.as_deref(), Mask::ALL));
-        for piece in recall.pieces.iter().filter(|piece| piece.parcel.segment == from) {
-            let copied = segments.with_room(core, |segments| self.copy(core, segments, block, piece));
-            let Some((packing, moved)) = copied.map_err(Error::Thread)? else {
+        let arena = store.arena;
+        let read = table
+            .update_attached(arena, block, |_, _, cold| store.begin_read(arena, block, cold.as_deref(), Mask::ALL));
+        for piece in read.pieces.iter().filter(|piece| piece.run.segment == from) {
+            let copied = segments.with_room(store, |segments| self.copy(store, segments, block, piece));
+            let Some((new_runs, moved)) = copied.map_err(Error::Thread)? else {
                 return Ok(ControlFlow::Break(Compaction::NeedsRoom));
             };
             // Only a fault on one of the others has to stop the guest.
@@ -101,24 +99,24 @@ impl Compactor {
                 self.damaged.push(from);
             }
             // Pages may have come back meanwhile. None has been evicted anew, as that needs the segments.
-            core.table.update_shelf(arena, block, |_, _, shelf| {
-                let Some(shelf) = shelf else { return };
-                let live = shelf.shed(store, arena, moved, Some(from));
-                packing.parcels().for_each(|parcel| shelf.add(store, arena, block, parcel, live));
+            table.update_attached(arena, block, |_, _, cold| {
+                let Some(cold) = cold else { return };
+                let live = cold.drop_records(store, arena, moved, Some(from));
+                new_runs.runs().for_each(|run| cold.add(store, arena, block, run, live));
             });
         }
         Ok(ControlFlow::Continue(()))
     }
 
     /// Stages the records that are whole, as they are, and says whose those were.
-    fn copy(&mut self, core: &Core, segments: &mut Segments, block: BlockId, piece: &Piece<'_>) -> (Packing, Mask) {
-        let (store, era) = (core.store(), piece.parcel.era);
-        let mut packing = Packing::default();
+    fn copy(&mut self, store: &Store, segments: &mut Segments, block: BlockId, piece: &Piece<'_>) -> (NewRuns, Mask) {
+        let evicted_at = piece.run.evicted_at;
+        let mut new_runs = NewRuns::new(block, evicted_at);
         let mut copied = Mask::NONE;
         for start in (0..BLOCK_PAGES as usize).step_by(STRIDE) {
             let stage = |offset, record: &mut [u8]| {
-                if store.codec.is_whole(block.page(offset), era, record) {
-                    segments.pack(core, &mut packing, (offset, era), record);
+                if store.codec.is_whole(block.page(offset), evicted_at, record) {
+                    segments.stage_record(store, &mut new_runs, offset, record);
                     copied.insert(offset);
                 }
                 Ok(())
@@ -126,6 +124,6 @@ impl Compactor {
             // What cannot be read is left out too.
             let _ = piece.visit((store, block), Mask::span(start..start + STRIDE), &mut self.scratch, stage);
         }
-        (packing, copied)
+        (new_runs, copied)
     }
 }

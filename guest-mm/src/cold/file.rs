@@ -10,8 +10,8 @@ use std::os::unix::fs::FileExt;
 
 use rustix::fs::{Advice, OFlags, fadvise, fcntl_setfl};
 
-use super::Stall;
 use super::segments::SEGMENT;
+use crate::Stall;
 use crate::host::{PAGE, Span};
 
 /// How the file of a cold store begins. Its contents mean nothing once its address space has gone.

@@ -2,7 +2,7 @@
 //! by its tag.
 //!
 //! The key is random, belongs to one store, and is never written anywhere. A nonce is a page's place in its block
-//! and the era of its eviction. Each eviction has an era of its own and encodes a page once, so none is used twice.
+//! and the time of its eviction. Each eviction has a time of its own and encodes a page once, so none is used twice.
 //! The reader takes both from the page table, so a record fails in another's place, and so does an earlier one.
 
 use std::io;
@@ -19,9 +19,9 @@ pub(super) const LONGEST: usize = PAGE + TAG;
 /// What [`Codec::encode`] needs to work in.
 pub(super) const ROOM: usize = lz4_flex::block::get_maximum_output_size(PAGE) + TAG;
 
-fn nonce(page: Gfn, era: u64) -> Nonce {
+fn nonce(page: Gfn, evicted_at: u64) -> Nonce {
     let mut bytes = [0; NONCE_LEN];
-    bytes[..8].copy_from_slice(&era.to_le_bytes());
+    bytes[..8].copy_from_slice(&evicted_at.to_le_bytes());
     bytes[8..].copy_from_slice(&(page.offset() as u32).to_le_bytes());
     Nonce::assume_unique_for_key(bytes)
 }
@@ -40,32 +40,38 @@ impl Codec {
         key.map(LessSafeKey::new).map(Self).map_err(|_| io::Error::other("the host gives no random key"))
     }
 
-    /// Call it once for a `page` and an `era`.
-    pub(super) fn encode<'r>(&self, page: Gfn, era: u64, bytes: &[u8; PAGE], room: &'r mut [u8; ROOM]) -> &'r [u8] {
+    /// Call it once for a `page` and a time.
+    pub(super) fn encode<'r>(
+        &self,
+        page: Gfn,
+        evicted_at: u64,
+        bytes: &[u8; PAGE],
+        room: &'r mut [u8; ROOM],
+    ) -> &'r [u8] {
         let len = lz4_flex::block::compress_into(bytes, room).ok().filter(|&len| len < PAGE).unwrap_or_else(|| {
             room[..PAGE].copy_from_slice(bytes);
             PAGE
         });
-        let tag = self.0.seal_in_place_separate_tag(nonce(page, era), owner(page), &mut room[..len]);
+        let tag = self.0.seal_in_place_separate_tag(nonce(page, evicted_at), owner(page), &mut room[..len]);
         room[len..len + TAG].copy_from_slice(tag.expect("a page is not too long").as_ref());
         &room[..len + TAG]
     }
 
     /// Decrypts in place, if the record is whole.
-    fn open<'r>(&self, page: Gfn, era: u64, record: &'r mut [u8]) -> Option<&'r mut [u8]> {
-        self.0.open_in_place(nonce(page, era), owner(page), record).ok()
+    fn open<'r>(&self, page: Gfn, evicted_at: u64, record: &'r mut [u8]) -> Option<&'r mut [u8]> {
+        self.0.open_in_place(nonce(page, evicted_at), owner(page), record).ok()
     }
 
-    pub(super) fn is_whole(&self, page: Gfn, era: u64, record: &[u8]) -> bool {
+    pub(super) fn is_whole(&self, page: Gfn, evicted_at: u64, record: &[u8]) -> bool {
         let copy = &mut [0; LONGEST][..record.len()];
         copy.copy_from_slice(record);
-        self.open(page, era, copy).is_some()
+        self.open(page, evicted_at, copy).is_some()
     }
 
     /// Says whether the record was whole, and uses it up.
     #[must_use]
-    pub(super) fn decode(&self, page: Gfn, era: u64, record: &mut [u8], into: &mut [u8]) -> bool {
-        match self.open(page, era, record) {
+    pub(super) fn decode(&self, page: Gfn, evicted_at: u64, record: &mut [u8], into: &mut [u8]) -> bool {
+        match self.open(page, evicted_at, record) {
             None => false,
             Some(body) if body.len() == PAGE => {
                 into.copy_from_slice(body);
@@ -81,29 +87,29 @@ mod tests {
     use super::*;
 
     #[test]
-    fn i12_a_record_opens_only_whole_and_with_its_own_key_page_and_era() {
+    fn i12_a_record_opens_only_whole_and_with_its_own_key_page_and_time() {
         let mut rng = fastrand::Rng::with_seed(1);
         let [codec, other] = [(); 2].map(|()| Codec::new().unwrap());
         for noisy in [1, 2000, 4070, PAGE] {
             let mut page = [7; PAGE];
             rng.fill(&mut page[..noisy]);
-            let era = noisy as u64;
-            let record = codec.encode(Gfn(5), era, &page, &mut [0; ROOM]).to_vec();
+            let evicted_at = noisy as u64;
+            let record = codec.encode(Gfn(5), evicted_at, &page, &mut [0; ROOM]).to_vec();
             assert!(record.len() <= LONGEST.min(noisy + 64));
-            let opens = |codec: &Codec, at, era, record: &[u8]| {
+            let opens = |codec: &Codec, at, evicted_at, record: &[u8]| {
                 let mut found = [0; PAGE];
-                let is_whole = codec.decode(Gfn(at), era, &mut record.to_vec(), &mut found);
-                assert_eq!(codec.is_whole(Gfn(at), era, record), is_whole);
+                let is_whole = codec.decode(Gfn(at), evicted_at, &mut record.to_vec(), &mut found);
+                assert_eq!(codec.is_whole(Gfn(at), evicted_at, record), is_whole);
                 assert_eq!(found, if is_whole { page } else { [0; PAGE] });
                 is_whole
             };
-            assert!(opens(&codec, 5, era, &record));
-            assert!(!opens(&codec, 6, era, &record) && !opens(&codec, 5 + 512, era, &record));
-            assert!(!opens(&codec, 5, era + 1, &record) && !opens(&other, 5, era, &record));
+            assert!(opens(&codec, 5, evicted_at, &record));
+            assert!(!opens(&codec, 6, evicted_at, &record) && !opens(&codec, 5 + 512, evicted_at, &record));
+            assert!(!opens(&codec, 5, evicted_at + 1, &record) && !opens(&other, 5, evicted_at, &record));
             for place in 0..record.len() {
                 let mut damaged = record.clone();
                 damaged[place] ^= 1 << rng.u8(..8);
-                assert!(!opens(&codec, 5, era, &damaged));
+                assert!(!opens(&codec, 5, evicted_at, &damaged));
             }
         }
     }

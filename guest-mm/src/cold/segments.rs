@@ -6,21 +6,20 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::block::RecordRun;
 use super::file::{Slot, StoreFile};
-use super::shelf::Parcel;
-use super::{Stall, Store, record};
-use crate::addr::BLOCK_PAGES;
+use super::{Store, record};
+use crate::addr::{BLOCK_PAGES, BlockId};
 use crate::host::{Advice, Mapping, PAGE};
 use crate::index::IntervalSkiplist;
+use crate::mask::Mask;
 use crate::refcache::Weak;
-use crate::space::Core;
 use crate::sync::Mutex;
 use crate::sync::atomic::Ordering::Relaxed;
-use crate::table::Mask;
-use crate::{ArenaId, PageRange};
+use crate::{ArenaId, PageRange, Stall};
 
 pub(super) const SEGMENT: usize = 1 << 20;
-pub(super) const SEGMENT_PAGES: u64 = (SEGMENT / PAGE) as u64;
+pub(crate) const SEGMENT_PAGES: u64 = (SEGMENT / PAGE) as u64;
 /// The new segments that one block's records can need.
 const MOST_PER_BLOCK: usize = (BLOCK_PAGES as usize).div_ceil(SEGMENT / record::LONGEST);
 const _: () = assert!(MOST_PER_BLOCK as u64 * SEGMENT_PAGES <= crate::budget::RESERVE);
@@ -66,7 +65,7 @@ struct Staged {
     filled: usize,
 }
 
-pub(super) struct Segments {
+pub(crate) struct Segments {
     /// The oldest first. Records go to the last.
     staged: VecDeque<Staged>,
     /// Segments that are charged already, for the block that is being packed.
@@ -81,20 +80,34 @@ pub(super) struct Segments {
     next: Serial,
 }
 
-/// A block's records as they are added, in a parcel for each segment.
-#[derive(Default)]
-pub(super) struct Packing(Vec<(Weak, usize, u64, Mask, Vec<u16>)>);
+/// The records of one block and one eviction as they are added, in a run for each segment.
+pub(crate) struct NewRuns {
+    pub(super) block: BlockId,
+    pub(super) evicted_at: u64,
+    runs: Vec<NewRun>,
+}
 
-impl Packing {
-    pub(super) fn parcels(self) -> impl Iterator<Item = Parcel> {
-        let parcel = |(segment, start, era, pages, lengths): (_, _, _, _, Vec<u16>)| Parcel {
+struct NewRun {
+    segment: Weak,
+    start: usize,
+    pages: Mask,
+    lengths: Vec<u16>,
+}
+
+impl NewRuns {
+    pub(crate) fn new(block: BlockId, evicted_at: u64) -> Self {
+        Self { block, evicted_at, runs: Vec::new() }
+    }
+
+    pub(super) fn runs(self) -> impl Iterator<Item = RecordRun> {
+        let evicted_at = self.evicted_at;
+        self.runs.into_iter().map(move |NewRun { segment, start, pages, lengths }| RecordRun {
             segment,
             start,
             pages,
             lengths: lengths.into(),
-            era,
-        };
-        self.0.into_iter().map(parcel)
+            evicted_at,
+        })
     }
 }
 
@@ -111,17 +124,18 @@ impl Segments {
         }
     }
 
-    pub(super) fn staged(&self) -> usize {
+    pub(crate) fn staged(&self) -> usize {
         self.staged.len()
     }
 
-    pub(super) fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.staged.is_empty() && self.written.is_empty()
     }
 
     /// Runs `pack` with room for any one block's records. `None` if a segment must be written first.
-    pub(super) fn with_room<T>(&mut self, core: &Core, pack: impl FnOnce(&mut Self) -> T) -> io::Result<Option<T>> {
-        let (budget, arena, pages) = (&core.budget, core.drain_arena(), MOST_PER_BLOCK as u64 * SEGMENT_PAGES);
+    pub(crate) fn with_room<T>(&mut self, store: &Store, pack: impl FnOnce(&mut Self) -> T) -> io::Result<Option<T>> {
+        let budget = &store.budget;
+        let pages = MOST_PER_BLOCK as u64 * SEGMENT_PAGES;
         let map = |_| Mapping::new(SEGMENT).inspect(|memory| _ = memory.all().advise(Advice::SmallPages));
         let spare = (self.spare.len()..MOST_PER_BLOCK).map(map).collect::<io::Result<Vec<_>>>()?;
         self.spare.extend(spare);
@@ -131,36 +145,47 @@ impl Segments {
             return Ok(None);
         }
         let result = pack(self);
-        budget.refund(arena, self.spare.len() as u64 * SEGMENT_PAGES);
-        self.publish(core.store());
+        budget.refund(store.arena, self.spare.len() as u64 * SEGMENT_PAGES);
+        self.publish(store);
         Ok(Some(result))
     }
 
-    /// Inside [`Self::with_room`]. The pages of one `packing` ascend, and have one `era`.
-    pub(super) fn pack(&mut self, core: &Core, packing: &mut Packing, (offset, era): (usize, u64), record: &[u8]) {
+    /// Inside [`Self::with_room`], stages the page at `offset` of the block. The pages of one `new_runs` ascend.
+    pub(crate) fn stage(&mut self, store: &Store, new_runs: &mut NewRuns, offset: usize, bytes: &[u8; PAGE]) {
+        let mut room = [0; record::ROOM];
+        let record = store.codec.encode(new_runs.block.page(offset), new_runs.evicted_at, bytes, &mut room);
+        self.stage_record(store, new_runs, offset, record);
+    }
+
+    pub(super) fn stage_record(&mut self, store: &Store, new_runs: &mut NewRuns, offset: usize, record: &[u8]) {
         if self.staged.back().is_none_or(|last| last.filled + record.len() > SEGMENT) {
             let memory = Arc::new(self.spare.pop().expect("there is room for a block"));
             // Only quicker than a fault for each page.
             let _ = memory.all().advise(Advice::PopulateWrite);
             let segment = Segment { serial: self.next, place: Mutex::new(Place::Memory(memory.clone())) };
-            let name = core.store().counted.local(core.drain_arena()).insert(segment);
+            let name = store.counted.local(store.arena).insert(segment);
             self.staged.push_back(Staged { name, memory, filled: 0 });
             self.next.0 += 1;
         }
         let last = self.staged.back_mut().expect("there is one now");
-        if packing.0.last().is_none_or(|parcel| parcel.0 != last.name) {
-            packing.0.push((last.name, last.filled, era, Mask::NONE, Vec::new()));
+        if new_runs.runs.last().is_none_or(|run| run.segment != last.name) {
+            new_runs.runs.push(NewRun {
+                segment: last.name,
+                start: last.filled,
+                pages: Mask::NONE,
+                lengths: Vec::new(),
+            });
         }
-        let (.., pages, lengths) = packing.0.last_mut().expect("there is one now");
-        pages.insert(offset);
-        lengths.push(record.len() as u16);
+        let run = new_runs.runs.last_mut().expect("there is one now");
+        run.pages.insert(offset);
+        run.lengths.push(record.len() as u16);
         last.memory.all().part(last.filled, record.len()).volatile().copy_from(record);
         last.filled += record.len();
     }
 
     /// Moves the oldest staged segment to the file, into a gap if that has one. After an error it stays.
-    pub(super) fn write_oldest(&mut self, core: &Core) -> Result<(), Stall> {
-        let (store, arena) = (core.store(), core.drain_arena());
+    pub(crate) fn write_oldest(&mut self, store: &Store) -> Result<(), Stall> {
+        let arena = store.arena;
         let Some(oldest) = self.staged.front() else { return Ok(()) };
         let has_gap = (self.written.len() as u64) < self.end.0;
         let within = if has_gap { PageRange::raw(0, self.end.0) } else { PageRange::raw(self.end.0, self.end.0 + 1) };
@@ -177,14 +202,13 @@ impl Segments {
         self.end = self.end.max(Slot(place.end));
         self.file_end = self.file_end.max(self.end);
         self.staged.pop_front();
-        core.budget.refund(arena, SEGMENT_PAGES);
+        store.budget.refund(arena, SEGMENT_PAGES);
         self.publish(store);
         Ok(())
     }
 
     /// Frees the segments that nothing uses, and the end of the file if that is empty then.
-    pub(super) fn release_unused(&mut self, core: &Core) {
-        let store = core.store();
+    pub(crate) fn release_unused(&mut self, store: &Store) {
         store.counted.settle(|name, segment| {
             let slot = if let Place::File(slot) = *segment.place.lock() { Some(slot) } else { None };
             drop(segment);
@@ -193,7 +217,7 @@ impl Segments {
                 self.slots.map(ALONE, PageRange::raw(slot.0, slot.0 + 1), None);
             } else {
                 self.staged.retain(|staged| staged.name != name);
-                core.budget.refund(core.drain_arena(), SEGMENT_PAGES);
+                store.budget.refund(store.arena, SEGMENT_PAGES);
             }
         });
         // The log holds on to removed entries until this.

@@ -6,8 +6,8 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::{Arc, OnceLock};
 
 use crate::host::{Advice, BLOCK, Bytes, Mapping, PAGE, Protection, Span};
-use crate::snapshot::{FileLayout, Image, nonzero};
-use crate::{ByteSize, Gpa, PageRange, PageSet, pager};
+use crate::memory_file::{FileLayout, Image, nonzero};
+use crate::{ByteSize, Gpa, PageRange, PageSet};
 
 /// Up to so many bytes are read, which is cheaper than mapping them and reads nothing around them.
 const SMALL_READ: usize = 16 * PAGE;
@@ -40,7 +40,7 @@ impl MemoryFile {
         let (data, view) = (PageSet::stored_in(&file)?, Mapping::of_file(&file, 0, found.len() as usize)?);
         view.all().protect(Protection::Read)?;
         let image = Image::new(file.into(), FileLayout::new([all]), data);
-        Ok(Self(Arc::new(Contents { image, view, zeros: pager::zeros()?, found, has_moved: OnceLock::new() })))
+        Ok(Self(Arc::new(Contents { image, view, zeros: Mapping::zeros()?, found, has_moved: OnceLock::new() })))
     }
 
     /// Copies it into an empty file, where zeros take no space, and serves from that. Monitors are served

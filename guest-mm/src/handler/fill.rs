@@ -7,9 +7,9 @@ use super::pages::Pages;
 use super::regions::Placement;
 use super::{HandlerError, MemoryFile};
 use crate::addr::BlockId;
+use crate::host::install;
 use crate::host::{PAGE, Partial, Uffd};
-use crate::pager::install::install;
-use crate::table::Mask;
+use crate::mask::Mask;
 use crate::{ByteSize, PageRange};
 
 /// Why a fill has ended early.

@@ -38,5 +38,6 @@ mod serve;
 pub use error::HandlerError;
 pub use file::MemoryFile;
 pub use recorder::Recorder;
-pub use regions::MappedRegion;
 pub use serve::{Handler, Served};
+
+pub use crate::backing::MappedRegion;

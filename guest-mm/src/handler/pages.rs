@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use super::regions::Placement;
 use crate::addr::BlockId;
-use crate::pager::window::{self, Stream};
-use crate::table::{Mask, PageTable};
+use crate::fault::window::{self, Stream};
+use crate::mask::Mask;
 use crate::{Gfn, PageRange};
 
 #[derive(Clone, Copy, Default)]
@@ -38,7 +38,7 @@ impl Pages {
     }
 
     pub(super) fn remove(&mut self, range: PageRange) {
-        for (block, mask) in PageTable::all(range) {
+        for (block, mask) in Mask::per_block(range) {
             let block = self.entry(block);
             block.resident &= !mask;
             block.removed |= mask;

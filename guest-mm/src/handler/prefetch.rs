@@ -9,7 +9,7 @@ use super::fill::{Filler, Halt};
 use super::regions::Placement;
 use crate::WorkingSet;
 use crate::host::{BLOCK, PAGE};
-use crate::table::Mask;
+use crate::mask::Mask;
 
 pub(super) struct Prefetch {
     set: WorkingSet,

@@ -5,7 +5,7 @@ use std::io;
 use std::sync::Arc;
 
 use super::MemoryFile;
-use crate::snapshot::Recording;
+use crate::memory_file::Recording;
 use crate::{ByteSize, WorkingSet};
 
 /// A recording under way. Any thread may end it, also after the monitor has gone. Dropping it ends it too.

@@ -2,38 +2,9 @@
 
 use std::ops::Range;
 
-use vm_memory::GuestMemoryBackend;
-
-use super::HandlerError;
+use super::{HandlerError, MappedRegion};
 use crate::host::{BLOCK, PAGE};
-use crate::{AddressSpace, ByteSize, Gfn, Gpa, PageRange};
-
-/// One region of a monitor's guest memory. Regions do not overlap, and together they cover the file.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct MappedRegion {
-    /// Where it starts in the monitor's process.
-    pub address: u64,
-    /// Its length.
-    pub size: ByteSize,
-    /// Where it starts in the memory file.
-    pub offset: u64,
-    /// 4 KiB, or 2 MiB for hugetlb pages. The other fields are multiples of it.
-    pub page_size: ByteSize,
-}
-
-impl AddressSpace {
-    /// What a handler must know beside [`Self::handlers_userfaultfd`].
-    pub fn mapped_regions(&self) -> Vec<MappedRegion> {
-        let (host, mut end) = (&self.core.host, 0);
-        let page_size = if host.is_hugetlb() { ByteSize::BLOCK } else { ByteSize::PAGE };
-        let mapped = host.memory.iter().map(|region| {
-            let (address, size, offset) = (region.as_ptr().addr() as u64, region.range().size(), end);
-            end += size.bytes();
-            MappedRegion { address, size, offset, page_size }
-        });
-        mapped.collect()
-    }
-}
+use crate::{ByteSize, Gfn, Gpa, PageRange};
 
 /// A [`MappedRegion`] that has been checked.
 #[derive(Clone, Copy)]

@@ -14,9 +14,9 @@ use super::regions::{self, Placement};
 use super::{HandlerError, MappedRegion, MemoryFile, Recorder, pages};
 use crate::addr::BlockId;
 use crate::host::{Event, Message, PAGE, Uffd};
-use crate::snapshot::Recording;
+use crate::mask::Mask;
+use crate::memory_file::Recording;
 use crate::sync::Backoff;
-use crate::table::Mask;
 use crate::{ByteSize, Gfn, WorkingSet};
 
 /// What a [`Handler`] did for its monitor.

@@ -7,7 +7,7 @@ use crate::addr::BLOCK_PAGES;
 
 /// Calls `attempt` on `pages`, and on smaller and smaller parts wherever it fails with `ENOENT`. Before Linux 6.4,
 /// `UFFDIO_WRITEPROTECT` does that for a range that crosses the edge of a barred page or slot.
-pub(super) fn across_mappings(
+pub(crate) fn across_mappings(
     pages: PageRange,
     attempt: &mut impl FnMut(PageRange) -> io::Result<()>,
 ) -> io::Result<()> {

@@ -3,11 +3,12 @@
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
+use linux_raw_sys::general::{UFFD_FEATURE_MOVE, UFFD_FEATURE_PAGEFAULT_FLAG_WP, UFFD_FEATURE_POISON};
 use rustix::process::{PidfdFlags, getpid, pidfd_open};
 
 use super::mapping::{Advice, BLOCK, Mapping, PAGE, discard_vectored};
 use super::thp::Policy;
-use super::uffd::{FEATURE_MOVE, FEATURE_POISON, FEATURE_WRITE_PROTECT, FaultScope, Uffd};
+use super::uffd::{FaultScope, Uffd};
 
 /// The optional host features. Each has a fallback, named here.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,16 +57,16 @@ impl Features {
     }
 
     /// Those of these features that this host offers.
-    pub(super) fn offered(self, policy: Policy) -> Self {
+    pub(crate) fn offered(self, policy: Policy) -> Self {
         let uffd = Uffd::open(FaultScope::User).or_else(|_| Uffd::open(FaultScope::Kernel));
-        let uffd = uffd.map_or(0, |uffd| uffd.features);
+        let has = |feature| uffd.as_ref().is_ok_and(|uffd| uffd.has(feature));
         let works = |probe: fn() -> io::Result<bool>| probe().unwrap_or(false);
         let huge_pages = self.huge_pages && policy != Policy::Never;
         let is_default = || policy == Policy::Always || policy == Policy::Unknown && works(|| takes_huge_page(&[]));
         Self {
-            write_protect: self.write_protect && uffd & FEATURE_WRITE_PROTECT != 0,
-            move_pages: self.move_pages && uffd & FEATURE_MOVE != 0,
-            poison: self.poison && uffd & FEATURE_POISON != 0,
+            write_protect: self.write_protect && has(UFFD_FEATURE_PAGEFAULT_FLAG_WP),
+            move_pages: self.move_pages && has(UFFD_FEATURE_MOVE),
+            poison: self.poison && has(UFFD_FEATURE_POISON),
             huge_pages,
             huge_by_default: self.huge_by_default && huge_pages && is_default(),
             frees_page_tables: self.frees_page_tables && policy != Policy::Never && works(frees_page_tables),
@@ -86,7 +87,7 @@ pub fn probe_userfaultfd(scope: FaultScope) -> io::Result<()> {
     Uffd::open(scope).map(drop)
 }
 
-pub(super) fn own_pidfd() -> io::Result<OwnedFd> {
+pub(crate) fn own_pidfd() -> io::Result<OwnedFd> {
     Ok(pidfd_open(getpid(), PidfdFlags::empty())?)
 }
 

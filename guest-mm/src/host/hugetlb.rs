@@ -19,7 +19,7 @@ pub(crate) fn check_pool() -> Result<(), Error> {
 }
 
 /// Checks that pages can be had from the pool, and given back to it.
-pub(super) fn check_host() -> Result<(), Error> {
+pub(crate) fn check_hugetlb() -> Result<(), Error> {
     check_pool()?;
     Mapping::hugetlb(BLOCK)
         .and_then(|mapping| mapping.all().advise(Advice::DontNeed))

@@ -34,8 +34,18 @@ impl Mapping {
         Self::accessible(len, 0)
     }
 
+    /// A block to copy zeros from. Every page of it is the host's shared zero page, so it takes no memory.
+    pub(crate) fn zeros() -> io::Result<Self> {
+        let zeros = Self::new(BLOCK)?;
+        zeros.all().protect(Protection::Read)?;
+        // Both only save time and memory, and older hosts lack them.
+        let _ = zeros.all().advise(Advice::SmallPages);
+        let _ = zeros.all().advise(Advice::PopulateRead);
+        Ok(zeros)
+    }
+
     /// Whole blocks, each of which takes a page from the hugetlb pool when it is touched.
-    pub(super) fn hugetlb(len: usize) -> io::Result<Self> {
+    pub(crate) fn hugetlb(len: usize) -> io::Result<Self> {
         Self::accessible(len, HUGETLB)
     }
 
@@ -85,7 +95,7 @@ pub(crate) enum Advice {
     /// On part of a huge page, splits it at once.
     Cold = libc::MADV_COLD,
     /// What khugepaged does, at once.
-    Collapse = 25,
+    Collapse = linux_raw_sys::general::MADV_COLLAPSE as i32,
     PopulateRead = libc::MADV_POPULATE_READ,
     PopulateWrite = libc::MADV_POPULATE_WRITE,
 }

@@ -24,15 +24,15 @@ pub fn prepare_for_confinement() {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Pagemap(&'static File);
+pub(crate) struct Pagemap(&'static File);
 
 impl Pagemap {
-    pub(super) fn get() -> Option<Self> {
+    pub(crate) fn get() -> Option<Self> {
         PAGEMAP.as_ref().filter(|(owner, _)| *owner == std::process::id()).map(|(_, file)| Self(file))
     }
 
     /// Calls `found` with the index of each page that is mapped, or `swapped` out.
-    pub(super) fn for_each(self, span: Span<'_>, swapped: bool, mut found: impl FnMut(usize)) -> io::Result<()> {
+    pub(crate) fn for_each(self, span: Span<'_>, swapped: bool, mut found: impl FnMut(usize)) -> io::Result<()> {
         let (mut entries, pages) = ([[0u8; 8]; 4096], span.len() / PAGE);
         let wanted = if swapped { PRESENT | SWAPPED } else { PRESENT };
         for first in (0..pages).step_by(entries.len()) {

@@ -11,8 +11,8 @@ use crate::{Gfn, PageRange};
 /// The host mapping of one [`Region`](crate::Region), plugged or not: what a KVM memory slot names.
 #[derive(Debug)]
 pub struct HostRegion {
-    pub(super) range: PageRange,
-    pub(super) mapping: Mapping,
+    pub(crate) range: PageRange,
+    pub(crate) mapping: Mapping,
 }
 
 impl HostRegion {
@@ -26,12 +26,12 @@ impl HostRegion {
         self.mapping.all().as_ptr()
     }
 
-    pub(super) fn span(&self, pages: PageRange) -> Span<'_> {
+    pub(crate) fn span(&self, pages: PageRange) -> Span<'_> {
         let offset = (pages.start - self.range.start) as usize * PAGE;
         self.mapping.all().part(offset, pages.pages() as usize * PAGE)
     }
 
-    pub(super) fn page_at(&self, host_address: usize) -> Option<Gfn> {
+    pub(crate) fn page_at(&self, host_address: usize) -> Option<Gfn> {
         let index = (host_address.checked_sub(self.mapping.all().address())? / PAGE) as u64;
         (index < self.range.pages()).then_some(Gfn(self.range.start + index))
     }

@@ -8,10 +8,9 @@ use std::io;
 use std::sync::OnceLock;
 
 use super::mapping::{Advice, BLOCK, Mapping, PAGE};
-use super::{FaultScope, Uffd};
-use crate::Paging;
+use super::{FaultScope, Traps, Uffd};
 
-pub(super) struct SplitProbe {
+pub(crate) struct SplitProbe {
     /// Opened early, since the process may be confined by the time of the question. It catches no fault of the
     /// kernel's, so a protected page fails a system call and holds nobody up.
     uffd: Uffd,
@@ -20,12 +19,12 @@ pub(super) struct SplitProbe {
 
 impl SplitProbe {
     /// `None` where the host has no such descriptors, which are older than the flaw.
-    pub(super) fn new() -> Option<Self> {
+    pub(crate) fn new() -> Option<Self> {
         Uffd::open(FaultScope::User).ok().map(|uffd| Self { uffd, verdict: OnceLock::new() })
     }
 
     /// While the host has no huge page to try it on, the answer is no, and the next call tries again.
-    pub(super) fn keeps_protection(&self) -> bool {
+    pub(crate) fn keeps_protection(&self) -> bool {
         if self.verdict.get().is_none()
             && let Ok(Some(verdict)) = self.try_split(|_| Ok(()))
         {
@@ -43,7 +42,7 @@ impl SplitProbe {
         if block.pages_in_core()? < (BLOCK / PAGE) as u64 {
             return Ok(None);
         }
-        self.uffd.register(block, Paging::Kernel, true)?;
+        self.uffd.register(block, Traps { write_protect: true, ..Traps::default() })?;
         self.uffd.write_protect(block, true)?;
         page.advise(Advice::Cold)?;
         after_split(&mapping)?;

@@ -10,7 +10,7 @@ use super::mapping::{Advice, Mapping, PAGE};
 
 /// Which mappings get huge pages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Policy {
+pub(crate) enum Policy {
     Never,
     Advised,
     Always,
@@ -43,7 +43,7 @@ pub(super) fn open_switches() {
 }
 
 impl Policy {
-    pub(super) fn read() -> Self {
+    pub(crate) fn read() -> Self {
         KEPT.get().map_or_else(|| Self::of(&Switches::open()), Self::of)
     }
 

@@ -4,43 +4,40 @@
 #![allow(unsafe_code)]
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io;
+use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
-use vmm_sys_util::ioctl::{_IOC_READ, _IOC_WRITE, ioctl_expr};
+use linux_raw_sys::general::*;
+use rustix::ioctl::opcode;
 
 use super::mapping::{Bytes, Span};
-use crate::Paging;
 
-const MAGIC: u32 = 0xaa;
-const USER_MODE_ONLY: libc::c_int = 1;
-const MESSAGE_BYTES: usize = 32;
-const MESSAGE_FAULT: u8 = 0x12;
-const MESSAGE_REMOVE: u8 = 0x15;
-const FAULT_FLAG_WP: u64 = 1 << 1;
+// These are macros with a cast, which the bindings leave out.
+const UFFDIO_WRITEPROTECT_MODE_WP: u64 = 1;
+const UFFDIO_CONTINUE_MODE_DONTWAKE: u64 = 1;
+const UFFDIO_CONTINUE_MODE_WP: u64 = 2;
 
-pub(super) const FEATURE_WRITE_PROTECT: u64 = 1 << 0;
-pub(super) const EVENT_REMOVE: u64 = 1 << 3;
-pub(super) const FEATURE_MINOR_SHMEM: u64 = 1 << 10;
-/// The second came with the mode of CONTINUE that protects, which has no bit of its own.
-pub(super) const FEATURES_WRITE_PROTECT_SHMEM: u64 = 1 << 12 | 1 << 13;
-pub(super) const FEATURE_POISON: u64 = 1 << 14;
-pub(super) const FEATURE_MOVE: u64 = 1 << 16;
+fn range(address: usize, len: usize) -> uffdio_range {
+    uffdio_range { start: address as u64, len: len as u64 }
+}
 
-/// The requests. The kernel's argument for each is a row of 64-bit words.
-#[derive(Clone, Copy)]
-enum Request {
-    Register = 0x00,
-    Unregister = 0x01,
-    Wake = 0x02,
-    Copy = 0x03,
-    ZeroPage = 0x04,
-    Move = 0x05,
-    WriteProtect = 0x06,
-    Continue = 0x07,
-    Poison = 0x08,
-    Api = 0x3f,
+fn range_of(span: Span<'_>) -> uffdio_range {
+    range(span.address(), span.len())
+}
+
+fn flag(is_set: bool, bit: impl Into<u64>) -> u64 {
+    if is_set { bit.into() } else { 0 }
+}
+
+/// Which faults of a range go to the descriptor.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Traps {
+    pub(crate) missing: bool,
+    /// Those on pages that the mapped file has.
+    pub(crate) minor: bool,
+    pub(crate) write_protect: bool,
 }
 
 /// Whose faults a descriptor must catch.
@@ -74,9 +71,9 @@ pub(crate) struct Partial {
 }
 
 impl Partial {
-    /// The request's last word comes back as a length, or as a negative error number.
-    fn new(last_word: u64, error: io::Error) -> Self {
-        Self { done: (last_word as i64).max(0) as usize, error }
+    /// `done` is a length, or a negative error number.
+    fn new(done: i64, error: io::Error) -> Self {
+        Self { done: done.max(0) as usize, error }
     }
 }
 
@@ -84,7 +81,7 @@ impl Partial {
 pub(crate) struct Uffd {
     file: File,
     /// What the kernel supports.
-    pub(super) features: u64,
+    features: u64,
 }
 
 impl Uffd {
@@ -93,12 +90,13 @@ impl Uffd {
         Self::open_for(scope, 0)
     }
 
-    pub(super) fn open_for(scope: FaultScope, events: u64) -> io::Result<Self> {
-        let scope = if scope == FaultScope::User { USER_MODE_ONLY } else { 0 };
+    pub(crate) fn open_for(scope: FaultScope, events: u32) -> io::Result<Self> {
+        let scope = if scope == FaultScope::User { UFFD_USER_MODE_ONLY as libc::c_int } else { 0 };
         let flags = libc::O_CLOEXEC | libc::O_NONBLOCK | scope;
         let device = File::options().read(true).write(true).open("/dev/userfaultfd");
+        let new = opcode::none(USERFAULTFD_IOC as u8, 0);
         // SAFETY: USERFAULTFD_IOC_NEW takes the flags by value and touches no memory.
-        let mut fd = device.map_or(-1, |device| unsafe { libc::ioctl(device.as_raw_fd(), (MAGIC << 8) as _, flags) });
+        let mut fd = device.map_or(-1, |device| unsafe { libc::ioctl(device.as_raw_fd(), new as _, flags) });
         if fd < 0 {
             // SAFETY: as above.
             fd = unsafe { libc::syscall(libc::SYS_userfaultfd, flags) } as libc::c_int;
@@ -108,9 +106,9 @@ impl Uffd {
         }
         // SAFETY: the descriptor is new and ours alone.
         let mut uffd = Self { file: unsafe { File::from_raw_fd(fd) }, features: 0 };
-        let mut api = [MAGIC.into(), events, 0];
-        uffd.call(Request::Api, &mut api)?;
-        uffd.features = api[1];
+        let mut api = uffdio_api { api: UFFD_API.into(), features: events.into(), ioctls: 0 };
+        uffd.call(_UFFDIO_API, &mut api)?;
+        uffd.features = api.features;
         Ok(uffd)
     }
 
@@ -126,32 +124,32 @@ impl Uffd {
         Ok(Self { file: fd.into(), features: 0 })
     }
 
-    fn call<const WORDS: usize>(&self, request: Request, words: &mut [u64; WORDS]) -> io::Result<()> {
-        let direction =
-            if matches!(request, Request::Wake | Request::Unregister) { _IOC_READ } else { _IOC_READ | _IOC_WRITE };
-        let number = ioctl_expr(direction, MAGIC, request as u32, size_of_val(words) as u32);
-        // SAFETY: (1) the request number encodes the size of `words`, so the kernel refuses a
-        // mismatch; (2) every address in it comes from a `Span`, which no reference covers, or from
-        // `Bytes` that are only read, or is a monitor's, where the kernel fills only absent pages of the
-        // ranges that were registered for that.
-        if unsafe { libc::ioctl(self.file.as_raw_fd(), number as _, words.as_mut_ptr()) } < 0 {
+    fn call<T>(&self, request: u32, argument: &mut T) -> io::Result<()> {
+        let has_result = ![_UFFDIO_WAKE, _UFFDIO_UNREGISTER].contains(&request);
+        let number = if has_result { opcode::read_write::<T> } else { opcode::read::<T> }(UFFDIO as u8, request as u8);
+        // SAFETY: (1) the number encodes the size of `argument`, so the kernel refuses a mismatch, and `argument` is
+        // plain integers; (2) every address in it comes from a `Span`, which no reference covers, or from `Bytes`
+        // that are only read, or is a monitor's, where the kernel fills only absent pages of the ranges that were
+        // registered for that.
+        if unsafe { libc::ioctl(self.file.as_raw_fd(), number as _, std::ptr::from_mut(argument)) } < 0 {
             return Err(io::Error::last_os_error());
         }
         Ok(())
     }
 
-    pub(super) fn has(&self, features: u64) -> bool {
-        self.features & features == features
+    pub(crate) fn has(&self, features: u32) -> bool {
+        self.features & u64::from(features) == u64::from(features)
     }
 
-    pub(crate) fn register(&self, span: Span<'_>, paging: Paging, write_protect: bool) -> io::Result<()> {
-        let (missing, minor) = (paging != Paging::Kernel, paging == Paging::SharedImage);
-        let mode = u64::from(missing) | u64::from(write_protect) << 1 | u64::from(minor) << 2;
-        self.call(Request::Register, &mut [span.address() as u64, span.len() as u64, mode, 0])
+    pub(crate) fn register(&self, span: Span<'_>, traps: Traps) -> io::Result<()> {
+        let mode = flag(traps.missing, UFFDIO_REGISTER_MODE_MISSING)
+            | flag(traps.minor, UFFDIO_REGISTER_MODE_MINOR)
+            | flag(traps.write_protect, UFFDIO_REGISTER_MODE_WP);
+        self.call(_UFFDIO_REGISTER, &mut uffdio_register { range: range_of(span), mode, ioctls: 0 })
     }
 
     pub(crate) fn unregister(&self, span: Span<'_>) -> io::Result<()> {
-        self.call(Request::Unregister, &mut [span.address() as u64, span.len() as u64])
+        self.call(_UFFDIO_UNREGISTER, &mut range_of(span))
     }
 
     pub(crate) fn wake(&self, span: Span<'_>) -> io::Result<()> {
@@ -160,76 +158,86 @@ impl Uffd {
 
     /// Like the other calls that take a bare address, this acts on the process that made the descriptor.
     pub(crate) fn wake_at(&self, address: usize, len: usize) -> io::Result<()> {
-        self.call(Request::Wake, &mut [address as u64, len as u64])
+        self.call(_UFFDIO_WAKE, &mut range(address, len))
     }
 
     /// Sets or clears write protection. Either way the kernel drops the span from the EPT.
     pub(crate) fn write_protect(&self, span: Span<'_>, on: bool) -> io::Result<()> {
-        self.call(Request::WriteProtect, &mut [span.address() as u64, span.len() as u64, on.into()])
+        let mode = flag(on, UFFDIO_WRITEPROTECT_MODE_WP);
+        self.call(_UFFDIO_WRITEPROTECT, &mut uffdio_writeprotect { range: range_of(span), mode })
     }
 
     /// Makes a real access to an absent page raise SIGBUS, and wakes its waiters.
     pub(crate) fn poison(&self, span: Span<'_>) -> io::Result<()> {
-        self.call(Request::Poison, &mut [span.address() as u64, span.len() as u64, 0, 0])
+        self.call(_UFFDIO_POISON, &mut uffdio_poison { range: range_of(span), mode: 0, updated: 0 })
     }
 
     /// Fills `to` with a copy of the start of `from`, and wakes what it fills.
     pub(crate) fn copy(&self, to: Span<'_>, from: Bytes<'_>, protected: bool) -> Result<(), Partial> {
-        self.fill(Request::Copy, to.address(), to.len(), from, u64::from(protected) << 1)
+        self.copy_with(to.address(), to.len(), from, flag(protected, UFFDIO_COPY_MODE_WP))
     }
 
     pub(crate) fn copy_at(&self, address: usize, len: usize, from: Bytes<'_>) -> Result<(), Partial> {
-        self.fill(Request::Copy, address, len, from, 0)
+        self.copy_with(address, len, from, 0)
+    }
+
+    fn copy_with(&self, to: usize, len: usize, from: Bytes<'_>, mode: u64) -> Result<(), Partial> {
+        assert!(from.len >= len, "the fill is longer than its bytes");
+        let mut request = uffdio_copy { dst: to as u64, src: from.address as u64, len: len as u64, mode, copy: 0 };
+        self.call(_UFFDIO_COPY, &mut request).map_err(|error| Partial::new(request.copy, error))
     }
 
     /// Maps the host's shared zero page, which takes no memory until it is written. Not for hugetlb pages.
     pub(crate) fn zero_at(&self, address: usize, len: usize) -> Result<(), Partial> {
-        let mut words = [address as u64, len as u64, 0, 0];
-        self.call(Request::ZeroPage, &mut words).map_err(|error| Partial::new(words[3], error))
+        let mut request = uffdio_zeropage { range: range(address, len), mode: 0, zeropage: 0 };
+        self.call(_UFFDIO_ZEROPAGE, &mut request).map_err(|error| Partial::new(request.zeropage, error))
     }
 
     /// Fills `to` with the very pages at the start of `from`, and wakes what it fills.
     pub(crate) fn move_in(&self, to: Span<'_>, from: Span<'_>) -> Result<(), Partial> {
-        self.fill(Request::Move, to.address(), to.len(), from.into(), 0)
+        assert!(from.len() >= to.len(), "the fill is longer than its pages");
+        let uffdio_range { start: dst, len } = range_of(to);
+        let mut request = uffdio_move { dst, src: from.address() as u64, len, mode: 0, move_: 0 };
+        self.call(_UFFDIO_MOVE, &mut request).map_err(|error| Partial::new(request.move_, error))
     }
 
     /// Maps the pages that the file behind `to` has there, and wakes nobody.
     pub(crate) fn map_cached(&self, to: Span<'_>, protected: bool) -> Result<(), Partial> {
-        const DONT_WAKE: u64 = 1;
-        let mut words = [to.address() as u64, to.len() as u64, DONT_WAKE | u64::from(protected) << 1, 0];
-        self.call(Request::Continue, &mut words).map_err(|error| Partial::new(words[3], error))
+        let mode = UFFDIO_CONTINUE_MODE_DONTWAKE | flag(protected, UFFDIO_CONTINUE_MODE_WP);
+        let mut request = uffdio_continue { range: range_of(to), mode, mapped: 0 };
+        self.call(_UFFDIO_CONTINUE, &mut request).map_err(|error| Partial::new(request.mapped, error))
     }
 
-    fn fill(&self, request: Request, to: usize, len: usize, from: Bytes<'_>, mode: u64) -> Result<(), Partial> {
-        assert!(from.len >= len, "the fill is longer than its bytes");
-        let mut words = [to as u64, from.address as u64, len as u64, mode, 0];
-        self.call(request, &mut words).map_err(|error| Partial::new(words[4], error))
-    }
-
-    /// Appends the faults that wait, up to a small batch. Does not block.
-    pub(crate) fn read(&self, into: &mut Vec<Message>) -> io::Result<()> {
+    /// Finds the faults that wait, up to a small batch. Does not block.
+    pub(crate) fn read_faults(&self, mut found: impl FnMut(Message)) -> io::Result<()> {
         self.read_events(|event| {
             if let Event::Fault(message) = event {
-                into.push(message);
+                found(message);
             }
         })
     }
 
     /// The same with discards, which come only once no fault is left unread.
     pub(crate) fn read_events(&self, mut found: impl FnMut(Event)) -> io::Result<()> {
-        let mut buffer = [[0u8; MESSAGE_BYTES]; 16];
-        let bytes = match (&self.file).read(buffer.as_flattened_mut()) {
+        let mut buffer = [MaybeUninit::<uffd_msg>::uninit(); 16];
+        // SAFETY: the kernel writes no more than the buffer's size.
+        let bytes = unsafe { libc::read(self.file.as_raw_fd(), buffer.as_mut_ptr().cast(), size_of_val(&buffer)) };
+        let bytes = match usize::try_from(bytes).map_err(|_| io::Error::last_os_error()) {
             Err(error) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => 0,
             other => other?,
         };
-        for message in &buffer[..bytes / MESSAGE_BYTES] {
-            let word = |index: usize| u64::from_ne_bytes(message.as_chunks().0[index]);
-            match message[0] {
-                MESSAGE_FAULT => found(Event::Fault(Message {
-                    address: word(2) as usize,
-                    write_protected: word(1) & FAULT_FLAG_WP != 0,
+        for message in &buffer[..bytes / size_of::<uffd_msg>()] {
+            // SAFETY: the kernel has written all of it, and each member of the union is plain integers.
+            let (event, fault, remove) = unsafe {
+                let message = message.assume_init();
+                (message.event, message.arg.pagefault, message.arg.remove)
+            };
+            match event.into() {
+                UFFD_EVENT_PAGEFAULT => found(Event::Fault(Message {
+                    address: fault.address as usize,
+                    write_protected: fault.flags & u64::from(UFFD_PAGEFAULT_FLAG_WP) != 0,
                 })),
-                MESSAGE_REMOVE => found(Event::Remove(word(1) as usize..word(2) as usize)),
+                UFFD_EVENT_REMOVE => found(Event::Remove(remove.start as usize..remove.end as usize)),
                 _ => {}
             }
         }

@@ -1,9 +1,7 @@
 //! The state of the 512 pages of one block, and its folded form.
 
-use super::Mask;
-use crate::Features;
 use crate::ldu::Ticket;
-use crate::snapshot::Debt;
+use crate::mask::Mask;
 
 /// One bit per page for each state. A page with no bit is absent.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -42,6 +40,17 @@ impl Pages {
     }
 }
 
+/// Where a block stands with a live copy.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum CopyState {
+    /// There is none, or it has read the block.
+    #[default]
+    Done,
+    Pending,
+    /// Pending, and somebody waits for it.
+    Urgent,
+}
+
 /// What is known about a block as a whole.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Flags {
@@ -50,9 +59,8 @@ pub(crate) struct Flags {
     /// A fault waits for a busy page here; whoever ends that work wakes it.
     pub(crate) parked: bool,
     /// Somebody is changing the host's write protection here, so nobody else may, and no write goes on.
-    pub(crate) in_span: bool,
-    /// Whether a live copy has yet to read it.
-    pub(crate) debt: Debt,
+    pub(crate) protection_locked: bool,
+    pub(crate) copy: CopyState,
     /// One huge page backs it.
     pub(crate) huge: bool,
     /// The host has a last-level page table here, which would split a huge frame moved in.
@@ -61,15 +69,6 @@ pub(crate) struct Flags {
     pub(crate) streak: u8,
     /// When a page was last claimed for a fill, by [`PageTable::now`](super::PageTable::now).
     pub(crate) filled_at: u64,
-}
-
-impl Flags {
-    /// The host has discarded some of the block's pages, or the `whole` of it.
-    pub(crate) fn note_discard(&mut self, whole: bool, features: Features) {
-        self.has_host_table |= self.huge && !whole;
-        self.has_host_table &= !(whole && features.frees_page_tables);
-        (self.huge, self.streak) = (false, 0);
-    }
 }
 
 /// [`Pages`] as stored: one bit per state where all pages agree.

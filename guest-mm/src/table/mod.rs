@@ -11,16 +11,14 @@
 //! either sees the change, or is seen by the one who made it.
 
 mod block;
-mod mask;
 
 use std::time::Instant;
 
-pub(crate) use block::{Flags, Pages};
-pub(crate) use mask::Mask;
+pub(crate) use block::{CopyState, Flags, Pages};
 
 use crate::addr::{BLOCK_PAGES, BlockId};
-use crate::cold::{Shelf, Shelved};
 use crate::counter::Counter;
+use crate::mask::Mask;
 use crate::sync::atomic::{Ordering, fence};
 use crate::sync::{Condvar, Mutex, OnceLock, scaled};
 use crate::{ArenaId, ByteSize, Config, PageRange};
@@ -29,17 +27,22 @@ use block::Stored;
 /// Blocks that are allocated together: 128 MiB of guest memory in 4 KiB of table.
 const CHUNK_BLOCKS: u64 = scaled(64, 2) as u64;
 
-#[derive(Default)]
+/// What a higher layer keeps with some blocks, under their locks.
+pub(crate) trait Attachment {
+    /// Follows a change of the block's pages, and says whether it is still needed.
+    fn update(&mut self, pages: &Pages) -> bool;
+}
+
 #[repr(align(64))]
-struct Slot {
-    state: Mutex<(Stored, Flags, Shelved)>,
+struct Slot<A> {
+    state: Mutex<(Stored, Flags, Option<Box<A>>)>,
     changed: Condvar,
 }
 
-type Chunk = [Slot; CHUNK_BLOCKS as usize];
+type Chunk<A> = [Slot<A>; CHUNK_BLOCKS as usize];
 
-pub(crate) struct PageTable {
-    chunks: Box<[OnceLock<Box<Chunk>>]>,
+pub(crate) struct PageTable<A> {
+    chunks: Box<[OnceLock<Box<Chunk<A>>>]>,
     pub(crate) resident: Counter,
     pub(crate) pending: Counter,
     pub(crate) ballooned: Counter,
@@ -47,7 +50,7 @@ pub(crate) struct PageTable {
     made: Instant,
 }
 
-impl PageTable {
+impl<A: Attachment> PageTable<A> {
     /// A table for the pages of `extent` and below.
     pub(crate) fn new(extent: PageRange, arenas: usize, config: &Config) -> Self {
         let chunks = extent.end.div_ceil(CHUNK_BLOCKS * BLOCK_PAGES);
@@ -85,29 +88,30 @@ impl PageTable {
         ready: impl Fn(&Pages, &Flags) -> bool,
         change: impl FnOnce(&mut Pages, &mut Flags) -> R,
     ) -> R {
-        self.update_shelf_when(arena, block, ready, |pages, flags, _| change(pages, flags))
+        self.update_attached_when(arena, block, ready, |pages, flags, _| change(pages, flags))
     }
 
-    /// As [`Self::update`], with the block's place in the cold store.
-    pub(crate) fn update_shelf<R>(
+    /// As [`Self::update`], with the block's attachment.
+    pub(crate) fn update_attached<R>(
         &self,
         arena: ArenaId,
         block: BlockId,
-        change: impl FnOnce(&mut Pages, &mut Flags, &mut Shelved) -> R,
+        change: impl FnOnce(&mut Pages, &mut Flags, &mut Option<Box<A>>) -> R,
     ) -> R {
-        self.update_shelf_when(arena, block, |_, _| true, change)
+        self.update_attached_when(arena, block, |_, _| true, change)
     }
 
     /// As [`Self::update_when`], with the same.
-    pub(crate) fn update_shelf_when<R>(
+    pub(crate) fn update_attached_when<R>(
         &self,
         arena: ArenaId,
         block: BlockId,
         ready: impl Fn(&Pages, &Flags) -> bool,
-        change: impl FnOnce(&mut Pages, &mut Flags, &mut Shelved) -> R,
+        change: impl FnOnce(&mut Pages, &mut Flags, &mut Option<Box<A>>) -> R,
     ) -> R {
-        let chunk = self.chunks[(block.0 / CHUNK_BLOCKS) as usize]
-            .get_or_init(|| Box::new(std::array::from_fn(|_| Slot::default())));
+        let chunk = self.chunks[(block.0 / CHUNK_BLOCKS) as usize].get_or_init(|| {
+            Box::new(std::array::from_fn(|_| Slot { state: Mutex::default(), changed: Condvar::default() }))
+        });
         // Against the fence in `existing`: either that sees this chunk, or a query in `change`
         // sees what was swapped into the index before it.
         fence(Ordering::SeqCst);
@@ -119,12 +123,9 @@ impl PageTable {
             before = state.0.load();
         }
         let mut pages = before;
-        let (_, flags, shelf) = &mut *state;
-        let result = change(&mut pages, flags, shelf);
-        shelf.take_if(|shelf| {
-            shelf.proven &= pages.resident;
-            !(shelf.proven | pages.cold).any()
-        });
+        let (_, flags, attached) = &mut *state;
+        let result = change(&mut pages, flags, attached);
+        attached.take_if(|attached| !attached.update(&pages));
         for (counter, before, after) in [
             (&self.resident, &before.resident, &pages.resident),
             (&self.pending, &before.pending, &pages.pending),
@@ -146,7 +147,7 @@ impl PageTable {
     }
 
     /// Looks at any block under its lock.
-    pub(crate) fn inspect<R>(&self, block: BlockId, look: impl FnOnce(Pages, Flags, Option<&Shelf>) -> R) -> R {
+    pub(crate) fn inspect<R>(&self, block: BlockId, look: impl FnOnce(Pages, Flags, Option<&A>) -> R) -> R {
         let Some(chunk) = self.chunks.get((block.0 / CHUNK_BLOCKS) as usize).and_then(OnceLock::get) else {
             return look(Pages::default(), Flags::default(), None);
         };
@@ -156,25 +157,20 @@ impl PageTable {
 
     /// The blocks of `range` that may hold any state, each with its share of the range.
     pub(crate) fn existing(&self, range: PageRange) -> impl Iterator<Item = (BlockId, Mask)> {
-        fence(Ordering::SeqCst); // See `update_shelf_when`.
+        fence(Ordering::SeqCst); // See `update_attached_when`.
         let pages = CHUNK_BLOCKS * BLOCK_PAGES;
         (range.start / pages..range.end.div_ceil(pages))
             .filter(|&chunk| self.chunks[chunk as usize].get().is_some())
             .filter_map(move |chunk| PageRange::raw(chunk * pages, (chunk + 1) * pages).intersect(range))
-            .flat_map(Self::all)
-    }
-
-    /// Every block of `range`, each with its share of the range.
-    pub(crate) fn all(range: PageRange) -> impl Iterator<Item = (BlockId, Mask)> {
-        range.blocks().map(move |block| (block, Mask::of(block, range)))
+            .flat_map(Mask::per_block)
     }
 
     /// The memory that the table takes.
     pub(crate) fn footprint(&self) -> ByteSize {
         let slots = self.chunks.iter().filter_map(OnceLock::get).flat_map(|chunk| chunk.iter());
         let blocks = slots.map(|slot| match slot.state.lock().0 {
-            Stored::Folded(_) => size_of::<Slot>(),
-            Stored::Unfolded(_) => size_of::<Slot>() + size_of::<Pages>(),
+            Stored::Folded(_) => size_of::<Slot<A>>(),
+            Stored::Unfolded(_) => size_of::<Slot<A>>() + size_of::<Pages>(),
         });
         ByteSize::new((size_of_val(&*self.chunks) + blocks.sum::<usize>()) as u64)
     }

@@ -2,22 +2,25 @@
 //! models take those steps themselves, and ask the host what it backs.
 
 use std::num::NonZeroUsize;
+use std::sync::Arc;
 
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::*;
-use crate::cold::Store;
-use crate::pager::{Pager, Step};
-use crate::shootdown::{Batch, drain_all};
-use crate::space::Core;
+use crate::fault::Step;
+use crate::mask::Mask;
+use crate::reclaim::Batch;
 use crate::sync::atomic::AtomicU64;
-use crate::{Arena, ByteSize, Config, FaultScope, Features, Gfn, PageRange, Paging, Region, RegionKind, index::Index};
+use crate::{
+    AddressSpace, Arena, ByteSize, Config, FaultScope, Features, Gfn, PageRange, Paging, Region, RegionKind,
+    index::Index,
+};
 
 const PAGE: Gfn = Gfn(100);
 const WORD: u64 = 0x5eed;
 
 struct Machine {
-    core: Core,
+    space: AddressSpace,
     /// loom does not see system calls. Writing this before one lets it try both orders.
     host: AtomicU64,
 }
@@ -32,11 +35,14 @@ impl Machine {
         let mut config = Config::new(vec![ram], NonZeroUsize::MIN);
         (config.paging, config.fault_scope, config.features) = (Some(Paging::Managed), FaultScope::User, features);
         config.pager_threads = Some(NonZeroUsize::MIN);
-        Self { core: Core::new(&config, Box::new(|error| panic!("{error}"))).unwrap(), host: AtomicU64::default() }
+        Self {
+            space: AddressSpace::without_threads(&config, Arc::new(|error| panic!("{error}"))).unwrap(),
+            host: AtomicU64::default(),
+        }
     }
 
     fn arena(&self) -> Arena<'_> {
-        Arena::new(&self.core, A)
+        self.space.arena(A)
     }
 
     fn meet_the_host(&self) {
@@ -44,7 +50,7 @@ impl Machine {
     }
 
     fn fault(&self) {
-        let mut pager = Pager::new(&self.core, 0);
+        let mut pager = self.space.faults.pager(self.space.arenas.pager(0));
         let step = pager.claim(PAGE);
         self.meet_the_host();
         match step {
@@ -58,35 +64,39 @@ impl Machine {
     fn evicting() -> Self {
         let machine = Self::with(Features { write_protect: true, ..Features::NONE });
         let file = memfd_create("store", MemfdFlags::CLOEXEC).unwrap().into();
-        machine.core.cold.get_or_init(|| Store::new(&machine.core, file, Box::new(drop)).unwrap().into());
+        machine.space.add_evictor(file, |_| Ok(())).unwrap();
         machine.fault();
-        machine.core.host.span(PAGE.range()).volatile().copy_from(&[WORD]);
+        machine.space.backings.of(PAGE).span(PAGE.range()).volatile().copy_from(&[WORD]);
         machine
     }
 
     fn evict(&self) {
-        self.core.store().evict(&self.core, PAGE.block()).unwrap().expect("there is no limit");
+        let evictor = self.space.evictor.get().unwrap();
+        evictor
+            .evict(&mut evictor.store.segments.lock(), PAGE.block(), |_, _| Mask::ALL)
+            .unwrap()
+            .expect("there is no limit");
     }
 
     /// Nothing is left in the store, and only what is backed or staged counts against a limit.
     fn assert_nothing_cold(&self) {
-        let (pages, store) = (self.core.table.read(PAGE.block()).0, self.core.store());
+        let (pages, store) = (self.space.table.read(PAGE.block()).0, &self.space.evictor.get().unwrap().store);
         assert!(!pages.cold.any() && store.live() == ByteSize::ZERO, "the store keeps a page that nobody wants");
-        assert_eq!(self.core.budget.used(), pages.resident.count() + store.staged().pages());
+        assert_eq!(self.space.budget.used(), pages.resident.count() + store.staged().pages());
     }
 
     fn is_backed(&self) -> bool {
         self.meet_the_host();
-        self.core.host.in_core(PAGE.block()).unwrap().has(PAGE.offset())
+        self.space.backings.of(PAGE).in_core(PAGE.block()).unwrap().has(PAGE.offset())
     }
 
     /// The page is backed or not, the books agree, and nothing is left claimed.
     fn assert_at_rest(&self, backed: bool, otherwise: &str) {
         assert_eq!(self.is_backed(), backed, "{otherwise}");
-        let (pages, flags) = self.core.table.read(PAGE.block());
+        let (pages, flags) = self.space.table.read(PAGE.block());
         assert!(!pages.busy().any() && !pages.pending.any() && !flags.parked);
-        assert_eq!([pages.resident.count(), self.core.table.resident.sum()], [u64::from(backed); 2]);
-        self.core.index.check().unwrap();
+        assert_eq!([pages.resident.count(), self.space.table.resident.sum()], [u64::from(backed); 2]);
+        self.space.map.index.check().unwrap();
     }
 }
 
@@ -96,7 +106,7 @@ fn i3_a_fault_against_a_discard() {
     explore(2, || {
         let unplug = |machine: &Machine| {
             machine.arena().unplug(PAGE.range()).unwrap();
-            drain_all(&machine.core).unwrap();
+            machine.space.reclaim.drain_all().unwrap();
             machine.meet_the_host();
         };
         race(Machine::new(), Machine::fault, unplug).assert_at_rest(false, "a fill has landed after the discard");
@@ -121,7 +131,7 @@ fn i2_a_cancellation_against_a_drain() {
             machine.fault();
             give_back(machine.arena());
             let drain = |machine: &Machine| {
-                let batch = Batch::claim(&machine.core, &mut &[PAGE.block()][..], true);
+                let batch = Batch::claim(&machine.space.reclaim, &mut &[PAGE.block()][..], true);
                 machine.meet_the_host();
                 batch.discard().unwrap();
             };
@@ -150,12 +160,12 @@ fn i1_an_eviction_against_a_fault_and_an_unplug() {
         machine.assert_at_rest(true, "a fault has not brought the page back");
         machine.assert_nothing_cold();
         let mut found = [0];
-        machine.core.host.span(PAGE.range()).volatile().copy_to(&mut found);
+        machine.space.backings.of(PAGE).span(PAGE.range()).volatile().copy_to(&mut found);
         assert_eq!(found, [WORD]);
     });
     explore(2, || {
         let machine = race(Machine::evicting(), Machine::evict, |it| it.arena().unplug(PAGE.range()).unwrap());
-        drain_all(&machine.core).unwrap();
+        machine.space.reclaim.drain_all().unwrap();
         machine.assert_at_rest(false, "the page has outlasted its unplug");
         machine.assert_nothing_cold();
     });

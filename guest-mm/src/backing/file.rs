@@ -1,0 +1,71 @@
+//! Memory that is restored from a memory file: bringing its pages in early, and moving to a copy.
+
+use std::fs::File;
+use std::sync::Arc;
+
+use rustix::fs::{Advice as FileAdvice, fadvise};
+
+use super::{Backing, Backings};
+use crate::addr::BlockId;
+use crate::error::host_call;
+use crate::host::{Advice, BLOCK, PAGE};
+use crate::mask::Mask;
+use crate::memory_file::Image;
+use crate::{Error, PageRange, Paging};
+
+impl Backings {
+    /// The memory file of a restore, unless it is an image that clones share.
+    pub(crate) fn memory_file(&self) -> Option<&Arc<Image>> {
+        self.image().filter(|_| self.mode.paging != Paging::SharedImage)
+    }
+
+    /// Goes on from `copy`. `at_rest` gives what keeps changes and drains away, for as long as a mapping is replaced.
+    pub(crate) fn replace_memory_file<G>(&self, copy: Arc<File>, at_rest: impl FnOnce() -> G) -> Result<(), Error> {
+        let image = self.memory_file().ok_or(Error::Unsupported("the memory was not restored from a memory file"))?;
+        image.replace(copy);
+        if !self.mode.maps_a_file() {
+            return Ok(());
+        }
+        let _at_rest = at_rest();
+        let mut buffers = [(); 2].map(|()| vec![0; BLOCK]);
+        self.iter().try_for_each(|backing| {
+            backing.range().blocks().try_for_each(|block| remap(backing, image, block, &mut buffers))
+        })
+    }
+
+    /// Reads these `runs` of a mapped file into the host's cache, and maps them.
+    pub(crate) fn map_cached(&self, image: &Image, runs: &[PageRange]) -> Result<(), Error> {
+        for run in runs {
+            let (offset, length) = (image.layout.offset(run.first()), run.size().bytes().try_into().ok());
+            // Only advice: the reads then overlap.
+            let _ = fadvise(&**image.file(), offset, length, FileAdvice::WillNeed);
+        }
+        runs.iter().try_for_each(|&run| match self.of(run.first()).span(run).advise(Advice::PopulateRead) {
+            // Older hosts lack the advice, and leave it to the touch.
+            Err(error) if error.raw_os_error() != Some(libc::EINVAL) => Err(host_call("read the image of", run)(error)),
+            _ => Ok(()),
+        })
+    }
+}
+
+/// A page that the guest has written must move too, since truncating a file also drops the private copies of its pages.
+fn remap(backing: &Backing, image: &Image, block: BlockId, [held, saved]: &mut [Vec<u8>; 2]) -> Result<(), Error> {
+    let (pages, touched) = (backing.clip(block), backing.touched(block)?);
+    let (span, file) = (backing.span(pages), image.file());
+    for run in touched.runs() {
+        let part = &mut held[run.start * PAGE..run.end * PAGE];
+        span.after(run.start * PAGE).volatile().copy_to(part);
+    }
+    image.layout.read_block(&file, block, touched, saved).map_err(host_call("read the image of", pages))?;
+    span.map_file(&file, image.layout.offset(pages.first())).map_err(host_call("map", pages))?;
+    // As for the mapping that this replaces, with whose other blocks it must merge again.
+    let _ = span.advise(Advice::SmallPages);
+
+    let mut written = Mask::NONE;
+    let differs = |&page: &usize| held[page * PAGE..][..PAGE] != saved[page * PAGE..][..PAGE];
+    touched.runs().flatten().filter(differs).for_each(|page| written.insert(page));
+    for run in written.runs() {
+        span.after(run.start * PAGE).volatile().copy_from(&held[run.start * PAGE..run.end * PAGE]);
+    }
+    Ok(())
+}

@@ -1,0 +1,146 @@
+//! What lies behind each region in the host. This layer alone knows the paging mode and the page size.
+//!
+//! The layers above ask a [`Backing`] what they need to know, such as which pages it holds or how much one fault must
+//! fill, and have it fill, protect and discard. A region is cut into stripes. Each is one host mapping, and belongs to
+//! one shard's userfaultfd.
+//!
+//! | File | A backing's part in |
+//! |---|---|
+//! | `mode`, `page_sizes` | choosing how memory is paged, and what that allows |
+//! | `residency` | knowing which pages the host holds |
+//! | `fill` | faults |
+//! | `discard` | drains and evictions |
+//! | `plug` | keeping a guest off memory that it does not have |
+//! | `holes`, `exhaustion` | kernel paging with huge pages |
+//! | `file`, `external` | restores from a mapped file, or through a handler |
+
+mod discard;
+mod exhaustion;
+mod external;
+mod file;
+mod fill;
+mod holes;
+mod mode;
+mod page_sizes;
+mod plug;
+mod region;
+mod residency;
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+
+use vm_memory::GuestRegionCollection;
+
+pub(crate) use discard::FreedParts;
+pub use external::MappedRegion;
+pub(crate) use fill::{FillRules, FillUnit};
+pub(crate) use region::Backing;
+
+use crate::addr::BlockId;
+use crate::host::{Mapping, SplitProbe, own_pidfd};
+use crate::memory_file::Image;
+use crate::{Config, Error, Features, Gfn, HostRegion, PageRange, PageSet, Paging};
+use exhaustion::HugetlbExhaustion;
+use mode::{Choice, Mode};
+use region::Shared;
+
+/// The backings of all regions.
+pub(crate) struct Backings {
+    /// Ascending.
+    regions: Box<[Backing]>,
+    pub(crate) memory: GuestRegionCollection<HostRegion>,
+    mode: Mode,
+    shared: Arc<Shared>,
+    /// Why the host kernel does the paging when nobody asked for that.
+    pub(crate) fallback: Option<io::Error>,
+    /// Present with hugetlb pages under kernel paging.
+    exhaustion: Option<HugetlbExhaustion>,
+}
+
+impl Backings {
+    pub(crate) fn new(config: &Config) -> Result<Self, Error> {
+        let Choice { mode, uffds, fallback } = Mode::choose(config)?;
+        let restore = config.restore.as_ref();
+        let handled = restore.filter(|_| mode.paging == Paging::External);
+        let may_protect_huge_pages = mode.has_pagers() && mode.transparent && mode.features.write_protect;
+        let shared = Arc::new(Shared {
+            uffds,
+            pidfd: mode.features.vectored_discard.then(own_pidfd).and_then(Result::ok),
+            split_probe: may_protect_huge_pages.then(SplitProbe::new).flatten(),
+            zeros: Mapping::zeros().map_err(Error::Thread)?,
+            image: restore.and_then(|restore| restore.image(&config.regions)).map(Arc::new),
+            handlers_data: handled.map_or_else(PageSet::default, |restore| restore.manifest.data.clone()),
+        });
+        let regions = Backing::of_all(&config.regions, mode, &shared)?;
+        let hosts = regions.iter().map(|backing| backing.host.clone()).collect();
+        Ok(Self {
+            memory: GuestRegionCollection::from_arc_regions(hosts).expect("the regions were validated"),
+            exhaustion: mode.hides_exhaustion().then(HugetlbExhaustion::default),
+            regions,
+            mode,
+            shared,
+            fallback,
+        })
+    }
+
+    /// Of a page that lies in a region.
+    #[inline]
+    pub(crate) fn of(&self, page: Gfn) -> &Backing {
+        &self.regions[self.regions.partition_point(|backing| backing.range().end <= page.0)]
+    }
+
+    /// Regions start on a block boundary, so no block has two.
+    #[inline]
+    pub(crate) fn of_block(&self, block: BlockId) -> &Backing {
+        self.of(block.range().first())
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &Backing> {
+        self.regions.iter()
+    }
+
+    /// The backings that `range` meets, each with its part of it.
+    pub(crate) fn parts(&self, range: PageRange) -> impl Iterator<Item = (&Backing, PageRange)> {
+        self.iter().filter_map(move |backing| Some((backing, backing.range().intersect(range)?)))
+    }
+
+    pub(crate) fn page_at(&self, host_address: usize) -> Option<Gfn> {
+        self.iter().find_map(|backing| backing.host.page_at(host_address))
+    }
+
+    /// The memory file of a restore.
+    pub(crate) fn image(&self) -> Option<&Arc<Image>> {
+        self.shared.image.as_ref()
+    }
+
+    /// The same, if it is for pagers to fill from.
+    pub(crate) fn image_for_pagers(&self) -> Option<&Arc<Image>> {
+        self.image().filter(|_| self.mode.has_pagers())
+    }
+
+    /// How many userfaultfds there are. Kernel paging has at most one, which only drops spans from the EPT.
+    pub(crate) fn shards(&self) -> usize {
+        self.shared.uffds.len()
+    }
+
+    /// How many of them need a pager of ours.
+    pub(crate) fn pagers(&self) -> usize {
+        if self.mode.has_pagers() { self.shards() } else { 0 }
+    }
+
+    /// Readable while a fault of the shard waits.
+    pub(crate) fn descriptor(&self, shard: usize) -> BorrowedFd<'_> {
+        self.shared.uffds[shard].as_fd()
+    }
+
+    /// For reports. No other layer decides by it.
+    pub(crate) fn paging(&self) -> Paging {
+        self.mode.paging
+    }
+
+    /// The same.
+    pub(crate) fn features(&self) -> Features {
+        self.mode.features
+    }
+}

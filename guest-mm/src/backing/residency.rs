@@ -1,0 +1,107 @@
+//! Which pages the host holds. The page table knows that of trapped memory, and for any other the host is asked.
+
+use super::{Backing, Backings};
+use crate::addr::BlockId;
+use crate::error::host_call;
+use crate::host::Pagemap;
+use crate::mask::Mask;
+use crate::table::{Attachment, Flags, PageTable, Pages};
+use crate::{Error, PageRange, Paging};
+
+impl Backing {
+    /// Calls `found` with the index of each of `pages` that the host has in memory.
+    fn for_each_in_core(&self, pages: PageRange, found: impl FnMut(usize)) -> Result<(), Error> {
+        let result = match self.mode.maps_a_file().then(Pagemap::get).flatten() {
+            Some(pagemap) => pagemap.for_each(self.span(pages), false, found),
+            None => self.span(pages).for_each_in_core(found),
+        };
+        result.map_err(host_call("inspect", pages))
+    }
+
+    /// The pages of `block` that the host says it has in memory.
+    pub(crate) fn in_core(&self, block: BlockId) -> Result<Mask, Error> {
+        let mut mask = Mask::NONE;
+        self.for_each_in_core(self.clip(block), |page| mask.insert(page)).map(|()| mask)
+    }
+
+    /// The pages of `block` that may have been written to: those in memory, and those in swap.
+    pub(crate) fn touched(&self, block: BlockId) -> Result<Mask, Error> {
+        let pages = self.clip(block);
+        match Pagemap::get() {
+            _ if self.mode.is_hugetlb() => self.in_core(block),
+            Some(pagemap) => {
+                let mut mask = Mask::NONE;
+                let result = pagemap.for_each(self.span(pages), true, |page| mask.insert(page));
+                result.map(|()| mask).map_err(host_call("inspect", pages))
+            }
+            None if rustix::system::sysinfo().totalswap == 0 => self.in_core(block),
+            None => Ok(Mask::of(block, pages)),
+        }
+    }
+
+    /// The resident pages of a block, of which the page table has `known`.
+    pub(crate) fn resident(&self, block: BlockId, known: Mask) -> Result<Mask, Error> {
+        if self.is_trapped() { Ok(known) } else { self.in_core(block) }
+    }
+
+    /// The same or more, without a system call.
+    #[inline]
+    pub(crate) fn maybe_resident(&self, known: Mask) -> Mask {
+        if self.is_trapped() { known } else { Mask::ALL }
+    }
+
+    /// Visits the blocks of `range` that may have a resident page, each with its share of the range.
+    pub(crate) fn for_each_used_block(
+        &self,
+        table: &PageTable<impl Attachment>,
+        range: PageRange,
+        mut visit: impl FnMut(BlockId, Mask),
+    ) {
+        if self.is_trapped() {
+            table.existing(range).for_each(|(block, mask)| visit(block, mask));
+        } else {
+            Mask::per_block(range).for_each(|(block, mask)| visit(block, mask));
+        }
+    }
+
+    /// Whether one huge page probably backs a block.
+    pub(crate) fn is_likely_huge(&self, flags: &Flags) -> bool {
+        if self.is_trapped() { flags.huge } else { self.mode.transparent }
+    }
+
+    /// Those of a block's `plugged` pages whose content must be read through the mapping.
+    pub(crate) fn mapped_data(&self, block: BlockId, plugged: Mask, pages: &Pages) -> Result<Mask, Error> {
+        let owned = plugged & !pages.ballooned;
+        Ok(match self.mode {
+            mode if mode.has_pagers() && mode.is_hugetlb() => owned & pages.resident,
+            // A page in the balloon that is still backed has been written to since.
+            mode if mode.has_pagers() => plugged & pages.resident,
+            _ => owned & (self.touched(block)? | self.shared.handlers_data.of(block)),
+        })
+    }
+
+    /// Whether every absent page reads as the memory file, whatever the map says.
+    pub(crate) fn falls_back_to_image(&self) -> bool {
+        self.mode.paging == Paging::File
+    }
+
+    /// The pages of `block` that are mapped from an image that clones share. The host may unmap them at any time.
+    /// `None` if there is no such image.
+    pub(crate) fn shared_pages(&self, block: BlockId) -> Option<Mask> {
+        self.image().filter(|_| self.mode.paging == Paging::SharedImage).map(|image| image.data.of(block))
+    }
+}
+
+impl Backings {
+    /// How many pages the host says it has in memory. It takes time in proportion to the regions' size.
+    pub(crate) fn pages_in_core(&self) -> Result<u64, Error> {
+        let mut pages = 0;
+        self.iter().try_for_each(|backing| backing.for_each_in_core(backing.range(), |_| pages += 1))?;
+        Ok(pages)
+    }
+
+    /// How many are resident, where the page table has `known` ones.
+    pub(crate) fn resident_pages(&self, known: u64) -> Result<u64, Error> {
+        if self.mode.has_pagers() { Ok(known) } else { self.pages_in_core() }
+    }
+}

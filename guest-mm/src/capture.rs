@@ -1,0 +1,249 @@
+//! Fixing what memory holds at one moment, and streaming that to a [`Sink`]. Saves, live saves and forks all do so.
+//!
+//! Threads: whoever holds a [`Capture`] does all of its copying.
+//! Guarantee: a capture holds memory as it stood at one moment (I4).
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::addr::{BLOCK_PAGES, BlockId};
+use crate::backing::Backings;
+use crate::cold::{ColdBlock, ColdRead, STRIDE, StoreSlot, Table};
+use crate::error::{OnFailure, host_call};
+use crate::host::{BLOCK, PAGE};
+use crate::live_copy::LiveCopy;
+use crate::map::{Map, Origin};
+use crate::mask::Mask;
+use crate::memory_file::{FileLayout, Writer};
+use crate::reclaim::Reclaim;
+use crate::source::{self, SourceRef};
+use crate::table::{Flags, Pages};
+use crate::{ArenaId, BlockPages, ByteSize, Error, Manifest, PageSet, Sink};
+
+/// A capture has none of its own.
+const ARENA: ArenaId = ArenaId(0);
+
+/// When the guest may go on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Pace {
+    /// Once the capture has been written.
+    Paused,
+    /// As soon as the capture exists, if [`Capture::is_live`] says so.
+    Live,
+}
+
+/// Where a block's bytes are. Pages that are in none of these are zeros.
+#[derive(Default)]
+struct Places<'s> {
+    memory: Mask,
+    image: Mask,
+    sources: Vec<(SourceRef<'s>, Mask)>,
+    cold: Vec<ColdRead<'s>>,
+}
+
+impl Places<'_> {
+    fn pages(&self) -> Mask {
+        let others = self.sources.iter().map(|source| source.1).chain(self.cold.iter().map(ColdRead::data));
+        others.fold(self.memory | self.image, |all, other| all | other)
+    }
+}
+
+fn bytes_of(run: &Range<usize>) -> Range<usize> {
+    run.start * PAGE..run.end * PAGE
+}
+
+/// What it takes to make a capture.
+pub(crate) struct Captures {
+    pub(crate) map: Arc<Map>,
+    pub(crate) table: Arc<Table>,
+    pub(crate) backings: Arc<Backings>,
+    pub(crate) reclaim: Arc<Reclaim>,
+    pub(crate) cold: Arc<StoreSlot>,
+    pub(crate) copy: Arc<LiveCopy>,
+    pub(crate) on_failure: OnFailure,
+}
+
+/// Guest memory as it stood at one moment. Dropping it gives that up.
+///
+/// While a live one exists, a write to memory that it has not read yet waits, and so does a discard.
+/// So write it at once.
+#[must_use = "a live capture holds up the guest until it is written"]
+pub struct Capture<'s> {
+    of: &'s Captures,
+    /// The extents and the balloon.
+    manifest: Manifest,
+    unread: BTreeMap<BlockId, Places<'s>>,
+    is_live: bool,
+}
+
+impl Captures {
+    pub(crate) fn begin(&self, pace: Pace) -> Result<Capture<'_>, Error> {
+        if self.copy.set_capturing(true) {
+            return Err(Error::Unsupported("the memory is being saved or forked already"));
+        }
+        let is_live = pace == Pace::Live && self.backings.why_not_live().is_none();
+        let mut capture = Capture { of: self, manifest: Manifest::default(), unread: BTreeMap::new(), is_live };
+        self.reclaim.drain_all()?;
+        let _all = self.map.two_level.global_write();
+        let _no_drain = self.reclaim.hold_drains();
+        for (range, entry) in self.map.entries() {
+            capture.manifest.extents.push((range, entry.extent));
+            let origin = self.map.origin(entry);
+            Mask::per_block(range).try_for_each(|(block, plugged)| capture.survey(block, plugged, origin))?;
+        }
+        // Eviction goes on in a pause, and must wait for the copy too.
+        if is_live || self.cold.get().is_some() {
+            let in_memory = capture.unread.iter().filter(|(_, places)| places.memory.any());
+            self.copy.protect(&Vec::from_iter(in_memory.map(|(&block, _)| block)))?;
+        }
+        Ok(capture)
+    }
+
+    /// A block's state, and the cold ones of its `plugged` pages. A fault may outlast the pause, since KVM's
+    /// workers take some.
+    fn at_rest(&self, block: BlockId, plugged: Mask) -> (Pages, Option<ColdRead<'_>>) {
+        let look = |pages: Pages, cold: Option<&ColdBlock>| {
+            (pages, pages.cold.any().then(|| self.cold.store().begin_read(ARENA, block, cold, plugged)))
+        };
+        let is_filled = |pages: &Pages, _: &Flags| !pages.filling.any();
+        let at_once =
+            self.table.inspect(block, |pages, flags, cold| is_filled(&pages, &flags).then(|| look(pages, cold)));
+        at_once.unwrap_or_else(|| {
+            self.table.update_attached_when(ARENA, block, is_filled, |pages, _, cold| look(*pages, cold.as_deref()))
+        })
+    }
+}
+
+impl Capture<'_> {
+    /// Whether the guest may run while it is written.
+    pub fn is_live(&self) -> bool {
+        self.is_live
+    }
+
+    /// How much there is to read.
+    pub fn size(&self) -> ByteSize {
+        ByteSize::from_pages(self.unread.values().map(|places| places.pages().count()).sum())
+    }
+
+    /// The length of a memory file.
+    pub fn file_size(&self) -> ByteSize {
+        FileLayout::of(&self.of.map.layout.regions).size()
+    }
+
+    /// Offers `sink` each block that has pages: first any that the guest waits for, and otherwise the lowest.
+    /// `progress` hears how much of [`Self::size`] is done. The manifest has the extents and the balloon, and leaves
+    /// the data to the sink.
+    ///
+    /// # Errors
+    /// After [`Error::Output`] the guest is unharmed.
+    pub fn stream(mut self, sink: &mut impl Sink, mut progress: impl FnMut(ByteSize)) -> Result<Manifest, Error> {
+        let mut bytes = vec![0; BLOCK];
+        let mut done = 0;
+        while let Some(block) = self.next() {
+            let pages = BlockPages { block, mask: self.unread[&block].pages() };
+            if sink.wants(pages) {
+                self.read(block, &mut bytes)?;
+                sink.take(pages, &mut bytes).map_err(Error::Output)?;
+            } else {
+                self.pass(block)?;
+            }
+            done += pages.mask.count();
+            progress(ByteSize::from_pages(done));
+        }
+        Ok(std::mem::take(&mut self.manifest))
+    }
+
+    /// Streams every page that is not all zeros into `file`, which must read as zeros and is not flushed.
+    pub fn write(self, file: &File, progress: impl FnMut(ByteSize)) -> Result<Manifest, Error> {
+        self.write_diff(file, &Manifest::default(), None, progress)
+    }
+
+    /// Writes only what differs from `base`, which is the manifest of an earlier save, or the one
+    /// that the space was restored from. Laid over that save's file, the writes give a full one.
+    ///
+    /// `dirty` is all that [`AddressSpace::take_dirty`](crate::AddressSpace::take_dirty) has given
+    /// since `base`. Without it, every page counts as changed.
+    pub fn write_diff(
+        self,
+        file: &File,
+        base: &Manifest,
+        dirty: Option<&PageSet>,
+        progress: impl FnMut(ByteSize),
+    ) -> Result<Manifest, Error> {
+        let mut writer = Writer::new(file, FileLayout::of(&self.of.map.layout.regions), base, dirty);
+        let manifest = self.stream(&mut writer, progress)?;
+        writer.finish(manifest).map_err(Error::Output)
+    }
+}
+
+impl<'s> Capture<'s> {
+    /// Notes where the `plugged` pages of one extent in one block are.
+    fn survey(&mut self, block: BlockId, plugged: Mask, origin: Origin) -> Result<(), Error> {
+        let backing = self.of.backings.of_block(block);
+        let (pages, cold) = self.of.at_rest(block, plugged);
+        self.manifest.ballooned.add(block, pages.ballooned & plugged);
+        let memory = backing.mapped_data(block, plugged, &pages)?;
+        let absent = plugged & !pages.ballooned & !memory & !pages.cold;
+
+        let mut places = self.unread.remove(&block).unwrap_or_default();
+        places.memory |= memory;
+        places.cold.extend(cold);
+        if let Some(image) = backing.image().filter(|_| origin == Origin::Image || backing.falls_back_to_image()) {
+            places.image |= absent & image.data.of(block);
+        } else if let (Origin::Source(source), true) = (origin, absent.any()) {
+            places.sources.push((self.of.map.sources.try_get(ARENA, source).expect("an extent keeps it"), absent));
+        }
+        if places.pages().any() {
+            self.unread.insert(block, places);
+        }
+        Ok(())
+    }
+
+    fn next(&self) -> Option<BlockId> {
+        let mut urgent = std::iter::from_fn(|| self.of.copy.pop_urgent());
+        urgent.find(|block| self.unread.contains_key(block)).or_else(|| self.unread.keys().next().copied())
+    }
+
+    /// Is done with a block's memory.
+    fn pass(&mut self, block: BlockId) -> Result<Places<'s>, Error> {
+        let places = self.unread.remove(&block).unwrap_or_default();
+        self.of.copy.release(block).map(|()| places)
+    }
+
+    /// Reads a block's pages to their places in a block's worth of bytes, and is done with it.
+    fn read(&mut self, block: BlockId, into: &mut [u8]) -> Result<(), Error> {
+        let backing = self.of.backings.of_block(block);
+        for run in self.unread[&block].memory.runs() {
+            backing.span(block.pages(run.clone())).volatile().copy_to(&mut into[bytes_of(&run)]);
+        }
+        let places = self.pass(block)?;
+        if let Some(image) = backing.image() {
+            let read = image.layout.read_block(&image.file(), block, places.image, into);
+            read.map_err(host_call("read the image of", block.range()))?;
+        }
+        let mut scratch = Vec::new();
+        for cold in &places.cold {
+            for start in (0..BLOCK_PAGES as usize).step_by(STRIDE) {
+                cold.read(start..start + STRIDE, &mut into[start * PAGE..], &mut scratch)?;
+            }
+        }
+        for (from, mask) in &places.sources {
+            for run in mask.runs() {
+                source::read(from.as_ref(), block.pages(run.clone()), &mut into[bytes_of(&run)])?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Capture<'_> {
+    fn drop(&mut self) {
+        while let Some(block) = self.next() {
+            self.pass(block).map(drop).unwrap_or_else(&*self.of.on_failure);
+        }
+        self.of.copy.set_capturing(false);
+    }
+}

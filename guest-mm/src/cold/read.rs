@@ -1,0 +1,84 @@
+//! Reading cold pages, for a fault or a save.
+
+use std::ops::Range;
+
+use super::Store;
+use super::block::{ColdBlock, RecordRun};
+use super::segments::Segment;
+use crate::addr::BlockId;
+use crate::host::PAGE;
+use crate::mask::Mask;
+use crate::refcache::Ref;
+use crate::{ArenaId, Stall};
+
+/// The most pages that are read at once, which bounds every reader's buffer.
+pub(crate) const STRIDE: usize = 64;
+
+/// The records of some pages in one run. Their segment is not reused while this lives.
+pub(super) struct Piece<'s> {
+    pub(super) segment: Ref<'s, Segment>,
+    pub(super) run: RecordRun,
+    pub(super) pages: Mask,
+}
+
+impl Piece<'_> {
+    /// Visits those `within` a stride, each with a copy of its record.
+    pub(super) fn visit(
+        &self,
+        (store, block): (&Store, BlockId),
+        within: Mask,
+        scratch: &mut Vec<u8>,
+        mut visit: impl FnMut(usize, &mut [u8]) -> Result<(), Stall>,
+    ) -> Result<(), Stall> {
+        let records = Vec::from_iter(self.run.records(self.pages & within));
+        let Some(((page, first), (_, last))) = records.first().zip(records.last()) else { return Ok(()) };
+        let bytes = self.segment.read(&store.file, first.start..last.end, scratch);
+        let bytes = bytes.map_err(|error| Stall::of_read(block.page(*page).gpa(), &error))?;
+        records.iter().try_for_each(|(page, at)| visit(*page, &mut bytes[at.start - first.start..at.end - first.start]))
+    }
+}
+
+/// Cold pages of one block, as they were when it was made.
+pub(crate) struct ColdRead<'s> {
+    store: &'s Store,
+    pub(crate) block: BlockId,
+    pub(super) pieces: Vec<Piece<'s>>,
+}
+
+impl Store {
+    /// Call it under the block's lock.
+    pub(crate) fn begin_read(
+        &self,
+        arena: ArenaId,
+        block: BlockId,
+        cold: Option<&ColdBlock>,
+        wanted: Mask,
+    ) -> ColdRead<'_> {
+        let runs = cold.iter().flat_map(|cold| &cold.runs).filter(|held| (held.live & wanted).any());
+        let pieces = runs.map(|held| Piece {
+            segment: self.counted.try_get(arena, held.run.segment).expect("a live record keeps its segment"),
+            run: held.run.clone(),
+            pages: held.live & wanted,
+        });
+        ColdRead { store: self, block, pieces: pieces.collect() }
+    }
+}
+
+impl ColdRead<'_> {
+    /// The pages that are not all zeros.
+    pub(crate) fn data(&self) -> Mask {
+        self.pieces.iter().fold(Mask::NONE, |all, piece| all | piece.pages)
+    }
+
+    /// Puts its [`Self::data`] among `offsets`, which are at most a [`STRIDE`], in their places in `into`,
+    /// which starts with the first of those.
+    pub(crate) fn read(&self, offsets: Range<usize>, into: &mut [u8], scratch: &mut Vec<u8>) -> Result<(), Stall> {
+        self.pieces.iter().try_for_each(|piece| {
+            piece.visit((self.store, self.block), Mask::span(offsets.clone()), scratch, |offset, record| {
+                let (page, into) = (self.block.page(offset), &mut into[(offset - offsets.start) * PAGE..][..PAGE]);
+                let is_whole = self.store.codec.decode(page, piece.run.evicted_at, record, into);
+                is_whole.then_some(()).ok_or(Stall::Damaged(page.gpa()))
+            })
+        })
+    }
+}

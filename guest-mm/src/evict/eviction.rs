@@ -1,0 +1,127 @@
+//! Evicting pages of one block: claim, write-protect, copy, discard, and publish them as cold.
+//!
+//! The claim is a drain's, so a fault on those pages is parked and a cancellation waits. The block's protection is
+//! locked, so a write to it is parked and its protection stays as it is (I11).
+
+use super::Evictor;
+use crate::addr::BlockId;
+use crate::backing::Backing;
+use crate::cold::{ColdBlock, NewRuns, Segments};
+use crate::events::Event;
+use crate::host::PAGE;
+use crate::mask::Mask;
+use crate::sabotage::Sabotage;
+use crate::table::{Flags, Pages};
+use crate::{Error, PageRange};
+
+#[must_use = "the pages stay claimed until they are published"]
+struct Eviction<'e> {
+    evictor: &'e Evictor,
+    backing: &'e Backing,
+    block: BlockId,
+    mask: Mask,
+    protected: Mask,
+    /// It may be a huge page, and part of it stays, or the host must not split it while it is protected.
+    splits: bool,
+    /// By the store's clock.
+    time: u64,
+}
+
+impl Evictor {
+    /// Evicts those pages that `choose` picks under the block's lock, and that nobody works on. Returns how
+    /// many, or `None` if a segment must be written first.
+    pub(crate) fn evict(
+        &self,
+        segments: &mut Segments,
+        block: BlockId,
+        choose: impl FnOnce(&Flags, Option<&ColdBlock>) -> Mask,
+    ) -> Result<Option<u64>, Error> {
+        let evicted = segments.with_room(&self.store, |segments| {
+            let _one_at_a_time = self.reclaim.hold_drains();
+            self.copy.wait_for(self.arena, &[block]);
+            self.claim(block, choose).map_or(Ok(0), |eviction| eviction.perform(segments))
+        });
+        evicted.map_err(Error::Thread)?.transpose()
+    }
+
+    fn claim(&self, block: BlockId, choose: impl FnOnce(&Flags, Option<&ColdBlock>) -> Mask) -> Option<Eviction<'_>> {
+        let backing = self.backings.of_block(block);
+        let may_unprotect = backing.splits_may_unprotect();
+        let is_steady = |_: &Pages, flags: &Flags| !flags.protection_locked;
+        self.table.update_attached_when(self.arena, block, is_steady, |pages, flags, cold| {
+            let mask = choose(flags, cold.as_deref()) & pages.resident & !(pages.busy() | pages.pending);
+            mask.any().then(|| {
+                pages.discarding |= mask;
+                flags.protection_locked = true;
+                let splits = backing.may_be_huge(flags.huge, pages.resident) && (!mask.is_full() || may_unprotect);
+                let time = self.store.advance_clock(mask.count());
+                Eviction { evictor: self, backing, block, mask, protected: pages.protected, splits, time }
+            })
+        })
+    }
+}
+
+impl Eviction<'_> {
+    fn perform(self, segments: &mut Segments) -> Result<u64, Error> {
+        let Self { backing, block, mask, .. } = self;
+        let mut new_runs = NewRuns::new(block, self.time);
+        let hull = block.pages(mask.hull().expect("a claim has pages"));
+        let copied = self.copy(hull, segments, &mut new_runs);
+        let discarded = copied.is_ok().then(|| backing.discard(&Vec::from_iter(mask.ranges(block))));
+        let gone = match discarded {
+            None => Mask::NONE,
+            Some(Ok(())) => mask,
+            Some(Err(_)) => mask & !backing.touched(block).unwrap_or(Mask::NONE),
+        };
+        let writable = Mask::of(block, hull) & !self.protected;
+        let mut runs = writable.runs().filter(|run| (Mask::span(run.clone()) & !gone).any());
+        let freed = runs.try_for_each(|run| backing.write_protect(block.pages(run), false));
+        let published = self.publish(new_runs, gone);
+        copied.and(discarded.unwrap_or(Ok(()))).and(freed).and(published).map(|()| gone.count())
+    }
+
+    /// One call protects all from the first page to the last, which drops those from the EPT together.
+    fn copy(&self, hull: PageRange, segments: &mut Segments, new_runs: &mut NewRuns) -> Result<(), Error> {
+        let &Self { evictor, backing, block, .. } = self;
+        // First, since some hosts lose the protection of zero pages in a split.
+        if self.splits {
+            backing.split(hull.first())?;
+        }
+        let stays_writable = Sabotage::UnprotectedEviction.is_on() && hull.start().get() >= 1 << 32;
+        backing.write_protect(hull, !stays_writable)?;
+        evictor.map.gate.note_eviction(hull);
+        // A page that the host lacks is all zeros, and reading it would wait for this very claim.
+        let backed = self.mask & backing.touched(block)?;
+        let mut bytes = [0; PAGE];
+        for offset in backed.runs().flatten() {
+            backing.span(block.page(offset).range()).volatile().copy_to(&mut bytes);
+            if bytes != [0; PAGE] {
+                segments.stage(&evictor.store, new_runs, offset, &bytes);
+            }
+        }
+        Ok(())
+    }
+
+    /// A page that was given back meanwhile has had its discard with this, and is not kept.
+    fn publish(&self, new_runs: NewRuns, gone: Mask) -> Result<(), Error> {
+        let &Evictor { ref store, ref table, ref budget, ref events, arena, .. } = self.evictor;
+        let (kept, is_parked) = table.update_attached(arena, self.block, |pages, flags, cold| {
+            let kept = if Sabotage::KeptGarbage.is_on() { gone } else { gone & !pages.pending };
+            cold.get_or_insert_default().note_eviction(store, new_runs, gone, kept);
+            pages.discarding &= !self.mask;
+            pages.resident &= !gone;
+            pages.pending &= !gone;
+            pages.cold |= kept;
+            if gone.any() {
+                self.backing.note_discard(flags, gone.is_full());
+            }
+            flags.protection_locked = false;
+            (kept, std::mem::take(&mut flags.parked))
+        });
+        events.add(arena, Event::PageEvicted, kept.count());
+        events.add(arena, Event::PageFreed, (gone & !kept).count());
+        events.add(arena, Event::Issued, 1);
+        budget.refund(arena, gone.count());
+        self.backing.wake_if(is_parked, self.block)
+    }
+}

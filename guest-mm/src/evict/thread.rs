@@ -1,0 +1,161 @@
+//! The thread that makes room.
+
+use std::time::Duration;
+
+use super::Evictor;
+use super::victims::Victims;
+use crate::addr::{BLOCK_PAGES, BlockId};
+use crate::cold::{Compaction, Compactor, SEGMENT_PAGES, Segments};
+use crate::host::PAGE;
+use crate::mask::Mask;
+use crate::{ByteSize, Error, Gfn, Stall};
+
+/// The pause before what has failed is tried again.
+const RETRY: Duration = Duration::from_millis(200);
+/// How often a store that holds something is looked over for garbage.
+const REVIEW: Duration = Duration::from_millis(500);
+/// The pause while all that could go is being filled, or is in a pool of huge pages.
+const SHORT_RETRY: Duration = Duration::from_millis(1);
+
+/// How many segments wait in memory for a touch before the oldest is written.
+fn staging_share(limit: Option<ByteSize>) -> usize {
+    (limit.map_or(0, ByteSize::pages) / 16 / SEGMENT_PAGES).clamp(2, 32) as usize
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Done {
+    Nothing,
+    Work,
+    Write,
+}
+
+/// What the thread keeps from step to step.
+#[derive(Default)]
+struct Progress {
+    victims: Victims,
+    compactor: Compactor,
+}
+
+impl Evictor {
+    /// Until [`Budget::stop_evictor`](crate::budget::Budget::stop_evictor).
+    pub(crate) fn run(&self, on_stall: impl Fn(Option<Stall>), on_failure: &dyn Fn(Error)) {
+        let budget = &self.budget;
+        let wake = |page: Gfn| self.backings.of(page).wake(page.range()).unwrap_or_else(on_failure);
+        let mut progress = Progress::default();
+        let mut nap = None;
+        while budget.rest(nap) {
+            let mut segments = self.store.segments.lock();
+            let done = self.step(&mut progress, &mut segments);
+            let is_empty = segments.is_empty();
+            drop(segments);
+            budget.listen();
+            let is_pressed = budget.is_pressed();
+            // Only a write, or no more need for one, ends a stall that a write began.
+            let unwritten = match done {
+                Err(Error::ColdStore(stall)) => Some(stall),
+                Ok(Done::Write) => None,
+                _ => budget.stall().filter(|stall| stall.is_of_a_write()),
+            };
+            let stall = self.retry_reads(wake).err().or(unwritten.filter(|_| is_pressed));
+            if budget.set_stall(stall) {
+                on_stall(stall);
+            }
+            budget.take_starved().into_iter().for_each(wake);
+            nap = match done {
+                Ok(Done::Work | Done::Write) => Some(Duration::ZERO),
+                Ok(Done::Nothing) if stall.is_some() => Some(RETRY),
+                Ok(Done::Nothing) if is_pressed => Some(SHORT_RETRY),
+                Ok(Done::Nothing) => (!is_empty).then_some(REVIEW),
+                Err(Error::ColdStore(_)) => Some(RETRY),
+                Err(error) => {
+                    on_failure(error);
+                    Some(RETRY)
+                }
+            };
+        }
+    }
+
+    /// Wakes the faults whose pages can be read by now. It reads them itself, since a paused guest does not.
+    fn retry_reads(&self, wake: impl Fn(Gfn)) -> Result<(), Stall> {
+        while let Some(page) = self.budget.first_unserved() {
+            let block = page.block();
+            let wanted = Mask::of(block, page.range());
+            let read = self.table.inspect(block, |_, _, cold| self.store.begin_read(self.arena, block, cold, wanted));
+            read.read(page.offset()..page.offset() + 1, &mut [0; PAGE], &mut Vec::new())?;
+            self.budget.forget_unserved(page);
+            wake(page);
+        }
+        Ok(())
+    }
+
+    fn step(&self, Progress { victims, compactor }: &mut Progress, segments: &mut Segments) -> Result<Done, Error> {
+        let Self { store, table, budget, .. } = self;
+        let limit = budget.limit();
+        segments.release_unused(store);
+        let pressing = limit.filter(|_| budget.is_pressed());
+        // What the guest has given back costs nothing to lose, and needs no store.
+        if pressing.is_some() && table.pending.sum() > 0 {
+            self.reclaim.drain_all()?;
+            if !budget.is_pressed() {
+                budget.lower_ceiling(0);
+                return Ok(Done::Work);
+            }
+        }
+        if segments.staged() > staging_share(limit) {
+            return self.write(segments);
+        }
+        // A capture keeps the segments that it has yet to read, so moving their records frees nothing.
+        let compaction = if self.copy.is_capturing() {
+            *compactor = Compactor::default();
+            Compaction::Idle
+        } else {
+            compactor.step(store, table, segments)?
+        };
+        let compacted = match compaction {
+            Compaction::Idle => Done::Nothing,
+            Compaction::Progressed => Done::Work,
+            Compaction::NeedsRoom => return self.write(segments),
+        };
+        let Some(limit) = pressing else {
+            budget.lower_ceiling(0);
+            return Ok(compacted);
+        };
+        victims.pop_to_collapse().into_iter().for_each(|block| self.collapse(block));
+        let staged = segments.staged();
+        let mut evicted = 0;
+        while evicted < BLOCK_PAGES / 2 {
+            let Some(block) = victims.peek(table, store, self.map.layout.extent(), limit.pages()) else { break };
+            match self.evict(segments, block, |flags, cold| victims.take(flags, cold))? {
+                Some(0) => return Ok(Done::Work),
+                Some(pages) => evicted += pages,
+                None => return self.write(segments),
+            }
+        }
+        budget.lower_ceiling(evicted.saturating_sub((segments.staged() - staged) as u64 * SEGMENT_PAGES));
+        Ok(if evicted > 0 { Done::Work } else { compacted })
+    }
+
+    fn write(&self, segments: &mut Segments) -> Result<Done, Error> {
+        segments.write_oldest(&self.store)?;
+        self.budget.lower_ceiling(SEGMENT_PAGES);
+        Ok(Done::Write)
+    }
+
+    /// Gives a block of the hot set the huge page back that it lost in becoming active. The host copies
+    /// it, and so needs room for it twice.
+    fn collapse(&self, block: BlockId) {
+        let backing = self.backings.of_block(block);
+        if !backing.can_collapse() || !self.budget.try_charge_reserve(BLOCK_PAGES) {
+            return;
+        }
+        let _no_drain = self.reclaim.hold_drains();
+        let is_whole = self.table.update_attached(self.arena, block, |pages, _, cold| {
+            cold.iter_mut().for_each(|cold| cold.is_collapsed = true);
+            (pages.resident & !pages.busy()).is_full()
+        });
+        if is_whole && backing.collapse(block) {
+            self.table.update(self.arena, block, |_, flags| (flags.huge, flags.has_host_table) = (true, false));
+        }
+        self.budget.refund(self.arena, BLOCK_PAGES);
+    }
+}

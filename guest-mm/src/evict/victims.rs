@@ -1,0 +1,107 @@
+//! Which pages to evict.
+//!
+//! The host does not say which resident pages are used, so the evidence comes from faults. A page that is new, or was
+//! cold for long, is *inactive*. One that comes back before another limit's worth has been evicted is *active*.
+//! Inactive pages go first, oldest first, so a scan of any length passes through without touching the active ones.
+//! Those go, oldest first too, only when they leave the inactive ones less than a sixteenth of the limit, and become
+//! active again if they are still in use. The words and the measure, the refault distance, are those of Linux's page
+//! cache.
+//!
+//! A fault for each page would stop a dense hot set for seconds. So while a quarter of the limit is inactive, a block
+//! with a few active pages is guessed to be hot as a whole. Guessed blocks are the first of the active ones to go,
+//! and then become active page by page.
+
+use std::collections::VecDeque;
+
+use crate::PageRange;
+use crate::addr::BlockId;
+use crate::cold::{ColdBlock, HotGuess, Store, Table};
+use crate::mask::Mask;
+use crate::table::Flags;
+
+#[derive(Clone, Copy)]
+struct Victim {
+    block: BlockId,
+    /// When the pages that are to go last gained one.
+    since: u64,
+    pages: u64,
+    is_active: bool,
+    is_guessed: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Victims {
+    queue: VecDeque<Victim>,
+    /// Blocks that are wholly active, and have small pages.
+    to_collapse: Vec<BlockId>,
+    /// The victims since the last survey that were in use again, less those that were not.
+    spared: i64,
+    /// Most blocks are in use all the time, so none is spared for that.
+    is_strict: bool,
+}
+
+impl Victims {
+    pub(super) fn peek(&mut self, table: &Table, store: &Store, all: PageRange, limit: u64) -> Option<BlockId> {
+        if self.queue.is_empty() {
+            self.survey(table, store, all, limit);
+        }
+        self.queue.front().map(|victim| victim.block)
+    }
+
+    /// Is done with the first, and gives its pages. Call it under the block's lock.
+    pub(super) fn take(&mut self, flags: &Flags, cold: Option<&ColdBlock>) -> Mask {
+        let victim = self.queue.pop_front().expect("it has been peeked at");
+        let (active, activated_at) = cold.map_or((Mask::NONE, 0), |cold| (cold.active, cold.activated_at));
+        let (pages, since) = if victim.is_active { (Mask::ALL, activated_at) } else { (!active, flags.filled_at) };
+        self.spared += if since == victim.since { -1 } else { 1 };
+        if since == victim.since || self.is_strict { pages } else { Mask::NONE }
+    }
+
+    fn survey(&mut self, table: &Table, store: &Store, all: PageRange, limit: u64) {
+        let [mut inactive, mut active] = [Vec::new(), Vec::new()];
+        (self.is_strict, self.spared) = (self.spared > 0, 0);
+        self.to_collapse.clear();
+        for (block, _) in table.existing(all) {
+            table.inspect(block, |pages, flags, cold| {
+                let idle = pages.resident & !(pages.busy() | pages.pending);
+                let kept = cold.map_or(Mask::NONE, |it| it.active);
+                let mut add = |is_active, since, pages: Mask| {
+                    let list = if is_active { &mut active } else { &mut inactive };
+                    let is_guessed = is_active && cold.is_some_and(|cold| cold.guess == HotGuess::Standing);
+                    list.extend(pages.any().then(|| Victim {
+                        block,
+                        since,
+                        pages: pages.count(),
+                        is_active,
+                        is_guessed,
+                    }));
+                };
+                add(false, flags.filled_at, idle & !kept);
+                add(true, cold.map_or(0, |cold| cold.activated_at), idle & kept);
+                if kept.is_full() && !flags.huge && cold.is_some_and(|cold| !cold.is_collapsed) {
+                    self.to_collapse.push(block);
+                }
+            });
+        }
+        let inactive_pages: u64 = inactive.iter().map(|victim| victim.pages).sum();
+        let least = limit / 16;
+        store.set_affords_guesses(inactive_pages > limit / 4);
+        let (mut chosen, mut wanted) = if inactive_pages > least || active.is_empty() {
+            (inactive, inactive_pages / 2)
+        } else {
+            (active, least / 2)
+        };
+        chosen.sort_by_key(|victim| (!victim.is_guessed, victim.since));
+        wanted = wanted.max(1);
+        let is_wanted = |victim: &Victim| {
+            let rest = wanted.saturating_sub(victim.pages);
+            std::mem::replace(&mut wanted, rest) > 0
+        };
+        self.queue = chosen.into_iter().take_while(is_wanted).collect();
+    }
+
+    /// A block that is worth a huge page again.
+    pub(super) fn pop_to_collapse(&mut self) -> Option<BlockId> {
+        self.to_collapse.pop()
+    }
+}

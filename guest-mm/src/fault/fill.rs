@@ -1,0 +1,114 @@
+//! Filling claimed pages, and publishing them.
+
+use super::plan::{Content, FillPlan};
+use super::{Faults, Pager};
+use crate::addr::{BLOCK_PAGES, BlockId};
+use crate::backing::{Backing, FillUnit};
+use crate::events::Event;
+use crate::host::{PAGE, Span};
+use crate::mask::Mask;
+use crate::memory_file::Image;
+use crate::sabotage::Sabotage;
+use crate::source::{self, Source, SourceRef};
+use crate::table::Flags;
+use crate::{Error, PageRange};
+
+/// Pages that a pager has claimed. No discard starts on them until they are published (I3).
+#[must_use = "the pages stay claimed until they are filled"]
+pub(crate) struct Fill<'f> {
+    /// From the first to the last. Only a fill with huge frames has several blocks, which are all whole.
+    pub(super) pages: PageRange,
+    pub(super) plan: FillPlan,
+    /// That of the plan's content.
+    pub(super) source: Option<SourceRef<'f>>,
+}
+
+fn read_into_frames(image: &Image, pages: PageRange, frames: Span<'_>) -> bool {
+    image.data_in(pages).all(|part| {
+        let to = frames.part((part.start - pages.start) as usize * PAGE, part.pages() as usize * PAGE);
+        to.read_from(&image.file(), image.layout.offset(part.first())).is_ok()
+    })
+}
+
+impl Pager<'_> {
+    /// After a failure, the pages that the host lacks are as they were before the claim.
+    pub(crate) fn fill(&mut self, fill: Fill<'_>) -> Result<(), Error> {
+        let Fill { pages, plan, source } = fill;
+        let backing = self.faults.backings.of(pages.first());
+        Sabotage::I3.dawdle();
+        let image =
+            backing.image().filter(|image| plan.content == Content::Image && image.data_in(pages).next().is_some());
+        let load = |frames: Span<'_>| image.is_none_or(|image| read_into_frames(image, pages, frames));
+        let moved = plan.huge && self.pool.move_into(backing, pages, load);
+        let mut result = match (&source, image) {
+            _ if moved => Ok(()),
+            (Some(source), _) => self.copy_source(backing, pages, plan.protected, source.as_ref()),
+            (_, Some(image)) => self.copy_source(backing, pages, plan.protected, image),
+            _ if plan.content == Content::Shared => {
+                backing.map_shared(pages.first().block(), plan.mask, plan.protected)
+            }
+            _ => backing.fill_zeros(pages, plan.protected),
+        };
+        self.faults.events.add(self.arena, Event::HugeFrame, if moved { pages.pages() / BLOCK_PAGES } else { 0 });
+
+        let undo = result.is_err() && !plan.is_refill;
+        let was_copied_whole = !moved && result.is_ok() && plan.mask.is_full() && !plan.protected;
+        for block in pages.blocks() {
+            let collapsed =
+                was_copied_whole && backing.fill_rules(block).unit == FillUnit::FreeBlock && backing.collapse(block);
+            result = result.and(self.publish(block, plan.mask, undo, |flags| {
+                flags.has_host_table = !collapsed && (flags.has_host_table || plan.huge && !moved);
+                flags.huge |= collapsed;
+            }));
+        }
+        result
+    }
+
+    /// Ends the claim on `mask`. With `undo`, those of its pages that the host lacks are absent again.
+    pub(super) fn publish(
+        &self,
+        block: BlockId,
+        mask: Mask,
+        undo: bool,
+        note: impl FnOnce(&mut Flags),
+    ) -> Result<(), Error> {
+        let in_core = || self.faults.backings.of_block(block).in_core(block).unwrap_or(Mask::NONE);
+        self.release(block, mask, if undo { mask & !in_core() } else { Mask::NONE }, note)
+    }
+
+    /// The same, for a caller that knows which pages are `absent`.
+    pub(super) fn release(
+        &self,
+        block: BlockId,
+        mask: Mask,
+        absent: Mask,
+        note: impl FnOnce(&mut Flags),
+    ) -> Result<(), Error> {
+        let Faults { table, backings, budget, .. } = self.faults;
+        let is_parked = table.update(self.arena, block, |pages, flags| {
+            pages.filling &= !mask;
+            pages.resident &= !absent;
+            pages.pending &= !absent;
+            note(flags);
+            std::mem::take(&mut flags.parked)
+        });
+        budget.refund(self.arena, absent.count());
+        backings.of_block(block).wake_if(is_parked, block)
+    }
+
+    fn copy_source(
+        &mut self,
+        backing: &Backing,
+        pages: PageRange,
+        protected: bool,
+        source: &dyn Source,
+    ) -> Result<(), Error> {
+        let buffer = &mut self.buffer;
+        pages.chunks(BLOCK_PAGES).try_for_each(|pages| {
+            buffer.clear();
+            buffer.resize(pages.pages() as usize * PAGE, 0);
+            source::read(source, pages, buffer)?;
+            backing.copy_in(pages, protected, |offset| buffer[offset..].into())
+        })
+    }
+}

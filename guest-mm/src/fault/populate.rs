@@ -1,0 +1,62 @@
+//! Backing a known range on the caller's thread, which saves the round trips to a pager.
+
+use super::plan::plan_run;
+use super::serve::Step;
+use super::{Faults, Pager};
+use crate::addr::BlockId;
+use crate::backing::FillUnit;
+use crate::mask::Mask;
+use crate::table::{Flags, Pages};
+use crate::{Error, PageRange};
+
+impl Faults {
+    /// Whether the page table knows all of `range` to be backed, and to stay so.
+    pub(crate) fn is_backed(&self, range: PageRange) -> bool {
+        Mask::per_block(range).all(|(block, mask)| {
+            let pages = self.table.read(block).0;
+            pages.resident & !(pages.filling | pages.pending) & mask == mask
+        })
+    }
+}
+
+impl Pager<'_> {
+    /// For trapped memory of one region, which the gate keeps plugged.
+    pub(crate) fn populate(&mut self, range: PageRange) -> Result<(), Error> {
+        let backing = self.faults.backings.of(range.first());
+        Mask::per_block(range).try_for_each(|(block, mask)| self.populate_block(block, backing.round_up(mask)))
+    }
+
+    fn populate_block(&mut self, block: BlockId, mut wanted: Mask) -> Result<(), Error> {
+        let Faults { table, backings, budget, cold, .. } = self.faults;
+        let rules = backings.of_block(block).fill_rules(block);
+        loop {
+            let is_idle = |pages: &Pages, _: &Flags| !(pages.busy() & wanted).any();
+            let step = table.update_attached_when(self.arena, block, is_idle, |pages, flags, cold| {
+                let absent = wanted & !pages.resident;
+                let first = absent.ranges(block).next()?.first();
+                Some(if (absent & pages.barred).any() && rules.unit == FillUnit::Block {
+                    Step::Forbidden
+                } else if pages.cold.has(first.offset()) {
+                    self.claim_cold(first, absent, pages, flags, cold.as_deref()).map_or(Step::Starved, Step::Refault)
+                } else {
+                    let extent = self.extent(first, block.range()).expect("the gate keeps it plugged");
+                    let plan = plan_run(first, absent & !pages.cold, extent, rules, pages, flags);
+                    self.commit(block, plan, pages, flags)
+                })
+            });
+            match step {
+                None => return Ok(()),
+                Some(Step::Fill(fill)) => self.fill(fill)?,
+                Some(Step::Refault(refault)) => self.refault(refault)?,
+                Some(Step::Starved) => budget.await_room()?,
+                Some(Step::Forbidden) => self.lift_shortage(block)?,
+                // The source was replaced during the claim.
+                Some(Step::Stale | Step::Parked) => {}
+            }
+            // What the limit evicts again meanwhile is left to the touch.
+            if cold.get().is_some() {
+                wanted &= !table.read(block).0.resident;
+            }
+        }
+    }
+}

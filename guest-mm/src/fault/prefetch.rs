@@ -1,0 +1,62 @@
+//! Filling the pages of a working set.
+
+use rustix::fs::{Advice, fadvise};
+
+use super::{Faults, Pager};
+use crate::addr::BlockId;
+use crate::error::host_call;
+use crate::host::{BLOCK, PAGE};
+use crate::map::Origin;
+use crate::mask::Mask;
+use crate::memory_file::Image;
+use crate::{Error, PageRange, WorkingSet};
+
+impl Pager<'_> {
+    /// Pages that are no longer the `image`'s are left alone.
+    pub(crate) fn prefetch(&self, image: &Image, set: &WorkingSet) -> Result<(), Error> {
+        // Only advice: the reads then overlap the fills.
+        let _ = fadvise(&set.file, 0, None, Advice::Sequential);
+        let mut bytes = vec![0; BLOCK];
+        set.pieces.iter().try_for_each(|piece| {
+            let packed = if set.is_trusted {
+                set.read(piece, &mut bytes).map_err(Error::WorkingSet)?
+            } else {
+                let read = image.read_packed(piece.block, piece.pages, &mut bytes);
+                read.map_err(host_call("read the image of", piece.block.range()))?
+            };
+            self.prefetch_block(piece.block, piece.pages, packed)
+        })
+    }
+
+    /// Those of a block's `pages` that the map gives the memory file's content.
+    fn of_image(&self, block: BlockId, pages: PageRange) -> Mask {
+        let mut mask = Mask::NONE;
+        let mut next = pages.start;
+        while let Some(rest) = PageRange::between(next, pages.end) {
+            let extent = self.extent(rest.first(), rest);
+            if let Some((range, Origin::Image)) = extent {
+                mask |= Mask::of(block, range);
+            }
+            next = extent.map_or(next + 1, |(range, _)| range.end);
+        }
+        mask
+    }
+
+    /// `packed` holds the `wanted` pages side by side.
+    fn prefetch_block(&self, block: BlockId, wanted: Mask, packed: &[u8]) -> Result<(), Error> {
+        let Faults { table, backings, budget, .. } = self.faults;
+        let backing = backings.of_block(block);
+        let claimed = table.update(self.arena, block, |pages, flags| {
+            let free = pages.vacant() & !pages.ballooned & !pages.protected;
+            let claimed = wanted & free & self.of_image(block, backing.clip(block));
+            // Under a limit, it would only push out what came before it.
+            let fits = claimed.any() && !budget.is_pressed() && self.mark(pages, flags, claimed, false);
+            if fits { claimed } else { Mask::NONE }
+        });
+        let result = claimed.runs().try_for_each(|run| {
+            let from = &packed[(wanted & Mask::span(0..run.start)).count() as usize * PAGE..];
+            backing.copy_in(block.pages(run), false, |offset| from[offset..].into())
+        });
+        self.publish(block, claimed, result.is_err(), |_| {}).and(result)
+    }
+}

@@ -1,0 +1,155 @@
+//! Bringing cold pages back, with read-ahead.
+
+use std::ops::Range;
+
+use super::plan::takes_huge_frame;
+use super::window::{self, Stream};
+use super::{Faults, Pager};
+use crate::cold::{ColdBlock, ColdRead, HotGuess, STRIDE};
+use crate::events::Event;
+use crate::host::{PAGE, Span};
+use crate::mask::Mask;
+use crate::table::{Flags, Pages};
+use crate::{Error, Gfn, Stall};
+
+/// So many active pages let their block be taken for hot.
+const EVIDENCE: u64 = 16;
+
+/// Cold pages that a pager has claimed. They stay cold too, until they are published.
+#[must_use = "the pages stay claimed until they are filled"]
+pub(crate) struct Refault<'c> {
+    /// The one that is needed.
+    page: Gfn,
+    mask: Mask,
+    read: ColdRead<'c>,
+    protected: bool,
+    huge: bool,
+    /// They have come back so soon that they count as hot.
+    activates: bool,
+}
+
+/// The parts in which `mask` is read.
+fn strides(mask: Mask) -> impl Iterator<Item = Range<usize>> {
+    let all = mask.hull().unwrap_or_default();
+    all.clone().step_by(STRIDE).map(move |start| start..all.end.min(start + STRIDE))
+}
+
+/// The bytes of `run` in a buffer that starts with `offsets`.
+fn place(run: &Range<usize>, offsets: &Range<usize>) -> Range<usize> {
+    (run.start - offsets.start) * PAGE..(run.end - offsets.start) * PAGE
+}
+
+impl Refault<'_> {
+    /// Puts its pages among `offsets` in their places in `buffer`.
+    fn read(&self, offsets: Range<usize>, buffer: &mut Vec<u8>, scratch: &mut Vec<u8>) -> Result<(), Stall> {
+        buffer.resize(buffer.len().max(offsets.len() * PAGE), 0);
+        let zeros = self.mask & Mask::span(offsets.clone()) & !self.read.data();
+        zeros.runs().for_each(|run| buffer[place(&run, &offsets)].fill(0));
+        self.read.read(offsets, buffer, scratch)
+    }
+}
+
+impl<'f> Pager<'f> {
+    /// Chooses what to read for a fault on a cold page, and claims it. `None` if there is no room.
+    ///
+    /// What comes with a page that becomes active is kept as long as that, so there the window follows only
+    /// a run of active pages, unless the whole block is guessed to be hot.
+    pub(super) fn claim_refault(
+        &self,
+        page: Gfn,
+        stream: Option<Stream>,
+        pages: &mut Pages,
+        flags: &mut Flags,
+        cold: &mut Option<Box<ColdBlock>>,
+    ) -> Option<Refault<'f>> {
+        let store = self.faults.cold.store();
+        let cold = cold.as_deref_mut().expect("the block has a cold page");
+        let offset = page.offset();
+        let distance = store.eviction_clock() - cold.eviction_time(offset);
+        let activates = self.faults.budget.limit().is_some_and(|limit| distance < limit.pages());
+        let guesses =
+            activates && cold.guess == HotGuess::None && cold.active.count() >= EVIDENCE && store.affords_guesses();
+        let wanted = match stream {
+            _ if guesses => Mask::ALL,
+            _ if activates => window::along(offset, cold.active),
+            Some(_) => Mask::ALL,
+            None => window::along(offset, pages.resident),
+        };
+        let refault = self.claim_cold(page, wanted & !pages.ballooned, pages, flags, Some(cold))?;
+        if guesses {
+            cold.guess = HotGuess::Standing;
+        } else if !activates && !cold.active.any() {
+            // It has been out of use, so what was known of it no longer holds.
+            cold.guess = HotGuess::None;
+        }
+        Some(Refault { activates, ..refault })
+    }
+
+    /// Claims a cold page, and those of the `wanted` ones that one fill can serve with it.
+    pub(super) fn claim_cold(
+        &self,
+        page: Gfn,
+        mut wanted: Mask,
+        pages: &mut Pages,
+        flags: &mut Flags,
+        cold: Option<&ColdBlock>,
+    ) -> Option<Refault<'f>> {
+        let protected = pages.protected.has(page.offset());
+        wanted.insert(page.offset());
+        let mask = wanted & pages.cold & !pages.busy() & if protected { pages.protected } else { !pages.protected };
+        let rules = self.faults.backings.of(page).fill_rules(page.block());
+        let huge = mask.is_full() && !protected && takes_huge_frame(rules, flags);
+        self.mark(pages, flags, mask, huge).then(|| {
+            let read = self.faults.cold.store().begin_read(self.arena, page.block(), cold, mask);
+            Refault { page, mask, read, protected, huge, activates: false }
+        })
+    }
+
+    /// A page that cannot be read stays cold. That is an error only for the one that is needed.
+    pub(crate) fn refault(&mut self, refault: Refault<'_>) -> Result<(), Error> {
+        let Faults { table, backings, cold: slot, events, .. } = self.faults;
+        let Refault { page, mask, huge, activates, .. } = refault;
+        let moved = huge && self.move_back(&refault);
+        let whole = strides(mask).filter(|_| !moved).try_for_each(|offsets| self.copy_back(&refault, offsets));
+        let is_whole = whole.is_ok();
+        let result = whole.or_else(|_| self.copy_back(&refault, page.offset()..page.offset() + 1));
+        let back = if is_whole { mask } else { mask & backings.of(page).in_core(page.block()).unwrap_or(Mask::NONE) };
+        table.update_attached(self.arena, page.block(), |pages, flags, cold| {
+            slot.store().forget(self.arena, pages, cold, back);
+            if activates {
+                let cold = cold.get_or_insert_default();
+                cold.active |= back;
+                cold.activated_at = flags.filled_at;
+            }
+        });
+        events.add(self.arena, Event::HugeFrame, moved.into());
+        events.add(self.arena, Event::Refault, 1);
+        events.add(self.arena, Event::PageRefaulted, back.count());
+        let note = |flags: &mut Flags| {
+            if huge && !moved {
+                flags.huge = false;
+                flags.has_host_table = true;
+            }
+        };
+        self.release(page.block(), mask, mask & !back, note).and(result)
+    }
+
+    fn move_back(&mut self, refault: &Refault<'_>) -> bool {
+        let load = |frame: Span<'_>| {
+            strides(Mask::ALL).all(|offsets| {
+                let to = frame.part(offsets.start * PAGE, offsets.len() * PAGE).volatile();
+                refault.read(offsets, &mut self.buffer, &mut self.scratch).map(|()| to.copy_from(&self.buffer)).is_ok()
+            })
+        };
+        self.pool.move_into(self.faults.backings.of(refault.page), refault.page.block().range(), load)
+    }
+
+    fn copy_back(&mut self, refault: &Refault<'_>, offsets: Range<usize>) -> Result<(), Error> {
+        refault.read(offsets.clone(), &mut self.buffer, &mut self.scratch)?;
+        let backing = self.faults.backings.of(refault.page);
+        (refault.mask & Mask::span(offsets.clone())).runs().try_for_each(|run| {
+            let bytes = &self.buffer[place(&run, &offsets)];
+            backing.copy_in(refault.page.block().pages(run), refault.protected, |offset| bytes[offset..].into())
+        })
+    }
+}

@@ -1,0 +1,127 @@
+//! A memory file that guest memory starts from.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
+
+use crate::addr::BlockId;
+use crate::host::PAGE;
+use crate::mask::Mask;
+use crate::{ByteSize, Gfn, Gpa, PageRange, PageSet, Region, Source};
+
+/// Where the regions lie in a memory file: end to end, ascending.
+#[derive(Clone, Debug)]
+pub(crate) struct FileLayout(Vec<PageRange>);
+
+impl FileLayout {
+    pub(crate) fn new(ranges: impl IntoIterator<Item = PageRange>) -> Self {
+        Self(ranges.into_iter().collect())
+    }
+
+    pub(crate) fn of(regions: &[Region]) -> Self {
+        Self::new(regions.iter().map(|region| region.range))
+    }
+
+    pub(crate) fn size(&self) -> ByteSize {
+        self.0.iter().map(|range| range.size()).sum()
+    }
+
+    /// Whether `range` lies in one region.
+    pub(crate) fn covers(&self, range: PageRange) -> bool {
+        self.0.iter().any(|region| region.covers(range))
+    }
+
+    /// Of a page that lies in a region.
+    pub(crate) fn offset(&self, page: Gfn) -> u64 {
+        ByteSize::from_pages(self.0.iter().map(|range| page.0.clamp(range.start, range.end) - range.start).sum())
+            .bytes()
+    }
+
+    /// The guest address of a place in the file.
+    pub(crate) fn address(&self, mut offset: u64) -> Gpa {
+        for range in &self.0 {
+            match offset.checked_sub(range.size().bytes()) {
+                Some(rest) => offset = rest,
+                None => return Gpa::new(range.start().get() + offset),
+            }
+        }
+        Gpa::new(self.0.last().map_or(0, |range| range.end().get()) + offset)
+    }
+
+    /// The same pages, each with its place in the file for an address.
+    pub(crate) fn places(&self, pages: &PageSet) -> PageSet {
+        let place = |range: PageRange| {
+            let first = ByteSize::new(self.offset(range.first())).pages();
+            PageRange::raw(first, first + range.pages())
+        };
+        pages.ranges().map(place).collect()
+    }
+
+    /// Reads the pages of `mask` to their places in a block's worth of bytes.
+    pub(crate) fn read_block(&self, file: &File, block: BlockId, mask: Mask, into: &mut [u8]) -> io::Result<()> {
+        mask.runs().try_for_each(|run| {
+            let offset = self.offset(block.pages(run.clone()).first());
+            file.read_exact_at(&mut into[run.start * PAGE..run.end * PAGE], offset)
+        })
+    }
+
+    /// Writes the pages of `mask` from their places in a block's worth of bytes.
+    pub(crate) fn write_block(&self, file: &File, block: BlockId, mask: Mask, from: &[u8]) -> io::Result<()> {
+        mask.runs().try_for_each(|run| {
+            let offset = self.offset(block.pages(run.clone()).first());
+            file.write_all_at(&from[run.start * PAGE..run.end * PAGE], offset)
+        })
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Image {
+    /// Not modelled, since no model has an image. It is the last lock, and is held across a read.
+    file: RwLock<Arc<File>>,
+    pub(crate) layout: FileLayout,
+    /// The other pages are zeros, and are never read.
+    pub(crate) data: PageSet,
+}
+
+impl Image {
+    pub(crate) fn new(file: Arc<File>, layout: FileLayout, data: PageSet) -> Self {
+        Self { file: file.into(), layout, data }
+    }
+
+    pub(crate) fn file(&self) -> RwLockReadGuard<'_, Arc<File>> {
+        self.file.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Waits for the reads of the earlier file.
+    pub(crate) fn replace(&self, copy: Arc<File>) {
+        *self.file.write().unwrap_or_else(PoisonError::into_inner) = copy;
+    }
+
+    /// The pages of `mask`, side by side in a block's worth of bytes.
+    pub(crate) fn read_packed<'b>(&self, block: BlockId, mask: Mask, bytes: &'b mut [u8]) -> io::Result<&'b [u8]> {
+        let mut length = 0;
+        for run in mask.ranges(block) {
+            let part = &mut bytes[length..][..run.size().bytes() as usize];
+            self.file().read_exact_at(part, self.layout.offset(run.first()))?;
+            length += part.len();
+        }
+        Ok(&bytes[..length])
+    }
+
+    /// The parts of `range` that hold data.
+    pub(crate) fn data_in(&self, range: PageRange) -> impl Iterator<Item = PageRange> {
+        range.blocks().flat_map(move |block| (self.data.of(block) & Mask::of(block, range)).ranges(block))
+    }
+}
+
+impl Source for Arc<Image> {
+    fn read(&self, at: Gpa, into: &mut [u8]) -> io::Result<()> {
+        let range = PageRange::new(at, ByteSize::new(into.len() as u64)).map_err(io::Error::other)?;
+        let place =
+            |part: PageRange| (part.start - range.start) as usize * PAGE..(part.end - range.start) as usize * PAGE;
+        range.gaps(self.data_in(range)).for_each(|hole| into[place(hole)].fill(0));
+        self.data_in(range)
+            .try_for_each(|part| self.file().read_exact_at(&mut into[place(part)], self.layout.offset(part.first())))
+    }
+}

@@ -1,0 +1,40 @@
+//! Where a capture goes: one stream of blocks, for a file, an image in memory or a socket.
+
+use std::io;
+
+use crate::PageRange;
+use crate::addr::BlockId;
+use crate::mask::Mask;
+
+/// The pages of one 2 MiB block that a [`Capture`](crate::Capture) holds. All its other pages are zeros.
+#[derive(Clone, Copy, Debug)]
+pub struct BlockPages {
+    pub(crate) block: BlockId,
+    pub(crate) mask: Mask,
+}
+
+impl BlockPages {
+    /// The whole block.
+    pub fn block(self) -> PageRange {
+        self.block.range()
+    }
+
+    /// The pages, ascending.
+    pub fn ranges(self) -> impl Iterator<Item = PageRange> {
+        self.mask.ranges(self.block)
+    }
+}
+
+/// Takes the blocks of a [`Capture`](crate::Capture), each once and in any order. It must not touch guest memory.
+pub trait Sink {
+    /// Whether the block is to be read and given to [`Self::take`]. A diff does without those that are unchanged.
+    fn wants(&mut self, _pages: BlockPages) -> bool {
+        true
+    }
+
+    /// `bytes` is as long as a block, and has `pages` in their places. The rest of it is the sink's to use.
+    ///
+    /// # Errors
+    /// One ends the capture, with [`Error::Output`](crate::Error::Output).
+    fn take(&mut self, pages: BlockPages, bytes: &mut [u8]) -> io::Result<()>;
+}

@@ -1,0 +1,84 @@
+//! The limit on resident memory, and the cold store that it needs.
+
+use std::fs::File;
+
+use crate::evict::Evictor;
+use crate::{AddressSpace, ByteSize, Error, Stall, budget};
+
+impl AddressSpace {
+    /// The lowest limit. A quarter of it is kept free for eviction to work in.
+    pub const MIN_LIMIT: ByteSize = budget::MIN_LIMIT;
+
+    /// Why this space cannot evict, and so have no limit, if it cannot.
+    pub fn why_no_eviction(&self) -> Option<&'static str> {
+        self.backings.why_no_eviction()
+    }
+
+    /// Gives the space a file for evicted pages, and starts the evictor. The file must be open for reading
+    /// and writing, and is emptied. Pages go there encrypted, under a key that ends with the space. From here
+    /// on, whoever lets the host pin guest memory for a transfer must heed
+    /// [`Access::has_met_eviction`](crate::Access::has_met_eviction).
+    ///
+    /// The evictor calls `on_stall` when the store holds the guest up, and with `None` when that is over.
+    /// The faults concerned wait meanwhile. It must not wait for anything that touches guest memory.
+    ///
+    /// # Errors
+    /// [`Self::why_no_eviction`], that there is a store already, or that the file cannot be written.
+    pub fn attach_cold_store(
+        &self,
+        file: File,
+        on_stall: impl Fn(Option<Stall>) + Send + Sync + 'static,
+    ) -> Result<(), Error> {
+        self.why_no_eviction().map_or(Ok(()), |reason| Err(Error::Unsupported(reason)))?;
+        let mut threads = self.threads.lock();
+        if self.has_cold_store() {
+            return Err(Error::Unsupported("there is a cold store already"));
+        }
+        let (prepare, on_failure) = (threads.on_evictor_start, self.on_failure.clone());
+        self.add_evictor(file, |evictor| {
+            threads.spawn("evictor".into(), prepare, move || evictor.run(on_stall, &*on_failure))
+        })
+    }
+
+    /// Whether [`Self::attach_cold_store`] has succeeded.
+    pub fn has_cold_store(&self) -> bool {
+        self.evictor.get().is_some()
+    }
+
+    fn require_evictor(&self) -> Result<&Evictor, Error> {
+        let refusal = || Error::Unsupported(self.why_no_eviction().unwrap_or("eviction needs a cold store"));
+        self.evictor.get().map(|evictor| &**evictor).ok_or_else(refusal)
+    }
+
+    /// Bounds the resident memory, the pagers' huge frames and what is staged for the cold store together, or lifts the bound. It returns at once.
+    /// Where more is in use, that falls to the limit while the guest runs.
+    ///
+    /// # Errors
+    /// That there is no cold store, or [`Error::LimitTooLow`].
+    pub fn set_limit(&self, limit: Option<ByteSize>) -> Result<(), Error> {
+        if let Some(limit) = limit {
+            self.require_evictor()?;
+            if limit < Self::MIN_LIMIT {
+                return Err(Error::LimitTooLow(limit));
+            }
+        }
+        self.budget.set_limit(limit);
+        Ok(())
+    }
+
+    /// Writes every resident page to the cold store, and returns how much that was. The guest may run, and
+    /// keeps what it touches again meanwhile. `progress` hears how much is done.
+    ///
+    /// # Errors
+    /// After [`Error::ColdStore`] the guest is unharmed, and part of its memory is still resident.
+    pub fn evict_all(&self, progress: impl FnMut(ByteSize)) -> Result<ByteSize, Error> {
+        let result = self.require_evictor()?.evict_all(progress);
+        self.budget.wake_evictor();
+        result
+    }
+
+    /// Why the cold store holds the guest up, if it does.
+    pub fn stall(&self) -> Option<Stall> {
+        self.budget.stall()
+    }
+}

@@ -1,0 +1,112 @@
+//! Saving an address space, and starting one from a save.
+
+use std::fs::File;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+
+use crate::backing::MappedRegion;
+use crate::{AddressSpace, ArenaId, ByteSize, Capture, Error, Extent, Manifest, Pace, PageRange, PageSet, WorkingSet};
+
+impl AddressSpace {
+    /// Does every pending discard, and fixes what memory holds. Nobody may touch or change guest
+    /// memory during the call. There is one capture at a time.
+    ///
+    /// It takes time in proportion to the number of host pages in use if it is live, and faults
+    /// nothing in. Calling [`Self::reclaim`] before the guest is paused shortens it.
+    pub fn capture(&self, pace: Pace) -> Result<Capture<'_>, Error> {
+        self.captures.begin(pace)
+    }
+
+    /// Why a capture cannot be [`Pace::Live`] here, if it cannot.
+    pub fn why_not_live(&self) -> Option<&'static str> {
+        self.backings.why_not_live()
+    }
+
+    /// Notes a write through [`Self::host_memory`], such as a vCPU's. Writes through an
+    /// [`Access`](crate::Access), and changes of the map, are noted without it.
+    pub fn mark_dirty(&self, range: PageRange) {
+        self.dirty.mark(range);
+    }
+
+    /// The pages that may have changed since the last call, or since the start. `None` without
+    /// [`Config::track_dirty`](crate::Config::track_dirty). Nobody may write meanwhile.
+    pub fn take_dirty(&self) -> Option<PageSet> {
+        self.dirty.is_on().then(|| self.dirty.take())
+    }
+
+    /// Ends the recording that [`Restore::record`](crate::Restore::record) began, writes the working
+    /// set into an empty file, and returns its size. `tag` must tell this memory file from any other.
+    pub fn finish_recording(&self, file: &File, tag: u128) -> Result<ByteSize, Error> {
+        let both = self.faults.recording.as_ref().zip(self.backings.image());
+        let (recording, image) = both.ok_or(Error::Unsupported("no working set is being recorded"))?;
+        WorkingSet::write(file, tag, image, &recording.finish()).map_err(Error::Output)
+    }
+
+    /// Brings in the pages of a working set that still read as the memory file. The guest may run
+    /// meanwhile. With [`Paging::File`](crate::Paging::File) they are read from that file, so that they stay shared.
+    ///
+    /// # Errors
+    /// After [`Error::WorkingSet`] the guest is unharmed, and faults on the rest.
+    pub fn prefetch(&self, set: &WorkingSet) -> Result<(), Error> {
+        let image = self.backings.memory_file();
+        let image = image.ok_or(Error::Unsupported("a working set is for a restore from a memory file"))?;
+        set.check_against(image).map_err(Error::WorkingSet)?;
+        if self.backings.image_for_pagers().is_some() {
+            self.faults.pager(ArenaId(0)).prefetch(image, set)
+        } else {
+            self.backings
+                .map_cached(image, &Vec::from_iter(set.pieces.iter().flat_map(|piece| piece.pages.ranges(piece.block))))
+        }
+    }
+
+    /// Goes on from `copy`, which must equal the memory file of the restore. That file may change or shrink
+    /// afterwards. Nobody may touch guest memory during the call, and the contents stay as they are.
+    ///
+    /// # Errors
+    /// After [`Error::Host`] memory may have been lost, and the guest must not run again.
+    pub fn replace_memory_file(&self, copy: Arc<File>) -> Result<(), Error> {
+        self.backings.replace_memory_file(copy, || (self.map.two_level.global_write(), self.reclaim.hold_drains()))
+    }
+
+    /// With [`Paging::External`](crate::Paging::External), what the handler serves. It also tells of discards, each of which waits
+    /// until it has been read. Guest memory must not be touched before the handler has it.
+    pub fn handlers_userfaultfd(&self) -> Option<BorrowedFd<'_>> {
+        self.backings.handlers_userfaultfd()
+    }
+
+    /// What a handler must know beside [`Self::handlers_userfaultfd`].
+    pub fn mapped_regions(&self) -> Vec<MappedRegion> {
+        self.backings.mapped_regions()
+    }
+
+    /// Whether a fault or a discard waits that the handler has not read.
+    pub fn has_unread_events(&self) -> Result<bool, Error> {
+        self.backings.has_unread_events()
+    }
+
+    /// Has each waiting fault tell the handler again. One that a handler took to its grave is then unread.
+    pub fn repeat_faults(&self) -> Result<(), Error> {
+        self.backings.repeat_faults()
+    }
+
+    /// Ends every waiting fault, and has absent pages read as zeros from here on. It is for a space whose
+    /// guest has not run, and never will.
+    pub fn abandon_handler(&self) -> Result<(), Error> {
+        self.backings.abandon_handler()
+    }
+
+    /// On a space that is wholly unplugged. It touches no guest memory.
+    pub(super) fn restore(&self, manifest: &Manifest) -> Result<(), Error> {
+        let arena = self.arena(ArenaId(0));
+        for &(range, extent) in &manifest.extents {
+            let mut cursor = arena.lock(range)?;
+            cursor.plug_with(range, self.map.image)?;
+            if extent == Extent::ReadOnly {
+                cursor.protect(range)?;
+            }
+        }
+        manifest.ballooned.blocks().for_each(|(block, mask)| arena.restore_balloon(block, mask));
+        drop(self.dirty.take());
+        Ok(())
+    }
+}

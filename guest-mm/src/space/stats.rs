@@ -1,0 +1,139 @@
+//! Counts of what an address space holds and has done.
+
+use std::time::Duration;
+
+use crate::cold::Store;
+use crate::counter::Counter;
+use crate::events::Event;
+use crate::{AddressSpace, ArenaId, ByteSize, Error};
+
+/// A reading of an address space's figures. They agree with each other only at rest.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Memory that the guest may use, ballooned pages included.
+    pub plugged: ByteSize,
+    /// Memory in the balloon.
+    pub ballooned: ByteSize,
+    /// Memory that the host backs. With managed paging it is the page table's count, which the
+    /// host undercuts if it has dropped pages of zeros on splitting a huge page.
+    pub resident: ByteSize,
+    /// Given back and acknowledged, but not yet freed. Kernel paging counts untouched pages too.
+    pub pending: ByteSize,
+    /// Zeroed huge frames that the pagers keep ready.
+    pub stocked: ByteSize,
+    /// All that discards have returned to the host.
+    pub freed: ByteSize,
+    /// Faults that reached a pager.
+    pub faults: u64,
+    /// Faults that had to wait for a discard.
+    pub parked_faults: u64,
+    /// Faults on unplugged memory, and writes to protected memory.
+    pub refused_faults: u64,
+    /// Huge frames moved in.
+    pub huge_frames: u64,
+    /// Runs of backed pages given back: the shootdowns that discarding at once would have cost.
+    /// A run is counted once for each 2 MiB block that it touches.
+    pub shootdowns_asked: u64,
+    /// Runs that were taken back before their discard.
+    pub shootdowns_cancelled: u64,
+    /// Teardowns of the host mapping that may have cost a shootdown.
+    pub shootdowns_issued: u64,
+    /// Live EPT entries that were dropped with a span: at most so many refaults are its price.
+    pub span_refaults: u64,
+    /// How long drains have taken, on the reclaimer or on a caller that needed the result.
+    pub drain_time: Duration,
+    /// The bound on `resident`, `stocked` and `staged` together.
+    pub limit: Option<ByteSize>,
+    /// Guest memory that has been evicted, and has not come back.
+    pub cold: ByteSize,
+    /// What that takes in the cold store, compressed.
+    pub stored: ByteSize,
+    /// The part of the cold store that is in memory.
+    pub staged: ByteSize,
+    /// The length of its file.
+    pub store_file: ByteSize,
+    /// All that has been evicted.
+    pub evicted: ByteSize,
+    /// All that has come back, read-ahead included.
+    pub refaulted: ByteSize,
+    /// Faults on cold pages.
+    pub refaults: u64,
+    /// Faults that had to wait for room under the limit.
+    pub starved_faults: u64,
+}
+
+/// Whose an arena is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Worker {
+    /// One of [`Config::arenas`](crate::Config::arenas).
+    Caller(ArenaId),
+    /// The pager of this shard.
+    Pager(usize),
+    /// Whoever drains or evicts.
+    Reclaimer,
+}
+
+/// One arena's share of the [`Stats`] of the same names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ArenaStats {
+    /// Whose it is.
+    pub worker: Worker,
+    /// Only pagers have these.
+    pub faults: u64,
+    /// Only callers have these.
+    pub shootdowns_asked: u64,
+    /// Only the reclaimer has these.
+    pub shootdowns_issued: u64,
+}
+
+impl AddressSpace {
+    /// The current figures. Kernel paging asks the host, as [`Self::host_resident`] does.
+    pub fn stats(&self) -> Result<Stats, Error> {
+        let size = |counter: &Counter| ByteSize::from_pages(counter.sum());
+        let count = |event| self.events.sum(event);
+        let of_store = |figure: fn(&Store) -> ByteSize| {
+            self.evictor.get().map_or(ByteSize::ZERO, |evictor| figure(&evictor.store))
+        };
+        Ok(Stats {
+            plugged: size(&self.map.plugged),
+            ballooned: size(&self.table.ballooned),
+            resident: ByteSize::from_pages(self.backings.resident_pages(self.table.resident.sum())?),
+            pending: size(&self.table.pending),
+            stocked: size(&self.faults.pooled),
+            freed: ByteSize::from_pages(count(Event::PageFreed)),
+            faults: count(Event::Fault),
+            parked_faults: count(Event::ParkedFault),
+            refused_faults: count(Event::RefusedFault),
+            huge_frames: count(Event::HugeFrame),
+            shootdowns_asked: count(Event::Asked),
+            shootdowns_cancelled: count(Event::Cancelled),
+            shootdowns_issued: count(Event::Issued),
+            span_refaults: count(Event::SpanRefault),
+            drain_time: Duration::from_nanos(count(Event::DrainNanosecond)),
+            limit: self.budget.limit(),
+            cold: size(&self.table.cold),
+            stored: of_store(Store::live),
+            staged: of_store(Store::staged),
+            store_file: of_store(Store::file_size),
+            evicted: ByteSize::from_pages(count(Event::PageEvicted)),
+            refaulted: ByteSize::from_pages(count(Event::PageRefaulted)),
+            refaults: count(Event::Refault),
+            starved_faults: count(Event::StarvedFault),
+        })
+    }
+
+    /// The figures of each arena: the callers', the pagers', and last the reclaimer's.
+    pub fn arena_stats(&self) -> Vec<ArenaStats> {
+        let callers = (0..self.arenas.callers).map(ArenaId).map(|id| (Worker::Caller(id), id));
+        let pagers = (0..self.pager_threads()).map(|shard| (Worker::Pager(shard), self.arenas.pager(shard)));
+        let read = |(worker, id): (Worker, ArenaId)| {
+            let [faults, shootdowns_asked, shootdowns_issued] =
+                [Event::Fault, Event::Asked, Event::Issued].map(|event| self.events.of(id, event));
+            ArenaStats { worker, faults, shootdowns_asked, shootdowns_issued }
+        };
+        callers.chain(pagers).chain([(Worker::Reclaimer, self.arenas.reclaimer())]).map(read).collect()
+    }
+}
