@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread::scope;
 use std::time::{Duration, Instant};
 
-use bellows_workloads::bench::structures::{self, BASELINES, Maker, Structure, Work};
+use bellows_lab::bench::structures::{self, BASELINES, Maker, Structure, Work};
 use criterion::{BenchmarkId, Criterion, Throughput};
 use guest_mm::index::Design;
 

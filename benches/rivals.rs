@@ -4,7 +4,7 @@
 use std::ops::{Bound, Range};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
-use bellows_workloads::bench::structures::{SECTION, Structure};
+use bellows_lab::bench::structures::{SECTION, Structure};
 use crossbeam_skiplist::SkipMap;
 
 /// From a range's start to its end and value. It neither splits nor merges ranges.

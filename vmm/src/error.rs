@@ -1,12 +1,12 @@
 //! Why a VM cannot start, refuses a request, or stops.
 
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use guest_mm::{ByteSize, Gpa, Stall};
 
 use crate::config::ConfigError;
-use crate::{GateError, SnapshotError};
+use crate::kvm::GateError;
 
 /// A refused request has changed nothing.
 #[derive(Debug, thiserror::Error)]
@@ -76,65 +76,43 @@ pub enum Error {
     Vcpu(u32, String),
 }
 
+/// Why a snapshot cannot be written or used.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum SnapshotError {
+    /// The host refuses.
+    #[error("cannot {action} {path:?}: {cause}")]
+    File {
+        /// What was tried, and on what.
+        action: &'static str,
+        /// Its name.
+        path: PathBuf,
+        /// The host's reason.
+        cause: io::Error,
+    },
+    /// A file is not what it must be.
+    #[error("cannot use the {role} {path:?}: {flaw}")]
+    Unusable {
+        /// What the file is for.
+        role: &'static str,
+        /// Its name.
+        path: PathBuf,
+        /// What is wrong, and what may help.
+        flaw: String,
+    },
+    /// The request cannot be met.
+    #[error("{0}")]
+    Refused(String),
+}
+
+pub(crate) fn file_call(action: &'static str, path: &Path) -> impl Fn(io::Error) -> SnapshotError + Copy {
+    move |cause| SnapshotError::File { action, path: path.into(), cause }
+}
+
+pub(crate) fn unusable(role: &'static str, path: &Path, flaw: impl ToString) -> SnapshotError {
+    SnapshotError::Unusable { role, path: path.into(), flaw: flaw.to_string() }
+}
+
 pub(crate) fn host_call<E: Into<io::Error>>(action: &'static str) -> impl FnOnce(E) -> Error {
     move |source| Error::Host { action, source: source.into() }
-}
-
-pub(crate) const FOR_MEMORY: &str = "free some memory, or raise `ulimit -v` or vm.max_map_count";
-
-/// What helps when the host runs short, by the error's number.
-const REMEDIES: [(i32, &str); 4] = [
-    (libc::EMFILE, "raise the limit on descriptors (`ulimit -n`)"),
-    (libc::ENFILE, "raise the host's fs.file-max"),
-    (libc::ENOMEM, FOR_MEMORY),
-    (libc::EAGAIN, "for more threads, raise `ulimit -u`, `ulimit -v`, pids.max or vm.max_map_count"),
-];
-
-/// An error and its causes, on one line. A shortage of the host's gets its remedy.
-pub(crate) fn one_line(error: &(dyn std::error::Error + 'static)) -> String {
-    let causes = std::iter::successors(Some(error), |error| error.source());
-    let mut line = String::new();
-    for letter in causes.map(ToString::to_string).collect::<Vec<_>>().join(": ").chars() {
-        match letter {
-            '\n' => line.push(' '),
-            // A name from a file or a request must not reach a terminal as commands.
-            _ if letter.is_control() => line.extend(letter.escape_debug()),
-            _ => line.push(letter),
-        }
-    }
-    // By its words, since a cause may have come as text from the broker, a clone or another process's API.
-    for (number, remedy) in REMEDIES {
-        let cause = format!("(os error {number})");
-        if let Some(at) =
-            line.rfind("(os error ").filter(|&at| line[at..].starts_with(&cause) && !line.contains(remedy))
-        {
-            // Advice that follows the cause was meant for other ones.
-            let end = line[at..].find("; ").map_or(line.len(), |advice| at + advice);
-            line.replace_range(end.., &format!("; {remedy}"));
-        }
-    }
-    line
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_shortage_gets_its_own_remedy_once() {
-        let said = |number| {
-            one_line(&ConfigError::File {
-                role: "kernel",
-                path: "k".into(),
-                cause: io::Error::from_raw_os_error(number),
-            })
-        };
-        assert!(said(libc::ENOENT).ends_with("check the path and its permissions"));
-        let short = said(libc::EMFILE);
-        assert!(short.ends_with("(os error 24); raise the limit on descriptors (`ulimit -n`)"), "{short}");
-        assert_eq!(one_line(&io::Error::other(short.clone())), short);
-        let quoted = "cannot read \"a (os error 12); b\": it is missing (os error 2)";
-        assert_eq!(one_line(&io::Error::other(quoted)), quoted);
-        assert_eq!(one_line(&io::Error::other("a\nb\x1b[2J")), "a b\\u{1b}[2J");
-    }
 }

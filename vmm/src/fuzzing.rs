@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
+use bellows_confine::process::one_line;
 use serde_json::Value;
 
 use crate::api::{self, Monitor};
 use crate::config::VmConfig;
-use crate::error::one_line;
 use crate::snapshot::{self, State};
 use crate::vm;
 

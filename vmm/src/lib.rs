@@ -23,37 +23,26 @@
 //! Starting a VM takes over `SIGRTMIN`, which interrupts vCPUs, and puts a handler in front of the
 //! process's own for `SIGBUS`. A restore from a memory file adds a handler for `SIGURG`, which tells of a writer.
 
+// The monitor has some parts that only the commands use.
+#![cfg_attr(not(feature = "commands"), allow(dead_code, unused_imports))]
+
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
 compile_error!("Bellows runs on x86_64 Linux only");
 
 mod api;
-mod broker;
-mod checked;
 pub mod cli;
 pub mod config;
-mod confine;
-mod debian;
 mod disk;
-mod emulate;
 mod error;
-mod file_system;
-mod file_times;
-mod folders;
 #[cfg(feature = "fuzzing")]
 #[doc(hidden)]
 pub mod fuzzing;
-mod guest;
 mod kvm;
-mod lab;
-mod lease;
-mod private_copy;
-mod process;
+mod resources;
 mod snapshot;
-mod socket;
 mod vm;
 
-pub use error::Error;
+pub use error::{Error, SnapshotError};
 pub use guest_mm::{ByteSize, Gpa, Stall};
 pub use kvm::{GateError, Host, KvmCounts};
-pub use snapshot::SnapshotError;
 pub use vm::{Exit, MemoryReport, Options, Vm};

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::Result;
+use bellows_confine::process;
 use guest_mm::ByteSize;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -11,7 +12,6 @@ use serde_json::{Value, json};
 use super::Monitor;
 use super::route::Call;
 use crate::config::{SnapshotCreate, SnapshotLoad, SnapshotType, from_json};
-use crate::process;
 use crate::snapshot::Fork;
 
 /// Declares a body that has exactly one field.

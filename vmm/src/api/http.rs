@@ -9,6 +9,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use bellows_confine::process::{self, one_line};
+use bellows_confine::roles::{self, Role};
 use http_body_util::{BodyExt, Full};
 use hyper::body::{Body, Bytes, Incoming};
 use hyper::header::{CONTENT_TYPE, HeaderValue};
@@ -25,9 +27,6 @@ use super::content::{Answer, Content};
 use super::routes::{self, Kind, Reply};
 use super::threads::Threads;
 use super::{Listener, Monitor, stop};
-use crate::confine::{self, Role};
-use crate::error::one_line;
-use crate::process;
 
 /// Firecracker's default limit.
 pub(crate) const LONGEST_BODY: usize = 51_200;
@@ -87,7 +86,7 @@ fn start(runtime: tokio::runtime::Runtime, listeners: Vec<UnixListener>, server:
         let _kept = server;
         runtime.block_on(std::future::pending())
     };
-    confine::spawn(Role::Control, "api", body).map(drop)
+    roles::spawn(Role::Control, "api", body).map(drop)
 }
 
 async fn accept(listener: UnixListener, server: Arc<Server>) {

@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 
-use crate::socket::{self, Purpose};
+use bellows_confine::socket::{self, Purpose};
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Refusal {
@@ -38,7 +38,7 @@ pub(crate) struct Listener(pub(super) UnixListener);
 
 impl Listener {
     pub(crate) fn new(path: &Path) -> Result<Self, Refusal> {
-        crate::emulate::listen(path, Purpose::Api).map(Self).map_err(|cause| refuse(path, cause))
+        bellows_confine::relay::listen(path, Purpose::Api).map(Self).map_err(|cause| refuse(path, cause))
     }
 
     /// Checks that there could be one at `path`.

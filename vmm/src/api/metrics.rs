@@ -5,11 +5,12 @@ use std::fs::File;
 use std::io::Write;
 use std::time::{Duration, SystemTime};
 
+use bellows_confine::process;
 use parking_lot::Mutex;
 use serde_json::{Map, Value, json};
 
+use crate::Vm;
 use crate::config::MetricsConfig;
-use crate::{Vm, process};
 
 /// Figures by section and name.
 type Table = BTreeMap<(String, String), u64>;

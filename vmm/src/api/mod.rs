@@ -2,7 +2,6 @@
 
 mod answers;
 mod caller;
-mod client;
 mod clients;
 mod connection;
 mod content;
@@ -21,7 +20,6 @@ mod stop;
 mod threads;
 
 pub(crate) use answers::await_answers;
-pub(crate) use client::{Client, Silent};
 pub(crate) use http::{LONGEST_BODY, serve};
 pub(crate) use listener::{Listener, Refusal};
 pub(crate) use monitor::{Monitor, Plan};

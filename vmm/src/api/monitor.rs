@@ -3,17 +3,20 @@
 //! Lock order: the setup, and then the stage. A read takes only the stage, which nobody holds for more than a moment.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
+use bellows_confine::process;
 use parking_lot::Mutex;
 
 use super::metrics::Metrics;
+use crate::Vm;
 use crate::config::{LoggerConfig, MetricsConfig, SnapshotLoad, VmConfig};
+use crate::resources::HOST;
 use crate::snapshot::Load;
-use crate::vm::{Backends, open_sink};
-use crate::{Vm, process};
+use crate::vm::Backends;
 
 /// How a VM comes to be.
 pub(crate) enum Plan {
@@ -36,6 +39,8 @@ pub(crate) struct Monitor {
     stage: Mutex<Stage>,
     /// SeqCst: a stop sets it and then looks at the stage, and a start does the reverse, so one of them sees both.
     is_stopped: AtomicBool,
+    /// The log's settings, which a call changes only in part.
+    logger: Mutex<LoggerConfig>,
     pub(super) metrics: Metrics,
 }
 
@@ -58,6 +63,7 @@ impl Monitor {
             setup: Mutex::new(setup),
             stage: Mutex::new(stage),
             is_stopped: false.into(),
+            logger: Mutex::default(),
             metrics: Metrics::default(),
         })
     }
@@ -132,7 +138,7 @@ impl Monitor {
         let mut changed = self.config();
         change(&mut changed)?;
         changed.check()?;
-        *backends = backends.adapted_to(&changed)?;
+        *backends = backends.adapted_to(&changed, HOST)?;
         *self.stage.lock() = Stage::Configuring(changed);
         Ok(())
     }
@@ -148,10 +154,18 @@ impl Monitor {
         })
     }
 
+    /// Notes the settings that the log has begun with.
+    pub(crate) fn note_logger(&self, logger: LoggerConfig) {
+        *self.logger.lock() = logger;
+    }
+
     pub(super) fn set_logger(&self, logger: LoggerConfig) -> Result<()> {
         self.configure(|config| {
-            let file = logger.log_path.as_deref().map(|path| open_sink("log", path)).transpose()?;
-            config.logger = Some(process::change_log(logger, file)?);
+            let file = logger.log_path.as_deref().map(|path| HOST.sink("log", path)).transpose()?;
+            let mut current = self.logger.lock();
+            let changed = logger.over(current.clone());
+            process::change_log(changed.style(), file)?;
+            *current = config.logger.insert(changed).clone();
             Ok(())
         })
     }
@@ -159,7 +173,7 @@ impl Monitor {
     pub(crate) fn set_metrics(&self, metrics: MetricsConfig) -> Result<()> {
         self.configure(|config| {
             ensure!(config.metrics.is_none(), "the metrics have their path already, which is set once");
-            let file = open_sink("metrics file", &metrics.metrics_path)?;
+            let file = HOST.sink("metrics file", &metrics.metrics_path)?;
             self.metrics.direct(file, config.metrics.insert(metrics), &self.id);
             Ok(())
         })

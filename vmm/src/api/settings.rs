@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 
 use super::route::Call;
 use crate::config::*;
-use crate::vm::open_sink;
+use crate::resources::HOST;
 
 pub(super) const NO_PCI: &str =
     "Bellows does not support PCI, without which no device is removed, or added after the VM has started";
@@ -19,14 +19,14 @@ pub(super) fn put_boot_source(call: Call<BootSource>) -> Result<()> {
     call.monitor.configure(|config| {
         config.boot_source = call.body()?;
         // The memory size may still change, so whether the images fit is for the start to say.
-        Ok(config.boot_source.check()?)
+        Ok(config.boot_source.check(HOST)?)
     })
 }
 
 pub(super) fn put_serial(call: Call<SerialConfig>) -> Result<()> {
     call.monitor.configure(|config| {
         let section = config.serial.insert(call.body()?);
-        Ok(section.serial_out_path.iter().try_for_each(|path| open_sink("console", path).map(drop))?)
+        Ok(section.serial_out_path.iter().try_for_each(|path| HOST.sink("console", path).map(drop))?)
     })
 }
 

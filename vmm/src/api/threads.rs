@@ -6,9 +6,8 @@ use std::thread::Builder;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
+use bellows_confine::roles::{self, Role};
 use tokio::sync::{Semaphore, oneshot};
-
-use crate::confine::{self, Role};
 
 /// Further calls wait for one of these to end.
 pub(super) const MOST_RUNNING: usize = 16;
@@ -37,7 +36,7 @@ impl Threads {
         let (standby, jobs) = mpsc::channel::<Job>();
         let starting = Arc::new(Semaphore::new(0));
         let started = starting.clone();
-        confine::spawn(Role::Control, "api call", move || {
+        roles::spawn(Role::Control, "api call", move || {
             first();
             started.close();
             jobs.into_iter().for_each(|job| job());

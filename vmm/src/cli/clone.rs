@@ -5,20 +5,21 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use anyhow::Result;
+use bellows_confine::broker::{self, Reach, Rights};
+use bellows_confine::process::{self, LogStyle, one_line};
+use bellows_confine::relay;
+use bellows_confine::roles::Role;
+use bellows_confine::socket::Purpose;
 use bellows_devices::Overflow;
 
-use super::console_socket::{Console, Protocol, Stream};
-use super::lodging::Lodging;
-use super::{FAILED, registry, restore};
+use super::console_socket::{Console, Protocol, Stream, attach_socket};
+use super::vm_process::{self, Ending, VmProcess};
+use super::{FAILED, confinement};
 use crate::api::Listener;
-use crate::broker::{self, Reach, Rights};
-use crate::config::{CloneConfig, LoggerConfig};
-use crate::error::one_line;
-use crate::guest::Ending;
+use crate::config::CloneConfig;
+use crate::resources::HOST;
 use crate::snapshot::Parent;
-use crate::socket::Purpose;
-use crate::vm::open_sink;
-use crate::{Host, Options, Vm, confine, emulate, process};
+use crate::{Host, Options, Vm};
 
 #[derive(clap::Args)]
 #[group(id = "clone")]
@@ -28,7 +29,7 @@ pub(super) struct Flags {
     #[arg(value_parser = |json: &str| serde_json::from_str::<Rights>(json))]
     rights: Option<Rights>,
     #[command(flatten)]
-    confinement: confine::Flags,
+    confinement: confinement::Flags,
 }
 
 pub(super) fn serve(flags: Flags, host: Host) -> Result<u8> {
@@ -47,7 +48,7 @@ pub(super) fn serve(flags: Flags, host: Host) -> Result<u8> {
         }
     };
     drop(parent);
-    let status = restore::finish(&vm, ending.recv()?)
+    let status = vm_process::finish(&vm, ending.recv()?)
         .inspect_err(|error| _ = writeln!(console.writer(Stream::Stderr), "bellows: {}\r", one_line(&**error)));
     console.finish(*status.as_ref().unwrap_or(&FAILED));
     status
@@ -61,25 +62,21 @@ fn start(
 ) -> Result<(Arc<Vm>, std::sync::mpsc::Receiver<Ending>)> {
     parent.await_greeting()?;
     let (clone, id) = (&flags.config, flags.config.id.clone().unwrap_or_default());
-    let log = clone.log_path.as_deref().map(|path| open_sink("log", path)).transpose()?;
-    process::log_like_firecracker(
-        id.clone(),
-        LoggerConfig { log_path: clone.log_path.clone(), ..LoggerConfig::default() },
-        log,
-    );
-    emulate::keep_host_up()?;
+    let log = clone.log_path.as_deref().map(|path| HOST.sink("log", path)).transpose()?;
+    process::log_like_firecracker(id.clone(), LogStyle::default(), log);
+    relay::keep_host_up()?;
     let api = Listener::new(&clone.api_sock).map_err(|refusal| refusal.cause())?;
     let listen = |(path, protocol): (std::path::PathBuf, _)| {
-        emulate::listen(&path, Purpose::Api)
+        relay::listen(&path, Purpose::Api)
             .map(|listener| (listener, protocol))
             .map_err(|cause| anyhow::anyhow!("cannot create the console socket {path:?}: {cause}"))
     };
-    let attach = clone.console_sock.as_ref().and_then(|console| registry::attach_socket(&clone.api_sock, console));
+    let attach = clone.console_sock.as_ref().and_then(|console| attach_socket(&clone.api_sock, console));
     let sockets = [attach.zip(Some(Protocol::Framed)), clone.console_sock.clone().zip(Some(Protocol::Raw))];
     let listeners = sockets.into_iter().flatten().map(listen).collect::<Result<Vec<_>>>()?;
     let ours =
         [parent.0.as_fd(), api.as_fd()].into_iter().chain(listeners.iter().map(|(listener, _)| listener.as_fd()));
-    confine::process(flags.confinement, host, confine::Role::Starter, &Vec::from_iter(ours))?;
+    flags.confinement.confine(host, Role::Starter, &Vec::from_iter(ours))?;
     // The parent may have been taken over, and all that follows is its word.
     let reach = if flags.rights.is_some() { Reach::Commands } else { Reach::Clients };
     flags.rights.into_iter().for_each(broker::restrict);
@@ -94,13 +91,13 @@ fn start(
         options
     };
     let pipes = [Stream::Stdout, Stream::Stderr].map(|stream| Box::new(console.writer(stream)) as _);
-    let (vm, ending) = restore::revive(load, options, pipes)?;
+    let (vm, ending) = vm_process::restore_paused(load, options, pipes)?;
     if !listeners.is_empty() {
         let fed = vm.clone();
         console.serve(listeners, on_pipes, move |bytes| fed.offer_to_job(bytes))?;
     }
     parent.confirm()?;
-    Lodging { id, listeners: vec![api], reach }.open(&vm, parent.await_start()?)?;
+    VmProcess { id, listeners: vec![api], reach }.open(&vm, parent.await_start()?)?;
     // A parent that has gone by now takes no clone with it.
     let _ = parent.confirm();
     Ok((vm, ending))

@@ -3,9 +3,11 @@
 use std::io::{IsTerminal, Read};
 use std::sync::Arc;
 
-use crate::confine::{self, Role};
-use crate::process::terminal::Input;
-use crate::{Vm, process};
+use bellows_confine::process;
+use bellows_confine::process::terminal::Input;
+use bellows_confine::roles::{self, Role};
+
+use crate::Vm;
 
 /// Ctrl-]
 const ESCAPE: u8 = 0x1d;
@@ -14,7 +16,7 @@ const STOPPED: u8 = 130;
 
 /// Calls `deliver` with each piece of input, on a thread, and with an empty one at its end.
 pub(super) fn read_input(raw: bool, mut deliver: impl FnMut(&[u8]) + Send + 'static) -> std::io::Result<()> {
-    let reader = confine::spawn(Role::Plain, "input", move || {
+    let reader = roles::spawn(Role::Plain, "input", move || {
         let (mut input, mut buffer) = (Input::new(raw), [0; 4096]);
         while let Ok(count @ 1..) = input.read(&mut buffer) {
             deliver(&buffer[..count]);
@@ -37,7 +39,7 @@ pub(super) fn read_keys(status: u8, mut deliver: impl FnMut(Option<&[u8]>) + Sen
     }
     // Keys wait here, so that the escape works even if the guest reads nothing.
     let (typed, keys) = std::sync::mpsc::channel::<Vec<u8>>();
-    confine::spawn(Role::Plain, "keys", move || keys.iter().for_each(|keys| deliver(Some(&keys))))?;
+    roles::spawn(Role::Plain, "keys", move || keys.iter().for_each(|keys| deliver(Some(&keys))))?;
     let mut escaped = false;
     read_input(true, move |bytes| {
         let mut keys = Vec::new();

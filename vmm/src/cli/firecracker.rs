@@ -1,13 +1,14 @@
 //! Firecracker's flags. Their comments are the help text.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use bellows_confine::process;
 use clap::Args;
 
+use super::confinement;
 use crate::api::LONGEST_BODY;
 use crate::config::{ConfigError, LogLevel, check_name};
-use crate::{confine, process};
 
 #[derive(Args)]
 #[group(id = "firecracker")]
@@ -55,7 +56,7 @@ pub(super) struct Flags {
     #[arg(long, value_name = "PATH")]
     pub(super) describe_snapshot: Option<PathBuf>,
     #[command(flatten)]
-    pub(super) confinement: confine::Flags,
+    pub(super) confinement: confinement::Flags,
 
     // The jailer passes these three, for the metrics.
     #[arg(long, hide = true)]
@@ -77,6 +78,11 @@ pub(super) struct Flags {
 }
 
 impl Flags {
+    /// The API's, if that is served.
+    pub(super) fn socket(&self) -> Option<&Path> {
+        (!self.no_api).then_some(&self.api_sock)
+    }
+
     pub(super) fn refuse_absent_features(&self) {
         let absent = [
             (self.metadata.is_some(), "MMDS (--metadata)"),

@@ -1,69 +1,15 @@
-//! Moves a command that needs a guest to the emulated host, where it must.
+//! Whether guests run in this process, or on the emulated host.
 
-use std::path::Path;
+use bellows_confine::relay;
 
-use anyhow::{Result, bail, ensure};
-use guest_mm::{ByteSize, FaultScope};
-
-use super::arguments::Emulate;
-use crate::config::{NetworkConfig, VmConfig};
-use crate::emulate::{self, Assets, HostSize};
-use crate::guest::Images;
-use crate::vm::refuse_vsock;
-use crate::{Host, kvm, process, socket};
+use crate::{Host, kvm};
 
 /// Why guests cannot run in this process, if they cannot.
-pub(super) fn reason_to_move(host: Host) -> Option<&'static str> {
+pub(in crate::cli) fn reason_to_move(host: Host) -> Option<&'static str> {
     match host {
-        _ if emulate::is_inside() => None,
+        _ if relay::is_inside() => None,
         Host::Emulated => Some("--host says so"),
         Host::Auto if !kvm::has_hardware_virtualization() => Some("this processor shows neither vmx nor svm"),
         Host::Auto | Host::Kvm => None,
     }
-}
-
-/// The same for a command that needs managed paging, and must work without any privilege.
-pub(super) fn reason_to_move_unprivileged(host: Host) -> Option<&'static str> {
-    let lacking = || host.open_kvm().is_err() || guest_mm::probe_userfaultfd(FaultScope::Kernel).is_err();
-    let unprivileged = || host == Host::Auto && !emulate::is_inside() && lacking();
-    reason_to_move(host).or_else(|| unprivileged().then_some("you may not use KVM or userfaultfd here"))
-}
-
-/// Refuses here what would fail only once the emulated host is up.
-pub(super) fn check_devices(reason: &str, config: &VmConfig) -> Result<()> {
-    if let Some(NetworkConfig { host_dev_name: tap, .. }) = config.network_interfaces.first() {
-        bail!(
-            "the tap {tap:?} cannot be reached from the emulated host ({reason}): create it and run Bellows in one \
-             `bellows emulate -- sh -c ...`"
-        );
-    }
-    config.drives.iter().try_for_each(|drive| drive.open().map(drop))?;
-    let mut sockets = config.vsock.iter().map(|vsock| &vsock.uds_path);
-    Ok(sockets.try_for_each(|path| socket::check_free(path).map_err(|cause| refuse_vsock(path, cause)))?)
-}
-
-/// Runs this process's own command line again on an emulated host, with room for a guest of `size`.
-/// The command uses `paths`.
-pub(super) fn move_over<'a>(
-    reason: &str,
-    size: Option<ByteSize>,
-    paths: impl IntoIterator<Item = &'a Path>,
-) -> Result<u8> {
-    for path in paths {
-        let own = ["/dev", "/proc", "/sys"].iter().any(|folder| path.starts_with(folder));
-        let same = ["/dev/shm", "/dev/null", "/dev/stdout", "/dev/stderr"].iter().any(|file| path.starts_with(file));
-        ensure!(!own || same, "{path:?} cannot be reached from the emulated host ({reason}): use an ordinary file");
-    }
-    process::notice(format_args!("running on the emulated host, since {reason}; times here are an emulator's"));
-    emulate::run_again(HostSize::for_guest(size))
-}
-
-pub(super) fn emulate(Emulate { cpus, memory, command }: Emulate) -> Result<u8> {
-    ensure!(!emulate::is_inside(), "this is the emulated host already: run the command directly");
-    ensure!(memory.is_none_or(|size| size.mib() >= 512), "the emulated host needs more memory: give it at least 512M");
-    ensure!(cpus.get() <= 64, "the emulated host cannot have {cpus} CPUs: choose 1 to 64");
-    // The command may want the default guest, and has no network there.
-    Assets::prepare()?;
-    Images::prepare()?;
-    emulate::run(command, HostSize { cpus, memory: memory.unwrap_or(HostSize::for_guest(None).memory) })
 }

@@ -8,17 +8,20 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use bellows_confine::broker::{self, Reach, Request};
+use bellows_confine::process;
+use bellows_confine::roles::Role;
 use bellows_devices::Overflow;
 
 use super::firecracker::Flags;
-use super::{console, placement};
+use super::{confinement, console, placement};
 use crate::api::{self, Listener, Monitor, Plan};
-use crate::broker::{self, Reach, Request};
 use crate::config::{LoggerConfig, MetricsConfig, VmConfig};
-use crate::guest::Ports;
+use crate::resources::HOST;
 use crate::snapshot::{self, State};
 use crate::vm::Backends;
-use crate::{Exit, Host, Options, Vm, confine, process};
+use crate::vm::job::Ports;
+use crate::{Exit, Host, Options, Vm};
 
 const METRICS_PERIOD: Duration = Duration::from_secs(60);
 
@@ -59,23 +62,22 @@ pub(super) fn serve(flags: Flags, host: Host) -> Result<u8> {
         super::print(format_args!("v{format}.0.0"));
         return Ok(0);
     }
-    let (socket, moving) = ((!flags.no_api).then_some(&*flags.api_sock), placement::reason_to_move(host));
+    let (socket, moving) = (flags.socket(), placement::reason_to_move(host));
     // A process that moves never starts its log, and so leaves that to the one that it becomes.
-    process::log_like_firecracker(flags.id.clone(), flags.logger(), flags.open_log()?);
+    process::log_like_firecracker(flags.id.clone(), flags.logger().style(), flags.open_log()?);
     let config = flags.config_file.as_deref().map(VmConfig::from_file).transpose()?;
-    config.as_ref().map(|config| config.plan(Vec::new())).transpose()?;
+    config.as_ref().map(|config| config.plan(HOST, Vec::new())).transpose()?;
 
     if let Some(reason) = moving {
-        socket.map(Listener::check_free).transpose()?;
-        config.as_ref().map(|config| placement::check_devices(reason, config)).transpose()?;
-        let named = [&flags.config_file, &flags.log_path, &flags.metrics_path].into_iter().filter_map(Option::as_deref);
-        let paths = socket.into_iter().chain(named).chain(config.iter().flat_map(VmConfig::paths));
-        return placement::move_over(reason, config.as_ref().map(VmConfig::max_size), paths);
+        #[cfg(feature = "commands")]
+        return super::commands::serve_on_emulated_host(reason, &flags, config);
+        #[cfg(not(feature = "commands"))]
+        anyhow::bail!("guests would need the emulated host, since {reason}, and this build of Bellows has none");
     }
 
     let listener = socket.map(Listener::new).transpose()?;
-    let role = if config.is_some() { confine::Role::Starter } else { confine::Role::Loader };
-    confine::process(flags.confinement, host, role, listener.as_ref().map(AsFd::as_fd).as_slice())?;
+    let role = if config.is_some() { Role::Starter } else { Role::Loader };
+    flags.confinement.confine(host, role, listener.as_ref().map(AsFd::as_fd).as_slice())?;
     process::start_log()?;
     let (events, awaited) = mpsc::channel();
     let launches = events.clone();
@@ -84,6 +86,7 @@ pub(super) fn serve(flags: Flags, host: Host) -> Result<u8> {
         let _ = launches.send(Event::Launch(plan, backends, answer));
         answered.recv()?
     });
+    monitor.note_logger(flags.logger());
     flags.start_up_times().for_each(|(name, time)| monitor.note_start_up(name, time));
     let metrics =
         flags.metrics_path.clone().map(|metrics_path| MetricsConfig { metrics_path, ..MetricsConfig::default() });
@@ -146,7 +149,7 @@ fn launch(flags: &Flags, host: Host, plan: Plan, backends: Backends, events: mps
         console::announce(&flags.id);
     }
     console::attach(vm.clone())?;
-    confine::tighten(&vm, if flags.no_api { Reach::Nobody } else { Reach::Clients });
+    confinement::tighten(&vm, if flags.no_api { Reach::Nobody } else { Reach::Clients });
     if resume {
         vm.resume();
     }

@@ -21,7 +21,7 @@ fn split(line: &str) -> (&str, &str) {
 }
 
 impl BootSource {
-    pub(super) fn given_arguments(&self) -> &str {
+    pub(crate) fn given_arguments(&self) -> &str {
         self.boot_args.as_deref().unwrap_or(DEFAULT_BOOT_ARGS)
     }
 }

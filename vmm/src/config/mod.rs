@@ -5,7 +5,6 @@ mod check;
 mod command_line;
 mod devices;
 mod file;
-mod images;
 mod json;
 mod rates;
 mod reporting;
@@ -80,6 +79,12 @@ impl VmConfig {
         ];
         let disks = self.drives.iter().map(|drive| &drive.path_on_host);
         self.boot_source.paths().chain(disks.chain(others.into_iter().flatten()).map(PathBuf::as_path))
+    }
+}
+
+impl BootSource {
+    pub(crate) fn paths(&self) -> impl Iterator<Item = &Path> {
+        [self.kernel_image_path.as_path()].into_iter().chain(self.initrd_path.as_deref())
     }
 }
 

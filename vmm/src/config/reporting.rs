@@ -3,8 +3,10 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+use bellows_confine::process::LogStyle;
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
+use tracing::level_filters::LevelFilter;
 
 use super::file::{lossy, lossy_if_any, or_default};
 
@@ -24,6 +26,36 @@ pub struct LoggerConfig {
     pub show_log_origin: Option<bool>,
     /// Logs only the modules whose path starts so.
     pub module: Option<String>,
+}
+
+impl LoggerConfig {
+    /// This change, laid over the `earlier` settings.
+    pub(crate) fn over(self, earlier: Self) -> Self {
+        Self {
+            log_path: self.log_path.or(earlier.log_path),
+            level: self.level.or(earlier.level),
+            show_level: self.show_level.or(earlier.show_level),
+            show_log_origin: self.show_log_origin.or(earlier.show_log_origin),
+            module: self.module.or(earlier.module),
+        }
+    }
+
+    pub(crate) fn style(&self) -> LogStyle {
+        let level = self.level.map(|level| match level {
+            LogLevel::Off => LevelFilter::OFF,
+            LogLevel::Error => LevelFilter::ERROR,
+            LogLevel::Warning => LevelFilter::WARN,
+            LogLevel::Info => LevelFilter::INFO,
+            LogLevel::Debug => LevelFilter::DEBUG,
+            LogLevel::Trace => LevelFilter::TRACE,
+        });
+        LogStyle {
+            level,
+            show_level: self.show_level == Some(true),
+            show_origin: self.show_log_origin == Some(true),
+            module: self.module.clone().unwrap_or_default(),
+        }
+    }
 }
 
 /// How much is logged. Each level includes those before it.

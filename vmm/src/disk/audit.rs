@@ -8,11 +8,11 @@
 use std::io;
 use std::ops::Range;
 
+use bellows_confine::files::FileTimes;
 use parking_lot::MutexGuard;
 
 use super::digest::{self, PIECE};
 use super::tracker::{State, Tracker};
-use crate::file_times::FileTimes;
 
 /// Whether the image holds what the guest has left in it.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -6,6 +6,9 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
+use bellows_confine::broker::checked::Version;
+use bellows_confine::files::FileId;
+use bellows_confine::roles::{self, Role};
 use bellows_devices::block::{Disk, Watcher};
 
 use super::ledger::Ledger;
@@ -13,10 +16,7 @@ use super::lock::Lock;
 use super::tracker::Tracker;
 use super::{Digest, outside};
 use crate::Error;
-use crate::broker::FileId;
-use crate::checked::Version;
 use crate::config::DriveConfig;
-use crate::confine::{self, Role};
 use crate::error::host_call;
 
 /// Its number changes with the digest, the chunks or the way that a ledger is stored.
@@ -66,7 +66,7 @@ impl Image {
         };
         let tracker = Arc::new(Tracker::new(file, recall).map_err(drive.refusal())?);
         let (theirs, id) = (tracker.clone(), drive.drive_id.clone());
-        let thread = confine::spawn(Role::Digest, format!("digest {id}"), move || {
+        let thread = roles::spawn(Role::Digest, format!("digest {id}"), move || {
             theirs.run(|result| match result {
                 Ok(()) => remember(&theirs),
                 Err(error) => tracing::warn!("disk {id}: cannot keep track of its content: {error}"),

@@ -5,9 +5,11 @@ use std::io;
 use std::os::unix::fs::FileTypeExt;
 use std::time::{Duration, Instant};
 
-use crate::broker::{self, Request};
+use bellows_confine::broker::{self, Request};
+use bellows_confine::relay;
+
+use crate::Error;
 use crate::config::DriveConfig;
-use crate::{Error, emulate};
 
 /// A monitor that has been stopped may still be ending, and udev locks a block device while it looks at it.
 const PATIENCE: Duration = Duration::from_millis(250);
@@ -43,7 +45,7 @@ impl Lock {
         if file.metadata().is_ok_and(|about| about.file_type().is_char_device()) {
             return Ok(Self { outside: None });
         }
-        let is_outside = emulate::hides_locks(file);
+        let is_outside = relay::hides_locks(file);
         let deadline = Instant::now() + if is_outside { EMULATED_PATIENCE } else { PATIENCE };
         loop {
             match Self::try_take(drive, file, is_outside) {

@@ -8,13 +8,13 @@ use std::io::{self, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
+use bellows_confine::broker::checked::Version;
 use rustix::fs::ioctl_ficlone;
 
 use super::Image;
 use super::digest::{self, PAGE, PIECE};
 use super::image::TOPIC;
 use super::ledger::Ledger;
-use crate::checked::Version;
 
 /// A guest that writes faster than they are copied has to be paused for the rest.
 const MOST_ROUNDS: usize = 4;

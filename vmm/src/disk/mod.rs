@@ -6,6 +6,7 @@ mod image;
 mod ledger;
 mod lock;
 mod mirror;
+mod open;
 mod outside;
 mod saved;
 #[cfg(test)]

@@ -26,7 +26,7 @@ fn read(image: &File) -> io::Result<(u64, Vec<u8>)> {
 }
 
 /// Until the monitor ends the stream.
-pub(crate) fn answer_for_image(image: &File, mut questions: impl Read, mut answers: impl Write) -> io::Result<()> {
+pub(crate) fn answer_for_image(image: &File, questions: &mut dyn Read, answers: &mut dyn Write) -> io::Result<()> {
     while questions.read_exact(&mut [0]).is_ok() {
         let (disk_bytes, ledger) = read(image).unwrap_or_default();
         answers.write_all(&[&disk_bytes.to_le_bytes()[..], &(ledger.len() as u64).to_le_bytes(), &ledger].concat())?;

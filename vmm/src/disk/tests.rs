@@ -3,9 +3,12 @@ use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::{Duration, SystemTime};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::SystemTime;
 
+use bellows_confine::broker::checked::Version;
+use bellows_confine::files::FileTimes;
 use bellows_devices::block::Watcher;
 use rustix::fs::{FallocateFlags, fallocate};
 use tempfile::TempDir;
@@ -13,14 +16,12 @@ use tempfile::TempDir;
 use super::ledger::{Chunks, Ledger};
 use super::tracker::{MOST_BACKLOG, Tracker};
 use super::*;
-use crate::checked::Version;
 use crate::config::{DriveConfig, DriveOverride};
-use crate::file_times::FileTimes;
 
 const MIB: u64 = 1 << 20;
 
 fn folder() -> TempDir {
-    TempDir::new_in(env!("OUT_DIR")).unwrap()
+    TempDir::new_in(std::env::current_exe().unwrap().parent().unwrap()).unwrap()
 }
 
 fn writable(path: &Path) -> File {

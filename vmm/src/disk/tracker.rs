@@ -13,14 +13,13 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bellows_confine::files::{FileSystem, FileTimes};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use rustix::fs::{Advice, fadvise};
 
 use super::audit::Integrity;
 use super::digest::{self, Digest, PIECE};
 use super::ledger::{Chunks, Ledger};
-use crate::file_system::FileSystem;
-use crate::file_times::FileTimes;
 
 /// A write waits while more than this is to be read back. That bounds what a pause reads.
 pub(super) const MOST_BACKLOG: u64 = 64 << 20;

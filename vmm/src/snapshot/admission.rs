@@ -8,10 +8,10 @@ use std::io::{self, PipeReader, Read};
 use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Context, Result, ensure};
+use bellows_confine::broker::{self, Request};
 use guest_mm::ByteSize;
 use rustix::fs::{SealFlags, fcntl_add_seals};
 
-use crate::broker::{self, Request};
 use crate::config::{CloneConfig, VmConfig};
 
 /// What is left to the parent, and covers the block that is being written.

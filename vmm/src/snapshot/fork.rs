@@ -12,6 +12,8 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use bellows_confine::broker::{self, Channel, Request};
+use bellows_confine::files::FileId;
 use guest_mm::Pace;
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 use serde::Deserialize;
@@ -21,7 +23,6 @@ use super::admission::Admission;
 use super::fork_disks::{DiskCopies, IsAwaited};
 use super::{Load, State};
 use crate::Vm;
-use crate::broker::{self, Channel, FileId, Request};
 use crate::config::{CloneConfig, SnapshotType, check_name};
 use crate::vm::{Frozen, Purpose};
 
@@ -123,7 +124,8 @@ impl Fork {
             DiskCopies::none()
         };
         let spawn = |clone: &CloneConfig| {
-            broker::open::<OwnedFd>(Request::Clone(clone.clone())).context("cannot start a clone")
+            let request = serde_json::from_value(serde_json::to_value(clone)?)?;
+            broker::open::<OwnedFd>(Request::Clone(request)).context("cannot start a clone")
         };
         let links = clones.iter().map(|clone| Ok((clone, Channel::from(spawn(clone)?)))).collect::<Result<Vec<_>>>()?;
         let result = self.populate(vm, &mut history, admission, disks, &links);

@@ -5,13 +5,13 @@ use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
+use bellows_confine::broker::Copies;
 use guest_mm::ByteSize;
 
-use super::{SnapshotError, file_call};
-use crate::Vm;
-use crate::broker::Copies;
 use crate::config::{CloneConfig, DriveConfig};
 use crate::disk::Mirror;
+use crate::error::file_call;
+use crate::{SnapshotError, Vm};
 
 const COPY: &str = "copy the disk";
 

@@ -10,6 +10,8 @@ use std::thread::Builder;
 use std::time::{Duration, Instant};
 
 use bellows_arch::layout::SNAPSHOT_STAMP;
+use bellows_confine::content::Stamp;
+use bellows_confine::{process, relay, socket};
 use guest_mm::handler::MappedRegion;
 use guest_mm::{AddressSpace, ByteSize, Damage, Gfn, Gpa};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -17,9 +19,9 @@ use rustix::process::{PidfdFlags, pidfd_open};
 use serde_json::json;
 use vm_memory::Bytes;
 
-use super::{SnapshotError, Stamp, State, file_call, unusable};
-use crate::error::host_call;
-use crate::{Error, emulate, process, socket};
+use super::State;
+use crate::error::{file_call, host_call, unusable};
+use crate::{Error, SnapshotError};
 
 /// A handshake that starts with this white space, which every other handler skips, asks `bellows pager` for its
 /// file. It also promises that the connection lasts for as long as the monitor needs pages.
@@ -35,7 +37,7 @@ const PAGE_TIMEOUT: Duration = Duration::from_secs(60);
 
 type Page = [u8; ByteSize::PAGE.bytes() as usize];
 
-pub(crate) struct Handler {
+pub(super) struct Handler {
     path: PathBuf,
     socket: UnixStream,
     /// The process that listened, if this one can see it.
@@ -57,7 +59,7 @@ impl Handler {
     pub(super) fn connect(path: &Path) -> Result<Self, SnapshotError> {
         let explain = |cause: io::Error| {
             let fix = "from the emulated host that needs both in one `bellows emulate -- sh -c ...`";
-            if emulate::has_moved() { io::Error::new(cause.kind(), format!("{cause}; {fix}")) } else { cause }
+            if relay::has_moved() { io::Error::new(cause.kind(), format!("{cause}; {fix}")) } else { cause }
         };
         let socket = socket::connect(path).map_err(explain).map_err(file_call("reach the handler at", path))?;
         let process = process::peer(&socket).and_then(|id| pidfd_open(id, PidfdFlags::empty()).ok());
@@ -183,7 +185,7 @@ impl Handler {
     }
 
     /// Returns when `stop` is hung up, or fails as [`Self::check_alive`] does. It sleeps while the handler is there.
-    pub(crate) fn watch(&mut self, space: &AddressSpace, stop: &UnixStream) -> Result<(), Error> {
+    pub(super) fn watch(&mut self, space: &AddressSpace, stop: &UnixStream) -> Result<(), Error> {
         let tick = Timespec::try_from(TICK).expect("it is short");
         loop {
             let awaited = self.signs_of_end().find(|sign| !is_ready(sign.clone()));

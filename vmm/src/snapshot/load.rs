@@ -5,17 +5,18 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use bellows_confine::broker::{self, Request};
 use guest_mm::{AddressSpace, ByteSize, Extent, Restore, WorkingSet};
 use rustix::fs::{SealFlags, fcntl_get_seals};
 
+use super::State;
 use super::handler::Handler;
 use super::protection::{Leased, MemoryFile};
-use super::{SnapshotError, State, file_call, unusable};
-use crate::broker::{self, Request};
 use crate::config::*;
-use crate::guest::{JobState, Ports};
+use crate::error::{file_call, unusable};
 use crate::vm::Base;
-use crate::{Error, Options, Vm};
+use crate::vm::job::{JobState, Ports};
+use crate::{Error, Options, SnapshotError, Vm};
 
 enum Memory {
     File(MemoryFile),
@@ -204,8 +205,12 @@ impl Load {
         };
         let mut vm = Vm::revive(&moment.config, options, &moment.machine, self.clock_realtime, prepare)?;
         vm.recorded_from = self.records.then(|| state.content_id());
-        lease.map(|Leased { lease, escape }| vm.watch_memory_file(lease, escape)).transpose()?;
-        handler.map(|handler| vm.watch_handler(handler)).transpose()?;
+        if let Some(Leased { lease, escape }) = lease {
+            vm.watch_memory_file(lease, escape.path.clone(), |space| escape.perform(space))?;
+        }
+        if let Some(mut handler) = handler {
+            vm.watch_handler(move |space, stop| handler.watch(space, stop))?;
+        }
         // No file holds a fork's image, so a clone's first diff is a full snapshot.
         if !is_clone {
             vm.history()?.begin_at(Base { stamp: moment.stamp, manifest: manifest.clone(), alone: None });

@@ -2,80 +2,38 @@
 
 use std::fs::{File, TryLockError};
 use std::io;
-use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use bellows_arch::layout::SNAPSHOT_STAMP;
+use bellows_confine::broker::{self, Draft, Request, checked};
+use bellows_confine::content::{ContentId, Stamp};
+use bellows_confine::files::Lease;
 use guest_mm::{ByteSize, Damage, Manifest, Region};
-use serde::{Deserialize, Serialize};
 
-use super::{SnapshotError, State, file_call, unusable};
-use crate::broker::{self, Draft, Request};
-use crate::checked::Version;
+use super::State;
 use crate::config::SnapshotType;
-use crate::lease::Lease;
-use crate::vm;
+use crate::error::{file_call, unusable};
+use crate::{SnapshotError, vm};
 
-const TOPIC: &str = "memory";
-
-/// Random bytes in the guest's firmware area, which are new for each moment that is saved. So they reach
-/// every copy of the memory file, and every merge.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
-pub(crate) struct Stamp(#[serde(with = "hex")] pub(crate) [u8; 16]);
-
-impl Stamp {
-    /// All zeros if the file has none.
-    pub(crate) fn of(file: &File) -> io::Result<Self> {
-        let mut stamp = Self::default();
-        file.read_exact_at(&mut stamp.0, SNAPSHOT_STAMP.0).map(|()| stamp)
-    }
-
-    pub(super) fn number(self) -> u128 {
-        u128::from_le_bytes(self.0)
-    }
+/// Checks every byte of `file`. That takes a pass, unless the file is known.
+pub(super) fn check(file: &File, content: ContentId, manifest: &Manifest, regions: &[Region]) -> Result<(), Damage> {
+    if checked::is_known_to_hold(file, content) { Ok(()) } else { verify(file, content, manifest, regions, drop) }
 }
 
-/// A name for all that a memory file must hold.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
-pub(crate) struct ContentId(pub(super) u128);
-
-impl ContentId {
-    pub(super) fn new(stamp: Stamp, manifest: &Manifest) -> Self {
-        // The first bit sets it apart from the stamp, whatever the fingerprint is.
-        Self(stamp.number() ^ (u128::from(manifest.fingerprint()) << 1 | 1))
+/// Reads all of `file`, and remembers it if it is right.
+fn verify(
+    file: &File,
+    content: ContentId,
+    manifest: &Manifest,
+    regions: &[Region],
+    progress: impl FnMut(ByteSize),
+) -> Result<(), Damage> {
+    // A writer that has the file mapped already moves none of its times.
+    let _lease = (!Lease::is_on(file)).then(|| file.try_clone().and_then(|file| Lease::take(&file.into())));
+    manifest.verify(file, regions, progress)?;
+    if Lease::is_on(file) {
+        checked::remember_content(file, content);
     }
-
-    /// Notes that `file`, as it is now, has this content. That is only sure under a lease.
-    pub(crate) fn remember(self, file: &File) {
-        Version::of(file).inspect(|version| version.remember(TOPIC, &self.0.to_le_bytes()));
-    }
-
-    /// Checks every byte of `file`. That takes a pass, unless the file is known.
-    pub(super) fn check(self, file: &File, manifest: &Manifest, regions: &[Region]) -> Result<(), Damage> {
-        let known = Version::of(file).and_then(|version| version.recall(TOPIC));
-        if known.is_some_and(|known| known == self.0.to_le_bytes()) {
-            Ok(())
-        } else {
-            self.verify(file, manifest, regions, drop)
-        }
-    }
-
-    /// Reads all of `file`, and remembers it if it is right.
-    fn verify(
-        self,
-        file: &File,
-        manifest: &Manifest,
-        regions: &[Region],
-        progress: impl FnMut(ByteSize),
-    ) -> Result<(), Damage> {
-        // A writer that has the file mapped already moves none of its times.
-        let _lease = (!Lease::is_on(file)).then(|| file.try_clone().and_then(|file| Lease::take(&file.into())));
-        manifest.verify(file, regions, progress)?;
-        if Lease::is_on(file) {
-            self.remember(file);
-        }
-        Ok(())
-    }
+    Ok(())
 }
 
 /// Opens it, and keeps every diff from being merged into it while it is open.
@@ -114,7 +72,7 @@ impl State {
 
     /// Checks that every byte of `file` is this snapshot's.
     pub(super) fn check_file(&self, file: &File) -> Result<(), Damage> {
-        self.content_id().check(file, &self.manifest, &self.regions())
+        check(file, self.content_id(), &self.manifest, &self.regions())
     }
 
     /// The same for a file that is not open yet.
@@ -126,9 +84,9 @@ impl State {
     /// The same, and it reads a known file too, which its disk may have damaged since.
     pub(crate) fn verify_memory(&self, path: &Path, progress: impl FnMut(ByteSize)) -> Result<(), SnapshotError> {
         let file = open(path)?;
-        let verified = self.content_id().verify(&file, &self.manifest, &self.regions(), progress);
+        let verified = verify(&file, self.content_id(), &self.manifest, &self.regions(), progress);
         // The record of a file that has proved wrong must not let a later load pass it.
-        verified.inspect_err(|_| ContentId(0).remember(&file)).map_err(self.explain(&file, path))
+        verified.inspect_err(|_| checked::remember_content(&file, ContentId(0))).map_err(self.explain(&file, path))
     }
 
     /// Says what a user may have done to bring the damage about.

@@ -8,12 +8,13 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use bellows_confine::broker::PrivateCopy;
+use bellows_confine::files::Lease;
 use guest_mm::{AddressSpace, Damage, Manifest, Region};
 
-use super::{SnapshotError, State, memory_file, unusable};
-use crate::Error;
-use crate::lease::Lease;
-use crate::private_copy::PrivateCopy;
+use super::{State, memory_file};
+use crate::error::unusable;
+use crate::{Error, SnapshotError};
 
 /// An open memory file. If it has its lease, it has been checked.
 pub(super) struct MemoryFile {
@@ -62,8 +63,8 @@ pub(super) struct Leased {
 }
 
 /// All that it takes to move a guest to a private copy, which a confined monitor could not open later.
-pub(crate) struct Escape {
-    pub(crate) path: PathBuf,
+pub(super) struct Escape {
+    pub(super) path: PathBuf,
     file: Arc<File>,
     room: PrivateCopy,
     manifest: Arc<Manifest>,
@@ -76,14 +77,10 @@ impl Escape {
     }
 
     /// For a VM at rest, which must not run again after an error.
-    pub(crate) fn perform(self, space: &AddressSpace) -> Result<(), Error> {
+    pub(super) fn perform(self, space: &AddressSpace) -> Result<(), Error> {
         let path = self.path.clone();
         let flaw = |damage| format!("another process is changing it, and the guest cannot move to a copy: {damage}");
         let copy = self.copy().map_err(|damage| unusable("memory file", &path, flaw(damage)))?;
         Ok(space.replace_memory_file(copy)?)
     }
-}
-
-pub(crate) fn changed_under_guest(path: &Path) -> Error {
-    unusable("memory file", path, "another process has changed it before the guest could move to a copy").into()
 }

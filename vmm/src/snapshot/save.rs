@@ -5,15 +5,17 @@ use std::io::Write;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use bellows_confine::broker::{self, Draft, MemoryDraft, Request};
+use bellows_confine::content::ContentId;
+use bellows_confine::files::FileId;
 use guest_mm::{ByteSize, Pace};
 
-use super::memory_file::ContentId;
 use super::target::Target;
-use super::{SnapshotError, State, file_call, memory_file};
-use crate::broker::{self, Draft, FileId, MemoryDraft, Request};
+use super::{State, memory_file};
 use crate::config::{SnapshotCreate, SnapshotType};
+use crate::error::file_call;
 use crate::vm::{self, Base, Frozen, Purpose};
-use crate::{Error, Vm};
+use crate::{Error, SnapshotError, Vm};
 
 fn output_failed(path: &Path) -> impl Fn(guest_mm::Error) -> Error {
     move |error| match error {

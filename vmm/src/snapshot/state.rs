@@ -6,15 +6,18 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use bellows_confine::broker::{self, Request};
+use bellows_confine::content::Stamp;
+use bellows_confine::process::one_line;
 use guest_mm::{ByteSize, Extent, Gpa, Manifest, PageRange, PageSet};
 use serde::{Deserialize, Serialize};
 
-use super::{SnapshotError, Stamp, file_call, format, unusable};
-use crate::broker::{self, Request};
+use super::format;
+use crate::SnapshotError;
 use crate::config::{SnapshotType, VmConfig};
 use crate::disk::{Digest, SavedDisk, SavedDisks, Traces};
-use crate::error::one_line;
-use crate::guest::JobState;
+use crate::error::{file_call, unusable};
+use crate::vm::job::JobState;
 use crate::vm::{self, MachineState, Moment};
 
 #[derive(Deserialize, Serialize)]

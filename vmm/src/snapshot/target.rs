@@ -5,13 +5,15 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use bellows_confine::broker::{self, Request};
+use bellows_confine::content::{ContentId, Stamp};
+use bellows_confine::files::{FileId, FileTimes};
+use bellows_confine::relay;
 use guest_mm::{ByteSize, Region};
 
-use super::memory_file::ContentId;
-use super::{SnapshotError, Stamp, file_call, unusable};
-use crate::broker::{self, FileId, Request};
-use crate::emulate;
-use crate::file_times::FileTimes;
+use super::memory_file;
+use crate::SnapshotError;
+use crate::error::{file_call, unusable};
 use crate::vm::Base;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -46,10 +48,10 @@ impl Target {
             return Ok(Self::Merged { into, changed, is_whole: false });
         }
         // A guest that runs from it should keep it, and all of the memory is what a merge would give.
-        if matches!(earlier.try_lock(), Err(TryLockError::WouldBlock)) || emulate::hides_locks(&earlier) {
+        if matches!(earlier.try_lock(), Err(TryLockError::WouldBlock)) || relay::hides_locks(&earlier) {
             return Ok(Self::Full);
         }
-        let checked = ContentId::new(base.stamp, &base.manifest).check(&earlier, &base.manifest, regions);
+        let checked = memory_file::check(&earlier, ContentId::new(base.stamp, &base.manifest), &base.manifest, regions);
         // The broker may have the descriptor for another moment.
         let _ = earlier.unlock();
         Ok(checked.map_or_else(

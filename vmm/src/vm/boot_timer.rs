@@ -3,9 +3,8 @@
 use std::sync::Once;
 use std::time::{Duration, Instant};
 
+use bellows_confine::process::cpu_time;
 use bellows_devices::Registers;
-
-use crate::process::cpu_time;
 
 const BOOTED: u8 = 123;
 

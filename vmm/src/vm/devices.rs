@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 
+use bellows_agent::protocol::ROOM;
 use bellows_arch::layout::{self, Irq, VirtioSlot};
 use bellows_devices::balloon::{self, Balloon};
 use bellows_devices::block::{self, Block, Disk};
@@ -22,9 +23,8 @@ use super::memory::Arenas;
 use super::power::Switch;
 use super::sizing::RoomPort;
 use super::{Backends, Exit, statistics_interval};
-use crate::broker::{self, Request};
 use crate::config::*;
-use crate::guest::protocol::ROOM;
+use crate::resources::Resources;
 
 /// A virtio device, and its place in the metrics.
 #[derive(Clone)]
@@ -58,6 +58,7 @@ impl Devices {
 }
 
 pub(super) struct Wiring<'a> {
+    resources: &'static dyn Resources,
     machine: &'a VmFd,
     control: &'a Arc<Control>,
     arenas: &'a mut Arenas,
@@ -67,8 +68,13 @@ pub(super) struct Wiring<'a> {
 }
 
 impl<'a> Wiring<'a> {
-    pub(super) fn new(machine: &'a VmFd, control: &'a Arc<Control>, arenas: &'a mut Arenas) -> Self {
-        Self { machine, control, arenas, ports: Bus::default(), mmio: Bus::default(), virtio: Vec::new() }
+    pub(super) fn new(
+        resources: &'static dyn Resources,
+        machine: &'a VmFd,
+        control: &'a Arc<Control>,
+        arenas: &'a mut Arenas,
+    ) -> Self {
+        Self { resources, machine, control, arenas, ports: Bus::default(), mmio: Bus::default(), virtio: Vec::new() }
     }
 
     fn line(&self, irq: Irq) -> io::Result<EventFd> {
@@ -173,7 +179,8 @@ impl<'a> Wiring<'a> {
 
     fn vsock(&mut self, section: &VsockConfig, backends: &Backends) -> io::Result<Arc<Vsock>> {
         let (listener, path) = (backends.vsock()?, section.uds_path.clone());
-        let connect = move |port| broker::open(Request::Connect { socket: path.clone().into(), port });
+        let resources = self.resources;
+        let connect = move |port| resources.connect(&path, port);
         self.attach("vsock", None, |memory, _| Vsock::new(section.guest_cid, listener, connect, memory))
     }
 

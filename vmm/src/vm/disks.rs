@@ -5,12 +5,12 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
+use bellows_confine::files::FileId;
 use bellows_devices::block::Disk;
 use parking_lot::Mutex;
 
 use super::Vm;
 use super::io::unknown;
-use crate::broker::FileId;
 use crate::config::{CacheType, ConfigError, DriveConfig, DriveUpdate, RateLimiter};
 use crate::disk::{Image, SavedDisk, SavedDisks};
 use crate::{Error, SnapshotError};
@@ -24,8 +24,7 @@ pub(super) struct Images {
 
 impl Images {
     /// Also returns what the devices of `drives` are built on.
-    pub(super) fn open(drives: &[DriveConfig], saved: &SavedDisks) -> Result<(Self, Vec<Disk>), Error> {
-        let images = saved.open(drives)?;
+    pub(super) fn new(drives: &[DriveConfig], images: Vec<Arc<Image>>) -> Result<(Self, Vec<Disk>), Error> {
         let disks = drives.iter().zip(&images).map(|(drive, image)| image.disk(drive)).collect::<Result<_, _>>()?;
         let open = Mutex::new(drives.iter().map(|drive| drive.drive_id.clone()).zip(images).collect());
         Ok((Self { open, failed_flushes: Mutex::default() }, disks))
@@ -48,7 +47,7 @@ impl Vm {
         let mut next = None;
         if let Some(path) = &update.path_on_host {
             drive.path_on_host = path.clone();
-            let image = self.images()[id].successor(&drive)?;
+            let image = self.resources.replace_disk(&self.images()[id], &drive)?;
             next = Some((image.disk(&drive)?, image));
         }
 

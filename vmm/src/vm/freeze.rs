@@ -7,18 +7,18 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant, SystemTime};
 
 use bellows_arch::layout::SNAPSHOT_STAMP;
+use bellows_confine::content::Stamp;
+use bellows_confine::files::FileId;
 use guest_mm::{ArenaId, ByteSize, Capture, Gpa, Manifest, Pace, PageSet};
 use parking_lot::MutexGuard;
 use rustix::rand::{GetRandomFlags, getrandom};
 use vm_memory::{Bytes, GuestMemoryBackend};
 
+use super::job::JobState;
 use super::{MachineState, Vm};
-use crate::broker::FileId;
 use crate::config::VmConfig;
 use crate::disk::SavedDisks;
 use crate::error::host_call;
-use crate::guest::JobState;
-use crate::snapshot::Stamp;
 use crate::{Error, SnapshotError};
 
 /// Flushing a memory file shows no progress.

@@ -6,21 +6,23 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::Builder;
 use std::time::Duration;
 
+use bellows_confine::folders;
 use guest_mm::{AddressSpace, ByteSize, Gpa, Stall};
 use parking_lot::Mutex;
 use vm_memory::Bytes;
 
 use super::Vm;
 use super::control::Control;
-use crate::broker::{self, Request};
+use crate::Error;
 use crate::config::{ConfigError, MemoryUpdate, VmConfig};
-use crate::{Error, folders};
+use crate::resources::Resources;
 
 /// Of one hibernation.
 const MOST_PASSES: usize = 6;
 
 /// Makes the store when it is first needed, and removes its name in the end.
 pub(super) struct ColdStore {
+    resources: &'static dyn Resources,
     path: Option<PathBuf>,
     /// The path is another VM's too, so the file lies beside it.
     is_shared: bool,
@@ -32,13 +34,14 @@ impl ColdStore {
     /// A path is taken at once, so that a wrong one is refused before the guest runs.
     pub(super) fn new(
         config: &VmConfig,
+        resources: &'static dyn Resources,
         is_shared: bool,
         space: &AddressSpace,
         control: &Arc<Control>,
     ) -> Result<Self, Error> {
         // It is removed by the name that it was made with.
         let path = config.cold_path.as_deref().map(folders::absolute);
-        let (store, limit) = (Self { path, is_shared, is_made: false.into() }, config.memory.limit());
+        let (store, limit) = (Self { resources, path, is_shared, is_made: false.into() }, config.memory.limit());
         if limit.is_some() || store.path.is_some() && space.why_no_eviction().is_none() {
             store.attach(space, control)?;
         }
@@ -60,11 +63,7 @@ impl ColdStore {
         if space.has_cold_store() {
             return Ok(());
         }
-        let file = broker::open(Request::ColdStore { path: self.path.clone().map(Into::into), beside: self.is_shared });
-        let file = file.map_err(|cause| {
-            let what = self.path.as_ref().map_or("a cold store".into(), |path| format!("{path:?} for the cold store"));
-            ConfigError::Backend { what, cause, fix: "choose another cold_path" }
-        })?;
+        let file = self.resources.cold_store(self.path.as_deref(), self.is_shared)?;
         *is_made = true;
         let control = control.clone();
         Ok(space.attach_cold_store(file, move |stall| {
@@ -79,7 +78,7 @@ impl ColdStore {
 
 impl Drop for ColdStore {
     fn drop(&mut self) {
-        self.path.iter().filter(|_| *self.is_made.lock()).for_each(|path| broker::remove_temporary(path));
+        self.path.iter().filter(|_| *self.is_made.lock()).for_each(|path| self.resources.remove(path));
     }
 }
 

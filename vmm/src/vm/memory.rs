@@ -4,6 +4,7 @@ use std::num::NonZeroUsize;
 use std::sync::{Arc, LazyLock};
 
 use bellows_arch::layout;
+use bellows_confine::roles::{self, Role};
 use bellows_devices::Observer;
 use bellows_devices::arena_calls::ArenaCalls;
 use bellows_devices::mem::split;
@@ -14,7 +15,6 @@ use super::Exit;
 use super::control::Control;
 use crate::Error;
 use crate::config::{HugePages, Paging, VmConfig};
-use crate::confine::{self, Role};
 
 /// Boot memory, and above it one region for each hotplug device, and then the pool. The config must
 /// have been checked.
@@ -104,9 +104,9 @@ impl Arenas {
             HugePages::Hugetlb => PageSize::Hugetlb,
         };
         settings.pager_threads = Some(config.memory.pager_threads.unwrap_or(topology.count().min(host_cores())));
-        settings.on_pager_start = || confine::assume(Role::Paging);
-        settings.on_reclaimer_start = || confine::assume(Role::Reclaim);
-        settings.on_evictor_start = || confine::assume(Role::Evict);
+        settings.on_pager_start = || roles::assume(Role::Paging);
+        settings.on_reclaimer_start = || roles::assume(Role::Reclaim);
+        settings.on_evictor_start = || roles::assume(Role::Evict);
         if let Some(adjust) = instruments.adjust {
             adjust(&mut settings);
         }

@@ -3,19 +3,20 @@
 use std::io;
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread::JoinHandle;
 
-use guest_mm::Paging;
+use bellows_confine::files::{Lease, Watch};
+use bellows_confine::roles::{self, Role};
+use guest_mm::{AddressSpace, Paging};
 
 use super::pause::pause_devices;
 use super::{Exit, Vm};
 use crate::Error;
-use crate::confine::{self, Role};
-use crate::error::host_call;
-use crate::lease::{Lease, Watch};
-use crate::snapshot::{Escape, Handler, changed_under_guest};
+use crate::error::{host_call, unusable};
 
 #[derive(Default)]
 pub(super) enum MemorySource {
@@ -42,21 +43,30 @@ impl Drop for HandlerWatch {
     }
 }
 
+fn changed_under_guest(path: &Path) -> Error {
+    unusable("memory file", path, "another process has changed it before the guest could move to a copy").into()
+}
+
 impl Vm {
     /// Moves the guest to a private copy when a writer comes. It is paused meanwhile, so that it sees nothing of a
     /// writer whom Linux has let in before the copy was done.
-    pub(crate) fn watch_memory_file(&mut self, lease: Lease, escape: Escape) -> Result<(), Error> {
+    pub(crate) fn watch_memory_file(
+        &mut self,
+        lease: Lease,
+        path: PathBuf,
+        move_to_copy: impl FnOnce(&AddressSpace) -> Result<(), Error> + Send + 'static,
+    ) -> Result<(), Error> {
         let (run_state, control) = (self.run_state.clone(), self.control.clone());
         let (devices, space) = (self.devices.virtio.clone(), self.space.clone());
-        let path = escape.path.clone();
+        let watched = path.clone();
         let on_break = move |lease: &Lease| {
             let _order = run_state.lock();
-            let (path, was_running) = (escape.path.clone(), !control.is_paused());
+            let (path, was_running) = (watched, !control.is_paused());
             // Pagers can change files under a guest that will not come to rest, as a mapping cannot.
             let is_ready =
                 || control.pause().and_then(|()| pause_devices(&devices)).is_ok() || space.paging() != Paging::File;
             while lease.has_held() && !is_ready() {}
-            let moved = if lease.has_held() { escape.perform(&space) } else { Err(changed_under_guest(&path)) };
+            let moved = if lease.has_held() { move_to_copy(&space) } else { Err(changed_under_guest(&path)) };
             if let Err(error) = moved.and_then(|()| lease.end().then_some(()).ok_or_else(|| changed_under_guest(&path)))
             {
                 return control.end(Exit::Failed(error));
@@ -93,14 +103,17 @@ impl Vm {
         self.control.check_precondition()
     }
 
-    /// Ends the VM when it waits for a handler that has gone.
-    pub(crate) fn watch_handler(&mut self, mut handler: Handler) -> Result<(), Error> {
+    /// Ends the VM when it waits for a handler that has gone. `watch` fails then, and returns when its stream is hung up.
+    pub(crate) fn watch_handler(
+        &mut self,
+        watch: impl FnOnce(&AddressSpace, &UnixStream) -> Result<(), Error> + Send + 'static,
+    ) -> Result<(), Error> {
         let (control, space) = (self.control.clone(), self.space.clone());
         let is_lost = Arc::new(AtomicBool::new(false));
         let start = || {
             let ((stop, stopped), lost) = (UnixStream::pair()?, is_lost.clone());
-            let thread = confine::spawn(Role::Paging, "handler", move || {
-                if let Err(error) = handler.watch(&space, &stopped) {
+            let thread = roles::spawn(Role::Paging, "handler", move || {
+                if let Err(error) = watch(&space, &stopped) {
                     lost.store(true, Relaxed);
                     control.end(Exit::Failed(error));
                 }

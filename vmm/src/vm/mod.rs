@@ -10,6 +10,7 @@ mod freeze;
 mod generation;
 mod host_cpu;
 mod io;
+pub(crate) mod job;
 mod kick;
 mod limit;
 mod machine;
@@ -33,12 +34,23 @@ use std::sync::atomic::AtomicU64;
 use std::thread::JoinHandle;
 
 use bellows_arch::layout;
+use bellows_confine::content::ContentId;
 use bellows_devices::Output;
 use guest_mm::{AddressSpace, ArenaId, ByteSize, PageRange};
 use parking_lot::Mutex;
 use vm_memory::Bytes;
 
-pub(crate) use backends::{Backends, open_sink, refuse_vsock};
+use crate::Error;
+use crate::config::VmConfig;
+use crate::error::host_call;
+use crate::kvm::Counters;
+use crate::resources::Resources;
+use control::Control;
+use devices::Devices;
+use elastic::statistics_interval;
+use job::Ports;
+
+pub(crate) use backends::Backends;
 pub(crate) use freeze::{Base, Frozen, History, Moment, Purpose};
 #[cfg(test)]
 pub(crate) use map::MappedRegion;
@@ -48,16 +60,6 @@ pub use options::{Exit, Options};
 pub use report::MemoryReport;
 pub(crate) use state::MachineState;
 pub(crate) use vcpu::Vcpu;
-
-use crate::Error;
-use crate::config::VmConfig;
-use crate::error::host_call;
-use crate::guest::Ports;
-use crate::kvm::Counters;
-use crate::snapshot::ContentId;
-use control::Control;
-use devices::Devices;
-use elastic::statistics_interval;
 
 /// A guest with its threads. Dropping it stops the guest at once.
 pub struct Vm {
@@ -85,6 +87,7 @@ pub struct Vm {
     exits: Vec<Arc<vcpu::Exits>>,
     processors: Arc<state::Processors>,
     generation: Arc<generation::Generation>,
+    resources: &'static dyn Resources,
     _backends: Backends,
     // KVM lets go of the memory before that is unmapped.
     machine: Arc<kvm_ioctls::VmFd>,

@@ -6,9 +6,10 @@ use std::sync::Arc;
 
 use bellows_devices::Overflow;
 
+use super::job::Ports;
 use super::{Backends, Instruments};
 use crate::disk::SavedDisks;
-use crate::guest::Ports;
+use crate::resources::{self, Resources};
 use crate::{Error, Host};
 
 /// How a VM ended.
@@ -35,6 +36,7 @@ pub struct Options {
     pub cold_path: Option<PathBuf>,
     pub(super) console: Box<dyn Write + Send>,
     pub(super) on_exit: Box<dyn FnOnce(Exit) + Send>,
+    pub(crate) resources: &'static dyn Resources,
     /// Those that are open already.
     pub(crate) backends: Backends,
     /// What a snapshot needs its disks to be.
@@ -59,6 +61,7 @@ impl Options {
             boot_timer: false,
             cold_path: None,
             is_clone: false,
+            resources: resources::HOST,
             backends: Backends::default(),
             console: Box::new(console),
             on_exit: Box::new(on_exit),

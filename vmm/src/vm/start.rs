@@ -4,6 +4,8 @@ use std::io::Write;
 use std::sync::Arc;
 
 use bellows_arch::{BootPlan, Entry, layout};
+use bellows_confine::process::Lossy;
+use bellows_confine::roles::{self, Role};
 use bellows_devices::{Output, Overflow};
 use guest_mm::{AddressSpace, ArenaId, ByteSize, Gpa, PageRange};
 use parking_lot::Mutex;
@@ -18,13 +20,11 @@ use super::machine::{Machine, Starters};
 use super::memory::{self, Arenas};
 use super::state::{MachineState, Processors};
 use super::vcpu::{Board, Vcpu};
-use super::{Options, Vm, open_sink, slots};
+use super::{Options, Vm, slots};
 use crate::Error;
 use crate::config::{ConfigError, VmConfig};
-use crate::confine::{self, Role};
 use crate::error::host_call;
 use crate::kvm::Counters;
-use crate::process::Lossy;
 
 /// Where a guest's first instruction comes from.
 enum Origin<'a> {
@@ -34,7 +34,7 @@ enum Origin<'a> {
 
 impl Origin<'_> {
     fn boot(config: &VmConfig, options: &mut Options, starters: Starters) -> Result<Self, Error> {
-        Ok(Self::Boot(config.plan(std::mem::take(&mut options.overlay))?.into(), starters))
+        Ok(Self::Boot(config.plan(options.resources, std::mem::take(&mut options.overlay))?.into(), starters))
     }
 }
 
@@ -75,7 +75,7 @@ impl Vm {
 
     fn with_threads((mut vm, vcpus): (Self, Vec<Vcpu>)) -> Result<Self, Error> {
         for vcpu in vcpus {
-            let thread = confine::spawn(Role::Vcpu, format!("vcpu {}", vcpu.number), || vcpu.bind().run());
+            let thread = roles::spawn(Role::Vcpu, format!("vcpu {}", vcpu.number), || vcpu.bind().run());
             vm.vcpus.push(thread.map_err(host_call("start a vCPU's thread"))?);
         }
         Ok(vm)
@@ -94,12 +94,13 @@ impl Vm {
         origin: Origin<'_>,
         prepare: impl FnOnce(&AddressSpace) -> Result<(), Error>,
     ) -> Result<(Self, Vec<Vcpu>), Error> {
+        let resources = options.resources;
         let timer = options.boot_timer.then(BootTimer::new);
         let (topology, regions) = (config.topology()?, memory::regions(config));
-        let (images, disks) = Images::open(&config.drives, &options.saved_disks)?;
-        let backends = options.backends.adapted_to(config)?;
+        let (images, disks) = Images::new(&config.drives, resources.disks(&config.drives, &options.saved_disks)?)?;
+        let backends = options.backends.adapted_to(config, resources)?;
         let (console, overflow) = match config.serial.as_ref().and_then(|serial| serial.serial_out_path.as_ref()) {
-            Some(path) => (Box::new(Lossy(open_sink("console", path)?)) as Box<dyn Write + Send>, Overflow::Drop),
+            Some(path) => (Box::new(Lossy(resources.sink("console", path)?)) as Box<dyn Write + Send>, Overflow::Drop),
             None => (options.console, options.console_overflow),
         };
         let kvm = options.host.open_kvm()?;
@@ -110,7 +111,7 @@ impl Vm {
         }
         let control = Arc::new(Control::new(options.on_exit));
         let mut arenas = Arenas::new(config, regions, options.instruments, &control)?;
-        let cold_store = ColdStore::new(config, options.is_clone, &arenas.space, &control)?;
+        let cold_store = ColdStore::new(config, resources, options.is_clone, &arenas.space, &control)?;
         prepare(&arenas.space)?;
         // Memory goes first: with the chipset in place, each new slot waits for a grace period.
         slots::map_all(&machine.fd, &arenas.space, config.machine.track_dirty_pages)
@@ -118,7 +119,7 @@ impl Vm {
         machine.add_chipset()?;
 
         let console = Output::new(console, overflow, options.on_console_error).map_err(host_call("start a thread"))?;
-        let (console, mut wiring) = (Arc::new(console), Wiring::new(&machine.fd, &control, &mut arenas));
+        let (console, mut wiring) = (Arc::new(console), Wiring::new(resources, &machine.fd, &control, &mut arenas));
         let devices =
             wiring.build(config, disks, &backends, console.clone()).map_err(host_call("set up the devices"))?;
         let Wiring { mut ports, mut mmio, .. } = wiring;
@@ -179,6 +180,7 @@ impl Vm {
             exits: vcpus.iter().map(|vcpu| vcpu.exits.clone()).collect(),
             processors: Arc::new(processors),
             generation,
+            resources,
             _backends: backends,
             machine: machine.fd,
             space,

@@ -1,11 +1,11 @@
 //! The described requests are those that the server accepts. Each example is varied, one field at a time.
 
+use bellows_confine::process::one_line;
 use serde_json::{Value, json};
 
 use super::schema::{DOCUMENT, Schema, monitor, request};
 use crate::api::routes::{self, ROUTES};
 use crate::config::{CloneConfig, from_json};
-use crate::error::one_line;
 
 /// Fields whose parser is lenient, so that a later check can say more.
 const CHECKED_LATER: [&str; 4] = ["cpu_template", "paging", "path_on_host", "snapshot_path"];

@@ -3,7 +3,7 @@
 use std::io::{self, Read};
 
 /// The most bytes in one frame.
-pub(super) const LONGEST: usize = u16::MAX as usize;
+pub(in crate::cli) const LONGEST: usize = u16::MAX as usize;
 const HEADER: usize = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -13,7 +13,7 @@ pub(in crate::cli) enum Stream {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum Frame {
+pub(in crate::cli) enum Frame {
     /// The clone's first.
     Hello {
         on_pipes: bool,
@@ -29,7 +29,7 @@ pub(super) enum Frame {
 }
 
 impl Frame {
-    pub(super) fn encode(&self) -> Vec<u8> {
+    pub(in crate::cli) fn encode(&self) -> Vec<u8> {
         let (kind, bytes): (u8, &[u8]) = match self {
             Self::Hello { on_pipes } => (0, &[u8::from(*on_pipes)]),
             Self::Output(Stream::Stdout, bytes) => (1, bytes),
@@ -59,15 +59,15 @@ impl Frame {
 
 /// Holds what has come of frames that are not yet taken.
 #[derive(Default)]
-pub(super) struct Decoder(Vec<u8>);
+pub(in crate::cli) struct Decoder(Vec<u8>);
 
 impl Decoder {
-    pub(super) fn feed(&mut self, bytes: &[u8]) {
+    pub(in crate::cli) fn feed(&mut self, bytes: &[u8]) {
         self.0.extend(bytes);
     }
 
     /// The next frame, if it is whole.
-    pub(super) fn take(&mut self) -> io::Result<Option<Frame>> {
+    pub(in crate::cli) fn take(&mut self) -> io::Result<Option<Frame>> {
         let [kind, low, high, rest @ ..] = &self.0[..] else { return Ok(None) };
         let len = usize::from(u16::from_le_bytes([*low, *high]));
         let Some(bytes) = rest.get(..len) else { return Ok(None) };
@@ -77,7 +77,7 @@ impl Decoder {
     }
 
     /// Waits for the next frame. `None` if the other side has gone.
-    pub(super) fn read(&mut self, mut from: impl Read) -> io::Result<Option<Frame>> {
+    pub(in crate::cli) fn read(&mut self, mut from: impl Read) -> io::Result<Option<Frame>> {
         let mut chunk = [0; 4096];
         loop {
             if let Some(frame) = self.take()? {

@@ -1,27 +1,27 @@
-//! A clone's console, on its sockets, and `bellows attach` at the other end.
+//! A clone's console, on its sockets.
 //!
 //! Threads: the output's threads write to the client, and wait for it. One more accepts clients and reads their input,
 //! and waits neither for a client nor for the guest.
 
-mod attach;
-mod frame;
+pub(super) mod frame;
 
 use std::collections::VecDeque;
 use std::io::{self, Read, Write};
 use std::net::Shutdown;
 use std::os::fd::AsFd;
 use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use bellows_confine::roles::{self, Role};
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{SendFlags, send};
 
-use crate::confine::{self, Role};
-pub(super) use attach::attach;
-pub(super) use frame::Stream;
 use frame::{Decoder, Frame};
+
+pub(super) use frame::Stream;
 
 /// The latest output that is kept for the next client.
 const BACKLOG: usize = 64 << 10;
@@ -31,6 +31,12 @@ const RETRY: Duration = Duration::from_secs(1);
 const OFFER: Timespec = Timespec { tv_sec: 0, tv_nsec: 10_000_000 };
 /// How long a client that is displaced has for the write that is under way.
 const LAST_WRITE: Duration = Duration::from_secs(1);
+
+/// Where `attach` meets a clone that has these sockets, if their names let it find the clone.
+pub(super) fn attach_socket(api: &Path, console: &Path) -> Option<PathBuf> {
+    let is_named_so = api.extension()? == "sock" && console == api.with_extension("console");
+    is_named_so.then(|| api.with_extension("attach"))
+}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Protocol {
@@ -158,7 +164,7 @@ impl Console {
                 typist = Some(Typist { client, decoder: Decoder::default(), has_ended: false });
             }
         };
-        confine::spawn(Role::Vsock, "console", serve).map(drop)
+        roles::spawn(Role::Vsock, "console", serve).map(drop)
     }
 
     fn displace(&self, last: &Client) {

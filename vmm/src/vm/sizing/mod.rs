@@ -8,6 +8,7 @@ use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use bellows_confine::roles::{self, Role};
 use bellows_devices::balloon::Balloon;
 use bellows_devices::mem::Hotplug;
 use guest_mm::{AddressSpace, ByteSize};
@@ -17,10 +18,10 @@ use super::Vm;
 use super::control::Control;
 use crate::Error;
 use crate::config::VmConfig;
-use crate::confine::{self, Role};
 use crate::error::host_call;
 use policy::{Means, Policy, Reading, Setting};
 use room::Room;
+
 pub(super) use room::RoomPort;
 
 const TICK: Duration = Duration::from_millis(200);
@@ -88,7 +89,7 @@ impl Vm {
             moved: (Instant::now(), ByteSize::ZERO),
         };
         let (rouse, roused) = mpsc::channel();
-        let thread = confine::spawn(Role::Plain, "governor", move || governor.run(&roused));
+        let thread = roles::spawn(Role::Plain, "governor", move || governor.run(&roused));
         *handle = Some(Handle(Some((rouse, thread.map_err(host_call("start a thread"))?))));
         Ok(())
     }

@@ -1,11 +1,11 @@
 //! The port that tells the guest's agent whether more memory will come, so that it can make programs wait for it.
 
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 
+use bellows_agent::protocol::AT_FULL_SIZE;
 use bellows_devices::Registers;
 use guest_mm::ByteSize;
-
-use crate::guest::protocol::AT_FULL_SIZE;
 
 #[derive(Clone, Copy)]
 pub(in crate::vm) enum Room {

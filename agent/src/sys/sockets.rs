@@ -1,0 +1,42 @@
+//! vsock's addresses, and the ioctls of sockets and network interfaces.
+
+use core::ffi::CStr;
+
+use linux_raw_sys::ioctl::{SIOCGIFFLAGS, SIOCSIFFLAGS, TIOCOUTQ};
+use linux_raw_sys::net::{ifreq, net_device_flags};
+use rustix::fd::{AsFd, OwnedFd};
+use rustix::ioctl::{Getter, Updater, ioctl};
+use rustix::net::addr::SocketAddrStorage;
+use rustix::net::{AddressFamily, SocketAddrAny, SocketFlags, SocketType, socket_with};
+
+use super::Result;
+
+pub fn stream_socket(family: AddressFamily) -> Result<OwnedFd> {
+    Ok(socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None)?)
+}
+
+pub fn vsock_address(cid: u32, port: u32) -> SocketAddrAny {
+    // A `sockaddr_vm`: the family and two reserved bytes, the port, the CID, and padding.
+    let address = [AddressFamily::VSOCK.as_raw().into(), port, cid, 0];
+    // SAFETY: the address is as long as is said, and no more of it is read.
+    unsafe { SocketAddrAny::read(address.as_ptr().cast::<SocketAddrStorage>(), size_of_val(&address) as _) }
+}
+
+/// How many of the bytes sent the peer has not confirmed.
+pub fn unacknowledged(socket: impl AsFd) -> Result<u32> {
+    // SAFETY: it writes one `int`.
+    Ok(unsafe { ioctl(socket, Getter::<TIOCOUTQ, u32>::new()) }?)
+}
+
+pub fn bring_up(interface: &CStr) -> Result {
+    let socket = stream_socket(AddressFamily::INET)?;
+    // SAFETY: zeros are a valid request, every bit pattern is valid in its unions, and both calls take one.
+    unsafe {
+        let mut request: ifreq = core::mem::zeroed();
+        let name = &mut request.ifr_ifrn.ifrn_name[..15];
+        name.iter_mut().zip(interface.to_bytes()).for_each(|(place, &byte)| *place = byte as _);
+        ioctl(&socket, Updater::<SIOCGIFFLAGS, _>::new(&mut request))?;
+        request.ifr_ifru.ifru_flags |= net_device_flags::IFF_UP as i16;
+        Ok(ioctl(&socket, Updater::<SIOCSIFFLAGS, _>::new(&mut request))?)
+    }
+}

@@ -1,0 +1,50 @@
+//! Starts the processes of a fork.
+
+pub(super) mod free_memory;
+
+use std::ffi::OsString;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Channel, Rights};
+use crate::process;
+
+const COMMAND: &str = "clone";
+
+/// A clone's settings. The broker looks only at the paths that the clone takes before it is confined.
+#[derive(Debug, Default, Deserialize, Serialize)]
+pub struct CloneRequest {
+    pub api_sock: PathBuf,
+    pub console_sock: Option<PathBuf>,
+    pub log_path: Option<PathBuf>,
+    #[serde(flatten)]
+    pub others: serde_json::Map<String, serde_json::Value>,
+}
+
+/// A clone is the first to be killed for want of memory, until it has clones of its own. The scores differ by
+/// thousandths of the cgroup's memory, of which the first parent may hold a little over half, beside its image.
+fn rank_above_new_clones() {
+    if std::env::args_os().nth(1).is_some_and(|command| command == COMMAND) {
+        for id in [std::os::unix::process::parent_id(), std::process::id()] {
+            let _ = std::fs::write(format!("/proc/{id}/oom_score_adj"), "700");
+        }
+    }
+}
+
+/// Returns the channel to it. It gets the monitor's `flags`, and no wider `rights` than that has.
+pub(super) fn spawn(clone: &CloneRequest, flags: &[OsString], rights: Option<&Rights>) -> io::Result<OwnedFd> {
+    // The link holds also after the binary has been replaced. A jail has none, and the jailer gives a full path.
+    let (own, name) = (Path::new("/proc/self/exe"), std::env::args_os().next().unwrap_or_default());
+    let (mut command, (ours, theirs)) =
+        (Command::new(if own.exists() { own.as_os_str() } else { &name }), Channel::pair()?);
+    command.arg0(&name).arg(COMMAND).args(flags).arg(serde_json::to_string(clone)?);
+    command.args(rights.map(serde_json::to_string).transpose()?);
+    process::detach(&mut command).stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());
+    rank_above_new_clones();
+    command.spawn()?.wait().map(|_| ours.into())
+}

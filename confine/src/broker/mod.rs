@@ -1,0 +1,244 @@
+//! Opens what the API names, for a monitor that can open nothing itself.
+//!
+//! The broker is a child that is forked before the monitor is confined, and never sees a guest. It
+//! ends when the monitor does. A process without one, such as a library's, does the same work itself.
+
+mod channel;
+pub mod checked;
+mod clones;
+mod cold_store;
+mod commit;
+mod copies;
+mod drafts;
+mod in_place;
+mod private_copy;
+mod records;
+mod request;
+mod rights;
+
+use std::ffi::OsString;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
+use std::sync::OnceLock;
+
+use parking_lot::Mutex;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::{Errno, retry_on_intr};
+use rustix::process::{Pid, WaitOptions, waitpid};
+use serde::{Deserialize, Serialize};
+
+use crate::content::Stamp;
+use crate::process;
+use request::Deed;
+
+pub use channel::Channel;
+pub use clones::CloneRequest;
+pub use copies::Copies;
+pub use drafts::{Draft, MemoryDraft};
+pub use in_place::list_pages;
+pub use private_copy::PrivateCopy;
+pub use request::Request;
+pub use rights::{Reach, Rights, derived_name};
+
+/// How long the end of the monitor waits for that of the broker.
+const PATIENCE: Timespec = Timespec { tv_sec: 2, tv_nsec: 0 };
+
+#[derive(Deserialize, Serialize)]
+enum Message {
+    /// These two have an answer.
+    Open(Request),
+    Do(Deed),
+    RemoveTemporary(OsString),
+    /// Only the first counts, and a clone's second.
+    Restrict(Rights),
+    /// Remove every socket, and end.
+    Finish,
+}
+
+/// An error's number, or else its text.
+type Answer = Result<(), Result<i32, String>>;
+
+struct Broker {
+    id: Pid,
+    channel: Channel,
+    /// Held from a question to its answer.
+    turn: Mutex<()>,
+}
+
+static BROKER: OnceLock<Broker> = OnceLock::new();
+
+/// The process must have one thread. The broker closes its copies of `ours_alone`, and gives clones
+/// the `flags`.
+pub(crate) fn start(ours_alone: &[BorrowedFd<'_>], flags: &[OsString]) -> io::Result<()> {
+    let (ours, theirs) = Channel::pair()?;
+    let id = process::fork_helper(c"bellows broker", &[ours_alone, &[ours.0.as_fd()]].concat(), || {
+        let (kills, served) = (process::oom_kills(), serve(&theirs, flags));
+        drafts::abandon_all();
+        let _ = copies::decide(&copies::Fate::Remove);
+        match served.map_err(|error| error.kind()) {
+            Ok(()) => process::remove_all_temporary(),
+            Err(io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset) => process::tidy_after_kill(kills),
+            // The monitor may well be alive, and needs its sockets.
+            Err(cause) => process::notice(format_args!("the monitor's broker has failed: {cause}")),
+        }
+    })?;
+    BROKER.get_or_init(|| Broker { id, channel: ours, turn: Mutex::new(()) });
+    process::hand_over_temporary(finish);
+    Ok(())
+}
+
+/// Succeeds if the monitor has ended in good order.
+fn serve(monitor: &Channel, flags: &[OsString]) -> io::Result<()> {
+    let mut rights: Option<Rights> = None;
+    loop {
+        match monitor.receive()?.0 {
+            Message::Open(request) => {
+                let is_allowed = rights.as_ref().is_none_or(|rights| rights.allow(&request));
+                let refusal = || {
+                    Err(io::Error::other(
+                        "the monitor has given up that right, which it keeps only if it is started with --api-sock",
+                    ))
+                };
+                let opened = match &request {
+                    _ if !is_allowed => refusal(),
+                    Request::Clone(clone) => {
+                        clones::spawn(clone, flags, rights.as_ref().and_then(Rights::of_clones).as_ref())
+                    }
+                    _ => request.perform(),
+                };
+                if let Err(error) = opened.and_then(|it| monitor.send_with(&Answer::Ok(()), it.as_fd())) {
+                    monitor.send(&answer(Err(error)))?;
+                }
+            }
+            // A command that invites a save has seen to that itself.
+            Message::Do(Deed::Settle { .. }) if !rights.as_ref().is_none_or(Rights::allow_settling) => {
+                monitor.send(&answer(Ok(())))?
+            }
+            Message::Do(deed) => monitor.send(&answer(deed.perform()))?,
+            Message::RemoveTemporary(path) => request::remove_temporary(&path),
+            Message::Restrict(next) if rights.as_ref().is_none_or(|rights| rights.yield_to(&next)) => {
+                rights = Some(next)
+            }
+            Message::Restrict(_) => {}
+            Message::Finish => return Ok(()),
+        }
+    }
+}
+
+fn answer(result: io::Result<()>) -> Answer {
+    result.map_err(|error| error.raw_os_error().ok_or_else(|| error.to_string()))
+}
+
+fn exchange(channel: &Channel, message: &Message) -> io::Result<Option<OwnedFd>> {
+    let explain = |error: io::Error| match error.kind() {
+        io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => {
+            io::Error::other("the monitor's broker has been killed")
+        }
+        _ => error,
+    };
+    let (answer, descriptor) = channel.send(message).and_then(|()| channel.receive::<Answer>()).map_err(explain)?;
+    answer.map(|()| descriptor).map_err(|error| error.map_or_else(io::Error::other, io::Error::from_raw_os_error))
+}
+
+fn ask(channel: &Channel, request: Request) -> io::Result<OwnedFd> {
+    // The kernel drops a descriptor for which there is no room.
+    exchange(channel, &Message::Open(request))?.ok_or(Errno::MFILE.into())
+}
+
+fn act(deed: Deed) -> io::Result<()> {
+    let Some(broker) = BROKER.get() else { return deed.perform() };
+    let _turn = broker.turn.lock();
+    exchange(&broker.channel, &Message::Do(deed)).map(drop)
+}
+
+pub fn open<T: From<OwnedFd>>(request: Request) -> io::Result<T> {
+    let Some(broker) = BROKER.get() else { return request.perform().map(T::from) };
+    let _turn = broker.turn.lock();
+    ask(&broker.channel, request).map(T::from)
+}
+
+/// Finishes a save of these two files that was cut short, or removes what it has left. `stamp` is that of the state
+/// which waits beside the first, if one does.
+pub fn settle(state: &Path, memory: &Path, stamp: Option<Stamp>) -> io::Result<()> {
+    act(Deed::Settle { state: state.into(), memory: memory.into(), stamp })
+}
+
+/// Undoes [`Request::Listen`] or [`Request::ColdStore`].
+pub fn remove_temporary(path: &Path) {
+    match BROKER.get() {
+        Some(broker) => _ = broker.channel.send(&Message::RemoveTemporary(path.into())),
+        None => request::remove_temporary(&path.into()),
+    }
+}
+
+/// Takes effect before any later request. A broker that is gone has no rights either.
+pub fn restrict(rights: Rights) {
+    BROKER.get().inspect(|broker| _ = broker.channel.send(&Message::Restrict(rights)));
+}
+
+/// Has the broker remove the process's sockets.
+fn finish() {
+    let Some(Broker { id, channel, .. }) = BROKER.get() else { return };
+    let _ = channel.send(&Message::Finish);
+    // With no events asked for, only its end counts.
+    if retry_on_intr(|| poll(&mut [PollFd::new(&channel.0, PollFlags::empty())], Some(&PATIENCE))) == Ok(1) {
+        let _ = waitpid(Some(*id), WaitOptions::empty());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn once_a_guest_runs_it_opens_only_what_that_guest_needs() {
+        let folder = tempfile::tempdir().unwrap();
+        let at = |name: &str| OsString::from(folder.path().join(name));
+        std::fs::write(at("disk"), [0; 512]).unwrap();
+        let _listeners = ["vsock_1", "other_1"].map(|name| std::os::unix::net::UnixListener::bind(at(name)).unwrap());
+        let (ours, theirs) = Channel::pair().unwrap();
+        let broker = std::thread::spawn(move || serve(&theirs, &[]));
+        let draft = |name: &str| Request::Draft { path: at(name), spare: Vec::new(), memory: None };
+        let granted = || {
+            let requests = [
+                Request::Disk { path: at("disk"), writable: false },
+                Request::Connect { socket: at("vsock"), port: 1 },
+                draft("invited"),
+                draft("disk"),
+                Request::Disk { path: at("disk"), writable: true },
+                Request::Connect { socket: at("other"), port: 1 },
+                Request::Image(at("disk")),
+                Request::Sink(at("log")),
+                Request::ColdStore { path: Some(at("")), beside: false },
+                Request::Disk { path: "/proc/self/mem".into(), writable: false },
+            ];
+            std::fs::write(at("invited.partial"), []).unwrap();
+            let granted = requests.map(|request| if ask(&ours, request).is_ok() { 'y' } else { 'n' });
+            ["invited", "disk"].into_iter().for_each(|name| _ = exchange(&ours, &Message::Do(Deed::Abandon(at(name)))));
+            String::from_iter(granted)
+        };
+        assert_eq!(granted(), "yyyyyyyyyn");
+
+        let rights = |reach, is_writable| Rights {
+            reach,
+            vsock: Some(at("vsock")),
+            disks: vec![(at("disk"), is_writable)],
+            has_taps: false,
+            cold_path: None,
+        };
+        // The second try at wider rights must change nothing.
+        for reach in [Reach::Commands, Reach::Clients] {
+            ours.send(&Message::Restrict(rights(reach, false))).unwrap();
+            assert_eq!(granted(), "nyynnnnnnn");
+        }
+        let elsewhere = CloneRequest { api_sock: at("clone").into(), ..CloneRequest::default() };
+        assert!(ask(&ours, Request::Clone(elsewhere)).is_err());
+        assert!(!rights(Reach::Nobody, false).allow(&draft("invited")));
+        let of_a_clone = rights(Reach::Commands, true).of_clones().unwrap();
+        let may_write = |name| of_a_clone.allow(&Request::Disk { path: at(name), writable: true });
+        assert_eq!(["disk.vm2", "disk", "disk./../other", "other"].map(may_write), [true, false, false, false]);
+        drop(ours);
+        assert!(broker.join().unwrap().is_err());
+    }
+}

@@ -1,0 +1,164 @@
+//! All that a monitor needs of the host's names: files, taps and sockets.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
+use std::path::Path;
+
+use bellows_devices::net::Tap;
+use rustix::fs::{OFlags, fcntl_setfl, fstatfs};
+use serde::{Deserialize, Serialize};
+
+use super::drafts::{self, MemoryDraft};
+use super::{CloneRequest, checked, clones, cold_store, commit, copies, records};
+use crate::content::{ContentId, Stamp};
+use crate::files::{self, FileId};
+use crate::relay;
+use crate::socket::Purpose;
+
+/// Each gives a descriptor.
+#[derive(Debug, Deserialize, Serialize)]
+pub enum Request {
+    /// A kernel, an initrd, a state file or a working set.
+    Image(OsString),
+    /// A memory file, to be read without spoiling its [`checked::Version`].
+    Memory(OsString),
+    /// What [`checked`] remembers under this name.
+    Record {
+        name: u64,
+        writable: bool,
+    },
+    Disk {
+        path: OsString,
+        writable: bool,
+    },
+    /// On the emulated host: keeps the lock on a disk outside, for as long as it is open.
+    DiskLock {
+        path: OsString,
+        writable: bool,
+    },
+    /// A new file that is to become a clone's disk.
+    DiskCopy {
+        path: OsString,
+        mode: u32,
+    },
+    /// A file or a FIFO for the log, the metrics or the console.
+    Sink(OsString),
+    Tap(String),
+    /// vsock's socket.
+    Listen(OsString, Purpose),
+    /// The host's program for a port, beside that socket.
+    Connect {
+        socket: OsString,
+        port: u32,
+    },
+    /// A file that is to take this name, unless one to spare has it.
+    Draft {
+        path: OsString,
+        spare: Vec<FileId>,
+        memory: Option<MemoryDraft>,
+    },
+    /// An empty file with no name, beside this one.
+    Unnamed(OsString),
+    /// A new file for evicted pages: at the path, `beside` it with no name, or else on some disk.
+    ColdStore {
+        path: Option<OsString>,
+        beside: bool,
+    },
+    /// A pipe with the number of bytes of memory that the host and the cgroups have left.
+    FreeMemory,
+    /// A new process, and the channel to it.
+    Clone(CloneRequest),
+}
+
+/// What becomes of drafts, and of copies of disks.
+#[derive(Debug, Deserialize, Serialize)]
+pub(super) enum Deed {
+    Commit(Vec<OsString>, Option<ContentId>),
+    Abandon(OsString),
+    Copies(copies::Fate),
+    Settle { state: OsString, memory: OsString, stamp: Option<Stamp> },
+}
+
+impl Deed {
+    pub(super) fn perform(&self) -> io::Result<()> {
+        match self {
+            Self::Commit(paths, content) => return commit::commit(paths, *content),
+            Self::Settle { state, memory, stamp } => return commit::settle(state.as_ref(), memory.as_ref(), *stamp),
+            Self::Copies(fate) => return copies::decide(fate),
+            Self::Abandon(path) => drafts::abandon(path),
+        }
+        Ok(())
+    }
+}
+
+/// Without waiting, as a FIFO would have it.
+fn open(path: &OsString, writable: bool) -> io::Result<File> {
+    let file = File::options().read(true).write(writable).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)?;
+    fcntl_setfl(&file, OFlags::empty())?;
+    Ok(file)
+}
+
+fn open_image(path: &OsString) -> io::Result<File> {
+    let file = open(path, false)?;
+    if file.metadata()?.is_file() { Ok(file) } else { Err(io::Error::other("it is not a regular file")) }
+}
+
+/// The kernel's own files look regular, and a process's memory is one of them.
+fn open_disk(path: &OsString, writable: bool) -> io::Result<File> {
+    let (about, refuse) = (Path::new(path).metadata()?, |flaw| Err(io::Error::other(flaw)));
+    // Clients use /dev/null for a drive that they patch later.
+    let kind = about.file_type();
+    let is_null = kind.is_char_device() && about.rdev() == rustix::fs::makedev(1, 3);
+    if !kind.is_file() && !kind.is_block_device() && !is_null {
+        return refuse("it is neither a regular file nor a block device");
+    }
+    let file = open(path, writable)?;
+    match fstatfs(&file)?.f_type as libc::c_long {
+        kind if kind == libc::PROC_SUPER_MAGIC as libc::c_long || kind == libc::SYSFS_MAGIC as libc::c_long => {
+            refuse("it is one of the kernel's own files")
+        }
+        _ => Ok(file),
+    }
+}
+
+fn open_tap(name: &str) -> io::Result<Tap> {
+    // A new one there would look right, and lead nowhere.
+    if relay::has_moved() {
+        return Err(io::Error::other("it cannot be reached from the emulated host"));
+    }
+    Tap::open(name)
+}
+
+impl Request {
+    pub(super) fn perform(&self) -> io::Result<OwnedFd> {
+        Ok(match self {
+            Self::Image(path) => open_image(path)?.into(),
+            Self::Memory(path) => open_image(path).inspect(checked::watch_accesses)?.into(),
+            &Self::Record { name, writable } => records::open(name, writable)?.into(),
+            Self::Disk { path, writable } => open_disk(path, *writable)?.into(),
+            Self::DiskLock { path, writable } => relay::lock_outside(path.as_ref(), *writable)?.into(),
+            Self::DiskCopy { path, mode } => copies::open(path, *mode)?,
+            Self::Sink(path) => relay::open_sink(path.as_ref())?.into(),
+            Self::Draft { path, spare, memory } => drafts::open(path, spare, memory.clone())?,
+            Self::Unnamed(path) => tempfile::tempfile_in(files::folder(&drafts::resolve(path.as_ref())))?.into(),
+            Self::ColdStore { path, beside } => cold_store::create(path.as_ref().map(Path::new), *beside)?.into(),
+            Self::FreeMemory => clones::free_memory::report()?,
+            Self::Clone(_) => return Err(io::Error::other("only the `bellows` command can fork")),
+            Self::Tap(name) => open_tap(name)?.into(),
+            Self::Listen(path, purpose) => relay::listen(path.as_ref(), *purpose)?.into(),
+            Self::Connect { socket, port } => {
+                let mut path = socket.clone();
+                path.push(format!("_{port}"));
+                relay::connect(path.as_ref())?.into()
+            }
+        })
+    }
+}
+
+/// Undoes [`Request::ColdStore`], or [`Request::Listen`] unless the socket is to last. It removes no other file.
+pub(super) fn remove_temporary(path: &OsString) {
+    relay::stop_listening(path.as_ref());
+}

@@ -1,0 +1,218 @@
+//! The system calls that each kind of thread may make.
+
+use libc::*;
+use linux_raw_sys::general::{F_GETSIG, F_SETSIG};
+
+use super::kvm_ioctls::*;
+
+/// What a thread does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// The first thread until the guest runs. It has what all the others have, since they start from it.
+    Starter,
+    /// The same where the API may load a snapshot. A page-fault handler finds the monitor by its
+    /// connection, so the broker cannot make that.
+    Loader,
+    /// That thread afterwards, and the API's.
+    Control,
+    Vcpu,
+    /// Pagers, and entropy.
+    Paging,
+    /// The reclaimer, the balloon and hotplug memory.
+    Reclaim,
+    Evict,
+    Disk,
+    /// Reads a disk back, and has the broker remember what it holds.
+    Digest,
+    Network,
+    Vsock,
+    /// The console, the log, signals and the governor, which only read and write what is open.
+    Plain,
+}
+
+/// A call, perhaps only with some bits of its arguments as given.
+#[derive(Clone)]
+pub(super) struct Permit {
+    pub(super) call: c_long,
+    pub(super) only: Vec<Bits>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Bits {
+    pub(super) argument: u8,
+    pub(super) mask: u32,
+    pub(super) value: u32,
+}
+
+fn any(calls: &[c_long]) -> Vec<Permit> {
+    calls.iter().map(|&call| Permit { call, only: Vec::new() }).collect()
+}
+
+fn with_bits(call: c_long, argument: u8, mask: u32, value: u32) -> Vec<Permit> {
+    vec![Permit { call, only: vec![Bits { argument, mask, value }] }]
+}
+
+fn with_one_of(call: c_long, argument: u8, values: &[u32]) -> Vec<Permit> {
+    values.iter().flat_map(|&value| with_bits(call, argument, u32::MAX, value)).collect()
+}
+
+fn ioctls(requests: &[Ioctl]) -> Vec<Permit> {
+    with_one_of(SYS_ioctl, 1, &Vec::from_iter(requests.iter().map(|&request| request as u32)))
+}
+
+/// Every ioctl of one driver.
+fn ioctl_family(letter: u32) -> Vec<Permit> {
+    with_bits(SYS_ioctl, 1, 0xff00, letter << 8)
+}
+
+/// Memory, locks, time and open descriptors, and ending the process in good order, which any thread may have to.
+fn everyone() -> Vec<Permit> {
+    [
+        any(&[SYS_futex, SYS_read, SYS_write, SYS_writev, SYS_close, SYS_epoll_wait, SYS_epoll_pwait, SYS_epoll_ctl]),
+        any(&[SYS_poll, SYS_ppoll, SYS_recvfrom, SYS_getrandom, SYS_sched_yield, SYS_sched_getaffinity]),
+        any(&[SYS_brk, SYS_munmap, SYS_mremap, SYS_madvise, SYS_clock_gettime, SYS_clock_nanosleep, SYS_nanosleep]),
+        any(&[SYS_rt_sigaction, SYS_rt_sigprocmask, SYS_rt_sigreturn, SYS_sigaltstack, SYS_restart_syscall]),
+        any(&[SYS_getpid, SYS_gettid, SYS_getpgid, SYS_getpgrp, SYS_wait4, SYS_exit, SYS_exit_group]),
+        with_bits(SYS_mmap, 2, PROT_EXEC as u32, 0),
+        with_bits(SYS_mprotect, 2, PROT_EXEC as u32, 0),
+        // An address without a length is none.
+        with_one_of(SYS_sendto, 5, &[0]),
+        with_one_of(SYS_tgkill, 0, &[std::process::id()]),
+        with_one_of(SYS_fcntl, 1, &[F_GETFD as u32]),
+        ioctls(&[TCGETS, TCGETS2, TCSETS, TCSETS2, TIOCGPGRP, TIOCGWINSZ]),
+    ]
+    .concat()
+}
+
+/// Filling and discarding guest memory, which whoever changes the map or holds a guard on it may come to do.
+fn paging() -> Vec<Permit> {
+    [
+        ioctl_family(linux_raw_sys::general::UFFDIO),
+        any(&[SYS_mincore, SYS_pread64, SYS_fadvise64]),
+        with_one_of(SYS_process_madvise, 3, &[MADV_DONTNEED as u32]),
+    ]
+    .concat()
+}
+
+/// Writing the cold store, and asking whether the host has swap.
+fn evicting() -> Vec<Permit> {
+    any(&[SYS_pwrite64, SYS_ftruncate, SYS_fdatasync, SYS_sysinfo])
+}
+
+fn vcpu() -> Vec<Permit> {
+    let running = [KVM_RUN, KVM_KVMCLOCK_CTRL, KVM_IRQ_LINE];
+    let explaining_a_failure = [KVM_GET_REGS, KVM_SET_GUEST_DEBUG, KVM_SET_USER_MEMORY_REGION];
+    with_one_of(SYS_ioctl, 1, &[running, explaining_a_failure].concat())
+}
+
+/// A paused vCPU reads its own state.
+fn saving_a_vcpu() -> Vec<Permit> {
+    let registers = [KVM_GET_SREGS, KVM_GET_MSRS, KVM_GET_DEBUGREGS, KVM_GET_XSAVE, KVM_GET_XSAVE2, KVM_GET_XCRS];
+    let others = [KVM_GET_LAPIC, KVM_GET_MP_STATE, KVM_GET_VCPU_EVENTS, KVM_GET_TSC_KHZ];
+    [with_one_of(SYS_ioctl, 1, &registers), with_one_of(SYS_ioctl, 1, &others)].concat()
+}
+
+/// Reading the rest of the machine's state, writing snapshots, and handing an image to clones.
+fn saving() -> Vec<Permit> {
+    [
+        with_one_of(SYS_ioctl, 1, &[KVM_GET_DIRTY_LOG, KVM_GET_IRQCHIP, KVM_GET_CLOCK, KVM_GET_PIT2]),
+        any(&[SYS_pwrite64, SYS_ftruncate, SYS_fsync]),
+        ioctls(&[FICLONE]),
+        any(&[SYS_flock, SYS_sendmsg, SYS_memfd_create, SYS_sysinfo]),
+        with_one_of(SYS_fcntl, 1, &[F_ADD_SEALS as u32]),
+    ]
+    .concat()
+}
+
+/// Taking connections on a listener, and descriptors from the broker.
+fn sockets() -> Vec<Permit> {
+    [any(&[SYS_accept4, SYS_recvmsg, SYS_shutdown]), ioctls(&[FIONBIO])].concat()
+}
+
+/// Asking whether the lease on a memory file has held.
+fn checking_a_lease() -> Vec<Permit> {
+    [with_one_of(SYS_fcntl, 1, &[F_GETSIG]), any(&[SYS_fstat])].concat()
+}
+
+/// Holding a lease on a memory file, and seeing whether an image is sealed.
+fn leases() -> Vec<Permit> {
+    let exactly = |(argument, value)| Bits { argument, mask: u32::MAX, value };
+    let signal_us =
+        Permit { call: SYS_fcntl, only: [(1, F_SETOWN as u32), (2, std::process::id())].map(exactly).into() };
+    [with_one_of(SYS_fcntl, 1, &[F_SETLEASE as u32, F_GETLEASE as u32, F_SETSIG, F_GET_SEALS as u32]), vec![signal_us]]
+        .concat()
+}
+
+fn control() -> Vec<Permit> {
+    let thread = (CLONE_VM | CLONE_SIGHAND | CLONE_THREAD) as u32;
+    [
+        any(&[SYS_lseek, SYS_fstat, SYS_fstatfs, SYS_newfstatat, SYS_statx, SYS_fdatasync]),
+        any(&[SYS_set_robust_list, SYS_rseq, SYS_seccomp]),
+        with_bits(SYS_clone, 0, thread, thread),
+        with_one_of(SYS_prctl, 0, &[PR_SET_NAME as u32, PR_SET_NO_NEW_PRIVS as u32]),
+        with_one_of(SYS_fcntl, 1, &[F_DUPFD_CLOEXEC as u32]),
+        leases(),
+        checking_a_lease(),
+    ]
+    .concat()
+}
+
+fn starter() -> Vec<Permit> {
+    const ARCH_REQ_XCOMP_GUEST_PERM: u32 = 0x1025;
+    [
+        any(&[SYS_open, SYS_openat, SYS_eventfd2, SYS_epoll_create1, SYS_socketpair, SYS_userfaultfd, SYS_pidfd_open]),
+        any(&[SYS_io_uring_setup, SYS_io_uring_register, SYS_sched_getattr, SYS_sched_setattr]),
+        with_one_of(SYS_fcntl, 1, &[F_GETFL as u32, F_SETFL as u32, F_SETFD as u32]),
+        with_one_of(SYS_arch_prctl, 0, &[ARCH_REQ_XCOMP_GUEST_PERM]),
+        ioctl_family(kvm_bindings::KVMIO),
+    ]
+    .concat()
+}
+
+impl Role {
+    pub(super) fn permits(self) -> Vec<Permit> {
+        let moves_data = || [any(&[SYS_preadv2, SYS_pwritev2]), paging()].concat();
+        let own = match self {
+            Self::Starter => {
+                let others = [Self::Control, Self::Vcpu, Self::Disk, Self::Network, Self::Vsock].map(Self::permits);
+                return [starter(), others.concat()].concat();
+            }
+            Self::Loader => {
+                vec![
+                    Self::Starter.permits(),
+                    with_one_of(SYS_socket, 0, &[AF_UNIX as u32]),
+                    any(&[SYS_connect]),
+                    with_one_of(SYS_getsockopt, 2, &[SO_PEERCRED as u32]),
+                ]
+            }
+            Self::Control => {
+                vec![control(), saving(), sockets(), paging(), evicting(), with_one_of(SYS_fcntl, 1, &[F_SETFL as u32])]
+            }
+            Self::Vcpu => vec![vcpu(), saving_a_vcpu(), checking_a_lease(), paging()],
+            Self::Paging | Self::Reclaim => vec![paging()],
+            Self::Evict => vec![paging(), evicting()],
+            Self::Disk => vec![moves_data(), any(&[SYS_fdatasync, SYS_io_uring_enter, SYS_fstat, SYS_lseek])],
+            Self::Digest => {
+                vec![any(&[SYS_pread64, SYS_lseek, SYS_fadvise64, SYS_fstat, SYS_statx, SYS_fstatfs, SYS_recvmsg])]
+            }
+            Self::Network => vec![moves_data(), ioctls(&[TUNSETOFFLOAD])],
+            Self::Vsock => vec![moves_data(), sockets()],
+            Self::Plain => Vec::new(),
+        };
+        [everyone(), own.concat()].concat()
+    }
+}
+
+/// Calls that fail, and end nothing, unless the role has them. The C library and a backtrace try to
+/// read files and do without, and a thread is made by `clone`, whose flags a filter can see.
+pub(super) const DECLINED: [(c_long, c_int); 9] = [
+    (SYS_open, EACCES),
+    (SYS_openat, EACCES),
+    (SYS_stat, EACCES),
+    (SYS_newfstatat, EACCES),
+    (SYS_statx, EACCES),
+    (SYS_readlink, EACCES),
+    (SYS_getcwd, EACCES),
+    (SYS_tkill, EPERM),
+    (SYS_clone3, ENOSYS),
+];

@@ -1,0 +1,74 @@
+//! What each kind of thread may do. A thread inherits its parent's filter, and first of all narrows it to its [`Role`].
+
+mod filters;
+mod kvm_ioctls;
+mod seccomp;
+
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread::{Builder, JoinHandle};
+
+use bellows_devices::threads::{self, Kind};
+
+pub use filters::Role;
+
+use crate::process::{self, priority};
+
+// Relaxed: both are set while there is one thread.
+static STARTED: AtomicBool = AtomicBool::new(false);
+static FILTERS: AtomicBool = AtomicBool::new(false);
+
+/// From here on each new thread takes its role. The caller must be the only one.
+pub(crate) fn begin() {
+    STARTED.store(true, Relaxed);
+    threads::prepare_with(|kind| assume(role_of(kind)));
+}
+
+/// The same for the roles' filters. The caller gets that of `role`, which must be the widest.
+pub(crate) fn begin_filtering(role: Role) -> seccompiler::Result<()> {
+    seccomp::install(role).inspect(|()| FILTERS.store(true, Relaxed))
+}
+
+fn role_of(kind: Kind) -> Role {
+    match kind {
+        Kind::Memory => Role::Reclaim,
+        Kind::Entropy => Role::Paging,
+        Kind::Disk => Role::Disk,
+        Kind::Network => Role::Network,
+        Kind::Vsock => Role::Vsock,
+        _ => Role::Plain,
+    }
+}
+
+/// Gives this thread its role's priority and filter. It never goes on with a wider filter. In a
+/// process that is not ours to confine, it does nothing.
+pub fn assume(role: Role) {
+    match role {
+        _ if !STARTED.load(Relaxed) => return,
+        Role::Control => {
+            priority::hurry();
+            process::outlive_file_size_limit();
+        }
+        Role::Disk | Role::Network | Role::Vsock => priority::hurry(),
+        Role::Evict => process::outlive_file_size_limit(),
+        _ => {}
+    }
+    if FILTERS.load(Relaxed)
+        && let Err(error) = seccomp::install(role)
+    {
+        process::notice(format_args!("cannot confine a thread: {error}"));
+        process::exit(1);
+    }
+}
+
+/// Starts a thread that has `role` from its start.
+pub fn spawn(
+    role: Role,
+    name: impl Into<String>,
+    body: impl FnOnce() + Send + 'static,
+) -> std::io::Result<JoinHandle<()>> {
+    Builder::new().name(name.into()).spawn(move || {
+        assume(role);
+        body();
+    })
+}

@@ -1,0 +1,114 @@
+//! Turns a role's permits into a filter.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::mem::offset_of;
+
+use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W, seccomp_data};
+use linux_raw_sys::ptrace::AUDIT_ARCH_X86_64;
+use seccompiler::*;
+
+use super::filters::{Bits, DECLINED, Permit, Role};
+
+/// Any call that is neither permitted nor declined raises `SIGSYS`.
+fn compile(role: Role) -> Result<BpfProgram> {
+    let permits = role.permits();
+    let free = BTreeSet::from_iter(permits.iter().filter(|permit| permit.only.is_empty()).map(|permit| permit.call));
+    let condition = |&Bits { argument, mask, value }: &Bits| {
+        let comparison = if mask == u32::MAX { SeccompCmpOp::Eq } else { SeccompCmpOp::MaskedEq(mask.into()) };
+        SeccompCondition::new(argument, SeccompCmpArgLen::Dword, comparison, value.into())
+    };
+    let mut rules = BTreeMap::<i64, Vec<SeccompRule>>::new();
+    for Permit { call, only } in permits.iter().filter(|permit| !free.contains(&permit.call)) {
+        let rule = SeccompRule::new(only.iter().map(condition).collect::<std::result::Result<_, _>>()?)?;
+        let alternatives = rules.entry(*call).or_default();
+        alternatives.extend((!alternatives.contains(&rule)).then_some(rule));
+    }
+    let declined = DECLINED.into_iter().filter(|(call, _)| !free.contains(call) && !rules.contains_key(call));
+    let mut program = decide_by_number(&free, declined);
+    let by_arguments = SeccompFilter::new(rules, SeccompAction::Trap, SeccompAction::Allow, TargetArch::x86_64)?;
+    program.extend(BpfProgram::try_from(by_arguments)?);
+    Ok(program)
+}
+
+/// The start of a filter, for calls whose arguments do not matter. seccompiler has no third outcome for those that are
+/// declined, and spends five instructions on each that is free. Linux runs a new filter once for every system call's
+/// number, so that length counts in each start of a VM.
+fn decide_by_number(free: &BTreeSet<i64>, declined: impl Iterator<Item = (i64, i32)>) -> BpfProgram {
+    let step = |code: u32, k: u32, if_equal: usize, otherwise: usize| {
+        let [jt, jf] = [if_equal, otherwise].map(|skipped| u8::try_from(skipped).expect("a role has fewer calls"));
+        sock_filter { code: code as u16, jt, jf, k }
+    };
+    let load = |offset: usize| step(BPF_LD | BPF_W | BPF_ABS, offset as u32, 0, 0);
+    let compare = |value: u32, if_equal, otherwise| step(BPF_JMP | BPF_JEQ | BPF_K, value, if_equal, otherwise);
+    let decide = |action: SeccompAction| step(BPF_RET | BPF_K, action.into(), 0, 0);
+
+    let mut calls = vec![load(offset_of!(seccomp_data, nr))];
+    for (call, errno) in declined {
+        calls.extend([compare(call as u32, 0, 1), decide(SeccompAction::Errno(errno as u32))]);
+    }
+    // Each jumps to the one instruction that allows, and the last skips that if it differs too.
+    for (left, &call) in (0..free.len()).rev().zip(free) {
+        calls.push(compare(call as u32, left, usize::from(left == 0)));
+    }
+    calls.extend(free.first().map(|_| decide(SeccompAction::Allow)));
+    [vec![load(offset_of!(seccomp_data, arch)), compare(AUDIT_ARCH_X86_64, 0, calls.len())], calls].concat()
+}
+
+/// On this thread, on top of what it has.
+pub(super) fn install(role: Role) -> Result<()> {
+    apply_filter(&compile(role)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::net::UnixStream;
+    use std::os::unix::process::{CommandExt, ExitStatusExt};
+    use std::process::Command;
+
+    use super::*;
+
+    const ROLES: [Role; 8] =
+        [Role::Starter, Role::Control, Role::Vcpu, Role::Reclaim, Role::Disk, Role::Network, Role::Vsock, Role::Plain];
+    const VARIABLE: &str = "BELLOWS_TEST_DEED";
+
+    /// Says whether it has worked.
+    fn attempt(role: Role, deed: &str) -> bool {
+        let file = tempfile::tempfile().unwrap();
+        install(Role::Starter).and_then(|()| install(role)).unwrap();
+        match deed {
+            "open" => std::fs::File::open("/").is_ok(),
+            "flush" => file.sync_data().is_ok(),
+            "thread" => std::thread::spawn(|| install(Role::Plain).is_ok()).join().unwrap(),
+            "connect" => UnixStream::connect("/absent").is_ok(),
+            "remove" => std::fs::remove_file("/absent").is_ok(),
+            "exec" => Command::new("/absent").exec().raw_os_error().is_none(),
+            _ => rustix::process::test_kill_process(rustix::process::getpid()).is_ok(),
+        }
+    }
+
+    /// Each attempt has a process of its own, which is this test once more.
+    #[test]
+    fn a_thread_can_do_its_own_work_and_no_other() {
+        if let Ok(order) = std::env::var(VARIABLE) {
+            let (role, deed) = order.split_once(' ').unwrap();
+            signal_hook::low_level::exit(if attempt(ROLES[role.parse::<usize>().unwrap()], deed) { 10 } else { 11 });
+        }
+        let (folder, name) = (tempfile::tempdir().unwrap(), std::thread::current().name().unwrap().to_owned());
+        let outcomes = |deed: &str| {
+            let outcome = |role: usize| {
+                let mut again = Command::new(std::env::current_exe().unwrap());
+                again.args(["--exact", &name]).env(VARIABLE, format!("{role} {deed}")).current_dir(&folder);
+                let status = again.output().unwrap().status;
+                match (status.code(), status.signal()) {
+                    (Some(10), _) => 'y',
+                    (Some(11), _) => 'n',
+                    (_, Some(libc::SIGSYS)) => 'X',
+                    _ => panic!("{:?} ended its {deed} with {status}", ROLES[role]),
+                }
+            };
+            String::from_iter((0..ROLES.len()).map(outcome))
+        };
+        assert_eq!(["open", "flush", "thread"].map(outcomes), ["ynnnnnnn", "yyXXyXXX", "yyXXXXXX"]);
+        assert_eq!(["connect", "remove", "exec", "signal"].map(outcomes), ["XXXXXXXX"; 4]);
+    }
+}

@@ -1,0 +1,79 @@
+//! `bellows doctor`: what this machine offers, found by trying it.
+
+use anyhow::Result;
+use bellows_confine::folders;
+use bellows_emulator::Assets;
+use bellows_images::Images;
+use bellows_images::debian::Release;
+use guest_mm::{FaultScope, Features};
+
+use super::{FAILED, placement, print};
+use crate::{GateError, Host};
+
+/// Prints what `found` says, and returns whether that is good.
+fn line(name: &str, found: Result<impl AsRef<str>, String>) -> bool {
+    let (mark, text) = found.as_ref().map_or_else(|flaw| ("missing", flaw.as_str()), |text| ("ok", text.as_ref()));
+    print(format_args!("{mark:<8}{name:<20}{text}"));
+    found.is_ok()
+}
+
+pub(super) fn doctor(host: Host) -> Result<u8> {
+    let kvm = host
+        .open_kvm()
+        .map(|kvm| format!("up to {} vCPUs", kvm.get_max_vcpus().min(bellows_arch::Topology::MAX_VCPUS as usize)))
+        .map_err(|error| match error {
+            GateError::NoVirtualization => {
+                "the processor shows neither vmx nor svm: turn on virtualization in the firmware, or nested \
+             virtualization for this VM"
+                    .into()
+            }
+            error => error.to_string(),
+        });
+    let has_kvm = line("hardware KVM", kvm);
+
+    let paging = guest_mm::probe_userfaultfd(FaultScope::Kernel).map(|()| "Bellows fills guest memory itself");
+    let fix = "get read and write access to /dev/userfaultfd, or set vm.unprivileged_userfaultfd=1";
+    line("managed paging", paging.map_err(|cause| format!("{cause}, so kernel paging is used: {fix}")));
+
+    let found = Features::probe();
+    let features = [
+        ("write protection", found.write_protect, "scraps share one shootdown", "needs Linux 5.7 with userfaultfd"),
+        (
+            "huge pages",
+            found.huge_pages,
+            "dense memory gets 2 MiB pages",
+            "write madvise to /sys/kernel/mm/transparent_hugepage/enabled",
+        ),
+        ("page moves", found.move_pages, "huge frames go in without a copy", "needs Linux 6.8"),
+        ("page poison", found.poison, "unplugged pages are barred without a new mapping", "needs Linux 6.6"),
+        ("vectored discard", found.vectored_discard, "one call frees many ranges", "needs Linux 6.13"),
+        (
+            "page table reclaim",
+            found.frees_page_tables,
+            "freed blocks can be huge again",
+            "needs Linux 6.14 with CONFIG_PT_RECLAIM",
+        ),
+    ];
+    for (name, present, gain, fix) in features {
+        line(name, if present { Ok(gain) } else { Err(format!("optional; with it, {gain}: {fix}")) });
+    }
+
+    let (release, cache) = (Release::detect(), folders::cache()?);
+    let obtainable = |cached: bool, otherwise: &str| match &release {
+        _ if cached => Ok(format!("in {}", cache.display())),
+        Ok(_) => Ok("will be downloaded on first use".into()),
+        Err(cause) => Err(format!("{cause}: {otherwise}")),
+    };
+    line("default guest", obtainable(Images::are_cached(), "pass --kernel and --initrd"));
+    let has_emulator = line("emulated host", obtainable(Assets::are_cached(), "use a machine with KVM"));
+
+    let (verdict, status) = match placement::reason_to_move(host) {
+        Some(_) if has_emulator => {
+            ("Guests will run on the emulated host: counts are real there, and times are not.", 0)
+        }
+        None if has_kvm => ("Guests will run on this machine's KVM.", 0),
+        _ => ("No guest can run here until the above is mended.", FAILED),
+    };
+    print(format_args!("\n{verdict}"));
+    Ok(status)
+}

@@ -1,0 +1,98 @@
+//! `bellows fork`.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use bellows_confine::broker::derived_name;
+use bellows_confine::process;
+use guest_mm::ByteSize;
+use serde_json::{Value, json};
+
+use super::arguments::Selector;
+use super::{copying, limit, print, registry};
+use crate::config::*;
+use crate::snapshot::Fork;
+
+#[derive(clap::Args)]
+#[group(id = "fork")]
+pub(in crate::cli) struct Flags {
+    /// How many clones
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=Fork::MOST as i64))]
+    count: u16,
+    /// A tap for each interface of each clone; may be repeated
+    #[arg(long = "tap", value_name = "NAME")]
+    taps: Vec<String>,
+    /// Each clone's limit on host memory, or `none`. A clone with one shares no pages [default: the parent's]
+    #[arg(long, value_name = "SIZE", value_parser = limit::parse)]
+    limit: Option<ByteSize>,
+    #[command(flatten)]
+    vm: Selector,
+}
+
+/// Each clone's disks and vsock socket are named after the parent's, with its id at the end.
+fn plan(
+    config: &VmConfig,
+    id: String,
+    limit: Option<ByteSize>,
+    taps: &mut impl Iterator<Item = String>,
+) -> Result<CloneConfig> {
+    let disk = |drive: &DriveConfig| {
+        let path = &drive.path_on_host;
+        ensure!(
+            path.is_absolute(),
+            "the guest's disk {path:?} has a relative path, so it cannot be copied: use PUT /fork"
+        );
+        Ok(DriveOverride::new(&drive.drive_id, derived_name(path, &id)))
+    };
+    let tap =
+        |(it, host_dev_name): (&NetworkConfig, _)| NetworkOverride { iface_id: it.iface_id.clone(), host_dev_name };
+    Ok(CloneConfig {
+        api_sock: registry::entry(&id)?,
+        console_sock: Some(registry::console(&id)?),
+        network_overrides: config.network_interfaces.iter().zip(taps).map(tap).collect(),
+        vsock_override: config
+            .vsock
+            .as_ref()
+            .map(|vsock| VsockOverride { uds_path: derived_name(&vsock.uds_path, &id) }),
+        drive_overrides: config.drives.iter().filter(|drive| !drive.is_read_only).map(disk).collect::<Result<_>>()?,
+        id: Some(id),
+        limit_mib: limit.map(ByteSize::mib),
+        ..CloneConfig::default()
+    })
+}
+
+pub(super) fn fork(flags: Flags) -> Result<u8> {
+    let (api, count) = (flags.vm.find()?, usize::from(flags.count));
+    let config = VmConfig::parse(api.get::<Value>("/vm/config")?.to_string().as_bytes())?;
+    config.check_clones_limit(flags.limit.map(ByteSize::mib))?;
+    let (given, needed) = (flags.taps.len(), count * config.network_interfaces.len());
+    ensure!(
+        given == needed,
+        "each interface of each clone needs a tap of its own: give --tap {needed} times, and not {given}"
+    );
+    // A name is passed over if an earlier clone has left its disks, which hold that one's data.
+    let writable = || config.drives.iter().filter(|drive| !drive.is_read_only).map(|drive| &drive.path_on_host);
+    let ids = registry::free_names()?.filter(|id| !writable().any(|path| derived_name(path, id).exists()));
+    let mut taps = flags.taps.into_iter();
+    let clones = ids.take(count).map(|id| plan(&config, id, flags.limit, &mut taps)).collect::<Result<Vec<_>>>()?;
+
+    // The monitor does all the rest, and gives it up if this process ends.
+    let body = serde_json::to_value(&clones).map(|clones| json!({ "api_socks": clones, "copy_disks": true }))?;
+    let reply = copying::put(&api, "forking", "/fork", &body)?;
+
+    for clone in &clones {
+        let disks = clone.drive_overrides.iter().map(|it| format!(", disk {}", it.path_on_host.display()));
+        let vsock = clone.vsock_override.iter().map(|it| format!(", vsock {}", it.uds_path.display()));
+        print(format_args!("{}{}", clone.id.as_deref().unwrap_or_default(), String::from_iter(disks.chain(vsock))));
+    }
+    let figure = |name: &str| reply[name].as_u64().unwrap_or(0);
+    let (image, pause) = (ByteSize::new(figure("image_bytes")), Duration::from_micros(figure("pause_us")));
+    let how = match reply["live"].as_bool() {
+        Some(true) => format!("paused for {pause:.1?}"),
+        _ => format!("paused for {pause:.1?}, since its paging allows no live copy"),
+    };
+    process::notice(format_args!(
+        "the image holds {image}, and the parent {how}; `bellows attach --id NAME` gives a clone's console"
+    ));
+    Ok(0)
+}

@@ -1,0 +1,80 @@
+//! [`Resources`] as the broker gives them.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::Path;
+use std::sync::Arc;
+
+use bellows_confine::broker::{self, Request};
+use bellows_confine::relay;
+use bellows_confine::socket::Purpose;
+
+use super::Resources;
+use crate::Error;
+use crate::config::{ConfigError, DriveConfig};
+use crate::disk::{Image, SavedDisks};
+
+pub(super) struct Brokered;
+
+pub(crate) fn refuse_vsock(path: &Path, cause: io::Error) -> ConfigError {
+    ConfigError::Backend {
+        what: format!("{path:?} for vsock"),
+        cause,
+        fix: "choose another path (uds_path, or --vsock)",
+    }
+}
+
+impl Resources for Brokered {
+    fn image(&self, role: &'static str, path: &Path) -> Result<File, ConfigError> {
+        broker::open(Request::Image(path.into())).map_err(|cause| ConfigError::File { role, path: path.into(), cause })
+    }
+
+    fn disks(&self, drives: &[DriveConfig], saved: &SavedDisks) -> Result<Vec<Arc<Image>>, Error> {
+        saved.open(drives)
+    }
+
+    fn replace_disk(&self, earlier: &Arc<Image>, drive: &DriveConfig) -> Result<Arc<Image>, Error> {
+        earlier.successor(drive)
+    }
+
+    fn sink(&self, role: &str, path: &Path) -> Result<File, ConfigError> {
+        let refuse =
+            |cause| ConfigError::Backend { what: format!("the {role} {path:?}"), cause, fix: "choose another path" };
+        broker::open(Request::Sink(path.into())).map_err(refuse)
+    }
+
+    fn tap(&self, name: &str) -> Result<OwnedFd, ConfigError> {
+        broker::open(Request::Tap(name.into())).map_err(|cause| {
+            let fix = match cause.raw_os_error() {
+                Some(libc::EBUSY) => "stop the process that has it, or use another",
+                Some(libc::EINVAL) => "name a tap that has a single queue",
+                Some(libc::ENOENT | libc::ENODEV | libc::EACCES) => "check /dev/net/tun and its permissions",
+                _ if relay::has_moved() => "create it and run Bellows in one `bellows emulate -- sh -c ...`",
+                _ => "create it with `ip tuntap add NAME mode tap user USER`",
+            };
+            ConfigError::Backend { what: format!("the tap {name:?}"), cause, fix }
+        })
+    }
+
+    fn listen(&self, path: &Path, lasts: bool) -> Result<UnixListener, ConfigError> {
+        let purpose = if lasts { Purpose::LastingVsock } else { Purpose::Vsock };
+        broker::open(Request::Listen(path.into(), purpose)).map_err(|cause| refuse_vsock(path, cause))
+    }
+
+    fn connect(&self, socket: &Path, port: u32) -> io::Result<UnixStream> {
+        broker::open(Request::Connect { socket: socket.into(), port })
+    }
+
+    fn cold_store(&self, path: Option<&Path>, beside: bool) -> Result<File, ConfigError> {
+        broker::open(Request::ColdStore { path: path.map(Into::into), beside }).map_err(|cause| {
+            let what = path.map_or("a cold store".into(), |path| format!("{path:?} for the cold store"));
+            ConfigError::Backend { what, cause, fix: "choose another cold_path" }
+        })
+    }
+
+    fn remove(&self, path: &Path) {
+        broker::remove_temporary(path);
+    }
+}
