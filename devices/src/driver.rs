@@ -49,9 +49,8 @@ impl Transport {
         line: EventFd,
         build: impl FnOnce(Arc<Interrupt>) -> io::Result<D>,
     ) -> io::Result<(Self, Arc<D>)> {
-        let interrupt = Arc::new(Interrupt::new(line.try_clone()?));
-        let device = Arc::new(build(interrupt.clone())?);
-        Ok((Self { mmio: Mmio::new(device.clone(), interrupt)?, line, device: device.clone() }, device))
+        let (mmio, device) = Mmio::new(line.try_clone()?, build)?;
+        Ok((Self { mmio, line, device: device.clone() }, device))
     }
 
     /// Reads a register.

@@ -1,70 +1,67 @@
-//! How a device gets its driver's attention.
+//! How a device gets its driver's attention, whatever its transport is.
 
+use std::fmt::Debug;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicU32};
 
-use virtio_bindings::virtio_mmio::{VIRTIO_MMIO_INT_CONFIG, VIRTIO_MMIO_INT_VRING};
-use vmm_sys_util::eventfd::EventFd;
+/// What an interrupt is about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Cause {
+    /// The queue of this number has used buffers.
+    Queue(usize),
+    Config,
+}
 
-/// An edge-triggered line, and the reasons for which it was raised.
-///
-/// A reason is stored before its edge. So a driver that reads the reasons after an edge sees it,
-/// and one that acknowledged just too early gets a further edge.
+/// A transport's way to the guest. MMIO has one line for every cause, and MSI-X a vector for each.
+pub(super) trait Vectors: Debug + Send + Sync {
+    fn raise(&self, cause: Cause);
+}
+
+/// A device's interrupt for what concerns it as a whole. Its transport gives it one.
 #[derive(Debug)]
 pub struct Interrupt {
-    line: EventFd,
-    reasons: AtomicU32,
-    broken: AtomicBool,
+    vectors: Arc<dyn Vectors>,
+    needs_reset: AtomicBool,
 }
 
 impl Interrupt {
-    /// Writing to `line` must interrupt the guest.
-    pub fn new(line: EventFd) -> Self {
-        Self { line, reasons: AtomicU32::new(0), broken: AtomicBool::new(false) }
+    pub(super) fn new(vectors: Arc<dyn Vectors>) -> Self {
+        Self { vectors, needs_reset: AtomicBool::new(false) }
     }
 
-    fn raise(&self, reason: u32) {
-        self.reasons.fetch_or(reason, SeqCst);
-        // Fails only if the eventfd is full, and then an edge is on its way already.
-        let _ = self.line.write(1);
-    }
-
-    pub(crate) fn buffers_used(&self) {
-        self.raise(VIRTIO_MMIO_INT_VRING);
+    pub(super) fn of_queue(self: &Arc<Self>, number: usize) -> QueueInterrupt {
+        QueueInterrupt { device: self.clone(), number }
     }
 
     pub(crate) fn config_changed(&self) {
-        self.raise(VIRTIO_MMIO_INT_CONFIG);
+        self.vectors.raise(Cause::Config);
     }
 
     /// Tells the driver that only a reset makes the device work again.
     pub(super) fn demand_reset(&self) {
-        self.broken.store(true, SeqCst);
+        self.set_needs_reset(true);
         self.config_changed();
     }
 
     pub(super) fn demands_reset(&self) -> bool {
-        self.broken.load(SeqCst)
+        self.needs_reset.load(SeqCst)
     }
 
-    pub(super) fn reasons(&self) -> u32 {
-        self.reasons.load(SeqCst)
+    pub(super) fn set_needs_reset(&self, needs_reset: bool) {
+        self.needs_reset.store(needs_reset, SeqCst);
     }
+}
 
-    pub(super) fn acknowledge(&self, reasons: u32) {
-        self.reasons.fetch_and(!reasons, SeqCst);
-    }
+/// One queue's.
+#[derive(Debug)]
+pub(super) struct QueueInterrupt {
+    pub(super) device: Arc<Interrupt>,
+    number: usize,
+}
 
-    /// The edge for a saved reason may not have reached the saved interrupt controller, so it is repeated.
-    pub(super) fn restore(&self, reasons: u32, broken: bool) {
-        self.broken.store(broken, SeqCst);
-        if reasons != 0 {
-            self.raise(reasons);
-        }
-    }
-
-    pub(super) fn reset(&self) {
-        self.reasons.store(0, SeqCst);
-        self.broken.store(false, SeqCst);
+impl QueueInterrupt {
+    pub(super) fn buffers_used(&self) {
+        self.device.vectors.raise(Cause::Queue(self.number));
     }
 }

@@ -12,8 +12,9 @@ use virtio_queue::{Queue, QueueOwnedT, QueueT};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryError};
 use vmm_sys_util::eventfd::EventFd;
 
+use super::interrupt::QueueInterrupt;
 use super::request::Buffer;
-use super::{Interrupt, Progress, Request, Side};
+use super::{Progress, Request, Side};
 
 /// Both rings start with 16 bits of flags and a 16-bit index.
 const INDEX_AT: u64 = 2;
@@ -40,7 +41,7 @@ pub struct Virtqueue {
     pub(super) ring: Queue,
     /// Readable after the driver has added a request.
     pub(super) doorbell: Arc<EventFd>,
-    pub(super) interrupt: Arc<Interrupt>,
+    pub(super) interrupt: QueueInterrupt,
 }
 
 impl Virtqueue {

@@ -129,7 +129,7 @@ impl Worker {
         for queue in &queues {
             if let Err(error) = self.shared.watch(ControlOperation::Add, &*queue.doorbell) {
                 complain!("cannot watch a queue: {error}");
-                queue.interrupt.demand_reset();
+                queue.interrupt.device.demand_reset();
             }
         }
         self.shared.state.lock().job = Some((Box::new(job), queues));
@@ -293,10 +293,10 @@ impl State {
         name: &str,
         work: impl FnOnce(&mut dyn Job, &mut [Virtqueue]) -> Result<T, Fault>,
     ) -> Option<T> {
-        let (job, queues) = self.job.as_mut().filter(|(_, queues)| !queues[0].interrupt.demands_reset())?;
+        let (job, queues) = self.job.as_mut().filter(|(_, queues)| !queues[0].interrupt.device.demands_reset())?;
         let give_up = |fault, queues: &[Virtqueue]| {
             complain!("{name}: the guest broke a queue, and must reset the device: {fault}");
-            queues[0].interrupt.demand_reset();
+            queues[0].interrupt.device.demand_reset();
         };
         work(&mut **job, queues).map_err(|fault| give_up(fault, queues)).ok()
     }

@@ -91,15 +91,15 @@ impl<'a> Wiring<'a> {
         build: impl FnOnce(Memory, Arc<Interrupt>) -> io::Result<D>,
     ) -> io::Result<Arc<D>> {
         let slot = VirtioSlot::all().nth(self.virtio.len()).expect("the devices were counted");
-        let interrupt = Arc::new(Interrupt::new(self.line(slot.irq())?));
+        let line = self.line(slot.irq())?;
         let twins = self.virtio.iter().filter(|other| other.section == section).count();
         let name = match id {
             Some(id) => format!("{section} {id}"),
             None if section == "memory_hotplug" => format!("hotplug {twins}"),
             None => section.into(),
         };
-        let device = Arc::new(build(self.arenas.next(name), interrupt.clone())?);
-        let (transport, start) = (Arc::new(Mmio::new(device.clone(), interrupt)?), slot.address().0);
+        let (transport, device) = Mmio::new(line, |interrupt| build(self.arenas.next(name), interrupt))?;
+        let (transport, start) = (Arc::new(transport), slot.address().0);
         for (queue, doorbell) in (0u32..).zip(transport.doorbells()) {
             self.machine.register_ioevent(doorbell, &IoEventAddress::Mmio(start + Mmio::DOORBELL_OFFSET), queue)?;
         }

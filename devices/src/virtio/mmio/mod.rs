@@ -1,5 +1,6 @@
 //! The virtio-mmio transport, version 2.
 
+mod line;
 mod state;
 
 use std::io;
@@ -18,6 +19,7 @@ use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 use super::{Device, Features, Interrupt, Virtqueue};
 use crate::Registers;
 use crate::complaint::complain;
+use line::Line;
 
 pub(super) const QUEUE_SIZE: u16 = 256;
 const CONFIG: u64 = VIRTIO_MMIO_CONFIG as u64;
@@ -58,6 +60,7 @@ fn set_half(whole: &mut u64, high: bool, half: u32) {
 /// A virtio device behind its page of registers.
 pub struct Mmio {
     device: Arc<dyn Device>,
+    line: Arc<Line>,
     interrupt: Arc<Interrupt>,
     doorbells: Vec<Arc<EventFd>>,
     setup: Mutex<Setup>,
@@ -67,12 +70,18 @@ impl Mmio {
     /// The register to which the driver writes the number of a queue that has a new request.
     pub const DOORBELL_OFFSET: u64 = VIRTIO_MMIO_QUEUE_NOTIFY as u64;
 
-    /// `interrupt` is the one that the device was built with.
-    pub fn new(device: Arc<dyn Device>, interrupt: Arc<Interrupt>) -> io::Result<Self> {
+    /// Has `build` make a device, and puts it behind registers. Writing to `line` must interrupt the guest.
+    pub fn new<D: Device + 'static>(
+        line: EventFd,
+        build: impl FnOnce(Arc<Interrupt>) -> io::Result<D>,
+    ) -> io::Result<(Self, Arc<D>)> {
+        let line = Arc::new(Line::new(line));
+        let interrupt = Arc::new(Interrupt::new(line.clone()));
+        let device = Arc::new(build(interrupt.clone())?);
         let queues = device.queue_count(device.features());
         let doorbells = (0..queues).map(|_| EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC).map(Arc::new));
         let doorbells = doorbells.collect::<io::Result<_>>()?;
-        Ok(Self { device, interrupt, doorbells, setup: Mutex::new(Setup::new(queues)) })
+        Ok((Self { device: device.clone(), line, interrupt, doorbells, setup: Mutex::new(Setup::new(queues)) }, device))
     }
 
     /// Each queue's doorbell, which KVM can ring without leaving the kernel.
@@ -96,7 +105,7 @@ impl Mmio {
             }
             VIRTIO_MMIO_QUEUE_NUM_MAX => queue.map_or(0, |queue| queue.max_size.into()),
             VIRTIO_MMIO_QUEUE_READY => queue.is_some_and(|queue| queue.ready).into(),
-            VIRTIO_MMIO_INTERRUPT_STATUS => self.interrupt.reasons(),
+            VIRTIO_MMIO_INTERRUPT_STATUS => self.line.reasons(),
             VIRTIO_MMIO_STATUS if self.interrupt.demands_reset() => setup.status | NEEDS_RESET,
             VIRTIO_MMIO_STATUS => setup.status,
             // There are no shared memory regions, which a length of all ones says.
@@ -119,7 +128,7 @@ impl Mmio {
             }
             VIRTIO_MMIO_QUEUE_SEL => setup.selected = value,
             VIRTIO_MMIO_QUEUE_NOTIFY => _ = self.doorbells.get(value as usize).map(|doorbell| doorbell.write(1)),
-            VIRTIO_MMIO_INTERRUPT_ACK => self.interrupt.acknowledge(value),
+            VIRTIO_MMIO_INTERRUPT_ACK => self.line.acknowledge(value),
             VIRTIO_MMIO_STATUS => self.set_status(setup, value),
             _ => {
                 // A running device has its own copy, so these count from the next start on.
@@ -147,7 +156,8 @@ impl Mmio {
     fn set_status(&self, setup: &mut Setup, status: u32) {
         if status == 0 {
             self.device.reset();
-            self.interrupt.reset();
+            self.line.acknowledge(u32::MAX);
+            self.interrupt.set_needs_reset(false);
             *setup = Setup::new(self.doorbells.len());
             return;
         }
@@ -179,7 +189,11 @@ impl Mmio {
     fn live_queue(&self, index: usize, state: QueueState, features: Features) -> Option<Virtqueue> {
         let event_idx_enabled = features.has(VIRTIO_RING_F_EVENT_IDX);
         let ring = Queue::try_from(QueueState { event_idx_enabled, ..state }).ok().filter(|_| state.ready)?;
-        Some(Virtqueue { ring, doorbell: self.doorbells.get(index)?.clone(), interrupt: self.interrupt.clone() })
+        Some(Virtqueue {
+            ring,
+            doorbell: self.doorbells.get(index)?.clone(),
+            interrupt: self.interrupt.of_queue(index),
+        })
     }
 
     fn live_queues(&self, setup: &Setup) -> Option<Vec<Virtqueue>> {

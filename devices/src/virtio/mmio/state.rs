@@ -50,7 +50,7 @@ impl Mmio {
             selected_queue: setup.selected,
             config: setup.config,
             config_generation: setup.generation,
-            interrupt_reasons: self.interrupt.reasons(),
+            interrupt_reasons: self.line.reasons(),
             needs_reset: self.interrupt.demands_reset(),
             queues: setup.queues.into_iter().map(save_queue).collect(),
             live_queues: self.device.workers().into_iter().flat_map(Worker::positions).map(save_queue).collect(),
@@ -87,7 +87,9 @@ impl Mmio {
         };
         self.device.set_paused(true);
         self.device.restore(&state.device, !queues.is_empty())?;
-        self.interrupt.restore(state.interrupt_reasons, state.needs_reset);
+        self.interrupt.set_needs_reset(state.needs_reset);
+        // The edge for a saved reason may not have reached the saved interrupt controller, so it is repeated.
+        self.line.raise_for(state.interrupt_reasons);
         if !queues.is_empty() {
             self.device.start(features, queues);
             // A disk may have another size now, and a link may be up again.
