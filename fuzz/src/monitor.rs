@@ -14,7 +14,7 @@ static SAVED: LazyLock<Value> =
 
 /// Each route's method, path and example of a body.
 static CALLS: LazyLock<Vec<(String, String, Value)>> = LazyLock::new(|| {
-    let (document, mut calls) = (serde_json::from_str::<Value>(fuzzing::OPENAPI).unwrap(), Vec::new());
+    let (document, mut calls) = (fuzzing::openapi(), Vec::new());
     for (path, methods) in document["paths"].as_object().unwrap() {
         for (method, call) in methods.as_object().unwrap() {
             let example = &call["requestBody"]["content"]["application/json"]["example"];

@@ -11,7 +11,9 @@ use crate::snapshot::{self, State};
 use crate::vm;
 
 /// The routes' description, which has an example of each body.
-pub const OPENAPI: &str = api::OPENAPI;
+pub fn openapi() -> Value {
+    api::openapi()
+}
 
 /// Reads a config file, and works out what a start would from it.
 pub fn config(text: &[u8]) -> Result<VmConfig, String> {

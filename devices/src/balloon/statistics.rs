@@ -39,6 +39,9 @@ pub struct Statistics {
 }
 
 impl Statistics {
+    /// The names of all the figures that a guest may send.
+    pub const NAMES: [&str; NAMES.len()] = NAMES;
+
     /// The figures that the guest has sent, by name.
     pub fn iter(&self) -> impl Iterator<Item = (&'static str, u64)> {
         NAMES.into_iter().zip(self.figures).filter_map(|(name, value)| Some((name, value?)))

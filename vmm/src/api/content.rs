@@ -1,6 +1,7 @@
 //! What a reply carries.
 
-use serde_json::Value;
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde::Serialize;
 
 /// A reply's body.
 #[derive(Debug)]
@@ -16,6 +17,10 @@ pub(super) trait Answer: Sized {
 
     fn into_text(self) -> String;
 
+    fn schema(_: &mut SchemaGenerator) -> Schema {
+        json_schema!({ "type": "string" })
+    }
+
     fn into_content(self) -> Option<Content> {
         Self::MEDIA_TYPE.map(|media_type| Content { media_type, text: self.into_text() })
     }
@@ -29,10 +34,16 @@ impl Answer for () {
     }
 }
 
-impl Answer for Value {
+pub(super) struct Json<T>(pub(super) T);
+
+impl<T: Serialize + JsonSchema> Answer for Json<T> {
     const MEDIA_TYPE: Option<&str> = Some("application/json");
 
     fn into_text(self) -> String {
-        self.to_string()
+        serde_json::json!(self.0).to_string()
+    }
+
+    fn schema(generator: &mut SchemaGenerator) -> Schema {
+        generator.subschema_for::<T>()
     }
 }

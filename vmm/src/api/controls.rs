@@ -6,18 +6,20 @@ use std::time::Instant;
 use anyhow::Result;
 use bellows_confine::process;
 use guest_mm::ByteSize;
+use schemars::JsonSchema;
 use serde::Deserialize;
-use serde_json::{Value, json};
 
 use super::Monitor;
+use super::content::Json;
+use super::replies::{Hibernated, Reclaimed, SavedWorkingSet};
 use super::route::Call;
 use crate::config::{SnapshotCreate, SnapshotLoad, SnapshotType, from_json};
-use crate::snapshot::Fork;
+use crate::snapshot::{Fork, Forked};
 
 /// Declares a body that has exactly one field.
 macro_rules! body {
     ($body:ident { $field:ident: $kind:ty }) => {
-        #[derive(Deserialize)]
+        #[derive(Deserialize, JsonSchema)]
         #[serde(deny_unknown_fields)]
         pub(super) struct $body {
             $field: $kind,
@@ -32,7 +34,8 @@ body!(SetInterval { stats_polling_interval_s: u16 });
 body!(SetHotplug { requested_size_mib: u32 });
 body!(SaveWorkingSet { working_set_path: PathBuf });
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
+#[schemars(inline)]
 enum Action {
     InstanceStart,
     FlushMetrics,
@@ -40,7 +43,8 @@ enum Action {
     Stop,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
+#[schemars(inline)]
 enum RunState {
     Paused,
     Resumed,
@@ -83,14 +87,14 @@ pub(super) fn set_hotplug(call: Call<SetHotplug>) -> Result<()> {
     Ok(call.monitor.vm()?.set_hotplug(ByteSize::from_mib(call.body()?.requested_size_mib.into()))?)
 }
 
-pub(super) fn reclaim(monitor: &Monitor) -> Result<Value> {
-    Ok(json!({ "freed_bytes": monitor.vm()?.reclaim()?.bytes() }))
+pub(super) fn reclaim(monitor: &Monitor) -> Result<Json<Reclaimed>> {
+    Ok(Json(Reclaimed { freed_bytes: monitor.vm()?.reclaim()?.bytes() }))
 }
 
-pub(super) fn hibernate(monitor: &Monitor) -> Result<Value> {
+pub(super) fn hibernate(monitor: &Monitor) -> Result<Json<Hibernated>> {
     let evicted = monitor.vm()?.hibernate()?;
     process::trim();
-    Ok(json!({ "evicted_bytes": evicted.bytes() }))
+    Ok(Json(Hibernated { evicted_bytes: evicted.bytes() }))
 }
 
 pub(super) fn save(call: Call<SnapshotCreate>) -> Result<()> {
@@ -104,13 +108,13 @@ pub(super) fn restore(call: Call<SnapshotLoad>) -> Result<()> {
     timed(call.monitor, "load_snapshot", || call.monitor.restore(&call.body()?))
 }
 
-pub(super) fn save_working_set(call: Call<SaveWorkingSet>) -> Result<Value> {
+pub(super) fn save_working_set(call: Call<SaveWorkingSet>) -> Result<Json<SavedWorkingSet>> {
     let size = call.monitor.vm()?.save_working_set(&call.body()?.working_set_path)?;
-    Ok(json!({ "working_set_bytes": size.bytes() }))
+    Ok(Json(SavedWorkingSet { working_set_bytes: size.bytes() }))
 }
 
-pub(super) fn fork(call: Call<Fork>) -> Result<Value> {
-    call.body()?.perform(&*call.monitor.vm()?, &call.monitor.id, &|| !call.caller.has_gone())
+pub(super) fn fork(call: Call<Fork>) -> Result<Json<Forked>> {
+    call.body()?.perform(&*call.monitor.vm()?, &call.monitor.id, &|| !call.caller.has_gone()).map(Json)
 }
 
 /// If `work` succeeds, its time goes into the metrics.

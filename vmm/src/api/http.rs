@@ -23,7 +23,7 @@ use tokio::net::{UnixListener, UnixStream};
 
 use super::clients::{Clients, Phase, Progress};
 use super::connection::Connection;
-use super::content::{Answer, Content};
+use super::content::{Answer, Content, Json};
 use super::routes::{self, Kind, Reply};
 use super::threads::Threads;
 use super::{Listener, Monitor, stop};
@@ -188,7 +188,7 @@ async fn respond(
         Err(error) => {
             let message = one_line(&*error);
             tracing::info!("refused {name}: {message}");
-            (StatusCode::BAD_REQUEST, json!({ "fault_message": message }).into_content())
+            (StatusCode::BAD_REQUEST, Json(json!({ "fault_message": message })).into_content())
         }
     };
     tracing::debug!("{name}: {status}");

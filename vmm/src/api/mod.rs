@@ -13,17 +13,19 @@ mod monitor;
 mod openapi;
 mod prometheus;
 mod queries;
+mod replies;
 mod route;
 mod routes;
 mod settings;
 mod stop;
+mod table;
 mod threads;
 
 pub(crate) use answers::await_answers;
 pub(crate) use http::{LONGEST_BODY, serve};
 pub(crate) use listener::{Listener, Refusal};
 pub(crate) use monitor::{Monitor, Plan};
-pub(crate) use openapi::OPENAPI;
+pub(crate) use openapi::openapi;
 #[cfg(feature = "fuzzing")]
 pub(crate) use routes::call_harmlessly;
 

@@ -1,13 +1,12 @@
 //! What each `GET` answers.
 
-use std::path::Path;
-
 use anyhow::Result;
-use serde_json::{Value, json};
 
+use super::content::Json;
 use super::prometheus::{self, Exposition};
+use super::replies::*;
 use super::{FIRECRACKER_VERSION, Monitor};
-use crate::config::MemoryConfig;
+use crate::config::{BalloonConfig, MemoryConfig};
 use crate::{ByteSize, Error, MemoryReport};
 
 /// All that there is to report before the VM starts.
@@ -26,57 +25,65 @@ fn settings(memory: MemoryConfig) -> MemoryReport {
     }
 }
 
-pub(super) fn instance(monitor: &Monitor) -> Result<Value> {
+pub(super) fn instance(monitor: &Monitor) -> Result<Json<Instance>> {
     let halted = monitor.vm().map(|vm| (vm.is_paused(), vm.stall().is_some())).ok();
-    let state = halted.map_or("Not started", |it| if it == (false, false) { "Running" } else { "Paused" });
-    let mut about =
-        json!({ "app_name": "Bellows", "id": monitor.id, "state": state, "vmm_version": FIRECRACKER_VERSION });
-    if halted == Some((false, true)) {
-        about["resumes_by_itself"] = true.into();
-    }
-    Ok(about)
+    Ok(Json(Instance {
+        app_name: "Bellows",
+        id: monitor.id.clone(),
+        state: halted.map_or(State::NotStarted, |it| if it == (false, false) { State::Running } else { State::Paused }),
+        vmm_version: FIRECRACKER_VERSION,
+        resumes_by_itself: halted == Some((false, true)),
+    }))
 }
 
-pub(super) fn version(_: &Monitor) -> Result<Value> {
-    Ok(json!({ "firecracker_version": FIRECRACKER_VERSION, "bellows_version": env!("CARGO_PKG_VERSION") }))
+pub(super) fn version(_: &Monitor) -> Result<Json<Versions>> {
+    Ok(Json(Versions { firecracker_version: FIRECRACKER_VERSION, bellows_version: env!("CARGO_PKG_VERSION") }))
 }
 
-pub(super) fn balloon(monitor: &Monitor) -> Result<Value> {
-    Ok(json!(monitor.config().balloon.ok_or(Error::NoDevice("balloon"))?))
+pub(super) fn config(monitor: &Monitor) -> Result<Json<WholeConfig>> {
+    Ok(Json(WholeConfig(monitor.config().to_json())))
 }
 
-pub(super) fn balloon_statistics(monitor: &Monitor) -> Result<Value> {
+pub(super) fn balloon(monitor: &Monitor) -> Result<Json<BalloonConfig>> {
+    Ok(Json(monitor.config().balloon.ok_or(Error::NoDevice("balloon"))?))
+}
+
+pub(super) fn balloon_statistics(monitor: &Monitor) -> Result<Json<BalloonStatistics>> {
     let vm = monitor.vm()?;
     let (statistics, target, actual) = (vm.balloon_statistics()?, vm.balloon()?.target(), vm.balloon()?.actual());
-    let sizes = [
-        ("target_pages", target.pages()),
-        ("actual_pages", actual.pages()),
-        ("target_mib", target.mib()),
-        ("actual_mib", actual.mib()),
-    ];
-    Ok(sizes.into_iter().chain(statistics.iter()).collect())
+    Ok(Json(BalloonStatistics {
+        target_pages: target.pages(),
+        actual_pages: actual.pages(),
+        target_mib: target.mib(),
+        actual_mib: actual.mib(),
+        figures: statistics.iter().collect(),
+    }))
 }
 
-pub(super) fn hotplug(monitor: &Monitor) -> Result<Value> {
+pub(super) fn hotplug(monitor: &Monitor) -> Result<Json<HotplugStatus>> {
     let vm = monitor.vm()?;
-    let (hotplug, mut status) = (vm.hotplug()?, json!(vm.config().hotplug));
-    status["plugged_size_mib"] = hotplug.plugged().mib().into();
-    status["requested_size_mib"] = hotplug.requested().mib().into();
-    Ok(status)
+    let hotplug = vm.hotplug()?;
+    let section = vm.config().hotplug.expect("the device has its section");
+    Ok(Json(HotplugStatus {
+        total_size_mib: section.total_size_mib,
+        block_size_mib: section.block_size_mib,
+        slot_size_mib: section.slot_size_mib,
+        plugged_size_mib: hotplug.plugged().mib(),
+        requested_size_mib: hotplug.requested().mib(),
+    }))
 }
 
-pub(super) fn copy_progress(monitor: &Monitor) -> Result<Value> {
+pub(super) fn copy_progress(monitor: &Monitor) -> Result<Json<CopyProgress>> {
     let (done, total) = monitor.vm()?.copy_progress();
-    Ok(json!({ "done_bytes": done.bytes(), "total_bytes": total.bytes() }))
+    Ok(Json(CopyProgress { done_bytes: done.bytes(), total_bytes: total.bytes() }))
 }
 
-pub(super) fn memory(monitor: &Monitor) -> Result<Value> {
+pub(super) fn memory(monitor: &Monitor) -> Result<Json<MemoryStatus>> {
     let (config, vm) = (monitor.config(), monitor.vm().ok());
-    let mut reply = json!(vm.as_ref().map_or_else(|| Ok(settings(config.memory)), |vm| vm.memory())?);
-    let stall = vm.and_then(|vm| vm.stall());
-    (reply["stalled"], reply["stall"]) = (stall.is_some().into(), stall.map(|cause| cause.to_string()).into());
-    reply["cold_path"] = config.cold_path.as_deref().map(Path::to_string_lossy).into();
-    Ok(reply)
+    let report = vm.as_ref().map_or_else(|| Ok(settings(config.memory)), |vm| vm.memory())?;
+    let stall = vm.and_then(|vm| vm.stall()).map(|cause| cause.to_string());
+    let cold_path = config.cold_path.map(|path| path.to_string_lossy().into());
+    Ok(Json(MemoryStatus { report: MemoryReport { stalled: stall.is_some(), ..report }, stall, cold_path }))
 }
 
 pub(super) fn memory_metrics(monitor: &Monitor) -> Result<Exposition> {

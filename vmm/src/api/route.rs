@@ -3,13 +3,13 @@
 use std::marker::PhantomData;
 
 use anyhow::{Result, ensure};
-use serde::de::DeserializeOwned;
+use schemars::{Schema, SchemaGenerator};
 use serde_json::Map;
 
 use super::Monitor;
 use super::caller::Caller;
 use super::content::{Answer, Content};
-use crate::config::{ConfigError, from_json};
+use crate::config::{Body, ConfigError, from_json};
 
 /// A call whose body should be a `T`. The handler parses it, and so decides which of two mistakes is named.
 pub(super) struct Call<'a, T> {
@@ -21,7 +21,7 @@ pub(super) struct Call<'a, T> {
     kind: PhantomData<T>,
 }
 
-impl<T: DeserializeOwned> Call<'_, T> {
+impl<T: Body> Call<'_, T> {
     pub(super) fn body(&self) -> Result<T, ConfigError> {
         from_json(self.body)
     }
@@ -36,11 +36,24 @@ pub(super) struct Route {
     /// It may end in a parameter, such as `{drive_id}`.
     pub(super) path: &'static str,
     handler: Box<Handler>,
-    /// These two are what the OpenAPI description is held against.
+    /// Only reads a body, and does nothing.
     #[cfg(any(test, feature = "fuzzing"))]
     pub(super) parser: Option<Parser>,
-    #[cfg(test)]
-    pub(super) media_type: Option<&'static str>,
+    pub(super) about: About,
+}
+
+type Describe = fn(&mut SchemaGenerator) -> Schema;
+
+/// What the OpenAPI description says of a route.
+#[derive(Default)]
+pub(super) struct About {
+    pub(super) operation: &'static str,
+    pub(super) summary: &'static str,
+    pub(super) when: Option<&'static str>,
+    pub(super) body: Option<Describe>,
+    pub(super) example: &'static str,
+    /// With its media type. Without one the status is 204.
+    pub(super) reply: Option<(&'static str, Describe)>,
 }
 
 impl Route {
@@ -48,14 +61,14 @@ impl Route {
         Self::new("GET", path, move |monitor, _, _, _| answer(monitor))
     }
 
-    pub(super) fn put<T: DeserializeOwned + 'static, A: Answer + 'static>(
+    pub(super) fn put<T: Body + 'static, A: Answer + 'static>(
         path: &'static str,
         act: fn(Call<T>) -> Result<A>,
     ) -> Self {
         Self::with_body("PUT", path, act)
     }
 
-    pub(super) fn patch<T: DeserializeOwned + 'static>(path: &'static str, act: fn(Call<T>) -> Result<()>) -> Self {
+    pub(super) fn patch<T: Body + 'static>(path: &'static str, act: fn(Call<T>) -> Result<()>) -> Self {
         Self::with_body("PATCH", path, act)
     }
 
@@ -67,18 +80,18 @@ impl Route {
         })
     }
 
-    fn with_body<T: DeserializeOwned + 'static, A: Answer + 'static>(
+    fn with_body<T: Body + 'static, A: Answer + 'static>(
         method: &'static str,
         path: &'static str,
         act: fn(Call<T>) -> Result<A>,
     ) -> Self {
-        Self {
-            #[cfg(any(test, feature = "fuzzing"))]
-            parser: Some(|body| from_json::<T>(body).map(drop)),
-            ..Self::new(method, path, move |monitor, caller, id, body| {
-                act(Call { monitor, caller, id, body, kind: PhantomData })
-            })
-        }
+        let mut route = Self::new(method, path, move |monitor, caller, id, body| {
+            act(Call { monitor, caller, id, body, kind: PhantomData })
+        });
+        #[cfg(any(test, feature = "fuzzing"))]
+        route.parser.replace(|body| from_json::<T>(body).map(drop));
+        route.about.body = Some(SchemaGenerator::subschema_for::<T>);
+        route
     }
 
     fn new<A: Answer>(
@@ -92,9 +105,26 @@ impl Route {
             handler: Box::new(move |monitor, caller, id, body| act(monitor, caller, id, body).map(A::into_content)),
             #[cfg(any(test, feature = "fuzzing"))]
             parser: None,
-            #[cfg(test)]
-            media_type: A::MEDIA_TYPE,
+            about: About { reply: A::MEDIA_TYPE.zip(Some(A::schema as Describe)), ..About::default() },
         }
+    }
+
+    /// Clients that are generated from the description name their function after the `operation`.
+    pub(super) fn named(mut self, operation: &'static str, summary: &'static str) -> Self {
+        (self.about.operation, self.about.summary) = (operation, summary);
+        self
+    }
+
+    /// Says when it can be called, unless that is at any time.
+    pub(super) fn when(mut self, when: &'static str) -> Self {
+        self.about.when = Some(when);
+        self
+    }
+
+    /// Every route that takes a body needs one.
+    pub(super) fn example(mut self, json: &'static str) -> Self {
+        self.about.example = json;
+        self
     }
 
     /// What `path` has in the place of the parameter, if it is this route's path.

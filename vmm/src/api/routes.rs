@@ -1,61 +1,13 @@
-//! Which routes there are. Each is also in `openapi/openapi.json`. A refusal changes nothing.
-
-use std::sync::LazyLock;
+//! Takes a request to its route. A refusal changes nothing.
 
 use anyhow::{Result, anyhow};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::caller::Caller;
 use super::content::Content;
-use super::route::Route;
-use super::{Monitor, controls, queries, settings};
-use crate::config::{MemorySection, from_json};
-
-pub(super) static ROUTES: LazyLock<Vec<Route>> = LazyLock::new(|| {
-    vec![
-        Route::get("/", queries::instance),
-        Route::get("/version", queries::version),
-        Route::put("/actions", controls::act),
-        Route::patch("/vm", controls::set_state),
-        Route::get("/vm/config", |monitor| Ok(monitor.config().to_json())),
-        Route::put("/boot-source", settings::put_boot_source),
-        Route::get("/machine-config", |monitor| Ok(json!(monitor.config().machine))),
-        Route::put("/machine-config", |call| settings::put(call, |config, section| config.machine = section)),
-        Route::patch("/machine-config", settings::patch_machine),
-        Route::put("/drives/{drive_id}", settings::put_drive),
-        Route::patch("/drives/{drive_id}", settings::patch_drive),
-        Route::put("/network-interfaces/{iface_id}", settings::put_interface),
-        Route::patch("/network-interfaces/{iface_id}", settings::patch_interface),
-        Route::put("/vsock", |call| settings::put(call, |config, section| config.vsock = Some(section))),
-        Route::put("/entropy", |call| settings::put(call, |config, section| config.entropy = Some(section))),
-        Route::put("/serial", settings::put_serial),
-        Route::put("/logger", |call| call.monitor.set_logger(call.body()?)),
-        Route::put("/metrics", |call| call.monitor.set_metrics(call.body()?)),
-        Route::get("/balloon", queries::balloon),
-        Route::put("/balloon", |call| settings::put(call, |config, section| config.balloon = Some(section))),
-        Route::patch("/balloon", controls::set_balloon),
-        Route::get("/balloon/statistics", queries::balloon_statistics),
-        Route::patch("/balloon/statistics", controls::set_statistics_interval),
-        Route::get("/hotplug/memory", queries::hotplug),
-        Route::put("/hotplug/memory", |call| settings::put(call, |config, section| config.hotplug = Some(section))),
-        Route::patch("/hotplug/memory", controls::set_hotplug),
-        Route::get("/memory", queries::memory),
-        Route::put("/memory", |call| {
-            settings::put(call, |config, section: MemorySection| (config.memory, config.cold_path) = section.split())
-        }),
-        Route::patch("/memory", settings::patch_memory),
-        Route::get("/memory/map", |monitor| Ok(json!(monitor.vm()?.memory_map()?))),
-        Route::get("/memory/arenas", |monitor| Ok(json!(monitor.vm()?.arenas()))),
-        Route::get("/memory/metrics", queries::memory_metrics),
-        Route::put_nothing("/memory/reclaim", controls::reclaim),
-        Route::put_nothing("/memory/hibernate", controls::hibernate),
-        Route::put("/snapshot/create", controls::save),
-        Route::put("/snapshot/load", controls::restore),
-        Route::put("/snapshot/working-set", controls::save_working_set),
-        Route::get("/snapshot/progress", queries::copy_progress),
-        Route::put("/fork", controls::fork),
-    ]
-});
+use super::table::ROUTES;
+use super::{Monitor, controls, settings};
+use crate::config::from_json;
 
 /// Firecracker's other routes, by how their path starts, and the feature behind each.
 const ABSENT: [(&str, &str); 4] =

@@ -1,8 +1,6 @@
 //! The calls that set a section of the configuration, or change one.
 
 use anyhow::{Result, ensure};
-use serde::de::DeserializeOwned;
-use serde_json::{Map, Value, json};
 
 use super::route::Call;
 use crate::config::*;
@@ -11,7 +9,7 @@ use crate::resources::HOST;
 pub(super) const NO_PCI: &str =
     "Bellows does not support PCI, without which no device is removed, or added after the VM has started";
 
-pub(super) fn put<T: DeserializeOwned>(call: Call<T>, set: impl FnOnce(&mut VmConfig, T)) -> Result<()> {
+pub(super) fn put<T: Body>(call: Call<T>, set: impl FnOnce(&mut VmConfig, T)) -> Result<()> {
     call.monitor.configure(|config| Ok(call.body().map(|section| set(config, section))?))
 }
 
@@ -30,16 +28,8 @@ pub(super) fn put_serial(call: Call<SerialConfig>) -> Result<()> {
     })
 }
 
-pub(super) fn patch_machine(call: Call<Map<String, Value>>) -> Result<()> {
-    call.monitor.configure(|config| {
-        let mut fields = call.body()?;
-        fields.retain(|_, value| !value.is_null());
-        ensure!(!fields.is_empty(), "the body names nothing to change");
-        let mut section = json!(config.machine);
-        fields.into_iter().for_each(|(name, value)| section[name] = value);
-        config.machine = serde_path_to_error::deserialize(section)?;
-        Ok(())
-    })
+pub(super) fn patch_machine(call: Call<MachineUpdate>) -> Result<()> {
+    call.monitor.configure(|config| Ok(call.body()?.apply(&mut config.machine)?))
 }
 
 pub(super) fn patch_memory(call: Call<MemoryUpdate>) -> Result<()> {

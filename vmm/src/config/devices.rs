@@ -3,15 +3,17 @@
 use std::fmt;
 use std::path::PathBuf;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::file::{lossy, lossy_if_any, or_default};
 use super::{RateLimiter, TokenBucket};
 
 /// A disk.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
+#[schemars(rename = "Drive", extend("required" = ["drive_id", "path_on_host", "is_root_device"]))]
 pub struct DriveConfig {
     /// Its name in the API.
     pub drive_id: String,
@@ -24,16 +26,20 @@ pub struct DriveConfig {
     pub partuuid: Option<String>,
     /// Opens it for reading only.
     #[serde(default, deserialize_with = "or_default")]
+    #[schemars(with = "Option<bool>")]
     pub is_read_only: bool,
     /// Whether the guest can make its writes durable.
     #[serde(default, deserialize_with = "or_default")]
+    #[schemars(with = "Option<CacheType>")]
     pub cache_type: CacheType,
     /// How the host is asked.
     #[serde(default, deserialize_with = "or_default")]
+    #[schemars(with = "Option<IoEngine>")]
     pub io_engine: IoEngine,
     /// On reads and writes together.
     pub rate_limiter: Option<RateLimiter>,
     /// Must be absent.
+    #[schemars(with = "Option<()>")]
     pub socket: Option<String>,
 }
 
@@ -45,8 +51,9 @@ impl DriveConfig {
 }
 
 /// What becomes of a guest's flushes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[non_exhaustive]
+#[schemars(inline)]
 pub enum CacheType {
     /// It sends none. Its writes outlast the monitor, and may not outlast a crash of the host.
     #[default]
@@ -56,8 +63,9 @@ pub enum CacheType {
 }
 
 /// How a disk's requests reach the host.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[non_exhaustive]
+#[schemars(inline)]
 pub enum IoEngine {
     /// One at a time.
     #[default]
@@ -67,7 +75,7 @@ pub enum IoEngine {
 }
 
 /// What changes about a running disk.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct DriveUpdate {
@@ -80,9 +88,10 @@ pub struct DriveUpdate {
 }
 
 /// A network interface.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
+#[schemars(rename = "Interface")]
 pub struct NetworkConfig {
     /// Its name in the API.
     pub iface_id: String,
@@ -90,7 +99,8 @@ pub struct NetworkConfig {
     pub host_dev_name: String,
     /// Without one the guest picks its own.
     pub guest_mac: Option<MacAddress>,
-    /// The same.
+    /// Without one the guest picks its own.
+    #[schemars(range(min = 68))]
     pub mtu: Option<u16>,
     /// On what the guest receives.
     pub rx_rate_limiter: Option<RateLimiter>,
@@ -106,9 +116,10 @@ impl NetworkConfig {
 }
 
 /// What changes about a running interface. A bucket that it lacks stays as it is.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
+#[schemars(rename = "InterfaceUpdate")]
 pub struct NetworkUpdate {
     /// Which one.
     pub iface_id: String,
@@ -119,8 +130,9 @@ pub struct NetworkUpdate {
 }
 
 /// An Ethernet address, written as `06:00:ac:10:00:02`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(inline, extend("pattern" = "^[0-9A-Fa-f]{2}(:[0-9A-Fa-f]{2}){5}$", "examples" = ["06:00:ac:10:00:02"]))]
 pub struct MacAddress(pub [u8; 6]);
 
 impl TryFrom<String> for MacAddress {
@@ -149,17 +161,20 @@ impl Serialize for MacAddress {
 }
 
 /// The vsock device.
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
+#[schemars(rename = "Vsock")]
 pub struct VsockConfig {
     /// The guest's address. Any will do but 2, which is the host's, and `u32::MAX`.
+    #[schemars(range(max = u32::MAX - 1))]
     pub guest_cid: u32,
     /// Where the host calls the guest. The guest's calls go to this path with `_` and the port.
     #[serde(serialize_with = "lossy")]
     pub uds_path: PathBuf,
     /// Deprecated by Firecracker, and without effect.
     #[serde(skip_serializing)]
+    #[schemars(extend("deprecated" = true))]
     pub vsock_id: Option<String>,
 }
 
@@ -171,18 +186,20 @@ impl VsockConfig {
 }
 
 /// The entropy device.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
+#[schemars(rename = "Entropy")]
 pub struct EntropyConfig {
     /// On what the guest gets.
     pub rate_limiter: Option<RateLimiter>,
 }
 
 /// The serial port's output.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
+#[schemars(rename = "Serial")]
 pub struct SerialConfig {
     /// A file or a FIFO that takes the console's place.
     #[serde(serialize_with = "lossy_if_any")]

@@ -3,6 +3,7 @@
 use std::io::Read;
 use std::path::Path;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::{Map, Value, json};
 
@@ -30,9 +31,10 @@ const KEYS: [&str; 12] = [
 const ABSENT: [(&str, &str); 3] =
     [("pmem", "pmem"), ("cpu-config", "CPU templates (cpu-config)"), ("mmds-config", "MMDS (mmds-config)")];
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case", expecting = "an object")]
-struct Sections {
+#[schemars(rename = "Config", description = "What a config file holds.")]
+pub(crate) struct Sections {
     boot_source: Option<BootSource>,
     machine_config: Option<MachineConfig>,
     balloon: Option<BalloonConfig>,

@@ -2,15 +2,23 @@
 
 use std::collections::HashMap;
 
+use schemars::JsonSchema;
 use serde::de::{DeserializeOwned, IgnoredAny};
+use serde_json::Value;
+use serde_path_to_error::{Path, Segment};
 
-use super::ConfigError;
+use super::{ConfigError, schema};
 
 /// Below this likeness, by Jaro and Winkler's measure, a guess misleads more often than it helps.
 const ALIKE: f64 = 0.8;
 
+/// What users write as JSON. Its schema gives the advice for a mistake, and the API's description.
+pub(crate) trait Body: DeserializeOwned + JsonSchema {}
+
+impl<T: DeserializeOwned + JsonSchema> Body for T {}
+
 /// Parses a whole JSON object. An error names the field, the line and the column.
-pub(crate) fn from_json<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, ConfigError> {
+pub(crate) fn from_json<T: Body>(bytes: &[u8]) -> Result<T, ConfigError> {
     decode(bytes).and_then(parse).map_err(ConfigError::Syntax)
 }
 
@@ -46,7 +54,7 @@ fn decode(bytes: &[u8]) -> Result<&str, String> {
     Ok(text.strip_prefix('\u{feff}').unwrap_or(text))
 }
 
-fn parse<T: DeserializeOwned>(text: &str) -> Result<T, String> {
+fn parse<T: Body>(text: &str) -> Result<T, String> {
     // serde would take a list for a struct's fields in order.
     let object = text.trim_ascii_start();
     if !object.starts_with('{') {
@@ -58,24 +66,42 @@ fn parse<T: DeserializeOwned>(text: &str) -> Result<T, String> {
     }
     let mut parser = serde_json::Deserializer::from_str(text);
     let value = serde_path_to_error::deserialize(&mut parser).map_err(|error| match error.inner() {
-        cause if cause.is_data() => format!("{error}{}", advice(&cause.to_string()).unwrap_or_default()),
-        cause => malformed(text, cause),
+        cause if cause.is_data() => format!("{error}{}", advice::<T>(text, error.path()).unwrap_or_default()),
+        cause => malformed(text, cause, false),
     })?;
-    parser.end().map(|()| value).map_err(|error| malformed(text, &error))
+    parser.end().map(|()| value).map_err(|error| malformed(text, &error, true))
 }
 
-/// For JSON of the wrong shape. serde tells what is wrong only in words.
-fn advice(flaw: &str) -> Option<String> {
-    if let Some(rest) = ["unknown field `", "unknown variant `"].iter().find_map(|start| flaw.strip_prefix(start)) {
-        let (written, names) = rest.rsplit_once("`, expected ")?;
-        return nearest(written, names.split('`').skip(1).step_by(2)).map(|name| format!("; did you mean `{name}`?"));
+/// What a value that may be null is otherwise.
+fn if_present(schema: &Value) -> &Value {
+    schema.get("anyOf").map_or(schema, |alternatives| &alternatives[0])
+}
+
+/// For JSON of the wrong shape at `path`, by what the schema has there.
+fn advice<T: Body>(text: &str, path: &Path) -> Option<String> {
+    let settings = schema::settings().with(|settings| settings.inline_subschemas = true);
+    let root = settings.into_generator().into_root_schema_for::<T>();
+    // The text may have a further mistake later on.
+    let document: Value = serde_json::from_str(text).unwrap_or_default();
+    let suggest = |meant| format!("; did you mean `{meant}`?");
+    let (mut wanted, mut found) = (root.as_value(), &document);
+    for segment in path {
+        (wanted, found) = match segment {
+            Segment::Seq { index } => (if_present(&wanted["items"]), &found[index]),
+            Segment::Map { key } => match wanted["properties"].as_object()? {
+                fields if fields.contains_key(key) => (if_present(&fields[key]), &found[key]),
+                fields => return nearest(key, fields.keys().map(String::as_str)).map(suggest),
+            },
+            _ => return None,
+        };
     }
-    let fix = match flaw.strip_prefix("invalid type: ")?.rsplit_once(", expected ")?.1 {
-        wanted if ["u16", "u32", "u64", "a nonzero"].iter().any(|kind| wanted.starts_with(kind)) => {
-            "a whole number, with no quotes and no unit"
-        }
-        wanted if wanted.starts_with("a boolean") => "true or false, with no quotes",
-        wanted if wanted.starts_with("a sequence") => "a list, between `[` and `]`",
+    if let Some((names, written)) = wanted["enum"].as_array().zip(found.as_str()) {
+        return nearest(written, names.iter().filter_map(Value::as_str)).map(suggest);
+    }
+    let fix = match wanted["type"].as_str().or(wanted["type"][0].as_str())? {
+        "integer" if !found.is_i64() && !found.is_u64() => "a whole number, with no quotes and no unit",
+        "boolean" => "true or false, with no quotes",
+        "array" => "a list, between `[` and `]`",
         _ => return None,
     };
     Some(format!("; write {fix}"))
@@ -95,30 +121,43 @@ fn stray(rest: &str) -> Option<(&'static str, &'static str)> {
     }
 }
 
-/// For text that is no JSON.
-fn malformed(text: &str, error: &serde_json::Error) -> String {
+fn ends_within_quotes(text: &str) -> bool {
+    let step = |(is_within, is_escaped): (bool, bool), letter| match letter {
+        _ if is_escaped => (is_within, false),
+        '"' => (!is_within, false),
+        _ => (is_within, is_within && letter == '\\'),
+    };
+    text.chars().fold((false, false), step).0
+}
+
+/// For text that is no JSON, by what stands where the parser has stopped. That may be `after_the_object`.
+fn malformed(text: &str, error: &serde_json::Error, after_the_object: bool) -> String {
     let line_start: usize = text.split_inclusive('\n').take(error.line().saturating_sub(1)).map(str::len).sum();
     let (before, rest) = text.split_at(text.floor_char_boundary((line_start + error.column()).saturating_sub(1)));
     let (flaw, previous) = (error.to_string(), before.trim_ascii_end());
-    let says = |start: &str| flaw.starts_with(start);
+    let follows_a_value = !previous.ends_with([':', ',', '{', '['])
+        && (!previous.ends_with('"') || previous.lines().last().is_some_and(|line| line.contains(':')));
     let (flaw, fix) = match stray(rest) {
         _ if error.is_eof() => (flaw, "it ends too early, so close each quote, `[` and `{`"),
-        _ if says("invalid escape") => (flaw, "write a backslash twice"),
-        _ if says("control character") => (flaw, "close the quotes on the line where they open"),
+        _ if ends_within_quotes(before) && rest.starts_with(char::is_control) => {
+            (flaw, "close the quotes on the line where they open")
+        }
+        _ if ends_within_quotes(before) => (flaw, "write a backslash twice"),
         Some((what, fix)) => (format!("{what} at line {} column {}", error.line(), error.column()), fix),
+        None if after_the_object => (flaw, "remove what follows the closing `}`"),
         // The parser notices these two only at what follows, which may be lines later.
-        None if says("trailing comma") => (format!("trailing comma at line {}", line_after(previous)), "remove it"),
-        None if says("expected `,`") && rest.starts_with(['"', '{']) => {
+        None if previous.ends_with(',') && rest.starts_with(['}', ']']) => {
+            (format!("trailing comma at line {}", line_after(previous)), "remove it")
+        }
+        None if follows_a_value && rest.starts_with(['"', '{']) => {
             (format!("no comma after the value at line {}", line_after(previous)), "add one")
         }
-        None if says("expected `,`") && before.ends_with(|last: char| last.is_ascii_digit()) => {
+        None if before.ends_with(|last: char| last.is_ascii_digit()) => {
             (flaw, "write a number alone, in the unit that the field's name gives")
         }
-        None if says("key must be") => (flaw, "put the key in double quotes"),
-        None if says("expected value") || says("expected ident") => {
-            (flaw, "put text in double quotes, and write true, false and null in lower case")
+        None if rest.starts_with(char::is_alphabetic) => {
+            (flaw, "put keys and text in double quotes, and write true, false and null in lower case")
         }
-        None if says("trailing characters") => (flaw, "remove what follows the closing `}`"),
         None => (flaw, "correct it there"),
     };
     format!("invalid JSON ({flaw}): {fix}")
@@ -167,6 +206,7 @@ mod tests {
             ("512", "512, \"huge_pages\": \"transparent\"", "line 3", "did you mean `Transparent`?"),
             ("vcpu_count", "vcpus", "line 2", "did you mean `vcpu_count`?"),
             ("mem_size_mib", "memSizeMib", "line 3", "did you mean `mem_size_mib`?"),
+            ("512", "512, \"cpu_template\": \"None", "line", "close the quotes"),
             ("}", "", "EOF", "ends too early"),
             ("}", "}}", "line 4", "what follows"),
         ];

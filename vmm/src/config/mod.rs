@@ -8,6 +8,7 @@ mod file;
 mod json;
 mod rates;
 mod reporting;
+pub(crate) mod schema;
 mod sections;
 mod snapshots;
 
@@ -18,7 +19,8 @@ use guest_mm::ByteSize;
 
 pub(crate) use check::{MAX_MIB, check_name};
 pub use devices::*;
-pub(crate) use json::from_json;
+pub(crate) use file::Sections;
+pub(crate) use json::{Body, from_json};
 pub use rates::*;
 pub use reporting::*;
 pub use sections::*;

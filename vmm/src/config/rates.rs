@@ -3,10 +3,11 @@
 use std::time::Duration;
 
 use bellows_devices::limiter::{Limits, Rate};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// A bucket that starts full. A size or a refill time of zero means no limit.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct TokenBucket {
@@ -19,7 +20,7 @@ pub struct TokenBucket {
 }
 
 /// A request waits until both buckets have its tokens.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct RateLimiter {

@@ -5,15 +5,17 @@ use std::path::PathBuf;
 
 use bellows_confine::process::LogStyle;
 use clap::ValueEnum;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tracing::level_filters::LevelFilter;
 
 use super::file::{lossy, lossy_if_any, or_default};
 
 /// A change to the log. What it leaves out stays as it is.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
+#[schemars(rename = "Logger")]
 pub struct LoggerConfig {
     /// A file or a FIFO.
     #[serde(serialize_with = "lossy_if_any")]
@@ -59,10 +61,11 @@ impl LoggerConfig {
 }
 
 /// How much is logged. Each level includes those before it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, ValueEnum, JsonSchema)]
 #[serde(try_from = "String")]
 #[non_exhaustive]
 #[expect(missing_docs, reason = "the names say it, and comments would become help text")]
+#[schemars(inline, !try_from)]
 pub enum LogLevel {
     Off,
     Error,
@@ -83,15 +86,17 @@ impl TryFrom<String> for LogLevel {
 }
 
 /// Where the metrics go.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
+#[schemars(rename = "Metrics")]
 pub struct MetricsConfig {
     /// A file or a FIFO.
     #[serde(serialize_with = "lossy")]
     pub metrics_path: PathBuf,
     /// Puts the VM's `id` into each line.
     #[serde(default, deserialize_with = "or_default")]
+    #[schemars(with = "Option<bool>")]
     pub emit_id: bool,
     /// Put into each line as they are.
     pub properties: Option<BTreeMap<String, String>>,

@@ -4,14 +4,16 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use guest_mm::ByteSize;
-pub use guest_mm::index::Design as Index;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::ConfigError;
 use super::file::{lossy, lossy_if_any};
+use super::{ConfigError, MAX_MIB, schema};
+
+pub use guest_mm::index::Design as Index;
 
 /// What the guest boots.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct BootSource {
@@ -26,13 +28,16 @@ pub struct BootSource {
 }
 
 /// Processors and boot memory.
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
+#[schemars(rename = "Machine")]
 pub struct MachineConfig {
     /// From 1 to 256.
+    #[schemars(range(min = 1, max = bellows_arch::Topology::MAX_VCPUS))]
     pub vcpu_count: u32,
     /// Boot memory.
+    #[schemars(range(min = 1, max = MAX_MIB))]
     pub mem_size_mib: u64,
     /// Shows the vCPUs as pairs of sibling threads.
     #[serde(default)]
@@ -45,6 +50,7 @@ pub struct MachineConfig {
     pub huge_pages: HugePages,
     /// Must be absent, or `None` by name.
     #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(extend("enum" = ["None", null], "deprecated" = true))]
     pub cpu_template: Option<String>,
 }
 
@@ -55,9 +61,42 @@ impl Default for MachineConfig {
     }
 }
 
+/// A change to the processors or boot memory, of at least one field. What is left out stays as it is.
+#[derive(Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct MachineUpdate {
+    #[schemars(range(min = 1, max = bellows_arch::Topology::MAX_VCPUS))]
+    vcpu_count: Option<u32>,
+    #[schemars(range(min = 1, max = MAX_MIB))]
+    mem_size_mib: Option<u64>,
+    smt: Option<bool>,
+    track_dirty_pages: Option<bool>,
+    huge_pages: Option<HugePages>,
+    #[schemars(extend("enum" = ["None", null], "deprecated" = true))]
+    cpu_template: Option<String>,
+}
+
+impl MachineUpdate {
+    pub(crate) fn apply(self, machine: &mut MachineConfig) -> Result<(), ConfigError> {
+        if self == Self::default() {
+            return Err(ConfigError::Value("the body names nothing to change".into()));
+        }
+        *machine = MachineConfig {
+            vcpu_count: self.vcpu_count.unwrap_or(machine.vcpu_count),
+            mem_size_mib: self.mem_size_mib.unwrap_or(machine.mem_size_mib),
+            smt: self.smt.unwrap_or(machine.smt),
+            track_dirty_pages: self.track_dirty_pages.unwrap_or(machine.track_dirty_pages),
+            huge_pages: self.huge_pages.unwrap_or(machine.huge_pages),
+            cpu_template: self.cpu_template.or(machine.cpu_template.take()),
+        };
+        Ok(())
+    }
+}
+
 /// Firecracker's choice of backing pages.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[non_exhaustive]
+#[schemars(inline)]
 pub enum HugePages {
     /// No demand. Managed paging still uses huge pages where memory is dense.
     #[default]
@@ -70,9 +109,10 @@ pub enum HugePages {
 }
 
 /// The balloon device.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
+#[schemars(rename = "Balloon")]
 pub struct BalloonConfig {
     /// The target size.
     pub amount_mib: u64,
@@ -90,17 +130,21 @@ pub struct BalloonConfig {
 }
 
 /// Memory that can be plugged after boot.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
+#[schemars(rename = "Hotplug")]
 pub struct HotplugConfig {
     /// A multiple of the slot size.
+    #[schemars(range(min = HotplugConfig::MIN_SLOT_MIB, max = MAX_MIB))]
     pub total_size_mib: u64,
     /// The unit of plugging: a power of two, and at least 2.
     #[serde(default = "constant::<{ HotplugConfig::MIN_BLOCK_MIB }>")]
+    #[schemars(range(min = HotplugConfig::MIN_BLOCK_MIB, max = 2048))]
     pub block_size_mib: u64,
     /// The unit in which memory is dealt to devices: a multiple of the block size, and at least 128.
     #[serde(default = "constant::<{ HotplugConfig::MIN_SLOT_MIB }>")]
+    #[schemars(range(min = HotplugConfig::MIN_SLOT_MIB))]
     pub slot_size_mib: u64,
 }
 
@@ -150,16 +194,30 @@ impl MemoryConfig {
 }
 
 /// The section as JSON has it. Its path is [`VmConfig::cold_path`](super::VmConfig::cold_path), so that the rest can be copied freely.
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
+#[schemars(rename = "Memory", description = "How guest memory is managed.")]
 pub(crate) struct MemorySection {
+    /// The structure that maps guest-physical ranges.
+    #[schemars(schema_with = "schema::index")]
     index: Index,
+    /// Who fills a page on first touch.
+    #[schemars(schema_with = "schema::chosen_paging")]
     paging: Paging,
+    /// By default one per vCPU, and at most one per host core.
+    #[schemars(range(max = 256))]
     pager_threads: Option<NonZeroUsize>,
+    /// How many devices share the hotplug memory. By default one.
+    #[schemars(range(max = 8))]
     hotplug_devices: Option<NonZeroUsize>,
+    /// Adds arena calls, with a pool of this size.
+    #[schemars(range(min = 1, max = MAX_MIB))]
     pool_mib: Option<u64>,
+    /// A limit on host memory from 32 on, or 0 for none.
     limit_mib: Option<u64>,
+    /// The cold store's file or folder.
     cold_path: Option<PathBuf>,
+    /// Lets the VM size itself.
     auto_size: Option<bool>,
 }
 
@@ -172,9 +230,10 @@ impl MemorySection {
 }
 
 /// What can be changed of that while the VM runs. A field that is absent stays as it is.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
+#[schemars(description = "At least one field. What is left out stays as it is.")]
 pub struct MemoryUpdate {
     /// Zero lifts the limit.
     pub limit_mib: Option<u64>,
@@ -196,9 +255,10 @@ impl MemoryUpdate {
 }
 
 /// Who fills a page on first touch.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize, clap::ValueEnum, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
+#[schemars(inline)]
 pub enum Paging {
     /// Managed where the host allows it, and kernel elsewhere
     #[default]

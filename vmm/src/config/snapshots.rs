@@ -2,13 +2,14 @@
 
 use std::path::PathBuf;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::file::or_default;
 use super::{ConfigError, HugePages, VmConfig};
 
 /// A save.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct SnapshotCreate {
@@ -18,15 +19,19 @@ pub struct SnapshotCreate {
     pub mem_file_path: PathBuf,
     /// What goes into that.
     #[serde(default, deserialize_with = "or_default")]
+    #[schemars(with = "Option<SnapshotType>")]
     pub snapshot_type: SnapshotType,
     /// Takes a running VM, which runs on while its memory is written.
     #[serde(default, deserialize_with = "or_default")]
+    #[schemars(with = "Option<bool>")]
     pub live: bool,
     /// Takes a running VM, which is paused until then.
     #[serde(default, deserialize_with = "or_default")]
+    #[schemars(with = "Option<bool>")]
     pub pause: bool,
     /// Takes a running VM, and stops it once the snapshot is whole, so that its disks stay as they were saved.
     #[serde(default, deserialize_with = "or_default", skip_serializing_if = "std::ops::Not::not")]
+    #[schemars(with = "Option<bool>")]
     pub stop: bool,
 }
 
@@ -38,8 +43,9 @@ impl SnapshotCreate {
 }
 
 /// What a save writes of the memory.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[non_exhaustive]
+#[schemars(inline)]
 pub enum SnapshotType {
     /// All of it.
     #[default]
@@ -48,42 +54,53 @@ pub enum SnapshotType {
     Diff,
 }
 
-/// A restore.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+/// A restore. It needs exactly one of `mem_backend` and `mem_file_path`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
+#[schemars(extend("required" = ["snapshot_path"]))]
 pub struct SnapshotLoad {
     /// The state file.
     pub snapshot_path: PathBuf,
     /// Where the memory comes from.
     pub mem_backend: Option<MemoryBackend>,
     /// Deprecated by Firecracker: a memory file, in the place of that.
+    #[schemars(extend("deprecated" = true))]
     pub mem_file_path: Option<PathBuf>,
     /// Keeps diffs small.
     #[serde(deserialize_with = "or_default")]
+    #[schemars(with = "Option<bool>")]
     pub track_dirty_pages: bool,
     /// Deprecated by Firecracker: the same.
     #[serde(deserialize_with = "or_default")]
+    #[schemars(with = "Option<bool>")]
+    #[schemars(extend("deprecated" = true))]
     pub enable_diff_snapshots: bool,
     /// Otherwise the VM is paused.
     #[serde(deserialize_with = "or_default")]
+    #[schemars(with = "Option<bool>")]
     pub resume_vm: bool,
     /// Other taps than the saved VM had.
     #[serde(deserialize_with = "or_default")]
+    #[schemars(with = "Option<Vec<NetworkOverride>>")]
     pub network_overrides: Vec<NetworkOverride>,
     /// Another socket.
     pub vsock_override: Option<VsockOverride>,
     /// Other images.
     #[serde(deserialize_with = "or_default")]
+    #[schemars(with = "Option<Vec<DriveOverride>>")]
     pub drive_overrides: Vec<DriveOverride>,
     /// Has the guest's clock leap by the time since the save.
     #[serde(deserialize_with = "or_default")]
+    #[schemars(with = "Option<bool>")]
     pub clock_realtime: bool,
     /// Other host pages.
     #[serde(deserialize_with = "saved_or_given")]
+    #[schemars(schema_with = "super::schema::saved_or_given_pages")]
     pub huge_pages: Option<HugePages>,
     /// Notes the pages that the guest touches, until they are written as a working set.
     #[serde(deserialize_with = "or_default")]
+    #[schemars(with = "Option<bool>")]
     pub record_working_set: bool,
     /// A working set to bring in before the guest runs.
     pub working_set_path: Option<PathBuf>,
@@ -112,7 +129,7 @@ fn saved_or_given<'de, D: serde::Deserializer<'de>>(from: D) -> Result<Option<Hu
 }
 
 /// Where a restored VM's memory comes from.
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct MemoryBackend {
     /// What the path names.
@@ -122,8 +139,9 @@ pub struct MemoryBackend {
 }
 
 /// The kinds of [`MemoryBackend`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[non_exhaustive]
+#[schemars(inline, description = "")]
 pub enum BackendType {
     /// A memory file.
     File,
@@ -132,7 +150,7 @@ pub enum BackendType {
 }
 
 /// Another tap for an interface.
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct NetworkOverride {
     /// Which interface.
@@ -142,7 +160,7 @@ pub struct NetworkOverride {
 }
 
 /// Another socket for vsock.
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct VsockOverride {
     /// Where the host calls the guest.
@@ -150,7 +168,7 @@ pub struct VsockOverride {
 }
 
 /// Another image for a disk.
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct DriveOverride {
     /// Which disk.
@@ -159,6 +177,7 @@ pub struct DriveOverride {
     pub path_on_host: PathBuf,
     /// Takes the image whatever it holds. The guest must have nothing of the earlier one mounted or cached.
     #[serde(default, deserialize_with = "or_default", skip_serializing_if = "std::ops::Not::not")]
+    #[schemars(with = "Option<bool>")]
     pub swapped: bool,
 }
 
@@ -169,16 +188,20 @@ impl DriveOverride {
     }
 }
 
-/// One clone of a fork.
-#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+/// One clone of a fork. Each writable drive, each tap and the vsock socket needs an override.
+#[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
+#[schemars(rename = "Clone", extend("required" = ["api_sock"]))]
 pub(crate) struct CloneConfig {
     pub(crate) api_sock: PathBuf,
+    /// By default the parent's, with a number.
     pub(crate) id: Option<String>,
     pub(crate) console_sock: Option<PathBuf>,
+    /// Without it the clone has no log.
     pub(crate) log_path: Option<PathBuf>,
-    /// These two are the parent's by default. The store is an unnamed file beside that path.
+    /// By default the parent's.
     pub(crate) limit_mib: Option<u64>,
+    /// By default the parent's. The store is an unnamed file beside that path.
     pub(crate) cold_path: Option<PathBuf>,
     pub(crate) network_overrides: Vec<NetworkOverride>,
     pub(crate) vsock_override: Option<VsockOverride>,

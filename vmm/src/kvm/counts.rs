@@ -7,12 +7,13 @@ use std::os::fd::{AsRawFd, FromRawFd};
 use std::os::unix::fs::FileExt;
 
 use kvm_ioctls::{VcpuFd, VmFd};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 const KVM_GET_STATS_FD: libc::Ioctl = 0xaece;
 
 /// What KVM itself has counted for a VM.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[non_exhaustive]
 pub struct KvmCounts {
     /// TLB shootdowns across all vCPUs.

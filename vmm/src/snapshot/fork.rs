@@ -16,7 +16,8 @@ use bellows_confine::broker::{self, Channel, Request};
 use bellows_confine::files::FileId;
 use guest_mm::Pace;
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
-use serde::Deserialize;
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::admission::Admission;
@@ -30,14 +31,41 @@ use crate::vm::{Frozen, Purpose};
 type Answer = Result<u32, String>;
 
 /// The body of `PUT /fork`.
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Fork {
-    /// Each a path, or a [`CloneConfig`].
+    /// For each clone, its API socket or its settings.
+    #[schemars(schema_with = "sockets_or_clones")]
     api_socks: Vec<Value>,
+    /// Otherwise the clones are paused.
+    #[schemars(extend("default" = true))]
     resume_vm: Option<bool>,
-    /// Has the VM make the copies that the clones' overrides of its writable drives name.
+    /// Has the VM make the copies that the clones' overrides of its writable drives name. The fork is given up
+    /// if the client closes its side of the connection.
     copy_disks: Option<bool>,
+}
+
+fn sockets_or_clones(generator: &mut SchemaGenerator) -> Schema {
+    let entry = json!({ "oneOf": [{ "type": "string" }, generator.subschema_for::<CloneConfig>()] });
+    json_schema!({ "type": "array", "items": entry, "minItems": 1, "maxItems": Fork::MOST })
+}
+
+/// The reply to that.
+#[derive(Serialize, JsonSchema)]
+pub(crate) struct Forked {
+    clones: Vec<RunningClone>,
+    /// The memory that they share.
+    image_bytes: u64,
+    /// Whether the parent ran during the copy.
+    live: bool,
+    pause_us: u64,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct RunningClone {
+    id: String,
+    api_sock: PathBuf,
+    pid: u32,
 }
 
 fn memfd(name: &str) -> io::Result<File> {
@@ -114,7 +142,7 @@ impl Fork {
     }
 
     /// Answers once every clone is up. `parent` is the VM's id. A fork that copies disks lasts only while it `is_awaited`.
-    pub(crate) fn perform(&self, vm: &Vm, parent: &str, is_awaited: IsAwaited<'_>) -> Result<Value> {
+    pub(crate) fn perform(&self, vm: &Vm, parent: &str, is_awaited: IsAwaited<'_>) -> Result<Forked> {
         let (clones, mut history) = (self.clones(parent, vm.config().cold_path)?, vm.history()?);
         check_apart(vm, &clones)?;
         let admission = Admission::new(&vm.config(), &clones)?;
@@ -143,7 +171,7 @@ impl Fork {
         admission: Admission,
         mut disks: DiskCopies<'_>,
         links: &[(&CloneConfig, Channel)],
-    ) -> Result<Value> {
+    ) -> Result<Forked> {
         ask_all(links, |_, link| link.send(&()))?;
         let unmade = "cannot make the image";
         let (image, mut state) = (memfd("bellows image").context(unmade)?, memfd("bellows state").context(unmade)?);
@@ -164,16 +192,17 @@ impl Fork {
         ask_all(links, |_, link| link.send_with(&(), state.as_fd()).and_then(|()| link.send_with(&(), image.as_fd())))?;
         disks.keep()?;
         let ids = ask_all(links, |_, link| link.send(&self.resume_vm.unwrap_or(true)))?;
-        let clones = links
-            .iter()
-            .zip(ids)
-            .map(|((clone, _), pid)| json!({ "id": clone.id, "api_sock": clone.api_sock, "pid": pid }));
-        Ok(json!({
-            "clones": Vec::from_iter(clones),
-            "image_bytes": manifest.data.size().bytes(),
-            "live": is_live,
-            "pause_us": pause.as_micros() as u64,
-        }))
+        let running = |((clone, _), pid): (&(&CloneConfig, _), _)| RunningClone {
+            id: clone.id.clone().unwrap_or_default(),
+            api_sock: clone.api_sock.clone(),
+            pid,
+        };
+        Ok(Forked {
+            clones: links.iter().zip(ids).map(running).collect(),
+            image_bytes: manifest.data.size().bytes(),
+            live: is_live,
+            pause_us: pause.as_micros() as u64,
+        })
     }
 }
 

@@ -12,7 +12,7 @@ mod save;
 mod state;
 mod target;
 
-pub(crate) use fork::{Fork, Parent};
+pub(crate) use fork::{Fork, Forked, Parent};
 #[cfg(feature = "fuzzing")]
 pub(crate) use format::seal;
 pub(crate) use format::{VERSION, is_state_file};

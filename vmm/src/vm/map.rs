@@ -1,6 +1,7 @@
 //! The figures of `GET /memory/map` and `GET /memory/arenas`.
 
 use guest_mm::{ByteSize, Gpa, PageRange, Worker};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use vm_memory::GuestMemoryBackend;
 
@@ -11,18 +12,18 @@ use crate::Error;
 const CELLS: u64 = 1024;
 
 /// Guest-physical memory in equal cells.
-#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
 pub(crate) struct MemoryMap {
     pub(crate) cell_bytes: u64,
     pub(crate) states: Vec<String>,
     pub(crate) regions: Vec<MappedRegion>,
 }
 
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
 pub(crate) struct MappedRegion {
     pub(crate) address: u64,
     pub(crate) bytes: u64,
-    /// Each one's bytes in each of [`MemoryMap::STATES`]. The last may be short.
+    /// Each one's bytes in each of the `states`. The last may be short.
     pub(crate) cells: Vec<Cell>,
 }
 
@@ -41,7 +42,8 @@ impl MemoryMap {
 }
 
 /// Totals since the start.
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
+#[schemars(rename = "Arena")]
 pub(crate) struct ArenaReport {
     /// The name of its thread.
     pub(crate) name: String,

@@ -3,6 +3,7 @@
 use std::num::NonZeroUsize;
 
 use guest_mm::ByteSize;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::Vm;
@@ -10,11 +11,13 @@ use crate::config::{Index, Paging};
 use crate::{Error, KvmCounts};
 
 /// A reading of a VM's memory. The figures agree with each other only at rest.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[serde(default)]
 #[non_exhaustive]
+#[schemars(!default, inline)]
 pub struct MemoryReport {
     /// The structure that maps guest-physical ranges.
+    #[schemars(schema_with = "crate::config::schema::index")]
     pub index: Index,
     /// The mode in use, which is `Auto` only before boot.
     pub paging: Paging,
@@ -29,6 +32,7 @@ pub struct MemoryReport {
     /// Whether the VM sizes itself.
     pub auto_size: bool,
     /// Whether the cold store has paused it. [`Vm::stall`] says why.
+    #[schemars(description = "Whether the cold store has paused the VM.")]
     pub stalled: bool,
     /// Whether the guest drives its balloon and every hotplug device.
     pub drivers_ready: bool,

@@ -4,7 +4,8 @@ use serde_json::{Value, json};
 
 use super::schema::{DOCUMENT, Schema, monitor, request};
 use crate::KvmCounts;
-use crate::api::routes::{self, ROUTES};
+use crate::api::routes;
+use crate::api::table::ROUTES;
 use crate::config::VmConfig;
 use crate::vm::{ArenaReport, MemoryMap};
 

@@ -4,7 +4,8 @@ use bellows_confine::process::one_line;
 use serde_json::{Value, json};
 
 use super::schema::{DOCUMENT, Schema, monitor, request};
-use crate::api::routes::{self, ROUTES};
+use crate::api::routes;
+use crate::api::table::ROUTES;
 use crate::config::{CloneConfig, from_json};
 
 /// Fields whose parser is lenient, so that a later check can say more.
@@ -15,14 +16,6 @@ struct Probe<'a> {
     parse: &'a dyn Fn(&Value) -> Result<(), String>,
     /// Whether a body that parses is refused all the same, because of this field.
     refuses_later: &'a dyn Fn(&Value, &str) -> bool,
-}
-
-/// What serde names as expected, in backticks.
-fn expected(error: &str) -> Vec<&str> {
-    let list = error.split_once(", expected ").map_or("", |(_, list)| list);
-    let mut names = Vec::from_iter(list.split('`').skip(1).step_by(2));
-    names.sort_unstable();
-    names
 }
 
 /// `body`, with a field of the object at the pointer `at` set or removed.
@@ -51,8 +44,7 @@ impl Probe<'_> {
         if schema.fields().next().is_none() {
             return;
         }
-        let error = (self.parse)(&changed(body, at, "?", Some(json!(0)))).expect_err("unknown fields are refused");
-        assert_eq!(Vec::from_iter(schema.fields().map(|it| it.0)), expected(&error), "the fields of {name} {at}");
+        (self.parse)(&changed(body, at, "?", Some(json!(0)))).expect_err("unknown fields are refused");
         assert_eq!(schema.0["additionalProperties"], false, "{name} {at}");
         for (field, inner) in schema.fields() {
             let with = |value| changed(body, at, field, value);
@@ -63,11 +55,7 @@ impl Probe<'_> {
                 assert_eq!((self.parse)(&with(Some(value.clone()))), Ok(()), "{name} {at}/{field}: {value}");
             }
             if !inner.choices().is_empty() {
-                let error = (self.parse)(&with(Some(json!("?")))).err().unwrap_or_default();
-                for choice in expected(&error).into_iter().chain(["?"]).map(Value::from) {
-                    let is_accepted = self.accepts(&with(Some(choice.clone())), field);
-                    assert_eq!(inner.choices().contains(&choice), is_accepted, "{name} {at}/{field}: {choice}");
-                }
+                assert!(!self.accepts(&with(Some(json!("?"))), field), "{name} {at}/{field} takes any name");
             }
             self.vary(inner, &with(Some(inner.sample())), &format!("{at}/{field}"));
         }
@@ -87,11 +75,9 @@ fn each_body_has_the_fields_and_choices_that_its_route_accepts() {
         let refuses_later = |body: &Value, field: &str| {
             CHECKED_LATER.contains(&field) && call(body).is_err_and(|error| error.contains(field))
         };
-        // This one takes any object, and parses the section that results.
-        let parse: &dyn Fn(&Value) -> _ = if name == "PATCH /machine-config" { &call } else { &parse };
         let schema = Schema::new(&request(route)["schema"]);
         assert_eq!(schema.check(example), Ok(()), "the example of {name}");
-        Probe { name, parse, refuses_later: &refuses_later }.vary(schema, example, "");
+        Probe { name, parse: &parse, refuses_later: &refuses_later }.vary(schema, example, "");
     }
 }
 

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use super::schema::{DOCUMENT, Schema, entries, monitor, operation, request};
-use crate::api::routes::{self, DEPRECATED, ROUTES};
+use super::schema::{DOCUMENT, Schema, entries, monitor, request};
+use crate::api::routes::{self, DEPRECATED};
+use crate::api::table::ROUTES;
 
 fn described() -> BTreeSet<(String, &'static str)> {
     let all = entries(&DOCUMENT["paths"]).flat_map(|(path, item)| entries(item).map(move |(key, _)| (key, path)));
@@ -11,12 +12,9 @@ fn described() -> BTreeSet<(String, &'static str)> {
 }
 
 #[test]
-fn the_table_and_the_description_have_the_same_routes() {
-    let served = BTreeSet::from_iter(ROUTES.iter().map(|route| (route.method.to_owned(), route.path)));
-    assert_eq!(served.len(), ROUTES.len(), "a route is in the table twice");
-    let differing = Vec::from_iter(served.symmetric_difference(&described()).cloned());
-    assert_eq!(differing, [], "these are only in routes.rs, or only in openapi.json");
-    assert_eq!(DOCUMENT["info"]["version"], env!("CARGO_PKG_VERSION"));
+fn each_route_is_described_under_a_name_of_its_own() {
+    let names = BTreeSet::from_iter(ROUTES.iter().map(|route| route.about.operation).filter(|name| !name.is_empty()));
+    assert_eq!((described().len(), names.len()), (ROUTES.len(), ROUTES.len()));
 }
 
 #[test]
@@ -30,18 +28,6 @@ fn a_path_is_served_with_its_described_methods_alone() {
             let is_served = !refusal.starts_with("Invalid request method") && !refusal.contains("does not support");
             assert_eq!(is_served, described.contains(&(method.into(), path)), "{method} {path}: {refusal}");
         }
-    }
-}
-
-#[test]
-fn each_route_has_its_statuses_and_its_media_type() {
-    for route in ROUTES.iter() {
-        let (name, responses) = ((route.method, route.path), &operation(route)["responses"]);
-        let success = if route.media_type.is_some() { "200" } else { "204" };
-        assert_eq!(Vec::from_iter(entries(responses).map(|it| it.0)), [success, "400"], "{name:?}");
-        let media_types = Vec::from_iter(entries(&responses[success]["content"]).map(|it| it.0));
-        assert_eq!(media_types, route.media_type.as_slice(), "{name:?}");
-        assert_eq!(request(route).is_object(), route.parser.is_some(), "whether {name:?} takes a body");
     }
 }
 

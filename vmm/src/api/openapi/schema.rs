@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::api::Monitor;
 use crate::api::route::Route;
 
-pub(super) static DOCUMENT: LazyLock<Value> = LazyLock::new(|| serde_json::from_str(super::OPENAPI).unwrap());
+pub(super) static DOCUMENT: LazyLock<Value> = LazyLock::new(super::openapi);
 
 /// One that cannot start a VM.
 pub(super) fn monitor() -> Arc<Monitor> {
@@ -31,14 +31,18 @@ fn elements(list: &Value) -> &[Value] {
     list.as_array().map_or(&[], |list| list)
 }
 
+/// With whether null may stand in its place.
 #[derive(Clone, Copy)]
-pub(super) struct Schema(pub(super) &'static Value);
+pub(super) struct Schema(pub(super) &'static Value, bool);
 
 impl Schema {
-    /// Follows a reference.
+    /// Follows a reference, also one that may be null.
     pub(super) fn new(schema: &'static Value) -> Self {
-        let Some(name) = schema["$ref"].as_str() else { return Self(schema) };
-        Self(DOCUMENT.pointer(&name[1..]).unwrap_or_else(|| panic!("there is no {name}")))
+        if schema["anyOf"][1]["type"] == "null" {
+            return Self(Self::new(&schema["anyOf"][0]).0, true);
+        }
+        let Some(name) = schema["$ref"].as_str() else { return Self(schema, false) };
+        Self(DOCUMENT.pointer(&name[1..]).unwrap_or_else(|| panic!("there is no {name}")), false)
     }
 
     pub(super) fn fields(self) -> impl Iterator<Item = (&'static str, Self)> {
@@ -50,7 +54,7 @@ impl Schema {
     }
 
     pub(super) fn allows(self, kind: &str) -> bool {
-        self.0["type"] == kind || elements(&self.0["type"]).contains(&json!(kind))
+        self.1 && kind == "null" || self.0["type"] == kind || elements(&self.0["type"]).contains(&json!(kind))
     }
 
     pub(super) fn choices(self) -> &'static [Value] {
@@ -85,6 +89,9 @@ impl Schema {
     /// Stricter than a validator: a field that is not described is a flaw in every object.
     pub(super) fn check(self, value: &Value) -> Result<(), String> {
         let require = |holds: bool, flaw: &str| if holds { Ok(()) } else { Err(format!("{value} {flaw}")) };
+        if self.1 && value.is_null() {
+            return Ok(());
+        }
         if self.alternatives().next().is_some() {
             return require(self.alternatives().any(|it| it.check(value).is_ok()), "fits no alternative");
         }
@@ -106,6 +113,10 @@ impl Schema {
             require(value.is_null() || value.get(name).is_some(), &format!("lacks {name}"))?;
         }
         entries(value).try_for_each(|(name, field)| {
+            // Firecracker's keys for what Bellows lacks are always empty.
+            if self.0["additionalProperties"] == true && (field.is_null() || *field == json!([])) {
+                return Ok(());
+            }
             let others = Some(&self.0["additionalProperties"]).filter(|others| others.is_object());
             let schema = self.0["properties"].get(name).or(others).ok_or(format!("{name} is not described"))?;
             Self::new(schema).check(field).map_err(|flaw| format!("{name}: {flaw}"))

@@ -39,7 +39,7 @@ pub(super) use placement::serve_on_emulated_host;
 
 use super::{BAD_ARGUMENTS, BAD_CONFIG, FAILED, print, refuse_arguments};
 use crate::Host;
-use crate::api::OPENAPI;
+use crate::api::openapi;
 
 /// Returns the exit status.
 pub(super) fn dispatch(command: Command, host: Host) -> Result<u8> {
@@ -77,7 +77,7 @@ pub(super) fn dispatch(command: Command, host: Host) -> Result<u8> {
         Command::Emulate(arguments) => placement::emulate(arguments),
         Command::Completions { shell } => show(&completions::script(shell)),
         Command::Man => show(&man::page()?),
-        Command::Openapi => show(OPENAPI),
+        Command::Openapi => show(&format!("{:#}", openapi())),
         Command::EmulatedRelay { port } => bellows_emulator::relay(&port),
     }
 }

@@ -1,0 +1,153 @@
+//! The routes. The OpenAPI description is made from this table, and from the types of the handlers.
+
+use std::sync::LazyLock;
+
+use super::content::Json;
+use super::route::Route;
+use super::{controls, queries, settings};
+use crate::config::MemorySection;
+
+const BEFORE_BOOT: &str = "Before boot.";
+const AFTER_BOOT: &str = "After boot.";
+
+/// How the paths start that Firecracker does not have.
+pub(super) const OWN: [&str; 4] = ["/memory", "/fork", "/snapshot/working-set", "/snapshot/progress"];
+
+pub(super) static ROUTES: LazyLock<Vec<Route>> = LazyLock::new(|| {
+    vec![
+        Route::get("/", queries::instance).named("getInstance", "Name the VM and its state"),
+        Route::get("/version", queries::version).named("getVersion", "Give the versions of the API and of Bellows"),
+        Route::put("/actions", controls::act)
+            .named("act", "Boot the VM, or act on it")
+            .when("SendCtrlAltDel and FlushMetrics come after boot. Stop answers at any time, and ends the process.")
+            .example(r#"{"action_type": "InstanceStart"}"#),
+        Route::patch("/vm", controls::set_state)
+            .named("setState", "Halt the vCPUs, or let them go on")
+            .when(AFTER_BOOT)
+            .example(r#"{"state": "Paused"}"#),
+        Route::get("/vm/config", queries::config).named("getConfig", "Show every section"),
+        Route::put("/boot-source", settings::put_boot_source)
+            .named("putBootSource", "Choose what the guest boots")
+            .when(BEFORE_BOOT)
+            .example(r#"{"kernel_image_path": "vmlinux", "boot_args": "console=ttyS0"}"#),
+        Route::get("/machine-config", |monitor| Ok(Json(monitor.config().machine)))
+            .named("getMachine", "Show the processors and boot memory"),
+        Route::put("/machine-config", |call| settings::put(call, |config, section| config.machine = section))
+            .named("putMachine", "Set the processors and boot memory")
+            .when(BEFORE_BOOT)
+            .example(r#"{"vcpu_count": 2, "mem_size_mib": 512}"#),
+        Route::patch("/machine-config", settings::patch_machine)
+            .named("patchMachine", "Change the processors or boot memory")
+            .when(BEFORE_BOOT)
+            .example(r#"{"vcpu_count": 4, "mem_size_mib": 1024}"#),
+        Route::put("/drives/{drive_id}", settings::put_drive)
+            .named("putDrive", "Add a disk, or replace one")
+            .when(BEFORE_BOOT)
+            .example(r#"{"drive_id": "root", "path_on_host": "debian.ext4", "is_root_device": true}"#),
+        Route::patch("/drives/{drive_id}", settings::patch_drive)
+            .named("patchDrive", "Change a disk's image or limits")
+            .when(AFTER_BOOT)
+            .example(r#"{"drive_id": "data", "path_on_host": "larger.img"}"#),
+        Route::put("/network-interfaces/{iface_id}", settings::put_interface)
+            .named("putInterface", "Add a network interface, or replace one")
+            .when(BEFORE_BOOT)
+            .example(r#"{"iface_id": "eth0", "host_dev_name": "tap0"}"#),
+        Route::patch("/network-interfaces/{iface_id}", settings::patch_interface)
+            .named("patchInterface", "Change an interface's limits")
+            .when(AFTER_BOOT)
+            .example(r#"{"iface_id": "eth0", "tx_rate_limiter": {"ops": {"size": 1000, "refill_time": 100}}}"#),
+        Route::put("/vsock", |call| settings::put(call, |config, section| config.vsock = Some(section)))
+            .named("putVsock", "Add vsock")
+            .when(BEFORE_BOOT)
+            .example(r#"{"guest_cid": 3, "uds_path": "v.sock"}"#),
+        Route::put("/entropy", |call| settings::put(call, |config, section| config.entropy = Some(section)))
+            .named("putEntropy", "Add a source of random bytes")
+            .when(BEFORE_BOOT)
+            .example("{}"),
+        Route::put("/serial", settings::put_serial)
+            .named("putSerial", "Redirect or limit the console's output")
+            .when(BEFORE_BOOT)
+            .example(r#"{"serial_out_path": "console.log"}"#),
+        Route::put("/logger", |call| call.monitor.set_logger(call.body()?))
+            .named("putLogger", "Change the log")
+            .when(BEFORE_BOOT)
+            .example(r#"{"log_path": "vm.log", "level": "Debug"}"#),
+        Route::put("/metrics", |call| call.monitor.set_metrics(call.body()?))
+            .named("putMetrics", "Say where the metrics go")
+            .when("Before boot, and once.")
+            .example(r#"{"metrics_path": "metrics.json"}"#),
+        Route::get("/balloon", queries::balloon).named("getBalloon", "Show the balloon's settings"),
+        Route::put("/balloon", |call| settings::put(call, |config, section| config.balloon = Some(section)))
+            .named("putBalloon", "Add a balloon")
+            .when(BEFORE_BOOT)
+            .example(r#"{"amount_mib": 0, "deflate_on_oom": true}"#),
+        Route::patch("/balloon", controls::set_balloon)
+            .named("patchBalloon", "Ask the guest for a balloon of this size")
+            .when("Once the guest's driver is up.")
+            .example(r#"{"amount_mib": 256}"#),
+        Route::get("/balloon/statistics", queries::balloon_statistics)
+            .named("getBalloonStatistics", "Show what the guest says about its memory")
+            .when("After boot, with statistics on."),
+        Route::patch("/balloon/statistics", controls::set_statistics_interval)
+            .named("patchBalloonStatistics", "Change how often the guest is asked")
+            .when("After boot. It cannot switch statistics on or off.")
+            .example(r#"{"stats_polling_interval_s": 5}"#),
+        Route::get("/hotplug/memory", queries::hotplug)
+            .named("getHotplug", "Show how much is plugged")
+            .when(AFTER_BOOT),
+        Route::put("/hotplug/memory", |call| settings::put(call, |config, section| config.hotplug = Some(section)))
+            .named("putHotplug", "Make room for memory to be plugged later")
+            .when(BEFORE_BOOT)
+            .example(r#"{"total_size_mib": 2048}"#),
+        Route::patch("/hotplug/memory", controls::set_hotplug)
+            .named("patchHotplug", "Ask the guest to have this much plugged")
+            .when("Once the guest's driver is up.")
+            .example(r#"{"requested_size_mib": 1024}"#),
+        Route::get("/memory", queries::memory).named("getMemory", "Show the memory's settings and figures"),
+        Route::put("/memory", |call| {
+            settings::put(call, |config, section: MemorySection| (config.memory, config.cold_path) = section.split())
+        })
+        .named("putMemory", "Choose how guest memory is managed")
+        .when(BEFORE_BOOT)
+        .example(r#"{"index": "skiplist", "hotplug_devices": 2}"#),
+        Route::patch("/memory", settings::patch_memory)
+            .named("patchMemory", "Change the limit or auto size")
+            .example(r#"{"limit_mib": 256}"#),
+        Route::get("/memory/map", |monitor| Ok(Json(monitor.vm()?.memory_map()?)))
+            .named("getMemoryMap", "Show guest-physical memory in about 1,000 cells")
+            .when(AFTER_BOOT),
+        Route::get("/memory/arenas", |monitor| Ok(Json(monitor.vm()?.arenas())))
+            .named("getArenas", "Show each arena's counts")
+            .when(AFTER_BOOT),
+        Route::get("/memory/metrics", queries::memory_metrics)
+            .named("getMemoryMetrics", "Give the memory's figures in Prometheus' text format")
+            .when(AFTER_BOOT),
+        Route::put_nothing("/memory/reclaim", controls::reclaim)
+            .named("reclaim", "Finish every pending discard")
+            .when(AFTER_BOOT),
+        Route::put_nothing("/memory/hibernate", controls::hibernate)
+            .named("hibernate", "Move all memory to the cold store")
+            .when(AFTER_BOOT),
+        Route::put("/snapshot/create", controls::save)
+            .named("createSnapshot", "Save the VM")
+            .when("On a paused VM, unless live or pause is set.")
+            .example(r#"{"snapshot_path": "state", "mem_file_path": "memory"}"#),
+        Route::put("/snapshot/load", controls::restore)
+            .named("loadSnapshot", "Go on with a saved VM")
+            .when("In the place of a boot. Only /memory, /serial, /logger and /metrics may come before.")
+            .example(
+                r#"{"snapshot_path": "state", "mem_backend": {"backend_type": "File", "backend_path": "memory"}}"#,
+            ),
+        Route::put("/snapshot/working-set", controls::save_working_set)
+            .named("saveWorkingSet", "End a recording, and write its pages")
+            .when("After a load with record_working_set.")
+            .example(r#"{"working_set_path": "working-set"}"#),
+        Route::get("/snapshot/progress", queries::copy_progress)
+            .named("getProgress", "Show how far a save or a fork has come")
+            .when(AFTER_BOOT),
+        Route::put("/fork", controls::fork)
+            .named("fork", "Clone the VM into new processes that share its memory")
+            .when("After boot. If one clone cannot start, none does.")
+            .example(r#"{"api_socks": ["a.sock", {"api_sock": "b.sock", "console_sock": "b.console"}]}"#),
+    ]
+});
