@@ -9,21 +9,11 @@ use linux_loader::start_info::{hvm_memmap_table_entry, hvm_modlist_entry, hvm_st
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryError};
 
 use crate::layout::{self, VirtioSlot};
-use crate::{Kernel, KernelError, Topology, acpi, kernel, mptable, registers};
+use crate::{Entry, Kernel, KernelError, Topology, acpi, kernel, mptable, registers};
 
 const PAGE: u64 = 0x1000;
 /// Linux on x86 keeps this many bytes of its command line, beside the final zero.
 pub const COMMAND_LINE_LIMIT: usize = 2047;
-
-/// Where and how the kernel is entered.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Entry {
-    /// In 32-bit protected mode, with PVH's start info.
-    Pvh(GuestAddress),
-    /// In long mode, with Linux's `boot_params`.
-    Linux64(GuestAddress),
-}
 
 /// Why a guest cannot be booted.
 #[derive(Debug, thiserror::Error)]

@@ -14,6 +14,7 @@ mod offer;
 pub mod registers;
 mod topology;
 
-pub use boot::{BootError, BootPlan, COMMAND_LINE_LIMIT, Entry, Machine};
+pub use boot::{BootError, BootPlan, COMMAND_LINE_LIMIT, Machine};
 pub use kernel::{Kernel, KernelError};
+pub use registers::Entry;
 pub use topology::{Topology, TopologyError, VcpuId};

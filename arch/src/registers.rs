@@ -1,8 +1,19 @@
 //! The state in which vCPUs start.
 
 use kvm_bindings::{kvm_dtable, kvm_msr_entry, kvm_regs, kvm_segment, kvm_sregs};
+use vm_memory::GuestAddress;
 
-use crate::{Entry, layout};
+use crate::layout;
+
+/// Where and how the kernel is entered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Entry {
+    /// In 32-bit protected mode, with PVH's start info.
+    Pvh(GuestAddress),
+    /// In long mode, with Linux's `boot_params`.
+    Linux64(GuestAddress),
+}
 
 const CODE_64: u64 = 0x00af_9b00_0000_ffff;
 const CODE_32: u64 = 0x00cf_9b00_0000_ffff;

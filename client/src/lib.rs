@@ -14,7 +14,7 @@ use bellows_confine::{process, socket};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 /// How often a greeting looks whether the process has been suspended.
 const GLANCE: Duration = Duration::from_millis(100);
 
@@ -47,18 +47,18 @@ impl Client {
     }
 
     /// `GET /`, which a monitor answers at once. Fails with [`Silent`] for one that does not.
-    pub fn greet(&self, patience: Duration) -> Result<Value> {
-        self.call_within(Wait::IfAwake(patience), "GET", "/", &Value::Null)
+    pub fn greet(&self, timeout: Duration) -> Result<Value> {
+        self.call_within(Wait::IfAwake(timeout), "GET", "/", &Value::Null)
     }
 
     /// Fails at once for a monitor that is suspended.
     pub fn check_awake(&self) -> Result<()> {
-        self.greet(PATIENCE).map(drop)
+        self.greet(TIMEOUT).map(drop)
     }
 
     /// A null stands for no body, both ways.
     pub fn call(&self, method: &str, path: &str, body: &Value) -> Result<Value> {
-        self.call_within(Wait::For(PATIENCE), method, path, body)
+        self.call_within(Wait::For(TIMEOUT), method, path, body)
     }
 
     /// The same for a call that may take any time, such as a save.
@@ -121,8 +121,8 @@ fn read(stream: &mut UnixStream, chunk: &mut [u8], wait: Wait) -> Result<usize> 
         {
             bail!(Silent::Suspended(peer));
         }
-        if let Wait::For(patience) | Wait::IfAwake(patience) = wait {
-            ensure!(since.elapsed() < patience, Silent::Late(patience));
+        if let Wait::For(timeout) | Wait::IfAwake(timeout) = wait {
+            ensure!(since.elapsed() < timeout, Silent::Late(timeout));
         }
     }
 }

@@ -1,4 +1,4 @@
-//! This machine's side: it stands in for the command, and does what that wishes done out here.
+//! This machine's side: it stands in for the command, and does what that asks for out here.
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -12,7 +12,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use bellows_confine::process;
 use bellows_confine::process::terminal::{self, Input};
-use bellows_confine::relay::protocol::{Grant, MOVED_VARIABLE, Refusal, Wish, receive, send};
+use bellows_confine::relay::protocol::{MOVED_VARIABLE, Refusal, RelayRequest, Reply, receive, send};
 use bellows_confine::{folders, socket};
 use rustix::fs::Mode;
 
@@ -23,7 +23,7 @@ use crate::qemu::{HostSize, Qemu};
 
 /// The exit status when the emulated host itself fails.
 const HOST_FAILED: u8 = 125;
-const BOOT_PATIENCE: Duration = Duration::from_secs(300);
+const BOOT_TIMEOUT: Duration = Duration::from_secs(300);
 /// Under a nested guest that exits often, QEMU now and then loses the host's timer interrupt, and
 /// the host stands still until any other interrupt arrives. So one does, this often.
 const PULSE: Duration = Duration::from_millis(200);
@@ -51,7 +51,7 @@ fn run_task(task: &Task, size: HostSize, reader: ImageReader) -> Result<u8> {
     let (qemu, link) = Qemu::start(&assets, size)?;
     let (mux, opened) = Mux::new(Side::Outside, link.try_clone()?, link);
     let outcome = opened
-        .recv_timeout(BOOT_PATIENCE)
+        .recv_timeout(BOOT_TIMEOUT)
         .map_err(io::Error::other)
         .and_then(|job| attend(task, &mux, job, opened, reader));
     let last_words = qemu.last_words();
@@ -128,7 +128,7 @@ fn attend(
     thread::spawn(move || {
         for stream in opened {
             let mux = mux.clone();
-            thread::spawn(move || grant(&mux, stream, reader));
+            thread::spawn(move || serve_request(&mux, stream, reader));
         }
     });
 
@@ -151,30 +151,30 @@ fn pass_output(from: Receiver, to: impl Write + Send + 'static, writing: mpsc::S
     });
 }
 
-/// Ends its stream only when the wish has been seen through, which the relay waits for.
-fn grant(mux: &Arc<Mux>, (mut receiver, mut sender): Stream, reader: ImageReader) -> io::Result<()> {
+/// Ends its stream only when the request has been seen through, which the relay waits for.
+fn serve_request(mux: &Arc<Mux>, (mut receiver, mut sender): Stream, reader: ImageReader) -> io::Result<()> {
     fn answer<T>(to: impl Write, result: io::Result<T>) -> io::Result<T> {
-        let grant: Grant = result.as_ref().map(drop).map_err(|error| match error.kind() {
+        let reply: Reply = result.as_ref().map(drop).map_err(|error| match error.kind() {
             io::ErrorKind::AddrInUse | io::ErrorKind::WouldBlock => Refusal::InUse,
             _ => Refusal::Other(error.to_string()),
         });
-        send(to, &grant).and(result)
+        send(to, &reply).and(result)
     }
     match receive(&mut receiver)? {
-        Wish::Sink(path) => {
+        RelayRequest::Sink(path) => {
             let fifo = answer(&mut sender, process::open_sink(Path::new(&path)))?;
             pump(receiver, process::Lossy(fifo));
         }
-        Wish::Lock { path, writable } => {
+        RelayRequest::Lock { path, writable } => {
             let lock = |file: File| Ok(if writable { file.try_lock() } else { file.try_lock_shared() }.map(|()| file)?);
             let locked = answer(&mut sender, File::open(path).and_then(lock))?;
             reader(&locked, &mut receiver, &mut sender)?;
         }
-        Wish::Connect(path) => {
+        RelayRequest::Connect(path) => {
             let socket = answer(&mut sender, by_short_path(path.as_ref(), socket::connect))?;
             splice(Side::Outside, &socket, (receiver, sender));
         }
-        Wish::Listen { path, inner, purpose } => {
+        RelayRequest::Listen { path, inner, purpose } => {
             let bind = || by_short_path(path.as_ref(), |path| socket::bind(path, purpose));
             let listener = answer(&mut sender, socket::create(path.as_ref(), purpose, bind))?;
             let mux = mux.clone();

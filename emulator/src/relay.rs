@@ -1,4 +1,4 @@
-//! The emulated host's side: runs the command, and carries its streams and wishes.
+//! The emulated host's side: runs the command, and carries its streams and requests.
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -16,7 +16,7 @@ use std::thread;
 use anyhow::{Result, ensure};
 use bellows_confine::process;
 use bellows_confine::process::terminal::WindowSize;
-use bellows_confine::relay::protocol::{CLONES, Grant, RELAY_VARIABLE, Refusal, Wish, receive, send};
+use bellows_confine::relay::protocol::{CLONES, RELAY_VARIABLE, Refusal, RelayRequest, Reply, receive, send};
 use parking_lot::RwLock;
 use rustix::mount::{UnmountFlags, mount_bind, unmount};
 use rustix::process::{Pid, Signal, kill_process_group};
@@ -28,10 +28,10 @@ use crate::protocol::{Order, Outcome, Task, finish_splices, pump, serve_each, sp
 
 /// Exists on the emulated host alone.
 const FOLDER: &str = "/dev/bellows";
-const WISHES: &str = "/dev/bellows/relay";
+const REQUESTS: &str = "/dev/bellows/relay";
 
-/// Held for reading by each wish while it lasts.
-static WISHING: RwLock<()> = RwLock::new(());
+/// Held for reading by each request while it lasts.
+static SERVING: RwLock<()> = RwLock::new(());
 
 /// The command has ended, and its clones have not.
 static ONLY_CLONES: AtomicBool = AtomicBool::new(false);
@@ -46,7 +46,7 @@ pub fn relay(port: &Path) -> Result<u8> {
     let task: Task = receive(&mut orders)?;
     let ((stdin, _), (_, stdout), (_, mut stderr)) = (opened.recv()?, opened.recv()?, opened.recv()?);
 
-    serve_each(UnixListener::bind(WISHES)?, move |client| _ = pass_on(&mux, &client));
+    serve_each(UnixListener::bind(REQUESTS)?, move |client| _ = pass_on(&mux, &client));
     thread::spawn(move || {
         for mut stream in opened {
             thread::spawn(move || {
@@ -64,7 +64,7 @@ pub fn relay(port: &Path) -> Result<u8> {
             let (group, terminal) = (Pid::from_child(&child), feed.try_clone()?);
             // A pipe's end must not be kept open, or the command would never see its input end.
             let terminal = task.terminal.map(|_| terminal);
-            thread::spawn(move || obey(orders, group, terminal));
+            thread::spawn(move || pass_orders_on(orders, group, terminal));
             thread::spawn(|| pump(Keys(stdin), feed));
             thread::spawn(|| pump(output, stdout));
             thread::spawn(|| pump(errors, stderr));
@@ -72,7 +72,7 @@ pub fn relay(port: &Path) -> Result<u8> {
             outlast_clones(&mut notices);
             let _ = kill_process_group(Pid::INIT, Signal::KILL);
 
-            drop(WISHING.write());
+            drop(SERVING.write());
             finish_splices();
             status.signal().map_or(Outcome::Exited(status.code().unwrap_or(0) as u8), Outcome::Killed)
         }
@@ -123,7 +123,7 @@ fn prepare(task: &Task) -> io::Result<(Command, [File; 3], OwnedFd)> {
     rustix::process::umask(rustix::fs::Mode::from_bits_retain(task.umask));
     let mut command = Command::new(&task.command[0]);
     command.args(&task.command[1..]).current_dir(&task.folder);
-    command.env_clear().envs(task.environment.iter().cloned()).env(RELAY_VARIABLE, WISHES);
+    command.env_clear().envs(task.environment.iter().cloned()).env(RELAY_VARIABLE, REQUESTS);
     let file = |end: OwnedFd| File::from(end);
     let (errors, stderr) = io::pipe()?;
     let notices = stderr.try_clone()?.into();
@@ -145,7 +145,7 @@ fn prepare(task: &Task) -> io::Result<(Command, [File; 3], OwnedFd)> {
     Ok((command, [ours.try_clone()?, ours, file(errors.into())], notices))
 }
 
-fn obey(mut orders: Receiver, group: Pid, terminal: Option<File>) {
+fn pass_orders_on(mut orders: Receiver, group: Pid, terminal: Option<File>) {
     while let Ok(order) = receive(&mut orders) {
         let group = if ONLY_CLONES.load(SeqCst) { Pid::INIT } else { group };
         match order {
@@ -156,23 +156,23 @@ fn obey(mut orders: Receiver, group: Pid, terminal: Option<File>) {
     }
 }
 
-/// Takes a wish to the outside, and keeps it up for as long as the client is there.
+/// Takes a request to the outside, and keeps it up for as long as the client is there.
 fn pass_on(mux: &Arc<Mux>, client: &UnixStream) -> io::Result<()> {
-    let wishing = WISHING.read();
-    let (wish, (mut receiver, mut sender)) = (receive::<Wish>(client)?, mux.open()?);
-    send(&mut sender, &wish)?;
-    let mut grant: Grant = receive(&mut receiver)?;
+    let serving = SERVING.read();
+    let (request, (mut receiver, mut sender)) = (receive::<RelayRequest>(client)?, mux.open()?);
+    send(&mut sender, &request)?;
+    let mut reply: Reply = receive(&mut receiver)?;
     // The outside's socket is a dead file in here, so the real one is laid over it.
     let mut covered = None;
-    if let (Ok(()), Wish::Listen { path, inner, .. }) = (&grant, &wish) {
-        grant = mount_bind(inner, path)
+    if let (Ok(()), RelayRequest::Listen { path, inner, .. }) = (&reply, &request) {
+        reply = mount_bind(inner, path)
             .map_err(|errno| Refusal::Other(format!("it cannot be shared with the emulated host ({errno})")));
-        covered = grant.is_ok().then_some((path, inner));
+        covered = reply.is_ok().then_some((path, inner));
     }
-    if send(client, &grant).is_ok() && grant.is_ok() {
-        if let Wish::Connect(_) | Wish::Lock { .. } = wish {
+    if send(client, &reply).is_ok() && reply.is_ok() {
+        if let RelayRequest::Connect(_) | RelayRequest::Lock { .. } = request {
             // Its other end may stay open for ever, and the host's end must not wait for that.
-            drop(wishing);
+            drop(serving);
             splice(Side::Inside, client, (receiver, sender));
             return Ok(());
         }

@@ -110,8 +110,8 @@ pub fn state(bytes: &[u8]) -> Reached {
     let known = SAVED["machine"]["devices"]["virtio"].as_array().unwrap();
     for (new, old) in devices["virtio"].as_array().into_iter().flatten().zip(known).filter(|(new, old)| new != old) {
         if let Ok(state) = serde_json::from_value(new["state"].clone()) {
-            virtio::revive(old["state"]["device_type"].as_u64().unwrap() as u32, &state, &mut input);
-            input.reach("a device revived");
+            virtio::restore(old["state"]["device_type"].as_u64().unwrap() as u32, &state, &mut input);
+            input.reach("a device restored");
         }
     }
     input.reached

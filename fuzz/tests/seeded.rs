@@ -6,7 +6,7 @@ use std::time::Duration;
 use bellows_fuzz::Reached;
 
 /// For one input, on a machine that is busy with other tests.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 /// What every virtio device must get to.
 const VIRTIO: [&str; 6] = [
     "a proper request",
@@ -29,7 +29,7 @@ fn run(target: fn(&[u8]) -> Reached, inputs: u64, len: usize, states: &[&str]) {
     });
     let mut reached = Reached::new();
     for seed in 0..inputs {
-        match reports.recv_timeout(PATIENCE) {
+        match reports.recv_timeout(TIMEOUT) {
             Ok(more) => reached.extend(more),
             Err(RecvTimeoutError::Timeout) => panic!("seed {seed} hangs"),
             Err(RecvTimeoutError::Disconnected) => panic!("seed {seed} fails"),
@@ -113,6 +113,6 @@ fn api_bodies() {
 #[test]
 #[cfg(feature = "monitor")]
 fn state_files() {
-    let states = ["a damaged file", "a forged file refused", "a forged file taken", "a device revived"];
+    let states = ["a damaged file", "a forged file refused", "a forged file taken", "a device restored"];
     run(bellows_fuzz::state, 600, 300, &states);
 }

@@ -57,11 +57,11 @@ impl Gate {
         self.enter(Side::Hold, range, None).expect("only a wait with a limit can fail")
     }
 
-    pub(crate) fn close(&self, range: PageRange, patience: Duration) -> Result<Pass<'_>, Error> {
-        self.enter(Side::Closure, range, Some(patience)).ok_or(Error::InUse(range))
+    pub(crate) fn close(&self, range: PageRange, timeout: Duration) -> Result<Pass<'_>, Error> {
+        self.enter(Side::Closure, range, Some(timeout)).ok_or(Error::InUse(range))
     }
 
-    fn enter(&self, side: Side, range: PageRange, patience: Option<Duration>) -> Option<Pass<'_>> {
+    fn enter(&self, side: Side, range: PageRange, timeout: Option<Duration>) -> Option<Pass<'_>> {
         let sections = &self.sections[overlapping(&self.bounds, range)];
         let blocked = |entries: &mut Vec<(Side, PageRange)>| {
             entries.iter().any(|&(other, at)| other != side && at.intersect(range).is_some())
@@ -78,8 +78,8 @@ impl Gate {
                 }
                 drop((entries, pass));
                 let mut entries = section.entries.lock();
-                if let Some(patience) = patience {
-                    let rest = patience.checked_sub(since.get_or_insert_with(Instant::now).elapsed())?;
+                if let Some(timeout) = timeout {
+                    let rest = timeout.checked_sub(since.get_or_insert_with(Instant::now).elapsed())?;
                     section.left.wait_while_for(&mut entries, blocked, rest);
                 } else {
                     section.left.wait_while(&mut entries, blocked);

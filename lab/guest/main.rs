@@ -96,7 +96,7 @@ extern "C" fn main(number: u64) -> ! {
     map_pool(&mut cpu);
     loop {
         let words = core::array::from_fn(|word| cpu.page(cpu.0.mailbox())[word].load(Relaxed));
-        let reply = program::obey(&mut cpu, Order::from_words(words).unwrap_or_else(|| crash()));
+        let reply = program::execute(&mut cpu, Order::from_words(words).unwrap_or_else(|| crash()));
         for (word, value) in cpu.page(cpu.0.mailbox()).iter().zip(Order::reply_to_words(reply)) {
             word.store(value, Relaxed);
         }

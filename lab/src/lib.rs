@@ -3,7 +3,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | [`program`] | What a vCPU does. The same source is the built-in guest and runs on host threads. |
-//! | [`crew`] | Sets of vCPUs that run it: native, traced, on the host kernel alone, or in a guest |
+//! | [`vcpus`] | Sets of vCPUs that run it: native, traced, on the host kernel alone, or in a guest |
 //! | [`stress`] | Random races, with checks |
 //! | [`bench`](mod@bench) | Measurements beside their baselines |
 //! | [`linux`] | Both of those on Linux guests |
@@ -11,10 +11,10 @@
 //! This crate serves the `bellows` command and its criterion benchmarks, and promises no stable API.
 
 pub mod bench;
-pub mod crew;
 pub mod linux;
 pub mod program;
 pub mod stress;
+pub mod vcpus;
 
 use bellows_confine::relay;
 use serde::{Deserialize, Serialize};

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
-use bellows_tests::PATIENCE;
+use bellows_tests::TIMEOUT;
 use bellows_vmm::config::VmConfig;
 use bellows_vmm::{Exit, Options, Vm};
 use serde_json::json;
@@ -101,11 +101,11 @@ fn the_library_runs_a_guest_and_leaves_nothing_behind() {
     let (exited, exit) = mpsc::channel();
     let vm = Vm::start(&config, Options::new(std::io::sink(), move |exit| exited.send(exit).unwrap())).unwrap();
     vm.send_input(b"reboot -f\n");
-    assert!(matches!(exit.recv_timeout(PATIENCE), Ok(Exit::Reboot)));
+    assert!(matches!(exit.recv_timeout(TIMEOUT), Ok(Exit::Reboot)));
     drop(vm);
     let start = Instant::now();
     while let left @ [_, ..] = &*Vec::from_iter(held().difference(&before)) {
-        assert!(start.elapsed() < PATIENCE, "it has left {left:?}");
+        assert!(start.elapsed() < TIMEOUT, "it has left {left:?}");
         std::thread::sleep(Duration::from_millis(100));
     }
 }

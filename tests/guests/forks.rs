@@ -60,7 +60,7 @@ fn i4_i11_both_sides_keep_their_data_through_a_fork_under_writes_and_an_inflate(
     config["vsock"] = json!({ "guest_cid": 3, "uds_path": "vsock" });
     let own = |id: &str| with(entry(&folder, id), json!({ "vsock_override": { "uds_path": folder.path().join(id) } }));
     let mut parent = Guest::boot(&config);
-    // The balloon gets scraps between live pages, so its discards come in spans.
+    // The balloon gets fragments between live pages, so its discards come in spans.
     parent.shell("pattern fill /tmp/kept 64 && pattern thin /tmp/kept 64");
     assert_refused(&parent, "PUT /fork", json!({ "api_socks": [folder.path().join("a.sock")] }), "vsock_override");
     let lost = with(own("lost"), json!({ "vsock_override": { "uds_path": "/absent/vsock" } }));

@@ -31,10 +31,12 @@ enum Reads {
     Failing,
 }
 
+type Files = Arc<Mutex<Vec<(OsString, Vec<u8>)>>>;
+
 /// One folder of files, which nothing caches.
 #[derive(Clone, Default)]
 struct Folder {
-    files: Arc<Mutex<Vec<(OsString, Vec<u8>)>>>,
+    files: Files,
     reads: Arc<Mutex<Reads>>,
 }
 

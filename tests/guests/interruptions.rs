@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
-use bellows_tests::{Api, GREETING, PATIENCE, Process, eventually, tiny_kernel};
+use bellows_tests::{Api, GREETING, Process, TIMEOUT, eventually, tiny_kernel};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -50,7 +50,7 @@ fn await_end(process: Pid) {
     while fs::read_to_string(format!("/proc/{}/stat", process.as_raw_nonzero()))
         .is_ok_and(|stat| !stat.contains(") Z "))
     {
-        assert!(start.elapsed() < PATIENCE, "the process goes on");
+        assert!(start.elapsed() < TIMEOUT, "the process goes on");
         std::thread::sleep(Duration::from_millis(2));
     }
 }

@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::time::Instant;
 
-use bellows_tests::{Api, PATIENCE, Process, Terminal, eventually};
+use bellows_tests::{Api, Process, TIMEOUT, Terminal, eventually};
 use rustix::process::Signal;
 use serde_json::json;
 
@@ -153,7 +153,7 @@ fn a_save_that_fails_or_is_killed_leaves_the_earlier_one() {
         let _call = Api::begin(&guest.path("api"), "PUT /snapshot/create", &body);
         let start = Instant::now();
         while !has_begun() {
-            assert!(start.elapsed() < PATIENCE, "the save was never seen under way");
+            assert!(start.elapsed() < TIMEOUT, "the save was never seen under way");
             std::thread::yield_now();
         }
         guest.console.signal(Signal::KILL);

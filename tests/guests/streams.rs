@@ -4,7 +4,7 @@ use std::io::{self, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::os::unix::net::{UnixListener, UnixStream};
 
-use bellows_tests::{PATIENCE, eventually};
+use bellows_tests::{TIMEOUT, eventually};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 
@@ -32,7 +32,7 @@ fn connected_guest() -> Guest {
 
 fn call_vsock(guest: &Guest, port: u32) -> Option<UnixStream> {
     let (mut stream, mut answer, mut byte) = (UnixStream::connect(guest.path("vsock")).unwrap(), Vec::new(), [0]);
-    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    stream.set_read_timeout(Some(TIMEOUT)).unwrap();
     stream.write_all(format!("CONNECT {port}\n").as_bytes()).unwrap();
     while !answer.ends_with(b"\n") && stream.read(&mut byte).unwrap() == 1 {
         answer.extend(byte);

@@ -17,14 +17,14 @@ pub use process::{Process, Terminal};
 pub use reports::{Rows, assert_caught, assert_passed, json_of};
 
 /// How long anything may take before it counts as stalled. It is no speed target.
-pub const PATIENCE: Duration = Duration::from_secs(400);
+pub const TIMEOUT: Duration = Duration::from_secs(400);
 
 /// Polls until `holds` says so, more and more rarely.
 #[track_caller]
 pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     let start = Instant::now();
     while !holds() {
-        assert!(start.elapsed() < PATIENCE, "never happened: {what}");
+        assert!(start.elapsed() < TIMEOUT, "never happened: {what}");
         std::thread::sleep((start.elapsed() / 4).clamp(Duration::from_millis(5), Duration::from_millis(100)));
     }
 }

@@ -53,7 +53,7 @@ pub fn watch_accesses(file: &File) {
 }
 
 /// Waits until a write could no longer get the time `changed`. Returns false if that would take long.
-fn outwait(changed: i128) -> bool {
+fn wait_past(changed: i128) -> bool {
     // No fraction is the sign of a file system that keeps whole seconds.
     let last = if changed % SECOND == 0 { changed + SECOND } else { changed };
     loop {
@@ -86,7 +86,7 @@ impl Version {
             FileSystem::Overlay | FileSystem::Fuse | FileSystem::Other => false,
         };
         let changed = changed_at(&about);
-        (times_tell && outwait(changed)).then(|| Self {
+        (times_tell && wait_past(changed)).then(|| Self {
             device: about.dev(),
             inode: about.ino(),
             length: about.len(),

@@ -16,7 +16,7 @@ use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 use super::commit::flush_folder;
-use super::{Deed, Draft, Request};
+use super::{Action, Draft, Request};
 use crate::files::{FileId, folder};
 
 const DESCRIPTORS: &str = "/proc/self/fd";
@@ -29,7 +29,7 @@ pub struct Copies {
 }
 
 #[derive(Debug, Deserialize, Serialize)]
-pub(super) enum Fate {
+pub(super) enum Decision {
     Name,
     Keep,
     Remove,
@@ -42,23 +42,23 @@ impl Copies {
         super::open(Request::DiskCopy { path: path.into(), mode })
     }
 
-    fn decide(&self, fate: Fate) -> io::Result<()> {
-        if self.has_any { super::act(Deed::Copies(fate)) } else { Ok(()) }
+    fn decide(&self, decision: Decision) -> io::Result<()> {
+        if self.has_any { super::act(Action::Copies(decision)) } else { Ok(()) }
     }
 
     /// They must have been flushed.
     pub fn name(&self) -> io::Result<()> {
-        self.decide(Fate::Name)
+        self.decide(Decision::Name)
     }
 
     pub fn keep(&self) -> io::Result<()> {
-        self.decide(Fate::Keep)
+        self.decide(Decision::Keep)
     }
 }
 
 impl Drop for Copies {
     fn drop(&mut self) {
-        let _ = self.decide(Fate::Remove);
+        let _ = self.decide(Decision::Remove);
     }
 }
 
@@ -131,12 +131,12 @@ pub(super) fn open(path: &OsStr, mode: u32) -> io::Result<OwnedFd> {
     file.map(OwnedFd::from)
 }
 
-pub(super) fn decide(fate: &Fate) -> io::Result<()> {
+pub(super) fn decide(decision: &Decision) -> io::Result<()> {
     let mut open = OPEN.lock();
-    match fate {
-        Fate::Name => return open.iter_mut().try_for_each(Open::give_name),
-        Fate::Keep => open.clear(),
-        Fate::Remove => open.drain(..).for_each(Open::remove),
+    match decision {
+        Decision::Name => return open.iter_mut().try_for_each(Open::give_name),
+        Decision::Keep => open.clear(),
+        Decision::Remove => open.drain(..).for_each(Open::remove),
     }
     Ok(())
 }

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::{Deed, Request, in_place};
+use super::{Action, Request, in_place};
 use crate::content::ContentId;
 use crate::files::{FileId, FileTimes, Lease};
 use crate::relay;
@@ -108,7 +108,7 @@ impl Draft {
                 Err(error) if error.kind() != io::ErrorKind::WouldBlock => {
                     // The broker has made it, and there was no room here for its descriptor.
                     if error.raw_os_error() == Some(libc::EMFILE) {
-                        let _ = super::act(Deed::Abandon(path.into()));
+                        let _ = super::act(Action::Abandon(path.into()));
                     }
                     return Err(error);
                 }
@@ -140,13 +140,13 @@ impl Draft {
 
     /// The same, and the first is then known to have this `content`.
     pub fn commit_as(mut drafts: Vec<Self>, content: Option<ContentId>) -> io::Result<()> {
-        super::act(Deed::Commit(drafts.iter_mut().filter_map(|draft| draft.path.take()).collect(), content))
+        super::act(Action::Commit(drafts.iter_mut().filter_map(|draft| draft.path.take()).collect(), content))
     }
 }
 
 impl Drop for Draft {
     fn drop(&mut self) {
-        self.path.take().into_iter().for_each(|path| _ = super::act(Deed::Abandon(path)));
+        self.path.take().into_iter().for_each(|path| _ = super::act(Action::Abandon(path)));
     }
 }
 

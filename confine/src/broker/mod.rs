@@ -30,7 +30,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::content::Stamp;
 use crate::process;
-use request::Deed;
+use request::Action;
 
 pub use channel::Channel;
 pub use clones::CloneRequest;
@@ -42,13 +42,13 @@ pub use request::Request;
 pub use rights::{Reach, Rights, derived_name};
 
 /// How long the end of the monitor waits for that of the broker.
-const PATIENCE: Timespec = Timespec { tv_sec: 2, tv_nsec: 0 };
+const TIMEOUT: Timespec = Timespec { tv_sec: 2, tv_nsec: 0 };
 
 #[derive(Deserialize, Serialize)]
 enum Message {
     /// These two have an answer.
     Open(Request),
-    Do(Deed),
+    Do(Action),
     RemoveTemporary(OsString),
     /// Only the first counts, and a clone's second.
     Restrict(Rights),
@@ -75,7 +75,7 @@ pub(crate) fn start(ours_alone: &[BorrowedFd<'_>], flags: &[OsString]) -> io::Re
     let id = process::fork_helper(c"bellows broker", &[ours_alone, &[ours.0.as_fd()]].concat(), || {
         let (kills, served) = (process::oom_kills(), serve(&theirs, flags));
         drafts::abandon_all();
-        let _ = copies::decide(&copies::Fate::Remove);
+        let _ = copies::decide(&copies::Decision::Remove);
         match served.map_err(|error| error.kind()) {
             Ok(()) => process::remove_all_temporary(),
             Err(io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset) => process::tidy_after_kill(kills),
@@ -112,10 +112,10 @@ fn serve(monitor: &Channel, flags: &[OsString]) -> io::Result<()> {
                 }
             }
             // A command that invites a save has seen to that itself.
-            Message::Do(Deed::Settle { .. }) if !rights.as_ref().is_none_or(Rights::allow_settling) => {
+            Message::Do(Action::Settle { .. }) if !rights.as_ref().is_none_or(Rights::allow_settling) => {
                 monitor.send(&answer(Ok(())))?
             }
-            Message::Do(deed) => monitor.send(&answer(deed.perform()))?,
+            Message::Do(action) => monitor.send(&answer(action.perform()))?,
             Message::RemoveTemporary(path) => request::remove_temporary(&path),
             Message::Restrict(next) if rights.as_ref().is_none_or(|rights| rights.yield_to(&next)) => {
                 rights = Some(next)
@@ -146,10 +146,10 @@ fn ask(channel: &Channel, request: Request) -> io::Result<OwnedFd> {
     exchange(channel, &Message::Open(request))?.ok_or(Errno::MFILE.into())
 }
 
-fn act(deed: Deed) -> io::Result<()> {
-    let Some(broker) = BROKER.get() else { return deed.perform() };
+fn act(action: Action) -> io::Result<()> {
+    let Some(broker) = BROKER.get() else { return action.perform() };
     let _turn = broker.turn.lock();
-    exchange(&broker.channel, &Message::Do(deed)).map(drop)
+    exchange(&broker.channel, &Message::Do(action)).map(drop)
 }
 
 pub fn open<T: From<OwnedFd>>(request: Request) -> io::Result<T> {
@@ -161,7 +161,7 @@ pub fn open<T: From<OwnedFd>>(request: Request) -> io::Result<T> {
 /// Finishes a save of these two files that was cut short, or removes what it has left. `stamp` is that of the state
 /// which waits beside the first, if one does.
 pub fn settle(state: &Path, memory: &Path, stamp: Option<Stamp>) -> io::Result<()> {
-    act(Deed::Settle { state: state.into(), memory: memory.into(), stamp })
+    act(Action::Settle { state: state.into(), memory: memory.into(), stamp })
 }
 
 /// Undoes [`Request::Listen`] or [`Request::ColdStore`].
@@ -182,7 +182,7 @@ fn finish() {
     let Some(Broker { id, channel, .. }) = BROKER.get() else { return };
     let _ = channel.send(&Message::Finish);
     // With no events asked for, only its end counts.
-    if retry_on_intr(|| poll(&mut [PollFd::new(&channel.0, PollFlags::empty())], Some(&PATIENCE))) == Ok(1) {
+    if retry_on_intr(|| poll(&mut [PollFd::new(&channel.0, PollFlags::empty())], Some(&TIMEOUT))) == Ok(1) {
         let _ = waitpid(Some(*id), WaitOptions::empty());
     }
 }
@@ -215,7 +215,9 @@ mod tests {
             ];
             std::fs::write(at("invited.partial"), []).unwrap();
             let granted = requests.map(|request| if ask(&ours, request).is_ok() { 'y' } else { 'n' });
-            ["invited", "disk"].into_iter().for_each(|name| _ = exchange(&ours, &Message::Do(Deed::Abandon(at(name)))));
+            ["invited", "disk"]
+                .into_iter()
+                .for_each(|name| _ = exchange(&ours, &Message::Do(Action::Abandon(at(name)))));
             String::from_iter(granted)
         };
         assert_eq!(granted(), "yyyyyyyyyn");

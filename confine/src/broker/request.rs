@@ -75,19 +75,19 @@ pub enum Request {
 
 /// What becomes of drafts, and of copies of disks.
 #[derive(Debug, Deserialize, Serialize)]
-pub(super) enum Deed {
+pub(super) enum Action {
     Commit(Vec<OsString>, Option<ContentId>),
     Abandon(OsString),
-    Copies(copies::Fate),
+    Copies(copies::Decision),
     Settle { state: OsString, memory: OsString, stamp: Option<Stamp> },
 }
 
-impl Deed {
+impl Action {
     pub(super) fn perform(&self) -> io::Result<()> {
         match self {
             Self::Commit(paths, content) => return commit::commit(paths, *content),
             Self::Settle { state, memory, stamp } => return commit::settle(state.as_ref(), memory.as_ref(), *stamp),
-            Self::Copies(fate) => return copies::decide(fate),
+            Self::Copies(decision) => return copies::decide(decision),
             Self::Abandon(path) => drafts::abandon(path),
         }
         Ok(())

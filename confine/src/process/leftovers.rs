@@ -22,13 +22,13 @@ const REMOVALS: usize = 100;
 
 struct Leftover {
     path: PathBuf,
-    made: Made,
+    made: Identity,
     /// Of a file that goes even if the monitor is killed. While it is open, no successor's file gets its inode.
     pin: Option<OwnedFd>,
 }
 
 #[derive(PartialEq)]
-enum Made {
+enum Identity {
     File(FileId),
     Folder,
     /// With its time, since a successor's socket may get the same inode.
@@ -37,7 +37,7 @@ enum Made {
     Other,
 }
 
-impl Made {
+impl Identity {
     fn at(path: &Path) -> Self {
         match path.symlink_metadata().and_then(|about| Ok((about.modified()?, about))) {
             Ok((_, about)) if about.is_file() => Self::File(FileId::from(&about)),
@@ -51,9 +51,11 @@ impl Leftover {
     fn remove(&self) {
         match &self.made {
             // Somebody may have moved a file of their own there since.
-            Made::File(made) if matches!(Made::at(&self.path), Made::File(found) if found != *made) => {}
+            Identity::File(made) if matches!(Identity::at(&self.path), Identity::File(found) if found != *made) => {}
             // A child may still be writing there, until it misses the folder.
-            Made::Folder => _ = (0..REMOVALS).any(|_| fs::remove_dir_all(&self.path).is_ok() || !self.path.exists()),
+            Identity::Folder => {
+                _ = (0..REMOVALS).any(|_| fs::remove_dir_all(&self.path).is_ok() || !self.path.exists())
+            }
             _ => _ = fs::remove_file(&self.path),
         }
     }
@@ -62,7 +64,7 @@ impl Leftover {
 /// Creates a file such as a socket, and has it removed when the process ends.
 pub fn create_temporary<T, E>(path: PathBuf, create: impl FnOnce() -> Result<T, E>) -> Result<T, E> {
     let mut leftovers = LEFTOVERS.lock();
-    create().inspect(|_| leftovers.push(Leftover { made: Made::at(&path), path, pin: None }))
+    create().inspect(|_| leftovers.push(Leftover { made: Identity::at(&path), path, pin: None }))
 }
 
 /// The same for a file that is worth nothing without its monitor, and so also goes if that is killed. The caller has
@@ -71,14 +73,14 @@ pub fn create_scratch_file<T>(path: PathBuf, create: impl FnOnce() -> io::Result
     let mut leftovers = LEFTOVERS.lock();
     let file = create()?;
     let pin = rustix::fs::open(&path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).ok();
-    leftovers.push(Leftover { made: Made::at(&path), path, pin });
+    leftovers.push(Leftover { made: Identity::at(&path), path, pin });
     Ok(file)
 }
 
 /// The same for a new folder, with all that it comes to hold.
 pub fn create_temporary_folder(path: PathBuf) -> io::Result<()> {
     let mut leftovers = LEFTOVERS.lock();
-    fs::create_dir(&path).inspect(|()| leftovers.push(Leftover { path, made: Made::Folder, pin: None }))
+    fs::create_dir(&path).inspect(|()| leftovers.push(Leftover { path, made: Identity::Folder, pin: None }))
 }
 
 /// Does `work` before the process begins to remove these files, or never.
@@ -89,7 +91,7 @@ pub fn before_the_end<T>(work: impl FnOnce() -> T) -> T {
 
 /// The same for one that another process is about to create.
 pub fn expect_temporary(path: PathBuf) {
-    LEFTOVERS.lock().push(Leftover { path, made: Made::Other, pin: None });
+    LEFTOVERS.lock().push(Leftover { path, made: Identity::Other, pin: None });
 }
 
 /// Removes such a file early.
@@ -114,10 +116,10 @@ pub fn remove_all_temporary() {
 
 /// For the broker of a monitor that has been killed. A successor may be taking their paths at this very moment.
 pub(super) fn remove_orphans() {
-    let is_useless = |it: &&Leftover| it.pin.is_some() || matches!(it.made, Made::Socket(..));
+    let is_useless = |it: &&Leftover| it.pin.is_some() || matches!(it.made, Identity::Socket(..));
     for Leftover { path, made, .. } in LEFTOVERS.lock().iter().filter(is_useless) {
         let _turn = files::take_turn(path);
-        if Made::at(path) == *made {
+        if Identity::at(path) == *made {
             let _ = fs::remove_file(path);
         }
     }

@@ -1,7 +1,7 @@
 //! What belongs to the process as a whole: its terminal, its signals, its messages and its end.
 //! Only the command line uses this; the library leaves all of it to its caller.
 
-mod aftermath;
+mod after_kill;
 mod child;
 mod clocks;
 mod leftovers;
@@ -22,7 +22,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use rustix::io::Errno;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-pub use aftermath::{oom_kills, tidy_after_kill};
+pub use after_kill::{oom_kills, tidy_after_kill};
 pub use child::{detach, fork_helper, lead_session, tie};
 pub use clocks::{cpu_time, file_time, local_time, uptime};
 pub use leftovers::*;

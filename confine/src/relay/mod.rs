@@ -16,9 +16,9 @@ use parking_lot::Mutex;
 
 use crate::process;
 use crate::socket::{self, Purpose};
-use protocol::{CLONES, Grant, MOVED_VARIABLE, RELAY_VARIABLE, Refusal, Wish, receive, send};
+use protocol::{CLONES, MOVED_VARIABLE, RELAY_VARIABLE, Refusal, RelayRequest, Reply, receive, send};
 
-/// The wishes of listeners, by their paths.
+/// The requests of listeners, by their paths.
 static LISTENING: Mutex<Vec<(PathBuf, UnixStream)>> = Mutex::new(Vec::new());
 
 fn relay() -> Option<PathBuf> {
@@ -48,12 +48,12 @@ fn shared(path: &Path) -> Option<(PathBuf, PathBuf)> {
     (device(path.parent()?)? == device("/".as_ref())?).then_some((relay, path))
 }
 
-/// The wish holds while the connection is open.
-fn wish(relay: &Path, wish: &Wish) -> io::Result<UnixStream> {
+/// The request holds while the connection is open.
+fn ask(relay: &Path, request: &RelayRequest) -> io::Result<UnixStream> {
     let unreachable = |error| io::Error::other(format!("cannot reach the emulated host's relay: {error}"));
     let connection = UnixStream::connect(relay).map_err(unreachable)?;
-    send(&connection, wish)?;
-    match receive::<Grant>(&connection)? {
+    send(&connection, request)?;
+    match receive::<Reply>(&connection)? {
         Ok(()) => Ok(connection),
         Err(Refusal::InUse) => Err(socket::in_use()),
         Err(Refusal::Other(cause)) => Err(io::Error::other(cause)),
@@ -68,7 +68,7 @@ pub fn listen(path: &Path, purpose: Purpose) -> io::Result<UnixListener> {
     static NEXT: AtomicU32 = AtomicU32::new(0);
     let inner = relay.with_file_name(format!("socket-{}-{}", std::process::id(), NEXT.fetch_add(1, Relaxed)));
     let listener = socket::bind(&inner, purpose)?;
-    let held = wish(&relay, &Wish::Listen { path: whole.into(), inner: inner.into(), purpose })?;
+    let held = ask(&relay, &RelayRequest::Listen { path: whole.into(), inner: inner.into(), purpose })?;
     LISTENING.lock().push((path.into(), held));
     Ok(listener)
 }
@@ -86,7 +86,7 @@ pub fn stop_listening(path: &Path) {
 /// Locks one of the outside's files there, for as long as the result is open. `EWOULDBLOCK` says that it is taken.
 pub fn lock_outside(path: &Path, writable: bool) -> io::Result<UnixStream> {
     let (relay, path) = shared(&path.canonicalize()?).ok_or(io::ErrorKind::NotFound)?;
-    wish(&relay, &Wish::Lock { path: path.into(), writable }).map_err(|error| match error.kind() {
+    ask(&relay, &RelayRequest::Lock { path: path.into(), writable }).map_err(|error| match error.kind() {
         io::ErrorKind::AddrInUse => rustix::io::Errno::WOULDBLOCK.into(),
         _ => error,
     })
@@ -104,7 +104,7 @@ pub fn keep_host_up() -> io::Result<()> {
 /// To a listener on either side.
 pub fn connect(path: &Path) -> io::Result<UnixStream> {
     socket::connect(path).or_else(|error| match shared(path) {
-        Some((relay, path)) => wish(&relay, &Wish::Connect(path.into())),
+        Some((relay, path)) => ask(&relay, &RelayRequest::Connect(path.into())),
         None => Err(error),
     })
 }
@@ -115,6 +115,6 @@ pub fn open_sink(path: &Path) -> io::Result<File> {
     else {
         return process::open_sink(path);
     };
-    let stream = wish(&relay, &Wish::Sink(path.into()))?;
+    let stream = ask(&relay, &RelayRequest::Sink(path.into()))?;
     stream.set_nonblocking(true).map(|()| OwnedFd::from(stream).into())
 }

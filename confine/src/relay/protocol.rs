@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::socket::Purpose;
 
-/// Set on the emulated host, to the socket on which the relay takes wishes.
+/// Set on the emulated host, to the socket on which the relay takes requests.
 pub const RELAY_VARIABLE: &str = "BELLOWS_EMULATED";
 
 /// Set there for a command that the user started outside, as if it were to run there.
@@ -16,9 +16,9 @@ pub const MOVED_VARIABLE: &str = "BELLOWS_MOVED";
 /// Beside the relay's socket: a file on which each clone holds a shared lock.
 pub const CLONES: &str = "clones";
 
-/// Answered with a [`Grant`], and lasts until its stream ends.
+/// Answered with a [`Reply`], and lasts until its stream ends.
 #[derive(Deserialize, Serialize)]
-pub enum Wish {
+pub enum RelayRequest {
     /// Listen at `path` outside, and connect whoever comes to `inner`.
     Listen { path: OsString, inner: OsString, purpose: Purpose },
     /// Join the rest of the stream to this socket outside.
@@ -29,7 +29,7 @@ pub enum Wish {
     Lock { path: OsString, writable: bool },
 }
 
-pub type Grant = Result<(), Refusal>;
+pub type Reply = Result<(), Refusal>;
 
 #[derive(Deserialize, Serialize)]
 pub enum Refusal {

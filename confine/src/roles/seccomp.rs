@@ -69,13 +69,13 @@ mod tests {
 
     const ROLES: [Role; 8] =
         [Role::Starter, Role::Control, Role::Vcpu, Role::Reclaim, Role::Disk, Role::Network, Role::Vsock, Role::Plain];
-    const VARIABLE: &str = "BELLOWS_TEST_DEED";
+    const VARIABLE: &str = "BELLOWS_TEST_ACTION";
 
     /// Says whether it has worked.
-    fn attempt(role: Role, deed: &str) -> bool {
+    fn attempt(role: Role, action: &str) -> bool {
         let file = tempfile::tempfile().unwrap();
         install(Role::Starter).and_then(|()| install(role)).unwrap();
-        match deed {
+        match action {
             "open" => std::fs::File::open("/").is_ok(),
             "flush" => file.sync_data().is_ok(),
             "thread" => std::thread::spawn(|| install(Role::Plain).is_ok()).join().unwrap(),
@@ -90,20 +90,20 @@ mod tests {
     #[test]
     fn a_thread_can_do_its_own_work_and_no_other() {
         if let Ok(order) = std::env::var(VARIABLE) {
-            let (role, deed) = order.split_once(' ').unwrap();
-            signal_hook::low_level::exit(if attempt(ROLES[role.parse::<usize>().unwrap()], deed) { 10 } else { 11 });
+            let (role, action) = order.split_once(' ').unwrap();
+            signal_hook::low_level::exit(if attempt(ROLES[role.parse::<usize>().unwrap()], action) { 10 } else { 11 });
         }
         let (folder, name) = (tempfile::tempdir().unwrap(), std::thread::current().name().unwrap().to_owned());
-        let outcomes = |deed: &str| {
+        let outcomes = |action: &str| {
             let outcome = |role: usize| {
                 let mut again = Command::new(std::env::current_exe().unwrap());
-                again.args(["--exact", &name]).env(VARIABLE, format!("{role} {deed}")).current_dir(&folder);
+                again.args(["--exact", &name]).env(VARIABLE, format!("{role} {action}")).current_dir(&folder);
                 let status = again.output().unwrap().status;
                 match (status.code(), status.signal()) {
                     (Some(10), _) => 'y',
                     (Some(11), _) => 'n',
                     (_, Some(libc::SIGSYS)) => 'X',
-                    _ => panic!("{:?} ended its {deed} with {status}", ROLES[role]),
+                    _ => panic!("{:?} ended its {action} with {status}", ROLES[role]),
                 }
             };
             String::from_iter((0..ROLES.len()).map(outcome))

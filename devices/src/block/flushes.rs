@@ -10,13 +10,13 @@ use parking_lot::Mutex;
 
 /// A failure of the owner's flush that the guest has not been told of.
 #[derive(Clone, Copy)]
-struct Untold {
+struct UnreportedFailure {
     number: Option<i32>,
     /// Whether the guest had written anything that it can have cost.
     cost_writes: bool,
 }
 
-impl Untold {
+impl UnreportedFailure {
     fn cause(self) -> io::Error {
         self.number.map_or(io::ErrorKind::Other.into(), io::Error::from_raw_os_error)
     }
@@ -26,7 +26,7 @@ impl Untold {
 #[derive(Default)]
 pub(super) struct Flushes {
     /// Held during the owner's flush, so that one of the guest's which overlaps it sees its result.
-    untold: Mutex<Option<Untold>>,
+    unreported: Mutex<Option<UnreportedFailure>>,
     /// Its `cost_writes`, for writes to read without waiting.
     has_lost_writes: AtomicBool,
     is_written: AtomicBool,
@@ -40,15 +40,15 @@ impl Flushes {
 
     /// It fails again for as long as the guest takes lost writes for done.
     pub(super) fn for_owner(&self, flush: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
-        let mut untold = self.untold.lock();
-        if let Some(earlier) = untold.filter(|earlier| earlier.cost_writes) {
+        let mut unreported = self.unreported.lock();
+        if let Some(earlier) = unreported.filter(|earlier| earlier.cost_writes) {
             let cause = earlier.cause();
             let flaw = format!("an earlier flush has failed ({cause}), and the guest has not yet been told");
             return Err(io::Error::new(cause.kind(), flaw));
         }
         flush().inspect_err(|error| {
             let cost_writes = self.is_written.load(Relaxed);
-            *untold = Some(Untold { number: error.raw_os_error(), cost_writes });
+            *unreported = Some(UnreportedFailure { number: error.raw_os_error(), cost_writes });
             self.has_lost_writes.store(cost_writes, Relaxed);
         })
     }
@@ -56,9 +56,9 @@ impl Flushes {
     /// What the guest is told of a flush for which the host gave `result`.
     pub(super) fn for_guest(&self, result: io::Result<()>) -> io::Result<()> {
         self.guests_failures.fetch_add(result.is_err().into(), Relaxed);
-        let mut untold = self.untold.lock();
+        let mut unreported = self.unreported.lock();
         self.has_lost_writes.store(false, Relaxed);
-        result.and(untold.take().map_or(Ok(()), |untold| Err(untold.cause())))
+        result.and(unreported.take().map_or(Ok(()), |unreported| Err(unreported.cause())))
     }
 
     /// A guest that sends no flushes is told by its next write.

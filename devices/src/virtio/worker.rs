@@ -78,7 +78,7 @@ struct State {
 
 struct Shared {
     state: Mutex<State>,
-    obeyed: Condvar,
+    carried_out: Condvar,
     activity: Mutex<Activity>,
     settled: Condvar,
     /// Edge-triggered on the alarm and the job's doorbells, which therefore need never be read.
@@ -105,14 +105,14 @@ impl Worker {
         chore: impl Fn() + Send + 'static,
     ) -> io::Result<Self> {
         let alarm = EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC)?;
-        let (state, obeyed, activity, settled) = Default::default();
-        let shared = Arc::new(Shared { state, obeyed, activity, settled, epoll: Epoll::new()?, alarm });
+        let (state, carried_out, activity, settled) = Default::default();
+        let shared = Arc::new(Shared { state, carried_out, activity, settled, epoll: Epoll::new()?, alarm });
         shared.watch(ControlOperation::Add, &shared.alarm)?;
         let theirs = shared.clone();
         let thread = threads::spawn(kind, name.clone(), move || {
             let result = theirs.run(&name, &memory, chore);
             *theirs.state.lock() = State { ended: true, ..State::default() };
-            theirs.obeyed.notify_all();
+            theirs.carried_out.notify_all();
             *theirs.activity.lock() = Activity::Gone;
             theirs.settled.notify_all();
             result.unwrap_or_else(|error| memory.fail(guest_mm::Error::Thread(error)));
@@ -198,7 +198,7 @@ impl Worker {
         if state.job.is_some() && !state.ended {
             state.order = state.order.max(Some(order));
             self.wake();
-            self.shared.obeyed.wait_while(&mut state, |state| state.order.is_some());
+            self.shared.carried_out.wait_while(&mut state, |state| state.order.is_some());
         }
     }
 
@@ -241,7 +241,7 @@ impl Shared {
         let mut state = self.state.lock();
         while !state.ended {
             if let Some(order) = state.order.take() {
-                self.obey(&mut state, order, name, memory);
+                self.carry_out(&mut state, order, name, memory);
             }
             if *self.activity.lock() == Activity::Pausing {
                 state.work(name, |job, queues| job.settle(memory, queues));
@@ -259,7 +259,7 @@ impl Shared {
         Ok(())
     }
 
-    fn obey(&self, state: &mut State, order: Order, name: &str, memory: &Memory) {
+    fn carry_out(&self, state: &mut State, order: Order, name: &str, memory: &Memory) {
         if order == Order::CatchUp {
             // Each step serves a request at least, so these empty a queue that nobody refills.
             let steps = if self.is_running() { QUEUE_SIZE } else { 0 };
@@ -273,7 +273,7 @@ impl Shared {
             // Fails only where adding it had failed.
             let _ = self.watch(ControlOperation::Delete, &*queue.doorbell);
         }
-        self.obeyed.notify_all();
+        self.carried_out.notify_all();
     }
 
     fn sleep(&self, until: Option<Instant>) -> io::Result<()> {

@@ -120,8 +120,8 @@ pub fn mmio(bytes: &[u8]) -> Reached {
 
 /// Gives a new device a state from a state file, runs it, and demands that it works after a reset.
 #[cfg(feature = "monitor")]
-pub(crate) fn revive(kind: u32, state: &bellows_devices::saved::Virtio, input: &mut Input<'_>) {
-    fn revive<S: Subject>(state: &bellows_devices::saved::Virtio, input: &mut Input<'_>) {
+pub(crate) fn restore(kind: u32, state: &bellows_devices::saved::Virtio, input: &mut Input<'_>) {
+    fn restore<S: Subject>(state: &bellows_devices::saved::Virtio, input: &mut Input<'_>) {
         let mut rig = Rig::<S>::new(input);
         rig.adopt(state, input);
         (0..8).for_each(|_| rig.step(input));
@@ -129,11 +129,11 @@ pub(crate) fn revive(kind: u32, state: &bellows_devices::saved::Virtio, input: &
     }
     use virtio_bindings::virtio_ids::*;
     match kind {
-        VIRTIO_ID_BALLOON => revive::<balloon::Model>(state, input),
-        VIRTIO_ID_BLOCK => revive::<block::Model>(state, input),
-        VIRTIO_ID_MEM => revive::<mem::Model>(state, input),
-        VIRTIO_ID_NET => revive::<net::Model>(state, input),
-        VIRTIO_ID_VSOCK => revive::<vsock::Model>(state, input),
-        _ => revive::<entropy::Model>(state, input),
+        VIRTIO_ID_BALLOON => restore::<balloon::Model>(state, input),
+        VIRTIO_ID_BLOCK => restore::<block::Model>(state, input),
+        VIRTIO_ID_MEM => restore::<mem::Model>(state, input),
+        VIRTIO_ID_NET => restore::<net::Model>(state, input),
+        VIRTIO_ID_VSOCK => restore::<vsock::Model>(state, input),
+        _ => restore::<entropy::Model>(state, input),
     }
 }

@@ -14,7 +14,7 @@ use super::uffd::{FaultScope, Uffd};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Features {
-    /// userfaultfd write protection. Without it `protect` is refused, and each scrap costs a
+    /// userfaultfd write protection. Without it `protect` is refused, and each fragment costs a
     /// shootdown of its own.
     pub write_protect: bool,
     /// `UFFDIO_MOVE`. Without it, dense memory is filled by copying small pages.

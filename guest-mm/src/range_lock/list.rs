@@ -89,8 +89,8 @@ impl Walk<'_> {
     }
 
     /// Links `new` at its place, once no node on the way conflicts with it. Says whether that was by
-    /// the fast path, unless `patience` runs out first.
-    fn insert(&self, new: *mut Node, patience: &mut usize) -> Option<bool> {
+    /// the fast path, unless `retries` runs out first.
+    fn insert(&self, new: *mut Node, retries: &mut usize) -> Option<bool> {
         let (own, mut before) = (self.node(new)?, self.head);
         loop {
             let (link, at_head) = (before.load(Acquire), std::ptr::eq(before, self.head));
@@ -99,7 +99,7 @@ impl Walk<'_> {
                 continue;
             }
             if is_marked(link) {
-                (*patience, before) = (patience.checked_sub(1)?, self.head);
+                (*retries, before) = (retries.checked_sub(1)?, self.head);
                 continue;
             }
             if let Some(other) = self.node(link) {
@@ -111,7 +111,7 @@ impl Walk<'_> {
                     }
                     continue;
                 } else if other.conflicts_with(own) {
-                    *patience = patience.checked_sub(1)?;
+                    *retries = retries.checked_sub(1)?;
                     other.wait_for_release();
                     continue;
                 } else if other.range.start <= own.range.start {
@@ -124,7 +124,7 @@ impl Walk<'_> {
             if replace(before, link, marked(new, alone)) {
                 return Some(alone);
             }
-            *patience = patience.checked_sub(1)?;
+            *retries = retries.checked_sub(1)?;
         }
     }
 
@@ -157,14 +157,14 @@ impl List {
         Walk { head: &self.head, pin: self.collector.pin(arena) }
     }
 
-    /// Gives up after `patience` setbacks.
-    pub(super) fn enter(&self, arena: ArenaId, range: PageRange, mode: Mode, mut patience: usize) -> Option<Held<'_>> {
+    /// Gives up after `retries` setbacks.
+    pub(super) fn enter(&self, arena: ArenaId, range: PageRange, mode: Mode, mut retries: usize) -> Option<Held<'_>> {
         let walk = self.walk(arena);
         loop {
             let node = walk.pin.bags().allocate(Node { range, mode, next: Link::default() });
             let own = walk.node(node.as_ptr())?;
             note_write(&own.range);
-            let Some(alone) = walk.insert(node.as_ptr(), &mut patience) else {
+            let Some(alone) = walk.insert(node.as_ptr(), &mut retries) else {
                 // SAFETY: it was never linked.
                 unsafe { walk.pin.bags().retire([node].into_iter()) };
                 return None;
@@ -173,7 +173,7 @@ impl List {
             if alone || walk.validate(own) {
                 return Some(held);
             }
-            patience = patience.checked_sub(1)?;
+            retries = retries.checked_sub(1)?;
         }
     }
 

@@ -16,7 +16,7 @@ use crate::{ArenaId, PageRange};
 use list::{Held, List, Mode};
 
 /// The waits, restarts and lost exchanges after which a thread turns impatient.
-const PATIENCE: usize = scaled(8, 2);
+const TIMEOUT: usize = scaled(8, 2);
 
 /// A lock on ranges of pages.
 ///
@@ -57,14 +57,14 @@ impl RangeLock {
 
     fn acquire(&self, arena: ArenaId, range: PageRange, mode: Mode) -> RangeGuard<'_> {
         let queued = (self.impatient.load(Relaxed) > 0).then(|| self.turns.read());
-        let held = self.list.enter(arena, range, mode, PATIENCE);
+        let held = self.list.enter(arena, range, mode, TIMEOUT);
         drop(queued);
         RangeGuard(held.unwrap_or_else(|| {
             self.impatient.fetch_add(1, Relaxed);
             let _turn = self.turns.write();
             let held = self.list.enter(arena, range, mode, usize::MAX);
             self.impatient.fetch_sub(1, Relaxed);
-            held.expect("its patience has no end")
+            held.expect("its retries have no end")
         }))
     }
 

@@ -138,7 +138,7 @@ impl<'c> Batch<'c> {
     }
 
     /// A discard alone would leave the rest of a huge page to a deferred split, and free nothing.
-    /// Splitting after it is no quicker, because the kernel then frees the scraps one by one.
+    /// Splitting after it is no quicker, because the kernel then frees the fragments one by one.
     fn split(&self) -> Result<(), Error> {
         self.claims.iter().filter(|claim| claim.may_need_split(self.backing)).try_for_each(|claim| {
             self.reclaim.events.add(self.reclaim.arena, Event::Split, 1);

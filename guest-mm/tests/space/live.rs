@@ -27,11 +27,11 @@ fn i4_writes_and_discards_never_reach_the_copy() {
     for parent in parents() {
         let capture = parent.capture(Pace::Live).unwrap();
         assert!(capture.is_live());
-        let scraps = || mib(16, 16).iter().step_by(2);
+        let fragments = || mib(16, 16).iter().step_by(2);
         let saved = scope(|scope| {
             scope.spawn(|| write(&parent, mib(0, 16).iter().rev(), 2));
             scope.spawn(|| {
-                parent.arena(A).inflate(&Vec::from_iter(scraps()));
+                parent.arena(A).inflate(&Vec::from_iter(fragments()));
                 parent.arena(A).unplug(mib(HOTPLUG, 8)).unwrap();
                 parent.reclaim().unwrap();
                 write(&parent, mib(16, 16).iter().skip(1).step_by(2), 2);

@@ -7,7 +7,7 @@ fn list(range: PageRange) -> Vec<Gfn> {
 }
 
 /// Three pages in four of `range`, and the rest.
-fn scraps(range: PageRange) -> (Vec<Gfn>, Vec<Gfn>) {
+fn fragments(range: PageRange) -> (Vec<Gfn>, Vec<Gfn>) {
     let mut rng = fastrand::Rng::with_seed(7);
     range.iter().partition(|_| rng.u8(..4) > 0)
 }
@@ -87,7 +87,7 @@ fn i2_a_balloon_reset_makes_every_page_ram_again() {
 }
 
 #[test]
-fn whole_ballooned_blocks_become_extents_and_scraps_do_not() {
+fn whole_ballooned_blocks_become_extents_and_fragments_do_not() {
     let space = build(&config());
     let arena = space.arena(A);
     let nodes = space.extents().len();
@@ -124,10 +124,10 @@ fn gaps_that_are_given_back_already_are_bridged() {
 }
 
 #[test]
-fn dense_scraps_cost_one_shootdown_per_stripe_and_spare_the_live_pages() {
+fn dense_fragments_cost_one_shootdown_per_stripe_and_spare_the_live_pages() {
     for config in every_config() {
         let space = build(&config);
-        let (gone, live) = scraps(mib(0, 32));
+        let (gone, live) = fragments(mib(0, 32));
         write(&space, mib(0, 32).iter(), 1);
         gone.chunks(256).for_each(|request| _ = space.arena(A).inflate(request));
         assert_eq!(space.reclaim().unwrap().pages(), gone.len() as u64);

@@ -74,7 +74,7 @@ fn a_protected_page_that_was_absent() {
 }
 
 #[test]
-fn i11_a_protected_page_amid_scraps_that_are_discarded_in_spans() {
+fn i11_a_protected_page_amid_fragments_that_are_discarded_in_spans() {
     let case = |space: &AddressSpace| {
         write(space, mib(0, 16).iter(), 1);
         space.arena(A).protect(page(1501.into())).unwrap();

@@ -11,10 +11,10 @@ use guest_mm::{AddressSpace, ByteSize, RegionKind};
 
 use super::contents::{Memory, demand, size, sized};
 use super::{Better, Row, Sample, Settings, contest, disk, host};
-use crate::crew::kernel::Anonymous;
-use crate::crew::mapped::Mapped;
-use crate::crew::native;
 use crate::program::Span;
+use crate::vcpus::kernel::Anonymous;
+use crate::vcpus::mapped::Mapped;
+use crate::vcpus::native;
 
 const RATE: (&str, Better) = ("MiB/s", Better::Higher);
 const MIB: u64 = ByteSize::from_mib(1).pages();

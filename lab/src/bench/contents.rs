@@ -6,10 +6,10 @@ use anyhow::Result;
 use guest_mm::{AddressSpace, ByteSize};
 
 use super::{Row, Settings};
-use crate::crew::kernel::Anonymous;
-use crate::crew::mapped::Mapped;
-use crate::crew::native;
-use crate::program::{Call, Cpu, Order, Span, Status, obey};
+use crate::program::{Call, Cpu, Order, Span, Status, execute};
+use crate::vcpus::kernel::Anonymous;
+use crate::vcpus::mapped::Mapped;
+use crate::vcpus::native;
 
 const STAMP: u64 = 1;
 
@@ -17,16 +17,16 @@ pub(super) trait Memory: Sized + Sync {
     fn words(&self, address: u64) -> &[AtomicU64; 512];
 
     fn fill(&self, span: Span) {
-        obey(&mut Plain(self), Order::Fill(span, STAMP)).expect("a fill cannot fail");
+        execute(&mut Plain(self), Order::Fill(span, STAMP)).expect("a fill cannot fail");
     }
 
     /// Reads every word.
     fn check(&self, span: Span) -> Result<()> {
-        Ok(obey(&mut Plain(self), Order::Check(span, STAMP)).map(drop)?)
+        Ok(execute(&mut Plain(self), Order::Check(span, STAMP)).map(drop)?)
     }
 
     fn check_zeros(&self, span: Span) -> Result<()> {
-        Ok(obey(&mut Plain(self), Order::Check(span, 0)).map(drop)?)
+        Ok(execute(&mut Plain(self), Order::Check(span, 0)).map(drop)?)
     }
 }
 

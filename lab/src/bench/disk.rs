@@ -8,7 +8,7 @@ use guest_mm::ByteSize;
 use rustix::fs::{Advice, fadvise, fstatfs};
 
 use crate::bench::Settings;
-use crate::crew::mapped::Mapped;
+use crate::vcpus::mapped::Mapped;
 
 /// The magic numbers of tmpfs and ramfs.
 const IN_MEMORY: [u32; 2] = [0x0102_1994, 0x8584_58f6];

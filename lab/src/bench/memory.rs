@@ -9,9 +9,9 @@ use guest_mm::{ArenaId, ByteSize, Gfn, RegionKind};
 
 use super::contest::median;
 use super::{Better, Contender, Row, Sample, Settings, contest, host};
-use crate::crew::kernel::Anonymous;
-use crate::crew::native;
 use crate::program::{PAGE, Span};
+use crate::vcpus::kernel::Anonymous;
+use crate::vcpus::native;
 
 const STREAM: ByteSize = ByteSize::from_mib(2048);
 /// What goes into the balloon.

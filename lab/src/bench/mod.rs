@@ -36,8 +36,8 @@ pub use sweep::Sweep;
 pub use table::{TABLE_HEAD, table_notes};
 
 use crate::Kind;
-use crate::crew::Setup;
-pub use crate::crew::Variant;
+use crate::vcpus::Setup;
+pub use crate::vcpus::Variant;
 
 /// The most vCPUs of a native or traced run.
 pub const MAX_VCPUS: usize = guest_mm_traced::trace::MAX_VCPUS;

@@ -1,4 +1,4 @@
-//! One timed run of a script on a crew.
+//! One timed run of a script on a vCPU set.
 //!
 //! A run is rounds of three phases, of which the first round only warms up. The vCPUs start the
 //! measured phase together, and it lasts from the first one's start to the last one's end.
@@ -12,8 +12,8 @@ use guest_mm::AddressSpace;
 use parking_lot::Mutex;
 
 use super::{Sample, Settings, host};
-use crate::crew::{Crew, Seat};
-use crate::program::{Call, Mishap, Order, Phase, Round, Script, Span};
+use crate::program::{Call, Order, OrderError, Phase, Round, Script, Span};
+use crate::vcpus::{UnboundVcpu, VcpuSet};
 
 /// The counts that a sample reports for each operation, in the order of [`Referee::counts`].
 const COUNTS: [&str; 3] = ["faults_per_op", "kvm_shootdowns_per_op", "ept_faults_per_op"];
@@ -52,7 +52,7 @@ impl Referee<'_> {
 
     /// Keeps the first real cause. Everybody still goes on to the end of the round, to meet the others.
     fn note<T>(&self, result: Result<T>) -> Option<T> {
-        let real = |error: &Error| error.downcast_ref() != Some(&Mishap::Abandoned);
+        let real = |error: &Error| error.downcast_ref() != Some(&OrderError::Abandoned);
         let keep = |error| {
             let mut score = self.score.lock();
             score.error = score.error.take().filter(real).or(Some(error));
@@ -73,12 +73,12 @@ impl Referee<'_> {
         Ok(self.space.map(AddressSpace::reclaim).transpose().map(drop)?)
     }
 
-    fn take_part(&self, number: usize, seat: Seat) {
+    fn take_part(&self, number: usize, vcpu_to_bind: UnboundVcpu) {
         self.note(host::pin(self.settings, number));
-        let mut vcpu = seat();
-        let mut obey = |order| self.note(vcpu.obey(order).and_then(|reply| Ok(reply?)));
-        let pool = obey(Order::Call(Call::Pool, Span::default())).unwrap_or_default().start;
-        let mut run = |phase| obey(Order::Run(Round { phase, pool, ..self.round }));
+        let mut vcpu = vcpu_to_bind();
+        let mut execute = |order| self.note(vcpu.execute(order).and_then(|reply| Ok(reply?)));
+        let pool = execute(Order::Call(Call::Pool, Span::default())).unwrap_or_default().start;
+        let mut run = |phase| execute(Order::Run(Round { phase, pool, ..self.round }));
         for rounds in 1.. {
             run(Phase::Prepare);
             self.meet(|score| self.counts().map(|counts| (score.before, score.window) = (counts, None)));
@@ -134,21 +134,21 @@ impl Script {
 }
 
 /// Returns operations per second.
-pub(super) fn run(settings: &Settings, crew: Crew, script: Script, steps: u64) -> Result<Sample> {
-    let Crew { seats, space, kvm_counts } = crew;
+pub(super) fn run(settings: &Settings, vcpu_set: VcpuSet, script: Script, steps: u64) -> Result<Sample> {
+    let VcpuSet { unbound, space, kvm_counts } = vcpu_set;
     let referee = Referee {
         settings,
-        round: Round { script, phase: Phase::Measure, steps, vcpus: seats.len() as u64, pool: 0 },
+        round: Round { script, phase: Phase::Measure, steps, vcpus: unbound.len() as u64, pool: 0 },
         space: space.as_deref(),
         kvm_counts: kvm_counts.as_deref(),
-        barrier: Barrier::new(seats.len()),
+        barrier: Barrier::new(unbound.len()),
         on_their_marks: AtomicU64::new(0),
         score: Mutex::default(),
     };
     std::thread::scope(|scope| {
-        for (number, seat) in seats.into_iter().enumerate() {
+        for (number, vcpu_to_bind) in unbound.into_iter().enumerate() {
             let referee = &referee;
-            scope.spawn(move || referee.take_part(number, seat));
+            scope.spawn(move || referee.take_part(number, vcpu_to_bind));
         }
     });
     let Score { rounds, error, time, counts, .. } = referee.score.into_inner();

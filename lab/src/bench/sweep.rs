@@ -6,14 +6,14 @@ use guest_mm::index::Design;
 use super::index::RATE;
 use super::{Contender, Row, Settings, contest, rounds};
 use crate::Kind;
-use crate::crew::{Crew, Setup, kernel, native};
 use crate::program::Script;
+use crate::vcpus::{Setup, VcpuSet, kernel, native};
 
 /// A script, and the steps in a round of it.
 #[derive(Clone, Copy, Debug)]
 pub struct Sweep(pub(super) Script, pub(super) u64);
 
-type Hire<'a> = &'a dyn Fn(usize, Setup) -> Result<Crew>;
+type StartVcpus<'a> = &'a dyn Fn(usize, Setup) -> Result<VcpuSet>;
 
 impl Sweep {
     /// Whether the built-in guest can run it, which has no balloon.
@@ -23,23 +23,23 @@ impl Sweep {
 
     /// On host threads, beside the same work on the host kernel's own `mmap` and `munmap`.
     pub fn on_threads(self, settings: &Settings, name: &str, vcpus: usize) -> Result<Vec<Row>> {
-        let baseline = ("the host kernel's mmap", &(|vcpus, _| kernel::crew(vcpus)) as Hire<'_>);
-        self.rows(settings, name, (settings.host_kind, vcpus), &native::crew, baseline)
+        let baseline = ("the host kernel's mmap", &(|vcpus, _| kernel::vcpu_set(vcpus)) as StartVcpus<'_>);
+        self.rows(settings, name, (settings.host_kind, vcpus), &native::vcpu_set, baseline)
     }
 
-    /// On the crews that `hire` starts, beside one with a global lock.
+    /// On the vCPU sets that `start_vcpus` starts, beside one with a global lock.
     pub fn in_a_guest(
         self,
         settings: &Settings,
         name: &str,
         kind: Kind,
         vcpus: usize,
-        hire: Hire<'_>,
+        start_vcpus: StartVcpus<'_>,
     ) -> Result<Vec<Row>> {
         // An emulator takes a hundred times as long. Three steps make one turn of `Script::Global`.
         let steps = if kind == Kind::Emulated { (self.1 / 16).next_multiple_of(3).max(6) } else { self.1 };
-        let baseline = ("a global lock", &(|vcpus, _| hire(vcpus, Setup::GLOBAL_LOCK)) as Hire<'_>);
-        Self(self.0, steps).rows(settings, name, (kind, vcpus), hire, baseline)
+        let baseline = ("a global lock", &(|vcpus, _| start_vcpus(vcpus, Setup::GLOBAL_LOCK)) as StartVcpus<'_>);
+        Self(self.0, steps).rows(settings, name, (kind, vcpus), start_vcpus, baseline)
     }
 
     fn rows(
@@ -47,17 +47,20 @@ impl Sweep {
         settings: &Settings,
         name: &str,
         (kind, vcpus): (Kind, usize),
-        hire: Hire<'_>,
-        baseline: (&str, Hire<'_>),
+        start_vcpus: StartVcpus<'_>,
+        baseline: (&str, StartVcpus<'_>),
     ) -> Result<Vec<Row>> {
         let setups = Vec::from_iter(settings.indexes().iter().flat_map(|&index| settings.setups(index)));
-        let crews = setups.iter().map(|&setup| (hire, setup, format!("{} on {}", setup.row_name(name), setup.index)));
-        let crews = crews.chain([(baseline.1, Setup::default(), format!("the baseline, {}", baseline.0))]);
+        let vcpu_sets =
+            setups.iter().map(|&setup| (start_vcpus, setup, format!("{} on {}", setup.row_name(name), setup.index)));
+        let vcpu_sets = vcpu_sets.chain([(baseline.1, Setup::default(), format!("the baseline, {}", baseline.0))]);
         // All vCPUs together stay below the 65,530 mappings that Linux allows the baseline's process.
         let steps = if self.0 == Script::Global { self.1 } else { self.1.min(32_768 / vcpus as u64) };
-        let contenders = crews.map(|(hire, setup, name)| -> Contender<'_> {
+        let contenders = vcpu_sets.map(|(start_vcpus, setup, name)| -> Contender<'_> {
             Box::new(move || {
-                hire(vcpus, setup).and_then(|crew| rounds::run(settings, crew, self.0, steps)).context(name.clone())
+                start_vcpus(vcpus, setup)
+                    .and_then(|vcpu_set| rounds::run(settings, vcpu_set, self.0, steps))
+                    .context(name.clone())
             })
         });
         let samples = contest(settings.repeat, contenders.collect())?;
@@ -74,10 +77,10 @@ impl Sweep {
 
 /// Two arenas of one space, beside two spaces.
 pub(super) fn scaling(settings: &Settings, name: &str, index: Design) -> Result<Row> {
-    let run = |crew| rounds::run(settings, crew, Script::Cycle, 1024);
+    let run = |vcpu_set| rounds::run(settings, vcpu_set, Script::Cycle, 1024);
     let samples = contest(
         settings.repeat,
-        vec![Box::new(|| run(native::crew(2, index.into())?)), Box::new(|| run(native::apart(2, index.into())?))],
+        vec![Box::new(|| run(native::vcpu_set(2, index.into())?)), Box::new(|| run(native::apart(2, index.into())?))],
     )?;
     Ok(Row::new(name, settings.host_kind, 2, RATE, &samples[0]).against([("two separate spaces", &samples[1])]))
 }

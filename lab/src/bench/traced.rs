@@ -5,8 +5,8 @@ use guest_mm::index::Design;
 
 use super::{Better, Row, Sample, Settings, Variant};
 use crate::Kind;
-use crate::crew::Setup;
-use crate::crew::traced::play;
+use crate::vcpus::Setup;
+use crate::vcpus::traced::play;
 
 /// Enough for several epochs of memory reclamation in each round.
 const STEPS: u64 = 1024;

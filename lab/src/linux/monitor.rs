@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use super::console::ConsoleReader;
 
 /// The longest that one step may take, on a busy emulator.
-pub(super) const PATIENCE: Duration = Duration::from_secs(300);
+pub(super) const TIMEOUT: Duration = Duration::from_secs(300);
 const POLL: Duration = Duration::from_millis(20);
 
 /// A program, and the arguments that come before Firecracker's.
@@ -56,7 +56,7 @@ impl Monitor {
         let since = Instant::now();
         monitor.until("its API", |monitor| {
             let answer = monitor.api.get::<Value>("/");
-            if since.elapsed() > PATIENCE / 10 { answer.map(|_| true) } else { Ok(answer.is_ok()) }
+            if since.elapsed() > TIMEOUT / 10 { answer.map(|_| true) } else { Ok(answer.is_ok()) }
         })?;
         // By default the log would mix with the console. A peer need not know this route.
         let _ = monitor.send("PUT /logger", json!({ "log_path": "/dev/stderr" }));
@@ -75,7 +75,7 @@ impl Monitor {
     pub(super) fn until(&mut self, awaited: &str, mut holds: impl FnMut(&mut Self) -> Result<bool>) -> Result<()> {
         let since = Instant::now();
         while !holds(self)? {
-            ensure!(since.elapsed() < PATIENCE, "{awaited} did not come within {PATIENCE:?}");
+            ensure!(since.elapsed() < TIMEOUT, "{awaited} did not come within {TIMEOUT:?}");
             let reader = &mut self.reader;
             ensure!(
                 reader.listen(POLL),

@@ -9,7 +9,7 @@ use anyhow::Result;
 use guest_mm::{AddressSpace, ByteSize};
 
 use crate::Kind;
-use crate::program::Mishap;
+use crate::program::OrderError;
 use crate::stress::{Action, Failure, Run};
 
 /// How much memory the guest must be able to plug.
@@ -63,8 +63,8 @@ pub fn start(run: &Arc<Run>, vm: Arc<dyn Machine>, reader: PipeReader, block: By
         });
     };
     spawn("listener", Box::new(|run, _| listen(run, reader)));
-    spawn("balloon target", Box::new(|run, vm| Dial::balloon().turn(run, vm)));
-    spawn("hotplug target", Box::new(move |run, vm| Dial::hotplug(block.mib()).turn(run, vm)));
+    spawn("balloon target", Box::new(|run, vm| Target::balloon().turn(run, vm)));
+    spawn("hotplug target", Box::new(move |run, vm| Target::hotplug(block.mib()).turn(run, vm)));
     run.spawn("auditor".into(), move |run| {
         let mut took = Duration::ZERO;
         while run.pause(Duration::from_secs(1).max(10 * took)) {
@@ -78,7 +78,7 @@ pub fn start(run: &Arc<Run>, vm: Arc<dyn Machine>, reader: PipeReader, block: By
 
 /// The balloon's size is known only while the driver has nothing to do. Returns the time taken.
 fn audit(run: &Run, vm: &dyn Machine, ballooned: Option<ByteSize>) -> Result<Duration, Failure> {
-    let (sheet, start) = (run.ledger.steward(0), Instant::now());
+    let (sheet, start) = (run.ledger.host_thread(0), Instant::now());
     run.ledger.awaits(sheet, "the VM to come to rest", None);
     vm.pause()?;
     run.audit(vm.space(), [Some(vm.boot_size().saturating_add(vm.plugged()?)), ballooned])?;
@@ -107,7 +107,7 @@ fn listen(run: &Run, lines: PipeReader) -> Result<(), Failure> {
                 working -= 1;
             }
             ("changed", _, &[address, expected, found]) => {
-                return Err(Mishap::Changed { address, expected, found }.into());
+                return Err(OrderError::Changed { address, expected, found }.into());
             }
             _ => return Err(Failure::new(None, format!("the guest said {line:?}"))),
         }
@@ -119,8 +119,8 @@ fn listen(run: &Run, lines: PipeReader) -> Result<(), Failure> {
 }
 
 /// A target that the host moves up and down, in steps of MiB.
-struct Dial {
-    steward: usize,
+struct Target {
+    host_thread: usize,
     step: u64,
     most: u64,
     /// Where it ends. Linux can always follow there, so a failure to do so is a stall.
@@ -129,10 +129,10 @@ struct Dial {
     get: fn(&dyn Machine) -> Result<ByteSize>,
 }
 
-impl Dial {
+impl Target {
     fn balloon() -> Self {
         Self {
-            steward: 1,
+            host_thread: 1,
             step: 1,
             most: BALLOON_MIB,
             rest: 0,
@@ -143,7 +143,7 @@ impl Dial {
 
     fn hotplug(step: u64) -> Self {
         Self {
-            steward: 2,
+            host_thread: 2,
             step,
             most: HOTPLUG_MIB,
             rest: HOTPLUG_MIB,
@@ -154,9 +154,9 @@ impl Dial {
 
     /// However short the run, it goes on until Linux has moved both ways.
     fn turn(self, run: &Run, vm: &dyn Machine) -> Result<(), Failure> {
-        let (mut rng, steps, start) = (run.rng(self.steward), self.most / self.step, Instant::now());
+        let (mut rng, steps, start) = (run.rng(self.host_thread), self.most / self.step, Instant::now());
         let mut moved = [false; 2];
-        let goes_on = |moved| !run.is_over() || (moved != [true; 2] && start.elapsed() < run.settings.patience);
+        let goes_on = |moved| !run.is_over() || (moved != [true; 2] && start.elapsed() < run.settings.timeout);
         for rising in [true, false].into_iter().cycle() {
             let (mut now, since) = ((self.get)(vm)?, Instant::now());
             let at = now.mib() / self.step;
@@ -174,7 +174,7 @@ impl Dial {
                 break;
             }
         }
-        let (sheet, rest) = (run.ledger.steward(self.steward), ByteSize::from_mib(self.rest));
+        let (sheet, rest) = (run.ledger.host_thread(self.host_thread), ByteSize::from_mib(self.rest));
         run.ledger.awaits(sheet, "Linux to take its memory back", None);
         (self.set)(vm, rest)?;
         while (self.get)(vm)? != rest {

@@ -7,7 +7,7 @@ mod station;
 
 use core::sync::atomic::AtomicU64;
 
-pub use order::{Call, Mishap, Order, Reply, Span, Status};
+pub use order::{Call, Order, OrderError, Reply, Span, Status};
 pub use scripts::{PART, Phase, Round, Script};
 pub use station::{RAM, Station};
 
@@ -33,7 +33,7 @@ pub trait Cpu {
 }
 
 /// Carries an order out.
-pub fn obey(cpu: &mut impl Cpu, order: Order) -> Reply {
+pub fn execute(cpu: &mut impl Cpu, order: Order) -> Reply {
     match order {
         Order::Call(which, span) => call(cpu, which, span),
         Order::Fill(span, stamp) => Ok(pattern::fill(cpu, span, stamp)),
@@ -43,5 +43,5 @@ pub fn obey(cpu: &mut impl Cpu, order: Order) -> Reply {
 }
 
 fn call(cpu: &mut impl Cpu, call: Call, span: Span) -> Reply {
-    cpu.call(call, span).map_err(|status| Mishap::Refused(call, span, status))
+    cpu.call(call, span).map_err(|status| OrderError::Refused(call, span, status))
 }

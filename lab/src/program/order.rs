@@ -83,11 +83,11 @@ pub enum Order {
 }
 
 /// The range that an order was about, or what went wrong.
-pub type Reply = Result<Span, Mishap>;
+pub type Reply = Result<Span, OrderError>;
 
 /// Why an order was not carried out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Mishap {
+pub enum OrderError {
     /// A call failed.
     Refused(Call, Span, Status),
     /// A word is not what was written.
@@ -133,9 +133,9 @@ impl Order {
     pub fn reply_to_words(reply: Reply) -> [u64; 6] {
         match reply {
             Ok(span) => [4, span.start, span.pages, 0, 0, 0],
-            Err(Mishap::Refused(call, span, status)) => [5, span.start, span.pages, call as u64, status.0, 0],
-            Err(Mishap::Changed { address, expected, found }) => [6, address, expected, found, 0, 0],
-            Err(Mishap::Abandoned) => [7, 0, 0, 0, 0, 0],
+            Err(OrderError::Refused(call, span, status)) => [5, span.start, span.pages, call as u64, status.0, 0],
+            Err(OrderError::Changed { address, expected, found }) => [6, address, expected, found, 0, 0],
+            Err(OrderError::Abandoned) => [7, 0, 0, 0, 0, 0],
         }
     }
 
@@ -144,9 +144,9 @@ impl Order {
         let span = Span { start: a, pages: b };
         Some(match kind {
             4 => Ok(span),
-            5 => Err(Mishap::Refused(*Call::ALL.get(c as usize)?, span, Status(d))),
-            6 => Err(Mishap::Changed { address: a, expected: b, found: c }),
-            7 => Err(Mishap::Abandoned),
+            5 => Err(OrderError::Refused(*Call::ALL.get(c as usize)?, span, Status(d))),
+            6 => Err(OrderError::Changed { address: a, expected: b, found: c }),
+            7 => Err(OrderError::Abandoned),
             _ => return None,
         })
     }
@@ -167,8 +167,9 @@ mod tests {
             let words = order.to_words();
             assert_eq!((Order::from_words(words), Order::reply_from_words(words)), (Some(order), None));
         }
-        let changed = Mishap::Changed { address: 1, expected: 2, found: 3 };
-        for reply in [Ok(span), Err(changed), Err(Mishap::Refused(Call::Free, span, Status(5))), Err(Mishap::Abandoned)]
+        let changed = OrderError::Changed { address: 1, expected: 2, found: 3 };
+        for reply in
+            [Ok(span), Err(changed), Err(OrderError::Refused(Call::Free, span, Status(5))), Err(OrderError::Abandoned)]
         {
             assert_eq!(Order::reply_from_words(Order::reply_to_words(reply)), Some(reply));
         }

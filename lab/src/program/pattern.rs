@@ -3,7 +3,7 @@
 
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use super::{Cpu, Mishap, Reply, Span};
+use super::{Cpu, OrderError, Reply, Span};
 
 /// A page's first word. The others are its multiples.
 fn first_word(address: u64, stamp: u64) -> u64 {
@@ -15,10 +15,10 @@ fn write(words: &[AtomicU64], first: u64) {
     (1..).zip(words).for_each(|(place, word)| word.store(first.wrapping_mul(place), Relaxed));
 }
 
-fn compare(words: &[AtomicU64], page: u64, first: u64) -> Result<(), Mishap> {
+fn compare(words: &[AtomicU64], page: u64, first: u64) -> Result<(), OrderError> {
     (0..).zip(words).try_for_each(|(place, word)| {
         let (expected, found) = (first.wrapping_mul(place + 1), word.load(Relaxed));
-        if found == expected { Ok(()) } else { Err(Mishap::Changed { address: page + 8 * place, expected, found }) }
+        if found == expected { Ok(()) } else { Err(OrderError::Changed { address: page + 8 * place, expected, found }) }
     })
 }
 
@@ -36,6 +36,6 @@ pub(super) fn touch(cpu: &impl Cpu, span: Span, stamp: u64) {
     span.addresses().for_each(|page| write(&cpu.page(page)[..1], first_word(page, stamp)));
 }
 
-pub(super) fn check_touch(cpu: &impl Cpu, span: Span, stamp: u64) -> Result<(), Mishap> {
+pub(super) fn check_touch(cpu: &impl Cpu, span: Span, stamp: u64) -> Result<(), OrderError> {
     span.addresses().try_for_each(|page| compare(&cpu.page(page)[..1], page, first_word(page, stamp)))
 }

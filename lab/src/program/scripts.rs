@@ -3,7 +3,7 @@
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 use super::pattern::{check_touch, touch};
-use super::{Call, Cpu, Mishap, PAGE, Span, Station, Status, call};
+use super::{Call, Cpu, OrderError, PAGE, Span, Station, Status, call};
 
 /// Each vCPU's own part of the pool. The shared half has as much again for each.
 pub const PART: u64 = 32 << 20;
@@ -109,7 +109,7 @@ fn shuffled(mut position: u64, count: u64) -> u64 {
     }
 }
 
-type Done = Result<(), Mishap>;
+type Done = Result<(), OrderError>;
 
 impl Round {
     /// The operations that all vCPUs together do in the measured phase.
@@ -199,7 +199,7 @@ impl<C: Cpu> Step<'_, C> {
         self.check_and_free(span, self.stamp)
     }
 
-    fn wait<T>(&self, ready: impl Fn(&C) -> Option<T>) -> Result<T, Mishap> {
+    fn wait<T>(&self, ready: impl Fn(&C) -> Option<T>) -> Result<T, OrderError> {
         loop {
             for _ in 0..64 {
                 if let Some(value) = ready(self.cpu) {
@@ -208,7 +208,7 @@ impl<C: Cpu> Step<'_, C> {
                 core::hint::spin_loop();
             }
             if Station(0).post(self.cpu, ABANDONED).load(Relaxed) != 0 {
-                return Err(Mishap::Abandoned);
+                return Err(OrderError::Abandoned);
             }
             self.cpu.relax();
         }
@@ -305,7 +305,7 @@ impl<C: Cpu> Step<'_, C> {
                 // Without arenas, another vCPU's Alloc can be in the way for a moment.
                 while let Err(status) = self.cpu.call(Call::Map, fixed) {
                     if status != Status::ALLOCATED {
-                        return Err(Mishap::Refused(Call::Map, fixed, status));
+                        return Err(OrderError::Refused(Call::Map, fixed, status));
                     }
                     self.cpu.relax();
                 }

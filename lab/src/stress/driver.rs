@@ -13,8 +13,8 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 use vm_memory::{Bytes, GuestAddress};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EventFd};
 
-use crate::crew::native::range;
 use crate::program::{PAGE, Span};
+use crate::vcpus::native::range;
 
 /// Where the queues lie in boot memory. Each has its ring, and then a page for its payload.
 pub(super) const QUEUES: u64 = 1 << 20;

@@ -54,7 +54,7 @@ struct Entry {
 
 /// One thread's part.
 #[derive(Default)]
-struct Sheet {
+struct ThreadRecord {
     /// In nanoseconds, to two digits.
     latencies: BTreeMap<Action, Histogram<u64>>,
     journal: VecDeque<Entry>,
@@ -65,7 +65,7 @@ struct Sheet {
 pub struct Ledger {
     start: Instant,
     cpus: usize,
-    sheets: Box<[CachePadded<Mutex<Sheet>>]>,
+    sheets: Box<[CachePadded<Mutex<ThreadRecord>>]>,
     /// How many audits have passed, and the figures of the last.
     audits: Mutex<(u64, Stats)>,
 }
@@ -77,7 +77,7 @@ impl Ledger {
     }
 
     /// The sheet of one of three threads that steer the run.
-    pub fn steward(&self, number: usize) -> usize {
+    pub fn host_thread(&self, number: usize) -> usize {
         self.sheets.len() - 1 - number
     }
 
@@ -107,11 +107,11 @@ impl Ledger {
     }
 
     /// The oldest wait, since the others may be waiting for it.
-    pub(super) fn stall(&self, patience: Duration) -> Option<Failure> {
+    pub(super) fn stall(&self, timeout: Duration) -> Option<Failure> {
         let waits = self.sheets.iter().enumerate().filter_map(|(number, sheet)| Some((sheet.lock().awaited?, number)));
         let ((since, what, at), sheet) = waits.min()?;
         let waited = since.elapsed();
-        (waited > patience)
+        (waited > timeout)
             .then(|| Failure::new(at, format!("stalled: {} has waited {waited:.0?} for {what}", self.owner(sheet))))
     }
 

@@ -3,10 +3,10 @@
 //!
 //! A seed fixes what each player would like to do, but not how the players interleave.
 
-mod belief;
 mod driver;
 mod ledger;
 mod limit;
+mod model;
 mod native;
 mod player;
 mod pool;
@@ -46,7 +46,7 @@ pub struct Settings {
     /// Where it runs.
     pub kind: Kind,
     /// How long one operation may take before it counts as stalled.
-    pub patience: Duration,
+    pub timeout: Duration,
     /// Whether memory is saved at rest, in full and as diffs. The space must track dirty pages.
     pub saves: bool,
     /// Whether it is copied while the vCPUs run.
@@ -64,7 +64,7 @@ impl Settings {
     /// The pool for so many arenas. Half of a pool is divided among them, and each part has room for ballast.
     pub fn pool_size(&self, arenas: usize) -> ByteSize {
         let ballast = self.ballast().pages().next_multiple_of(ByteSize::BLOCK.pages());
-        crate::crew::pool_size(arenas).saturating_add(ByteSize::from_pages(2 * ballast * arenas as u64))
+        crate::vcpus::pool_size(arenas).saturating_add(ByteSize::from_pages(2 * ballast * arenas as u64))
     }
 
     /// The kinds of capture that are mixed in.
@@ -189,7 +189,7 @@ impl Watch {
             if ended == *run.threads.lock() {
                 break run.ledger.missing(required);
             }
-            if let Some(stall) = run.ledger.stall(run.settings.patience) {
+            if let Some(stall) = run.ledger.stall(run.settings.timeout) {
                 break Some(stall);
             }
             progress(start.elapsed().div_duration_f64(run.settings.duration).min(1.0), run.ledger.operations());

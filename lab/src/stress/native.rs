@@ -10,10 +10,10 @@ use bellows_devices::virtio::Memory;
 use guest_mm::{AddressSpace, ArenaId, ByteSize, RegionKind};
 
 use super::driver::Drivers;
-use super::virtio::{Estate, Plot};
+use super::virtio::{OwnedMemory, Plot};
 use super::{Run, hasten_drains, player, trap};
-use crate::crew::native;
 use crate::program::{Call, Cpu, PAGE, RAM, Span, Station, Status};
+use crate::vcpus::native;
 
 const DEVICES: usize = 3;
 const BLOCK: u64 = ByteSize::BLOCK.pages();
@@ -82,7 +82,7 @@ pub fn start_native(run: &Arc<Run>) -> Result<()> {
         }
         let doorbell = ArenaCalls::new(memory(cpu as usize), native::range(ram), native::range(pool));
         let caller = Caller { space: space.clone(), station: Station(cpu), doorbell };
-        (native::seat(caller), Some(Estate { plots, drivers: drivers.clone() }))
+        (native::vcpu_to_bind(caller), Some(OwnedMemory { plots, drivers: drivers.clone() }))
     };
     player::start(run, space.clone(), config.regions, (0..cpus).map(player).collect());
     Ok(())

@@ -8,13 +8,13 @@ use bellows_devices::Operation::{self, *};
 use guest_mm::{AddressSpace, ByteSize, Gpa, Region, RegionKind};
 use parking_lot::{Mutex, RwLock};
 
-use super::belief::Belief;
-use super::pool::{Ballast, Holdings, Lot};
-use super::virtio::Estate;
+use super::model::Model;
+use super::pool::{Allocation, Allocations, Ballast};
+use super::virtio::OwnedMemory;
 use super::{Action, Failure, Run, saver};
-use crate::crew::native::range;
-use crate::crew::{Crew, Seat, Vcpu};
 use crate::program::{Call, Order, Reply, Span};
+use crate::vcpus::native::range;
+use crate::vcpus::{UnboundVcpu, Vcpu, VcpuSet};
 
 /// What a run must do through arena calls.
 pub const ARENA_CALLS: &[Operation] = &[Alloc, Map, Free, Protect, Unprotect];
@@ -29,9 +29,9 @@ const FEWEST_MOVES: u64 = 8;
 
 /// All that one vCPU owns.
 struct Property {
-    holdings: Holdings,
+    allocations: Allocations,
     ballast: Ballast,
-    estate: Option<Estate>,
+    owned: Option<OwnedMemory>,
 }
 
 /// What the players share.
@@ -46,25 +46,25 @@ pub(super) struct Table {
     pub(super) plugged: AtomicU64,
     pub(super) ballooned: AtomicU64,
     /// Allocations on their way from one vCPU to another.
-    pub(super) handed_over: Mutex<Vec<Lot>>,
+    pub(super) handed_over: Mutex<Vec<Allocation>>,
 }
 
 impl Table {
     /// What the players, who must be at rest, believe of all but boot memory.
-    pub(super) fn belief(&self) -> Belief {
-        let mut belief = Belief::default();
+    pub(super) fn model(&self) -> Model {
+        let mut model = Model::default();
         for property in self.properties.iter().map(Mutex::lock) {
-            property.holdings.declare(&mut belief);
-            property.ballast.declare(&mut belief);
-            property.estate.iter().for_each(|estate| estate.declare(&mut belief));
+            property.allocations.declare(&mut model);
+            property.ballast.declare(&mut model);
+            property.owned.iter().for_each(|owned| owned.declare(&mut model));
         }
-        self.handed_over.lock().iter().for_each(|lot| lot.declare(&mut belief));
-        belief
+        self.handed_over.lock().iter().for_each(|lot| lot.declare(&mut model));
+        model
     }
 }
 
 /// A player's means.
-pub(super) struct Hand<'a> {
+pub(super) struct PlayerContext<'a> {
     pub(super) run: &'a Run,
     pub(super) table: &'a Table,
     pub(super) rng: fastrand::Rng,
@@ -73,20 +73,20 @@ pub(super) struct Hand<'a> {
     vcpu: Box<dyn Vcpu>,
 }
 
-impl Hand<'_> {
+impl PlayerContext<'_> {
     pub(super) fn awaits(&self, what: &'static str, span: Span) {
         self.run.ledger.awaits(self.number, what, (span.start != 0).then_some(Gpa::new(span.start)));
     }
 
     pub(super) fn call(&mut self, call: Call, span: Span) -> Result<Reply, Failure> {
         self.awaits("an arena call", span);
-        Ok(self.vcpu.obey(Order::Call(call, span))?)
+        Ok(self.vcpu.execute(Order::Call(call, span))?)
     }
 
     fn access(&mut self, action: Action, span: Span, order: Order) -> Result<(), Failure> {
         self.awaits("a page", span);
         let start = Instant::now();
-        self.vcpu.obey(order)??;
+        self.vcpu.execute(order)??;
         self.run.ledger.record(self.number, action, vec![range(span)], start.elapsed());
         Ok(())
     }
@@ -116,22 +116,22 @@ impl Hand<'_> {
             if moves >= FEWEST_MOVES && self.run.is_over() {
                 break;
             }
-            let Property { holdings, ballast, estate } = &mut *property.lock();
+            let Property { allocations, ballast, owned } = &mut *property.lock();
             if !ballast.is_loaded(settings) || settings.limit.is_some() && self.rng.u8(..4) == 0 {
                 ballast.step(self)?;
                 continue;
             }
-            match estate {
-                Some(estate) if self.rng.bool() => estate.step(self)?,
-                _ => holdings.step(self)?,
+            match owned {
+                Some(owned) if self.rng.bool() => owned.step(self)?,
+                _ => allocations.step(self)?,
             }
             moves += 1;
         }
         let _moving = table.rest.read();
-        let Property { holdings, ballast, estate } = &mut *property.lock();
-        holdings.check_all(self)?;
+        let Property { allocations, ballast, owned } = &mut *property.lock();
+        allocations.check_all(self)?;
         ballast.check_all(self)?;
-        estate.as_ref().map_or(Ok(()), |estate| estate.check_all(self))
+        owned.as_ref().map_or(Ok(()), |owned| owned.check_all(self))
     }
 }
 
@@ -140,21 +140,22 @@ pub(super) fn start(
     run: &Arc<Run>,
     space: Arc<AddressSpace>,
     regions: Vec<Region>,
-    players: Vec<(Seat, Option<Estate>)>,
+    players: Vec<(UnboundVcpu, Option<OwnedMemory>)>,
 ) {
     let ram = regions.iter().filter(|region| region.kind == RegionKind::Ram).map(|region| region.range.pages());
     let (plugged, playing) = (ram.sum::<u64>().into(), (players.len() as u64).into());
-    let seated = |(seat, estate)| {
-        (seat, Mutex::new(Property { holdings: Holdings::default(), ballast: Ballast::default(), estate }))
+    let seated = |(vcpu_to_bind, owned)| {
+        (vcpu_to_bind, Mutex::new(Property { allocations: Allocations::default(), ballast: Ballast::default(), owned }))
     };
-    let (seats, properties): (Vec<_>, _) = players.into_iter().map(seated).unzip();
+    let (unbound, properties): (Vec<_>, _) = players.into_iter().map(seated).unzip();
     let table = Arc::new(Table { plugged, playing, properties, ..Table::default() });
     let watched = table.clone();
     run.limit(&space, move || watched.playing.load(Relaxed) > 0).unwrap_or_else(|failure| run.fail(failure));
-    for (number, seat) in seats.into_iter().enumerate() {
+    for (number, vcpu_to_bind) in unbound.into_iter().enumerate() {
         let (table, space) = (table.clone(), space.clone());
         run.spawn(format!("vcpu {number}"), move |run| {
-            Hand { run, table: &table, rng: run.rng(number), space: &space, number, vcpu: seat() }.play()?;
+            PlayerContext { run, table: &table, rng: run.rng(number), space: &space, number, vcpu: vcpu_to_bind() }
+                .play()?;
             run.ledger.idles(number);
             table.playing.fetch_sub(1, Relaxed);
             Ok(())
@@ -165,7 +166,7 @@ pub(super) fn start(
         run.spawn("saver".into(), move |run| saver::work(run, &table, &space, &regions));
     }
     run.spawn("auditor".into(), move |run| {
-        let (sheet, mut took) = (run.ledger.steward(0), Duration::ZERO);
+        let (sheet, mut took) = (run.ledger.host_thread(0), Duration::ZERO);
         loop {
             let last = !run.pause(BETWEEN_AUDITS.max(4 * took));
             while last && table.playing.load(Relaxed) > 0 {
@@ -186,9 +187,9 @@ pub(super) fn start(
     });
 }
 
-/// Starts a run of arena calls. The crew's space has these regions, and its devices must report to the
+/// Starts a run of arena calls. The vCPU set's space has these regions, and its devices must report to the
 /// run's ledger.
-pub fn start_builtin(run: &Arc<Run>, crew: Crew, regions: Vec<Region>) {
-    let players = crew.seats.into_iter().map(|seat| (seat, None)).collect();
-    start(run, crew.space.expect("a guest has a space"), regions, players);
+pub fn start_builtin(run: &Arc<Run>, vcpu_set: VcpuSet, regions: Vec<Region>) {
+    let players = vcpu_set.unbound.into_iter().map(|vcpu_to_bind| (vcpu_to_bind, None)).collect();
+    start(run, vcpu_set.space.expect("a guest has a space"), regions, players);
 }

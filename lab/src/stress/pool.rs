@@ -2,10 +2,10 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::belief::Belief;
-use super::player::Hand;
+use super::model::Model;
+use super::player::PlayerContext;
 use super::{Failure, Settings};
-use crate::program::{Call, Mishap, PAGE, PART, Span, Status};
+use crate::program::{Call, OrderError, PAGE, PART, Span, Status};
 
 /// The most allocations that a vCPU holds.
 const MOST: usize = 12;
@@ -14,30 +14,30 @@ const SANDBAG: u64 = 32;
 
 /// An allocation, of which `used` holds the pattern of `stamp`.
 #[derive(Clone, Copy)]
-pub(super) struct Lot {
+pub(super) struct Allocation {
     span: Span,
     used: Span,
     stamp: u64,
     protected: bool,
 }
 
-impl Lot {
+impl Allocation {
     /// Counts a span that has just been mapped, and writes to it.
-    fn new(hand: &mut Hand<'_>, span: Span) -> Result<Self, Failure> {
+    fn new(hand: &mut PlayerContext<'_>, span: Span) -> Result<Self, Failure> {
         hand.table.plugged.fetch_add(span.pages, Relaxed);
         let used = if span.pages > 2048 { span.part(0, 4) } else { span };
         Ok(Self { span, used, stamp: hand.write(used)?, protected: false })
     }
 
-    pub(super) fn declare(&self, belief: &mut Belief) {
-        belief.plugged(self.span, self.protected);
-        belief.holds(self.used, self.stamp);
+    pub(super) fn declare(&self, model: &mut Model) {
+        model.plugged(self.span, self.protected);
+        model.holds(self.used, self.stamp);
     }
 }
 
 /// What a vCPU keeps for the whole run, so that all together are over the limit.
 #[derive(Default)]
-pub(super) struct Ballast(Vec<Lot>);
+pub(super) struct Ballast(Vec<Allocation>);
 
 impl Ballast {
     pub(super) fn is_loaded(&self, settings: &Settings) -> bool {
@@ -45,10 +45,10 @@ impl Ballast {
     }
 
     /// Takes on a piece, or once it has all checks one, and perhaps writes it anew.
-    pub(super) fn step(&mut self, hand: &mut Hand<'_>) -> Result<(), Failure> {
+    pub(super) fn step(&mut self, hand: &mut PlayerContext<'_>) -> Result<(), Failure> {
         if !self.is_loaded(&hand.run.settings) {
             let span = hand.call(Call::Alloc, Span::of(SANDBAG))??;
-            return Lot::new(hand, span).map(|lot| self.0.push(lot));
+            return Allocation::new(hand, span).map(|lot| self.0.push(lot));
         }
         let Some(lot) = hand.rng.choice(&mut self.0) else { return Ok(()) };
         hand.check(lot.used, lot.stamp)?;
@@ -58,20 +58,20 @@ impl Ballast {
         Ok(())
     }
 
-    pub(super) fn check_all(&self, hand: &mut Hand<'_>) -> Result<(), Failure> {
+    pub(super) fn check_all(&self, hand: &mut PlayerContext<'_>) -> Result<(), Failure> {
         self.0.iter().try_for_each(|lot| hand.check(lot.used, lot.stamp))
     }
 
-    pub(super) fn declare(&self, belief: &mut Belief) {
-        self.0.iter().for_each(|lot| lot.declare(belief));
+    pub(super) fn declare(&self, model: &mut Model) {
+        self.0.iter().for_each(|lot| lot.declare(model));
     }
 }
 
 #[derive(Default)]
-pub(super) struct Holdings(Vec<Lot>);
+pub(super) struct Allocations(Vec<Allocation>);
 
-impl Holdings {
-    pub(super) fn step(&mut self, hand: &mut Hand<'_>) -> Result<(), Failure> {
+impl Allocations {
+    pub(super) fn step(&mut self, hand: &mut PlayerContext<'_>) -> Result<(), Failure> {
         if hand.rng.usize(..MOST) >= self.0.len() * 2 {
             return self.allocate(hand);
         }
@@ -98,7 +98,7 @@ impl Holdings {
         Ok(())
     }
 
-    fn allocate(&mut self, hand: &mut Hand<'_>) -> Result<(), Failure> {
+    fn allocate(&mut self, hand: &mut PlayerContext<'_>) -> Result<(), Failure> {
         let pages = match hand.rng.u8(..64) {
             // Hardly touched. Two of these overflow into the shared half of the pool.
             0..2 => PART / PAGE * 2 / 3,
@@ -107,40 +107,40 @@ impl Holdings {
             _ => hand.rng.u64(1..=16),
         };
         match hand.call(Call::Alloc, Span::of(pages))? {
-            Err(Mishap::Refused(_, _, Status::NO_ROOM)) if pages > 16 => Ok(()),
+            Err(OrderError::Refused(_, _, Status::NO_ROOM)) if pages > 16 => Ok(()),
             reply => self.adopt(hand, reply?),
         }
     }
 
-    fn adopt(&mut self, hand: &mut Hand<'_>, span: Span) -> Result<(), Failure> {
-        Lot::new(hand, span).map(|lot| self.0.push(lot))
+    fn adopt(&mut self, hand: &mut PlayerContext<'_>, span: Span) -> Result<(), Failure> {
+        Allocation::new(hand, span).map(|lot| self.0.push(lot))
     }
 
     /// Frees the end of a lot, and at once tries to map that again.
-    fn punch(&mut self, hand: &mut Hand<'_>, lot: Lot) -> Result<(), Failure> {
+    fn punch(&mut self, hand: &mut PlayerContext<'_>, lot: Allocation) -> Result<(), Failure> {
         let kept = hand.rng.u64(1..lot.span.pages);
         let (span, end) = (lot.span.part(0, kept), lot.span.part(kept, lot.span.pages - kept));
-        self.0.push(Lot { span, used: span.part(0, kept.min(lot.used.pages)), ..lot });
+        self.0.push(Allocation { span, used: span.part(0, kept.min(lot.used.pages)), ..lot });
         free(hand, end)?;
         let end = end.part(0, end.pages.min(64));
         match hand.call(Call::Map, end)? {
             // The arena to which the range belongs was quicker.
-            Err(Mishap::Refused(_, _, Status::ALLOCATED)) => Ok(()),
+            Err(OrderError::Refused(_, _, Status::ALLOCATED)) => Ok(()),
             reply => self.adopt(hand, reply?),
         }
     }
 
-    pub(super) fn check_all(&mut self, hand: &mut Hand<'_>) -> Result<(), Failure> {
+    pub(super) fn check_all(&mut self, hand: &mut PlayerContext<'_>) -> Result<(), Failure> {
         self.0.extend(hand.table.handed_over.lock().pop());
         self.0.iter().try_for_each(|lot| hand.check(lot.used, lot.stamp))
     }
 
-    pub(super) fn declare(&self, belief: &mut Belief) {
-        self.0.iter().for_each(|lot| lot.declare(belief));
+    pub(super) fn declare(&self, model: &mut Model) {
+        self.0.iter().for_each(|lot| lot.declare(model));
     }
 }
 
-fn free(hand: &mut Hand<'_>, span: Span) -> Result<(), Failure> {
+fn free(hand: &mut PlayerContext<'_>, span: Span) -> Result<(), Failure> {
     hand.call(Call::Free, span)??;
     hand.table.plugged.fetch_sub(span.pages, Relaxed);
     Ok(())

@@ -9,7 +9,7 @@ use serde::{Serialize, Serializer};
 
 use super::{Action, Run};
 use crate::Kind;
-use crate::program::Mishap;
+use crate::program::OrderError;
 
 /// Why a run has failed.
 #[derive(Clone, Debug, Serialize)]
@@ -38,8 +38,8 @@ impl<E: Into<anyhow::Error>> From<E> for Failure {
     fn from(error: E) -> Self {
         let error = error.into();
         let address = match error.downcast_ref() {
-            Some(&Mishap::Changed { address, .. }) => Some(address),
-            Some(Mishap::Refused(_, span, _)) => Some(span.start).filter(|&start| start != 0),
+            Some(&OrderError::Changed { address, .. }) => Some(address),
+            Some(OrderError::Refused(_, span, _)) => Some(span.start).filter(|&start| start != 0),
             _ => None,
         };
         Self::new(address.map(Gpa::new), format!("{error:#}"))

@@ -7,12 +7,12 @@ use std::time::{Duration, Instant};
 
 use guest_mm::{AddressSpace, Config, Extent, FaultScope, Manifest, Pace, Paging, Region, Restore};
 
-use super::belief::Belief;
+use super::model::Model;
 use super::player::Table;
 use super::{Action, Failure, Run};
-use crate::crew::mapped::memory_file;
-use crate::crew::native::range;
 use crate::program::{PAGE, RAM, Span};
+use crate::vcpus::mapped::memory_file;
+use crate::vcpus::native::range;
 
 /// The most time between one check and the next capture.
 const BETWEEN_CAPTURES: Duration = Duration::from_millis(200);
@@ -39,14 +39,14 @@ struct Saver<'a> {
 
 impl Saver<'_> {
     /// Brings the players to rest, and lets them go as soon as the capture allows.
-    fn copy(&mut self, action: Action) -> Result<(Saved, Belief), Failure> {
+    fn copy(&mut self, action: Action) -> Result<(Saved, Model), Failure> {
         let live_diff = action == Action::Diff && self.run.settings.forks && self.rng.bool();
         let pace = if action == Action::Fork || live_diff { Pace::Live } else { Pace::Paused };
         let rest = self.table.rest.write();
         self.run.ledger.awaits(self.sheet, "a copy of the memory", None);
         // Boot memory holds the stations and the queues, whose writes nobody notes.
-        let (mut belief, boot) = (self.table.belief(), Span::of(RAM / PAGE));
-        belief.plugged(boot, false);
+        let (mut model, boot) = (self.table.model(), Span::of(RAM / PAGE));
+        model.plugged(boot, false);
         self.space.mark_dirty(range(boot));
 
         let start = Instant::now();
@@ -80,23 +80,23 @@ impl Saver<'_> {
         if action != Action::Fork {
             self.base = Some(saved.clone());
         }
-        Ok((saved, belief))
+        Ok((saved, model))
     }
 
-    fn check(&self, mut saved: Saved, mut belief: Belief, paging: Paging) -> Result<(), Failure> {
+    fn check(&self, mut saved: Saved, mut model: Model, paging: Paging) -> Result<(), Failure> {
         self.run.ledger.awaits(self.sheet, "the check of a copy", None);
         // This mode cannot protect pages, and so refuses a save that has such pages.
         if paging == Paging::File {
             let extents = Arc::make_mut(&mut saved.manifest).extents.iter_mut();
             extents.filter(|extent| extent.1 == Extent::ReadOnly).for_each(|extent| extent.1 = Extent::Ram);
-            belief.forget_protection();
+            model.forget_protection();
         }
         let mut config = Config::new(self.regions.to_vec(), NonZeroUsize::MIN);
         (config.paging, config.fault_scope, config.index) = (Some(paging), FaultScope::User, self.run.settings.index);
         config.restore = Some(Restore::new(saved.manifest.clone(), Some(saved.file.clone())));
         let ends = self.run.ends.clone();
         let copy = Arc::new(AddressSpace::new(&config, move |error| _ = ends.send(Err(error.into())))?);
-        belief.check(&copy, &saved.manifest)?;
+        model.check(&copy, &saved.manifest)?;
         saved.manifest.verify(&saved.file, self.regions, drop)?;
         // With file paging, the host maps the neighbours of a page that is read, plugged or not.
         let flaw = if copy.paging() == Paging::File { None } else { copy.audit()? };
@@ -109,15 +109,15 @@ pub(super) fn work(run: &Run, table: &Table, space: &AddressSpace, regions: &[Re
     if let Some(reason) = space.why_not_live().filter(|_| run.settings.forks) {
         return Err(Failure::new(None, format!("--forks needs a live copy, and {reason}")));
     }
-    let (sheet, kinds) = (run.ledger.steward(1), run.settings.captures());
+    let (sheet, kinds) = (run.ledger.host_thread(1), run.settings.captures());
     let mut saver = Saver { run, table, space, regions, sheet, rng: run.rng(sheet), base: None };
     for (round, paging) in RESTORES.into_iter().cycle().enumerate() {
         if !run.pause(BETWEEN_CAPTURES.mul_f64(saver.rng.f64())) && round >= kinds.len() {
             break;
         }
         let action = kinds[if round < kinds.len() { round } else { saver.rng.usize(..kinds.len()) }];
-        let (saved, belief) = saver.copy(action)?;
-        saver.check(saved, belief, paging).map_err(|failure| Failure {
+        let (saved, model) = saver.copy(action)?;
+        saver.check(saved, model, paging).map_err(|failure| Failure {
             cause: format!("in a {action}, restored with {paging:?} paging, {}", failure.cause),
             ..failure
         })?;

@@ -8,13 +8,13 @@ use vm_memory::{Bytes, GuestAddress};
 
 use super::driver::Drivers;
 use super::*;
-use crate::crew::native;
 use crate::program::Span;
+use crate::vcpus::native;
 
 fn run() -> (Arc<Run>, Watch) {
-    let (duration, patience) = (Duration::from_millis(50), Duration::from_millis(200));
+    let (duration, timeout) = (Duration::from_millis(50), Duration::from_millis(200));
     let (index, kind) = (Default::default(), Kind::Native);
-    Run::new(Settings { cpus: 1, index, duration, seed: 7, kind, patience, saves: false, forks: true, limit: None })
+    Run::new(Settings { cpus: 1, index, duration, seed: 7, kind, timeout, saves: false, forks: true, limit: None })
 }
 
 #[test]
@@ -46,7 +46,7 @@ fn an_operation_that_never_ran_fails_the_run() {
 
 #[test]
 fn a_size_that_the_guest_does_not_believe_fails_the_audit() {
-    let space = native::crew(1, Default::default()).unwrap().space.unwrap();
+    let space = native::vcpu_set(1, Default::default()).unwrap().space.unwrap();
     let (run, sizes) = (run().0, [ByteSize::new(crate::program::RAM), ByteSize::ZERO].map(Some));
     run.audit(&space, sizes).unwrap();
     space.arena(ArenaId(0)).inflate(&[9.into()]);
@@ -55,7 +55,7 @@ fn a_size_that_the_guest_does_not_believe_fails_the_audit() {
 
 #[test]
 fn a_refused_access_fails_the_run_with_its_address() {
-    let ((run, watch), space) = (run(), native::crew(1, Default::default()).unwrap().space.unwrap());
+    let ((run, watch), space) = (run(), native::vcpu_set(1, Default::default()).unwrap().space.unwrap());
     trap::set(&run, &space).unwrap();
     run.spawn("stray".into(), move |_| {
         native::page(&space, 0x1_0000_3000)[1].store(1, Relaxed);
@@ -66,7 +66,7 @@ fn a_refused_access_fails_the_run_with_its_address() {
 
 #[test]
 fn a_device_that_gives_up_fails_the_request_with_that_cause() {
-    let space = native::crew(1, Default::default()).unwrap().space.unwrap();
+    let space = native::vcpu_set(1, Default::default()).unwrap().space.unwrap();
     let drivers = Drivers::new(&space, &[], || Memory::new(space.clone(), ArenaId(0), |error| panic!("{error}")));
     let (drivers, mut rng) = (drivers.unwrap(), fastrand::Rng::with_seed(7));
     let page = [Span { start: 0x9000, pages: 1 }];

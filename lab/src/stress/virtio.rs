@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::Failure;
-use super::belief::Belief;
 use super::driver::Drivers;
-use super::player::Hand;
+use super::model::Model;
+use super::player::PlayerContext;
 use crate::program::Span;
 
 enum State {
@@ -49,19 +49,19 @@ impl Plot {
         Self { span, device, state: if device.is_some() { State::Unplugged } else { State::holding(0) } }
     }
 
-    fn check(&self, hand: &mut Hand<'_>) -> Result<(), Failure> {
+    fn check(&self, hand: &mut PlayerContext<'_>) -> Result<(), Failure> {
         let State::Plugged { stamp, ballooned } = &self.state else { return Ok(()) };
         runs(self.span, ballooned, false).into_iter().try_for_each(|run| hand.check(run, *stamp))
     }
 
-    fn declare(&self, belief: &mut Belief) {
+    fn declare(&self, model: &mut Model) {
         let State::Plugged { stamp, ballooned } = &self.state else { return };
-        belief.plugged(self.span, false);
-        runs(self.span, ballooned, false).into_iter().for_each(|run| belief.holds(run, *stamp));
-        runs(self.span, ballooned, true).into_iter().for_each(|run| belief.ballooned(run));
+        model.plugged(self.span, false);
+        runs(self.span, ballooned, false).into_iter().for_each(|run| model.holds(run, *stamp));
+        runs(self.span, ballooned, true).into_iter().for_each(|run| model.ballooned(run));
     }
 
-    fn step(&mut self, hand: &mut Hand<'_>, drivers: &Drivers) -> Result<(), Failure> {
+    fn step(&mut self, hand: &mut PlayerContext<'_>, drivers: &Drivers) -> Result<(), Failure> {
         let span = self.span;
         // Zeros are often left unread, so that pages are also given back while a neighbour's fault
         // is filling them.
@@ -102,25 +102,25 @@ impl Plot {
 }
 
 /// All that one vCPU owns outside the pool.
-pub(super) struct Estate {
+pub(super) struct OwnedMemory {
     /// Strips first.
     pub(super) plots: Vec<Plot>,
     pub(super) drivers: Arc<Drivers>,
 }
 
-impl Estate {
-    pub(super) fn step(&mut self, hand: &mut Hand<'_>) -> Result<(), Failure> {
+impl OwnedMemory {
+    pub(super) fn step(&mut self, hand: &mut PlayerContext<'_>) -> Result<(), Failure> {
         // Half of the moves go to the first two strips, where all vCPUs then meet in a few windows.
         let among = if hand.rng.bool() { 2 } else { self.plots.len() };
         let plot = hand.rng.usize(..among);
         self.plots[plot].step(hand, &self.drivers)
     }
 
-    pub(super) fn check_all(&self, hand: &mut Hand<'_>) -> Result<(), Failure> {
+    pub(super) fn check_all(&self, hand: &mut PlayerContext<'_>) -> Result<(), Failure> {
         self.plots.iter().try_for_each(|plot| plot.check(hand))
     }
 
-    pub(super) fn declare(&self, belief: &mut Belief) {
-        self.plots.iter().for_each(|plot| plot.declare(belief));
+    pub(super) fn declare(&self, model: &mut Model) {
+        self.plots.iter().for_each(|plot| plot.declare(model));
     }
 }

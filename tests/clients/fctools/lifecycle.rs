@@ -28,7 +28,7 @@ use futures_util::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::task::{JoinHandle, LocalSet, spawn_local};
 
 /// How long anything may take before it counts as stalled. It is no speed target.
-const PATIENCE: Duration = Duration::from_secs(400);
+const TIMEOUT: Duration = Duration::from_secs(400);
 const BOOT_ARGS: &str = "console=ttyS0 loglevel=3 reboot=k panic=-1 pci=off swiotlb=noforce 8250.nr_uarts=1";
 const ID: &str = "fctools";
 const BALLOON_MIB: u16 = 32;
@@ -45,14 +45,14 @@ fn lifecycle() {
     fs::create_dir(&folder).unwrap();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     // fctools puts no limit on a request, so this one covers those that get no answer.
-    let limited = async { tokio::time::timeout(2 * PATIENCE, live(&folder)).await };
+    let limited = async { tokio::time::timeout(2 * TIMEOUT, live(&folder)).await };
     LocalSet::new().block_on(&runtime, limited).expect("the monitor has stalled");
     fs::remove_dir_all(folder).unwrap();
 }
 
 async fn live(folder: &Path) {
     let mut vm = prepare(folder).await;
-    vm.start(PATIENCE).await.unwrap();
+    vm.start(TIMEOUT).await.unwrap();
     let pipes = vm.take_pipes().unwrap();
     let (_errors, mut keyboard) = (Transcript::of(pipes.stderr), pipes.stdin);
     let console = Transcript::of(pipes.stdout);
@@ -89,7 +89,7 @@ async fn live(folder: &Path) {
         console.shell(&mut keyboard, "grep -c Handlers=.*kbd /proc/bus/input/devices").await != "0"
     })
     .await;
-    let action = VmShutdownAction { method: VmShutdownMethod::CtrlAltDel, timeout: Some(PATIENCE), graceful: true };
+    let action = VmShutdownAction { method: VmShutdownMethod::CtrlAltDel, timeout: Some(TIMEOUT), graceful: true };
     let outcome = vm.shutdown([action]).await.unwrap();
     assert!(outcome.is_fully_graceful(), "{outcome:?}");
     assert_eq!(vm.get_state(), VmState::Exited);
@@ -174,7 +174,7 @@ fn inflations(metrics: &str) -> u64 {
 async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
     let start = Instant::now();
     while !holds().await {
-        assert!(start.elapsed() < PATIENCE, "never happened: {what}");
+        assert!(start.elapsed() < TIMEOUT, "never happened: {what}");
         tokio::time::sleep(Duration::from_millis(200)).await;
     }
 }

@@ -19,15 +19,15 @@ pub(super) struct Connection {
     /// The last read from its last letter on. hyper gets that only when it asks for more, and so after it has
     /// answered any request that ended earlier. Otherwise half of a pipelined request would lie in its buffer unseen.
     held_back: Vec<u8>,
-    patience: Duration,
+    timeout: Duration,
     silence: Pin<Box<Sleep>>,
     is_dismissed: bool,
 }
 
 impl Connection {
-    pub(super) fn new(stream: UnixStream, progress: Arc<Progress>, patience: Duration) -> Self {
-        let silence = Box::pin(sleep(patience));
-        Self { stream, progress, held_back: Vec::new(), patience, silence, is_dismissed: false }
+    pub(super) fn new(stream: UnixStream, progress: Arc<Progress>, timeout: Duration) -> Self {
+        let silence = Box::pin(sleep(timeout));
+        Self { stream, progress, held_back: Vec::new(), timeout, silence, is_dismissed: false }
     }
 
     /// Answers by itself, since hyper has no answer for half of a request's head.
@@ -47,7 +47,7 @@ impl Connection {
         if !bytes.trim_ascii().is_empty() && matches!(self.progress.phase(), Phase::New | Phase::Idle) {
             self.progress.enter(Phase::Midway);
         }
-        self.silence.as_mut().reset(Instant::now() + self.patience);
+        self.silence.as_mut().reset(Instant::now() + self.timeout);
     }
 }
 
@@ -77,7 +77,7 @@ impl AsyncRead for Connection {
                 into.set_filled(before + last);
             }
         } else if this.progress.phase() == Phase::Midway && this.silence.as_mut().poll(task).is_ready() {
-            let message = format!("the rest of the request did not come within {:?}: send it whole", this.patience);
+            let message = format!("the rest of the request did not come within {:?}: send it whole", this.timeout);
             this.dismiss("408 Request Timeout", &message);
             return Poll::Ready(Err(io::Error::new(io::ErrorKind::TimedOut, message)));
         } else {
@@ -109,7 +109,7 @@ impl AsyncWrite for Connection {
     }
 
     /// A client that is refused early may still be writing, and a closed socket would fail that before it has read
-    /// the answer. So what it sends is dropped until it ends, or patience does (RFC 9112, section 9.6).
+    /// the answer. So what it sends is dropped until it ends, or the time is up (RFC 9112, section 9.6).
     fn poll_shutdown(mut self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<io::Result<()>> {
         if self.progress.phase() != Phase::Closing {
             self.progress.enter(Phase::Closing);

@@ -33,14 +33,14 @@ pub(crate) const LONGEST_BODY: usize = 51_200;
 /// A request's line and headers.
 const LONGEST_HEAD: usize = 16 << 10;
 /// How long a client may be silent in the middle of a request. A person may be typing it.
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 /// The pause while there is no room for a connection.
 const RETRY: Duration = Duration::from_millis(50);
 
 struct Server {
     monitor: Arc<Monitor>,
     longest_body: usize,
-    patience: Duration,
+    timeout: Duration,
     threads: Threads,
     clients: Clients,
     /// Ends the process with a status.
@@ -59,7 +59,7 @@ pub(crate) fn serve(
     let server = Server {
         monitor: monitor.clone(),
         longest_body,
-        patience: PATIENCE,
+        timeout: TIMEOUT,
         threads: Threads::new(first)?,
         clients: Clients::default(),
         exit: Box::new(|status| process::exit(status)),
@@ -122,7 +122,7 @@ fn has_caller(listener: &UnixListener) -> bool {
 
 fn admit(stream: UnixStream, server: &Arc<Server>) {
     let progress = Progress::new();
-    let connection = TokioIo::new(Connection::new(stream, progress.clone(), server.patience));
+    let connection = TokioIo::new(Connection::new(stream, progress.clone(), server.timeout));
     let (serving, watched) = (server.clone(), progress.clone());
     let service = hyper::service::service_fn(move |request| respond(serving.clone(), watched.clone(), request));
     let mut http = http1::Builder::new();

@@ -20,11 +20,11 @@ struct Site {
 }
 
 impl Site {
-    fn new(patience: Duration) -> Self {
-        Self::after(patience, || ())
+    fn new(timeout: Duration) -> Self {
+        Self::after(timeout, || ())
     }
 
-    fn after(patience: Duration, first: impl FnOnce() + Send + 'static) -> Self {
+    fn after(timeout: Duration, first: impl FnOnce() + Send + 'static) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let (launched, launches) = mpsc::channel();
         let (exited, exits) = mpsc::channel();
@@ -37,7 +37,7 @@ impl Site {
         let server = Server {
             monitor,
             longest_body: 100,
-            patience,
+            timeout,
             threads: Threads::new(first).unwrap(),
             clients: Clients::default(),
             exit: Box::new(move |status| _ = exited.send(status)),
@@ -158,7 +158,7 @@ fn a_head_is_refused_at_its_limit_although_it_is_unfinished() {
 
 #[test]
 fn a_client_that_is_refused_midway_can_finish_and_read_why() {
-    let site = Site::new(PATIENCE);
+    let site = Site::new(TIMEOUT);
     // More than a socket holds, so the refusal comes while the client writes.
     let rest = "x".repeat(4 << 20);
     let starts = [
@@ -211,7 +211,7 @@ fn i13_a_flood_of_connections_pushes_out_its_own_oldest_and_locks_nobody_out() {
 #[test]
 fn i13_reads_and_stop_answer_behind_a_stuck_start_and_the_most_calls() {
     let _alone = FLOODING.lock();
-    let site = Site::new(PATIENCE);
+    let site = Site::new(TIMEOUT);
     let _start = site.begin("PUT /actions", r#"{"action_type": "InstanceStart"}"#);
     site.launches.recv().unwrap();
     let calls = Vec::from_iter((0..MOST_CALLS).map(|_| site.begin("PATCH /vm", r#"{"state": "Paused"}"#)));
@@ -226,5 +226,5 @@ fn i13_reads_and_stop_answer_behind_a_stuck_start_and_the_most_calls() {
 #[test]
 fn i13_stop_answers_while_a_config_file_is_stuck() {
     let (_stuck, release) = mpsc::channel::<()>();
-    Site::after(PATIENCE, move || _ = release.recv()).assert_stop_answers_and_ends();
+    Site::after(TIMEOUT, move || _ = release.recv()).assert_stop_answers_and_ends();
 }

@@ -141,7 +141,7 @@ fn launch(flags: &Flags, host: Host, plan: Plan, backends: Backends, events: mps
             });
             options.job =
                 load.job().map(|job| Ports::resume(job, pipes, options.on_console_error, on_status)).transpose()?;
-            (load.revive(options)?, resume, "has been restored")
+            (load.restore(options)?, resume, "has been restored")
         }
     };
     let vm = Arc::new(vm);

@@ -74,7 +74,7 @@ pub(super) fn restore_paused(
     let mut options = options(Box::new(move |exit| _ = ended.send(Ending::Guest { exit, command_started: true })));
     let on_status = move |status| _ = finished.send(Ending::Status(status));
     options.job = load.job().map(|job| Ports::resume(job, pipes, options.on_console_error, on_status)).transpose()?;
-    Ok((Arc::new(load.revive(options)?), ending))
+    Ok((Arc::new(load.restore(options)?), ending))
 }
 
 /// Returns the exit status.

@@ -12,9 +12,9 @@ use crate::Error;
 use crate::config::DriveConfig;
 
 /// A monitor that has been stopped may still be ending, and udev locks a block device while it looks at it.
-const PATIENCE: Duration = Duration::from_millis(250);
+const TIMEOUT: Duration = Duration::from_millis(250);
 /// The end of a monitor on the emulated host takes longer to be known outside.
-const EMULATED_PATIENCE: Duration = Duration::from_secs(2);
+const EMULATED_TIMEOUT: Duration = Duration::from_secs(2);
 const POLL: Duration = Duration::from_millis(10);
 
 /// It lasts for as long as both this and the image are open.
@@ -46,7 +46,7 @@ impl Lock {
             return Ok(Self { outside: None });
         }
         let is_outside = relay::hides_locks(file);
-        let deadline = Instant::now() + if is_outside { EMULATED_PATIENCE } else { PATIENCE };
+        let deadline = Instant::now() + if is_outside { EMULATED_TIMEOUT } else { TIMEOUT };
         loop {
             match Self::try_take(drive, file, is_outside) {
                 Some(lock) => return Ok(lock),

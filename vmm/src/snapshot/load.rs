@@ -173,7 +173,7 @@ impl Load {
     }
 
     /// The VM is paused.
-    pub(crate) fn revive(self, mut options: Options) -> Result<Vm, Error> {
+    pub(crate) fn restore(self, mut options: Options) -> Result<Vm, Error> {
         let paging = self.paging(|| guest_mm::probe_userfaultfd(guest_mm::FaultScope::Kernel).is_ok())?;
         let state = &self.state;
         let State { moment, manifest, .. } = state;
@@ -203,10 +203,10 @@ impl Load {
                 other => Ok(other.map_or(Ok(()), |(_, result)| result)?),
             }
         };
-        let mut vm = Vm::revive(&moment.config, options, &moment.machine, self.clock_realtime, prepare)?;
+        let mut vm = Vm::from_saved(&moment.config, options, &moment.machine, self.clock_realtime, prepare)?;
         vm.recorded_from = self.records.then(|| state.content_id());
-        if let Some(Leased { lease, escape }) = lease {
-            vm.watch_memory_file(lease, escape.path.clone(), |space| escape.perform(space))?;
+        if let Some(Leased { lease, copy_plan }) = lease {
+            vm.watch_memory_file(lease, copy_plan.path.clone(), |space| copy_plan.perform(space))?;
         }
         if let Some(mut handler) = handler {
             vm.watch_handler(move |space, stop| handler.watch(space, stop))?;
@@ -224,7 +224,7 @@ impl Vm {
     /// no instruction of the guest has run.
     pub fn restore(request: &SnapshotLoad, memory: MemoryConfig, options: Options) -> Result<Self, Error> {
         let settings = VmConfig { memory, cold_path: options.cold_path.clone(), ..VmConfig::default() };
-        let vm = Load::open(request, &settings)?.revive(options)?;
+        let vm = Load::open(request, &settings)?.restore(options)?;
         vm.start_watching();
         if request.resume_vm {
             vm.resume();

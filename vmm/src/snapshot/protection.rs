@@ -37,7 +37,7 @@ impl MemoryFile {
     /// The file to run from, and unless that is private, its lease with the way out of it.
     pub(super) fn secure(self, state: &State) -> Result<(Arc<File>, Option<Leased>), SnapshotError> {
         let Self { path, file, lease } = self;
-        let escape = Escape {
+        let copy_plan = CopyPlan {
             room: PrivateCopy::beside(&path),
             file: file.clone(),
             manifest: state.manifest.clone(),
@@ -45,10 +45,10 @@ impl MemoryFile {
             path: path.clone(),
         };
         match lease {
-            Ok(lease) => Ok((file, Some(Leased { lease, escape }))),
+            Ok(lease) => Ok((file, Some(Leased { lease, copy_plan }))),
             Err(reason) => {
                 tracing::info!("the guest runs from a private copy of the memory file {path:?}, since {reason}");
-                let copy = escape.copy().map_err(state.explain(&file, &path))?;
+                let copy = copy_plan.copy().map_err(state.explain(&file, &path))?;
                 // A broker that was forked meanwhile has the descriptor too.
                 let _ = file.unlock();
                 Ok((copy, None))
@@ -59,11 +59,11 @@ impl MemoryFile {
 
 pub(super) struct Leased {
     pub(super) lease: Lease,
-    pub(super) escape: Escape,
+    pub(super) copy_plan: CopyPlan,
 }
 
 /// All that it takes to move a guest to a private copy, which a confined monitor could not open later.
-pub(super) struct Escape {
+pub(super) struct CopyPlan {
     pub(super) path: PathBuf,
     file: Arc<File>,
     room: PrivateCopy,
@@ -71,7 +71,7 @@ pub(super) struct Escape {
     regions: Vec<Region>,
 }
 
-impl Escape {
+impl CopyPlan {
     fn copy(self) -> Result<Arc<File>, Damage> {
         self.room.fill(|copy| self.manifest.copy(&self.file, copy, &self.regions))
     }

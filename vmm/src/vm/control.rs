@@ -16,7 +16,7 @@ use super::pause::PAUSE_TIMEOUT;
 use crate::{Error, SnapshotError};
 
 /// How long a pause waits for a vCPU that is stuck outside the guest.
-const PATIENCE: Duration = Duration::from_secs(5);
+const VCPU_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Order {
@@ -25,7 +25,7 @@ enum Order {
     Stop,
 }
 
-type Errand = Box<dyn FnOnce(&VcpuFd) + Send>;
+type VcpuRequest = Box<dyn FnOnce(&VcpuFd) + Send>;
 
 type Precondition = Box<dyn Fn() -> Result<(), Error> + Send + Sync>;
 
@@ -33,10 +33,10 @@ struct State {
     order: Order,
     /// The cold store holds the vCPUs as a pause does, whatever the order.
     is_stalled: bool,
-    /// The vCPUs that are not waiting in `obey`, by number.
+    /// The vCPUs that are not waiting in `wait_while_paused`, by number.
     running: Vec<(u32, Kicker)>,
     /// What paused vCPUs have yet to do, by number. The end of the pause drops it.
-    errands: BTreeMap<u32, Errand>,
+    requests: BTreeMap<u32, VcpuRequest>,
     on_exit: Option<Box<dyn FnOnce(Exit) + Send>>,
 }
 
@@ -48,7 +48,7 @@ impl State {
     fn give(&mut self, order: Order, changed: &Condvar) {
         if self.order != order && self.order != Order::Stop {
             self.order = order;
-            self.errands.clear();
+            self.requests.clear();
             self.running.iter().for_each(|(_, kicker)| kicker.kick());
             changed.notify_all();
         }
@@ -70,7 +70,7 @@ impl Control {
             order: Order::Pause,
             is_stalled: false,
             running: Vec::new(),
-            errands: BTreeMap::new(),
+            requests: BTreeMap::new(),
             on_exit: Some(on_exit),
         };
         Self { state: Mutex::new(state), changed: Condvar::new(), precondition: OnceLock::new() }
@@ -92,7 +92,7 @@ impl Control {
     pub(super) fn pause(&self) -> Result<(), Error> {
         let mut state = self.state.lock();
         state.give(Order::Pause, &self.changed);
-        if self.changed.wait_while_for(&mut state, |state| !state.running.is_empty(), PATIENCE).timed_out() {
+        if self.changed.wait_while_for(&mut state, |state| !state.running.is_empty(), VCPU_TIMEOUT).timed_out() {
             state.give(Order::Run, &self.changed);
             return Err(Error::Busy);
         }
@@ -129,7 +129,7 @@ impl Control {
         }
         let post = |number| {
             let ((sender, answer), question) = (mpsc::sync_channel(1), question.clone());
-            state.errands.insert(number, Box::new(move |fd| _ = sender.send(question(number, fd))));
+            state.requests.insert(number, Box::new(move |fd| _ = sender.send(question(number, fd))));
             answer
         };
         let answers: Vec<_> = (0..vcpus as u32).map(post).collect();
@@ -157,9 +157,9 @@ impl Control {
         }
     }
 
-    /// For a vCPU's own thread: waits out a pause, in which it runs errands, and says whether to run. Once
+    /// For a vCPU's own thread: waits out a pause, in which it runs requests, and says whether to run. Once
     /// it has said yes, the thread must call it again before it ends.
-    pub(super) fn obey(&self, vcpu: u32, kicker: Kicker, fd: &VcpuFd) -> bool {
+    pub(super) fn wait_while_paused(&self, vcpu: u32, kicker: Kicker, fd: &VcpuFd) -> bool {
         let mut state = self.state.lock();
         state.running.retain(|(number, _)| *number != vcpu);
         if state.holds() {
@@ -170,8 +170,8 @@ impl Control {
             self.changed.notify_all();
         }
         while state.holds() {
-            match state.errands.remove(&vcpu) {
-                Some(errand) => MutexGuard::unlocked(&mut state, || errand(fd)),
+            match state.requests.remove(&vcpu) {
+                Some(request) => MutexGuard::unlocked(&mut state, || request(fd)),
                 None => self.changed.wait(&mut state),
             }
         }

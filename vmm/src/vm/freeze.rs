@@ -22,7 +22,7 @@ use crate::error::host_call;
 use crate::{Error, SnapshotError};
 
 /// Flushing a memory file shows no progress.
-const COPY_PATIENCE: Duration = Duration::from_secs(60);
+const COPY_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The snapshot that a diff builds on.
 #[derive(Clone)]
@@ -120,9 +120,9 @@ impl Vm {
     /// Waits for a save or a fork that is under way, for as long as it gets on.
     pub(super) fn await_copy(&self) {
         let mut before = self.copy_progress();
-        while !self.has_lost_its_handler() && self.history.try_lock_for(COPY_PATIENCE).is_none() {
+        while !self.has_lost_its_handler() && self.history.try_lock_for(COPY_TIMEOUT).is_none() {
             if std::mem::replace(&mut before, self.copy_progress()) == before {
-                return tracing::warn!("gave up a save or a fork, which has stood still for {COPY_PATIENCE:?}");
+                return tracing::warn!("gave up a save or a fork, which has stood still for {COPY_TIMEOUT:?}");
             }
         }
     }

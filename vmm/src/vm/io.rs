@@ -9,7 +9,7 @@ use super::Vm;
 use crate::Error;
 use crate::config::{ConfigError, NetworkUpdate, RateLimiter};
 
-const READER_PATIENCE: Duration = Duration::from_secs(10);
+const READER_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(super) fn unknown<'a>(what: &str, id: &str, known: impl Iterator<Item = &'a String>) -> ConfigError {
     let known = Some(Vec::from_iter(known.map(String::as_str)).join(", ")).filter(|known| !known.is_empty());
@@ -51,9 +51,9 @@ impl Vm {
         while let backlog @ 1.. = vsock.backlog() {
             if backlog < least {
                 (least, since) = (backlog, Instant::now());
-            } else if since.elapsed() > READER_PATIENCE {
+            } else if since.elapsed() > READER_TIMEOUT {
                 return tracing::warn!(
-                    "vsock: dropped the guest's last {backlog} bytes, which nobody has read for {READER_PATIENCE:?}"
+                    "vsock: dropped the guest's last {backlog} bytes, which nobody has read for {READER_TIMEOUT:?}"
                 );
             }
             std::thread::sleep(Duration::from_millis(5));

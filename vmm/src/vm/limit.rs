@@ -101,7 +101,7 @@ impl Vm {
         self.space.set_limit(changed.memory.limit())?;
         *config = changed;
         drop(config);
-        self.rouse_governor();
+        self.wake_governor();
         Ok(())
     }
 

@@ -19,7 +19,7 @@ use super::limit::ColdStore;
 use super::machine::{Machine, Starters};
 use super::memory::{self, Arenas};
 use super::state::{MachineState, Processors};
-use super::vcpu::{Board, Vcpu};
+use super::vcpu::{SharedByVcpus, Vcpu};
 use super::{Options, Vm, slots};
 use crate::Error;
 use crate::config::{ConfigError, VmConfig};
@@ -61,7 +61,7 @@ impl Vm {
     /// A paused VM that goes on where a saved one was. `prepare` gives the new address space its
     /// contents, before anything touches it. With `clock_realtime` the guest's clock leaps by the time
     /// since the save.
-    pub(crate) fn revive(
+    pub(crate) fn from_saved(
         config: &VmConfig,
         options: Options,
         state: &MachineState,
@@ -144,7 +144,7 @@ impl Vm {
                 fds
             }
         };
-        let board = Arc::new(Board {
+        let shared = Arc::new(SharedByVcpus {
             mmio,
             generation: generation.clone(),
             control: control.clone(),
@@ -157,7 +157,7 @@ impl Vm {
             if let Some(calls) = arenas.calls(number) {
                 ports.insert(layout::ARENA_CALL_PORTS, Arc::new(calls));
             }
-            Vcpu { number, fd, ports, exits: Arc::default(), board: board.clone() }
+            Vcpu { number, fd, ports, exits: Arc::default(), shared: shared.clone() }
         };
         let vcpus: Vec<_> = (0..).zip(fds).map(vcpu).collect();
         let vm = Self {

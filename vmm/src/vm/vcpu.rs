@@ -20,7 +20,7 @@ const THREAD_TRIES: u32 = 100;
 const THREAD_PAUSE: Duration = Duration::from_millis(10);
 
 /// What all vCPUs share.
-pub(super) struct Board {
+pub(super) struct SharedByVcpus {
     pub(super) mmio: Bus,
     pub(super) generation: Arc<Generation>,
     pub(super) control: Arc<Control>,
@@ -62,7 +62,7 @@ pub(crate) struct Vcpu<Fd = VcpuFd> {
     /// Its own, since some devices exist once for each vCPU.
     pub(super) ports: Bus,
     pub(super) exits: Arc<Exits>,
-    pub(super) board: Arc<Board>,
+    pub(super) shared: Arc<SharedByVcpus>,
 }
 
 pub(crate) struct Bound(Interruptible, Kicker);
@@ -77,25 +77,25 @@ enum Pause {
 
 impl Vcpu {
     pub(crate) fn bind(self) -> Vcpu<Bound> {
-        let Self { number, fd, ports, exits, board } = self;
+        let Self { number, fd, ports, exits, shared } = self;
         let (fd, kicker) = Interruptible::new(fd);
-        Vcpu { number, fd: Bound(fd, kicker), ports, exits, board }
+        Vcpu { number, fd: Bound(fd, kicker), ports, exits, shared }
     }
 }
 
 impl Vcpu<Bound> {
     pub(super) fn run(mut self) {
-        if self.obey() {
+        if self.wait_while_paused() {
             self.run_until(None);
         }
     }
 
     /// Whether the VM runs. Once that was so, a stop kicks this thread.
-    pub(crate) fn obey(&self) -> bool {
-        let control = &self.board.control;
-        let obey = || control.obey(self.number, self.fd.1, self.fd.0.fd());
+    pub(crate) fn wait_while_paused(&self) -> bool {
+        let control = &self.shared.control;
+        let wait_while_paused = || control.wait_while_paused(self.number, self.fd.1, self.fd.0.fd());
         // A check that fails changes the order.
-        obey() && (control.check_precondition().is_ok() || obey())
+        wait_while_paused() && (control.check_precondition().is_ok() || wait_while_paused())
     }
 
     /// Runs the guest until it writes a byte to `port`, or until the VM ends.
@@ -103,21 +103,21 @@ impl Vcpu<Bound> {
         loop {
             match self.enter(port) {
                 Pause::Signalled(byte) => return Some(byte),
-                Pause::Ended(exit) => self.board.control.end(exit),
+                Pause::Ended(exit) => self.shared.control.end(exit),
                 Pause::Kicked => {}
             }
-            if !self.obey() {
+            if !self.wait_while_paused() {
                 return None;
             }
         }
     }
 
     fn enter(&mut self, watched: Option<u16>) -> Pause {
-        let (board, number, vcpu) = (&*self.board, self.number, &mut self.fd.0);
-        let is_memory = |address| board.space.host_memory().address_in_range(GuestAddress(address));
+        let (shared, number, vcpu) = (&*self.shared, self.number, &mut self.fd.0);
+        let is_memory = |address| shared.space.host_memory().address_in_range(GuestAddress(address));
         let (kicker, mut refusals, mut has_retried) = (self.fd.1, 0, false);
         let error = loop {
-            match vcpu.run().inspect(|exit| self.exits.note(exit)).inspect(|_| board.generation.remind()) {
+            match vcpu.run().inspect(|exit| self.exits.note(exit)).inspect(|_| shared.generation.remind()) {
                 Ok(VcpuExit::IoOut(port, &[byte])) if Some(port) == watched => return Pause::Signalled(byte),
                 Ok(VcpuExit::IoIn(port, data)) => self.ports.read(port.into(), data),
                 Ok(VcpuExit::IoOut(port, data)) => self.ports.write(port.into(), data),
@@ -125,8 +125,8 @@ impl Vcpu<Bound> {
                 Ok(VcpuExit::MmioRead(address, _)) | Ok(VcpuExit::MmioWrite(address, _)) if is_memory(address) => {
                     break Error::Forbidden(Gpa::new(address));
                 }
-                Ok(VcpuExit::MmioRead(address, data)) => board.mmio.read(address, data),
-                Ok(VcpuExit::MmioWrite(address, data)) => board.mmio.write(address, data),
+                Ok(VcpuExit::MmioRead(address, data)) => shared.mmio.read(address, data),
+                Ok(VcpuExit::MmioWrite(address, data)) => shared.mmio.write(address, data),
                 Ok(VcpuExit::Shutdown) => return Pause::Ended(Exit::Reboot),
                 Ok(VcpuExit::MemoryFault { gpa, .. }) => break Error::Forbidden(Gpa::new(gpa)),
                 Ok(exit) => {
@@ -147,21 +147,21 @@ impl Vcpu<Bound> {
                 Err(error) if error.errno() == libc::EINTR => {
                     let Some(address) = vcpu.acknowledge() else { return Pause::Kicked };
                     let failed = || Error::Vcpu(number, format!("a memory error at host address {address:#x}"));
-                    break board.space.guest_address(address).map_or_else(failed, Error::Forbidden);
+                    break shared.space.guest_address(address).map_or_else(failed, Error::Forbidden);
                 }
                 Err(error) if error.errno() == libc::EFAULT => {
-                    let shortage = board.space.check_hugetlb_pool();
+                    let shortage = shared.space.check_hugetlb_pool();
                     // A look at the hugetlb pool may have had the last page for a moment.
                     if shortage.is_ok() && !std::mem::replace(&mut has_retried, true) {
                         continue;
                     }
-                    let Some(on_exit) = board.control.stop() else { return Pause::Kicked };
-                    let address = slots::locate_fault(&board.machine, &board.space, vcpu);
+                    let Some(on_exit) = shared.control.stop() else { return Pause::Kicked };
+                    let address = slots::locate_fault(&shared.machine, &shared.space, vcpu);
                     if let (None, Err(shortage)) = (address, shortage) {
                         on_exit(Exit::Failed(shortage.into()));
                         return Pause::Kicked;
                     }
-                    let address = address.or(board.space.last_refused());
+                    let address = address.or(shared.space.last_refused());
                     let unknown = || host_call("map memory that the guest touched, which may be unplugged")(error);
                     on_exit(Exit::Failed(address.map_or_else(unknown, Error::Forbidden)));
                     return Pause::Kicked;

@@ -72,7 +72,7 @@ impl Mmio {
             return Err(RestoreError::Impossible("status"));
         }
         check_count(&state.queues, self.doorbells.len())?;
-        let queues = self.revive_queues(state)?;
+        let queues = self.restore_queues(state)?;
 
         let mut setup = self.setup.lock();
         *setup = Setup {
@@ -100,13 +100,13 @@ impl Mmio {
         Ok(())
     }
 
-    fn revive_queues(&self, state: &saved::Virtio) -> Result<Vec<Virtqueue>, RestoreError> {
+    fn restore_queues(&self, state: &saved::Virtio) -> Result<Vec<Virtqueue>, RestoreError> {
         let (features, failed_to_start) =
             (Features(state.driver_features), state.needs_reset && state.live_queues.is_empty());
         let was_started = state.status & DRIVER_OK != 0 && !failed_to_start;
         check_count(&state.live_queues, if was_started { self.device.queue_count(features) } else { 0 })?;
-        let revive =
+        let restore =
             |(index, queue)| self.live_queue(index, restore_queue(queue), features).ok_or(RestoreError::Queue(index));
-        state.live_queues.iter().enumerate().map(revive).collect()
+        state.live_queues.iter().enumerate().map(restore).collect()
     }
 }

@@ -33,7 +33,7 @@ fn seeded_a_writer_that_does_not_validate() {
     assert_caught(a_reader_and_a_writer_that_enter_at_different_links_exclude_each_other, Sabotage::NoValidation, RACE);
 }
 
-/// Either may enter or leave by the fast path, and run out of patience.
+/// Either may enter or leave by the fast path, and run out of retries.
 #[test]
 fn writers_exclude_each_other_on_and_off_the_fast_path() {
     explore(3, || {

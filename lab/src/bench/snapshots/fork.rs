@@ -9,10 +9,10 @@ use guest_mm::{ByteSize, Features, Pace};
 
 use super::{Memory, config, demand, milliseconds, size, sized};
 use crate::bench::{Better, Row, Sample, Settings, contest};
-use crate::crew::kernel::Anonymous;
-use crate::crew::mapped::{Mapped, memory_file};
-use crate::crew::native;
 use crate::program::Span;
+use crate::vcpus::kernel::Anonymous;
+use crate::vcpus::mapped::{Mapped, memory_file};
+use crate::vcpus::native;
 
 const BLOCK: u64 = ByteSize::BLOCK.pages();
 

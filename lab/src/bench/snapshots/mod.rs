@@ -15,8 +15,8 @@ use guest_mm::{Config, Pace, Paging, RegionKind, Restore};
 
 use super::contents::{Memory, demand, size, sized};
 use super::{Sample, disk};
-use crate::crew::native;
 use crate::program::Span;
+use crate::vcpus::native;
 
 fn milliseconds(since: Instant) -> Sample {
     (since.elapsed().as_secs_f64() * 1e3).into()

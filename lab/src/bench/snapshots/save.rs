@@ -10,10 +10,10 @@ use guest_mm::{ByteSize, Pace};
 
 use super::{Memory, config, demand, disk, milliseconds, size, sized};
 use crate::bench::{Better, Row, Sample, Settings, contest};
-use crate::crew::kernel::Anonymous;
-use crate::crew::mapped::Mapped;
-use crate::crew::native;
 use crate::program::Span;
+use crate::vcpus::kernel::Anonymous;
+use crate::vcpus::mapped::Mapped;
+use crate::vcpus::native;
 
 const BLOCK: u64 = ByteSize::BLOCK.pages();
 

@@ -9,10 +9,10 @@ use guest_mm::index::Design;
 use super::{Memory, Snapshot, demand, disk, size, sized};
 use crate::bench::memory::on_thread;
 use crate::bench::{Better, Row, Sample, Settings, contest};
-use crate::crew::kernel::Anonymous;
-use crate::crew::mapped::Mapped;
-use crate::crew::{handler, native};
 use crate::program::Span;
+use crate::vcpus::kernel::Anonymous;
+use crate::vcpus::mapped::Mapped;
+use crate::vcpus::{handler, native};
 
 fn read(settings: &Settings, memory: &impl Memory, ram: Span) -> Result<Sample> {
     on_thread(settings, || {

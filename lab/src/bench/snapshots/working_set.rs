@@ -12,9 +12,9 @@ use guest_mm::{ByteSize, Paging, WorkingSet};
 use super::{Memory, Snapshot, demand, disk, milliseconds, sized};
 use crate::bench::memory::on_thread;
 use crate::bench::{Better, Contender, Row, Sample, Settings, contest};
-use crate::crew::mapped::Mapped;
-use crate::crew::native;
 use crate::program::Span;
+use crate::vcpus::mapped::Mapped;
+use crate::vcpus::native;
 
 const TAG: u128 = 1;
 

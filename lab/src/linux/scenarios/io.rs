@@ -15,7 +15,7 @@ use serde_json::json;
 use super::memory::{BALLOON, CHECK, FRAGMENT, INFLATE_MIB, add_balloon, resize};
 use super::{BUSY, Figures, Scenarios, Who};
 use crate::bench::{Better, Row, Sample};
-use crate::linux::monitor::{Monitor, PATIENCE};
+use crate::linux::monitor::{Monitor, TIMEOUT};
 use crate::linux::network;
 
 /// Two would take turns on the emulated host's one CPU, and the figures would be its scheduler's.
@@ -44,13 +44,13 @@ fn latency(mut times: Vec<Duration>) -> Result<Sample> {
 
 fn call_tcp() -> Result<TcpStream> {
     let stream = TcpStream::connect((GUEST, PORT))?;
-    stream.set_read_timeout(Some(PATIENCE)).and(stream.set_write_timeout(Some(PATIENCE)))?;
+    stream.set_read_timeout(Some(TIMEOUT)).and(stream.set_write_timeout(Some(TIMEOUT)))?;
     Ok(stream)
 }
 
 fn call_vsock(socket: &Path) -> Result<UnixStream> {
     let (mut stream, mut byte) = (UnixStream::connect(socket)?, [0]);
-    stream.set_read_timeout(Some(PATIENCE)).and(stream.set_write_timeout(Some(PATIENCE)))?;
+    stream.set_read_timeout(Some(TIMEOUT)).and(stream.set_write_timeout(Some(TIMEOUT)))?;
     stream.write_all(format!("CONNECT {PORT}\n").as_bytes())?;
     while byte != *b"\n" {
         stream.read_exact(&mut byte).context("the guest has refused a vsock call")?;

@@ -21,7 +21,7 @@ const BOOT_MIB: u64 = 384;
 const PLUG_MIB: u64 = 512;
 const BALLOON_MIB: u64 = 160;
 /// The longest that one step may take, on a busy emulator.
-const PATIENCE: Duration = Duration::from_secs(300);
+const TIMEOUT: Duration = Duration::from_secs(300);
 
 pub(super) fn demo(host: Host) -> Result<u8> {
     let mut config = VmConfig { boot_source: default_boot_source()?, ..VmConfig::default() };
@@ -104,7 +104,7 @@ impl Demo {
     /// Calls `poll` until it has an answer, while the guest lives.
     fn wait<T>(&self, what: &str, mut poll: impl FnMut() -> Result<Option<T>>) -> Result<T> {
         let start = Instant::now();
-        while start.elapsed() < PATIENCE {
+        while start.elapsed() < TIMEOUT {
             if let Some(answer) = poll()? {
                 return Ok(answer);
             }
@@ -116,7 +116,7 @@ impl Demo {
                 }
             }
         }
-        bail!("the guest did not finish {what} within {} s", PATIENCE.as_secs())
+        bail!("the guest did not finish {what} within {} s", TIMEOUT.as_secs())
     }
 
     fn shell(&self, script: &str) -> Result<()> {

@@ -37,7 +37,12 @@ pub(super) fn doctor(host: Host) -> Result<u8> {
 
     let found = Features::probe();
     let features = [
-        ("write protection", found.write_protect, "scraps share one shootdown", "needs Linux 5.7 with userfaultfd"),
+        (
+            "write protection",
+            found.write_protect,
+            "many small frees cost one TLB flush",
+            "needs Linux 5.7 with userfaultfd",
+        ),
         (
             "huge pages",
             found.huge_pages,

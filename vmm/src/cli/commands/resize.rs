@@ -126,10 +126,10 @@ impl Guest<'_> {
     }
 
     /// Waits until `distance` is zero. While that does not fall, it calls `nudge` once at half of
-    /// `patience`, and gives up at its end.
+    /// `timeout`, and gives up at its end.
     fn wait(
         &self,
-        patience: Duration,
+        timeout: Duration,
         nudge: impl Fn() -> Result<()>,
         distance: impl Fn(&MemoryReport) -> u64,
     ) -> Result<Outcome> {
@@ -138,8 +138,8 @@ impl Guest<'_> {
             match distance(&self.api.get("/memory")?) {
                 0 => return Ok(Outcome::Arrived),
                 closer if closer < best => (best, since, nudged) = (closer, Instant::now(), false),
-                _ if since.elapsed() > patience => return Ok(Outcome::Stuck),
-                _ if since.elapsed() > patience / 2 && !std::mem::replace(&mut nudged, true) => nudge()?,
+                _ if since.elapsed() > timeout => return Ok(Outcome::Stuck),
+                _ if since.elapsed() > timeout / 2 && !std::mem::replace(&mut nudged, true) => nudge()?,
                 _ => {}
             }
             std::thread::sleep(POLL);

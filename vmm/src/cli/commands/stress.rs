@@ -78,8 +78,8 @@ pub(super) fn stress(flags: &Flags, host: Host) -> Result<u8> {
     let duration = flags.seconds.unwrap_or(Duration::from_secs(if linux.is_some() { 60 } else { 10 }));
     // Small enough to type, and to survive as a number in JSON.
     let seed = flags.seed.unwrap_or_else(|| fastrand::u32(..).into());
-    let patience = Duration::from_secs(if kind == Kind::Emulated { 180 } else { 30 });
-    let (run, watch) = Run::new(Settings { cpus, index, duration, seed, kind, patience, saves, forks, limit });
+    let timeout = Duration::from_secs(if kind == Kind::Emulated { 180 } else { 30 });
+    let (run, watch) = Run::new(Settings { cpus, index, duration, seed, kind, timeout, saves, forks, limit });
 
     let progress = Progress::new(&format!("stressing {cpus} vCPUs for {duration:?} with seed {seed}"));
     let (name, operations) = if let Some(config) = linux {

@@ -100,13 +100,13 @@ impl Write for Writer {
 }
 
 /// What the latest client types.
-struct Typist {
+struct ClientInput {
     client: Client,
     decoder: Decoder,
     has_ended: bool,
 }
 
-impl Typist {
+impl ClientInput {
     /// Reads once, and adds pieces of input to `unsent`. An empty one is the end of the input.
     fn read(&mut self, unsent: &mut VecDeque<Vec<u8>>) {
         let mut chunk = [0; 4096];
@@ -140,28 +140,28 @@ impl Console {
         offer: impl Fn(&[u8]) -> bool + Send + 'static,
     ) -> io::Result<()> {
         let console = self.clone();
-        let mut typist = None::<Typist>;
+        let mut reader = None::<ClientInput>;
         let mut unsent = VecDeque::<Vec<u8>>::new();
         let serve = move || loop {
             while unsent.front().is_some_and(|piece| offer(piece)) {
                 unsent.pop_front();
             }
             let keys =
-                typist.as_ref().filter(|it| !it.has_ended && unsent.is_empty()).map(|it| it.client.socket.as_fd());
+                reader.as_ref().filter(|it| !it.has_ended && unsent.is_empty()).map(|it| it.client.socket.as_fd());
             let sockets = listeners.iter().map(|(listener, _)| listener.as_fd()).chain(keys);
             let mut waits = Vec::from_iter(sockets.map(|socket| PollFd::from_borrowed_fd(socket, PollFlags::IN)));
             let _ = poll(&mut waits, (!unsent.is_empty()).then_some(&OFFER));
             // What the last client has typed goes first.
             let Some(ready) = waits.iter().rposition(|wait| !wait.revents().is_empty()) else { continue };
             let Some((listener, protocol)) = listeners.get(ready) else {
-                typist.iter_mut().for_each(|typist| typist.read(&mut unsent));
+                reader.iter_mut().for_each(|reader| reader.read(&mut unsent));
                 continue;
             };
             if let Ok((socket, _)) = listener.accept().inspect_err(|_| std::thread::sleep(RETRY)) {
                 let client = Client { socket: socket.into(), protocol: *protocol };
-                typist.take().inspect(|last| console.displace(&last.client));
+                reader.take().inspect(|last| console.displace(&last.client));
                 console.admit(client.clone(), on_pipes);
-                typist = Some(Typist { client, decoder: Decoder::default(), has_ended: false });
+                reader = Some(ClientInput { client, decoder: Decoder::default(), has_ended: false });
             }
         };
         roles::spawn(Role::Vsock, "console", serve).map(drop)

@@ -88,14 +88,14 @@ impl Vm {
             question: None,
             moved: (Instant::now(), ByteSize::ZERO),
         };
-        let (rouse, roused) = mpsc::channel();
+        let (wake, roused) = mpsc::channel();
         let thread = roles::spawn(Role::Plain, "governor", move || governor.run(&roused));
-        *handle = Some(Handle(Some((rouse, thread.map_err(host_call("start a thread"))?))));
+        *handle = Some(Handle(Some((wake, thread.map_err(host_call("start a thread"))?))));
         Ok(())
     }
 
-    pub(super) fn rouse_governor(&self) {
-        self.governor.lock().iter().flat_map(|handle| &handle.0).for_each(|(rouse, _)| _ = rouse.send(()));
+    pub(super) fn wake_governor(&self) {
+        self.governor.lock().iter().flat_map(|handle| &handle.0).for_each(|(wake, _)| _ = wake.send(()));
     }
 }
 

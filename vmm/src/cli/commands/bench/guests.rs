@@ -8,8 +8,8 @@ use bellows_arch::Topology;
 use bellows_confine::process;
 use bellows_lab::Kind;
 use bellows_lab::bench::{Benchmark, Document, Method, Row, Settings};
-use bellows_lab::crew::{Setup, pool_size};
 use bellows_lab::linux::scenarios::Scenarios;
+use bellows_lab::vcpus::{Setup, pool_size};
 
 use super::flags::boots_linux;
 use super::report::Report;
@@ -29,7 +29,7 @@ impl Guests<'_> {
     }
 
     pub(super) fn run_here(&self, host: Host, report: &Report) {
-        let hire = |vcpus, setup: Setup| {
+        let start_vcpus = |vcpus, setup: Setup| {
             let adjust = Box::new(move |config: &mut guest_mm::Config| setup.apply(config));
             lab::builtin::start(
                 vcpus,
@@ -42,7 +42,7 @@ impl Guests<'_> {
         for &&Benchmark { name, method, .. } in &self.entries {
             let Method::Sweep(sweep) = method else { continue };
             for vcpus in self.vcpus() {
-                let work = || sweep.in_a_guest(self.settings, name, Kind::of_guests(), vcpus, &hire);
+                let work = || sweep.in_a_guest(self.settings, name, Kind::of_guests(), vcpus, &start_vcpus);
                 report.measure(&format!("{name} on {vcpus} vCPUs of the built-in guest"), work);
             }
         }

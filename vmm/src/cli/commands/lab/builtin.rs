@@ -5,23 +5,23 @@ use std::sync::{Arc, OnceLock, mpsc};
 
 use anyhow::{Result, anyhow};
 use bellows_confine::folders;
-use bellows_lab::crew::{BUILT_IN_GUEST, Crew, Guest, Seat};
 use bellows_lab::program::{RAM, SIGNAL_PORT, Station};
 use bellows_lab::stress::{self, Run};
+use bellows_lab::vcpus::{BUILT_IN_GUEST, Guest, UnboundVcpu, VcpuSet};
 use guest_mm::ByteSize;
 
 use crate::config::{Paging, VmConfig};
 use crate::vm::{Instruments, Vcpu};
 use crate::{Exit, Host, Options, Vm};
 
-/// The VM lasts until the crew's last part is dropped. `on_exit` hears if it ends before that.
+/// The VM lasts until the vCPU set's last part is dropped. `on_exit` hears if it ends before that.
 pub(crate) fn start(
     vcpus: usize,
     pool: ByteSize,
     host: Host,
     instruments: Instruments,
     on_exit: impl FnOnce(&Exit) + Send + 'static,
-) -> Result<Crew> {
+) -> Result<VcpuSet> {
     let (_image, path) = folders::unnamed(BUILT_IN_GUEST)?;
     let mut config = VmConfig::default();
     config.boot_source.kernel_image_path = path.into();
@@ -37,11 +37,11 @@ pub(crate) fn start(
     (options.host, options.instruments) = (host, instruments);
     let (vm, vcpus) = Vm::with_loose_vcpus(&config, options)?;
     let vm = Arc::new(vm);
-    let seat = |(number, vcpu): (u64, Vcpu)| -> Seat {
+    let vcpu_to_bind = |(number, vcpu): (u64, Vcpu)| -> UnboundVcpu {
         let (vm, cause) = (vm.clone(), cause.clone());
         Box::new(move || {
             let (mut vcpu, space) = (vcpu.bind(), vm.space().clone());
-            let mut runs = vcpu.obey();
+            let mut runs = vcpu.wait_while_paused();
             let resume = move || {
                 let _alive = &vm;
                 let signal = runs.then(|| vcpu.run_until(Some(SIGNAL_PORT))).flatten();
@@ -51,13 +51,13 @@ pub(crate) fn start(
             Box::new(Guest { space, station: Station(number), resume })
         })
     };
-    let (seats, space) = ((0..).zip(vcpus).map(seat).collect(), Some(vm.space().clone()));
+    let (unbound, space) = ((0..).zip(vcpus).map(vcpu_to_bind).collect(), Some(vm.space().clone()));
     let has_counts = vm.memory()?.kvm.is_some();
     let counts = move || {
         let counts = vm.memory().ok().and_then(|memory| memory.kvm).expect("they could be read before");
         [counts.remote_tlb_flush_requests, counts.ept_faults]
     };
-    Ok(Crew { seats, space, kvm_counts: has_counts.then(|| Box::new(counts) as _) })
+    Ok(VcpuSet { unbound, space, kvm_counts: has_counts.then(|| Box::new(counts) as _) })
 }
 
 /// Returns once the run has its threads.
@@ -70,8 +70,8 @@ pub(crate) fn start_stress(run: &Arc<Run>, host: Host) -> Result<()> {
         let _ = tell.send(config.regions.clone());
     }));
     let cpus = run.settings.cpus;
-    let crew =
+    let vcpu_set =
         start(cpus, run.settings.pool_size(cpus), host, instruments, move |exit| watched.fail(super::untimely(exit)))?;
-    stress::start_builtin(run, crew, regions.try_recv()?);
+    stress::start_builtin(run, vcpu_set, regions.try_recv()?);
     Ok(())
 }

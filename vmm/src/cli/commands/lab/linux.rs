@@ -44,7 +44,7 @@ pub(crate) fn start(run: &Arc<Run>, config: &VmConfig, host: Host) -> Result<()>
         if let Ok(ending) = ending.recv_timeout(POLL) {
             session.flush();
             bail!("Linux did not boot: {}", failure(&ending).cause);
-        } else if since.elapsed() > 3 * run.settings.patience {
+        } else if since.elapsed() > 3 * run.settings.timeout {
             bail!("Linux did not boot within {:.0?}: try fewer --cpus", since.elapsed());
         }
     }

@@ -16,7 +16,7 @@ use serde::Deserialize;
 use crate::snapshot::ASKS_FOR_FILE;
 
 const LONGEST: usize = 64 << 10;
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Deserialize)]
 struct Region {
@@ -51,10 +51,10 @@ pub(super) fn read(socket: &UnixStream, attached: &mut Attachments) -> Result<Op
     let (mut text, mut len, start) = (vec![0; LONGEST], 0, Instant::now());
     loop {
         ensure!(len < LONGEST, "the handshake is longer than {LONGEST} bytes");
-        socket.set_read_timeout(Some(PATIENCE.saturating_sub(start.elapsed()).max(Duration::from_millis(1))))?;
+        socket.set_read_timeout(Some(TIMEOUT.saturating_sub(start.elapsed()).max(Duration::from_millis(1))))?;
         let received = match process::receive(socket, &mut text[len..]) {
             Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => bail!("no whole handshake came in {PATIENCE:?}"),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => bail!("no whole handshake came in {TIMEOUT:?}"),
             other => other.context("cannot read the handshake")?,
         };
         if received.len == 0 {

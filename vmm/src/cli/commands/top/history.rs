@@ -25,8 +25,8 @@ pub(super) struct Sample {
 }
 
 impl Sample {
-    pub(super) fn take(api: &Client, patience: Duration) -> Result<Self> {
-        let (about, memory): (Value, Value) = (api.greet(patience)?, api.get("/memory")?);
+    pub(super) fn take(api: &Client, timeout: Duration) -> Result<Self> {
+        let (about, memory): (Value, Value) = (api.greet(timeout)?, api.get("/memory")?);
         let state = about["state"].as_str().unwrap_or_default().to_lowercase();
         let (map, arenas) = if state == "not started" {
             Default::default()

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use guest_mm::{AddressSpace, Extent, Manifest, PageRange, PageSet};
 
 use super::Failure;
-use crate::crew::native::{Direct, range};
 use crate::program::{self, Order, Span};
+use crate::vcpus::native::{Direct, range};
 
 #[derive(Default)]
-pub(super) struct Belief {
+pub(super) struct Model {
     plugged: PageSet,
     protected: PageSet,
     ballooned: PageSet,
@@ -27,7 +27,7 @@ fn compare(state: &str, believed: &PageSet, found: &PageSet) -> Result<(), Failu
     Err(Failure::new(Some(page.gpa()), format!("the page at {} {is} {state}, and {should}", page.gpa())))
 }
 
-impl Belief {
+impl Model {
     pub(super) fn plugged(&mut self, span: Span, protected: bool) {
         self.plugged.insert(range(span));
         if protected {
@@ -60,7 +60,7 @@ impl Belief {
         }
         let mut reader = Direct { space: copy.clone(), number: 0 };
         for &(span, stamp) in &self.contents {
-            program::obey(&mut reader, Order::Check(span, stamp))?;
+            program::execute(&mut reader, Order::Check(span, stamp))?;
         }
         Ok(())
     }

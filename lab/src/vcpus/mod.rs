@@ -17,27 +17,27 @@ use guest_mm::{AddressSpace, ByteSize};
 pub use builtin::{BUILT_IN_GUEST, Guest};
 pub use setup::{Setup, Variant};
 
-use crate::program::{self, Cpu, Mishap, Order, PAGE, PART, Reply, Span};
+use crate::program::{self, Cpu, Order, OrderError, PAGE, PART, Reply, Span};
 
 /// A vCPU that is bound to the current thread.
 pub trait Vcpu {
     /// Carries an order out. An error means that the VM has ended.
-    fn obey(&mut self, order: Order) -> Result<Reply>;
+    fn execute(&mut self, order: Order) -> Result<Reply>;
 }
 
 impl<C: Cpu> Vcpu for C {
-    fn obey(&mut self, order: Order) -> Result<Reply> {
-        Ok(program::obey(self, order))
+    fn execute(&mut self, order: Order) -> Result<Reply> {
+        Ok(program::execute(self, order))
     }
 }
 
 /// A vCPU that waits for a thread.
-pub type Seat = Box<dyn FnOnce() -> Box<dyn Vcpu> + Send>;
+pub type UnboundVcpu = Box<dyn FnOnce() -> Box<dyn Vcpu> + Send>;
 
 /// The vCPUs of one machine, whose pool has [`pool_size`].
-pub struct Crew {
+pub struct VcpuSet {
     /// In the order of their numbers.
-    pub seats: Vec<Seat>,
+    pub unbound: Vec<UnboundVcpu>,
     /// Their memory, unless that is the host kernel's business alone.
     pub space: Option<Arc<AddressSpace>>,
     /// Reads KVM's counts of shootdowns and of EPT faults, for a guest.
@@ -55,7 +55,7 @@ impl fmt::Display for Span {
     }
 }
 
-impl fmt::Display for Mishap {
+impl fmt::Display for OrderError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Refused(call, span, status) => write!(f, "{call:?} of {span} was refused with status {}", status.0),
@@ -67,4 +67,4 @@ impl fmt::Display for Mishap {
     }
 }
 
-impl std::error::Error for Mishap {}
+impl std::error::Error for OrderError {}

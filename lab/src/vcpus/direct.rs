@@ -15,8 +15,8 @@ use super::mm::index::Design;
 use super::mm::{
     AddressSpace, ArenaId, ByteSize, Config, Error, FaultScope, Gfn, Gpa, PageRange, Paging, Region, RegionKind,
 };
-use crate::crew::{Setup, Variant, pool_size};
 use crate::program::{Call, Cpu, PAGE, RAM, Span, Status};
+use crate::vcpus::{Setup, Variant, pool_size};
 
 const POOL: u64 = 4 << 30;
 

@@ -23,7 +23,7 @@ pub struct Guest<F> {
 }
 
 impl<F: FnMut() -> Result<u8>> Vcpu for Guest<F> {
-    fn obey(&mut self, order: Order) -> Result<Reply> {
+    fn execute(&mut self, order: Order) -> Result<Reply> {
         let (memory, mailbox) = (self.space.host_memory(), GuestAddress(self.station.mailbox()));
         memory.write_obj(order.to_words(), mailbox)?;
         while (self.resume)()? == WAITING {

@@ -1,4 +1,4 @@
-//! Which design a crew's address space has.
+//! Which design a vCPU set's address space has.
 
 use guest_mm::index::Design;
 use serde::{Deserialize, Serialize};

@@ -10,7 +10,7 @@ use guest_mm_traced::trace::{Counts, Trace};
 use guest_mm_traced::{self as mm};
 
 use super::Setup;
-use crate::program::{Call, Cpu, Mishap, Phase, Round, Script, Span};
+use crate::program::{Call, Cpu, OrderError, Phase, Round, Script, Span};
 
 /// Plays [`Script::Cycle`] on this thread, a step of each vCPU in turn, which shows sharing at its
 /// worst. Returns the operations and counts of each round but the first, which warms the caches.
@@ -22,7 +22,7 @@ pub(crate) fn play(vcpus: usize, setup: Setup, steps: u64, rounds: usize) -> Res
     for phase in Phase::ALL.repeat(rounds + 1) {
         let round = Round { script: Script::Cycle, phase, steps, vcpus: vcpus as u64, pool };
         (0..steps).try_for_each(|index| {
-            cpus.iter_mut().try_for_each(|cpu| -> Result<(), Mishap> {
+            cpus.iter_mut().try_for_each(|cpu| -> Result<(), OrderError> {
                 trace.play(cpu.number);
                 round.step(cpu, index)
             })

@@ -13,7 +13,7 @@ use guest_mm::ByteSize;
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
 use vm_memory::{VolatileSlice, WriteVolatile};
 
-use super::{Crew, native, pool_size};
+use super::{VcpuSet, native, pool_size};
 use crate::program::{Call, Cpu, PAGE, RAM, Span, Status};
 
 /// Far from all that the kernel places by itself, so that unmapped holes stay free.
@@ -131,9 +131,10 @@ impl Cpu for Thread {
 }
 
 /// One at a time, since the pool has a fixed place.
-pub(crate) fn crew(vcpus: usize) -> anyhow::Result<Crew> {
+pub(crate) fn vcpu_set(vcpus: usize) -> anyhow::Result<VcpuSet> {
     let ram = Arc::new(Anonymous::new(ByteSize::new(RAM), false)?);
     let pool = Span { start: POOL, pages: pool_size(vcpus).pages() };
-    let seats = (0..vcpus as u64).map(|number| native::seat(Thread { ram: ram.clone(), number, pool })).collect();
-    Ok(Crew { seats, space: None, kvm_counts: None })
+    let unbound =
+        (0..vcpus as u64).map(|number| native::vcpu_to_bind(Thread { ram: ram.clone(), number, pool })).collect();
+    Ok(VcpuSet { unbound, space: None, kvm_counts: None })
 }
