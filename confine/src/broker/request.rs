@@ -8,7 +8,7 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
 use bellows_devices::net::Tap;
-use rustix::fs::{OFlags, fcntl_setfl, fstatfs};
+use rustix::fs::{OFlags, fcntl_setfl, fstatfs, inotify};
 use serde::{Deserialize, Serialize};
 
 use super::drafts::{self, MemoryDraft};
@@ -34,6 +34,8 @@ pub enum Request {
         path: OsString,
         writable: bool,
     },
+    /// An inotify descriptor that has an event whenever a writer has closed this disk.
+    DiskWatch(OsString),
     /// On the emulated host: keeps the lock on a disk outside, for as long as it is open.
     DiskLock {
         path: OsString,
@@ -124,6 +126,12 @@ fn open_disk(path: &OsString, writable: bool) -> io::Result<File> {
     }
 }
 
+fn watch_writers(path: &OsString) -> io::Result<OwnedFd> {
+    let events = inotify::init(inotify::CreateFlags::CLOEXEC | inotify::CreateFlags::NONBLOCK)?;
+    inotify::add_watch(&events, path, inotify::WatchFlags::CLOSE_WRITE)?;
+    Ok(events)
+}
+
 fn open_tap(name: &str) -> io::Result<Tap> {
     // A new one there would look right, and lead nowhere.
     if relay::has_moved() {
@@ -139,6 +147,7 @@ impl Request {
             Self::Memory(path) => open_image(path).inspect(checked::watch_accesses)?.into(),
             &Self::Record { name, writable } => records::open(name, writable)?.into(),
             Self::Disk { path, writable } => open_disk(path, *writable)?.into(),
+            Self::DiskWatch(path) => watch_writers(path)?,
             Self::DiskLock { path, writable } => relay::lock_outside(path.as_ref(), *writable)?.into(),
             Self::DiskCopy { path, mode } => copies::open(path, *mode)?,
             Self::Sink(path) => relay::open_sink(path.as_ref())?.into(),

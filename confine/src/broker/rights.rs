@@ -67,6 +67,7 @@ impl Rights {
                 .disks
                 .iter()
                 .any(|(own, is_writable)| if *is_writable { is_derived(path, own) } else { path == own && !writable }),
+            (Request::DiskWatch(path), _) => self.allow(&Request::Disk { path: path.clone(), writable: true }),
             (Request::Listen(socket, _), Reach::Parent) => {
                 self.vsock.as_ref().is_some_and(|own| is_derived(socket, own))
             }

@@ -46,6 +46,11 @@ impl Lease {
         Self::of_kind(&file.try_clone()?.into(), libc::F_WRLCK)
     }
 
+    /// Whether Linux says that the file is open anywhere else, for reading or for writing.
+    pub fn is_open_elsewhere(file: &File) -> bool {
+        Self::take_for_writing(file).is_err_and(|error| error.kind() == io::ErrorKind::ResourceBusy)
+    }
+
     /// Whether this opening of a file has a lease, broken or not. `F_GETLEASE` cannot tell a broken one from one
     /// that has run out. The latter has lost its signal.
     pub fn is_on(file: &File) -> bool {
@@ -62,7 +67,9 @@ impl Lease {
             .try_for_each(|(command, argument)| fcntl(file, command, argument).map(drop));
         let taken = taken.inspect_err(|_| _ = fcntl(file, F_SETSIG, 0));
         taken.map_err(|error| match error.raw_os_error() {
-            Some(libc::EAGAIN) => io::Error::other("another process has it open for writing"),
+            Some(libc::EAGAIN) => {
+                io::Error::new(io::ErrorKind::ResourceBusy, "another process has it open for writing")
+            }
             Some(libc::EACCES) => io::Error::other("only its owner, or a process with CAP_LEASE, can keep writers off"),
             _ => io::Error::other(format!("the host gives no lease on it: {error}")),
         })?;

@@ -12,8 +12,9 @@ pub struct FileTimes {
     bytes: i64,
     modified: (i64, u64),
     changed: (i64, u64),
-    /// The links, the mode and the owners, which move the time of change too.
-    attributes: (u64, u32, u32, u32),
+    mode: u32,
+    /// The links and the owners, which move the time of change too.
+    attributes: (u64, u32, u32),
 }
 
 impl FileTimes {
@@ -24,12 +25,14 @@ impl FileTimes {
             bytes: about.st_size,
             modified: (about.st_mtime, about.st_mtime_nsec),
             changed: (about.st_ctime, about.st_ctime_nsec),
-            attributes: (about.st_nlink, about.st_mode, about.st_uid, about.st_gid),
+            mode: about.st_mode,
+            attributes: (about.st_nlink, about.st_uid, about.st_gid),
         })
     }
 
-    /// Whether a new link, mode or owner explains all that differs from `earlier`.
+    /// Whether a new link or owner explains all that differs from `earlier`.
     pub fn differs_only_in_attributes(self, earlier: Self) -> bool {
-        (self.bytes, self.modified) == (earlier.bytes, earlier.modified) && self.attributes != earlier.attributes
+        (self.bytes, self.modified, self.mode) == (earlier.bytes, earlier.modified, earlier.mode)
+            && self.attributes != earlier.attributes
     }
 }

@@ -193,7 +193,12 @@ impl Role {
             Self::Evict => vec![paging(), evicting()],
             Self::Disk => vec![moves_data(), any(&[SYS_fdatasync, SYS_io_uring_enter, SYS_fstat, SYS_lseek])],
             Self::Digest => {
-                vec![any(&[SYS_pread64, SYS_lseek, SYS_fadvise64, SYS_fstat, SYS_statx, SYS_fstatfs, SYS_recvmsg])]
+                vec![
+                    any(&[SYS_pread64, SYS_lseek, SYS_fadvise64, SYS_fstat, SYS_statx, SYS_fstatfs, SYS_recvmsg]),
+                    leases(),
+                    with_one_of(SYS_fcntl, 1, &[F_DUPFD_CLOEXEC as u32]),
+                    checking_a_lease(),
+                ]
             }
             Self::Network => vec![moves_data(), ioctls(&[TUNSETOFFLOAD])],
             Self::Vsock => vec![moves_data(), sockets()],

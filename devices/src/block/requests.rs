@@ -97,7 +97,8 @@ impl Requests {
         }
         let data =
             Data::try_new(memory.clone(), |memory| Spans::of(memory.arena(), request, side, start..start + bytes))?;
-        Ok(Some(Transfer { disk, work: Work::Move { data, offset, flags, _writing: writing } }))
+        let reading = (kind == VIRTIO_BLK_T_IN).then(|| offset..offset + bytes as u64);
+        Ok(Some(Transfer { disk, work: Work::Move { data, offset, flags, reading, _writing: writing } }))
     }
 
     fn count(&self, ticket: &Ticket, result: &Result<(), Failure>) {
@@ -134,10 +135,6 @@ impl Requests {
             (VIRTIO_BLK_T_FLUSH, Ok(())) => self.shared.flushes.for_guest(Ok(())).map_err(Failure::Host),
             (VIRTIO_BLK_T_FLUSH, Err(Failure::Host(error))) => {
                 self.shared.flushes.for_guest(Err(error)).map_err(Failure::Host)
-            }
-            (VIRTIO_BLK_T_IN, Ok(())) => {
-                let (disk, offset) = (self.shared.disk.lock().clone(), ticket.sector * SECTOR);
-                disk.end_read(offset..offset + ticket.bytes as u64).map_err(Failure::Host)
             }
             (_, other) => other,
         };

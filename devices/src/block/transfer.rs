@@ -2,6 +2,7 @@
 
 use std::ffi::c_int;
 use std::io;
+use std::ops::Range;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
@@ -25,6 +26,8 @@ pub(super) enum Work {
         data: Data,
         offset: u64,
         flags: c_int,
+        /// The bytes of a read, for the disk's watcher to pass.
+        reading: Option<Range<u64>>,
         /// It ends with the transfer, however that does.
         _writing: Option<Writing>,
     },
@@ -55,7 +58,7 @@ impl Transfer {
 
     /// Does what is left after the host has reported success, with so many bytes.
     fn finish(self, mut moved: usize) -> io::Result<()> {
-        let Work::Move { mut data, mut offset, flags, _writing } = self.work else { return Ok(()) };
+        let Work::Move { mut data, mut offset, flags, reading, _writing } = self.work else { return Ok(()) };
         data.with_dependent_mut(|_, spans| {
             loop {
                 if spans.may_have_lost_data() {
@@ -71,6 +74,9 @@ impl Transfer {
                     return Err(io::Error::other("the file has become shorter"));
                 }
             }
-        })
+        })?;
+        // The watcher may wait, so the guards on guest memory go first.
+        drop(data);
+        reading.map_or(Ok(()), |bytes| self.disk.end_read(bytes))
     }
 }

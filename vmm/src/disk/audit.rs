@@ -1,15 +1,18 @@
 //! Keeps what another process writes to an image from the guest (I12).
 //!
-//! Such a write shows in the file's times. They only raise a suspicion, and the ledger decides: each request of the
-//! guest's is then compared with it, until a pass has found all of the image as the guest left it.
-//! Known gap: no time tells of a write to a block device, or of one at the very moment of the guest's. Nor does the
-//! ledger know a chunk that has yet to be read, or read back.
+//! Such a write shows in the file's times. One at the very moment of the guest's own hides behind that, and shows when
+//! its process closes the file, or still has it open at a save. All three only raise a suspicion, and the ledger
+//! decides: each request of the guest's is then compared with it, until a pass has found all of the image as the guest
+//! left it.
+//! Known gap: the ledger does not know a chunk that has yet to be read, or read back.
 
-use std::io;
+use std::fs::File;
+use std::io::{self, Read};
 use std::ops::Range;
 
-use bellows_confine::files::FileTimes;
+use bellows_confine::files::{FileTimes, Lease};
 use parking_lot::MutexGuard;
+use rustix::fs::{Advice, fadvise};
 
 use super::digest::{self, PIECE};
 use super::tracker::{State, Tracker};
@@ -21,8 +24,10 @@ pub(super) enum Integrity {
     Suspect {
         first_unchecked: usize,
     },
-    /// Until the file changes again, or its drive is patched.
-    Altered,
+    /// Until the file changes again, this chunk is right again, or its drive is patched.
+    Altered {
+        chunk: Option<usize>,
+    },
 }
 
 fn altered() -> io::Error {
@@ -43,27 +48,57 @@ impl State {
         matches!(self.integrity, Integrity::Suspect { .. })
     }
 
+    pub(super) fn is_altered(&self) -> bool {
+        matches!(self.integrity, Integrity::Altered { .. })
+    }
+
     pub(super) fn check_unaltered(&self) -> io::Result<()> {
-        if self.integrity == Integrity::Altered { Err(altered()) } else { Ok(()) }
+        if self.is_altered() { Err(altered()) } else { Ok(()) }
     }
 }
 
 impl Tracker {
+    /// Whether another process has closed the file after it had it open for writing, since the last call.
+    fn has_had_a_writer(&self) -> bool {
+        let has_event = |mut events: &File| events.read(&mut [0; 256]).is_ok_and(|count| count > 0);
+        self.writers.as_ref().is_some_and(|events| (0..).take_while(|_| has_event(events)).count() > 0)
+    }
+
     pub(super) fn look_for_outsiders(&self, state: &mut State) {
-        let Some(before) = state.at_rest else { return };
-        let now = FileTimes::of(&self.file);
-        if now != before {
+        let has_had_a_writer = self.has_had_a_writer();
+        let moved =
+            state.at_rest.map(|before| (before, FileTimes::of(&self.file))).filter(|(before, now)| before != now);
+        if let Some((_, now)) = moved {
             (state.at_rest, state.is_in_doubt) = (Some(now), true);
-            // A shared image gets a link and an owner for each jail, which is worth no pass.
-            if !now.differs_only_in_attributes(before) {
-                self.suspect_in(state);
-            }
+        }
+        // A shared image gets a link and an owner for each jail, which is worth no pass.
+        let is_changed = moved.is_some_and(|(before, now)| has_had_a_writer || !now.differs_only_in_attributes(before));
+        if is_changed || has_had_a_writer && state.has_been_written {
+            self.suspect_in(state);
         }
     }
 
-    fn suspect_in(&self, state: &mut State) {
+    /// Whether a writer that has yet to close the file may have hidden behind the guest's writes.
+    pub(super) fn may_have_a_writer(&self, state: &State) -> bool {
+        state.has_been_written && Lease::is_open_elsewhere(&self.file)
+    }
+
+    pub(super) fn suspect_in(&self, state: &mut State) {
         state.integrity = Integrity::Suspect { first_unchecked: 0 };
+        if !self.is_local {
+            // This kernel's cache knows nothing of a write on another machine.
+            let _ = fadvise(&*self.file, 0, None, Advice::DontNeed);
+        }
         self.has_work.notify_one();
+    }
+
+    /// A write moves the times before its bytes land, so no time tells that an image has been put right.
+    pub(super) fn look_for_repair(&self, state: &mut State) {
+        let Integrity::Altered { chunk: Some(chunk) } = state.integrity else { return };
+        let found = digest::read(&self.file, state.ledger.chunks.bytes(chunk), &mut [0; PIECE], |_, _| Ok(()));
+        if found.is_ok_and(|sum| sum == state.ledger.sum(chunk)) {
+            self.suspect_in(state);
+        }
     }
 
     /// Has all of the file compared with the ledger.
@@ -71,8 +106,8 @@ impl Tracker {
         self.suspect_in(&mut self.state.lock());
     }
 
-    pub(super) fn find_altered(&self, state: &mut State) -> io::Error {
-        state.integrity = Integrity::Altered;
+    pub(super) fn find_altered(&self, state: &mut State, chunk: Option<usize>) -> io::Error {
+        state.integrity = Integrity::Altered { chunk };
         self.note_rest(state);
         self.has_room.notify_all();
         altered()
@@ -81,6 +116,7 @@ impl Tracker {
     /// Fails unless these bytes are the guest's own, for all that can be told.
     pub(super) fn check(&self, state: &mut MutexGuard<'_, State>, bytes: Range<u64>) -> io::Result<()> {
         self.look_for_outsiders(state);
+        self.look_for_repair(state);
         if state.is_suspect() {
             let chunks = state.ledger.chunks.covering(bytes);
             MutexGuard::unlocked(state, || self.compare(&self.turn.lock(), chunks))?;
@@ -104,7 +140,7 @@ impl Tracker {
                 Err(error) if error.kind() != io::ErrorKind::UnexpectedEof => {
                     return Err(self.suspend(&mut state, error));
                 }
-                _ => return Err(self.find_altered(&mut state)),
+                _ => return Err(self.find_altered(&mut state, Some(chunk))),
             }
         }
         Ok(())

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use bellows_confine::broker::checked::Version;
+use bellows_confine::broker::{self, Request};
 use bellows_confine::files::FileId;
 use bellows_confine::roles::{self, Role};
 use bellows_devices::block::{Disk, Watcher};
@@ -64,7 +65,10 @@ impl Image {
             Some(stream) => outside::ask(stream, bytes),
             None => recall(file, bytes),
         };
-        let tracker = Arc::new(Tracker::new(file, recall).map_err(drive.refusal())?);
+        // Without a guest that writes, the times tell of every write. A host may have no inotify instance left.
+        let watch = || broker::open(Request::DiskWatch(drive.path_on_host.clone().into())).ok();
+        let writers = if drive.is_read_only || lock.outside.is_some() { None } else { watch() };
+        let tracker = Arc::new(Tracker { writers, ..Tracker::new(file, recall).map_err(drive.refusal())? });
         let (theirs, id) = (tracker.clone(), drive.drive_id.clone());
         let thread = roles::spawn(Role::Digest, format!("digest {id}"), move || {
             theirs.run(|result| match result {

@@ -155,6 +155,8 @@ fn interfere(drive: &DriveConfig, change: impl FnOnce(&File) -> io::Result<()>) 
     while file.set_modified(modified).map(|()| FileTimes::of(&file)).unwrap() == before {}
 }
 
+type Step<'a, T> = &'a dyn Fn(&T) -> io::Result<()>;
+
 #[track_caller]
 fn assert_altered<T>(result: io::Result<T>) {
     assert!(result.err().unwrap().to_string().contains("another process has changed the image"));
@@ -164,13 +166,13 @@ fn assert_altered<T>(result: io::Result<T>) {
 fn i12_what_another_process_writes_reaches_neither_the_guest_nor_a_save() {
     const AT: u64 = 3 * MIB;
     let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-    let changes: [&dyn Fn(&File) -> io::Result<()>; 4] = [
+    let changes: [Step<File>; 4] = [
         &|file| file.write_all_at(&[1], AT + 9000),
         &|file| Ok(fallocate(file, punch, AT, MIB)?),
         &|file| file.set_len(MIB),
         &|file| file.set_len(0).and_then(|()| file.set_len(20 * MIB)),
     ];
-    let uses: [&dyn Fn(&Image) -> io::Result<()>; 4] = [
+    let uses: [Step<Image>; 4] = [
         &|image| image.end_read(AT..AT + 512),
         &|image| image.begin_write(AT..AT + 512),
         &|image| image.digest().map(drop),
@@ -193,6 +195,41 @@ fn i12_what_another_process_writes_reaches_neither_the_guest_nor_a_save() {
         interfere(&drive, |file| file.set_len(content.len() as u64).and(file.write_all_at(&content, 0)));
         assert_eq!(image.digest().unwrap(), by_the_book(&drive.path_on_host));
     }
+}
+
+#[test]
+fn i12_a_write_that_hides_behind_the_guests_is_found_by_its_close_or_at_the_save() {
+    for stays_open in [false, true] {
+        let folder = folder();
+        let drive = sparse(&folder, "disk");
+        let image = Image::open(&drive).unwrap();
+        image.digest().unwrap();
+        image.begin_write(0..512).unwrap();
+        let outsider = writable(&drive.path_on_host);
+        outsider.write_all_at(b"foreign", 3 * MIB).unwrap();
+        image.end_write(0..512);
+        let outsider = stays_open.then_some(outsider);
+        if outsider.is_none() {
+            assert_altered(image.end_read(3 * MIB..3 * MIB + 512));
+        }
+        assert_altered(image.catch_up());
+        image.remember();
+        assert!(image::recall(&drive.open_file().unwrap(), image.bytes()).is_none());
+    }
+}
+
+#[test]
+fn an_image_that_is_put_right_works_again_although_no_time_tells() {
+    let folder = folder();
+    let drive = sparse(&folder, "disk");
+    let image = Image::open(&drive).unwrap();
+    image.digest().unwrap();
+    interfere(&drive, |file| file.write_all_at(&[1], 6 * MIB));
+    assert_altered(image.digest());
+    image.file().write_all_at(&[0], 6 * MIB).unwrap();
+    image.tracker.state.lock().at_rest = Some(FileTimes::of(image.file()));
+    image.end_read(0..512).unwrap();
+    assert_eq!(image.digest().unwrap(), by_the_book(&drive.path_on_host));
 }
 
 #[test]

@@ -37,6 +37,8 @@ pub(super) struct State {
     pub(super) writes: Vec<Range<u64>>,
     /// The file's times, unless the guest has written since they were taken.
     pub(super) at_rest: Option<FileTimes>,
+    /// By the guest, whose writes may have hidden another's.
+    pub(super) has_been_written: bool,
     /// The storage may come to hold other bytes than were read, so no later process should rely on the ledger.
     pub(super) is_in_doubt: bool,
     /// A read has failed. Nothing is tracked until somebody asks for the digest.
@@ -46,7 +48,7 @@ pub(super) struct State {
 
 impl State {
     fn has_work(&self) -> bool {
-        let is_stopped = self.is_suspended || self.integrity == Integrity::Altered;
+        let is_stopped = self.is_suspended || self.is_altered();
         !is_stopped && (self.is_suspect() || !self.ledger.is_current())
     }
 }
@@ -54,7 +56,9 @@ impl State {
 pub(super) struct Tracker {
     pub(super) file: Arc<File>,
     /// Its times are final when a write returns, and cheap to ask for. NFS would flush the file for them.
-    is_local: bool,
+    pub(super) is_local: bool,
+    /// Has an event whenever another process has closed the file after it had it open for writing.
+    pub(super) writers: Option<File>,
     pub(super) turn: Mutex<()>,
     pub(super) state: Mutex<State>,
     pub(super) has_work: Condvar,
@@ -72,12 +76,14 @@ impl Tracker {
             restarts: 0,
             writes: Vec::new(),
             at_rest,
+            has_been_written: false,
             is_in_doubt: false,
             is_suspended: false,
             is_closed: false,
         };
         Ok(Self {
             is_local: FileSystem::of(&file).is_local(),
+            writers: None,
             file: file.into(),
             turn: Mutex::new(()),
             state: state.into(),
@@ -119,14 +125,14 @@ impl Tracker {
     pub(super) fn distrust(&self) {
         let mut state = self.state.lock();
         state.is_in_doubt = true;
-        if state.integrity != Integrity::Altered {
+        if !state.is_altered() {
             self.restart_in(&mut state);
         }
     }
 
     /// Gives the ledger up, since a read has failed with this `error`.
     pub(super) fn suspend(&self, state: &mut State, error: io::Error) -> io::Error {
-        if state.integrity != Integrity::Altered {
+        if !state.is_altered() {
             state.is_suspended = true;
             self.restart_in(state);
         }
@@ -142,7 +148,7 @@ impl Tracker {
         let mut state = self.state.lock();
         self.has_room.wait_while(&mut state, |state| state.has_work() && state.ledger.backlog_bytes() > MOST_BACKLOG);
         self.check(&mut state, bytes.clone())?;
-        state.at_rest = None;
+        (state.at_rest, state.has_been_written) = (None, true);
         state.writes.push(bytes);
         Ok(())
     }
@@ -151,7 +157,7 @@ impl Tracker {
         let mut state = self.state.lock();
         let place = state.writes.iter().position(|write| *write == bytes).expect("it has begun");
         state.writes.swap_remove(place);
-        if self.is_local || state.integrity == Integrity::Altered {
+        if self.is_local || state.is_altered() {
             self.note_rest(&mut state);
         }
         if !state.is_suspended {
@@ -184,7 +190,7 @@ impl Tracker {
         let sums = sums.map_err(|error| {
             written.iter().for_each(|&chunk| state.ledger.mark_written(chunks.bytes(chunk)));
             let is_truncated = error.kind() == io::ErrorKind::UnexpectedEof;
-            if is_truncated { self.find_altered(&mut state) } else { self.suspend(&mut state, error) }
+            if is_truncated { self.find_altered(&mut state, None) } else { self.suspend(&mut state, error) }
         })?;
         sums.into_iter().for_each(|(chunk, sum)| state.ledger.set(chunk, sum));
         state.ledger.first_unread = unread.end;
@@ -210,10 +216,13 @@ impl Tracker {
 
     /// Takes the turn from the image's thread, and ends a suspicion or a suspension.
     fn take_over(&self) -> io::Result<MutexGuard<'_, ()>> {
-        let turn = self.turn.lock();
+        let mut turn = self.turn.lock();
         self.look_for_outsiders(&mut self.state.lock());
+        self.look_for_repair(&mut self.state.lock());
         while self.state.lock().is_suspect() {
             self.audit(&turn)?;
+            // The guest's requests are compared meanwhile.
+            MutexGuard::bump(&mut turn);
         }
         let mut state = self.state.lock();
         state.check_unaltered()?;
@@ -227,6 +236,9 @@ impl Tracker {
 
     /// Reads what is out of date now. The guest may write meanwhile.
     pub(super) fn catch_up(&self) -> io::Result<()> {
+        if self.may_have_a_writer(&self.state.lock()) {
+            self.suspect();
+        }
         let turn = self.take_over()?;
         let restarts = self.state.lock().restarts;
         let is_in_that_pass = |state: &State| state.restarts == restarts && state.ledger.is_in_first_pass();
@@ -266,7 +278,11 @@ impl Tracker {
         let _turn = self.turn.lock();
         let mut state = self.state.lock();
         self.look_for_outsiders(&mut state);
-        let is_sure = state.ledger.is_current() && state.at_rest == Some(before) && !state.is_in_doubt;
+        let is_at_rest = state.ledger.is_current() && state.at_rest == Some(before);
+        let may_have_missed_a_write =
+            state.has_been_written && self.writers.is_none() || self.may_have_a_writer(&state);
+        let is_sure =
+            is_at_rest && state.integrity == Integrity::Trusted && !state.is_in_doubt && !may_have_missed_a_write;
         is_sure.then(|| (observed, state.ledger.to_bytes()))
     }
 
@@ -289,6 +305,9 @@ impl Tracker {
             let was_in_first_pass = self.is_in_first_pass();
             let result = (0..steps).try_for_each(|_| {
                 let turn = self.turn.lock();
+                if self.state.lock().is_suspended {
+                    return Ok(());
+                }
                 self.audit(&turn).and_then(|()| self.step(&turn)).map(|()| MutexGuard::unlock_fair(turn))
             });
             if result.is_err() || was_in_first_pass && !self.is_in_first_pass() {

@@ -7,6 +7,8 @@ use bellows_client::{Client, Silent};
 use bellows_confine::process;
 use serde_json::{Value, json};
 
+use super::registry;
+
 const POLL: Duration = Duration::from_millis(20);
 
 fn set(api: &Client, state: &str) -> Result<()> {
@@ -35,6 +37,7 @@ pub(super) fn await_end(api: &Client) -> Result<()> {
         match api.check_awake() {
             Ok(()) => std::thread::sleep(POLL),
             Err(error) if error.is::<Silent>() => return Err(error),
+            Err(_) if registry::is_live(&api.0) => std::thread::sleep(POLL),
             Err(_) => return Ok(()),
         }
     }
