@@ -185,7 +185,7 @@ fn only_the_gate_knows_how_to_open_kvm() {
         }
     }
     let mut found = Vec::new();
-    for package in ["arch", "devices", "guest-mm", "vmm", "workloads"] {
+    for package in "agent arch client confine devices emulator guest-mm images lab vmm".split(' ') {
         search(&Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(package).join("src"), &mut found);
     }
     assert_eq!(found, ["gate.rs"]);

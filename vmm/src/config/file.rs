@@ -33,7 +33,7 @@ const ABSENT: [(&str, &str); 3] =
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case", expecting = "an object")]
-#[schemars(rename = "Config", description = "What a config file holds.")]
+#[schemars(rename = "Config", description = "What a config file would hold.", extend("required" = KEYS))]
 pub(crate) struct Sections {
     boot_source: Option<BootSource>,
     machine_config: Option<MachineConfig>,

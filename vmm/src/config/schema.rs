@@ -21,6 +21,12 @@ fn simplify(schema: &mut Schema) {
         schema.insert("type".into(), "string".into());
         schema.insert("enum".into(), names.into());
     }
+    let may_be_null = schema.get("type").and_then(Value::as_array).is_some_and(|kinds| kinds.contains(&json!("null")));
+    if let Some(Value::Array(names)) = schema.get_mut("enum").filter(|_| may_be_null)
+        && !names.contains(&Value::Null)
+    {
+        names.push(Value::Null);
+    }
     if schema.get("format").and_then(Value::as_str).is_some_and(|format| format.starts_with("uint")) {
         schema.insert("format".into(), "int64".into());
     }

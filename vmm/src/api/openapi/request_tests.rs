@@ -51,6 +51,10 @@ impl Probe<'_> {
             assert_eq!(schema.requires(field), !self.accepts(&with(None), field), "is {at}/{field} required in {name}");
             let takes_null = self.accepts(&with(Some(Value::Null)), field);
             assert_eq!(inner.allows("null"), takes_null, "may {at}/{field} be null in {name}");
+            assert!(
+                inner.choices().is_empty() || inner.check(&Value::Null).is_ok() == takes_null,
+                "{name} {at}/{field}"
+            );
             for value in inner.named_values() {
                 assert_eq!((self.parse)(&with(Some(value.clone()))), Ok(()), "{name} {at}/{field}: {value}");
             }

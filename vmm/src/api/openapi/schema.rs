@@ -73,7 +73,12 @@ impl Schema {
 
     /// A value of this shape, with only the required fields.
     pub(super) fn sample(self) -> Value {
-        if let Some(value) = self.named_values().next().cloned().or(self.alternatives().next().map(Self::sample)) {
+        if let Some(value) = self
+            .named_values()
+            .find(|value| !value.is_array())
+            .cloned()
+            .or(self.alternatives().next().map(Self::sample))
+        {
             return value;
         }
         match self.0["type"].as_str().or(self.0["type"][0].as_str()).expect("it has a type") {
