@@ -20,7 +20,8 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! `examples/` has programs that resize an address space, and that back one from a [`Source`] and stream it to a [`Sink`].
+//! `examples/` has programs that resize an address space, and that back one from a [`Source`] and stream it to a
+//! [`Sink`].
 //!
 //! # The parts
 //!

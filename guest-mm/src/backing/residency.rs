@@ -24,6 +24,12 @@ impl Backing {
         self.for_each_in_core(self.clip(block), |page| mask.insert(page)).map(|()| mask)
     }
 
+    /// Those that [`Self::in_core`] may have missed because the host was moving them to other frames. The page map
+    /// shows such a page as it does one in swap, and `mincore` counts it.
+    pub(crate) fn maybe_migrating(&self, block: BlockId) -> Result<Mask, Error> {
+        if self.mode.maps_a_file() && Pagemap::get().is_some() { self.touched(block) } else { Ok(Mask::NONE) }
+    }
+
     /// The pages of `block` that may have been written to: those in memory, and those in swap.
     pub(crate) fn touched(&self, block: BlockId) -> Result<Mask, Error> {
         let pages = self.clip(block);

@@ -30,7 +30,7 @@ impl AddressSpace {
     /// Does every pending discard, and then compares what the space believes with what the host
     /// backs, page by page. Nobody may touch or change guest memory meanwhile.
     ///
-    /// A page that the host has swapped out counts as a flaw.
+    /// A page that the host has swapped out may count as a flaw.
     pub fn audit(&self) -> Result<Option<Flaw>, Error> {
         self.reclaim()?;
         if let Err(flaw) = self.check_index() {
@@ -62,9 +62,10 @@ fn compare(space: &AddressSpace) -> Result<Option<Flaw>, Error> {
         let backing = space.backings.of_block(block);
         let known = if backing.is_trapped() { pages.resident } else { backed };
         let shared = backing.shared_pages(block).unwrap_or(Mask::NONE);
+        let migrating = backing.maybe_migrating(block)?;
         let rules = [
             (backed & !known, "the host backs a page that counts as absent"),
-            (known & !backed & !shared, "the host does not back a page that counts as resident"),
+            (known & !(backed | shared | migrating), "the host does not back a page that counts as resident"),
             (backed & !plugged, "the host backs an unplugged page"),
             (pages.pending, "a page is still to be discarded after a drain"),
             (pages.ballooned & !plugged, "an unplugged page is in the balloon"),
