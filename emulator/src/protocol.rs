@@ -2,7 +2,8 @@
 //!
 //! The relay opens the first stream, which carries a [`Task`], then [`Order`]s and one [`Outcome`].
 //! The outside opens the next three, for input, output and errors. Any later stream starts with a
-//! [`RelayRequest`](bellows_confine::relay::protocol::RelayRequest) from the inside, or from the outside with the path of the socket to connect it to.
+//! [`RelayRequest`](bellows_confine::relay::protocol::RelayRequest) from the inside, or from the outside with the
+//! path of the socket to connect it to.
 
 use std::ffi::OsString;
 use std::io::{self, Read, Write};

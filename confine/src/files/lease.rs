@@ -28,6 +28,14 @@ fn fcntl(file: &File, command: c_int, argument: c_int) -> io::Result<c_int> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
 }
 
+fn set_lease(file: &File, kind: c_int) -> io::Result<()> {
+    // Left to itself, Linux signals nobody for a lease that another thread than the first has taken.
+    let taken = [(libc::F_SETOWN, std::process::id() as c_int), (F_SETSIG, BREAK), (libc::F_SETLEASE, kind)]
+        .into_iter()
+        .try_for_each(|(command, argument)| fcntl(file, command, argument).map(drop));
+    taken.inspect_err(|_| _ = fcntl(file, F_SETSIG, 0))
+}
+
 pub struct Lease {
     file: Arc<File>,
     found: FileTimes,
@@ -46,9 +54,15 @@ impl Lease {
         Self::of_kind(&file.try_clone()?.into(), libc::F_WRLCK)
     }
 
-    /// Whether Linux says that the file is open anywhere else, for reading or for writing.
+    /// Whether Linux says that the file is open anywhere else, for reading or for writing. Its `flock` stays.
     pub fn is_open_elsewhere(file: &File) -> bool {
-        Self::take_for_writing(file).is_err_and(|error| error.kind() == io::ErrorKind::ResourceBusy)
+        let taken = FileSystem::of(file).is_local().then(|| set_lease(file, libc::F_WRLCK));
+        match taken {
+            Some(Ok(())) => _ = fcntl(file, libc::F_SETLEASE, libc::F_UNLCK),
+            Some(Err(error)) => return error.kind() == io::ErrorKind::WouldBlock,
+            None => {}
+        }
+        false
     }
 
     /// Whether this opening of a file has a lease, broken or not. `F_GETLEASE` cannot tell a broken one from one
@@ -61,15 +75,8 @@ impl Lease {
         if !FileSystem::of(file).is_local() {
             return Err(io::Error::other("its file system may change it unseen"));
         }
-        // Left to itself, Linux signals nobody for a lease that another thread than the first has taken.
-        let taken = [(libc::F_SETOWN, std::process::id() as c_int), (F_SETSIG, BREAK), (libc::F_SETLEASE, kind)]
-            .into_iter()
-            .try_for_each(|(command, argument)| fcntl(file, command, argument).map(drop));
-        let taken = taken.inspect_err(|_| _ = fcntl(file, F_SETSIG, 0));
-        taken.map_err(|error| match error.raw_os_error() {
-            Some(libc::EAGAIN) => {
-                io::Error::new(io::ErrorKind::ResourceBusy, "another process has it open for writing")
-            }
+        set_lease(file, kind).map_err(|error| match error.raw_os_error() {
+            Some(libc::EAGAIN) => io::Error::other("another process has it open for writing"),
             Some(libc::EACCES) => io::Error::other("only its owner, or a process with CAP_LEASE, can keep writers off"),
             _ => io::Error::other(format!("the host gives no lease on it: {error}")),
         })?;

@@ -196,7 +196,6 @@ impl Role {
                 vec![
                     any(&[SYS_pread64, SYS_lseek, SYS_fadvise64, SYS_fstat, SYS_statx, SYS_fstatfs, SYS_recvmsg]),
                     leases(),
-                    with_one_of(SYS_fcntl, 1, &[F_DUPFD_CLOEXEC as u32]),
                     checking_a_lease(),
                 ]
             }

@@ -340,6 +340,8 @@ fn i12_a_writer_has_its_image_alone_and_keeps_it_through_a_patch() {
     drop(readers);
 
     let image = Image::open(&drive).unwrap();
+    write(&image, 0, &[1; 512]);
+    image.catch_up().unwrap();
     writable(&drive.path_on_host).set_len(20 * MIB).unwrap();
     let patched = image.successor(&drive).unwrap();
     drop(image);
