@@ -149,6 +149,22 @@ fn a_disk_and_vsock_work_from_outside() {
 }
 
 #[test]
+fn i12_i13_a_disk_that_is_overwritten_from_outside_costs_no_guest() {
+    let desk = Desk::new();
+    let disk = desk.0.path().join("disk");
+    fs::write(&disk, [1; 1 << 16]).unwrap();
+    let mut run = Process::spawn(desk.bellows("run --memory 192M --disk disk -- sh"));
+    // That leaves the image in the emulated host's cache.
+    run.shell("cat /dev/vda >/dev/null");
+    fs::File::options().write(true).open(&disk).unwrap().write_all(&[2; 1 << 16]).unwrap();
+    let (is_saved, said) = desk.ask("snapshot --stop saved");
+    assert!(!is_saved && said.contains("another process has changed the image"), "{said}");
+    assert_eq!(run.try_shell("dd if=/dev/vda of=/dev/null count=1 iflag=direct").0, 1);
+    run.send("exit 7\n");
+    assert_eq!(run.wait().code(), Some(7));
+}
+
+#[test]
 fn any_command_has_kvm_our_files_and_our_signals() {
     let desk = Desk::new();
     fs::write(desk.0.path().join("given"), "from outside").unwrap();

@@ -85,7 +85,7 @@ impl Tracker {
 
     pub(super) fn suspect_in(&self, state: &mut State) {
         state.integrity = Integrity::Suspect { first_unchecked: 0 };
-        if !self.is_local {
+        if self.is_outside || !self.is_local {
             // This kernel's cache knows nothing of a write on another machine.
             let _ = fadvise(&*self.file, 0, None, Advice::DontNeed);
         }

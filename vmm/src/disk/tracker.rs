@@ -57,6 +57,9 @@ pub(super) struct Tracker {
     pub(super) file: Arc<File>,
     /// Its times are final when a write returns, and cheap to ask for. NFS would flush the file for them.
     pub(super) is_local: bool,
+    /// The file lies outside the emulated host. 9p reports the kind of file system that it has there,
+    /// as if it were local.
+    pub(super) is_outside: bool,
     /// Has an event whenever another process has closed the file after it had it open for writing.
     pub(super) writers: Option<File>,
     pub(super) turn: Mutex<()>,
@@ -83,6 +86,7 @@ impl Tracker {
         };
         Ok(Self {
             is_local: FileSystem::of(&file).is_local(),
+            is_outside: false,
             writers: None,
             file: file.into(),
             turn: Mutex::new(()),
