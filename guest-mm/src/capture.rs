@@ -19,7 +19,7 @@ use crate::mask::Mask;
 use crate::memory_file::{FileLayout, Writer};
 use crate::reclaim::Reclaim;
 use crate::source::{self, SourceRef};
-use crate::table::{Flags, Pages};
+use crate::table::{Pages, is_filled};
 use crate::{ArenaId, BlockPages, ByteSize, Error, Manifest, PageSet, Sink};
 
 /// A capture has none of its own.
@@ -108,7 +108,6 @@ impl Captures {
         let look = |pages: Pages, cold: Option<&ColdBlock>| {
             (pages, pages.cold.any().then(|| self.cold.store().begin_read(ARENA, block, cold, plugged)))
         };
-        let is_filled = |pages: &Pages, _: &Flags| !pages.filling.any();
         let at_once =
             self.table.inspect(block, |pages, flags, cold| is_filled(&pages, &flags).then(|| look(pages, cold)));
         at_once.unwrap_or_else(|| {

@@ -15,15 +15,11 @@ use crate::cold::Table;
 use crate::mask::Mask;
 use crate::sabotage::Sabotage;
 use crate::sync::Mutex;
-use crate::table::{CopyState, Flags, Pages};
+use crate::table::{CopyState, Flags, is_filled};
 use crate::{ArenaId, Error, PageRange};
 
 /// The copier has none of its own.
 const ARENA: ArenaId = ArenaId(0);
-
-fn is_filled(pages: &Pages, _: &Flags) -> bool {
-    !pages.filling.any()
-}
 
 pub(crate) struct LiveCopy {
     table: Arc<Table>,

@@ -18,6 +18,7 @@ use crate::live_copy::LiveCopy;
 use crate::map::Map;
 use crate::mask::Mask;
 use crate::reclaim::Reclaim;
+use crate::table::is_filled;
 use crate::{ArenaId, ByteSize, Error};
 
 pub(crate) struct Evictor {
@@ -44,7 +45,7 @@ impl Evictor {
                 continue;
             }
             // A touch returns before its fill is published.
-            table.update_when(self.arena, block, |pages, _| !pages.filling.any(), |_, _| ());
+            table.update_when(self.arena, block, is_filled, |_, _| ());
             let mut segments = store.segments.lock();
             evicted += loop {
                 match self.evict(&mut segments, block, |_, _| Mask::ALL)? {

@@ -16,7 +16,7 @@ use crate::{ArenaId, PageRange};
 use list::{Held, List, Mode};
 
 /// The waits, restarts and lost exchanges after which a thread turns impatient.
-const TIMEOUT: usize = scaled(8, 2);
+const MOST_RETRIES: usize = scaled(8, 2);
 
 /// A lock on ranges of pages.
 ///
@@ -57,7 +57,7 @@ impl RangeLock {
 
     fn acquire(&self, arena: ArenaId, range: PageRange, mode: Mode) -> RangeGuard<'_> {
         let queued = (self.impatient.load(Relaxed) > 0).then(|| self.turns.read());
-        let held = self.list.enter(arena, range, mode, TIMEOUT);
+        let held = self.list.enter(arena, range, mode, MOST_RETRIES);
         drop(queued);
         RangeGuard(held.unwrap_or_else(|| {
             self.impatient.fetch_add(1, Relaxed);

@@ -40,6 +40,11 @@ impl Pages {
     }
 }
 
+/// Whether no fill runs in a block, for [`PageTable::update_when`](super::PageTable::update_when) to wait for.
+pub(crate) fn is_filled(pages: &Pages, _: &Flags) -> bool {
+    !pages.filling.any()
+}
+
 /// Where a block stands with a live copy.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum CopyState {

@@ -14,7 +14,7 @@ mod block;
 
 use std::time::Instant;
 
-pub(crate) use block::{CopyState, Flags, Pages};
+pub(crate) use block::{CopyState, Flags, Pages, is_filled};
 
 use crate::addr::{BLOCK_PAGES, BlockId};
 use crate::counter::Counter;
