@@ -145,6 +145,15 @@ fn i12_format_1_refuses_another_size_and_the_same_file_with_another_time() {
     assert!(refusal(&saved, &copy).contains("it has 1048576 bytes"));
 }
 
+/// A sparse image whose first pass is over.
+fn digested() -> (TempDir, DriveConfig, Arc<Image>) {
+    let folder = folder();
+    let drive = sparse(&folder, "disk");
+    let image = Image::open(&drive).unwrap();
+    image.digest().unwrap();
+    (folder, drive, image)
+}
+
 /// Does what another process might, in a later tick of the clock than the guest's last write.
 fn interfere(drive: &DriveConfig, change: impl FnOnce(&File) -> io::Result<()>) {
     let file = writable(&drive.path_on_host);
@@ -179,10 +188,7 @@ fn i12_what_another_process_writes_reaches_neither_the_guest_nor_a_save() {
         &|image| image.catch_up(),
     ];
     for (change, first_use) in changes.iter().flat_map(|change| uses.map(|it| (change, it))) {
-        let folder = folder();
-        let drive = sparse(&folder, "disk");
-        let image = Image::open(&drive).unwrap();
-        image.digest().unwrap();
+        let (_folder, drive, image) = digested();
         // The guest's own writes move the times too.
         write(&image, 0, &[9; 512]);
         image.catch_up().unwrap();
@@ -200,10 +206,7 @@ fn i12_what_another_process_writes_reaches_neither_the_guest_nor_a_save() {
 #[test]
 fn i12_a_write_that_hides_behind_the_guests_is_found_by_its_close_or_at_the_save() {
     for stays_open in [false, true] {
-        let folder = folder();
-        let drive = sparse(&folder, "disk");
-        let image = Image::open(&drive).unwrap();
-        image.digest().unwrap();
+        let (_folder, drive, image) = digested();
         image.begin_write(0..512).unwrap();
         let outsider = writable(&drive.path_on_host);
         outsider.write_all_at(b"foreign", 3 * MIB).unwrap();
@@ -220,10 +223,7 @@ fn i12_a_write_that_hides_behind_the_guests_is_found_by_its_close_or_at_the_save
 
 #[test]
 fn an_image_that_is_put_right_works_again_although_no_time_tells() {
-    let folder = folder();
-    let drive = sparse(&folder, "disk");
-    let image = Image::open(&drive).unwrap();
-    image.digest().unwrap();
+    let (_folder, drive, image) = digested();
     interfere(&drive, |file| file.write_all_at(&[1], 6 * MIB));
     assert_altered(image.digest());
     image.file().write_all_at(&[0], 6 * MIB).unwrap();
@@ -234,10 +234,7 @@ fn an_image_that_is_put_right_works_again_although_no_time_tells() {
 
 #[test]
 fn i12_a_change_in_a_hole_is_found_and_a_patch_accepts_it() {
-    let folder = folder();
-    let drive = sparse(&folder, "disk");
-    let image = Image::open(&drive).unwrap();
-    image.digest().unwrap();
+    let (_folder, drive, image) = digested();
     interfere(&drive, |file| file.write_all_at(&[1], 6 * MIB));
     assert_altered(image.digest());
     image.successor(&drive).unwrap().end_read(6 * MIB..7 * MIB).unwrap();
