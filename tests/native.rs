@@ -2,7 +2,7 @@
 
 use std::process::{Command, Stdio};
 
-use bellows_tests::{Rows, assert_caught, assert_passed, eventually, json_of};
+use bellows_tests::{Rows, assert_caught, assert_passed, eventually, json_of, sized};
 use guest_mm::index::Design;
 use rustix::process::{Pid, Signal, kill_process};
 
@@ -15,11 +15,15 @@ fn bellows(words: &str) -> Command {
     command
 }
 
+/// A stress run on host threads, which lasts three times as long in the long run.
+fn stress(seconds: u32, flags: &str) -> (i32, serde_json::Value) {
+    json_of(&mut bellows(&format!("stress --guest native --seconds {} --seed 1 --json {flags}", seconds * sized(1, 3))))
+}
+
 #[test]
 fn a_seeded_stress_run_passes() {
     for cpus in [1, 8] {
-        let outcome =
-            json_of(&mut bellows(&format!("stress --guest native --cpus {cpus} --seconds 6 --seed 1 --json")));
+        let outcome = stress(3, &format!("--cpus {cpus}"));
         assert_passed(&outcome, "native", EVERYTHING);
         assert!(outcome.1["seed"] == 1 && outcome.1["shootdowns_cancelled"].as_u64() > Some(0));
     }
@@ -28,8 +32,7 @@ fn a_seeded_stress_run_passes() {
 #[test]
 fn every_other_index_passes_a_stress_run() {
     for index in &Design::ALL[1..] {
-        let outcome =
-            json_of(&mut bellows(&format!("stress --guest native --index {index} --seconds 3 --seed 1 --json")));
+        let outcome = stress(2, &format!("--index {index}"));
         assert_passed(&outcome, "native", EVERYTHING);
         assert_eq!(outcome.1["index"], index.name());
     }
@@ -37,15 +40,14 @@ fn every_other_index_passes_a_stress_run() {
 
 #[test]
 fn every_save_and_fork_of_a_stress_run_is_restored_whole() {
-    let outcome = json_of(&mut bellows("stress --guest native --saves --forks --seconds 6 --seed 1 --json"));
+    let outcome = stress(6, "--saves --forks");
     assert_passed(&outcome, "native", &format!("{EVERYTHING} save diff fork"));
 }
 
 #[test]
 fn i7_64_vcpus_press_on_a_limit_beside_saves_and_forks() {
     for (more, captures) in [("--cpus 64", ""), ("--cpus 8 --saves --forks", " save diff fork")] {
-        let outcome =
-            json_of(&mut bellows(&format!("stress --guest native --limit --seconds 6 --seed 1 --json {more}")));
+        let outcome = stress(6, &format!("--limit {more}"));
         assert_passed(&outcome, "native", &format!("{EVERYTHING}{captures}"));
         assert!(outcome.1["limit_mib"] == 32 && outcome.1["starved_faults"].as_u64() > Some(0), "{:#}", outcome.1);
     }

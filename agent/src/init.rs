@@ -8,7 +8,7 @@ use rustix::termios::tcdrain;
 
 use crate::boot_args::BootArgs;
 use crate::job::Job;
-use crate::relay::{self, Outputs};
+use crate::pipes::{self, Outputs};
 use crate::sys::{self, Ports, SignalSet};
 use crate::text::{Text, complain, shown, text};
 use crate::throttle::Throttle;
@@ -43,7 +43,7 @@ pub fn run() -> ! {
     let terminal = terminal.expect("the kernel must have a serial port");
     let (mut pipes, mut outputs) = (None, Outputs::default());
     if let Some(ports) = ports.filter(|_| job.on_pipes) {
-        let (theirs, ours) = relay::start(ports, &terminal).expect("the kernel must have pipes");
+        let (theirs, ours) = pipes::start(ports, &terminal).expect("the kernel must have pipes");
         (pipes, outputs) = (Some(theirs), ours);
     } else {
         let _ = terminal::take_control(&terminal, job.rows, job.columns);
@@ -142,7 +142,7 @@ fn oom_kills() -> Option<u64> {
 
 fn supervise(child: Pid, signals: BorrowedFd<'_>, outputs: &mut Outputs, throttle: &mut Throttle) -> End {
     loop {
-        outputs.relay_until(signals);
+        outputs.forward_until(signals);
         let mut record = [0; 128];
         let _ = rustix::io::read(signals, &mut record);
         // These are how busybox's halt, poweroff and reboot ask, and the kernel for Ctrl-Alt-Del.

@@ -10,8 +10,9 @@ for module in /modules/*; do
   insmod "$module" || true
 done
 
-# Reads are cached while a file is open, and writes go straight through.
-mount -t 9p -o trans=virtio,version=9p2000.L,msize=512000,cache=readahead root /new
+# Reads are cached while a file is open, and writes go straight through. Before Linux 6.4 nothing is cached.
+share=trans=virtio,version=9p2000.L,msize=512000
+mount -t 9p -o $share,cache=readahead root /new || mount -t 9p -o $share root /new
 [ ! -d /new/dev/shm ] || mount -o bind /new/dev/shm /shm
 mount -t proc proc /new/proc
 mount -t sysfs sys /new/sys

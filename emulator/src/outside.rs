@@ -35,20 +35,19 @@ const POLITE_REQUESTS: usize = 2;
 pub type ImageReader = fn(&File, &mut dyn Read, &mut dyn Write) -> io::Result<()>;
 
 /// Runs `command` on an emulated host, and ends the process as that ends.
-pub fn run(command: Vec<OsString>, size: HostSize, reader: ImageReader) -> Result<u8> {
-    run_task(&task(command)?, size, reader)
+pub fn run(command: Vec<OsString>, assets: &Assets, size: HostSize, reader: ImageReader) -> Result<u8> {
+    run_task(&task(command)?, assets, size, reader)
 }
 
 /// The same with this process's own command line.
 pub fn run_again(size: HostSize, reader: ImageReader) -> Result<u8> {
     let mut task = task([std::env::current_exe()?.into()].into_iter().chain(std::env::args_os().skip(1)).collect())?;
     task.environment.push((MOVED_VARIABLE.into(), "1".into()));
-    run_task(&task, size, reader)
+    run_task(&task, &Assets::prepare(None)?, size, reader)
 }
 
-fn run_task(task: &Task, size: HostSize, reader: ImageReader) -> Result<u8> {
-    let assets = Assets::prepare()?;
-    let (qemu, link) = Qemu::start(&assets, size)?;
+fn run_task(task: &Task, assets: &Assets, size: HostSize, reader: ImageReader) -> Result<u8> {
+    let (qemu, link) = Qemu::start(assets, size)?;
     let (mux, opened) = Mux::new(Side::Outside, link.try_clone()?, link);
     let outcome = opened
         .recv_timeout(BOOT_TIMEOUT)

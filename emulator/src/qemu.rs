@@ -50,9 +50,9 @@ impl Qemu {
     pub(super) fn start(assets: &Assets, size: HostSize) -> Result<(Self, UnixStream)> {
         let (initrd, initrd_name) = unnamed(&assets.initrd(&std::env::current_exe()?)?)?;
         let ((log, log_name), (ours, theirs)) = (unnamed(&[])?, UnixStream::pair()?);
-        let mut command = Command::new(assets.0.join("qemu/usr/bin/qemu-system-x86_64"));
+        let mut command = Command::new(assets.emulator.join("qemu/usr/bin/qemu-system-x86_64"));
         process::tie(&mut command)
-            .current_dir(&assets.0)
+            .current_dir(&assets.emulator)
             .env("LD_LIBRARY_PATH", "qemu/usr/lib/x86_64-linux-gnu:qemu/lib/x86_64-linux-gnu")
             .env("QEMU_MODULE_DIR", "qemu/usr/lib/x86_64-linux-gnu/qemu")
             .args(["-L", "qemu/usr/share/qemu", "-L", "qemu/usr/share/seabios", "-no-user-config"])
@@ -62,14 +62,16 @@ impl Qemu {
             .args(["-chardev", "socket,id=relay,fd=0", "-device", "virtio-serial-pci"])
             .args(["-device", "virtserialport,chardev=relay"])
             .args(["-virtfs", "local,path=/,mount_tag=root,security_model=none,multidevs=remap"])
-            .args(["-kernel", "bzImage", "-initrd", &initrd_name, "-append", BOOT_ARGS])
+            .args(["-initrd", &initrd_name, "-append", BOOT_ARGS, "-kernel"])
+            .arg(assets.kernel())
             .stdin(OwnedFd::from(theirs))
             .stdout(File::options().append(true).open(&log_name)?)
             .stderr(File::options().append(true).open(&log_name)?)
             // The terminal's signals are for the command, and reach it through the relay.
             .process_group(0);
-        let child =
-            command.spawn().with_context(|| format!("cannot start QEMU (delete {:?} to fetch it anew)", assets.0))?;
+        let child = command
+            .spawn()
+            .with_context(|| format!("cannot start QEMU (delete {:?} to fetch it anew)", assets.emulator))?;
         Ok((Self { child, log, _initrd: initrd }, ours))
     }
 

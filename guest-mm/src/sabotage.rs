@@ -77,9 +77,9 @@ impl Sabotage {
     }
 
     /// A model checker needs no help to find the slow order.
-    pub(crate) fn dawdle(self) {
+    pub(crate) fn dawdle(self, time: Duration) {
         if self.is_on() && !cfg!(model) {
-            std::thread::sleep(Duration::from_millis(1));
+            std::thread::sleep(time);
         }
     }
 }

@@ -11,9 +11,9 @@ use serde_json::{Value, json};
 use crate::lab::{DEV_CHECK, DEV_RESULT, Guest, bellows, boot_source, config, scratch};
 
 crate::tests![
-    a_guest_is_configured_and_started_through_the_api,
+    a_guest_is_configured_and_started_through_the_api[Userfaultfd],
     a_paused_guest_stands_still_and_goes_on,
-    i9_an_unread_console_holds_up_neither_the_guest_nor_the_api
+    i9_an_unread_console_holds_up_neither_the_guest_nor_the_api,
 ];
 
 /// Each call must get a 400 that says so much, and change nothing.

@@ -19,15 +19,15 @@ use crate::lab::*;
 use crate::saved::{Saved, assert_refused, pager};
 
 crate::tests![
-    i12_a_wrong_memory_file_is_refused_by_every_way_in,
+    i12_a_wrong_memory_file_is_refused_by_every_way_in[Userfaultfd],
     i12_a_known_file_costs_no_pass_and_any_other_costs_one,
-    i12_a_file_that_changes_under_a_guest_leaves_it_as_it_was,
+    i12_a_file_that_changes_under_a_guest_leaves_it_as_it_was[Userfaultfd],
     i12_a_guest_that_could_not_leave_its_file_in_time_is_stopped,
-    i12_another_handler_is_checked_by_a_few_pages,
-    i6_a_guest_whose_handler_has_gone_is_stopped,
+    i12_another_handler_is_checked_by_a_few_pages[Userfaultfd],
+    i6_a_guest_whose_handler_has_gone_is_stopped[Userfaultfd],
     i12_no_write_beside_a_merge_or_a_check_is_taken_for_checked,
-    i13_a_full_file_system_costs_no_snapshot,
-    i13_a_save_that_cannot_help_is_refused_and_the_guest_stays,
+    i13_a_full_file_system_costs_no_snapshot[Userfaultfd],
+    i13_a_save_that_cannot_help_is_refused_and_the_guest_stays[Userfaultfd],
 ];
 
 const LOAD: &str = "PUT /snapshot/load";
@@ -160,6 +160,8 @@ fn i12_a_file_that_changes_under_a_guest_leaves_it_as_it_was() {
         // These have yet to read their pages.
         let mut sleepers = ["auto", "managed"].map(|paging| saved.restore(paging, json!({ "resume_vm": false })));
         guests.iter_mut().for_each(|guest| assert_eq!(guest.count_up(), 2));
+        let maps = fs::read_to_string(format!("/proc/{}/maps", guests[0].console.id())).unwrap();
+        assert_eq!(maps.contains(saved.memory.to_str().unwrap()), place.path() == folder.path() && !has_writer);
 
         // It fails to open the file, and sets its times all the same.
         assert!(Command::new("touch").arg(&saved.memory).status().unwrap().success());

@@ -21,9 +21,16 @@ fn assert_clean(disk: &Path) {
     assert!(done.status.success() && !said.contains("journal"), "{said}");
 }
 
+fn file_mib() -> u64 {
+    sized(2, 8)
+}
+
 /// So that the check reads the disk.
 fn write_and_check(file: &str) -> String {
-    format!("pattern fill {file} 8 && sync && echo 3 >/proc/sys/vm/drop_caches && pattern check {file} 8")
+    format!(
+        "pattern fill {file} {0} && sync && echo 3 >/proc/sys/vm/drop_caches && pattern check {file} {0}",
+        file_mib()
+    )
 }
 
 /// First through `bellows run` and the Sync engine, and then as Firecracker's root device, with Async and its own init.
@@ -52,7 +59,8 @@ fn a_root_file_system_survives_writes_a_reboot_and_fsck() {
     // bash's codes for the terminal come first.
     assert!(guest.shell(DEV_CHECK).ends_with(DEV_RESULT));
     guest.shell("grep -x 'write back' /sys/block/vda/queue/write_cache");
-    guest.shell("pattern check /root/quiet 8 && pattern check /root/cycling 8 && pattern check /root/last 2");
+    guest.shell(&format!("pattern check /root/quiet {0} && pattern check /root/cycling {0}", file_mib()));
+    guest.shell("pattern check /root/last 2");
     while_memory_cycles(&guest.path("api"), || drop(guest.shell(&write_and_check("/root/async"))));
     guest.api.send("PUT /actions", json!({ "action_type": "SendCtrlAltDel" }));
     guest.end_with("", "has reset its machine");

@@ -39,7 +39,7 @@ fn i13_a_guest_that_never_programs_its_interrupts_is_restored_and_forked() {
     // The second is saved with the first restore's interrupt still to come.
     for resume in [false, true] {
         guest.api.send("PUT /snapshot/create", saved.create(json!({ "pause": true })));
-        guest = saved.restore("managed", json!({ "resume_vm": resume }));
+        guest = saved.restore(best_paging(), json!({ "resume_vm": resume }));
     }
     assert_echoes(&mut guest.console);
 
@@ -62,7 +62,7 @@ fn i13_linux_is_saved_all_through_its_boot_and_reseeds_its_random_numbers() {
         std::thread::sleep(wait);
         guest.set_state("Paused");
         saved.write(&guest, "Full");
-        guest = saved.restore("managed", json!({}));
+        guest = saved.restore(best_paging(), json!({}));
     }
     // Its first prompt may have gone to an earlier monitor.
     guest.console.expect("# ");

@@ -16,7 +16,7 @@ use crate::lab::*;
 use crate::saved::{assert_refused, with};
 
 crate::tests![
-    i4_i11_both_sides_keep_their_data_through_a_fork_under_writes_and_an_inflate,
+    i4_i11_both_sides_keep_their_data_through_a_fork_under_writes_and_an_inflate[Userfaultfd],
     ten_clones_share_what_their_parent_wrote,
     people_fork_a_command_with_its_disk,
 ];
@@ -96,15 +96,16 @@ fn i4_i11_both_sides_keep_their_data_through_a_fork_under_writes_and_an_inflate(
 fn ten_clones_share_what_their_parent_wrote() {
     let (folder, cgroup) = (scratch(), Cgroup::new("clones"));
     let mut parent = Guest::boot_with(&config(1, 256), |command| cgroup.holding(command));
-    parent.shell("pattern fill /tmp/data 128");
+    let data = sized(24, 128);
+    parent.shell(&format!("pattern fill /tmp/data {data}"));
     let ids = Vec::from_iter((0..10).map(|number| format!("clone{number}")));
     let image = fork(&parent.api, ids.iter().map(|id| entry(&folder, id)).collect())["image_bytes"].as_u64().unwrap();
     drop(parent);
     let mut clones = Vec::from_iter(ids.iter().map(|id| Clone::find(&folder, id)));
-    clones.iter_mut().for_each(|clone| _ = clone.console.shell("pattern check /tmp/data 128"));
+    clones.iter_mut().for_each(|clone| _ = clone.console.shell(&format!("pattern check /tmp/data {data}")));
     let charged = cgroup.figure("memory.current");
     println!("emulated: ten clones cost {} MiB, of which the image is {}", charged / MIB, image / MIB);
-    assert!(image > 128 * MIB && (image..=512 * MIB).contains(&charged));
+    assert!(image > data * MIB && (image..=sized(image + 5 * data * MIB, 512 * MIB)).contains(&charged));
 }
 
 fn people_fork_a_command_with_its_disk() {

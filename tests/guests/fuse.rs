@@ -17,7 +17,7 @@ use crate::saved::Saved;
 
 crate::tests![
     i12_i13_a_memory_file_on_fuse_is_saved_and_merged_in_place,
-    i13_a_pause_answers_when_the_cold_store_stalls_during_it,
+    i13_a_pause_answers_when_the_cold_store_stalls_during_it[Userfaultfd],
 ];
 
 /// The inode of the first file.

@@ -11,8 +11,8 @@ use crate::lab::*;
 use crate::saved::{Saved, assert_refused, pager, with};
 
 crate::tests![
-    i6_faults_on_every_vcpu_go_on_beside_the_balloon_and_through_a_save,
-    the_state_file_of_the_first_format_loads
+    i6_faults_on_every_vcpu_go_on_beside_the_balloon_and_through_a_save[Userfaultfd],
+    the_state_file_of_the_first_format_loads[Userfaultfd],
 ];
 
 const TRACING: &str = "/sys/kernel/debug/tracing";
@@ -29,13 +29,12 @@ fn i6_faults_on_every_vcpu_go_on_beside_the_balloon_and_through_a_save() {
     let [first, second] = ["first", "second"].map(|name| Saved::at(&folder, name));
     // Only a program's own touch is a fault that the guest can wait for, so these keep their data in variables.
     let task = |name| {
-        format!(
-            "(x=$(yes {name} | head -c 3000000); echo >/tmp/ready; read _ </tmp/{name}; [ ${{#x}} = 2999999 ] && echo >/tmp/done) &"
-        )
+        let bytes = sized(1_000_000, 3_000_000);
+        let (fill, is_whole) = (format!("x=$(yes {name} | head -c {bytes})"), format!("[ ${{#x}} = {} ]", bytes - 1));
+        format!("({fill}; echo >/tmp/ready; read _ </tmp/{name}; {is_whole} && echo >/tmp/done) &")
     };
-    guest.shell(
-        "pattern fill /tmp/kept 16 && mkfifo /tmp/a /tmp/b /tmp/ready /tmp/done && exec 3<>/tmp/done 4<>/tmp/ready",
-    );
+    guest.shell(&format!("kept='/tmp/kept {}' && pattern fill $kept", sized(2, 16)));
+    guest.shell("mkfifo /tmp/a /tmp/b /tmp/ready /tmp/done && exec 3<>/tmp/done 4<>/tmp/ready");
     // On the emulator, a pipe between two vCPUs is very slow.
     guest.shell("taskset -p 1 $$");
     guest.shell(&format!("{} {} read _ <&4 && read _ <&4", task("a"), task("b")));
@@ -47,8 +46,8 @@ fn i6_faults_on_every_vcpu_go_on_beside_the_balloon_and_through_a_save() {
     let handler = pager(&folder, &first, " --working-set set --record 600");
     guest.api.send("PUT /snapshot/load", first.through_handler(&folder, json!({})));
     assert_eq!(guest.api.get("/memory")["paging"], "external");
-    guest.ask_balloon(48);
-    guest.shell("(pattern check /tmp/kept 16 & taskset 2 pattern check /tmp/kept 16 && wait $!)");
+    guest.ask_balloon(sized(8, 48));
+    guest.shell("(pattern check $kept & taskset 2 pattern check $kept && wait $!)");
     guest.settle();
     guest.ask_balloon(0);
     guest.reach_target();
@@ -73,7 +72,7 @@ fn i6_faults_on_every_vcpu_go_on_beside_the_balloon_and_through_a_save() {
     handler.signal(Signal::CONT);
     second.write(&guest, "Full");
     guest.set_state("Resumed");
-    let finish = "read _ <&3 && read _ <&3 && pattern check /tmp/kept 16";
+    let finish = "read _ <&3 && read _ <&3 && pattern check $kept";
     guest.shell(finish);
     second.restore("managed", json!({})).shell(finish);
 }

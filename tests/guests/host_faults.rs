@@ -17,10 +17,10 @@ use crate::saved::{Saved, assert_refused};
 
 crate::tests![
     a_start_that_runs_short_names_the_remedy,
-    a_vcpu_for_which_kvm_gets_no_thread_stops_with_the_remedy,
+    a_vcpu_for_which_kvm_gets_no_thread_stops_with_the_remedy [Linux(6, 12)],
     an_abort_names_the_remedy_for_a_failed_allocation,
     a_guest_outlasts_shortages_and_its_oom_kill_is_explained,
-    a_signal_at_any_moment_of_a_start_leaves_nothing,
+    a_signal_at_any_moment_of_a_start_leaves_nothing[Userfaultfd],
     a_signal_at_any_moment_of_a_save_or_a_fork_loses_nothing,
     a_stale_socket_is_replaced_and_a_busy_one_is_not,
     a_host_without_huge_pages_says_so_and_runs_the_guest,
@@ -97,7 +97,7 @@ fn a_start_that_runs_short_names_the_remedy() {
             fs::write(&pids, "max").unwrap();
             !ran
         };
-        let failures = (least..).step_by(step).take(60).take_while(fails).count();
+        let failures = (least..).step_by(step * sized(2, 1)).take(60).take_while(fails).count();
         assert!((2..60).contains(&failures), "{remedy} made {failures} starts fail");
     }
 }

@@ -5,12 +5,12 @@ use std::time::{Duration, Instant};
 use bellows_tests::eventually;
 use serde_json::{Value, json};
 
-use crate::lab::{Guest, MIB, boot_source, config, with_balloon};
+use crate::lab::{Guest, MIB, boot_source, config, sized, with_balloon};
 
 crate::tests![
-    i1_data_holds_while_faults_balloon_and_hotplug_race,
+    i1_data_holds_while_faults_balloon_and_hotplug_race[Userfaultfd],
     i1_data_holds_in_that_race_under_kernel_paging,
-    i5_touching_unplugged_memory_stops_the_vm,
+    i5_touching_unplugged_memory_stops_the_vm[Userfaultfd],
     i5_touching_an_empty_slot_stops_the_vm_under_kernel_paging,
 ];
 
@@ -28,9 +28,10 @@ fn race(vcpus: u32, paging: &str) {
     // Otherwise most of the time goes to zeroing what is about to be given back.
     config["boot-source"] = boot_source("init_on_alloc=0");
     let mut guest = Guest::boot(&config);
-    guest.ask_hotplug(384);
+    let share = sized(32, 128);
+    guest.ask_hotplug(3 * share);
     guest.reach_target();
-    assert_eq!(guest.shell("dmesg | grep -c 'virtio_mem.*requested size: 0x8000000'"), "3");
+    assert_eq!(guest.shell(&format!("dmesg | grep -c 'virtio_mem.*requested size: {:#x}'", share * MIB)), "3");
     guest.shell("pattern fill /tmp/kept 48");
     guest.shell(
         "churn() { until [ -e /tmp/stop ]; do f=/tmp/churn$1; taskset -c $1 pattern fill $f 6 && \
@@ -39,7 +40,7 @@ fn race(vcpus: u32, paging: &str) {
     guest.shell("for n in $(seq 0 $(($(nproc) - 1))); do churn $n & done");
     // Linux moves ballooned pages out of a block one at a time, with two requests each, and that takes minutes under
     // emulation. So the balloon is small during unplugs here, and guest-mm's tests have the large one.
-    for (plugged, balloon) in [(128, 2), (384, 96), (384, 0), (0, 2), (0, 64)] {
+    for (plugged, balloon) in [(share, 2), (3 * share, 96), (3 * share, 0), (0, 2), (0, 64)] {
         guest.ask_balloon(balloon);
         guest.ask_hotplug(plugged);
         let mut asked = Instant::now();

@@ -15,15 +15,15 @@ use vm_memory::{Bytes, GuestMemoryBackend};
 use crate::lab::{Cgroup, Guest, MIB, bellows, boot_source, busybox, config, scratch, with_balloon};
 
 crate::tests![
-    i1_a_hugetlb_page_goes_back_only_when_all_of_it_is_given_back,
-    i2_taking_back_part_of_a_hugetlb_page_keeps_all_of_it,
-    i5_hugetlb_memory_is_unplugged_whole_and_then_barred,
-    i6_an_empty_pool_fails_every_access_until_it_has_pages_again,
-    a_pool_that_cannot_hold_the_kernel_is_named_at_the_start,
-    a_guest_gives_hugetlb_pages_back_and_stops_when_the_pool_is_dry,
+    i1_a_hugetlb_page_goes_back_only_when_all_of_it_is_given_back[Userfaultfd],
+    i2_taking_back_part_of_a_hugetlb_page_keeps_all_of_it[Userfaultfd],
+    i5_hugetlb_memory_is_unplugged_whole_and_then_barred[Userfaultfd],
+    i6_an_empty_pool_fails_every_access_until_it_has_pages_again[Userfaultfd],
+    a_pool_that_cannot_hold_the_kernel_is_named_at_the_start[Userfaultfd],
+    a_guest_gives_hugetlb_pages_back_and_stops_when_the_pool_is_dry[Userfaultfd],
     a_balloon_frees_hugetlb_pages_and_a_dry_pool_stops_the_vm_under_kernel_paging,
-    i6_a_cgroups_limit_on_hugetlb_pages_stops_the_vm_with_the_cause,
-    a_guest_runs_on_transparent_huge_pages_and_gives_them_back,
+    i6_a_cgroups_limit_on_hugetlb_pages_stops_the_vm_with_the_cause[Userfaultfd],
+    a_guest_runs_on_transparent_huge_pages_and_gives_them_back[Userfaultfd],
     a_guest_runs_on_transparent_huge_pages_under_kernel_paging,
 ];
 

@@ -3,9 +3,12 @@
 use bellows_tests::{Rows, assert_passed, json_of};
 use guest_mm::index::Design;
 
-use crate::lab::{bellows, scratch};
+use crate::lab::{bellows, scratch, sized};
 
-crate::tests![linux_boots_and_passes_a_stress_run_on_each, the_built_in_guest_passes_on_each_and_compares_them];
+crate::tests![
+    linux_boots_and_passes_a_stress_run_on_each [Time, Userfaultfd],
+    the_built_in_guest_passes_on_each_and_compares_them [Userfaultfd],
+];
 
 fn stress_each(flags: &str, operations: &str) {
     for index in &Design::ALL[1..] {
@@ -20,7 +23,7 @@ fn linux_boots_and_passes_a_stress_run_on_each() {
 }
 
 fn the_built_in_guest_passes_on_each_and_compares_them() {
-    stress_each("--cpus 4 --seconds 4", "alloc map free protect unprotect");
+    stress_each(&format!("--cpus 4 --seconds {}", sized(2, 4)), "alloc map free protect unprotect");
     let flags = "--guest builtin --index global,radix --vcpus 2 --repeat 1 --seconds 0.001 --json";
     let rows = Rows::new(&json_of(&mut bellows(&scratch(), &format!("bench local {flags}"))));
     assert_eq!(Vec::from_iter(rows.0.iter().map(|row| &row["index"])), ["radix", "global"]);

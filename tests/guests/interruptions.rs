@@ -35,7 +35,10 @@ enum Mishap {
     Crash,
 }
 
-const MISHAPS: [Mishap; 3] = [Mishap::Error, Mishap::Kill, Mishap::Crash];
+/// For each pass over the steps, the mishap of one step after another. In the long run, each step meets each of them.
+fn passes(mishaps: &[Mishap]) -> impl Iterator<Item = impl Iterator<Item = Mishap>> {
+    (0..sized(1, mishaps.len())).map(|first| mishaps.iter().copied().cycle().skip(first))
+}
 
 /// A monitor whose calls are intercepted, and its broker.
 struct Victim {
@@ -69,7 +72,7 @@ impl Victim {
         let (monitor, broker) = (Pid::from_raw(self.guest.console.id() as i32).unwrap(), self.broker);
         self.injector.arm(spared, false, move || {
             let victims = match mishap {
-                Mishap::Error => return Some(if spared.is_multiple_of(2) { libc::ENOSPC } else { libc::EIO }),
+                Mishap::Error => return Some(if spared % 4 < 2 { libc::ENOSPC } else { libc::EIO }),
                 Mishap::Kill => &[monitor][..],
                 Mishap::Crash => &[broker, monitor],
             };
@@ -108,9 +111,9 @@ fn sweep(folder: &TempDir, snapshots: [Saved; 2], kind: &str, calls: &[c_long]) 
     victim.guest = victim.guest.start_counter(&[]);
     snapshots.iter().for_each(|saved| victim.guest.api.send("PUT /snapshot/create", save(saved, "Full")));
     let (files, mut turns) = (names(folder.path()), snapshots.iter().cycle());
-    for mishap in MISHAPS {
+    for pass in passes(&[Mishap::Error, Mishap::Kill, Mishap::Crash]) {
         let mut hits = Vec::new();
-        loop {
+        for mishap in pass {
             let saved = turns.next().unwrap();
             victim.guest.api.send("PUT /snapshot/create", save(saved, "Full"));
             let new = victim.guest.count_up();
@@ -184,9 +187,9 @@ fn i13_a_fork_loses_nothing_at_any_step() {
     let fork = json!({ "api_socks": [clone], "copy_disks": true });
     let files = names(folder.path());
     let mut victim = start();
-    for mishap in [Mishap::Error, Mishap::Kill] {
+    for pass in passes(&[Mishap::Error, Mishap::Kill]) {
         let mut hits = Vec::new();
-        loop {
+        for mishap in pass {
             let count = victim.guest.count_up();
             let (hit, has_succeeded) = victim.suffer(mishap, hits.len(), "PUT /fork", fork.clone());
             let step = format!("{mishap:?} at step {}, system call {hit:?}", hits.len());

@@ -11,12 +11,14 @@ use serde_json::json;
 
 use crate::lab::*;
 
-crate::tests![the_static_build_serves_every_device_from_a_bare_chroot];
+crate::tests![
+    the_static_build_serves_every_device_from_a_bare_chroot [StaticBuild, Userfaultfd],
+];
 
 const USER: u32 = 1234;
 
 fn the_static_build_serves_every_device_from_a_bare_chroot() {
-    let binary = std::env::var_os("BELLOWS_STATIC").expect("BELLOWS_STATIC must name the static build");
+    let binary = std::env::var_os("BELLOWS_STATIC").unwrap();
     let folder = scratch();
     let at = |name: &str| folder.path().join(name);
     let give = |name: &str| chown(at(name), Some(USER), Some(USER)).unwrap();

@@ -1,17 +1,19 @@
 //! Starts guests as a client of Firecracker would.
 
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::LazyLock;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 
-use bellows_tests::{Api, Process, default_guest, eventually};
+pub use bellows_tests::sized;
+use bellows_tests::{Api, Process, eventually};
 use serde_json::{Value, json};
 use tempfile::TempDir;
+
+pub use crate::conditions::best_paging;
+pub use crate::shelf::{scratch, shelved};
 
 pub const MIB: u64 = 1 << 20;
 /// The emulated processor has no speculation controls, so mitigations cost time and ask nothing of a monitor.
@@ -23,27 +25,6 @@ pub const DEV_CHECK: &str = "echo in | cat /dev/stdin >/dev/stdout; { echo err >
     echo fd | cat /dev/fd/3 3<&0; stat -c %a /dev/shm /dev/pts/ptmx; grep -cE ' /dev/(shm|pts|mqueue) ' /proc/mounts";
 /// What it prints.
 pub const DEV_RESULT: &str = "in\nerr\nfd\n1777\n666\n3";
-
-/// Copies in the emulated host's own memory, where they are quick to read and charged to no test.
-static SHELF: LazyLock<PathBuf> = LazyLock::new(|| {
-    let (shelf, [kernel, bzimage, initrd]) = (Path::new("/dev/shelf"), default_guest(crate::BELLOWS.as_ref()));
-    fs::create_dir_all(shelf).unwrap();
-    for (name, from) in
-        [("bellows", crate::BELLOWS.into()), ("kernel", kernel), ("bzimage", bzimage), ("initrd", initrd)]
-    {
-        fs::copy(from, shelf.join(name)).unwrap();
-        fs::set_permissions(shelf.join(name), fs::Permissions::from_mode(0o755)).unwrap();
-    }
-    shelf.into()
-});
-
-pub fn shelved(name: &str) -> PathBuf {
-    SHELF.join(name)
-}
-
-pub fn scratch() -> TempDir {
-    TempDir::new_in(&*SHELF).unwrap()
-}
 
 pub fn bellows(folder: &TempDir, words: &str) -> Command {
     let mut command = Command::new(shelved("bellows"));
@@ -70,7 +51,7 @@ pub fn config(vcpus: u32, mib: u64) -> Value {
         "boot-source": boot_source(""),
         "drives": [],
         "machine-config": { "vcpu_count": vcpus, "mem_size_mib": mib },
-        "memory": { "paging": "managed", "pager_threads": 2 },
+        "memory": { "paging": best_paging(), "pager_threads": 2 },
     })
 }
 

@@ -13,14 +13,14 @@ use crate::lab::*;
 use crate::saved::{Saved, assert_refused, with};
 
 crate::tests![
-    i7_a_guest_holds_more_than_its_limit,
+    i7_a_guest_holds_more_than_its_limit[Userfaultfd],
     a_guest_sizes_itself_up_and_down,
     a_program_that_outruns_auto_size_waits_and_is_not_killed,
-    i13_a_fork_fits_or_is_refused_and_the_parent_outlives_its_clones,
-    a_killed_monitor_leaves_no_store,
-    a_hibernated_guest_wakes_with_its_data_and_is_saved_and_forked_cold,
-    a_full_store_pauses_the_guest_and_loses_nothing,
-    people_limit_a_running_guest_and_watch_it,
+    i13_a_fork_fits_or_is_refused_and_the_parent_outlives_its_clones[Userfaultfd],
+    a_killed_monitor_leaves_no_store[Userfaultfd],
+    a_hibernated_guest_wakes_with_its_data_and_is_saved_and_forked_cold[Userfaultfd],
+    a_full_store_pauses_the_guest_and_loses_nothing[Userfaultfd],
+    people_limit_a_running_guest_and_watch_it[Userfaultfd],
 ];
 
 /// A size of the whole process, by the host kernel's count.
@@ -36,12 +36,13 @@ fn with_memory(mut config: Value, settings: Value) -> Value {
 }
 
 fn i7_a_guest_holds_more_than_its_limit() {
-    let mut guest = Guest::boot(&with_memory(config(1, 512), json!({ "limit_mib": 192, "cold_path": "cold" })));
-    guest.shell("pattern fill /tmp/data 320 && pattern check /tmp/data 320");
+    let (limit, data) = sized((96, 128), (192, 320));
+    let mut guest = Guest::boot(&with_memory(config(1, 512), json!({ "limit_mib": limit, "cold_path": "cold" })));
+    guest.shell(&format!("pattern fill /tmp/data {data} && pattern check /tmp/data {data}"));
     let (peak, memory, store) =
         (status(&guest, "VmHWM"), guest.api.get("/memory"), guest.path("cold").metadata().unwrap());
-    println!("emulated: the process peaked at {} MiB under a limit of 192 MiB: {memory}", peak / MIB);
-    assert!(peak <= 216 * MIB && memory["refaulted_bytes"].as_u64() > Some(128 * MIB));
+    println!("emulated: the process peaked at {} MiB under a limit of {limit} MiB: {memory}", peak / MIB);
+    assert!(peak <= (limit + 24) * MIB && memory["refaulted_bytes"].as_u64() > Some((data - limit) * MIB));
     assert!(store.mode() & 0o777 == 0o600 && store.len() <= 2 * memory["stored_bytes"].as_u64().unwrap());
     let over_the_store = json!({ "snapshot_path": "state", "mem_file_path": "cold", "pause": true });
     assert_refused(&guest, "PUT /snapshot/create", over_the_store, "cold store");
@@ -68,7 +69,8 @@ fn a_guest_sizes_itself_up_and_down() {
     assert_eq!(guest.api.figure("plugged_bytes"), 256 * MIB);
 
     // At full speed.
-    guest.shell("pattern fill /tmp/first 16 && pattern fill /tmp/bulk 1024 && pattern fill /tmp/last 16");
+    let bulk = sized(384, 1024);
+    guest.shell(&format!("pattern fill /tmp/first 16 && pattern fill /tmp/bulk {bulk} && pattern fill /tmp/last 16"));
     let most = guest.api.figure("plugged_bytes");
     guest.shell(
         "pattern check /tmp/first 16 && pattern check /tmp/last 16 && grep 'oom_kill 0' /proc/vmstat && rm /tmp/*",
@@ -85,7 +87,7 @@ fn a_guest_sizes_itself_up_and_down() {
         idle / MIB,
         guest.host_bytes() / MIB
     );
-    assert!(most > 1024 * MIB);
+    assert!(most > bulk * MIB);
 }
 
 fn a_program_that_outruns_auto_size_waits_and_is_not_killed() {

@@ -13,7 +13,7 @@ use serde_json::json;
 use crate::lab::*;
 use crate::saved::{Saved, assert_refused, pager};
 
-crate::tests![i12_a_snapshot_a_diff_and_a_working_set_of_the_first_release_restore_whole];
+crate::tests![i12_a_snapshot_a_diff_and_a_working_set_of_the_first_release_restore_whole[Userfaultfd],];
 
 fn i12_a_snapshot_a_diff_and_a_working_set_of_the_first_release_restore_whole() {
     let folder = scratch();

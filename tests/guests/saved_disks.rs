@@ -79,7 +79,7 @@ fn i12_i13_a_load_takes_only_the_disks_of_the_save_and_no_failed_flush_is_forgot
     // The block device is a faithful copy again, and the read-only disk is swapped on purpose.
     fs::write(DEVICE, fs::read(copy("device")).unwrap()).unwrap();
     let swapped = json!({ "drive_id": "fixed", "path_on_host": at("fixed"), "swapped": true });
-    next.api.send("PUT /memory", json!({ "paging": "managed" }));
+    next.api.send("PUT /memory", json!({ "paging": best_paging() }));
     next.api.send(LOAD, load_with(json!([{ "drive_id": "async", "path_on_host": copy("async") }, swapped])));
     next.shell("for d in a b; do dd if=/dev/vd$d skip=999 count=1 iflag=direct | grep -q saved || exit; done");
 

@@ -12,10 +12,10 @@ use crate::lab::*;
 use crate::saved::{Saved, assert_refused};
 
 crate::tests![
-    data_holds_through_inflates_diffs_and_saves_over_the_file_in_use,
+    data_holds_through_inflates_diffs_and_saves_over_the_file_in_use[Userfaultfd],
     memory_that_the_host_has_swapped_out_is_saved,
     a_save_that_fails_or_is_killed_leaves_the_earlier_one,
-    people_save_inspect_and_restore_with_a_working_set,
+    people_save_inspect_and_restore_with_a_working_set[Userfaultfd],
 ];
 
 const CHECK: &str = "pattern check /tmp/kept 8";

@@ -63,7 +63,7 @@ fn round_trip<S: Read + Write>(
 }
 
 fn data_crosses_whole_also_while_memory_cycles() {
-    let (mut guest, data) = (connected_guest(), noise(8 * MIB));
+    let (mut guest, data) = (connected_guest(), noise(sized(2, 8) * MIB));
     assert_eq!(guest.shell("cat /sys/class/net/eth0/address /sys/class/net/eth0/mtu"), "06:00:0a:00:00:02\n1400");
     assert_eq!(
         guest.shell("cat /sys/class/misc/hw_random/rng_current; head -c 9999 /dev/hwrng | wc -c"),

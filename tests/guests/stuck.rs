@@ -13,7 +13,7 @@ use crate::lab::*;
 use crate::saved::Saved;
 
 crate::tests![
-    i13_reads_and_stop_answer_while_a_handler_and_a_reader_are_stuck,
+    i13_reads_and_stop_answer_while_a_handler_and_a_reader_are_stuck[Userfaultfd],
     i13_reads_and_stop_answer_while_a_load_is_stuck,
     a_suspended_monitor_is_shown_as_silent_and_holds_up_no_other,
 ];

@@ -2,20 +2,21 @@
 
 use bellows_tests::{Rows, assert_caught, assert_passed, json_of};
 
-use crate::lab::{bellows, scratch, shelved};
+use crate::lab::{bellows, scratch, shelved, sized};
 
 crate::tests![
-    the_built_in_guest_passes_on_1_and_on_256_vcpus,
-    i2_the_built_in_guest_catches_a_discard_that_outlasts_its_take_back,
-    i7_the_built_in_guest_presses_on_a_limit_with_64_vcpus,
-    linux_passes_a_stress_run,
-    the_built_in_guest_runs_every_sweep,
-    the_linux_scenarios_run_alone_and_beside_a_peer,
+    the_built_in_guest_passes_on_1_and_on_256_vcpus [Userfaultfd],
+    i2_the_built_in_guest_catches_a_discard_that_outlasts_its_take_back [Userfaultfd],
+    i7_the_built_in_guest_presses_on_a_limit_with_64_vcpus [Userfaultfd],
+    linux_passes_a_stress_run [Userfaultfd],
+    the_built_in_guest_runs_every_sweep [Userfaultfd],
+    the_linux_scenarios_give_every_row [Time, Userfaultfd],
+    a_linux_scenario_runs_beside_a_peer [Userfaultfd],
     a_peer_that_is_no_monitor_is_named_and_other_rows_stand,
 ];
 
 fn the_built_in_guest_passes_on_1_and_on_256_vcpus() {
-    for (cpus, seconds) in [(1, 8), (256, 10)] {
+    for (cpus, seconds) in [(1, sized(3, 8)), (256, sized(5, 10))] {
         let outcome =
             json_of(&mut bellows(&scratch(), &format!("stress --cpus {cpus} --seconds {seconds} --seed 1 --json")));
         assert_passed(&outcome, "emulated", "alloc map free protect unprotect");
@@ -35,7 +36,8 @@ fn i7_the_built_in_guest_presses_on_a_limit_with_64_vcpus() {
 }
 
 fn linux_passes_a_stress_run() {
-    let outcome = json_of(&mut bellows(&scratch(), "stress --guest linux --cpus 2 --seconds 20 --seed 1 --json"));
+    let words = format!("stress --guest linux --cpus 2 --seconds {} --seed 1 --json", sized(8, 20));
+    let outcome = json_of(&mut bellows(&scratch(), &words));
     assert_passed(&outcome, "emulated", "inflate deflate report plug unplug");
 }
 
@@ -51,7 +53,7 @@ fn the_built_in_guest_runs_every_sweep() {
     assert!(rows.figure("fault-low", "ept_faults_per_op") >= 1.0);
 }
 
-fn the_linux_scenarios_run_alone_and_beside_a_peer() {
+fn the_linux_scenarios_give_every_row() {
     let rows = Rows::new(&json_of(&mut bellows(&scratch(), "bench linux --repeat 1 --json")));
     let names = "idle-overhead idle-resident boot-time inflate unplug api-latency disk-latency \
         disk/read disk/write net/send net/receive vsock/send vsock/receive restore-response \
@@ -60,8 +62,10 @@ fn the_linux_scenarios_run_alone_and_beside_a_peer() {
         assert!(rows.figure(name, "value") > 0.0);
     }
     assert!(rows.figure("inflate", "kvm_shootdowns") > 0.0 && rows.figure("idle-resident", "value") < 128.0);
+}
 
-    // Bellows speaks the API too, so it can be its own peer.
+/// Bellows speaks the API too, so it can be its own peer.
+fn a_linux_scenario_runs_beside_a_peer() {
     let words = "bench restore-response --repeat 1 --json --peer";
     let rows = Rows::new(&json_of(bellows(&scratch(), words).arg(shelved("bellows"))));
     assert!(rows.figure("restore-response", "ratio") > 0.0);

@@ -19,6 +19,16 @@ pub use reports::{Rows, assert_caught, assert_passed, json_of};
 /// How long anything may take before it counts as stalled. It is no speed target.
 pub const TIMEOUT: Duration = Duration::from_secs(400);
 
+/// Whether this is the long run, which `.ci/full` asks for.
+pub fn is_long() -> bool {
+    std::env::var_os("BELLOWS_TEST_LONG").is_some()
+}
+
+/// The size of a load whose size is not what is tested.
+pub fn sized<T>(usual: T, long: T) -> T {
+    if is_long() { long } else { usual }
+}
+
 /// Polls until `holds` says so, more and more rarely.
 #[track_caller]
 pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {

@@ -23,8 +23,8 @@
 //! Starting a VM takes over `SIGRTMIN`, which interrupts vCPUs, and puts a handler in front of the
 //! process's own for `SIGBUS`. A restore from a memory file adds a handler for `SIGURG`, which tells of a writer.
 
-// The monitor has some parts that only the commands use.
-#![cfg_attr(not(feature = "commands"), allow(dead_code, unused_imports))]
+// The default build finds what is dead indeed.
+#![cfg_attr(not(feature = "commands"), expect(dead_code, unused_imports, reason = "only the commands use some parts"))]
 
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
 compile_error!("Bellows runs on x86_64 Linux only");

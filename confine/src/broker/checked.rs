@@ -79,7 +79,7 @@ impl Version {
     pub fn of(file: &File) -> Option<Self> {
         let about = file.metadata().ok().filter(Metadata::is_file)?;
         let times_tell = match FileSystem::of(file) {
-            FileSystem::Disk => true,
+            FileSystem::Disk | FileSystem::SharedDisk => true,
             FileSystem::Tmpfs => {
                 is_untouched(&about) && !rustix::fs::fstatvfs(file).ok()?.f_flag.contains(StatVfsMountFlags::NOATIME)
             }

@@ -1,5 +1,7 @@
 //! Filling claimed pages, and publishing them.
 
+use std::time::Duration;
+
 use super::plan::{Content, FillPlan};
 use super::{Faults, Pager};
 use crate::addr::{BLOCK_PAGES, BlockId};
@@ -35,7 +37,8 @@ impl Pager<'_> {
     pub(crate) fn fill(&mut self, fill: Fill<'_>) -> Result<(), Error> {
         let Fill { pages, plan, source } = fill;
         let backing = self.faults.backings.of(pages.first());
-        Sabotage::I3.dawdle();
+        // Only a page that nobody waits for can be given back meanwhile, and a drain takes a while to come.
+        Sabotage::I3.dawdle(Duration::from_millis(if pages.pages() > 1 { 15 } else { 0 }));
         let image =
             backing.image().filter(|image| plan.content == Content::Image && image.data_in(pages).next().is_some());
         let load = |frames: Span<'_>| image.is_none_or(|image| read_into_frames(image, pages, frames));

@@ -9,8 +9,9 @@ use std::fs;
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::str::FromStr;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use bellows_confine::process::{self, Progress};
 
 pub use system::System;
@@ -43,8 +44,33 @@ fn complaint(errors: &str) -> &str {
     errors.lines().find(|line| line.starts_with("E: ")).or(errors.lines().last()).unwrap_or("no reason given")
 }
 
+/// The name of a Debian suite, such as `trixie-backports`. It is safe in a file's name and in a line of apt's sources.
+#[derive(Clone)]
+pub struct Suite(String);
+
+impl FromStr for Suite {
+    type Err = anyhow::Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let is_word = |word: &str| !word.is_empty() && word.bytes().all(|letter| letter.is_ascii_lowercase());
+        ensure!(name.len() <= 64 && name.split('-').all(is_word), "name a Debian suite, such as trixie-backports");
+        Ok(Self(name.into()))
+    }
+}
+
+impl Suite {
+    pub fn name(&self) -> &str {
+        &self.0
+    }
+}
+
+fn source(mirror: &str, suite: &str) -> String {
+    format!("deb [arch=amd64] {mirror} {suite} main\n")
+}
+
 /// This machine's Debian release, and where apt gets it.
 pub struct Release {
+    mirror: String,
     sources: String,
     /// Debian 12 has Linux 6.12 under a name of its own, and QEMU 10 in its backports.
     bookworm: bool,
@@ -73,9 +99,8 @@ impl Release {
             mirror(&security).zip(Some(&*security)),
             bookworm.then_some((main, "bookworm-backports")),
         ];
-        let sources =
-            suites.into_iter().flatten().map(|(mirror, suite)| format!("deb [arch=amd64] {mirror} {suite} main\n"));
-        Ok(Self { sources: sources.collect(), bookworm })
+        let sources = suites.into_iter().flatten().map(|(mirror, suite)| source(mirror, suite));
+        Ok(Self { mirror: main.into(), sources: sources.collect(), bookworm })
     }
 }
 
@@ -87,12 +112,25 @@ pub struct Apt {
 
 impl Apt {
     pub fn new(scratch: &Path) -> Result<Self> {
-        let apt = Self { release: Release::detect()?, folder: scratch.join("apt") };
+        Self::of(Release::detect()?, "", scratch)
+    }
+
+    /// One that knows only `suite` and the release that it adds to, on this machine's mirror.
+    pub fn for_suite(suite: &Suite, scratch: &Path) -> Result<Self> {
+        let mirror = Release::detect()?.mirror;
+        let base = suite.name().split_once('-').map(|(base, _)| base);
+        let sources = base.into_iter().chain([suite.name()]).map(|suite| source(&mirror, suite)).collect();
+        let preference = format!("APT::Default-Release \"{}\";\n", suite.name());
+        Self::of(Release { mirror, sources, bookworm: false }, &preference, scratch)
+    }
+
+    fn of(release: Release, more_settings: &str, scratch: &Path) -> Result<Self> {
+        let apt = Self { release, folder: scratch.join("apt") };
         for folder in ["lists/partial", "archives/partial"] {
             fs::create_dir_all(apt.folder.join(folder))?;
         }
         fs::write(apt.folder.join("sources.list"), &apt.release.sources)?;
-        fs::write(apt.folder.join("apt.conf"), SETTINGS)?;
+        fs::write(apt.folder.join("apt.conf"), [SETTINGS, more_settings].concat())?;
         apt.fetch("reading Debian's package lists", &["update"])?;
         Ok(apt)
     }

@@ -55,11 +55,19 @@ pub struct System {
     pub release: String,
 }
 
+/// Linux takes `-` and `_` in a module's name for the same.
 fn find(folder: &Path, name: &str) -> Option<PathBuf> {
+    let is_it = |found: &str| found.replace('-', "_") == name.replace('-', "_");
     fs::read_dir(folder).ok()?.flatten().find_map(|entry| match entry.file_type().ok()? {
         kind if kind.is_dir() => find(&entry.path(), name),
-        kind => (kind.is_file() && entry.file_name() == name).then(|| entry.path()),
+        kind => (kind.is_file() && is_it(entry.file_name().to_str()?)).then(|| entry.path()),
     })
+}
+
+/// The modules that must be loaded before this one.
+fn dependencies(module: &[u8]) -> Vec<String> {
+    let listed = module.split(|&byte| byte == 0).find_map(|field| field.strip_prefix(b"depends="));
+    String::from_utf8_lossy(listed.unwrap_or_default()).split_terminator(',').map(String::from).collect()
 }
 
 impl System {
@@ -85,7 +93,21 @@ impl System {
 
     /// A module, uncompressed, or `None` if it is built in.
     pub fn module(&self, name: &str) -> Result<Option<Vec<u8>>> {
-        self.packed_module(name).map(|path| self.run_busybox(&["xzcat".as_ref(), path.as_ref()])).transpose()
+        match self.packed_module(name) {
+            Some(path) => self.run_busybox(&["xzcat".as_ref(), path.as_ref()]).map(Some),
+            None => Ok(find(&self.root, &format!("{name}.ko")).map(fs::read).transpose()?),
+        }
+    }
+
+    /// Adds `name` to `modules`, after all that it needs and that they lack.
+    pub fn gather(&self, name: &str, modules: &mut Vec<(String, Vec<u8>)>) -> Result<()> {
+        if modules.iter().all(|(known, _)| known != name)
+            && let Some(module) = self.module(name)?
+        {
+            dependencies(&module).iter().try_for_each(|needed| self.gather(needed, modules))?;
+            modules.push((name.into(), module));
+        }
+        Ok(())
     }
 }
 
@@ -133,6 +155,17 @@ linux-image-7.2.12+deb14-cloud-amd64
         let names = ["image", "base", "binary", "modules"].map(|part| format!("linux-{part}-{release}")).into();
         assert_eq!(resolve("linux-image-cloud-amd64").unwrap(), KernelPackages { release: release.into(), names });
         assert_eq!(resolve("linux-image-none").unwrap_err().to_string(), "apt does not know linux-image-none");
+    }
+
+    #[test]
+    fn modules_come_once_and_after_what_they_need() {
+        let folder = tempfile::tempdir().unwrap();
+        for (name, needs) in [("kvm-amd", "kvm,built_in,irq_bypass"), ("kvm", "irq_bypass"), ("irq-bypass", "")] {
+            fs::write(folder.path().join(format!("{name}.ko")), format!("\0name={name}\0depends={needs}\0")).unwrap();
+        }
+        let (system, mut modules) = (System { root: folder.path().into(), release: "7".into() }, Vec::new());
+        system.gather("kvm-amd", &mut modules).unwrap();
+        assert_eq!(Vec::from_iter(modules.iter().map(|module| &module.0)), ["irq_bypass", "kvm", "kvm-amd"]);
     }
 
     #[test]

@@ -78,19 +78,19 @@ pub fn start(run: &Arc<Run>, vm: Arc<dyn Machine>, reader: PipeReader, block: By
 
 /// The balloon's size is known only while the driver has nothing to do. Returns the time taken.
 fn audit(run: &Run, vm: &dyn Machine, ballooned: Option<ByteSize>) -> Result<Duration, Failure> {
-    let (sheet, start) = (run.ledger.host_thread(0), Instant::now());
-    run.ledger.awaits(sheet, "the VM to come to rest", None);
+    let (sheet, start) = (run.recorder.host_thread(0), Instant::now());
+    run.recorder.awaits(sheet, "the VM to come to rest", None);
     vm.pause()?;
     run.audit(vm.space(), [Some(vm.boot_size().saturating_add(vm.plugged()?)), ballooned])?;
     vm.resume();
-    run.ledger.idles(sheet);
+    run.recorder.idles(sheet);
     Ok(start.elapsed())
 }
 
 /// Reads the lines of the agent's `churn` until every vCPU is done.
 fn listen(run: &Run, lines: PipeReader) -> Result<(), Failure> {
-    let (ledger, mut working) = (&run.ledger, run.settings.cpus);
-    (0..working).for_each(|cpu| ledger.awaits(cpu, "its first write", None));
+    let (recorder, mut working) = (&run.recorder, run.settings.cpus);
+    (0..working).for_each(|cpu| recorder.awaits(cpu, "its first write", None));
     for line in BufReader::new(lines).lines() {
         let line = line?;
         let (verb, numbers) = line.split_once(' ').unwrap_or_default();
@@ -99,11 +99,11 @@ fn listen(run: &Run, lines: PipeReader) -> Result<(), Failure> {
         match (verb, cpu, numbers.get(1..).unwrap_or_default()) {
             ("write" | "check", Some(cpu), &[took]) => {
                 let action = if verb == "write" { Action::Write } else { Action::Check };
-                ledger.record(cpu, action, Vec::new(), Duration::from_nanos(took));
-                ledger.awaits(cpu, "its next step", None);
+                recorder.record(cpu, action, Vec::new(), Duration::from_nanos(took));
+                recorder.awaits(cpu, "its next step", None);
             }
             ("done", Some(cpu), []) => {
-                ledger.idles(cpu);
+                recorder.idles(cpu);
                 working -= 1;
             }
             ("changed", _, &[address, expected, found]) => {
@@ -174,13 +174,13 @@ impl Target {
                 break;
             }
         }
-        let (sheet, rest) = (run.ledger.host_thread(self.host_thread), ByteSize::from_mib(self.rest));
-        run.ledger.awaits(sheet, "Linux to take its memory back", None);
+        let (sheet, rest) = (run.recorder.host_thread(self.host_thread), ByteSize::from_mib(self.rest));
+        run.recorder.awaits(sheet, "Linux to take its memory back", None);
         (self.set)(vm, rest)?;
         while (self.get)(vm)? != rest {
             std::thread::sleep(POLL);
         }
-        run.ledger.idles(sheet);
+        run.recorder.idles(sheet);
         Ok(())
     }
 }

@@ -4,12 +4,12 @@
 //! A seed fixes what each player would like to do, but not how the players interleave.
 
 mod driver;
-mod ledger;
 mod limit;
 mod model;
 mod native;
 mod player;
 mod pool;
+mod recorder;
 mod report;
 mod saver;
 mod trap;
@@ -22,9 +22,9 @@ use std::time::{Duration, Instant};
 use guest_mm::index::Design;
 use guest_mm::{AddressSpace, ByteSize, Config};
 
-pub use ledger::{Action, Ledger};
 pub use native::start_native;
 pub use player::{ARENA_CALLS, VIRTIO, start_builtin};
+pub use recorder::{Action, Recorder};
 pub use report::{Failure, Figures, Report};
 
 use crate::Kind;
@@ -86,7 +86,7 @@ pub struct Run {
     /// As given.
     pub settings: Settings,
     /// What has been done, and what is awaited.
-    pub ledger: Arc<Ledger>,
+    pub recorder: Arc<Recorder>,
     /// Threads wait for this, so that starting hundreds of them is no part of the run.
     begun: OnceLock<()>,
     over: AtomicBool,
@@ -105,7 +105,8 @@ impl Run {
     pub fn new(settings: Settings) -> (Arc<Self>, Watch) {
         let (ends, receiver) = mpsc::channel();
         let (begun, over, threads) = Default::default();
-        let run = Arc::new(Self { settings, ledger: Arc::new(Ledger::new(settings.cpus)), begun, over, threads, ends });
+        let run =
+            Arc::new(Self { settings, recorder: Arc::new(Recorder::new(settings.cpus)), begun, over, threads, ends });
         (run.clone(), Watch { run, ends: receiver })
     }
 
@@ -166,7 +167,7 @@ impl Run {
                 ));
             }
         }
-        self.ledger.audited(stats);
+        self.recorder.audited(stats);
         Ok(())
     }
 }
@@ -187,12 +188,12 @@ impl Watch {
                 Err(_) => {}
             }
             if ended == *run.threads.lock() {
-                break run.ledger.missing(required);
+                break run.recorder.missing(required);
             }
-            if let Some(stall) = run.ledger.stall(run.settings.timeout) {
+            if let Some(stall) = run.recorder.stall(run.settings.timeout) {
                 break Some(stall);
             }
-            progress(start.elapsed().div_duration_f64(run.settings.duration).min(1.0), run.ledger.operations());
+            progress(start.elapsed().div_duration_f64(run.settings.duration).min(1.0), run.recorder.operations());
         };
         run.over.store(true, Relaxed);
         Report::new(guest, run, start.elapsed(), required, failure)

@@ -70,7 +70,8 @@ pub fn start_native(run: &Arc<Run>) -> Result<()> {
     };
     let space = Arc::new(AddressSpace::new(&config, on_failure())?);
     trap::set(run, &space)?;
-    let memory = |arena| Memory::new(space.clone(), ArenaId(arena), on_failure()).observed_by(Some(run.ledger.clone()));
+    let memory =
+        |arena| Memory::new(space.clone(), ArenaId(arena), on_failure()).observed_by(Some(run.recorder.clone()));
     let mut devices = run.settings.cpus..;
     let drivers = Arc::new(Drivers::new(&space, &hotplug, || memory(devices.next().expect("it is endless")))?);
     let player = |cpu: u64| {

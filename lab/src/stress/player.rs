@@ -58,7 +58,7 @@ impl Table {
             property.ballast.declare(&mut model);
             property.owned.iter().for_each(|owned| owned.declare(&mut model));
         }
-        self.handed_over.lock().iter().for_each(|lot| lot.declare(&mut model));
+        self.handed_over.lock().iter().for_each(|held| held.declare(&mut model));
         model
     }
 }
@@ -75,7 +75,7 @@ pub(super) struct PlayerContext<'a> {
 
 impl PlayerContext<'_> {
     pub(super) fn awaits(&self, what: &'static str, span: Span) {
-        self.run.ledger.awaits(self.number, what, (span.start != 0).then_some(Gpa::new(span.start)));
+        self.run.recorder.awaits(self.number, what, (span.start != 0).then_some(Gpa::new(span.start)));
     }
 
     pub(super) fn call(&mut self, call: Call, span: Span) -> Result<Reply, Failure> {
@@ -87,7 +87,7 @@ impl PlayerContext<'_> {
         self.awaits("a page", span);
         let start = Instant::now();
         self.vcpu.execute(order)??;
-        self.run.ledger.record(self.number, action, vec![range(span)], start.elapsed());
+        self.run.recorder.record(self.number, action, vec![range(span)], start.elapsed());
         Ok(())
     }
 
@@ -111,7 +111,7 @@ impl PlayerContext<'_> {
         let (table, property) = (self.table, &self.table.properties[self.number]);
         let (settings, mut moves) = (&self.run.settings, 0);
         loop {
-            self.run.ledger.idles(self.number);
+            self.run.recorder.idles(self.number);
             let _moving = table.rest.read();
             if moves >= FEWEST_MOVES && self.run.is_over() {
                 break;
@@ -156,7 +156,7 @@ pub(super) fn start(
         run.spawn(format!("vcpu {number}"), move |run| {
             PlayerContext { run, table: &table, rng: run.rng(number), space: &space, number, vcpu: vcpu_to_bind() }
                 .play()?;
-            run.ledger.idles(number);
+            run.recorder.idles(number);
             table.playing.fetch_sub(1, Relaxed);
             Ok(())
         });
@@ -166,19 +166,19 @@ pub(super) fn start(
         run.spawn("saver".into(), move |run| saver::work(run, &table, &space, &regions));
     }
     run.spawn("auditor".into(), move |run| {
-        let (sheet, mut took) = (run.ledger.host_thread(0), Duration::ZERO);
+        let (sheet, mut took) = (run.recorder.host_thread(0), Duration::ZERO);
         loop {
             let last = !run.pause(BETWEEN_AUDITS.max(4 * took));
             while last && table.playing.load(Relaxed) > 0 {
                 std::thread::sleep(Duration::from_millis(5));
             }
             let (start, _rest) = (Instant::now(), table.rest.write());
-            run.ledger.awaits(sheet, "an audit", None);
+            run.recorder.awaits(sheet, "an audit", None);
             run.audit(
                 &space,
                 [&table.plugged, &table.ballooned].map(|pages| Some(ByteSize::from_pages(pages.load(Relaxed)))),
             )?;
-            run.ledger.idles(sheet);
+            run.recorder.idles(sheet);
             took = start.elapsed();
             if last {
                 return Ok(());
@@ -188,7 +188,7 @@ pub(super) fn start(
 }
 
 /// Starts a run of arena calls. The vCPU set's space has these regions, and its devices must report to the
-/// run's ledger.
+/// run's recorder.
 pub fn start_builtin(run: &Arc<Run>, vcpu_set: VcpuSet, regions: Vec<Region>) {
     let players = vcpu_set.unbound.into_iter().map(|vcpu_to_bind| (vcpu_to_bind, None)).collect();
     start(run, vcpu_set.space.expect("a guest has a space"), regions, players);

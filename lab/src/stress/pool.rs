@@ -23,10 +23,10 @@ pub(super) struct Allocation {
 
 impl Allocation {
     /// Counts a span that has just been mapped, and writes to it.
-    fn new(hand: &mut PlayerContext<'_>, span: Span) -> Result<Self, Failure> {
-        hand.table.plugged.fetch_add(span.pages, Relaxed);
+    fn new(player: &mut PlayerContext<'_>, span: Span) -> Result<Self, Failure> {
+        player.table.plugged.fetch_add(span.pages, Relaxed);
         let used = if span.pages > 2048 { span.part(0, 4) } else { span };
-        Ok(Self { span, used, stamp: hand.write(used)?, protected: false })
+        Ok(Self { span, used, stamp: player.write(used)?, protected: false })
     }
 
     pub(super) fn declare(&self, model: &mut Model) {
@@ -45,25 +45,25 @@ impl Ballast {
     }
 
     /// Takes on a piece, or once it has all checks one, and perhaps writes it anew.
-    pub(super) fn step(&mut self, hand: &mut PlayerContext<'_>) -> Result<(), Failure> {
-        if !self.is_loaded(&hand.run.settings) {
-            let span = hand.call(Call::Alloc, Span::of(SANDBAG))??;
-            return Allocation::new(hand, span).map(|lot| self.0.push(lot));
+    pub(super) fn step(&mut self, player: &mut PlayerContext<'_>) -> Result<(), Failure> {
+        if !self.is_loaded(&player.run.settings) {
+            let span = player.call(Call::Alloc, Span::of(SANDBAG))??;
+            return Allocation::new(player, span).map(|held| self.0.push(held));
         }
-        let Some(lot) = hand.rng.choice(&mut self.0) else { return Ok(()) };
-        hand.check(lot.used, lot.stamp)?;
-        if hand.rng.bool() {
-            lot.stamp = hand.write(lot.used)?;
+        let Some(held) = player.rng.choice(&mut self.0) else { return Ok(()) };
+        player.check(held.used, held.stamp)?;
+        if player.rng.bool() {
+            held.stamp = player.write(held.used)?;
         }
         Ok(())
     }
 
-    pub(super) fn check_all(&self, hand: &mut PlayerContext<'_>) -> Result<(), Failure> {
-        self.0.iter().try_for_each(|lot| hand.check(lot.used, lot.stamp))
+    pub(super) fn check_all(&self, player: &mut PlayerContext<'_>) -> Result<(), Failure> {
+        self.0.iter().try_for_each(|held| player.check(held.used, held.stamp))
     }
 
     pub(super) fn declare(&self, model: &mut Model) {
-        self.0.iter().for_each(|lot| lot.declare(model));
+        self.0.iter().for_each(|held| held.declare(model));
     }
 }
 
@@ -71,77 +71,77 @@ impl Ballast {
 pub(super) struct Allocations(Vec<Allocation>);
 
 impl Allocations {
-    pub(super) fn step(&mut self, hand: &mut PlayerContext<'_>) -> Result<(), Failure> {
-        if hand.rng.usize(..MOST) >= self.0.len() * 2 {
-            return self.allocate(hand);
+    pub(super) fn step(&mut self, player: &mut PlayerContext<'_>) -> Result<(), Failure> {
+        if player.rng.usize(..MOST) >= self.0.len() * 2 {
+            return self.allocate(player);
         }
-        let mut lot = self.0.swap_remove(hand.rng.usize(..self.0.len()));
-        hand.check(lot.used, lot.stamp)?;
-        match hand.rng.u8(..10) {
-            0..3 => return free(hand, lot.span),
+        let mut held = self.0.swap_remove(player.rng.usize(..self.0.len()));
+        player.check(held.used, held.stamp)?;
+        match player.rng.u8(..10) {
+            0..3 => return free(player, held.span),
             3..5 => {
-                hand.call(if lot.protected { Call::Unprotect } else { Call::Protect }, lot.span)??;
-                lot.protected = !lot.protected;
+                player.call(if held.protected { Call::Unprotect } else { Call::Protect }, held.span)??;
+                held.protected = !held.protected;
             }
-            5..7 if lot.span.pages > 1 => return self.punch(hand, lot),
+            5..7 if held.span.pages > 1 => return self.punch(player, held),
             7 => {
                 // Some other vCPU will free it, in an arena that is not its own.
-                let mut waiting = hand.table.handed_over.lock();
+                let mut waiting = player.table.handed_over.lock();
                 self.0.extend(waiting.pop());
-                waiting.push(lot);
+                waiting.push(held);
                 return Ok(());
             }
-            _ if lot.protected => {}
-            _ => lot.stamp = hand.write(lot.used)?,
+            _ if held.protected => {}
+            _ => held.stamp = player.write(held.used)?,
         }
-        self.0.push(lot);
+        self.0.push(held);
         Ok(())
     }
 
-    fn allocate(&mut self, hand: &mut PlayerContext<'_>) -> Result<(), Failure> {
-        let pages = match hand.rng.u8(..64) {
+    fn allocate(&mut self, player: &mut PlayerContext<'_>) -> Result<(), Failure> {
+        let pages = match player.rng.u8(..64) {
             // Hardly touched. Two of these overflow into the shared half of the pool.
             0..2 => PART / PAGE * 2 / 3,
             // Enough for a huge frame. Hundreds of vCPUs share a few of these.
-            2 if hand.rng.usize(..hand.run.settings.cpus) < 8 => hand.rng.u64(1024..1536),
-            _ => hand.rng.u64(1..=16),
+            2 if player.rng.usize(..player.run.settings.cpus) < 8 => player.rng.u64(1024..1536),
+            _ => player.rng.u64(1..=16),
         };
-        match hand.call(Call::Alloc, Span::of(pages))? {
+        match player.call(Call::Alloc, Span::of(pages))? {
             Err(OrderError::Refused(_, _, Status::NO_ROOM)) if pages > 16 => Ok(()),
-            reply => self.adopt(hand, reply?),
+            reply => self.adopt(player, reply?),
         }
     }
 
-    fn adopt(&mut self, hand: &mut PlayerContext<'_>, span: Span) -> Result<(), Failure> {
-        Allocation::new(hand, span).map(|lot| self.0.push(lot))
+    fn adopt(&mut self, player: &mut PlayerContext<'_>, span: Span) -> Result<(), Failure> {
+        Allocation::new(player, span).map(|held| self.0.push(held))
     }
 
-    /// Frees the end of a lot, and at once tries to map that again.
-    fn punch(&mut self, hand: &mut PlayerContext<'_>, lot: Allocation) -> Result<(), Failure> {
-        let kept = hand.rng.u64(1..lot.span.pages);
-        let (span, end) = (lot.span.part(0, kept), lot.span.part(kept, lot.span.pages - kept));
-        self.0.push(Allocation { span, used: span.part(0, kept.min(lot.used.pages)), ..lot });
-        free(hand, end)?;
+    /// Frees the end of an allocation, and at once tries to map that again.
+    fn punch(&mut self, player: &mut PlayerContext<'_>, held: Allocation) -> Result<(), Failure> {
+        let kept = player.rng.u64(1..held.span.pages);
+        let (span, end) = (held.span.part(0, kept), held.span.part(kept, held.span.pages - kept));
+        self.0.push(Allocation { span, used: span.part(0, kept.min(held.used.pages)), ..held });
+        free(player, end)?;
         let end = end.part(0, end.pages.min(64));
-        match hand.call(Call::Map, end)? {
+        match player.call(Call::Map, end)? {
             // The arena to which the range belongs was quicker.
             Err(OrderError::Refused(_, _, Status::ALLOCATED)) => Ok(()),
-            reply => self.adopt(hand, reply?),
+            reply => self.adopt(player, reply?),
         }
     }
 
-    pub(super) fn check_all(&mut self, hand: &mut PlayerContext<'_>) -> Result<(), Failure> {
-        self.0.extend(hand.table.handed_over.lock().pop());
-        self.0.iter().try_for_each(|lot| hand.check(lot.used, lot.stamp))
+    pub(super) fn check_all(&mut self, player: &mut PlayerContext<'_>) -> Result<(), Failure> {
+        self.0.extend(player.table.handed_over.lock().pop());
+        self.0.iter().try_for_each(|held| player.check(held.used, held.stamp))
     }
 
     pub(super) fn declare(&self, model: &mut Model) {
-        self.0.iter().for_each(|lot| lot.declare(model));
+        self.0.iter().for_each(|held| held.declare(model));
     }
 }
 
-fn free(hand: &mut PlayerContext<'_>, span: Span) -> Result<(), Failure> {
-    hand.call(Call::Free, span)??;
-    hand.table.plugged.fetch_sub(span.pages, Relaxed);
+fn free(player: &mut PlayerContext<'_>, span: Span) -> Result<(), Failure> {
+    player.call(Call::Free, span)??;
+    player.table.plugged.fetch_sub(span.pages, Relaxed);
     Ok(())
 }

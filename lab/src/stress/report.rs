@@ -97,9 +97,9 @@ impl Report {
         shown: &[Action],
         failure: Option<Failure>,
     ) -> Self {
-        let (seconds, (audits, stats)) = (took.as_secs_f64(), run.ledger.audits());
+        let (seconds, (audits, stats)) = (took.as_secs_f64(), run.recorder.audits());
         let figures = |&action: &Action| {
-            let all = run.ledger.latencies(action);
+            let all = run.recorder.latencies(action);
             let [p50_us, p99_us, max_us] = [0.5, 0.99, 1.0].map(|part| all.value_at_quantile(part) as f64 / 1e3);
             Figures {
                 name: action.to_string(),
@@ -111,7 +111,7 @@ impl Report {
             }
         };
         let history = |failure: Failure| Failure {
-            history: failure.address.map_or(Vec::new(), |at| run.ledger.history(at)),
+            history: failure.address.map_or(Vec::new(), |at| run.recorder.history(at)),
             ..failure
         };
         Self {

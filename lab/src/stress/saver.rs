@@ -43,7 +43,7 @@ impl Saver<'_> {
         let live_diff = action == Action::Diff && self.run.settings.forks && self.rng.bool();
         let pace = if action == Action::Fork || live_diff { Pace::Live } else { Pace::Paused };
         let rest = self.table.rest.write();
-        self.run.ledger.awaits(self.sheet, "a copy of the memory", None);
+        self.run.recorder.awaits(self.sheet, "a copy of the memory", None);
         // Boot memory holds the stations and the queues, whose writes nobody notes.
         let (mut model, boot) = (self.table.model(), Span::of(RAM / PAGE));
         model.plugged(boot, false);
@@ -56,7 +56,7 @@ impl Saver<'_> {
         let mut resume = || {
             if let Some(_rest) = rest.take() {
                 let everywhere = self.regions.iter().map(|region| region.range).collect();
-                self.run.ledger.record(self.sheet, action, everywhere, start.elapsed());
+                self.run.recorder.record(self.sheet, action, everywhere, start.elapsed());
             }
         };
         let is_slow = capture.is_live() && self.rng.bool();
@@ -84,7 +84,7 @@ impl Saver<'_> {
     }
 
     fn check(&self, mut saved: Saved, mut model: Model, paging: Paging) -> Result<(), Failure> {
-        self.run.ledger.awaits(self.sheet, "the check of a copy", None);
+        self.run.recorder.awaits(self.sheet, "the check of a copy", None);
         // This mode cannot protect pages, and so refuses a save that has such pages.
         if paging == Paging::File {
             let extents = Arc::make_mut(&mut saved.manifest).extents.iter_mut();
@@ -109,7 +109,7 @@ pub(super) fn work(run: &Run, table: &Table, space: &AddressSpace, regions: &[Re
     if let Some(reason) = space.why_not_live().filter(|_| run.settings.forks) {
         return Err(Failure::new(None, format!("--forks needs a live copy, and {reason}")));
     }
-    let (sheet, kinds) = (run.ledger.host_thread(1), run.settings.captures());
+    let (sheet, kinds) = (run.recorder.host_thread(1), run.settings.captures());
     let mut saver = Saver { run, table, space, regions, sheet, rng: run.rng(sheet), base: None };
     for (round, paging) in RESTORES.into_iter().cycle().enumerate() {
         if !run.pause(BETWEEN_CAPTURES.mul_f64(saver.rng.f64())) && round >= kinds.len() {
@@ -121,7 +121,7 @@ pub(super) fn work(run: &Run, table: &Table, space: &AddressSpace, regions: &[Re
             cause: format!("in a {action}, restored with {paging:?} paging, {}", failure.cause),
             ..failure
         })?;
-        run.ledger.idles(sheet);
+        run.recorder.idles(sheet);
     }
     Ok(())
 }

@@ -23,9 +23,9 @@ fn a_stall_fails_the_run_with_the_history_of_its_page() {
     let (_never, ever) = mpsc::channel::<()>();
     run.spawn("stuck".into(), move |run| {
         for (start, action) in [(0x5000, Action::Write), (0x6000, Action::Check)] {
-            run.ledger.record(0, action, vec![native::range(Span { start, pages: 1 })], Duration::ZERO);
+            run.recorder.record(0, action, vec![native::range(Span { start, pages: 1 })], Duration::ZERO);
         }
-        run.ledger.awaits(0, "a page", Some(Gpa::new(0x5008)));
+        run.recorder.awaits(0, "a page", Some(Gpa::new(0x5008)));
         Ok(ever.recv()?)
     });
     let text = watch.finish("native", &[], |_, _| {}).to_string();
@@ -37,7 +37,7 @@ fn a_stall_fails_the_run_with_the_history_of_its_page() {
 fn an_operation_that_never_ran_fails_the_run() {
     let (run, watch) = run();
     run.spawn("lazy".into(), |run| {
-        run.ledger.record(0, Action::Check, Vec::new(), Duration::ZERO);
+        run.recorder.record(0, Action::Check, Vec::new(), Duration::ZERO);
         Ok(())
     });
     let report = watch.finish("native", &[Action::Check, Action::Device(Operation::Unplug)], |_, _| {});

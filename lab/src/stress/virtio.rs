@@ -49,9 +49,9 @@ impl Plot {
         Self { span, device, state: if device.is_some() { State::Unplugged } else { State::holding(0) } }
     }
 
-    fn check(&self, hand: &mut PlayerContext<'_>) -> Result<(), Failure> {
+    fn check(&self, player: &mut PlayerContext<'_>) -> Result<(), Failure> {
         let State::Plugged { stamp, ballooned } = &self.state else { return Ok(()) };
-        runs(self.span, ballooned, false).into_iter().try_for_each(|run| hand.check(run, *stamp))
+        runs(self.span, ballooned, false).into_iter().try_for_each(|run| player.check(run, *stamp))
     }
 
     fn declare(&self, model: &mut Model) {
@@ -61,41 +61,41 @@ impl Plot {
         runs(self.span, ballooned, true).into_iter().for_each(|run| model.ballooned(run));
     }
 
-    fn step(&mut self, hand: &mut PlayerContext<'_>, drivers: &Drivers) -> Result<(), Failure> {
+    fn step(&mut self, player: &mut PlayerContext<'_>, drivers: &Drivers) -> Result<(), Failure> {
         let span = self.span;
         // Zeros are often left unread, so that pages are also given back while a neighbour's fault
         // is filling them.
-        if !matches!(self.state, State::Plugged { stamp: 0, .. }) || hand.rng.bool() {
-            self.check(hand)?;
+        if !matches!(self.state, State::Plugged { stamp: 0, .. }) || player.rng.bool() {
+            self.check(player)?;
         }
-        hand.awaits("a virtio request", span);
-        match (&mut self.state, self.device, hand.rng.u8(..8)) {
+        player.awaits("a virtio request", span);
+        match (&mut self.state, self.device, player.rng.u8(..8)) {
             (State::Unplugged, device, _) => {
                 drivers.plug(device.expect("only blocks are unplugged"), span, true)?;
-                hand.table.plugged.fetch_add(span.pages, Relaxed);
-                self.state = State::holding(hand.write(span)?);
+                player.table.plugged.fetch_add(span.pages, Relaxed);
+                self.state = State::holding(player.write(span)?);
             }
             (State::Plugged { stamp, ballooned }, ..) if !ballooned.is_empty() => {
                 let taken = runs(span, &std::mem::take(ballooned), true);
-                hand.table.ballooned.fetch_sub(drivers.balloon(&taken, false, &mut hand.rng)?, Relaxed);
-                taken.into_iter().try_for_each(|run| hand.restore(run, *stamp))?;
+                player.table.ballooned.fetch_sub(drivers.balloon(&taken, false, &mut player.rng)?, Relaxed);
+                taken.into_iter().try_for_each(|run| player.restore(run, *stamp))?;
             }
             (_, Some(device), 0..=2) => {
                 drivers.plug(device, span, false)?;
-                hand.table.plugged.fetch_sub(span.pages, Relaxed);
+                player.table.plugged.fetch_sub(span.pages, Relaxed);
                 self.state = State::Unplugged;
             }
             (State::Plugged { ballooned, .. }, _, 0..4) => {
-                let share = [0.05, 0.5, 1.0][hand.rng.usize(..3)];
-                *ballooned = (0..span.pages).map(|_| hand.rng.f32() < share).collect();
-                let given = drivers.balloon(&runs(span, ballooned, true), true, &mut hand.rng)?;
-                hand.table.ballooned.fetch_add(given, Relaxed);
+                let share = [0.05, 0.5, 1.0][player.rng.usize(..3)];
+                *ballooned = (0..span.pages).map(|_| player.rng.f32() < share).collect();
+                let given = drivers.balloon(&runs(span, ballooned, true), true, &mut player.rng)?;
+                player.table.ballooned.fetch_add(given, Relaxed);
             }
             (_, _, 4..6) => {
                 drivers.report(span)?;
                 self.state = State::holding(0);
             }
-            _ => self.state = State::holding(hand.write(span)?),
+            _ => self.state = State::holding(player.write(span)?),
         }
         Ok(())
     }
@@ -109,15 +109,15 @@ pub(super) struct OwnedMemory {
 }
 
 impl OwnedMemory {
-    pub(super) fn step(&mut self, hand: &mut PlayerContext<'_>) -> Result<(), Failure> {
+    pub(super) fn step(&mut self, player: &mut PlayerContext<'_>) -> Result<(), Failure> {
         // Half of the moves go to the first two strips, where all vCPUs then meet in a few windows.
-        let among = if hand.rng.bool() { 2 } else { self.plots.len() };
-        let plot = hand.rng.usize(..among);
-        self.plots[plot].step(hand, &self.drivers)
+        let among = if player.rng.bool() { 2 } else { self.plots.len() };
+        let plot = player.rng.usize(..among);
+        self.plots[plot].step(player, &self.drivers)
     }
 
-    pub(super) fn check_all(&self, hand: &mut PlayerContext<'_>) -> Result<(), Failure> {
-        self.plots.iter().try_for_each(|plot| plot.check(hand))
+    pub(super) fn check_all(&self, player: &mut PlayerContext<'_>) -> Result<(), Failure> {
+        self.plots.iter().try_for_each(|plot| plot.check(player))
     }
 
     pub(super) fn declare(&self, model: &mut Model) {

@@ -8,12 +8,12 @@ use parking_lot::{Condvar, Mutex};
 /// For a call that is stuck, and for a client that does not read.
 pub(super) const TIMEOUT: Duration = Duration::from_secs(5);
 
-struct Ledger {
+struct Unsent {
     next: u64,
     open: BTreeSet<u64>,
 }
 
-static LEDGER: Mutex<Ledger> = Mutex::new(Ledger { next: 0, open: BTreeSet::new() });
+static UNSENT: Mutex<Unsent> = Mutex::new(Unsent { next: 0, open: BTreeSet::new() });
 static SENT: Condvar = Condvar::new();
 
 /// Lasts from a request's last byte until its answer is in the socket.
@@ -21,24 +21,24 @@ pub(super) struct PendingAnswer(u64);
 
 impl PendingAnswer {
     pub(super) fn new() -> Self {
-        let mut ledger = LEDGER.lock();
-        let number = ledger.next;
-        ledger.next += 1;
-        ledger.open.insert(number);
+        let mut unsent = UNSENT.lock();
+        let number = unsent.next;
+        unsent.next += 1;
+        unsent.open.insert(number);
         Self(number)
     }
 }
 
 impl Drop for PendingAnswer {
     fn drop(&mut self) {
-        LEDGER.lock().open.remove(&self.0);
+        UNSENT.lock().open.remove(&self.0);
         SENT.notify_all();
     }
 }
 
 /// Waits until the requests that have come so far are answered. One of them may be what has ended the guest.
 pub(crate) fn await_answers() {
-    let mut ledger = LEDGER.lock();
-    let first_later = ledger.next;
-    SENT.wait_while_for(&mut ledger, |ledger| ledger.open.first().is_some_and(|&open| open < first_later), TIMEOUT);
+    let mut unsent = UNSENT.lock();
+    let first_later = unsent.next;
+    SENT.wait_while_for(&mut unsent, |unsent| unsent.open.first().is_some_and(|&open| open < first_later), TIMEOUT);
 }

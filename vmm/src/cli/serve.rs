@@ -20,7 +20,6 @@ use crate::config::{LoggerConfig, MetricsConfig, VmConfig};
 use crate::resources::HOST;
 use crate::snapshot::{self, State};
 use crate::vm::Backends;
-use crate::vm::job::Ports;
 use crate::{Exit, Host, Options, Vm};
 
 const METRICS_PERIOD: Duration = Duration::from_secs(60);
@@ -136,12 +135,9 @@ fn launch(flags: &Flags, host: Host, plan: Plan, backends: Backends, events: mps
     let (vm, resume, news) = match plan {
         Plan::Boot(config) => (Vm::paused(&config, options)?, true, "has started"),
         Plan::Restore { load, resume } => {
-            let (pipes, on_status) = ([Box::new(io::stdout()) as _, Box::new(io::stderr()) as _], move |status| {
-                _ = finished.send(Event::Finished(status))
-            });
-            options.job =
-                load.job().map(|job| Ports::resume(job, pipes, options.on_console_error, on_status)).transpose()?;
-            (load.restore(options)?, resume, "has been restored")
+            let pipes = [Box::new(io::stdout()) as _, Box::new(io::stderr()) as _];
+            let on_status = move |status| _ = finished.send(Event::Finished(status));
+            (load.restore_with_job(options, pipes, on_status)?, resume, "has been restored")
         }
     };
     let vm = Arc::new(vm);

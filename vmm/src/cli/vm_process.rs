@@ -10,7 +10,7 @@ use bellows_confine::process::{self, terminal};
 use super::confinement;
 use crate::api::{self, Listener, Monitor};
 use crate::snapshot::Load;
-use crate::vm::job::{Pipes, Ports};
+use crate::vm::job::Pipes;
 use crate::{Exit, Options, Vm};
 
 /// The exit status when the guest ends without one from its command.
@@ -71,10 +71,9 @@ pub(super) fn restore_paused(
 ) -> Result<(Arc<Vm>, mpsc::Receiver<Ending>)> {
     let (ended, ending) = mpsc::channel();
     let finished = ended.clone();
-    let mut options = options(Box::new(move |exit| _ = ended.send(Ending::Guest { exit, command_started: true })));
+    let options = options(Box::new(move |exit| _ = ended.send(Ending::Guest { exit, command_started: true })));
     let on_status = move |status| _ = finished.send(Ending::Status(status));
-    options.job = load.job().map(|job| Ports::resume(job, pipes, options.on_console_error, on_status)).transpose()?;
-    Ok((Arc::new(load.restore(options)?), ending))
+    Ok((Arc::new(load.restore_with_job(options, pipes, on_status)?), ending))
 }
 
 /// Returns the exit status.

@@ -85,15 +85,17 @@ impl Tracker {
 
     pub(super) fn suspect_in(&self, state: &mut State) {
         state.integrity = Integrity::Suspect { first_unchecked: 0 };
-        if self.is_outside || !self.is_local {
+        if !self.file_system.is_local() {
             // This kernel's cache knows nothing of a write on another machine.
             let _ = fadvise(&*self.file, 0, None, Advice::DontNeed);
         }
         self.has_work.notify_one();
     }
 
-    /// A write moves the times before its bytes land, so no time tells that an image has been put right.
-    pub(super) fn look_for_repair(&self, state: &mut State) {
+    /// Looks for another process's writes, and for those that have put an altered image right.
+    pub(super) fn look_for_changes(&self, state: &mut State) {
+        self.look_for_outsiders(state);
+        // A write moves the times before its bytes land, so no time tells of a repair.
         let Integrity::Altered { chunk: Some(chunk) } = state.integrity else { return };
         let found = digest::read(&self.file, state.ledger.chunks.bytes(chunk), &mut [0; PIECE], |_, _| Ok(()));
         if found.is_ok_and(|sum| sum == state.ledger.sum(chunk)) {
@@ -115,8 +117,7 @@ impl Tracker {
 
     /// Fails unless these bytes are the guest's own, for all that can be told.
     pub(super) fn check(&self, state: &mut MutexGuard<'_, State>, bytes: Range<u64>) -> io::Result<()> {
-        self.look_for_outsiders(state);
-        self.look_for_repair(state);
+        self.look_for_changes(state);
         if state.is_suspect() {
             let chunks = state.ledger.chunks.covering(bytes);
             MutexGuard::unlocked(state, || self.compare(&self.turn.lock(), chunks))?;

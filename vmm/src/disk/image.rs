@@ -67,9 +67,8 @@ impl Image {
         };
         // Without a guest that writes, the times tell of every write. A host may have no inotify instance left.
         let watch = || broker::open(Request::DiskWatch(drive.path_on_host.clone().into())).ok();
-        let is_outside = lock.outside.is_some();
-        let writers = if drive.is_read_only || is_outside { None } else { watch() };
-        let tracker = Arc::new(Tracker { is_outside, writers, ..Tracker::new(file, recall).map_err(drive.refusal())? });
+        let writers = if drive.is_read_only || lock.outside.is_some() { None } else { watch() };
+        let tracker = Arc::new(Tracker { writers, ..Tracker::new(file, recall).map_err(drive.refusal())? });
         let (theirs, id) = (tracker.clone(), drive.drive_id.clone());
         let thread = roles::spawn(Role::Digest, format!("digest {id}"), move || {
             theirs.run(|result| match result {

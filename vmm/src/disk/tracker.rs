@@ -55,11 +55,7 @@ impl State {
 
 pub(super) struct Tracker {
     pub(super) file: Arc<File>,
-    /// Its times are final when a write returns, and cheap to ask for. NFS would flush the file for them.
-    pub(super) is_local: bool,
-    /// The file lies outside the emulated host. 9p reports the kind of file system that it has there,
-    /// as if it were local.
-    pub(super) is_outside: bool,
+    pub(super) file_system: FileSystem,
     /// Has an event whenever another process has closed the file after it had it open for writing.
     pub(super) writers: Option<File>,
     pub(super) turn: Mutex<()>,
@@ -85,8 +81,7 @@ impl Tracker {
             is_closed: false,
         };
         Ok(Self {
-            is_local: FileSystem::of(&file).is_local(),
-            is_outside: false,
+            file_system: FileSystem::of(&file),
             writers: None,
             file: file.into(),
             turn: Mutex::new(()),
@@ -161,7 +156,7 @@ impl Tracker {
         let mut state = self.state.lock();
         let place = state.writes.iter().position(|write| *write == bytes).expect("it has begun");
         state.writes.swap_remove(place);
-        if self.is_local || state.is_altered() {
+        if self.file_system.has_prompt_times() || state.is_altered() {
             self.note_rest(&mut state);
         }
         if !state.is_suspended {
@@ -221,8 +216,7 @@ impl Tracker {
     /// Takes the turn from the image's thread, and ends a suspicion or a suspension.
     fn take_over(&self) -> io::Result<MutexGuard<'_, ()>> {
         let mut turn = self.turn.lock();
-        self.look_for_outsiders(&mut self.state.lock());
-        self.look_for_repair(&mut self.state.lock());
+        self.look_for_changes(&mut self.state.lock());
         while self.state.lock().is_suspect() {
             self.audit(&turn)?;
             // The guest's requests are compared meanwhile.
@@ -284,9 +278,9 @@ impl Tracker {
         self.look_for_outsiders(&mut state);
         let is_at_rest = state.ledger.is_current() && state.at_rest == Some(before);
         let may_have_missed_a_write =
-            state.has_been_written && self.writers.is_none() || self.may_have_a_writer(&state);
+            || state.has_been_written && self.writers.is_none() || self.may_have_a_writer(&state);
         let is_sure =
-            is_at_rest && state.integrity == Integrity::Trusted && !state.is_in_doubt && !may_have_missed_a_write;
+            is_at_rest && state.integrity == Integrity::Trusted && !state.is_in_doubt && !may_have_missed_a_write();
         is_sure.then(|| (observed, state.ledger.to_bytes()))
     }
 

@@ -15,7 +15,7 @@ use super::protection::{Leased, MemoryFile};
 use crate::config::*;
 use crate::error::{file_call, unusable};
 use crate::vm::Base;
-use crate::vm::job::{JobState, Ports};
+use crate::vm::job::{JobState, Pipes, Ports};
 use crate::{Error, Options, SnapshotError, Vm};
 
 enum Memory {
@@ -172,8 +172,20 @@ impl Load {
         }
     }
 
+    /// [`Self::restore`], and ties the command that the guest runs, if there is one, to `pipes` and `on_status`.
+    pub(crate) fn restore_with_job(
+        self,
+        mut options: Options,
+        pipes: Pipes,
+        on_status: impl FnOnce(u8) + Send + 'static,
+    ) -> Result<Vm, Error> {
+        options.job =
+            self.job().map(|job| Ports::resume(job, pipes, options.on_console_error, on_status)).transpose()?;
+        self.restore(options)
+    }
+
     /// The VM is paused.
-    pub(crate) fn restore(self, mut options: Options) -> Result<Vm, Error> {
+    fn restore(self, mut options: Options) -> Result<Vm, Error> {
         let paging = self.paging(|| guest_mm::probe_userfaultfd(guest_mm::FaultScope::Kernel).is_ok())?;
         let state = &self.state;
         let State { moment, manifest, .. } = state;

@@ -173,6 +173,9 @@ pub(in crate::cli) struct Emulate {
     /// The emulated host's memory [default: 8G, or three quarters of this machine's]
     #[arg(long, value_name = "SIZE", value_parser = size::parse)]
     pub(super) memory: Option<ByteSize>,
+    /// Boot the kernel of this Debian suite, such as bookworm or trixie-backports
+    #[arg(long, value_name = "NAME")]
+    pub(super) suite: Option<bellows_images::debian::Suite>,
     /// The command and its arguments
     #[arg(required = true, trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
     pub(super) command: Vec<OsString>,

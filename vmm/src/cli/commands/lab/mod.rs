@@ -16,7 +16,7 @@ pub(crate) fn stress_instruments(run: &Run) -> Instruments {
         config.index = index;
         hasten_drains(config);
     };
-    Instruments { adjust: Some(Box::new(adjust)), observer: Some(run.ledger.clone()) }
+    Instruments { adjust: Some(Box::new(adjust)), observer: Some(run.recorder.clone()) }
 }
 
 /// No guest here ever ends by itself.

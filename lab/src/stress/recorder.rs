@@ -62,7 +62,7 @@ struct ThreadRecord {
 }
 
 /// The records of one run. Sheets are numbered as arenas are: first the vCPUs, then the devices.
-pub struct Ledger {
+pub struct Recorder {
     start: Instant,
     cpus: usize,
     sheets: Box<[CachePadded<Mutex<ThreadRecord>>]>,
@@ -70,7 +70,7 @@ pub struct Ledger {
     audits: Mutex<(u64, Stats)>,
 }
 
-impl Ledger {
+impl Recorder {
     pub(super) fn new(cpus: usize) -> Self {
         let sheets = (0..cpus + SPARE_SHEETS).map(|_| CachePadded::default()).collect();
         Self { start: Instant::now(), cpus, sheets, audits: Mutex::default() }
@@ -163,7 +163,7 @@ impl Ledger {
     }
 }
 
-impl Observer for Ledger {
+impl Observer for Recorder {
     fn served(&self, arena: ArenaId, operation: Operation, ranges: Vec<PageRange>, took: Duration) {
         self.record(arena.0, Action::Device(operation), ranges, took);
     }

@@ -16,7 +16,7 @@ pub fn start(ports: Ports, terminal: &OwnedFd) -> sys::Result<([OwnedFd; 3], Out
     let (stdin, feed) = pipe()?;
     if sys::fork()?.is_none() {
         drop(stdin);
-        sys::exit(relay_input(ports, terminal, feed).is_err().into());
+        sys::exit(forward_input(ports, terminal, feed).is_err().into());
     }
     drop(feed);
     let ((from_stdout, stdout), (from_stderr, stderr)) = (pipe()?, pipe()?);
@@ -24,7 +24,7 @@ pub fn start(ports: Ports, terminal: &OwnedFd) -> sys::Result<([OwnedFd; 3], Out
     Ok(([stdin, stdout, stderr], Outputs([output(from_stdout, STDOUT), output(from_stderr, STDERR)])))
 }
 
-fn relay_input(ports: Ports, doorbell: &OwnedFd, pipe: OwnedFd) -> sys::Result {
+fn forward_input(ports: Ports, doorbell: &OwnedFd, pipe: OwnedFd) -> sys::Result {
     let mut buffer = [0; 4096];
     loop {
         let mut count = [0; 4];
@@ -72,7 +72,7 @@ impl Outputs {
         other
     }
 
-    pub fn relay_until(&mut self, readable: BorrowedFd<'_>) {
+    pub fn forward_until(&mut self, readable: BorrowedFd<'_>) {
         while !self.step(Some(readable)) {}
     }
 
