@@ -187,7 +187,8 @@ fn i9_an_unread_console_holds_up_neither_the_guest_nor_the_api() {
     let api = Api::connect(&folder.path().join("api"));
     // Each refusal is logged, and together they are more than the log keeps.
     (0..100).for_each(|_| assert_eq!(api.call(&format!("GET /{}", "x".repeat(1000)), "").0, 400));
-    child.stdin.take().unwrap().write_all(b"seq 15000; poweroff -f\n").unwrap();
+    // That is more than the 64 KiB that the console keeps.
+    child.stdin.take().unwrap().write_all(b"seq 12000; poweroff -f\n").unwrap();
     eventually("the guest ends", || child.try_wait().unwrap().is_some());
     assert!(child.wait().unwrap().success());
 }

@@ -17,7 +17,7 @@ use crate::saved::{Saved, assert_refused};
 
 crate::tests![
     a_start_that_runs_short_names_the_remedy,
-    a_vcpu_for_which_kvm_gets_no_thread_stops_with_the_remedy [Linux(6, 12)],
+    a_vcpu_for_which_kvm_gets_no_thread_stops_with_the_remedy[Linux(6, 12)],
     an_abort_names_the_remedy_for_a_failed_allocation,
     a_guest_outlasts_shortages_and_its_oom_kill_is_explained,
     a_signal_at_any_moment_of_a_start_leaves_nothing[Userfaultfd],

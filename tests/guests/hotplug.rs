@@ -17,7 +17,7 @@ crate::tests![
 fn elastic(vcpus: u32, paging: &str) -> Value {
     let mut config = with_balloon(config(vcpus, 256));
     // For each block that it unplugs, Linux waits for every vCPU, and here they share one CPU.
-    config["memory-hotplug"] = json!({ "total_size_mib": 384, "block_size_mib": 16 });
+    config["memory-hotplug"] = json!({ "total_size_mib": 384, "block_size_mib": sized(64, 16) });
     config["memory"] = json!({ "paging": paging, "pager_threads": 3, "hotplug_devices": 3 });
     config
 }
@@ -28,10 +28,9 @@ fn race(vcpus: u32, paging: &str) {
     // Otherwise most of the time goes to zeroing what is about to be given back.
     config["boot-source"] = boot_source("init_on_alloc=0");
     let mut guest = Guest::boot(&config);
-    let share = sized(32, 128);
-    guest.ask_hotplug(3 * share);
+    guest.ask_hotplug(384);
     guest.reach_target();
-    assert_eq!(guest.shell(&format!("dmesg | grep -c 'virtio_mem.*requested size: {:#x}'", share * MIB)), "3");
+    assert_eq!(guest.shell("dmesg | grep -c 'virtio_mem.*requested size: 0x8000000'"), "3");
     guest.shell("pattern fill /tmp/kept 48");
     guest.shell(
         "churn() { until [ -e /tmp/stop ]; do f=/tmp/churn$1; taskset -c $1 pattern fill $f 6 && \
@@ -40,7 +39,7 @@ fn race(vcpus: u32, paging: &str) {
     guest.shell("for n in $(seq 0 $(($(nproc) - 1))); do churn $n & done");
     // Linux moves ballooned pages out of a block one at a time, with two requests each, and that takes minutes under
     // emulation. So the balloon is small during unplugs here, and guest-mm's tests have the large one.
-    for (plugged, balloon) in [(share, 2), (3 * share, 96), (3 * share, 0), (0, 2), (0, 64)] {
+    for (plugged, balloon) in [(128, 2), (384, sized(24, 96)), (384, 0), (0, 2), (0, 64)] {
         guest.ask_balloon(balloon);
         guest.ask_hotplug(plugged);
         let mut asked = Instant::now();

@@ -128,10 +128,10 @@ pub fn noise(bytes: u64) -> Vec<u8> {
 /// Linux takes seconds to unplug a block.
 pub fn while_memory_cycles(socket: &Path, mut work: impl FnMut()) {
     let (api, rounds, done) = (Api::connect(socket), AtomicU32::new(0), AtomicBool::new(false));
-    let freed = api.figure("freed_bytes");
+    let (freed, step) = (api.figure("freed_bytes"), sized(4, 16));
     let cycle = || {
         while !done.load(SeqCst) {
-            for (balloon, plugged) in [(0, 16), (16, 0)] {
+            for (balloon, plugged) in [(0, step), (step, 0)] {
                 api.send("PATCH /balloon", json!({ "amount_mib": balloon }));
                 let mut polls = 0;
                 eventually("the guest reaches its target", || {

@@ -36,7 +36,7 @@ fn with_memory(mut config: Value, settings: Value) -> Value {
 }
 
 fn i7_a_guest_holds_more_than_its_limit() {
-    let (limit, data) = sized((96, 128), (192, 320));
+    let (limit, data) = sized((96, 104), (192, 320));
     let mut guest = Guest::boot(&with_memory(config(1, 512), json!({ "limit_mib": limit, "cold_path": "cold" })));
     guest.shell(&format!("pattern fill /tmp/data {data} && pattern check /tmp/data {data}"));
     let (peak, memory, store) =
@@ -53,7 +53,7 @@ fn i7_a_guest_holds_more_than_its_limit() {
 fn a_guest_sizes_itself_up_and_down() {
     let mut config = with_memory(config(1, 256), json!({ "auto_size": true }));
     config["boot-source"] = boot_source("init_on_alloc=0");
-    config["memory-hotplug"] = json!({ "total_size_mib": 1536 });
+    config["memory-hotplug"] = json!({ "total_size_mib": 1536, "block_size_mib": sized(16, 2) });
     config["balloon"] =
         json!({ "amount_mib": 0, "deflate_on_oom": true, "stats_polling_interval_s": 2, "free_page_reporting": true });
     let mut guest = Guest::boot(&config);

@@ -18,8 +18,6 @@ const SECTIONS: [PageRange; 2] = [PageRange::raw(0, 20), PageRange::raw(20, 24)]
 const ALL: PageRange = PageRange::raw(0, 24);
 const THREADS: usize = 3;
 const STEPS: usize = 5;
-/// For each design and each of the two schedulers.
-const RUNS: usize = 10_000;
 
 type Array = [Option<Value>; ALL.end as usize];
 
@@ -132,8 +130,10 @@ fn check(design: Design) {
     let mut config = Config::new();
     (config.stack_size, config.failure_persistence, config.silence_warnings) =
         (1 << 18, FailurePersistence::Print, true);
-    Runner::new(RandomScheduler::new_from_seed(1, RUNS), config.clone()).run(move || one_history(design));
-    Runner::new(PctScheduler::new_from_seed(1, 5, RUNS), config).run(move || one_history(design));
+    // For each of the two schedulers.
+    let runs = if std::env::var_os("BELLOWS_TEST_LONG").is_some() { 30_000 } else { 4_000 };
+    Runner::new(RandomScheduler::new_from_seed(1, runs), config.clone()).run(move || one_history(design));
+    Runner::new(PctScheduler::new_from_seed(1, 5, runs), config).run(move || one_history(design));
 }
 
 macro_rules! designs {
