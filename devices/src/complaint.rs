@@ -26,26 +26,29 @@ impl Complaints {
         *times
     }
 
-    pub(crate) fn warn(&self, cause: Arguments<'_>, detail: Arguments<'_>) {
-        let cause = cause.to_string();
-        match self.count(&cause) {
-            1 => tracing::warn!("{cause}{detail}"),
-            times if times.is_power_of_two() => tracing::warn!("{cause}{detail} ({times} times)"),
+    pub(crate) fn warn(&self, message: Arguments<'_>) {
+        let message = message.to_string();
+        match self.count(&cause(&message)) {
+            1 => tracing::warn!("{message}"),
+            times if times.is_power_of_two() => tracing::warn!("{message} ({times} times)"),
             _ => {}
         }
     }
 }
 
-/// Warns the 1st, 2nd, 4th, 8th... time that this place has the same to say, so that one cause hides no other.
-/// What differs from one time to the next, such as a sector, follows a semicolon.
+/// The device's name, and what follows it without its sectors, addresses and sizes.
+fn cause(message: &str) -> String {
+    let (device, rest) = message.split_once(": ").unwrap_or(("", message));
+    let words = rest.split(' ').filter(|word| !word.contains(|letter: char| letter.is_ascii_digit()));
+    Vec::from_iter([device].into_iter().chain(words)).join(" ")
+}
+
+/// Warns the 1st, 2nd, 4th, 8th... time that this place is reached for one cause, so that this hides no other.
 macro_rules! complain {
-    ($($cause:expr),+ ; $($detail:expr),+) => {{
+    ($($message:tt)*) => {{
         static HERE: $crate::complaint::Complaints = $crate::complaint::Complaints::new();
-        HERE.warn(format_args!($($cause),+), format_args!($($detail),+))
+        HERE.warn(format_args!($($message)*))
     }};
-    ($($cause:expr),+ $(,)?) => {
-        complain!($($cause),+; "")
-    };
 }
 
 pub(crate) use complain;
@@ -53,6 +56,13 @@ pub(crate) use complain;
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_cause_is_a_device_and_a_flaw_at_any_place() {
+        assert_eq!(cause("disk 1: no room at sector 7: 0xf000"), cause("disk 1: no room at sector 88: 0x1"));
+        assert_ne!(cause("disk 1: no room at sector 7"), cause("disk 2: no room at sector 7"));
+        assert_ne!(cause("disk 1: no room at sector 7"), cause("disk 1: no medium at sector 7"));
+    }
 
     #[test]
     fn i9_a_frequent_cause_hides_no_other_and_endless_causes_share_a_count() {

@@ -13,6 +13,8 @@ use seccompiler::{BpfProgram, SeccompAction, SeccompFilter, TargetArch, apply_fi
 
 use crate::{Test, conditions, shelf};
 
+/// The argument that makes this program the host's side.
+pub const SERVE: &str = "--serve-tests";
 const PASSED: &str = "<passed>";
 const FAILED: &str = "<failed>";
 const IGNORED: &str = "<ignored>";
@@ -26,7 +28,7 @@ impl Host {
     fn start() -> Self {
         let mut command = Command::new(crate::BELLOWS);
         command.arg("emulate").args(conditions::suite().map(|suite| format!("--suite={suite}")));
-        command.args(["--", "env"]).args(shelf::search_paths()).arg(std::env::current_exe().unwrap());
+        command.args(["--", "env"]).args(shelf::search_paths()).arg(std::env::current_exe().unwrap()).arg(SERVE);
         let mut process = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         Self { answers: BufReader::new(process.stdout.take().unwrap()), process }
     }
@@ -85,6 +87,7 @@ fn refuse_userfaultfd() {
 
 /// The host's side.
 pub fn serve(tests: &[Test]) {
+    assert!(std::env::var_os("BELLOWS_EMULATED").is_some(), "these tests change their host: leave out {SERVE}");
     // No test's child may read the names, and one stream keeps the output in order.
     let names = BufReader::new(File::from(rustix::io::fcntl_dupfd_cloexec(std::io::stdin(), 3).unwrap()));
     rustix::stdio::dup2_stdin(File::open("/dev/null").unwrap()).unwrap();

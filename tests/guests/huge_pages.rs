@@ -22,7 +22,7 @@ crate::tests![
     a_pool_that_cannot_hold_the_kernel_is_named_at_the_start[Userfaultfd],
     a_guest_gives_hugetlb_pages_back_and_stops_when_the_pool_is_dry[Userfaultfd],
     a_balloon_frees_hugetlb_pages_and_a_dry_pool_stops_the_vm_under_kernel_paging,
-    i6_a_cgroups_limit_on_hugetlb_pages_stops_the_vm_with_the_cause[Userfaultfd],
+    i6_a_cgroups_limit_on_hugetlb_pages_stops_the_vm_with_the_cause[Userfaultfd, Linux(6, 7)],
     a_guest_runs_on_transparent_huge_pages_and_gives_them_back[Userfaultfd],
     a_guest_runs_on_transparent_huge_pages_under_kernel_paging,
 ];

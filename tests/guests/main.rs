@@ -101,7 +101,7 @@ fn main() -> ExitCode {
         workloads::TESTS,
     ]
     .concat();
-    if std::env::var_os("BELLOWS_EMULATED").is_some() {
+    if std::env::args_os().nth(1).is_some_and(|word| word == hosts::SERVE) {
         hosts::serve(&all);
         return ExitCode::SUCCESS;
     }

@@ -16,7 +16,7 @@ use crate::saved::Saved;
 
 crate::tests![
     i5_a_host_that_makes_all_memory_huge_does_so_without_page_moves_and_refills_no_hole[Userfaultfd],
-    a_host_that_has_no_huge_page_at_the_start_gives_them_later[Userfaultfd],
+    a_host_that_has_no_huge_page_at_the_start_gives_them_later[Userfaultfd, Linux(6, 8)],
     i4_a_live_copy_protects_a_block_of_several_mappings[Userfaultfd],
     a_transparent_snapshot_loads_without_userfaultfd[Userfaultfd],
 ];

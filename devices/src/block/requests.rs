@@ -114,7 +114,7 @@ impl Requests {
             }
             (Ok(()), kind) => tally.flush_count.add((kind == VIRTIO_BLK_T_FLUSH).into()),
             (Err(Failure::Host(error)), _) => {
-                complain!("{name}: the guest gets an I/O error: {error}"; ", at sector {}", ticket.sector);
+                complain!("{name}: the guest gets an I/O error at sector {}: {error}", ticket.sector);
                 tally.execute_fails.add(1);
             }
             (Err(failure), _) => {

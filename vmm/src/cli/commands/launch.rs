@@ -28,18 +28,19 @@ pub(in crate::cli) struct Flags {
 }
 
 impl Flags {
-    /// Runs this command again on the emulated host, where it also uses `paths`.
+    /// Runs this command again on the emulated host, where it needs so much `memory` and also uses `paths`.
     pub(super) fn move_over<'a>(
         &'a self,
         reason: &str,
         config: &VmConfig,
+        memory: guest_mm::ByteSize,
         paths: impl Iterator<Item = &'a std::path::Path>,
     ) -> Result<u8> {
         self.id.as_deref().map(registry::check_free).transpose()?;
         self.api_sock.as_deref().map(Listener::check_free).transpose()?;
         disk::check_free(&config.drives)?;
         placement::check_devices(reason, config)?;
-        placement::move_over(reason, Some(config.max_size()), paths.chain(self.api_sock.as_deref()))
+        placement::move_over(reason, Some(memory), paths.chain(self.api_sock.as_deref()))
     }
 
     /// Takes the name and the sockets, and confines the process.

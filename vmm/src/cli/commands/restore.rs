@@ -94,11 +94,13 @@ pub(super) fn restore(flags: Flags, host: Host) -> Result<u8> {
         inspect::verify(&load.state, &files.memory)?;
     }
     if let Some(reason) = placement::reason_to_move(host) {
-        let moment = load.into_state().moment;
+        let crate::snapshot::State { moment, manifest, .. } = load.into_state();
+        // That host cannot keep this machine's writers off the memory file, so it also holds a copy of that.
+        let memory = moment.config.max_size().saturating_add(manifest.data.size());
         // A refusal need not wait for the emulated host.
         moment.disks.open(&moment.config.drives)?;
         let paths = [&*files.state, &files.memory].into_iter().chain(moment.config.cold_path.as_deref());
-        return flags.launch.move_over(reason, &moment.config, paths);
+        return flags.launch.move_over(reason, &moment.config, memory, paths);
     }
     if flags.record.is_some() {
         folder::invite(&files.working_set)?;

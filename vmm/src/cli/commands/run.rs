@@ -84,7 +84,7 @@ impl Run {
 pub(super) fn run(arguments: Run, host: Host) -> Result<u8> {
     let config = arguments.config()?;
     if let Some(reason) = placement::reason_to_move(host) {
-        return arguments.launch.move_over(reason, &config, config.paths());
+        return arguments.launch.move_over(reason, &config, config.max_size(), config.paths());
     }
     // With auto size, the agent gives the kernel some of the plugged memory.
     let is_too_large = config.max_size().mib() > config.boot_size().mib() * SAFE_GROWTH + HotplugConfig::MIN_SLOT_MIB;
