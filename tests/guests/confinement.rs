@@ -13,16 +13,18 @@ use crate::lab::*;
 
 crate::tests![every_thread_is_confined_and_the_guest_outlives_its_broker, landlock_keeps_the_monitor_from_every_path];
 
-/// Each thread's name, and how many seccomp filters it has.
+/// Each thread's name, and how many seccomp filters it has added to those of the tests' own process.
 fn filters(monitor: &Process) -> Vec<(String, u32)> {
     let describe = |task: PathBuf| {
         let status = fs::read_to_string(task.join("status")).ok()?;
         let field = |name| status.lines().find_map(|line| line.strip_prefix(name)).unwrap().trim();
-        Some((field("Name:").into(), field("Seccomp_filters:").parse().unwrap()))
+        Some((field("Name:").into(), field("Seccomp_filters:").parse::<u32>().unwrap()))
     };
+    let (_, inherited): (String, _) = describe("/proc/self".into()).unwrap();
     fs::read_dir(format!("/proc/{}/task", monitor.id()))
         .unwrap()
         .filter_map(|task| describe(task.unwrap().path()))
+        .map(|(name, filters)| (name, filters - inherited))
         .collect()
 }
 

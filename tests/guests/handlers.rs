@@ -12,7 +12,8 @@ use crate::saved::{Saved, assert_refused, pager, with};
 
 crate::tests![
     i6_faults_on_every_vcpu_go_on_beside_the_balloon_and_through_a_save[Userfaultfd],
-    the_state_file_of_the_first_format_loads[Userfaultfd],
+    // Its guest has seen processor features that an older KVM does not offer.
+    the_state_file_of_the_first_format_loads[Userfaultfd, Linux(6, 12)],
 ];
 
 const TRACING: &str = "/sys/kernel/debug/tracing";

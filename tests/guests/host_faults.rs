@@ -143,9 +143,7 @@ fn a_guest_outlasts_shortages_and_its_oom_kill_is_explained() {
     let unheard = ["first", "second"]
         .map(|name| json!({ "api_sock": folder.path().join(name), "log_path": folder.path().join("log") }));
     assert_refused(&guest, "PUT /fork", json!({ "api_socks": unheard }), "cannot start a clone");
-    eventually("only the monitor and its broker are left", || {
-        fs::read_to_string(cgroup.0.join("cgroup.procs")).unwrap().lines().count() == 2
-    });
+    eventually("only the monitor and its broker are left", || cgroup.processes() == 2);
     assert!(names(folder.path()).is_empty(), "a clone that nobody waits for has created a file");
     for most in [none_free, one_free] {
         allow(most);

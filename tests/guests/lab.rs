@@ -99,6 +99,12 @@ impl Cgroup {
         command
     }
 
+    /// Without the kernel's threads, such as the one that KVM adds for each VM before Linux 6.12.
+    pub fn processes(&self) -> usize {
+        let is_user = |pid: &&str| fs::read_link(format!("/proc/{pid}/exe")).is_ok();
+        fs::read_to_string(self.0.join("cgroup.procs")).unwrap().lines().filter(is_user).count()
+    }
+
     pub fn is_empty(&self) -> bool {
         fs::read(self.0.join("cgroup.procs")).unwrap().is_empty()
     }
@@ -124,8 +130,8 @@ pub fn noise(bytes: u64) -> Vec<u8> {
 }
 
 /// Does `work` again and again while the balloon and hotplug memory go up and down, until they have
-/// done so twice during it. The guest should have one vCPU: with two busy ones on the emulator's one CPU,
-/// Linux takes seconds to unplug a block.
+/// done so twice during it and have freed memory: a small step may meet only pages that were never touched. The guest
+/// should have one vCPU: with two busy ones on the emulator's one CPU, Linux takes seconds to unplug a block.
 pub fn while_memory_cycles(socket: &Path, mut work: impl FnMut()) {
     let (api, rounds, done) = (Api::connect(socket), AtomicU32::new(0), AtomicBool::new(false));
     let (freed, step) = (api.figure("freed_bytes"), sized(4, 16));
@@ -149,14 +155,19 @@ pub fn while_memory_cycles(socket: &Path, mut work: impl FnMut()) {
     std::thread::scope(|scope| {
         let cycler = scope.spawn(cycle);
         let worked = catch_unwind(AssertUnwindSafe(|| {
-            while rounds.load(SeqCst) < 2 && !cycler.is_finished() {
-                work();
-            }
+            eventually("memory goes back to the host", || {
+                while rounds.load(SeqCst) < 2 && !cycler.is_finished() {
+                    work();
+                }
+                cycler.is_finished() || Api::connect(socket).figure("freed_bytes") > freed || {
+                    work();
+                    false
+                }
+            });
         }));
         done.store(true, SeqCst);
         worked.unwrap_or_else(|panic| resume_unwind(panic));
     });
-    assert!(api.figure("freed_bytes") > freed, "no memory went back to the host");
 }
 
 fn is_at_target(api: &Api) -> bool {

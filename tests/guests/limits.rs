@@ -119,7 +119,6 @@ fn tiny_guest(folder: &tempfile::TempDir, mib: u64, flags: &str) -> std::process
 fn i13_a_fork_fits_or_is_refused_and_the_parent_outlives_its_clones() {
     let (cgroup, folder) = (Cgroup::new("fork"), scratch());
     let allow = |bytes: u64| fs::write(cgroup.0.join("memory.max"), bytes.to_string()).unwrap();
-    let members = || fs::read_to_string(cgroup.0.join("cgroup.procs")).unwrap().lines().count();
     let kills = || {
         let events = fs::read_to_string(cgroup.0.join("memory.events")).unwrap();
         events.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse::<u64>().ok()).unwrap()
@@ -136,7 +135,7 @@ fn i13_a_fork_fits_or_is_refused_and_the_parent_outlives_its_clones() {
         allow(mib * MIB);
         let (is_done, said) = fork(words);
         assert!(!is_done && said.contains("the fork does not fit into memory"), "{words}: {said}");
-        eventually("only the monitor and its broker are left", || members() == 2);
+        eventually("only the monitor and its broker are left", || cgroup.processes() == 2);
         assert_eq!(api.get("/")["state"], "Running");
     }
     assert_eq!(kills(), 0);
@@ -157,7 +156,7 @@ fn i13_a_fork_fits_or_is_refused_and_the_parent_outlives_its_clones() {
             allow(256 * MIB);
             kills() != before
         });
-        eventually("the clone has gone", || members() <= left);
+        eventually("the clone has gone", || cgroup.processes() <= left);
         assert_eq!(Api::connect(&folder.path().join(survivor)).get("/")["state"], "Running");
     }
 }

@@ -13,7 +13,8 @@ use serde_json::json;
 use crate::lab::*;
 use crate::saved::{Saved, assert_refused, pager};
 
-crate::tests![i12_a_snapshot_a_diff_and_a_working_set_of_the_first_release_restore_whole[Userfaultfd],];
+// The guest has seen processor features that an older KVM does not offer.
+crate::tests![i12_a_snapshot_a_diff_and_a_working_set_of_the_first_release_restore_whole[Userfaultfd, Linux(6, 12)]];
 
 fn i12_a_snapshot_a_diff_and_a_working_set_of_the_first_release_restore_whole() {
     let folder = scratch();
