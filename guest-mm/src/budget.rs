@@ -40,7 +40,7 @@ struct State {
 }
 
 pub(crate) struct Budget {
-    /// Resident, stocked and staged pages. Its own limit is the ceiling for fills.
+    /// Resident, delegated, stocked and staged pages. Its own limit is the ceiling for fills.
     used: Counter,
     /// The evictor works while more is used. Relaxed, and not modelled: a stale value only leaves the
     /// alarm to the next charge, or to the fault that finds no room.
@@ -126,6 +126,12 @@ impl Budget {
     pub(crate) fn is_pressed(&self) -> bool {
         let mark = self.mark.load(Relaxed);
         mark != u64::MAX && self.used.upper_bound() > mark
+    }
+
+    /// Whether there is room to charge for pages that may never be touched.
+    pub(crate) fn is_far(&self) -> bool {
+        let mark = self.mark.load(Relaxed);
+        mark == u64::MAX || self.used.upper_bound() + BLOCK_PAGES <= mark / 2
     }
 
     /// Whether any one fill would find room.

@@ -12,14 +12,14 @@ use crate::addr::{BLOCK_PAGES, BlockId};
 use crate::backing::Backings;
 use crate::cold::{ColdBlock, ColdRead, STRIDE, StoreSlot, Table};
 use crate::error::{OnFailure, host_call};
-use crate::host::{BLOCK, PAGE};
+use crate::host::{BLOCK, IoBuffer, PAGE};
 use crate::live_copy::LiveCopy;
 use crate::map::{Map, Origin};
 use crate::mask::Mask;
 use crate::memory_file::{FileLayout, Writer};
 use crate::reclaim::Reclaim;
 use crate::source::{self, SourceRef};
-use crate::table::{Pages, is_filled};
+use crate::table::{Flags, Pages, is_filled};
 use crate::{ArenaId, BlockPages, ByteSize, Error, Manifest, PageSet, Sink};
 
 /// A capture has none of its own.
@@ -104,14 +104,16 @@ impl Captures {
 
     /// A block's state, and the cold ones of its `plugged` pages. A fault may outlast the pause, since KVM's
     /// workers take some.
-    fn at_rest(&self, block: BlockId, plugged: Mask) -> (Pages, Option<ColdRead<'_>>) {
-        let look = |pages: Pages, cold: Option<&ColdBlock>| {
-            (pages, pages.cold.any().then(|| self.cold.store().begin_read(ARENA, block, cold, plugged)))
+    fn at_rest(&self, block: BlockId, plugged: Mask) -> (Pages, Flags, Option<ColdRead<'_>>) {
+        let look = |pages: Pages, flags: Flags, cold: Option<&ColdBlock>| {
+            (pages, flags, pages.cold.any().then(|| self.cold.store().begin_read(ARENA, block, cold, plugged)))
         };
         let at_once =
-            self.table.inspect(block, |pages, flags, cold| is_filled(&pages, &flags).then(|| look(pages, cold)));
+            self.table.inspect(block, |pages, flags, cold| is_filled(&pages, &flags).then(|| look(pages, flags, cold)));
         at_once.unwrap_or_else(|| {
-            self.table.update_attached_when(ARENA, block, is_filled, |pages, _, cold| look(*pages, cold.as_deref()))
+            self.table.update_attached_when(ARENA, block, is_filled, |pages, flags, cold| {
+                look(*pages, *flags, cold.as_deref())
+            })
         })
     }
 }
@@ -182,9 +184,9 @@ impl<'s> Capture<'s> {
     /// Notes where the `plugged` pages of one extent in one block are.
     fn survey(&mut self, block: BlockId, plugged: Mask, origin: Origin) -> Result<(), Error> {
         let backing = self.of.backings.of_block(block);
-        let (pages, cold) = self.of.at_rest(block, plugged);
+        let (pages, flags, cold) = self.of.at_rest(block, plugged);
         self.manifest.ballooned.add(block, pages.ballooned & plugged);
-        let memory = backing.mapped_data(block, plugged, &pages)?;
+        let memory = backing.mapped_data(block, plugged, &pages, &flags)?;
         let absent = plugged & !pages.ballooned & !memory & !pages.cold;
 
         let mut places = self.unread.remove(&block).unwrap_or_default();
@@ -223,7 +225,7 @@ impl<'s> Capture<'s> {
             let read = image.layout.read_block(&image.file(), block, places.image, into);
             read.map_err(host_call("read the image of", block.range()))?;
         }
-        let mut scratch = Vec::new();
+        let mut scratch = IoBuffer::default();
         for cold in &places.cold {
             for start in (0..BLOCK_PAGES as usize).step_by(STRIDE) {
                 cold.read(start..start + STRIDE, &mut into[start * PAGE..], &mut scratch)?;

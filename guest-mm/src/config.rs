@@ -10,11 +10,16 @@ use crate::{ByteSize, Error, FaultScope, Features, Region, RegionKind, Restore};
 /// The page table's directory is flat, which costs 128 KiB per TiB below the highest region.
 const ADDRESS_LIMIT: u64 = 1 << 46;
 
+pub(crate) fn cores() -> NonZeroUsize {
+    std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN)
+}
+
 /// Who fills a page on first touch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Paging {
-    /// Pager threads in this process, through userfaultfd.
+    /// Pager threads in this process, through userfaultfd. They leave a block of zeros with small pages to the host
+    /// kernel for as long as nothing there needs them.
     Managed,
     /// The host kernel. Unplugged memory is then inaccessible only in empty slots, and write
     /// protection is refused.
@@ -70,6 +75,9 @@ pub struct Mechanisms {
     pub lazy_shootdowns: bool,
     /// Each arena has its own part of the two-level lock. Otherwise that is one global lock.
     pub local_locks: bool,
+    /// With managed paging, the host kernel serves the scattered first touches of a block after its first. Otherwise
+    /// each goes to a pager.
+    pub delegation: bool,
 }
 
 impl Mechanisms {
@@ -81,6 +89,7 @@ impl Mechanisms {
         lock_free_faults: true,
         lazy_shootdowns: true,
         local_locks: true,
+        delegation: true,
     };
 }
 
@@ -103,13 +112,15 @@ pub struct Config {
     pub page_size: PageSize,
     /// The number of pager shards. `None` takes one per arena, and at most one per host core.
     pub pager_threads: Option<NonZeroUsize>,
+    /// The most threads that share one drain. `None` takes as many as for `pager_threads`.
+    pub reclaim_threads: Option<NonZeroUsize>,
     /// Whose faults the pagers must catch.
     pub fault_scope: FaultScope,
     /// The host features that may be used, if the host has them.
     pub features: Features,
     /// The most memory that may be plugged at once, [`RegionKind::Ram`] included.
     pub plug_limit: Option<ByteSize>,
-    /// The reclaimer drains when this much is pending. 64 MiB by default.
+    /// The reclaimer drains when this much is pending. By default it is 64 MiB for each arena.
     pub drain_budget: ByteSize,
     /// The reclaimer drains when a discard has been pending this long. One second by default.
     pub drain_age: Duration,
@@ -119,7 +130,8 @@ pub struct Config {
     pub index: Design,
     /// All of them by default.
     pub mechanisms: Mechanisms,
-    /// Called first on each pager's thread, for example to confine it.
+    /// Called first on each pager's thread, for example to confine it. A pager, the reclaimer and the evictor start
+    /// helper threads, which inherit that, and do without them where the host refuses.
     pub on_pager_start: fn(),
     /// The same on the reclaimer's.
     pub on_reclaimer_start: fn(),
@@ -138,10 +150,11 @@ impl Config {
             track_dirty: false,
             page_size: PageSize::default(),
             pager_threads: None,
+            reclaim_threads: None,
             fault_scope: FaultScope::default(),
             features: Features::ALL,
             plug_limit: None,
-            drain_budget: ByteSize::from_mib(64),
+            drain_budget: ByteSize::from_mib(64 * arenas.get() as u64),
             drain_age: Duration::from_secs(1),
             access_wait: Duration::from_secs(5),
             index: Design::default(),
@@ -154,7 +167,7 @@ impl Config {
 
     /// The default number of pager shards for so many vCPUs.
     pub fn default_pager_threads(vcpus: NonZeroUsize) -> NonZeroUsize {
-        vcpus.min(std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN))
+        vcpus.min(cores())
     }
 
     pub(crate) fn shards(&self) -> usize {

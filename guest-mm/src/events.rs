@@ -10,6 +10,8 @@ pub(crate) enum Event {
     ParkedFault,
     RefusedFault,
     HugeFrame,
+    Delegation,
+    Recall,
     Asked,
     Cancelled,
     Issued,

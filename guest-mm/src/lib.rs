@@ -44,7 +44,8 @@
 //!
 //! # Contract
 //!
-//! Threads: the callers', one pager per shard, one reclaimer, and with a cold store one evictor.
+//! Threads: the callers', one pager per shard, one reclaimer, and with a cold store one evictor. Slow reads and large
+//! drains get helper threads while they last.
 //!
 //! Lock order: the gate that keeps devices out of a range, the watch on the hugetlb pool, the two-level
 //! lock, ranges of the index (ascending), one block of the page table, and then a query, a source's count
@@ -95,6 +96,7 @@ mod table;
 
 // What the work on it shares.
 mod cold;
+mod delegation;
 mod live_copy;
 
 // That work.

@@ -69,8 +69,8 @@ impl LiveCopy {
         self.urgent.lock().pop_front()
     }
 
-    /// Waits until none of `blocks` is pending. The caller holds the drain's lock, so none becomes so,
-    /// and no claim, which a pager might wait for while the copier waits for that pager.
+    /// Waits until none of `blocks` is pending. The caller drains or keeps drains away, so none becomes so,
+    /// and holds no claim, which a pager might wait for while the copier waits for that pager.
     pub(crate) fn wait_for(&self, arena: ArenaId, blocks: &[BlockId]) {
         if !self.is_capturing() || Sabotage::I4.is_on() {
             return;

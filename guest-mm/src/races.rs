@@ -8,16 +8,18 @@ use std::sync::Arc;
 use std::thread::{Scope, ScopedJoinHandle, scope, sleep};
 use std::time::Duration;
 
-use vm_memory::Bytes;
+use vm_memory::{Bytes, GuestMemory, Permissions};
 
 use crate::addr::BlockId;
+use crate::delegation::{MAX_BLOCKS, TENURE};
 use crate::events::Event;
 use crate::fault::{Pager, Step};
 use crate::host::Advice;
+use crate::mask::Mask;
 use crate::reclaim::Batch;
 use crate::{
-    AddressSpace, Arena, ArenaId, Capture, Config, FaultScope, Gfn, Pace, PageRange, Paging, Region, RegionKind,
-    Restore,
+    AddressSpace, Arena, ArenaId, ByteSize, Capture, Config, FaultScope, Gfn, Pace, PageRange, Paging, Region,
+    RegionKind, Restore,
 };
 
 const PAGE: Gfn = Gfn(100);
@@ -26,6 +28,7 @@ fn config() -> Config {
     let ram = Region { range: PageRange::raw(0, 8192), kind: RegionKind::Ram };
     let mut config = Config::new(vec![ram], NonZeroUsize::MIN);
     (config.paging, config.fault_scope) = (Some(Paging::Managed), FaultScope::User);
+    config.mechanisms.delegation = false;
     config
 }
 
@@ -208,6 +211,41 @@ fn i6_a_fill_that_fails_names_its_cause_and_releases_its_claim() {
     assert_eq!(error.to_string(), "cannot fill 0x64000..0x65000");
     pager.serve(PAGE, false).unwrap();
     assert!(in_core(&space, PAGE));
+}
+
+#[test]
+fn i9_delegated_blocks_are_bounded_and_the_oldest_makes_way_in_time() {
+    let mut config = config();
+    (config.regions[0].range, config.mechanisms.delegation) = (PageRange::raw(0, 64 * 512), true);
+    let space = AddressSpace::without_threads(&config, Arc::new(|error| panic!("{error}"))).unwrap();
+    let (_, mut pager) = parts(&space);
+    let is_delegated = |block| space.table.read(BlockId(block)).1.is_delegated;
+    (0..40).for_each(|block| pager.serve(BlockId(block).page(100), false).unwrap());
+    assert_eq!((0..40).filter(|&block| is_delegated(block)).count(), MAX_BLOCKS);
+    sleep(TENURE);
+    pager.serve(BlockId(50).page(100), false).unwrap();
+    assert!(is_delegated(50) && !is_delegated(0));
+    assert_eq!(space.stats().unwrap().delegated.pages(), MAX_BLOCKS as u64 * 512);
+    assert_eq!(space.audit().unwrap(), None);
+}
+
+#[test]
+fn i5_a_device_cannot_reach_an_allocation_whose_bars_are_still_there() {
+    let mut config = config();
+    config.regions[0].kind = RegionKind::Pool;
+    let space = AddressSpace::without_threads(&config, Arc::new(|error| panic!("{error}"))).unwrap();
+    let (arena, mut pager) = parts(&space);
+    pager.serve(Gfn(0), false).unwrap();
+    let set_claim = |mask| space.table.update(ArenaId(0), BlockId(0), |pages, _| pages.filling = mask);
+    set_claim(Mask::ALL);
+    let is_reached = || arena.access().check_range(Gfn(0).gpa().into(), 8, Permissions::Read);
+    scope(|scope| {
+        let alloc = blocked(scope, || arena.alloc(ByteSize::PAGE).unwrap());
+        let was_reached = is_reached();
+        set_claim(Mask::NONE);
+        assert_eq!((was_reached, alloc.join().unwrap()), (false, Gfn(0).range()));
+    });
+    assert!(is_reached());
 }
 
 #[test]

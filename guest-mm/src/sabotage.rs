@@ -35,6 +35,14 @@ mistakes! {
     I7,
     /// Taking memory back does not wait for a discard that has begun.
     HastyTakeBack,
+    /// A drain claims pages that another has.
+    SharedClaim,
+    /// A plug lifts bars that are still being set.
+    HastyUnbar,
+    /// A recall asks the host for a block's pages before the kernel has stopped filling it, and is slow.
+    EarlyCensus,
+    /// A drain leaves the unplugged pages of a delegated block unbarred.
+    OpenHole,
     /// The counter checks its limit and adds in two steps.
     CheckThenAdd,
     /// An epoch ends although it is pinned.

@@ -15,8 +15,8 @@ pub trait Source: Send + Sync {
     /// Fills `into` with the bytes at a guest address: whole pages, and at most 2 MiB. A fault reads
     /// ahead, so it must serve every page that was plugged from it, touched or not.
     ///
-    /// A pager, a save or [`Arena::populate`](crate::Arena::populate) calls it, so it must not touch guest memory or call the address
-    /// space. Nor may its destructor, which runs on the reclaimer or in
+    /// Pagers, saves and [`Arena::populate`](crate::Arena::populate) call it, also side by side. It may sleep, but must not
+    /// touch guest memory or call the address space. Nor may its destructor, which runs on the reclaimer or in
     /// [`AddressSpace::reclaim`](crate::AddressSpace::reclaim).
     ///
     /// # Errors

@@ -16,17 +16,19 @@ pub enum Role {
     /// That thread afterwards, and the API's.
     Control,
     Vcpu,
-    /// Pagers, and entropy.
+    /// Pagers and the reclaimer, and the helper threads that they start.
     Paging,
-    /// The reclaimer, the balloon and hotplug memory.
-    Reclaim,
+    /// The balloon, hotplug memory and entropy, and whoever else only touches or changes guest memory.
+    Memory,
     Evict,
     Disk,
     /// Reads a disk back, and has the broker remember what it holds.
     Digest,
     Network,
     Vsock,
-    /// The console, the log, signals and the governor, which only read and write what is open.
+    /// It asks the host what is resident.
+    Governor,
+    /// The console, the log and signals, which only read and write what is open.
     Plain,
 }
 
@@ -88,15 +90,26 @@ fn everyone() -> Vec<Permit> {
 fn paging() -> Vec<Permit> {
     [
         ioctl_family(linux_raw_sys::general::UFFDIO),
-        any(&[SYS_mincore, SYS_pread64, SYS_fadvise64]),
+        any(&[SYS_mincore, SYS_pread64, SYS_fadvise64, SYS_sysinfo]),
         with_one_of(SYS_process_madvise, 3, &[MADV_DONTNEED as u32]),
     ]
     .concat()
 }
 
-/// Writing the cold store, and asking whether the host has swap.
+/// A new thread has its starter's filters.
+fn starting_threads() -> Vec<Permit> {
+    let thread = (CLONE_VM | CLONE_SIGHAND | CLONE_THREAD) as u32;
+    [
+        with_bits(SYS_clone, 0, thread, thread),
+        any(&[SYS_set_robust_list, SYS_rseq]),
+        with_one_of(SYS_prctl, 0, &[PR_SET_NAME as u32]),
+    ]
+    .concat()
+}
+
+/// Writing the cold store.
 fn evicting() -> Vec<Permit> {
-    any(&[SYS_pwrite64, SYS_ftruncate, SYS_fdatasync, SYS_sysinfo])
+    any(&[SYS_pwrite64, SYS_ftruncate, SYS_fdatasync])
 }
 
 fn vcpu() -> Vec<Permit> {
@@ -118,7 +131,7 @@ fn saving() -> Vec<Permit> {
         with_one_of(SYS_ioctl, 1, &[KVM_GET_DIRTY_LOG, KVM_GET_IRQCHIP, KVM_GET_CLOCK, KVM_GET_PIT2]),
         any(&[SYS_pwrite64, SYS_ftruncate, SYS_fsync]),
         ioctls(&[FICLONE]),
-        any(&[SYS_flock, SYS_sendmsg, SYS_memfd_create, SYS_sysinfo]),
+        any(&[SYS_flock, SYS_sendmsg, SYS_memfd_create]),
         with_one_of(SYS_fcntl, 1, &[F_ADD_SEALS as u32]),
     ]
     .concat()
@@ -144,12 +157,11 @@ fn leases() -> Vec<Permit> {
 }
 
 fn control() -> Vec<Permit> {
-    let thread = (CLONE_VM | CLONE_SIGHAND | CLONE_THREAD) as u32;
     [
         any(&[SYS_lseek, SYS_fstat, SYS_fstatfs, SYS_newfstatat, SYS_statx, SYS_fdatasync]),
-        any(&[SYS_set_robust_list, SYS_rseq, SYS_seccomp]),
-        with_bits(SYS_clone, 0, thread, thread),
-        with_one_of(SYS_prctl, 0, &[PR_SET_NAME as u32, PR_SET_NO_NEW_PRIVS as u32]),
+        starting_threads(),
+        any(&[SYS_seccomp]),
+        with_one_of(SYS_prctl, 0, &[PR_SET_NO_NEW_PRIVS as u32]),
         with_one_of(SYS_fcntl, 1, &[F_DUPFD_CLOEXEC as u32]),
         leases(),
         checking_a_lease(),
@@ -174,8 +186,8 @@ impl Role {
         let moves_data = || [any(&[SYS_preadv2, SYS_pwritev2]), paging()].concat();
         let own = match self {
             Self::Starter => {
-                let others = [Self::Control, Self::Vcpu, Self::Disk, Self::Network, Self::Vsock].map(Self::permits);
-                return [starter(), others.concat()].concat();
+                let others = [Self::Control, Self::Vcpu, Self::Paging, Self::Disk, Self::Network, Self::Vsock];
+                return [starter(), others.map(Self::permits).concat()].concat();
             }
             Self::Loader => {
                 vec![
@@ -189,8 +201,10 @@ impl Role {
                 vec![control(), saving(), sockets(), paging(), evicting(), with_one_of(SYS_fcntl, 1, &[F_SETFL as u32])]
             }
             Self::Vcpu => vec![vcpu(), saving_a_vcpu(), checking_a_lease(), paging()],
-            Self::Paging | Self::Reclaim => vec![paging()],
-            Self::Evict => vec![paging(), evicting()],
+            Self::Paging => vec![paging(), starting_threads(), any(&[SYS_getrusage])],
+            Self::Memory => vec![paging()],
+            Self::Evict => vec![paging(), evicting(), starting_threads()],
+            Self::Governor => vec![any(&[SYS_mincore])],
             Self::Disk => vec![moves_data(), any(&[SYS_fdatasync, SYS_io_uring_enter, SYS_fstat, SYS_lseek])],
             Self::Digest => {
                 vec![

@@ -31,8 +31,7 @@ pub(crate) fn begin_filtering(role: Role) -> seccompiler::Result<()> {
 
 fn role_of(kind: Kind) -> Role {
     match kind {
-        Kind::Memory => Role::Reclaim,
-        Kind::Entropy => Role::Paging,
+        Kind::Memory | Kind::Entropy => Role::Memory,
         Kind::Disk => Role::Disk,
         Kind::Network => Role::Network,
         Kind::Vsock => Role::Vsock,

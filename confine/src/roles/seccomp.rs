@@ -68,7 +68,7 @@ mod tests {
     use super::*;
 
     const ROLES: [Role; 8] =
-        [Role::Starter, Role::Control, Role::Vcpu, Role::Reclaim, Role::Disk, Role::Network, Role::Vsock, Role::Plain];
+        [Role::Starter, Role::Control, Role::Vcpu, Role::Memory, Role::Disk, Role::Network, Role::Vsock, Role::Plain];
     const VARIABLE: &str = "BELLOWS_TEST_ACTION";
 
     /// Says whether it has worked.

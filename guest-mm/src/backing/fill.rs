@@ -1,6 +1,6 @@
 //! Reading faults, and putting pages in.
 
-use super::{Backing, Backings};
+use super::{Backing, Backings, Delegable};
 use crate::addr::BlockId;
 use crate::error::host_call;
 use crate::host::{Advice, BLOCK, Bytes, PAGE, Span, install};
@@ -24,6 +24,7 @@ pub(crate) struct FillRules {
     pub(crate) takes_frames: bool,
     /// See [`Backing::shared_pages`].
     pub(crate) shared: Option<Mask>,
+    pub(crate) delegable: Delegable,
 }
 
 impl Backings {
@@ -56,7 +57,8 @@ impl Backing {
             PageSize::Transparent => FillUnit::FreeBlock,
             PageSize::Hugetlb => FillUnit::Block,
         };
-        FillRules { unit, takes_frames: self.mode.features.huge_frames(), shared: self.shared_pages(block) }
+        let takes_frames = self.mode.features.huge_frames();
+        FillRules { unit, takes_frames, shared: self.shared_pages(block), delegable: self.delegable(block) }
     }
 
     /// `mask`, and the pages that share a host page with it whatever happens.

@@ -9,11 +9,13 @@
 //! | `mode`, `page_sizes` | choosing how memory is paged, and what that allows |
 //! | `residency` | knowing which pages the host holds |
 //! | `fill` | faults |
+//! | `delegate` | leaving a block's faults to the host kernel, and trapping them again |
 //! | `discard` | drains and evictions |
 //! | `plug` | keeping a guest off memory that it does not have |
 //! | `holes`, `exhaustion` | kernel paging with huge pages |
 //! | `file`, `external` | restores from a mapped file, or through a handler |
 
+mod delegate;
 mod discard;
 mod exhaustion;
 mod external;
@@ -32,6 +34,7 @@ use std::sync::Arc;
 
 use vm_memory::GuestRegionCollection;
 
+pub(crate) use delegate::Delegable;
 pub(crate) use discard::FreedParts;
 pub use external::MappedRegion;
 pub(crate) use fill::{FillRules, FillUnit};

@@ -24,6 +24,8 @@ pub(super) struct Mode {
     pub(super) advice: Option<Advice>,
     /// Those that are allowed, that the host has, and that the mode can use.
     pub(super) features: Features,
+    /// Whether pagers may leave blocks to the host kernel.
+    pub(super) delegates: bool,
 }
 
 pub(super) struct Choice {
@@ -99,7 +101,8 @@ impl Mode {
         let may_be_huge = features.huge_by_default || is_in_doubt;
         let Sizing { page_size, transparent, advice } =
             Sizing::choose(config.page_size, paging, config.restore.is_some(), features, may_be_huge);
-        let mode = Self { paging, page_size, transparent, advice, features };
+        let delegates = config.mechanisms.delegation && paging == Paging::Managed && features.write_protect;
+        let mode = Self { paging, page_size, transparent, advice, features, delegates };
         let has_pool = config.regions.iter().any(|region| region.kind == RegionKind::Pool);
         if page_size == PageSize::Transparent && !mode.has_pagers() && has_pool {
             return Err(Error::Unsupported("a pool with transparent huge pages throughout needs managed paging"));
@@ -138,7 +141,8 @@ fn refuse(reason: Option<&'static str>) -> Result<(), Error> {
 }
 
 impl Backing {
-    /// Whether its faults go to a pager of ours, so that the page table knows what is resident.
+    /// Whether its faults go to a pager of ours, so that the page table knows what is resident, except in
+    /// delegated blocks.
     #[inline]
     pub(crate) fn is_trapped(&self) -> bool {
         self.mode.has_pagers()

@@ -1,15 +1,17 @@
 //! Keeps a guest off memory that it does not have (I5).
 //!
-//! A pager *bars* a page when it meets a fault that is not allowed, so that a real access raises a signal. Kernel
-//! paging cannot refuse a fault, so it *seals* whole hotplug slots once they are empty.
+//! A pager *bars* a page when it meets a fault that is not allowed, so that a real access raises a signal. In a
+//! delegated block, unplugged pages are barred ahead. Kernel paging cannot refuse a fault, so it *seals* whole hotplug slots once they are empty.
 
 use super::{Backing, Backings};
 use crate::addr::{BLOCK_PAGES, BlockId};
 use crate::error::host_call;
-use crate::host::Protection;
+use crate::host::{Partial, Protection};
 use crate::map::Map;
 use crate::mask::Mask;
-use crate::table::{Attachment, PageTable};
+use crate::sabotage::Sabotage;
+use crate::sync::meet_the_host;
+use crate::table::{Attachment, Flags, PageTable, Pages};
 use crate::{ArenaId, Error, PageRange, PageSize, Paging, RegionKind};
 
 impl Backing {
@@ -26,16 +28,8 @@ impl Backing {
         if range.start.is_multiple_of(BLOCK_PAGES) && ends_block { Ok(()) } else { Err(Error::Unsupported(reason)) }
     }
 
-    /// Makes a range accessible that is about to be plugged. The caller has it locked.
-    pub(crate) fn open_up(
-        &self,
-        table: &PageTable<impl Attachment>,
-        arena: ArenaId,
-        range: PageRange,
-    ) -> Result<(), Error> {
-        if self.is_trapped() {
-            return self.unbar(table, arena, range);
-        }
+    /// Unseals a range that is about to be plugged. The caller has it locked.
+    pub(crate) fn open_up(&self, range: PageRange) -> Result<(), Error> {
         // An empty hugetlb pool may have had it barred before it was unplugged.
         let closed = self.slots(range).or(self.mode.hides_exhaustion().then_some(range));
         closed.map_or(Ok(()), |pages| self.protect(pages, Protection::ReadWrite))
@@ -58,7 +52,7 @@ impl Backing {
     pub(crate) fn bar(&self, pages: PageRange) -> Result<(), Error> {
         if !self.mode.features.poison {
             self.protect(pages, Protection::None)?;
-        } else if let Err(error) = self.uffd(pages.first()).poison(self.span(pages))
+        } else if let Err(Partial { error, .. }) = self.uffd(pages.first()).poison(self.span(pages))
             && !matches!(error.raw_os_error(), Some(libc::EEXIST | libc::EAGAIN))
         {
             return Err(host_call("poison", pages)(error));
@@ -71,45 +65,53 @@ impl Backing {
         self.protect(pages, Protection::Read).and_then(|()| self.wake(pages))
     }
 
-    /// Undoes [`Self::bar`]. Pagers bar pages only under the range lock, which the caller has.
+    /// Undoes [`Self::bar`] and [`Self::bar_ahead`]. The caller has the range locked, and it shows as plugged, so
+    /// nobody begins to bar there.
     pub(crate) fn unbar(
         &self,
         table: &PageTable<impl Attachment>,
         arena: ArenaId,
         range: PageRange,
     ) -> Result<(), Error> {
-        if self.mode.features.poison {
-            lift_bars(table, arena, range, |pages| self.discard(&[pages]))
-        } else {
-            self.unbar_writes(table, arena, range)
+        if !self.mode.features.poison {
+            return self.unbar_writes(table, arena, range);
         }
+        barred_blocks(table, range).try_for_each(|(block, mask)| {
+            let is_set = |pages: &Pages, _: &Flags| !(pages.busy() & mask).any() || Sabotage::HastyUnbar.is_on();
+            let barred = table.update_when(arena, block, is_set, |pages, _| {
+                pages.discarding |= pages.barred & mask;
+                pages.barred & mask
+            });
+            meet_the_host();
+            let lifted = barred.ranges(block).try_for_each(|pages| self.discard(&[pages]));
+            let is_parked = table.update(arena, block, |pages, flags| {
+                pages.discarding &= !barred;
+                pages.barred &= if lifted.is_ok() { !barred } else { Mask::ALL };
+                std::mem::take(&mut flags.parked)
+            });
+            lifted.and(self.wake_if(is_parked, block))
+        })
     }
 
-    /// Undoes [`Self::bar_writes`], under the same lock.
+    /// Undoes [`Self::bar_writes`]. Pagers do that only under the range lock, which the caller has.
     pub(crate) fn unbar_writes(
         &self,
         table: &PageTable<impl Attachment>,
         arena: ArenaId,
         range: PageRange,
     ) -> Result<(), Error> {
-        lift_bars(table, arena, range, |pages| self.protect(pages, Protection::ReadWrite))
+        barred_blocks(table, range).try_for_each(|(block, barred)| {
+            barred.ranges(block).try_for_each(|pages| self.protect(pages, Protection::ReadWrite))?;
+            table.update(arena, block, |pages, _| pages.barred &= !barred);
+            Ok(())
+        })
     }
 }
 
-fn lift_bars(
-    table: &PageTable<impl Attachment>,
-    arena: ArenaId,
-    range: PageRange,
-    lift: impl Fn(PageRange) -> Result<(), Error>,
-) -> Result<(), Error> {
-    for (block, mask) in table.existing(range) {
-        let barred: Mask = table.read(block).0.barred & mask;
-        if barred.any() {
-            barred.ranges(block).try_for_each(&lift)?;
-            table.update(arena, block, |pages, _| pages.barred &= !barred);
-        }
-    }
-    Ok(())
+/// The blocks of `range` that have barred pages, each with those.
+fn barred_blocks(table: &PageTable<impl Attachment>, range: PageRange) -> impl Iterator<Item = (BlockId, Mask)> {
+    let barred = table.existing(range).map(|(block, mask)| (block, table.read(block).0.barred & mask));
+    barred.filter(|(_, barred)| barred.any())
 }
 
 impl Backings {

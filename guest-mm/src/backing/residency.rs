@@ -1,4 +1,4 @@
-//! Which pages the host holds. The page table knows that of trapped memory, and for any other the host is asked.
+//! Which pages the host holds. The page table knows that of trapped blocks, and for any other the host is asked.
 
 use super::{Backing, Backings};
 use crate::addr::BlockId;
@@ -30,6 +30,11 @@ impl Backing {
         if self.mode.maps_a_file() && Pagemap::get().is_some() { self.touched(block) } else { Ok(Mask::NONE) }
     }
 
+    /// Whether [`Self::touched`] leaves out every page that the host lacks.
+    pub(super) fn knows_touched(&self) -> bool {
+        Pagemap::get().is_some() || rustix::system::sysinfo().totalswap == 0
+    }
+
     /// The pages of `block` that may have been written to: those in memory, and those in swap.
     pub(crate) fn touched(&self, block: BlockId) -> Result<Mask, Error> {
         let pages = self.clip(block);
@@ -40,14 +45,14 @@ impl Backing {
                 let result = pagemap.for_each(self.span(pages), true, |page| mask.insert(page));
                 result.map(|()| mask).map_err(host_call("inspect", pages))
             }
-            None if rustix::system::sysinfo().totalswap == 0 => self.in_core(block),
+            None if self.knows_touched() => self.in_core(block),
             None => Ok(Mask::of(block, pages)),
         }
     }
 
     /// The resident pages of a block, of which the page table has `known`.
-    pub(crate) fn resident(&self, block: BlockId, known: Mask) -> Result<Mask, Error> {
-        if self.is_trapped() { Ok(known) } else { self.in_core(block) }
+    pub(crate) fn resident(&self, block: BlockId, known: Mask, flags: &Flags) -> Result<Mask, Error> {
+        if self.is_trapped() && !flags.is_delegated { Ok(known) } else { self.in_core(block) }
     }
 
     /// The same or more, without a system call.
@@ -76,10 +81,17 @@ impl Backing {
     }
 
     /// Those of a block's `plugged` pages whose content must be read through the mapping.
-    pub(crate) fn mapped_data(&self, block: BlockId, plugged: Mask, pages: &Pages) -> Result<Mask, Error> {
+    pub(crate) fn mapped_data(
+        &self,
+        block: BlockId,
+        plugged: Mask,
+        pages: &Pages,
+        flags: &Flags,
+    ) -> Result<Mask, Error> {
         let owned = plugged & !pages.ballooned;
         Ok(match self.mode {
             mode if mode.has_pagers() && mode.is_hugetlb() => owned & pages.resident,
+            _ if flags.is_delegated => plugged & self.touched(block)?,
             // A page in the balloon that is still backed has been written to since.
             mode if mode.has_pagers() => plugged & pages.resident,
             _ => owned & (self.touched(block)? | self.shared.handlers_data.of(block)),

@@ -10,6 +10,7 @@ use super::segments::{NewRuns, SEGMENT, Segments};
 use super::{Store, Table};
 use crate::Error;
 use crate::addr::{BLOCK_PAGES, BlockId};
+use crate::host::IoBuffer;
 use crate::mask::Mask;
 use crate::refcache::Weak;
 
@@ -22,7 +23,7 @@ pub(crate) struct Compactor {
     wasteful: Vec<(Slot, Weak)>,
     /// Segments with a record that could not move. They are tried again once there is no other work.
     damaged: Vec<Weak>,
-    scratch: Vec<u8>,
+    scratch: IoBuffer,
 }
 
 /// What a try at compaction has come to.

@@ -12,7 +12,7 @@ use rustix::fs::{Advice, OFlags, fadvise, fcntl_setfl};
 
 use super::segments::SEGMENT;
 use crate::Stall;
-use crate::host::{PAGE, Span};
+use crate::host::{IoBuffer, PAGE, Span};
 
 /// How the file of a cold store begins. Its contents mean nothing once its address space has gone.
 pub const COLD_STORE_MAGIC: &[u8] = b"guest-mm cold store\n";
@@ -32,19 +32,10 @@ pub(super) struct StoreFile {
     is_direct: bool,
 }
 
-/// So many bytes of `scratch` that start on a page boundary, as direct I/O needs.
-fn aligned(scratch: &mut Vec<u8>, len: usize) -> &mut [u8] {
-    if scratch.len() < len + PAGE {
-        scratch.resize(len + PAGE, 0);
-    }
-    let start = scratch.as_ptr().addr().wrapping_neg() % PAGE;
-    &mut scratch[start..start + len]
-}
-
 impl StoreFile {
     pub(super) fn new(file: File) -> Result<Self, Stall> {
-        let mut scratch = Vec::new();
-        let header = aligned(&mut scratch, PAGE);
+        let mut scratch = IoBuffer::default();
+        let header = scratch.get(PAGE).map_err(Stall::of_write)?;
         header[..COLD_STORE_MAGIC.len()].copy_from_slice(COLD_STORE_MAGIC);
         let is_direct = fcntl_setfl(&file, OFlags::DIRECT).is_ok() && file.write_all_at(header, 0).is_ok();
         if !is_direct {
@@ -56,10 +47,17 @@ impl StoreFile {
         Ok(this)
     }
 
-    /// `bytes` are whole pages.
-    pub(super) fn write(&self, slot: Slot, bytes: Span<'_>) -> Result<(), Stall> {
+    /// `bytes` are whole pages. They may go by way of a `bounce` buffer that the disk is quicker with.
+    pub(super) fn write(&self, slot: Slot, bytes: Span<'_>, bounce: Option<&mut IoBuffer>) -> Result<(), Stall> {
+        let written = match bounce.filter(|_| self.is_direct).and_then(|bounce| bounce.get(bytes.len()).ok()) {
+            Some(copy) => {
+                bytes.volatile().copy_to(copy);
+                self.file.write_all_at(copy, slot.offset())
+            }
+            None => bytes.write_to(&self.file, slot.offset()),
+        };
         let flush = |()| if self.is_direct { Ok(()) } else { self.file.sync_data() };
-        bytes.write_to(&self.file, slot.offset()).and_then(flush).map_err(Stall::of_write)?;
+        written.and_then(flush).map_err(Stall::of_write)?;
         self.uncache(slot);
         Ok(())
     }
@@ -68,10 +66,10 @@ impl StoreFile {
         &self,
         slot: Slot,
         bytes: Range<usize>,
-        scratch: &'s mut Vec<u8>,
+        scratch: &'s mut IoBuffer,
     ) -> io::Result<&'s mut [u8]> {
         let start = bytes.start / PAGE * PAGE;
-        let pages = aligned(scratch, bytes.end.next_multiple_of(PAGE) - start);
+        let pages = scratch.get(bytes.end.next_multiple_of(PAGE) - start)?;
         let mut read = || self.file.read_exact_at(pages, slot.offset() + start as u64);
         // A file system may hand the error of an earlier write to the next call.
         read().or_else(|_| read())?;

@@ -6,7 +6,7 @@ use super::Store;
 use super::block::{ColdBlock, RecordRun};
 use super::segments::Segment;
 use crate::addr::BlockId;
-use crate::host::PAGE;
+use crate::host::{IoBuffer, PAGE};
 use crate::mask::Mask;
 use crate::refcache::Ref;
 use crate::{ArenaId, Stall};
@@ -27,7 +27,7 @@ impl Piece<'_> {
         &self,
         (store, block): (&Store, BlockId),
         within: Mask,
-        scratch: &mut Vec<u8>,
+        scratch: &mut IoBuffer,
         mut visit: impl FnMut(usize, &mut [u8]) -> Result<(), Stall>,
     ) -> Result<(), Stall> {
         let records = Vec::from_iter(self.run.records(self.pages & within));
@@ -72,7 +72,7 @@ impl ColdRead<'_> {
 
     /// Puts its [`Self::data`] among `offsets`, which are at most a [`STRIDE`], in their places in `into`,
     /// which starts with the first of those.
-    pub(crate) fn read(&self, offsets: Range<usize>, into: &mut [u8], scratch: &mut Vec<u8>) -> Result<(), Stall> {
+    pub(crate) fn read(&self, offsets: Range<usize>, into: &mut [u8], scratch: &mut IoBuffer) -> Result<(), Stall> {
         self.pieces.iter().try_for_each(|piece| {
             piece.visit((self.store, self.block), Mask::span(offsets.clone()), scratch, |offset, record| {
                 let (page, into) = (self.block.page(offset), &mut into[(offset - offsets.start) * PAGE..][..PAGE]);

@@ -10,7 +10,7 @@ use super::block::RecordRun;
 use super::file::{Slot, StoreFile};
 use super::{Store, record};
 use crate::addr::{BLOCK_PAGES, BlockId};
-use crate::host::{Advice, Mapping, PAGE};
+use crate::host::{Advice, IoBuffer, Mapping, PAGE};
 use crate::index::IntervalSkiplist;
 use crate::mask::Mask;
 use crate::refcache::Weak;
@@ -45,14 +45,14 @@ impl Segment {
         &self,
         file: &StoreFile,
         bytes: Range<usize>,
-        into: &'s mut Vec<u8>,
+        into: &'s mut IoBuffer,
     ) -> io::Result<&'s mut [u8]> {
         let slot = match &*self.place.lock() {
             Place::File(slot) => *slot,
             Place::Memory(memory) => {
-                into.resize(into.len().max(bytes.len()), 0);
+                let into = into.get(bytes.len())?;
                 memory.all().part(bytes.start, bytes.len()).volatile().copy_to(into);
-                return Ok(&mut into[..bytes.len()]);
+                return Ok(into);
             }
         };
         file.read(slot, bytes, into)
@@ -184,14 +184,14 @@ impl Segments {
     }
 
     /// Moves the oldest staged segment to the file, into a gap if that has one. After an error it stays.
-    pub(crate) fn write_oldest(&mut self, store: &Store) -> Result<(), Stall> {
+    pub(crate) fn write_oldest(&mut self, store: &Store, bounce: Option<&mut IoBuffer>) -> Result<(), Stall> {
         let arena = store.arena;
         let Some(oldest) = self.staged.front() else { return Ok(()) };
         let has_gap = (self.written.len() as u64) < self.end.0;
         let within = if has_gap { PageRange::raw(0, self.end.0) } else { PageRange::raw(self.end.0, self.end.0 + 1) };
         let place = self.slots.alloc(ALONE, within, 1, ()).ok_or(Stall::Full(libc::EFBIG))?;
         let (slot, bytes) = (Slot(place.start), oldest.memory.all().part(0, oldest.filled.next_multiple_of(PAGE)));
-        if let Err(stall) = store.file.write(slot, bytes) {
+        if let Err(stall) = store.file.write(slot, bytes, bounce) {
             self.slots.map(ALONE, place, None);
             store.file.truncate(self.end);
             return Err(stall);

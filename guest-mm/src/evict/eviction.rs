@@ -28,8 +28,8 @@ struct Eviction<'e> {
 }
 
 impl Evictor {
-    /// Evicts those pages that `choose` picks under the block's lock, and that nobody works on. Returns how
-    /// many, or `None` if a segment must be written first.
+    /// Evicts those pages that `choose` picks under the block's lock, and that nobody works on, the kernel
+    /// included. Returns how many, or `None` if a segment must be written first.
     pub(crate) fn evict(
         &self,
         segments: &mut Segments,
@@ -50,7 +50,7 @@ impl Evictor {
         let is_steady = |_: &Pages, flags: &Flags| !flags.protection_locked;
         self.table.update_attached_when(self.arena, block, is_steady, |pages, flags, cold| {
             let mask = choose(flags, cold.as_deref()) & pages.resident & !(pages.busy() | pages.pending);
-            mask.any().then(|| {
+            (mask.any() && !flags.is_delegated).then(|| {
                 pages.discarding |= mask;
                 flags.protection_locked = true;
                 let splits = backing.may_be_huge(flags.huge, pages.resident) && (!mask.is_full() || may_unprotect);

@@ -6,7 +6,7 @@ use super::Evictor;
 use super::victims::Victims;
 use crate::addr::{BLOCK_PAGES, BlockId};
 use crate::cold::{Compaction, Compactor, SEGMENT_PAGES, Segments};
-use crate::host::PAGE;
+use crate::host::{IoBuffer, PAGE};
 use crate::mask::Mask;
 use crate::{ByteSize, Error, Gfn, Stall};
 
@@ -81,7 +81,7 @@ impl Evictor {
             let block = page.block();
             let wanted = Mask::of(block, page.range());
             let read = self.table.inspect(block, |_, _, cold| self.store.begin_read(self.arena, block, cold, wanted));
-            read.read(page.offset()..page.offset() + 1, &mut [0; PAGE], &mut Vec::new())?;
+            read.read(page.offset()..page.offset() + 1, &mut [0; PAGE], &mut IoBuffer::default())?;
             self.budget.forget_unserved(page);
             wake(page);
         }
@@ -93,8 +93,8 @@ impl Evictor {
         let limit = budget.limit();
         segments.release_unused(store);
         let pressing = limit.filter(|_| budget.is_pressed());
-        // What the guest has given back costs nothing to lose, and needs no store.
-        if pressing.is_some() && table.pending.sum() > 0 {
+        // Unspent credit and what the guest has given back cost nothing to lose, and need no store.
+        if pressing.is_some() && (self.delegation.recall_all(self.arena)? || table.pending.sum() > 0) {
             self.reclaim.drain_all()?;
             if !budget.is_pressed() {
                 budget.lower_ceiling(0);
@@ -136,7 +136,7 @@ impl Evictor {
     }
 
     fn write(&self, segments: &mut Segments) -> Result<Done, Error> {
-        segments.write_oldest(&self.store)?;
+        segments.write_oldest(&self.store, None)?;
         self.budget.lower_ceiling(SEGMENT_PAGES);
         Ok(Done::Write)
     }
@@ -149,9 +149,9 @@ impl Evictor {
             return;
         }
         let _no_drain = self.reclaim.hold_drains();
-        let is_whole = self.table.update_attached(self.arena, block, |pages, _, cold| {
+        let is_whole = self.table.update_attached(self.arena, block, |pages, flags, cold| {
             cold.iter_mut().for_each(|cold| cold.is_collapsed = true);
-            (pages.resident & !pages.busy()).is_full()
+            (pages.resident & !pages.busy()).is_full() && !flags.is_delegated
         });
         if is_whole && backing.collapse(block) {
             self.table.update(self.arena, block, |_, flags| (flags.huge, flags.has_host_table) = (true, false));

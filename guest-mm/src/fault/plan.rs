@@ -2,7 +2,7 @@
 
 use super::window::{self, Stream};
 use crate::addr::BLOCK_PAGES;
-use crate::backing::{FillRules, FillUnit};
+use crate::backing::{Delegable, FillRules, FillUnit};
 use crate::map::Origin;
 use crate::mask::Mask;
 use crate::refcache::Weak;
@@ -31,6 +31,13 @@ pub(super) enum Content {
     Shared,
     /// A copy of this.
     Source(Weak),
+}
+
+impl Content {
+    /// Whether getting it may wait for a disk or a network.
+    pub(super) fn is_read(self) -> bool {
+        matches!(self, Self::Image | Self::Source(_))
+    }
 }
 
 /// Pages of one block that one fill can serve. Unless they are shared, they are a single run.
@@ -81,8 +88,16 @@ fn content(offset: usize, origin: Origin, rules: FillRules, pages: &Pages) -> (C
 }
 
 impl FillPlan {
-    fn new(mask: Mask, content: Content, protected: bool) -> Self {
+    pub(super) fn new(mask: Mask, content: Content, protected: bool) -> Self {
         Self { mask, content, protected, huge: false, is_refill: false, stream: None }
+    }
+
+    /// Whether the kernel could do this and all later fills of the block as well, as far as the page table knows.
+    pub(super) fn suits_the_kernel(&self, rules: FillRules, pages: &Pages, flags: &Flags) -> bool {
+        let is_scattered = self.content == Content::Zeros && self.stream.is_none() && !self.is_refill;
+        let is_plain = !(pages.busy() | pages.protected | pages.cold).any();
+        let is_steady = flags.copy == CopyState::Done && !flags.protection_locked;
+        rules.delegable != Delegable::None && is_scattered && is_plain && is_steady
     }
 
     fn in_huge_frame_if_possible(self, rules: FillRules, flags: &Flags) -> Self {
@@ -98,13 +113,17 @@ pub(super) fn plan_fault(fault: &Fault, pages: &Pages, flags: &Flags) -> Plan {
     if pages.busy().has(offset) {
         return Plan::Park;
     }
+    if flags.is_delegated {
+        return Plan::Stale;
+    }
     let is_resident = pages.resident.has(offset);
     // The discard of an unplugged page waits for a live copy, which may have yet to read it.
     let is_uncopied = is_resident && flags.copy != CopyState::Done;
     let Some((extent, origin)) = fault.extent.or(is_uncopied.then(|| (page.range(), Origin::Zeros))) else {
         return if is_resident { Plan::Stale } else { Plan::Forbid };
     };
-    if rules.unit == FillUnit::Block && pages.barred.any() {
+    // The host has no page for it, or a plug has yet to lift the bar.
+    if (pages.barred & !pages.protected).has(offset) {
         return Plan::Stale;
     }
     if pages.cold.has(offset) {
@@ -155,7 +174,8 @@ pub(super) fn plan_run(
 mod tests {
     use super::*;
 
-    const RULES: FillRules = FillRules { unit: FillUnit::Page, takes_frames: true, shared: None };
+    const RULES: FillRules =
+        FillRules { unit: FillUnit::Page, takes_frames: true, shared: None, delegable: Delegable::All };
     const FAULT: Fault = Fault { page: Gfn(100), extent: None, stream: None, is_recorded: false, rules: RULES };
 
     fn on(origin: Origin) -> Fault {

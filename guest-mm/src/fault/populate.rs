@@ -1,6 +1,7 @@
 //! Backing a known range on the caller's thread, which saves the round trips to a pager.
 
-use super::plan::plan_run;
+use super::fill::Fill;
+use super::plan::{Content, FillPlan, plan_run};
 use super::serve::Step;
 use super::{Faults, Pager};
 use crate::addr::BlockId;
@@ -10,11 +11,13 @@ use crate::table::{Flags, Pages};
 use crate::{Error, PageRange};
 
 impl Faults {
-    /// Whether the page table knows all of `range` to be backed, and to stay so.
+    /// Whether all of `range` is known to be backed, and to stay so.
     pub(crate) fn is_backed(&self, range: PageRange) -> bool {
         Mask::per_block(range).all(|(block, mask)| {
-            let pages = self.table.read(block).0;
-            pages.resident & !(pages.filling | pages.pending) & mask == mask
+            let (pages, flags) = self.table.read(block);
+            let in_core = || self.backings.of_block(block).in_core(block).unwrap_or(Mask::NONE);
+            let backed = if flags.is_delegated { in_core() } else { pages.resident };
+            backed & !(pages.filling | pages.pending) & mask == mask
         })
     }
 }
@@ -31,7 +34,16 @@ impl Pager<'_> {
         let rules = backings.of_block(block).fill_rules(block);
         loop {
             let is_idle = |pages: &Pages, _: &Flags| !(pages.busy() & wanted).any();
+            let mut left = wanted;
             let step = table.update_attached_when(self.arena, block, is_idle, |pages, flags, cold| {
+                if flags.is_delegated {
+                    // The fill skips what is there.
+                    let run = Mask::span(wanted.runs().next()?);
+                    pages.filling |= run;
+                    left &= !run;
+                    let plan = FillPlan { is_refill: true, ..FillPlan::new(run, Content::Zeros, false) };
+                    return Some(Step::Fill(Fill { pages: block.pages(run.hull()?), plan, source: None }));
+                }
                 let absent = wanted & !pages.resident;
                 let first = absent.ranges(block).next()?.first();
                 Some(if (absent & pages.barred).any() && rules.unit == FillUnit::Block {
@@ -44,10 +56,12 @@ impl Pager<'_> {
                     self.commit(block, plan, pages, flags)
                 })
             });
+            wanted = left;
             match step {
                 None => return Ok(()),
                 Some(Step::Fill(fill)) => self.fill(fill)?,
                 Some(Step::Refault(refault)) => self.refault(refault)?,
+                Some(Step::Delegate(handover)) => self.delegate(handover)?,
                 Some(Step::Starved) => budget.await_room()?,
                 Some(Step::Forbidden) => self.lift_shortage(block)?,
                 // The source was replaced during the claim.

@@ -3,11 +3,13 @@
 use std::ops::Range;
 
 use super::plan::takes_huge_frame;
+use super::readers::Read;
 use super::window::{self, Stream};
 use super::{Faults, Pager};
+use crate::addr::BlockId;
 use crate::cold::{ColdBlock, ColdRead, HotGuess, STRIDE};
 use crate::events::Event;
-use crate::host::{PAGE, Span};
+use crate::host::{IoBuffer, PAGE, Span};
 use crate::mask::Mask;
 use crate::table::{Flags, Pages};
 use crate::{Error, Gfn, Stall};
@@ -41,7 +43,7 @@ fn place(run: &Range<usize>, offsets: &Range<usize>) -> Range<usize> {
 
 impl Refault<'_> {
     /// Puts its pages among `offsets` in their places in `buffer`.
-    fn read(&self, offsets: Range<usize>, buffer: &mut Vec<u8>, scratch: &mut Vec<u8>) -> Result<(), Stall> {
+    fn read(&self, offsets: Range<usize>, buffer: &mut Vec<u8>, scratch: &mut IoBuffer) -> Result<(), Stall> {
         buffer.resize(buffer.len().max(offsets.len() * PAGE), 0);
         let zeros = self.mask & Mask::span(offsets.clone()) & !self.read.data();
         zeros.runs().for_each(|run| buffer[place(&run, &offsets)].fill(0));
@@ -76,6 +78,7 @@ impl<'f> Pager<'f> {
             None => window::along(offset, pages.resident),
         };
         let refault = self.claim_cold(page, wanted & !pages.ballooned, pages, flags, Some(cold))?;
+        flags.streak = stream.map_or(flags.streak, |stream| stream.streak);
         if guesses {
             cold.guess = HotGuess::Standing;
         } else if !activates && !cold.active.any() {
@@ -83,6 +86,25 @@ impl<'f> Pager<'f> {
             cold.guess = HotGuess::None;
         }
         Some(Refault { activates, ..refault })
+    }
+
+    /// Claims the wholly cold blocks that a stream is about to reach from `block`, so that their reads overlap. Near the
+    /// limit they would only push out others.
+    pub(super) fn read_ahead(&mut self, block: BlockId, stream: Stream) {
+        let Faults { table, budget, .. } = self.faults;
+        for ahead in (1..stream.frames() as u8).take_while(|_| budget.is_far()) {
+            let block = BlockId(block.0 + u64::from(ahead));
+            let is_cold = |pages: &Pages| (pages.cold & !(pages.busy() | pages.protected | pages.ballooned)).is_full();
+            if !is_cold(&table.read(block).0) {
+                continue;
+            }
+            let claimed = table.update_attached(self.arena, block, |pages, flags, cold| {
+                flags.streak = stream.streak.saturating_add(ahead);
+                is_cold(pages)
+                    .then(|| self.claim_cold(block.range().first(), Mask::ALL, pages, flags, cold.as_deref()))?
+            });
+            self.reads.extend(claimed.map(Read::Ahead));
+        }
     }
 
     /// Claims a cold page, and those of the `wanted` ones that one fill can serve with it.
@@ -109,6 +131,9 @@ impl<'f> Pager<'f> {
     pub(crate) fn refault(&mut self, refault: Refault<'_>) -> Result<(), Error> {
         let Faults { table, backings, cold: slot, events, .. } = self.faults;
         let Refault { page, mask, huge, activates, .. } = refault;
+        if mask.is_full() && self.faults.budget.is_far() {
+            self.scratch.make_huge();
+        }
         let moved = huge && self.move_back(&refault);
         let whole = strides(mask).filter(|_| !moved).try_for_each(|offsets| self.copy_back(&refault, offsets));
         let is_whole = whole.is_ok();

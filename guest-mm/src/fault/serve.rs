@@ -4,8 +4,10 @@
 //! them, and publish that. Only a fault that must be refused goes on to take LR and the range lock, which keep a plug
 //! or an unprotect from crossing the refusal.
 
+use super::delegate::Handover;
 use super::fill::Fill;
 use super::plan::{Content, Fault, FillPlan, Plan, plan_fault, takes_huge_frame};
+use super::readers::Read;
 use super::refault::Refault;
 use super::window::{self, Stream};
 use super::{Faults, Pager};
@@ -19,6 +21,7 @@ use crate::{Error, Gfn, PageRange};
 pub(crate) enum Step<'f> {
     Fill(Fill<'f>),
     Refault(Refault<'f>),
+    Delegate(Handover),
     /// The limit leaves no room, and the evictor will wake the fault.
     Starved,
     /// The page is busy or a live copy has yet to read it, and whoever ends that will wake the fault.
@@ -30,10 +33,19 @@ pub(crate) enum Step<'f> {
 }
 
 impl<'f> Pager<'f> {
+    /// All of it on this thread.
+    #[cfg(all(test, not(model)))]
     pub(crate) fn serve(&mut self, page: Gfn, write_protected: bool) -> Result<(), Error> {
-        let Faults { map, backings, budget, events, is_lock_free, .. } = self.faults;
+        self.begin(page, write_protected)?;
+        std::mem::take(&mut self.reads).into_iter().try_for_each(|read| self.read(read))
+    }
+
+    /// Answers the fault, unless that takes reading. It leaves that in `reads`.
+    pub(super) fn begin(&mut self, page: Gfn, write_protected: bool) -> Result<(), Error> {
+        let Faults { map, backings, budget, delegation, events, is_lock_free, .. } = self.faults;
         let arena = self.arena;
         events.add(arena, Event::Fault, 1);
+        delegation.make_room(arena)?;
         let mut judge = || if write_protected { self.judge_write(page) } else { self.claim(page) };
         let lock = || {
             let mode = map.two_level.local_read(arena);
@@ -50,13 +62,12 @@ impl<'f> Pager<'f> {
             drop(locks);
         }
         match step {
+            Step::Fill(fill) if fill.plan.content.is_read() => self.reads.push_front(Read::Fill(page, fill)),
             Step::Fill(fill) => return self.fill(fill),
+            Step::Delegate(handover) => return self.delegate(handover),
             Step::Forbidden => return self.bar(page, write_protected),
             Step::Stale => return backings.of(page).wake(page.range()),
-            Step::Refault(refault) => match self.refault(refault) {
-                Err(Error::ColdStore(_)) => budget.park_unserved(page),
-                result => return result,
-            },
+            Step::Refault(refault) => self.reads.push_front(Read::Refault(page, refault)),
             Step::Starved => {
                 events.add(arena, Event::StarvedFault, 1);
                 budget.park_starved(page);
@@ -89,12 +100,16 @@ impl<'f> Pager<'f> {
         let Faults { table, backings, recording, .. } = self.faults;
         let block = page.block();
         let recording = recording.as_ref().filter(|recording| recording.is_on());
-        let stream = Stream::detect(table, page);
+        let stream = Stream::detect(table, backings, page);
         let rules = backings.of(page).fill_rules(block);
         let mut step = table.update_attached(self.arena, block, |pages, flags, cold| {
             let extent = self.extent(page, window::reach(block));
             match plan_fault(&Fault { page, extent, stream, is_recorded: recording.is_some(), rules }, pages, flags) {
-                Plan::Fill(plan) => self.commit(block, plan, pages, flags),
+                Plan::Fill(plan) => {
+                    let suits = plan.suits_the_kernel(rules, pages, flags);
+                    let handover = suits.then(|| self.claim_block(page, rules.delegable, pages, flags)).flatten();
+                    handover.map_or_else(|| self.commit(block, plan, pages, flags), Step::Delegate)
+                }
                 Plan::Refault => {
                     self.claim_refault(page, stream, pages, flags, cold).map_or(Step::Starved, Step::Refault)
                 }
@@ -106,9 +121,13 @@ impl<'f> Pager<'f> {
                 Plan::Forbid => Step::Forbidden,
             }
         });
-        if let Step::Fill(fill) = &mut step {
-            recording.filter(|_| fill.plan.content == Content::Image).inspect(|recording| recording.note(page));
-            self.run_ahead(fill);
+        match (&mut step, stream) {
+            (Step::Fill(fill), _) => {
+                recording.filter(|_| fill.plan.content == Content::Image).inspect(|recording| recording.note(page));
+                self.run_ahead(fill);
+            }
+            (Step::Refault(_) | Step::Parked, Some(stream)) if self.hands_over => self.read_ahead(block, stream),
+            _ => {}
         }
         step
     }
@@ -132,7 +151,8 @@ impl<'f> Pager<'f> {
 
     /// Adds the untouched blocks that a stream is about to reach, as far as the pool has frames for them.
     fn run_ahead(&mut self, fill: &mut Fill<'_>) {
-        let Some(stream) = fill.plan.stream.filter(|_| fill.plan.huge) else { return };
+        let has_pool = !(self.hands_over && fill.plan.content.is_read());
+        let Some(stream) = fill.plan.stream.filter(|_| fill.plan.huge && has_pool) else { return };
         let first = fill.pages.first();
         let backing = self.faults.backings.of(first);
         let origin = if fill.plan.content == Content::Image { Origin::Image } else { Origin::Zeros };

@@ -1,10 +1,12 @@
 //! A pager's thread.
 
 use std::os::fd::BorrowedFd;
+use std::thread::Scope;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
+use super::readers::Readers;
 use super::{Faults, Pager};
 use crate::{Error, Gfn};
 
@@ -12,31 +14,59 @@ use crate::{Error, Gfn};
 const IDLE: Duration = Duration::from_millis(200);
 /// The pause before a fault that the host failed is tried again.
 const RETRY: Duration = Duration::from_millis(10);
+/// Waking a pager whose processor has gone idle takes longer than serving a fault. So while faults come no further
+/// apart than this, it stays awake between them, and yields to any other thread.
+const LINGER: Duration = Duration::from_micros(200);
 
-impl Pager<'_> {
+impl<'f> Pager<'f> {
     /// Serves a shard's faults until `stop` is readable.
-    pub(crate) fn run(mut self, shard: usize, stop: BorrowedFd<'_>, on_failure: &dyn Fn(Error)) {
-        let Faults { backings, budget, .. } = self.faults;
+    pub(crate) fn run(self, shard: usize, stop: BorrowedFd<'_>, on_failure: &'f (dyn Fn(Error) + Sync)) {
+        let readers = Readers::new(self.faults, self.arena, on_failure);
+        std::thread::scope(|scope| {
+            let result = self.serve_shard(shard, stop, (&readers, scope), on_failure);
+            readers.stop();
+            result.unwrap_or_else(on_failure);
+        });
+    }
+
+    fn serve_shard<'s>(
+        mut self,
+        shard: usize,
+        stop: BorrowedFd<'_>,
+        (readers, scope): (&'s Readers<'f>, &'s Scope<'s, '_>),
+        on_failure: &dyn Fn(Error),
+    ) -> Result<(), Error> {
+        let Faults { backings, budget, has_spare_core, .. } = self.faults;
         let nap = Timespec::try_from(IDLE).expect("a short time");
-        let mut last_frame = Instant::now();
+        let (mut last_frame, mut last_fault, mut is_busy) = (Instant::now(), Instant::now(), false);
         loop {
-            let mut is_idle = true;
-            let read = backings.read_faults(shard, |page, write_protected| {
+            let (mut is_idle, gap) = (true, last_fault.elapsed());
+            backings.read_faults(shard, |page, write_protected| {
                 is_idle = false;
-                self.serve(page, write_protected).unwrap_or_else(|error| self.fail(page, error, on_failure));
-            });
-            if let Err(error) = read {
-                return on_failure(error);
-            }
+                self.hands_over = readers.are_reads_slow();
+                self.begin(page, write_protected).unwrap_or_else(|error| self.fail(page, error, on_failure));
+                while let Some(read) = self.reads.pop_front() {
+                    if self.hands_over {
+                        readers.hand_over(scope, &mut self, read);
+                    } else {
+                        readers.perform(&mut self, read);
+                    }
+                }
+            })?;
             if self.pool.is_in_use() && budget.is_pressed() {
                 self.pool.empty();
             }
             if !is_idle {
+                (is_busy, last_fault) = (*has_spare_core && gap < LINGER, Instant::now());
                 continue;
             }
             if self.pool.is_short() {
                 self.pool.refill_one();
                 last_frame = Instant::now();
+                continue;
+            }
+            if is_busy && gap < LINGER {
+                std::thread::yield_now();
                 continue;
             }
             if last_frame.elapsed() >= IDLE {
@@ -45,15 +75,15 @@ impl Pager<'_> {
             let mut fds = [stop, backings.descriptor(shard)].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
             match poll(&mut fds, (self.pool.is_in_use() || self.buffer.capacity() > 0).then_some(&nap)) {
                 Ok(0) => (self.buffer, self.scratch) = Default::default(),
-                Ok(_) if !fds[0].revents().is_empty() => return,
+                Ok(_) if !fds[0].revents().is_empty() => return Ok(()),
                 Ok(_) | Err(rustix::io::Errno::INTR) => {}
-                Err(error) => return on_failure(Error::Thread(error.into())),
+                Err(error) => return Err(Error::Thread(error.into())),
             }
         }
     }
 
     /// Has the fault on `page` try again, or end in a signal if the host has no page for it.
-    fn fail(&self, page: Gfn, error: Error, on_failure: &dyn Fn(Error)) {
+    pub(super) fn fail(&self, page: Gfn, error: Error, on_failure: &dyn Fn(Error)) {
         let is_shortage = matches!(error, Error::NoHugePages);
         // First, so that the owner learns the cause before any signal.
         on_failure(error);

@@ -4,11 +4,14 @@
 use std::ops::Range;
 
 use crate::addr::BLOCK_PAGES;
+use crate::backing::Backings;
 use crate::cold::Table;
 use crate::mask::Mask;
 use crate::{Gfn, PageRange, addr::BlockId};
 
 const LAST: usize = BLOCK_PAGES as usize - 1;
+/// A delegated block with so many pages counts as full: a pager would have filled its gaps along with their neighbours.
+const DENSE: u64 = BLOCK_PAGES / 8 * 7;
 /// The most huge frames that one fault brings in.
 pub(super) const MAX_FRAMES: usize = 8;
 
@@ -49,10 +52,11 @@ pub(crate) struct Stream {
 }
 
 impl Stream {
-    pub(super) fn detect(table: &Table, page: Gfn) -> Option<Self> {
+    pub(super) fn detect(table: &Table, backings: &Backings, page: Gfn) -> Option<Self> {
         Self::detect_by(page, |block| {
             let (pages, flags) = table.read(block);
-            pages.resident.is_full().then_some(flags.streak)
+            let is_dense = || backings.of_block(block).in_core(block).is_ok_and(|backed| backed.count() >= DENSE);
+            (pages.resident.is_full() && (!flags.is_delegated || is_dense())).then_some(flags.streak)
         })
     }
 

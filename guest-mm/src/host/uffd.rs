@@ -168,13 +168,19 @@ impl Uffd {
     }
 
     /// Makes a real access to an absent page raise SIGBUS, and wakes its waiters.
-    pub(crate) fn poison(&self, span: Span<'_>) -> io::Result<()> {
-        self.call(_UFFDIO_POISON, &mut uffdio_poison { range: range_of(span), mode: 0, updated: 0 })
+    pub(crate) fn poison(&self, span: Span<'_>) -> Result<(), Partial> {
+        let mut request = uffdio_poison { range: range_of(span), mode: 0, updated: 0 };
+        self.call(_UFFDIO_POISON, &mut request).map_err(|error| Partial::new(request.updated, error))
     }
 
     /// Fills `to` with a copy of the start of `from`, and wakes what it fills.
     pub(crate) fn copy(&self, to: Span<'_>, from: Bytes<'_>, protected: bool) -> Result<(), Partial> {
         self.copy_with(to.address(), to.len(), from, flag(protected, UFFDIO_COPY_MODE_WP))
+    }
+
+    /// The same unprotected, and it wakes nobody.
+    pub(crate) fn copy_quietly(&self, to: Span<'_>, from: Bytes<'_>) -> Result<(), Partial> {
+        self.copy_with(to.address(), to.len(), from, UFFDIO_COPY_MODE_DONTWAKE.into())
     }
 
     pub(crate) fn copy_at(&self, address: usize, len: usize, from: Bytes<'_>) -> Result<(), Partial> {

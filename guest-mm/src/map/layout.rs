@@ -57,6 +57,10 @@ impl Layout {
             .filter(|section| section.contains(page))
     }
 
+    pub(crate) fn pool(&self) -> Option<PageRange> {
+        self.regions.iter().find(|region| region.kind == RegionKind::Pool).map(|region| region.range)
+    }
+
     /// Where `arena` allocates, in order of preference.
     pub(crate) fn pools(&self, arena: ArenaId) -> impl Iterator<Item = PageRange> {
         self.private.get(arena.0).copied().into_iter().chain(self.shared)

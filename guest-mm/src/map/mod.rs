@@ -123,6 +123,14 @@ impl Map {
         self.index.intervals(arena, pages).fold(Mask::NONE, |mask, (range, _)| mask | Mask::of(block, range))
     }
 
+    /// The plugged pages of a whole block, if all are writable and start as zeros. It waits for no transaction.
+    pub(crate) fn plain_memory_in(&self, arena: ArenaId, block: BlockId) -> Option<Mask> {
+        self.index.intervals(arena, block.range()).try_fold(Mask::NONE, |mask, (range, value)| {
+            let entry = Entry::from(value);
+            (entry.extent != Extent::ReadOnly && entry.source.is_none()).then(|| mask | Mask::of(block, range))
+        })
+    }
+
     /// The extent that holds `page`, whole within `reach`. It waits for no transaction.
     #[inline]
     pub(crate) fn query(&self, arena: ArenaId, page: Gfn, reach: PageRange) -> Option<(PageRange, Entry)> {

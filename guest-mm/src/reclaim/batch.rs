@@ -1,4 +1,4 @@
-//! One batch of a drain: claim, bridge, drop spans, split, discard, release.
+//! One batch of a drain: claim, bridge, drop spans, split, discard, bar, release.
 
 use super::Reclaim;
 use super::plan::{self, Cost, REFAULTS_PER_SHOOTDOWN};
@@ -7,6 +7,7 @@ use crate::backing::Backing;
 use crate::events::Event;
 use crate::mask::Mask;
 use crate::sabotage::Sabotage;
+use crate::sync::meet_the_host;
 use crate::table::{CopyState, Flags, Pages};
 use crate::{Error, PageRange};
 
@@ -24,17 +25,19 @@ struct Claim {
     mask: Mask,
     /// The block's state when it was claimed.
     resident: Mask,
-    huge: bool,
+    flags: Flags,
     protected: bool,
+    /// Those of a delegated block that are unplugged. They count as barred from the claim on, so that a plug lifts that.
+    holes: Mask,
 }
 
 impl Claim {
     fn needs_split(&self) -> bool {
-        self.huge && !self.mask.is_full()
+        self.flags.huge && !self.mask.is_full()
     }
 
     fn may_need_split(&self, backing: &Backing) -> bool {
-        backing.may_be_huge(self.huge, self.resident) && !self.mask.is_full()
+        backing.may_be_huge(self.flags.huge, self.resident) && !self.mask.is_full()
     }
 }
 
@@ -53,16 +56,19 @@ impl<'c> Batch<'c> {
         let mut splits = 0;
         for _ in 0..BATCH_BLOCKS {
             let Some(&block) = (splits < BATCH_SPLITS).then(|| blocks.split_off_first()).flatten() else { break };
-            // I3: a fill that began before the guest gave the page back lands before the discard starts.
-            let filled = |pages: &Pages, _: &Flags| !(pages.pending & pages.filling).any() || Sabotage::I3.is_on();
-            let claim = reclaim.table.update_when(reclaim.arena, block, filled, |pages, flags| {
+            let is_ready = |pages: &Pages, _: &Flags| {
+                // I3: a fill that began before the guest gave the page back lands before the discard starts.
+                let is_filled = !(pages.pending & pages.filling).any() || Sabotage::I3.is_on();
+                is_filled && (!pages.discarding.any() || Sabotage::SharedClaim.is_on())
+            };
+            let claim = reclaim.table.update_when(reclaim.arena, block, is_ready, |pages, flags| {
                 if from_logs {
                     flags.ticket.redeem();
                 }
                 pages.pending.any().then(|| {
                     let runs = (pages.pending | batch.bridgeable(block, pages)).runs().map(Mask::span);
                     let mask = runs.filter(|&run| (run & pages.pending).any()).fold(Mask::NONE, |a, b| a | b);
-                    Self::take(block, mask, pages, flags)
+                    batch.take(block, mask, pages, flags)
                 })
             });
             if let Some(claim) = claim {
@@ -74,17 +80,25 @@ impl<'c> Batch<'c> {
         batch
     }
 
-    fn take(block: BlockId, mask: Mask, pages: &mut Pages, flags: &Flags) -> Claim {
+    fn take(&self, block: BlockId, mask: Mask, pages: &mut Pages, flags: &Flags) -> Claim {
+        let bars = flags.is_delegated && !Sabotage::OpenHole.is_on();
+        let holes = if bars { mask & self.unplugged(block) } else { Mask::NONE };
         pages.discarding |= mask;
-        Claim { block, mask, resident: pages.resident, huge: flags.huge, protected: pages.protected.any() }
+        pages.barred |= holes;
+        Claim { block, mask, resident: pages.resident, flags: *flags, protected: pages.protected.any(), holes }
+    }
+
+    /// Call it under the block's lock.
+    fn unplugged(&self, block: BlockId) -> Mask {
+        let all = self.backing.clip(block);
+        Mask::of(block, all) & !self.reclaim.map.plugged_in(self.reclaim.arena, block, all)
     }
 
     /// The pages that the guest has given back and must ask for (I2), and that are empty already.
     /// Call it under the block's lock.
     fn bridgeable(&self, block: BlockId, pages: &Pages) -> Mask {
-        let all = self.backing.clip(block);
-        let unplugged = Mask::of(block, all) & !self.reclaim.map.plugged_in(self.reclaim.arena, block, all);
-        (pages.ballooned | unplugged) & pages.vacant()
+        let vacant = pages.vacant();
+        if vacant.any() { (pages.ballooned | self.unplugged(block)) & vacant } else { Mask::NONE }
     }
 
     /// Claims the whole blocks between the last claim and `next`, if that joins their runs.
@@ -97,7 +111,7 @@ impl<'c> Batch<'c> {
         }
         for block in between.map(BlockId) {
             let claim = self.reclaim.table.update(self.reclaim.arena, block, |pages, flags| {
-                self.bridgeable(block, pages).is_full().then(|| Self::take(block, Mask::ALL, pages, flags))
+                self.bridgeable(block, pages).is_full().then(|| self.take(block, Mask::ALL, pages, flags))
             });
             // A bridge that stops short is discarded all the same, which costs nothing.
             let Some(claim) = claim else { return };
@@ -108,18 +122,28 @@ impl<'c> Batch<'c> {
     /// Gives the claimed pages to the host, and releases the claims whatever happens.
     pub(crate) fn discard(mut self) -> Result<(), Error> {
         let discarded = self.tear_down();
-        let mut woken = Ok(());
+        let (mut result, mut escaped) = (Ok(()), Vec::new());
         for claim in &self.claims {
-            woken = woken.and(self.release(claim, discarded.is_ok()));
+            let holes = if discarded.is_ok() { claim.holes } else { Mask::NONE };
+            let open = claim.holes & !self.backing.bar_ahead(claim.block, holes);
+            result = result.and(self.release(claim, discarded.is_ok(), open));
+            escaped.extend((open & holes).any().then_some(claim.block));
         }
-        discarded.and(woken)
+        escaped.into_iter().map(|block| self.repeat_trapped(block)).fold(discarded.and(result), Result::and)
+    }
+
+    /// For a block whose holes could not be barred: the host cannot do that, or the guest has touched one meanwhile (I5).
+    fn repeat_trapped(&self, block: BlockId) -> Result<(), Error> {
+        let Reclaim { delegation, arena, .. } = self.reclaim;
+        delegation.recall(*arena, block)?;
+        Self::claim(self.reclaim, &mut &[block][..], false).discard()
     }
 
     fn tear_down(&mut self) -> Result<(), Error> {
-        let Reclaim { map, table, events, arena, .. } = self.reclaim;
+        let Reclaim { log, map, table, events, arena, .. } = self.reclaim;
         for claim in &mut self.claims {
             self.backing.note_holes(map, table, *arena, claim.block, claim.mask);
-            claim.resident = self.backing.resident(claim.block, claim.resident)?;
+            claim.resident = self.backing.resident(claim.block, claim.resident, &claim.flags)?;
         }
         let (ranges, costs) = self.merge();
         let mut issued: u64 = costs.iter().map(|cost| cost.shootdowns).sum();
@@ -130,7 +154,11 @@ impl<'c> Batch<'c> {
             }
         }
         self.split()?;
-        self.backing.discard(&ranges)?;
+        if !ranges.is_empty() {
+            let _turn = log.teardown.lock();
+            meet_the_host();
+            self.backing.discard(&ranges)?;
+        }
         events.add(*arena, Event::Issued, issued);
         let freed = self.claims.iter().map(|claim| (claim.resident & claim.mask).count()).sum();
         events.add(*arena, Event::PageFreed, freed);
@@ -183,7 +211,7 @@ impl<'c> Batch<'c> {
         let live = |block| match self.reclaim.table.read(block) {
             (pages, _) if pages.protected.any() => None,
             (_, flags) if flags.huge => Some(1),
-            (pages, _) => self.backing.resident(block, pages.resident).ok().map(|resident| resident.count()),
+            (pages, flags) => self.backing.resident(block, pages.resident, &flags).ok().map(|it| it.count()),
         };
         (from.0 + 1..to.0).map(BlockId).map(live).sum()
     }
@@ -192,7 +220,8 @@ impl<'c> Batch<'c> {
     /// protection that they do not have. Declines if one of them has gained it meanwhile, or has it for a
     /// live copy (I11).
     fn drop_from_ept(&self, first: BlockId, last: BlockId) -> Result<bool, Error> {
-        let Reclaim { table, arena, .. } = self.reclaim;
+        let Reclaim { log, table, arena, .. } = self.reclaim;
+        let _turn = log.teardown.lock();
         let span = PageRange::raw(first.range().start, self.backing.clip(last).end);
         let enter = |&block: &BlockId| {
             table.update(*arena, block, |pages, flags| {
@@ -213,14 +242,17 @@ impl<'c> Batch<'c> {
     }
 
     /// After a failure the pages stay resident, and stop being pending: the guest may have been
-    /// told that it can use them.
-    fn release(&self, claim: &Claim, discarded: bool) -> Result<(), Error> {
+    /// told that it can use them. Holes that are still `open` after their discard need another.
+    fn release(&self, claim: &Claim, discarded: bool, open: Mask) -> Result<(), Error> {
         let reclaim = self.reclaim;
         let mut freed = 0;
         let parked = reclaim.table.update(reclaim.arena, claim.block, |pages, flags| {
             pages.discarding &= !claim.mask;
             pages.pending &= !claim.mask;
-            if discarded {
+            pages.barred &= !open;
+            if discarded && flags.is_delegated {
+                pages.pending |= open;
+            } else if discarded {
                 freed = (pages.resident & claim.mask).count();
                 pages.resident &= !claim.mask;
                 self.backing.note_discard(flags, claim.mask.is_full());

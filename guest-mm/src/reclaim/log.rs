@@ -9,7 +9,7 @@ use crate::ldu::{self, Log, Scope};
 use crate::mask::Mask;
 use crate::sabotage::Sabotage;
 use crate::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use crate::sync::{CachePadded, Condvar, Mutex};
+use crate::sync::{CachePadded, Condvar, Mutex, RwLock};
 use crate::table::Pages;
 use crate::{ArenaId, Config};
 
@@ -33,7 +33,13 @@ pub(super) enum Wakeup {
 
 pub(crate) struct DiscardLog {
     pub(super) entries: Log<Entry>,
-    pub(super) draining: CachePadded<Mutex<()>>,
+    /// Held from taking the entries until they are done, so that the next taker knows them to be.
+    pub(super) taking: CachePadded<Mutex<()>>,
+    /// Drains share it.
+    pub(super) draining: CachePadded<RwLock<()>>,
+    /// Held for each call that takes pages from the EPT, other than a split.
+    pub(super) teardown: CachePadded<Mutex<()>>,
+    pub(super) threads: usize,
     pub(super) wakeup: CachePadded<(Mutex<Wakeup>, Condvar)>,
     /// Spares the arenas that lock once it is raised. Relaxed: a stale value costs one
     /// needless wakeup, or leaves the drain to the next discard or the deadline.
@@ -47,7 +53,10 @@ impl DiscardLog {
     pub(crate) fn new(config: &Config) -> Self {
         Self {
             entries: Log::new(Scope::PerArena(config.arenas.get())),
+            taking: CachePadded::default(),
             draining: CachePadded::default(),
+            teardown: CachePadded::default(),
+            threads: config.reclaim_threads.unwrap_or_else(|| Config::default_pager_threads(config.arenas)).get(),
             wakeup: CachePadded::default(),
             over_budget: CachePadded::default(),
             budget_pages: config.drain_budget.pages(),
@@ -86,7 +95,8 @@ impl Reclaim {
             if (freed & pages.cold).any() {
                 self.cold.store().forget(arena, pages, cold, freed);
             }
-            let discards = backing.discardable(freed, pages.ballooned) & backing.maybe_resident(pages.resident);
+            let discards =
+                backing.discardable(freed, pages.ballooned) & backing.maybe_resident(pages.resident & !pages.barred);
             let entry = || Entry { block, since: Instant::now() };
             let deferred = log.entries.defer(arena, (&mut pages.pending, &mut flags.ticket), discards, entry);
             if deferred.began_log {

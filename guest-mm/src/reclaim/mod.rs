@@ -4,9 +4,11 @@
 //! bits are the updates that wait. Taking a page back absorbs its discard, and the logs never hold
 //! more than one entry per block, whatever the guest does.
 //!
-//! Threads: any arena appends. One thread at a time drains, since KVM merges invalidations that
-//! overlap in time into one wide window: the reclaimer, or a caller that must see the result.
-//! Lock order: drain, block, log, wakeup. A drain waits for fills and a live copy, and for nothing else.
+//! Threads: any arena appends. The reclaimer drains, and so does a caller that must see the result. Drains run side by
+//! side on different blocks, and a large one is shared among helper threads. Only their teardowns take turns, since KVM
+//! merges invalidations that overlap in time into one wide window.
+//! Lock order: taking, draining, teardown, block, log, wakeup. A drain waits for fills, for a live copy, and for the
+//! claims of other drains in ascending order.
 //! Guarantee: once [`Reclaim::cancel_discard`] returns, no discard touches those pages (I2).
 
 mod batch;
@@ -15,6 +17,7 @@ mod plan;
 mod reclaimer;
 
 use std::sync::Arc;
+use std::thread::Builder;
 use std::time::Instant;
 
 pub(crate) use batch::Batch;
@@ -24,12 +27,16 @@ use crate::addr::BlockId;
 use crate::backing::Backings;
 use crate::budget::Budget;
 use crate::cold::{StoreSlot, Table};
+use crate::delegation::Delegation;
 use crate::events::{Event, Events};
 use crate::live_copy::LiveCopy;
 use crate::map::Map;
-use crate::sync::MutexGuard;
+use crate::sync::RwLockWriteGuard;
 use crate::{ArenaId, Error};
 use log::Entry;
+
+/// The huge pages to split that are worth a thread.
+const SPLITS_PER_THREAD: usize = 16;
 
 pub(crate) struct Reclaim {
     pub(crate) log: DiscardLog,
@@ -41,13 +48,14 @@ pub(crate) struct Reclaim {
     pub(crate) budget: Arc<Budget>,
     pub(crate) cold: Arc<StoreSlot>,
     pub(crate) copy: Arc<LiveCopy>,
+    pub(crate) delegation: Arc<Delegation>,
     pub(crate) events: Arc<Events>,
 }
 
 impl Reclaim {
     /// No drain runs while the guard lives.
-    pub(crate) fn hold_drains(&self) -> MutexGuard<'_, ()> {
-        self.log.draining.lock()
+    pub(crate) fn hold_drains(&self) -> RwLockWriteGuard<'_, ()> {
+        self.log.draining.write()
     }
 
     /// Does every discard that was pending at the call.
@@ -57,12 +65,16 @@ impl Reclaim {
 
     /// Empties the logs, except for each one's newest entry if that `can_wait`.
     fn drain_logs(&self, can_wait: impl Fn(&Entry) -> bool) -> Result<(), Error> {
-        self.drain(true, || self.log.entries.take(can_wait).into_iter().map(|entry| entry.block).collect())
+        let taking = self.log.taking.lock();
+        let blocks = Vec::from_iter(self.log.entries.take(can_wait).into_iter().map(|entry| entry.block));
+        let blocks = self.drain(blocks, true)?;
+        drop(taking);
+        self.backings.after_drain(&self.map, self.arena, &blocks)
     }
 
     /// Does the pending discards of these blocks, and leaves their log entries to find nothing.
     pub(crate) fn drain_blocks(&self, blocks: Vec<BlockId>) -> Result<(), Error> {
-        self.drain(false, || blocks)
+        self.backings.after_drain(&self.map, self.arena, &self.drain(blocks, false)?)
     }
 
     /// Without lazy shootdowns, does what is pending in these blocks. The caller holds no lock.
@@ -76,24 +88,60 @@ impl Reclaim {
         if blocks.is_empty() { Ok(()) } else { self.drain_blocks(blocks) }
     }
 
-    fn drain(&self, from_logs: bool, blocks: impl FnOnce() -> Vec<BlockId>) -> Result<(), Error> {
-        let draining = self.hold_drains();
+    /// A block that goes as a whole starts anew, so that a stream finds a huge page there.
+    fn recall_if_given_up(&self, block: BlockId) -> Result<(), Error> {
+        let (pages, flags) = self.table.read(block);
+        let is_given_up = flags.is_delegated && (pages.pending | pages.ballooned).is_full();
+        if is_given_up { self.delegation.recall(self.arena, block) } else { Ok(()) }
+    }
+
+    /// Returns the blocks, ascending.
+    fn drain(&self, mut blocks: Vec<BlockId>, from_logs: bool) -> Result<Vec<BlockId>, Error> {
+        let _draining = self.log.draining.read();
         let start = Instant::now();
-        let mut blocks = blocks();
         blocks.sort_unstable();
         blocks.dedup();
         self.copy.wait_for(self.arena, &blocks);
+        // A guest's own request is small, and its thread may not be allowed to start another.
+        let threads = if from_logs { self.log.threads.min(self.count_splits(&blocks) / SPLITS_PER_THREAD) } else { 1 };
+        let result = if threads > 1 { self.share_out(&blocks, threads) } else { self.drain_share(&blocks, from_logs) };
+        self.events.add(self.arena, Event::DrainNanosecond, start.elapsed().as_nanos() as u64);
+        result.map(|()| blocks)
+    }
+
+    fn count_splits(&self, blocks: &[BlockId]) -> usize {
+        let is_split = |&&block: &&BlockId| {
+            let (pages, flags) = self.table.read(block);
+            self.backings.of_block(block).is_likely_huge(&flags) && pages.pending.any() && !pages.pending.is_full()
+        };
+        if self.log.threads > 1 { blocks.iter().filter(is_split).count() } else { 0 }
+    }
+
+    /// Each thread takes neighbouring blocks, since the host splits the huge pages of one mapping in turn.
+    fn share_out(&self, blocks: &[BlockId], threads: usize) -> Result<(), Error> {
+        std::thread::scope(|scope| {
+            let mut shares = blocks.chunks(blocks.len().div_ceil(threads));
+            let (mut own, mut helpers) = (Vec::from_iter(shares.next()), Vec::new());
+            for share in shares {
+                match Builder::new().name("drain".into()).spawn_scoped(scope, || self.drain_share(share, true)) {
+                    Ok(helper) => helpers.push(helper),
+                    Err(_) => own.push(share),
+                }
+            }
+            let result = own.into_iter().map(|share| self.drain_share(share, true)).fold(Ok(()), Result::and);
+            helpers.into_iter().map(|helper| helper.join().expect("a drain does not panic")).fold(result, Result::and)
+        })
+    }
+
+    fn drain_share(&self, blocks: &[BlockId], from_logs: bool) -> Result<(), Error> {
         let stripe = |&block: &BlockId| self.backings.of_block(block).stripe(block.range().first());
-        let mut result = Ok(());
+        let mut result = blocks.iter().try_for_each(|&block| self.recall_if_given_up(block));
         for mut rest in blocks.chunk_by(|a, b| stripe(a) == stripe(b)) {
             while !rest.is_empty() {
                 // Goes on after a failure: no entry may be dropped with its discard still to come.
                 result = result.and(Batch::claim(self, &mut rest, from_logs).discard());
             }
         }
-        self.events.add(self.arena, Event::DrainNanosecond, start.elapsed().as_nanos() as u64);
-        drop(draining);
-        result?;
-        self.backings.after_drain(&self.map, self.arena, &blocks)
+        result
     }
 }

@@ -11,6 +11,7 @@ use vm_memory::{
 };
 
 use crate::gate::Pass;
+use crate::mask::Mask;
 use crate::{AddressSpace, Arena, ArenaId, ByteSize, Extent, Gfn, HostRegion, PageRange};
 
 /// Guest memory behind `vm-memory`'s [`GuestMemory`] and [`Bytes`](vm_memory::Bytes).
@@ -57,7 +58,16 @@ impl<'s> Access<'s> {
             writable &= entry.extent != Extent::ReadOnly;
             next = range.end;
         }
-        (writable || !access.has_write()).then(|| held.push((pass, writable)))
+        ((writable || !access.has_write()) && !self.is_barred(pages)).then(|| held.push((pass, writable)))
+    }
+
+    /// An allocation closes no gate, and shows as plugged a moment before its bars go.
+    fn is_barred(&self, pages: PageRange) -> bool {
+        let pooled = self.space.map.layout.pool().and_then(|pool| pool.intersect(pages));
+        pooled.into_iter().flat_map(Mask::per_block).any(|(block, mask)| {
+            let pages = self.space.table.read(block).0;
+            (pages.barred & !pages.protected & mask).any()
+        })
     }
 
     /// A touch that the host has no page for would raise a signal, so this takes the pages first.

@@ -54,19 +54,22 @@ fn compare(space: &AddressSpace) -> Result<Option<Flaw>, Error> {
     let extents = space.map.entries();
     let (mut resident, mut ballooned, mut cold) = (0, 0, 0);
     for block in space.map.layout.regions.iter().flat_map(|region| region.range.blocks()) {
-        let (pages, backed) = settled(space, block)?;
+        let (pages, is_delegated, backed) = settled(space, block)?;
         let later = extents.iter().skip(extents.partition_point(|(range, _)| range.end <= block.range().start));
         let plugged = later
             .take_while(|(range, _)| range.start < block.range().end)
             .fold(Mask::NONE, |mask, &(range, _)| mask | Mask::of(block, range));
         let backing = space.backings.of_block(block);
-        let known = if backing.is_trapped() { pages.resident } else { backed };
+        let known = if backing.is_trapped() && !is_delegated { pages.resident } else { backed };
         let shared = backing.shared_pages(block).unwrap_or(Mask::NONE);
         let migrating = backing.maybe_migrating(block)?;
+        let open = if is_delegated { !pages.barred } else { Mask::NONE };
         let rules = [
             (backed & !known, "the host backs a page that counts as absent"),
             (known & !(backed | shared | migrating), "the host does not back a page that counts as resident"),
             (backed & !plugged, "the host backs an unplugged page"),
+            (open & !plugged, "the kernel would fill an unplugged page"),
+            (open & (pages.protected | pages.cold), "the kernel would fill a page that is protected or cold"),
             (pages.pending, "a page is still to be discarded after a drain"),
             (pages.ballooned & !plugged, "an unplugged page is in the balloon"),
             (pages.cold & (known | !plugged), "a page that counts as cold is resident or unplugged"),
@@ -100,13 +103,13 @@ fn compare(space: &AddressSpace) -> Result<Option<Flaw>, Error> {
     }))
 }
 
-/// A block's state and the pages that the host backs, at a moment when no fill is running.
-fn settled(space: &AddressSpace, block: BlockId) -> Result<(Pages, Mask), Error> {
+/// A block's state, whether it is delegated, and the pages that the host backs, at a moment when no fill is running.
+fn settled(space: &AddressSpace, block: BlockId) -> Result<(Pages, bool, Mask), Error> {
     let backoff = Backoff::default();
     loop {
-        let (pages, backed) = (space.table.read(block).0, space.backings.of_block(block).in_core(block)?);
+        let ((pages, flags), backed) = (space.table.read(block), space.backings.of_block(block).in_core(block)?);
         if !pages.busy().any() && space.table.read(block).0 == pages {
-            return Ok((pages, backed));
+            return Ok((pages, flags.is_delegated, backed));
         }
         backoff.wait();
     }

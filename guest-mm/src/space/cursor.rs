@@ -78,16 +78,24 @@ impl<'s> Cursor<'s> {
         if !space.map.plugged.try_add(id, range.pages()) {
             return Err(Error::OverLimit(range.size()));
         }
-        // The bars go before the range shows as RAM, because from then on a device may touch it.
-        self.backing().open_up(&space.table, id, range).inspect_err(|_| space.map.plugged.sub(id, range.pages()))?;
-        // It shows as RAM before the cancellation, because from then on no bridge can claim it.
+        self.backing().open_up(range).inspect_err(|_| space.map.plugged.sub(id, range.pages()))?;
+        // It shows as RAM first, because from then on no bridge claims it, and nobody bars it.
         self.guard.replace(range, &[], Some(Entry { extent: Extent::Ram, source }));
         space.dirty.mark(range);
         for (block, mask) in space.table.existing(range) {
             space.reclaim.cancel_discard(id, block, mask);
         }
         self.backing().note_given(&space.map, &space.table, id, range);
-        Ok(())
+        if source.is_some() {
+            self.recall(range)?;
+        }
+        self.backing().unbar(&space.table, id, range)
+    }
+
+    /// For a range that the map has just made unfit for the kernel to fill, so that no pager delegates it again.
+    fn recall(&self, range: PageRange) -> Result<(), Error> {
+        let Arena { space, id } = self.arena;
+        space.table.existing(range).try_for_each(|(block, _)| space.delegation.recall(id, block))
     }
 
     fn backing(&self) -> &'s Backing {
@@ -120,6 +128,7 @@ impl<'s> Cursor<'s> {
         self.backing().check_protection()?;
         self.require_plugged(range)?;
         self.guard.rewrite(range, |entry| Entry { extent: Extent::ReadOnly, ..entry });
+        self.recall(range)?;
         Mask::per_block(range).for_each(|(block, mask)| _ = self.mark_protected(block, mask, true));
         self.backing().write_protect(range, true)
     }

@@ -31,6 +31,7 @@ use crate::backing::Backings;
 use crate::budget::Budget;
 use crate::capture::Captures;
 use crate::cold::Table;
+use crate::delegation::Delegation;
 use crate::dirty::DirtyLog;
 use crate::error::OnFailure;
 use crate::events::{Event, Events};
@@ -52,6 +53,7 @@ pub struct AddressSpace {
     pub(crate) table: Arc<Table>,
     pub(crate) backings: Arc<Backings>,
     pub(crate) budget: Arc<Budget>,
+    pub(crate) delegation: Arc<Delegation>,
     pub(crate) events: Arc<Events>,
     pub(crate) faults: Arc<Faults>,
     pub(crate) reclaim: Arc<Reclaim>,

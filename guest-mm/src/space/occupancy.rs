@@ -33,8 +33,8 @@ impl AddressSpace {
         for (block, plugged) in
             self.map.index.intervals(self.arenas.reclaimer(), range).flat_map(|(extent, _)| Mask::per_block(extent))
         {
-            let (pages, mut rest) = (self.table.read(block).0, plugged);
-            let backed = self.backings.of_block(block).resident(block, pages.resident)?;
+            let ((pages, flags), mut rest) = (self.table.read(block), plugged);
+            let backed = self.backings.of_block(block).resident(block, pages.resident, &flags)?;
             rest &= !pages.pending;
             for (state, mask) in [(0, backed), (2, pages.cold), (3, pages.ballooned), (4, Mask::ALL)] {
                 counts[state] += (rest & mask).count();

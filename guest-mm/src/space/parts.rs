@@ -9,7 +9,9 @@ use crate::backing::Backings;
 use crate::budget::Budget;
 use crate::capture::Captures;
 use crate::cold::{Store, StoreSlot, Table};
+use crate::config::cores;
 use crate::counter::Counter;
+use crate::delegation::Delegation;
 use crate::dirty::DirtyLog;
 use crate::error::OnFailure;
 use crate::events::Events;
@@ -35,6 +37,7 @@ impl AddressSpace {
         let events = Arc::new(Events::new(arenas.count()));
         let cold = Arc::new(StoreSlot::default());
         let copy = Arc::new(LiveCopy::new(table.clone(), backings.clone()));
+        let delegation = Arc::new(Delegation::new(table.clone(), backings.clone(), budget.clone(), events.clone()));
         let reclaim = Arc::new(Reclaim {
             log: DiscardLog::new(config),
             arena: arenas.reclaimer(),
@@ -44,6 +47,7 @@ impl AddressSpace {
             budget: budget.clone(),
             cold: cold.clone(),
             copy: copy.clone(),
+            delegation: delegation.clone(),
             events: events.clone(),
         });
         let faults = Arc::new(Faults {
@@ -51,12 +55,14 @@ impl AddressSpace {
             last_refused: Mutex::default(),
             recording: config.restore.as_ref().filter(|restore| restore.record).map(|_| Recording::new()),
             is_lock_free: config.mechanisms.lock_free_faults,
+            has_spare_core: cores().get() > 1,
             map: map.clone(),
             table: table.clone(),
             backings: backings.clone(),
             budget: budget.clone(),
             cold: cold.clone(),
             copy: copy.clone(),
+            delegation: delegation.clone(),
             events: events.clone(),
         });
         let captures = Captures {
@@ -77,6 +83,7 @@ impl AddressSpace {
             table,
             backings,
             budget,
+            delegation,
             events,
             faults,
             reclaim,
@@ -108,6 +115,7 @@ impl AddressSpace {
             budget: self.budget.clone(),
             reclaim: self.reclaim.clone(),
             copy: self.captures.copy.clone(),
+            delegation: self.delegation.clone(),
             events: self.events.clone(),
         });
         start(evictor.clone())?;

@@ -15,11 +15,17 @@ pub struct Stats {
     pub plugged: ByteSize,
     /// Memory in the balloon.
     pub ballooned: ByteSize,
-    /// Memory that the host backs. With managed paging it is the page table's count, which the
+    /// Memory that the host backs. Where faults are trapped it is the page table's count, which the
     /// host undercuts if it has dropped pages of zeros on splitting a huge page.
     pub resident: ByteSize,
-    /// Given back and acknowledged, but not yet freed. Kernel paging counts untouched pages too.
+    /// Given back and acknowledged, but not yet freed. Where the kernel fills, untouched pages count too.
     pub pending: ByteSize,
+    /// Blocks that pagers have left to the host kernel to fill. They count against a limit in full.
+    pub delegated: ByteSize,
+    /// How often a block has been left to it.
+    pub delegations: u64,
+    /// How often one has been taken back.
+    pub recalls: u64,
     /// Zeroed huge frames that the pagers keep ready.
     pub stocked: ByteSize,
     /// All that discards have returned to the host.
@@ -90,17 +96,22 @@ pub struct ArenaStats {
 }
 
 impl AddressSpace {
-    /// The current figures. Kernel paging asks the host, as [`Self::host_resident`] does.
+    /// The current figures. The host is asked about the memory that its kernel fills, as by [`Self::host_resident`].
     pub fn stats(&self) -> Result<Stats, Error> {
         let size = |counter: &Counter| ByteSize::from_pages(counter.sum());
         let count = |event| self.events.sum(event);
         let of_store = |figure: fn(&Store) -> ByteSize| {
             self.evictor.get().map_or(ByteSize::ZERO, |evictor| figure(&evictor.store))
         };
+        let (delegated, untouched) = self.delegation.census()?;
+        let known = self.table.resident.sum().saturating_sub(untouched);
         Ok(Stats {
             plugged: size(&self.map.plugged),
             ballooned: size(&self.table.ballooned),
-            resident: ByteSize::from_pages(self.backings.resident_pages(self.table.resident.sum())?),
+            resident: ByteSize::from_pages(self.backings.resident_pages(known)?),
+            delegated: ByteSize::from_pages(delegated),
+            delegations: count(Event::Delegation),
+            recalls: count(Event::Recall),
             pending: size(&self.table.pending),
             stocked: size(&self.faults.pooled),
             freed: ByteSize::from_pages(count(Event::PageFreed)),

@@ -27,6 +27,15 @@ pub(crate) const fn scaled(shipped: usize, in_a_model: usize) -> usize {
     if cfg!(model) { in_a_model } else { shipped }
 }
 
+/// loom does not see system calls. This before one lets it try both orders.
+pub(crate) fn meet_the_host() {
+    #[cfg(loom)]
+    {
+        loom::lazy_static!(static ref HOST: loom::sync::atomic::AtomicU64 = Default::default(););
+        HOST.fetch_add(1, atomic::Ordering::Relaxed);
+    }
+}
+
 #[cfg(not(any(traced, loom)))]
 mod plain_memory {
     /// Marks memory that has just been allocated, and so has no past.

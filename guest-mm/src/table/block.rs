@@ -6,7 +6,7 @@ use crate::mask::Mask;
 /// One bit per page for each state. A page with no bit is absent.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Pages {
-    /// The host backs it, or a pager is about to make it so. Kernel paging never sets this.
+    /// The host backs it, a pager is about to make it so, or its block is delegated. Kernel paging never sets this.
     pub(crate) resident: Mask,
     /// Claimed by a pager. Implies `resident`.
     pub(crate) filling: Mask,
@@ -66,6 +66,8 @@ pub(crate) struct Flags {
     /// Somebody is changing the host's write protection here, so nobody else may, and no write goes on.
     pub(crate) protection_locked: bool,
     pub(crate) copy: CopyState,
+    /// The host kernel fills it. See [`crate::delegation`].
+    pub(crate) is_delegated: bool,
     /// One huge page backs it.
     pub(crate) huge: bool,
     /// The host has a last-level page table here, which would split a huge frame moved in.

@@ -2,7 +2,9 @@
 
 mod access;
 mod cold;
+mod delegation;
 mod limit;
+
 mod live;
 mod page_sizes;
 mod paging;

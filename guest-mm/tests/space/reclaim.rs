@@ -140,6 +140,24 @@ fn dense_fragments_cost_one_shootdown_per_stripe_and_spare_the_live_pages() {
 }
 
 #[test]
+fn i1_a_drain_that_threads_share_frees_all_and_spares_the_live_pages() {
+    let mut config = config();
+    config.reclaim_threads = NonZeroUsize::new(4);
+    let (space, (gone, live)) = (build(&config), fragments(mib(0, 192)));
+    write(&space, mib(0, 256).iter(), 1);
+    space.arena(A).inflate(&gone);
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            gone.iter().step_by(300).for_each(|&at| _ = space.arena(ArenaId(1)).discard(&[page(at)]).unwrap())
+        });
+        space.reclaim().unwrap();
+        assert_eq!(space.host_resident().unwrap().pages(), mib(0, 256).pages() - gone.len() as u64);
+    });
+    check(&space, live, 1);
+    assert_eq!(space.audit().unwrap(), None);
+}
+
+#[test]
 fn the_reclaimer_drains_by_age_by_budget_and_on_request() {
     let triggers: [fn(&mut Config); 3] = [
         |config| config.drain_age = Duration::from_millis(20),
@@ -161,13 +179,23 @@ fn the_reclaimer_drains_by_age_by_budget_and_on_request() {
 
 #[test]
 fn a_touched_page_in_the_balloon_keeps_what_was_written() {
-    let space = build(&config());
-    let (touched, beside) = (Gfn::from(10), Gfn::from(11));
-    write(&space, [beside], 1);
-    space.arena(A).inflate(&[touched, beside]);
-    write(&space, [touched], 2);
-    space.reclaim().unwrap();
-    check(&space, [touched], 2);
+    for delegates in [false, true] {
+        let mut config = config();
+        config.mechanisms.delegation = delegates;
+        let space = build(&config);
+        let (touched, beside, later) = (Gfn::from(10), Gfn::from(11), Gfn::from(12));
+        write(&space, [beside], 1);
+        space.arena(A).inflate(&[touched, beside]);
+        if delegates {
+            // Nobody knows there which pages the host lacks, so each has a discard to come.
+            space.reclaim().unwrap();
+        }
+        write(&space, [touched, later], 2);
+        space.arena(A).inflate(&[later]);
+        space.reclaim().unwrap();
+        check(&space, [touched], 2);
+        check(&super::snapshots::save(&space).restore(Paging::Managed), [touched], 2);
+    }
 }
 
 /// Linux empties a block that it unplugs by moving each ballooned page: an inflate, and then a deflate.

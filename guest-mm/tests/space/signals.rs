@@ -63,6 +63,28 @@ fn one_unplugged_page_of_a_huge_frame() {
     expect_signal(every_config().filter(|config| config.paging == Some(Paging::Managed)), case, true);
 }
 
+/// Whether the page went before the kernel got its block or after, and whether or not the host can poison it.
+#[test]
+fn an_unplugged_page_beside_those_that_the_kernel_fills() {
+    let case = |space: &AddressSpace| {
+        let (hole, goes_first) = (Gfn::from(1500), space.index() == Design::default());
+        let unplug = || space.arena(A).unplug(page(hole)).and_then(|()| space.reclaim()).unwrap();
+        goes_first.then(unplug);
+        write(space, [1400.into(), 1499.into()], 1);
+        (!goes_first).then(unplug);
+        write(space, [1501.into()], 1);
+        assert_eq!(space.stats().unwrap().delegated == ByteSize::BLOCK, space.features().poison);
+        hole
+    };
+    let configs = [true, false].into_iter().flat_map(|poison| {
+        every_design().take(2).map(move |mut config| {
+            config.features.poison = poison;
+            config
+        })
+    });
+    expect_signal(configs, case, false);
+}
+
 #[test]
 fn a_protected_page_that_was_absent() {
     let case = |space: &AddressSpace| {

@@ -72,7 +72,7 @@ pub fn furnished() -> Saved {
     save(&space)
 }
 
-fn mappings(space: &AddressSpace) -> usize {
+pub fn mappings(space: &AddressSpace) -> usize {
     let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
     let starts = maps.lines().map(|line| usize::from_str_radix(line.split_once('-').unwrap().0, 16).unwrap());
     starts.filter(|&start| space.guest_address(start).is_some()).count()
@@ -123,7 +123,9 @@ fn balloon_and_hotplug_free_restored_memory_and_split_no_mapping() {
         arena.plug(mib(HOTPLUG + 128, 2)).unwrap();
         write(&space, mib(HOTPLUG + 128, 2).iter(), 3);
         check(&space, mib(0, 2).iter().skip(1).step_by(2), 2);
-        assert_eq!((mappings(&space), space.audit().unwrap()), (before, None));
+        // Only a block that is left to the kernel is one of its own.
+        let delegated = space.stats().unwrap().delegated.mib() as usize / 2;
+        assert_eq!((mappings(&space), space.audit().unwrap()), (before + delegated, None));
 
         arena.discard(&[mib(2, 1)]).unwrap();
         assert_eq!(read(&space, mib(2, 1).first()) == 0, paging != Paging::File);

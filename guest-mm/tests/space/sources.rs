@@ -131,6 +131,30 @@ fn i6_a_read_that_fails_is_reported_and_never_becomes_zeros() {
     assert_eq!((FAILURES.load(SeqCst), space.audit().unwrap()), (2, None));
 }
 
+/// Each read ends only once all have begun, which one thread could never bring about.
+#[test]
+fn i6_a_slow_read_holds_up_only_those_who_want_its_page() {
+    const READS: usize = 8;
+    let (space, all_begun) = (build(&config()), Arc::new(Barrier::new(READS + 1)));
+    let its_barrier = all_begun.clone();
+    let (image, _) = image_that(move || {
+        its_barrier.wait();
+        Ok(())
+    });
+    space.arena(A).plug_from(mib(HOTPLUG, 2), &space.arena(A).add_source(image)).unwrap();
+    space.arena(A).plug(mib(HOTPLUG + 2, 2)).unwrap();
+    scope(|scope| {
+        for page in mib(HOTPLUG, 2).iter().step_by(7).take(READS) {
+            let space = &space;
+            scope.spawn(move || check(space, [page], IMAGE));
+        }
+        eventually("every fault is taken", || space.stats().unwrap().faults >= READS as u64);
+        write(&space, [mib(HOTPLUG + 2, 2).first()], 1);
+        all_begun.wait();
+    });
+    assert_eq!(space.audit().unwrap(), None);
+}
+
 #[test]
 fn a_plug_from_a_source_is_refused_with_its_cause() {
     let mut kernel = config();

@@ -8,7 +8,7 @@ use super::rivals::arrbench::{self, Ranges};
 use super::rivals::indexes::{self, Pattern};
 use super::rivals::parts;
 use super::snapshots::{fork, save, stream, working_set};
-use super::{MAX_VCPUS, Row, Settings, Sweep, cold, growth, index, memory, sweep, traced};
+use super::{MAX_VCPUS, Row, Settings, Sweep, balloon, cold, growth, index, memory, sweep, traced, trapped};
 use crate::program::Script;
 
 type Fixed = fn(&Settings, &str, Design) -> Result<Vec<Row>>;
@@ -79,6 +79,11 @@ pub const CATALOGUE: &[Benchmark] = &[
         "The index alone: random queries among 100,000 extents, beside a busy writer there",
         |settings, name, design| Ok(vec![index::query(settings, name, design)?.at_least(3.0)]),
     ),
+    fixed(
+        "query-1t",
+        "The index alone: random queries among 100,000 extents, with no writer",
+        |settings, name, design| Ok(vec![index::query_alone(settings, name, design)?.at_least(1.0)]),
+    ),
     fixed("map-1t", "The index alone: one thread maps and unmaps among 1,000 extents", |settings, name, design| {
         Ok(vec![index::map(settings, name, design, 1)?.at_least(0.6)])
     }),
@@ -102,14 +107,24 @@ pub const CATALOGUE: &[Benchmark] = &[
         memory::first_touch,
     ),
     fixed(
+        "trapped-fault",
+        "One thread reads scattered pages of a source; in /slow-source 32 do, and each read takes 1 ms",
+        trapped::rows,
+    ),
+    fixed(
         "inflate-ack",
         "A balloon request of 256 random resident pages, until it is acknowledged",
-        memory::inflate_ack,
+        balloon::inflate_ack,
     ),
     fixed(
         "reclaim-scattered",
         "256 MiB of such requests, until freed; a random quarter stays, or in /alternate every other page",
-        memory::reclaim_scattered,
+        balloon::reclaim_scattered,
+    ),
+    fixed(
+        "reclaim-parallel",
+        "Two devices each give back such pages of a region of huge pages, until freed",
+        balloon::reclaim_parallel,
     ),
     fixed("restore-stream", "One thread reads 1 GiB in order, which the pager fills from a cached file", stream::rows),
     fixed(

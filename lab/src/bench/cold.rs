@@ -55,9 +55,8 @@ pub(super) fn evict(settings: &Settings, name: &str, index: Design) -> Result<Ve
         space.check(ram).map(|()| sample)
     };
     let samples = contest(settings.repeat, vec![Box::new(ours), Box::new(|| write_out(ram, &disk::file(settings)?))])?;
-    Ok(vec![
-        Row::new(name, settings.host_kind, 1, RATE, &samples[0]).against([("a write, flush and discard", &samples[1])]),
-    ])
+    let row = Row::new(name, settings.host_kind, 1, RATE, &samples[0]);
+    Ok(vec![demand(settings, row.against([("a write, flush and discard", &samples[1])]), 1.0)])
 }
 
 fn read(memory: &impl Memory, parts: &[Span]) -> Result<Sample> {
@@ -70,7 +69,7 @@ pub(super) fn refault(settings: &Settings, name: &str, index: Design) -> Result<
     let mut scattered = Vec::from_iter((0..ram.pages).map(|page| ram.part(page, 1)));
     fastrand::Rng::with_seed(1).shuffle(&mut scattered);
     scattered.truncate(scattered.len() / 64);
-    let row = |(name, parts): (String, &[Span])| {
+    let row = |name: &str, parts: &[Span]| {
         let ours = || {
             let space = space(settings, ram, index)?;
             space.fill(ram);
@@ -81,10 +80,10 @@ pub(super) fn refault(settings: &Settings, name: &str, index: Design) -> Result<
         let mapped = || disk::evict(&plain).and_then(|()| read(&Mapped::new(&plain)?, parts));
         let samples = contest(settings.repeat, vec![Box::new(ours), Box::new(mapped)])?;
         // A pager works beside the vCPU.
-        let row = Row::new(&name, settings.host_kind, 1, RATE, &samples[0]).with_threads(2);
-        Ok(row.against([("a private file mapping, cold", &samples[1])]))
+        let row = Row::new(name, settings.host_kind, 1, RATE, &samples[0]).with_threads(2);
+        anyhow::Ok(row.against([("a private file mapping, cold", &samples[1])]))
     };
-    [(name.into(), &[ram][..]), (format!("{name}/scattered"), &scattered)].into_iter().map(row).collect()
+    Ok(vec![demand(settings, row(name, &[ram])?, 0.7), row(&format!("{name}/scattered"), &scattered)?])
 }
 
 /// Reads and writes random words until `is_over`, and returns how many millions a second. No word changes.

@@ -7,6 +7,7 @@ use anyhow::Result;
 use guest_mm::index::Design;
 
 use super::chart::{Curve, Point, svg};
+use super::sweep::SPEEDUP;
 use super::table::COLUMNS;
 use super::{CATALOGUE, Document, Method, Row, table_notes};
 
@@ -24,7 +25,8 @@ fn work(row: &Row) -> &'static str {
 /// Where a row lies on its curve, if it is on one.
 fn position(row: &Row) -> Option<(&'static str, f64)> {
     let swept = |entry: &super::Benchmark| {
-        let has_curve = !["index-query-contended", "index-size", "index-choice"].contains(&entry.name);
+        let has_curve = !["index-query-contended", "index-size", "index-choice"].contains(&entry.name)
+            && !row.name.ends_with(SPEEDUP);
         entry.name == row.benchmark() && matches!(entry.method, Method::Sweep(_) | Method::Rivals(_)) && has_curve
     };
     match row.details.get("extents") {

@@ -42,6 +42,12 @@ pub(super) fn query(settings: &Settings, name: &str, index: Design) -> Result<Ro
     race(settings, name, (index, 2), |structure| contended_queries(settings, structure))
 }
 
+pub(super) fn query_alone(settings: &Settings, name: &str, index: Design) -> Result<Row> {
+    race(settings, name, (index, 1), |structure| {
+        timed(settings, (1, 1.0), |thread| Work::own(structure, thread, 100_000).populate().query())
+    })
+}
+
 /// One thread's rate, beside a second one that writes.
 pub(super) fn contended_queries(settings: &Settings, structure: &dyn Structure) -> Result<Sample> {
     let writer = Work::own(structure, 0, 100_000).populate();

@@ -1,5 +1,6 @@
 //! Benchmarks. Every figure is the median of runs that take turns with those of its baseline.
 
+mod balloon;
 mod catalogue;
 mod chart;
 mod cold;
@@ -19,6 +20,7 @@ pub mod structures;
 mod sweep;
 mod table;
 mod traced;
+mod trapped;
 
 use std::path::PathBuf;
 use std::time::Duration;

@@ -9,6 +9,9 @@ use crate::Kind;
 use crate::program::Script;
 use crate::vcpus::{Setup, VcpuSet, kernel, native};
 
+/// The variant that has a baseline of its own, and so lies on no curve.
+pub(super) const SPEEDUP: &str = "speedup";
+
 /// A script, and the steps in a round of it.
 #[derive(Clone, Copy, Debug)]
 pub struct Sweep(pub(super) Script, pub(super) u64);
@@ -24,7 +27,27 @@ impl Sweep {
     /// On host threads, beside the same work on the host kernel's own `mmap` and `munmap`.
     pub fn on_threads(self, settings: &Settings, name: &str, vcpus: usize) -> Result<Vec<Row>> {
         let baseline = ("the host kernel's mmap", &(|vcpus, _| kernel::vcpu_set(vcpus)) as StartVcpus<'_>);
-        self.rows(settings, name, (settings.host_kind, vcpus), &native::vcpu_set, baseline)
+        let mut rows = self.rows(settings, name, (settings.host_kind, vcpus), &native::vcpu_set, baseline)?;
+        let target = match self.0 {
+            Script::FaultLow | Script::FaultHigh if vcpus <= 2 => Some(0.9),
+            Script::MapFaultLow | Script::MapFaultHigh if vcpus <= 2 => Some(1.1),
+            _ => None,
+        };
+        if let Some(ratio) = target {
+            rows[0] = rows[0].clone().at_least(ratio).of(settings.indexes()[0]);
+        }
+        if vcpus == 2 && matches!(self.0, Script::Hotplug | Script::Balloon) {
+            rows.push(self.speedup(settings, name, settings.indexes()[0])?);
+        }
+        Ok(rows)
+    }
+
+    /// Two vCPUs beside one.
+    fn speedup(self, settings: &Settings, name: &str, index: Design) -> Result<Row> {
+        let run = |vcpus| rounds::run(settings, native::vcpu_set(vcpus, index.into())?, self.0, self.1);
+        let samples = contest(settings.repeat, vec![Box::new(|| run(2)), Box::new(|| run(1))])?;
+        let row = Row::new(&format!("{name}/{SPEEDUP}"), settings.host_kind, 2, RATE, &samples[0]);
+        Ok(row.against([("Bellows on 1 vCPU", &samples[1])]).at_least(1.3).of(index))
     }
 
     /// On the vCPU sets that `start_vcpus` starts, beside one with a global lock.

@@ -30,7 +30,7 @@ pub(super) fn shared_lines(settings: &Settings, name: &str, index: Design, vcpus
     for setup in settings.setups(index) {
         let name = setup.row_name(name);
         match setup.variant {
-            Some(Variant::NoLockFreeFaults | Variant::NoLazyShootdowns) => {}
+            Some(Variant::NoLockFreeFaults | Variant::NoLazyShootdowns | Variant::NoDelegation) => {}
             _ if setup == Setup::GLOBAL_LOCK => rows.push(row(&name, &locked)),
             variant => rows.push(row(&name, &samples(setup, if variant.is_some() { FEW_STEPS } else { STEPS })?)),
         }

@@ -81,6 +81,8 @@ pub struct Report {
     pub audits: u64,
     /// These are as of the last audit.
     pub faults: u64,
+    pub delegations: u64,
+    pub recalls: u64,
     pub shootdowns_cancelled: u64,
     pub freed_bytes: u64,
     pub evicted_bytes: u64,
@@ -131,6 +133,8 @@ impl Report {
             operations: shown.iter().map(figures).collect(),
             audits,
             faults: stats.faults,
+            delegations: stats.delegations,
+            recalls: stats.recalls,
             shootdowns_cancelled: stats.shootdowns_cancelled,
             freed_bytes: stats.freed.bytes(),
             evicted_bytes: stats.evicted.bytes(),
@@ -159,6 +163,7 @@ impl fmt::Display for Report {
         let Some(Failure { cause, address, history }) = &self.failure else {
             let freed = self.freed_bytes >> 20;
             writeln!(f, "\nFaults: {faults}. Discards cancelled: {shootdowns_cancelled}. Freed: {freed} MiB.")?;
+            writeln!(f, "Blocks left to the host kernel: {}. Taken back: {}.", self.delegations, self.recalls)?;
             if let Some(limit) = self.limit_mib {
                 let (evicted, Self { refaults, starved_faults, .. }) = (self.evicted_bytes >> 20, self);
                 writeln!(

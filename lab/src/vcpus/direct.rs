@@ -38,8 +38,11 @@ pub(crate) fn apply(setup: Setup, config: &mut Config) {
         Some(Variant::NoScalableCounter) => on.scalable_counter = false,
         Some(Variant::NoLockFreeFaults) => on.lock_free_faults = false,
         Some(Variant::NoLazyShootdowns) => on.lazy_shootdowns = false,
+        Some(Variant::NoDelegation) => on.delegation = false,
         Some(Variant::GlobalLock) => (on.local_locks, on.lock_free_faults) = (false, false),
     }
+    // Only a trapped fault can take a lock.
+    on.delegation &= on.lock_free_faults;
 }
 
 /// Managed paging for plain threads, which needs no privilege.

@@ -7,6 +7,7 @@
 use std::fs::File;
 use std::io::{self, PipeReader, Read};
 use std::os::fd::{AsFd, AsRawFd};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use rustix::event::{PollFd, PollFlags, poll};
@@ -29,13 +30,15 @@ struct Handler<'a> {
     uffd: File,
     memory: &'a Anonymous,
     image: &'a Mapped,
+    /// How long each read takes.
+    latency: Duration,
 }
 
 impl<'a> Handler<'a> {
-    fn new(memory: &'a Anonymous, image: &'a Mapped) -> io::Result<Self> {
+    fn new(memory: &'a Anonymous, image: &'a Mapped, latency: Duration) -> io::Result<Self> {
         // SAFETY: the descriptor affects only the memory that is registered below.
         let uffd = unsafe { userfaultfd(UserfaultfdFlags::CLOEXEC | UserfaultfdFlags::NONBLOCK | USER_MODE_ONLY) }?;
-        let (handler, place) = (Self { uffd: uffd.into(), memory, image }, memory.place());
+        let (handler, place) = (Self { uffd: uffd.into(), memory, image, latency }, memory.place());
         handler.call(API, [MAGIC.into(), 0, 0])?;
         handler.call(REGISTER, [place.start, place.pages * PAGE, MISSING, 0]).map(|()| handler)
     }
@@ -60,6 +63,7 @@ impl<'a> Handler<'a> {
             let served = (&self.uffd).read_exact(message.as_flattened_mut()).and_then(|()| {
                 let to = u64::from_ne_bytes(message[2]) & !(PAGE - 1);
                 let from = self.image.page(to - self.memory.place().start).as_ptr().expose_provenance();
+                std::thread::sleep(self.latency);
                 self.call(COPY, [to, from as u64, PAGE, 0, 0])
             });
             // A signal withdraws a fault, or repeats it.
@@ -71,9 +75,14 @@ impl<'a> Handler<'a> {
     }
 }
 
-/// Runs `work` while untouched `memory` is filled from `image`.
-pub(crate) fn serving<T>(memory: &Anonymous, image: &Mapped, work: impl FnOnce() -> Result<T>) -> Result<T> {
-    let handler = Handler::new(memory, image).context("cannot set up the baseline's userfaultfd")?;
+/// Runs `work` while untouched `memory` is filled from `image`, whose reads have this `latency`.
+pub(crate) fn serving<T>(
+    memory: &Anonymous,
+    image: &Mapped,
+    latency: Duration,
+    work: impl FnOnce() -> Result<T>,
+) -> Result<T> {
+    let handler = Handler::new(memory, image, latency).context("cannot set up the baseline's userfaultfd")?;
     let (stop, running) = io::pipe()?;
     std::thread::scope(|scope| {
         let (thread, running) = (scope.spawn(|| handler.serve(stop)), running);

@@ -6,11 +6,13 @@
 use std::ffi::c_void;
 use std::fs::File;
 use std::io;
-use std::sync::Arc;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, LazyLock};
 
 use guest_mm::ByteSize;
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
+use rustix::process::{PidfdFlags, getpid, pidfd_open};
 use vm_memory::{VolatileSlice, WriteVolatile};
 
 use super::{VcpuSet, native, pool_size};
@@ -68,11 +70,37 @@ impl Anonymous {
         file.write_all_volatile(&unsafe { VolatileSlice::new(at.cast(), len) }).map_err(io::Error::other)
     }
 
-    pub(crate) fn discard(&self, span: Span) -> io::Result<()> {
+    fn parts(&self, span: Span) -> (*mut c_void, usize) {
         assert!(span.start / PAGE + span.pages <= self.used.pages);
-        let (at, len) = parts(self.used.part(span.start / PAGE, span.pages));
+        parts(self.used.part(span.start / PAGE, span.pages))
+    }
+
+    pub(crate) fn discard(&self, span: Span) -> io::Result<()> {
+        let (at, len) = self.parts(span);
         // SAFETY: the range is ours, and atomics allow for it changing.
         Ok(unsafe { madvise(at, len, Advice::LinuxDontNeed) }?)
+    }
+
+    /// The same for up to 1,024 spans, in one system call.
+    pub(crate) fn discard_all(&self, spans: &[Span]) -> io::Result<()> {
+        static PROCESS: LazyLock<rustix::io::Result<OwnedFd>> =
+            LazyLock::new(|| pidfd_open(getpid(), PidfdFlags::empty()));
+        let process = PROCESS.as_ref().map_err(|&errno| errno)?.as_raw_fd();
+        let parts = spans.iter().map(|&span| self.parts(span));
+        let vector = Vec::from_iter(parts.map(|(iov_base, iov_len)| libc::iovec { iov_base, iov_len }));
+        // SAFETY: `vector` is as long as stated, and each entry is as in `discard`.
+        let done = unsafe {
+            libc::syscall(libc::SYS_process_madvise, process, vector.as_ptr(), vector.len(), libc::MADV_DONTNEED, 0)
+        };
+        let is_whole = usize::try_from(done) == Ok(vector.iter().map(|part| part.iov_len).sum());
+        if is_whole { Ok(()) } else { Err(io::Error::last_os_error()) }
+    }
+
+    /// Splits the huge page at `address`.
+    pub(crate) fn split(&self, address: u64) -> io::Result<()> {
+        let (at, len) = self.parts(Span { start: address, pages: 1 });
+        // SAFETY: the range is ours, and this advice changes no contents.
+        Ok(unsafe { madvise(at, len, Advice::LinuxCold) }?)
     }
 }
 

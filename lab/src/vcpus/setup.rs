@@ -13,18 +13,20 @@ pub enum Variant {
     NoScalableCounter,
     NoLockFreeFaults,
     NoLazyShootdowns,
+    NoDelegation,
     /// One reader-writer lock around the whole space, which faults take too.
     GlobalLock,
 }
 
 impl Variant {
     /// Every one.
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 7] = [
         Self::NoArenas,
         Self::NoSeparators,
         Self::NoScalableCounter,
         Self::NoLockFreeFaults,
         Self::NoLazyShootdowns,
+        Self::NoDelegation,
         Self::GlobalLock,
     ];
 
@@ -36,6 +38,7 @@ impl Variant {
             Self::NoScalableCounter => "no-scalable-counter",
             Self::NoLockFreeFaults => "no-lock-free-faults",
             Self::NoLazyShootdowns => "no-lazy-shootdowns",
+            Self::NoDelegation => "no-delegation",
             Self::GlobalLock => "global-lock",
         }
     }

@@ -112,7 +112,7 @@ impl Vm {
         let is_lost = Arc::new(AtomicBool::new(false));
         let start = || {
             let ((stop, stopped), lost) = (UnixStream::pair()?, is_lost.clone());
-            let thread = roles::spawn(Role::Paging, "handler", move || {
+            let thread = roles::spawn(Role::Memory, "handler", move || {
                 if let Err(error) = watch(&space, &stopped) {
                     lost.store(true, Relaxed);
                     control.end(Exit::Failed(error));

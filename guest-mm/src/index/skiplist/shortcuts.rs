@@ -8,7 +8,7 @@
 //! Guarantee: a node in the current table is linked. It is entered after its swap, in the one slot
 //! that its start selects, and removed from there before the swap that unlinks it.
 //!
-//! A table is replaced by an empty, larger one, which fills as nodes are locked. It is never
+//! A table is replaced by an empty, larger one, which later swaps fill a few nodes at a time. It is never
 //! rebuilt in one go, and is freed with the list: all of them take at most 64 bytes for each node
 //! that the section has had at once.
 
@@ -17,11 +17,11 @@
 
 use std::ptr::{NonNull, null_mut};
 
-use super::level;
-use super::node::{DELETED, MAX_HEIGHT, Node, NodeRef};
+use super::node::{DELETED, INVALIDATED, LOCKED, MAX_HEIGHT, Node, NodeRef};
+use super::{level, levels};
 use crate::sabotage::Sabotage;
 use crate::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use crate::sync::atomic::{AtomicPtr, AtomicUsize};
+use crate::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
 use crate::sync::{CachePadded, scaled};
 
 /// Only nodes of this height are counted, which is one in [`SAMPLING`].
@@ -31,6 +31,10 @@ const SAMPLING: usize = 1 << (3 * (COUNTED_HEIGHT - 1));
 const SHORTEST: usize = scaled(4, 2) * SAMPLING;
 /// The slots that a search tries, from its own backwards.
 const PROBES: u64 = 4;
+/// The nodes that one counted swap enters into a new table, which is then full before the list has grown by a quarter.
+const SWEEP: usize = scaled(4 * SAMPLING, 1);
+/// For [`Table::swept_to`].
+const ALL_SWEPT: u64 = u64::MAX;
 
 pub(super) struct Table<V> {
     /// Each slot stands for `1 << shift` pages, and they repeat. Their number is a power of two.
@@ -38,6 +42,8 @@ pub(super) struct Table<V> {
     shift: u32,
     /// The table that this one replaced, in which a reader may still be.
     older: *mut Table<V>,
+    /// The nodes that start before this have had their turn. Relaxed: a stale value repeats some.
+    swept_to: CachePadded<AtomicU64>,
 }
 
 impl<V> Table<V> {
@@ -73,6 +79,25 @@ impl<V> Table<V> {
         if entry.is_null() || (entry != pointer && pred.is_some_and(|pred| self.bucket(&pred) != self.bucket(&node))) {
             slot.store(pointer, Release);
         }
+    }
+
+    /// Enters the next few nodes. It locks each meanwhile, and passes one that is locked already.
+    fn sweep(&self, separator: NodeRef<'_, V>) {
+        let from = self.swept_to.load(Relaxed);
+        if from == ALL_SWEPT {
+            return;
+        }
+        let mut next = levels::seek(separator, |node| node.start < from).1;
+        for _ in 0..SWEEP {
+            let Some(node) = next else { break };
+            let link = node.link(0);
+            if !link.has(LOCKED | INVALIDATED) && node.replace_link(0, link, link.with(LOCKED)) {
+                self.enter(None, node);
+                node.set_link(0, link);
+            }
+            next = link.node();
+        }
+        self.swept_to.store(next.map_or(ALL_SWEPT, |node| node.start), Relaxed);
     }
 
     /// For a locked node that is about to be swapped out. Relaxed: the locks order it after the
@@ -113,6 +138,7 @@ impl<V> Shortcuts<V> {
         if old != new && self.in_use {
             let counted = self.counted.fetch_add(new.wrapping_sub(old), Relaxed).wrapping_add(new.wrapping_sub(old));
             self.grow(separator, counted * SAMPLING);
+            self.table().inspect(|table| table.sweep(separator));
         }
     }
 
@@ -129,8 +155,8 @@ impl<V> Shortcuts<V> {
             // SAFETY: outside a model, zeros are null pointers. Zeroed memory costs no time until it is used.
             unsafe { Box::new_zeroed_slice(length).assume_init() }
         };
-        let table =
-            Box::into_raw(Box::new(Table { slots, shift: pitch(separator).next_power_of_two().ilog2(), older }));
+        let shift = pitch(separator).next_power_of_two().ilog2();
+        let table = Box::into_raw(Box::new(Table { slots, shift, older, swept_to: CachePadded::default() }));
         if self.current.compare_exchange(older, table, SeqCst, Relaxed).is_err() {
             // SAFETY: another thread was quicker, so nobody has seen this one.
             drop(unsafe { Box::from_raw(table) });

@@ -1,6 +1,7 @@
 //! loom's models.
 
 mod counter;
+mod delegation;
 mod indexes;
 mod ldu;
 mod paging;

@@ -10,59 +10,52 @@ use super::*;
 use crate::fault::Step;
 use crate::mask::Mask;
 use crate::reclaim::Batch;
-use crate::sync::atomic::AtomicU64;
+use crate::sync::meet_the_host;
 use crate::{
     AddressSpace, Arena, ByteSize, Config, FaultScope, Features, Gfn, PageRange, Paging, Region, RegionKind,
     index::Index,
 };
 
-const PAGE: Gfn = Gfn(100);
+pub(super) const PAGE: Gfn = Gfn(100);
 const WORD: u64 = 0x5eed;
 
-struct Machine {
-    space: AddressSpace,
-    /// loom does not see system calls. Writing this before one lets it try both orders.
-    host: AtomicU64,
+pub(super) struct Machine {
+    pub(super) space: AddressSpace,
 }
 
 impl Machine {
     fn new() -> Self {
-        Self::with(Features::NONE)
+        Self::with(Features::NONE, false)
     }
 
-    fn with(features: Features) -> Self {
+    pub(super) fn with(features: Features, delegates: bool) -> Self {
         let ram = Region { range: PageRange::raw(0, 512), kind: RegionKind::Ram };
         let mut config = Config::new(vec![ram], NonZeroUsize::MIN);
         (config.paging, config.fault_scope, config.features) = (Some(Paging::Managed), FaultScope::User, features);
         config.pager_threads = Some(NonZeroUsize::MIN);
-        Self {
-            space: AddressSpace::without_threads(&config, Arc::new(|error| panic!("{error}"))).unwrap(),
-            host: AtomicU64::default(),
-        }
+        config.mechanisms.delegation = delegates;
+        Self { space: AddressSpace::without_threads(&config, Arc::new(|error| panic!("{error}"))).unwrap() }
     }
 
-    fn arena(&self) -> Arena<'_> {
+    pub(super) fn arena(&self) -> Arena<'_> {
         self.space.arena(A)
     }
 
-    fn meet_the_host(&self) {
-        self.host.fetch_add(1, Relaxed);
-    }
-
-    fn fault(&self) {
+    pub(super) fn fault(&self) {
         let mut pager = self.space.faults.pager(self.space.arenas.pager(0));
         let step = pager.claim(PAGE);
-        self.meet_the_host();
+        meet_the_host();
         match step {
             Step::Fill(fill) => pager.fill(fill).unwrap(),
             Step::Refault(refault) => pager.refault(refault).unwrap(),
+            Step::Delegate(handover) => pager.delegate(handover).unwrap(),
             _ => {}
         }
     }
 
     /// With a cold store, and with [`WORD`] in the page.
     fn evicting() -> Self {
-        let machine = Self::with(Features { write_protect: true, ..Features::NONE });
+        let machine = Self::with(Features { write_protect: true, ..Features::NONE }, false);
         let file = memfd_create("store", MemfdFlags::CLOEXEC).unwrap().into();
         machine.space.add_evictor(file, |_| Ok(())).unwrap();
         machine.fault();
@@ -86,7 +79,7 @@ impl Machine {
     }
 
     fn is_backed(&self) -> bool {
-        self.meet_the_host();
+        meet_the_host();
         self.space.backings.of(PAGE).in_core(PAGE.block()).unwrap().has(PAGE.offset())
     }
 
@@ -107,7 +100,7 @@ fn i3_a_fault_against_a_discard() {
         let unplug = |machine: &Machine| {
             machine.arena().unplug(PAGE.range()).unwrap();
             machine.space.reclaim.drain_all().unwrap();
-            machine.meet_the_host();
+            meet_the_host();
         };
         race(Machine::new(), Machine::fault, unplug).assert_at_rest(false, "a fill has landed after the discard");
     });
@@ -132,7 +125,7 @@ fn i2_a_cancellation_against_a_drain() {
             give_back(machine.arena());
             let drain = |machine: &Machine| {
                 let batch = Batch::claim(&machine.space.reclaim, &mut &[PAGE.block()][..], true);
-                machine.meet_the_host();
+                meet_the_host();
                 batch.discard().unwrap();
             };
             let reuse = |machine: &Machine| {
@@ -149,6 +142,27 @@ fn i2_a_cancellation_against_a_drain() {
 #[test]
 fn seeded_a_take_back_that_does_not_wait_for_a_discard() {
     assert_caught(i2_a_cancellation_against_a_drain, Sabotage::HastyTakeBack, "that the guest owns was discarded");
+}
+
+/// The guest reports a page while the reclaimer drains it, and owns it from the answer on.
+#[test]
+fn i2_two_drains_of_one_block() {
+    explore(2, || {
+        let machine = Machine::new();
+        machine.fault();
+        machine.space.reclaim.defer_discard(A, PAGE.block(), |_| Mask::of(PAGE.block(), PAGE.range()));
+        let report = |machine: &Machine| {
+            machine.space.reclaim.drain_blocks(vec![PAGE.block()]).unwrap();
+            machine.fault();
+        };
+        let machine = race(machine, |machine| machine.space.reclaim.drain_all().unwrap(), report);
+        machine.assert_at_rest(true, "a page that the guest owns was discarded");
+    });
+}
+
+#[test]
+fn seeded_a_drain_that_claims_what_another_has() {
+    assert_caught(i2_two_drains_of_one_block, Sabotage::SharedClaim, "that the guest owns was discarded");
 }
 
 /// The page comes back whole after a fault at any moment, and leaves no record after an unplug.

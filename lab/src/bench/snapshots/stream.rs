@@ -1,6 +1,6 @@
 //! `restore-stream`: reading all of a restored memory in order.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use guest_mm::Paging;
@@ -32,7 +32,7 @@ pub(in crate::bench) fn rows(settings: &Settings, name: &str, index: Design) -> 
     };
     let page_by_page = || {
         let (memory, image) = (Anonymous::new(size(ram), false)?, Mapped::populated(&snapshot.file)?);
-        handler::serving(&memory, &image, || read(settings, &memory, ram))
+        handler::serving(&memory, &image, Duration::ZERO, || read(settings, &memory, ram))
     };
     let samples = contest(settings.repeat, vec![Box::new(ours), Box::new(page_by_page)])?;
     // A pager works beside the vCPU.

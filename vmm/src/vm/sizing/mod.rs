@@ -89,7 +89,7 @@ impl Vm {
             moved: (Instant::now(), ByteSize::ZERO),
         };
         let (wake, roused) = mpsc::channel();
-        let thread = roles::spawn(Role::Plain, "governor", move || governor.run(&roused));
+        let thread = roles::spawn(Role::Governor, "governor", move || governor.run(&roused));
         *handle = Some(Handle(Some((wake, thread.map_err(host_call("start a thread"))?))));
         Ok(())
     }
