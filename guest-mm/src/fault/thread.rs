@@ -40,13 +40,14 @@ impl<'f> Pager<'f> {
         let nap = Timespec::try_from(IDLE).expect("a short time");
         let (mut last_frame, mut last_fault, mut is_busy) = (Instant::now(), Instant::now(), false);
         loop {
-            let (mut is_idle, gap) = (true, last_fault.elapsed());
+            let (mut is_idle, mut awaits_disk, gap) = (true, false, last_fault.elapsed());
             backings.read_faults(shard, |page, write_protected| {
                 is_idle = false;
                 self.hands_over = readers.are_reads_slow();
                 self.begin(page, write_protected).unwrap_or_else(|error| self.fail(page, error, on_failure));
                 while let Some(read) = self.reads.pop_front() {
                     if self.hands_over {
+                        awaits_disk = true;
                         readers.hand_over(scope, &mut self, read);
                     } else {
                         readers.perform(&mut self, read);
@@ -57,7 +58,7 @@ impl<'f> Pager<'f> {
                 self.pool.empty();
             }
             if !is_idle {
-                (is_busy, last_fault) = (*has_spare_core && gap < LINGER, Instant::now());
+                (is_busy, last_fault) = (*has_spare_core && gap < LINGER && !awaits_disk, Instant::now());
                 continue;
             }
             if self.pool.is_short() {
