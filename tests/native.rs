@@ -25,7 +25,10 @@ fn a_seeded_stress_run_passes() {
     for cpus in [1, 8] {
         let outcome = stress(3, &format!("--cpus {cpus}"));
         assert_passed(&outcome, "native", EVERYTHING);
-        assert!(outcome.1["seed"] == 1 && outcome.1["shootdowns_cancelled"].as_u64() > Some(0));
+        assert_eq!(outcome.1["seed"], 1);
+        for count in ["shootdowns_cancelled", "delegations", "recalls"] {
+            assert!(outcome.1[count].as_u64() > Some(0), "{count}");
+        }
     }
 }
 
@@ -78,6 +81,14 @@ fn the_cold_stores_rows_run_beside_their_baselines() {
 }
 
 #[test]
+fn trapped_faults_and_two_vcpus_run_beside_their_baselines() {
+    let flags = format!("--vcpus 2 --variants none --quick {BRIEFLY}");
+    let rows = Rows::new(&json_of(&mut bellows(&format!("bench trapped-fault hotplug {flags}"))));
+    assert!(["trapped-fault", "trapped-fault/slow-source"].iter().all(|name| rows.figure(name, "faults_per_op") > 0.9));
+    assert!(rows.0.len() == 4 && rows.figure("hotplug/speedup", "ratio") > 0.0);
+}
+
+#[test]
 fn a_stress_run_of_linux_refuses_saves() {
     let done = bellows("stress --guest linux --saves").output().unwrap();
     assert!(!done.status.success() && String::from_utf8_lossy(&done.stderr).contains("use --guest builtin or native"));
@@ -98,6 +109,12 @@ fn i2_stress_catches_a_discard_that_outlasts_its_take_back() {
 fn i3_stress_catches_a_fill_that_lands_after_a_discard() {
     let history = assert_caught(&json_of(bellows(UNTIL_CAUGHT).arg("--json").env("GUEST_MM_SABOTAGE", "I3")));
     assert!(["report", "inflate", "free", "unplug"].iter().any(|name| history.contains(name)), "{history}");
+}
+
+#[test]
+fn i5_stress_catches_a_hole_that_the_kernel_would_fill() {
+    let (status, report) = json_of(bellows(UNTIL_CAUGHT).arg("--json").env("GUEST_MM_SABOTAGE", "OpenHole"));
+    assert!(status == 1 && report["failure"]["cause"].as_str().unwrap().contains("an unplugged page"), "{report:#}");
 }
 
 /// The cause that a run with forks gives for a mistake, at an address.
@@ -141,7 +158,8 @@ fn a_cold_row_refuses_a_folder_in_memory() {
 
 #[test]
 fn the_timed_targets_run_beside_their_baselines() {
-    let names = "map-2t alloc-2t query-contended map-1t scaling-2t first-touch inflate-ack reclaim-scattered growth";
+    let names = "map-2t alloc-2t query-contended map-1t scaling-2t first-touch inflate-ack reclaim-scattered growth \
+        query-1t reclaim-parallel";
     let outcome = json_of(&mut bellows(&format!("bench {names} metadata-1t --pin {BRIEFLY}")));
     let (rows, document) = (Rows::new(&outcome), &outcome.1);
     assert!(names.split(' ').all(|name| rows.figure(name, "ratio") > 0.0) && rows.figure("metadata-1t", "value") > 0.0);
@@ -171,7 +189,7 @@ fn every_sweep_runs_in_every_variant_and_makes_a_page() {
     let page = folder.path().join("<a> & ü.html");
     let rows = Rows::new(&json_of(bellows(&format!("bench sweeps --vcpus 3,1 {BRIEFLY} --html")).arg(&page)));
     let timed: Vec<_> = rows.0.iter().filter(|row| row["kind"] == "native").collect();
-    assert_eq!(timed.len(), 15 * 7 * 2);
+    assert_eq!(timed.len(), 15 * 8 * 2);
     let cores = std::thread::available_parallelism().unwrap().get() as u64;
     for row in timed {
         assert!(row["reclaimer_load"].is_number() && row["ratio"].is_number(), "{row}");
@@ -181,11 +199,15 @@ fn every_sweep_runs_in_every_variant_and_makes_a_page() {
         assert!(row["oversubscribed"] == false || threads + 1 > cores, "{row}");
     }
     let faults = |name| rows.figure(name, "faults_per_op");
-    assert!(faults("local") < 0.1 && faults("local/no-lazy-shootdowns") > 0.9, "absorbing skips the faults");
-    assert!(faults("fault-low") > 0.2 && faults("map-low") == 0.0 && rows.figure("unmap-low", "reclaimer_load") > 0.0);
+    let load = |name| rows.figure(name, "reclaimer_load");
+    assert!(faults("local") < 0.1 && load("local/no-lazy-shootdowns") > 0.0, "absorbing skips the discards");
+    assert!(faults("fault-low") < 0.1 && faults("fault-low/no-delegation") > 0.2, "the kernel serves these");
+    assert!(faults("map-low") == 0.0 && load("unmap-low") > 0.0);
 
     let page = std::fs::read_to_string(page).unwrap();
     assert_eq!(page.matches("<svg").count(), 16);
+    let places = ["of 4 targets", "<svg", "<table"].map(|part| page.find(part).expect(part));
+    assert!(places.is_sorted(), "the summary and the curves come before any table");
     assert!(page.contains("&lt;a&gt; &amp; ü.html") && page.contains("<h2>Method") && page.contains("<h2>Machine"));
     assert!(["<script", "<link", "src=", "href=", "NaN"].iter().all(|part| !page.contains(part)));
 }

@@ -35,6 +35,8 @@ mistakes! {
     I7,
     /// Taking memory back does not wait for a discard that has begun.
     HastyTakeBack,
+    /// A device looks for closures before it lists its hold.
+    LateHold,
     /// A drain claims pages that another has.
     SharedClaim,
     /// A plug lifts bars that are still being set.

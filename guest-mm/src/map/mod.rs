@@ -91,7 +91,7 @@ impl Map {
             sources,
             image,
             two_level: TwoLevelLock::new(if config.mechanisms.local_locks { arenas } else { 1 }),
-            gate: Gate::new(&layout.sections),
+            gate: Gate::new(&layout.sections, config.arenas.get()),
             access_wait: config.access_wait,
             plugged: Counter::limited(config.arenas.get(), plug_limit.pages())
                 .batched(config.mechanisms.scalable_counter),

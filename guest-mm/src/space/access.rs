@@ -10,7 +10,7 @@ use vm_memory::{
     Permissions,
 };
 
-use crate::gate::Pass;
+use crate::gate::Hold;
 use crate::mask::Mask;
 use crate::{AddressSpace, Arena, ArenaId, ByteSize, Extent, Gfn, HostRegion, PageRange};
 
@@ -23,7 +23,7 @@ pub struct Access<'s> {
     space: &'s AddressSpace,
     arena: ArenaId,
     /// Each hold, and whether its range is known to be writable.
-    held: RefCell<SmallVec<[(Pass<'s>, bool); 4]>>,
+    held: RefCell<SmallVec<[(Hold<'s>, bool); 4]>>,
     /// The blocks that were last found to be backed.
     backed: Cell<Option<PageRange>>,
     /// The gate's count when this was made.
@@ -48,17 +48,17 @@ impl<'s> Access<'s> {
         }
         let pages = PageRange::covering(at.into(), ByteSize::new(count as u64)).ok()?;
         let mut held = self.held.borrow_mut();
-        if held.iter().any(|(pass, writable)| pass.range().covers(pages) && (*writable || !access.has_write())) {
+        if held.iter().any(|(hold, writable)| hold.range().covers(pages) && (*writable || !access.has_write())) {
             return Some(());
         }
-        let pass = self.space.map.gate.hold(pages);
+        let hold = self.space.map.gate.hold(self.arena, pages);
         let (mut next, mut writable) = (pages.start, true);
         while next < pages.end {
             let (range, entry) = self.space.map.query(self.arena, Gfn(next), PageRange::raw(next, pages.end))?;
             writable &= entry.extent != Extent::ReadOnly;
             next = range.end;
         }
-        ((writable || !access.has_write()) && !self.is_barred(pages)).then(|| held.push((pass, writable)))
+        ((writable || !access.has_write()) && !self.is_barred(pages)).then(|| held.push((hold, writable)))
     }
 
     /// An allocation closes no gate, and shows as plugged a moment before its bars go.

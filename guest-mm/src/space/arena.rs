@@ -97,7 +97,7 @@ impl<'s> Arena<'s> {
         if space.faults.is_backed(range) {
             return Ok(());
         }
-        let _held = space.map.gate.hold(range);
+        let _held = space.map.gate.hold(id, range);
         let mut next = range.start;
         while let Some(rest) = PageRange::between(next, range.end) {
             next = space.map.query(id, rest.first(), rest).ok_or(Error::NotPlugged(rest))?.0.end;

@@ -2,7 +2,7 @@
 
 use crate::addr::BlockId;
 use crate::backing::Backing;
-use crate::gate::Pass;
+use crate::gate::Closure;
 use crate::map::{Entries, Entry, Locked};
 use crate::mask::Mask;
 use crate::refcache::Weak;
@@ -19,7 +19,7 @@ pub struct Cursor<'s> {
     // Released in this order.
     guard: Locked<'s>,
     _mode: two_level::Write<'s>,
-    _closure: Option<Pass<'s>>,
+    _closure: Option<Closure<'s>>,
 }
 
 impl<'s> Cursor<'s> {
@@ -27,7 +27,7 @@ impl<'s> Cursor<'s> {
         arena: Arena<'s>,
         guard: Locked<'s>,
         mode: two_level::Write<'s>,
-        closure: Option<Pass<'s>>,
+        closure: Option<Closure<'s>>,
     ) -> Self {
         Self { arena, guard, _mode: mode, _closure: closure }
     }

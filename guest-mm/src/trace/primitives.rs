@@ -105,6 +105,7 @@ pub(crate) mod atomic {
         fn fetch_add(value: u64, order: Ordering) -> u64;
         fn fetch_sub(value: u64, order: Ordering) -> u64;
         fn fetch_min(value: u64, order: Ordering) -> u64;
+        fn fetch_or(bits: u64, order: Ordering) -> u64;
         fn fetch_update(set: Ordering, get: Ordering, change: impl FnMut(u64) -> Option<u64>) -> Result<u64, u64>;
         fn compare_exchange(old: u64, new: u64, set: Ordering, get: Ordering) -> Result<u64, u64>;
     });

@@ -112,6 +112,30 @@ fn figure(page: &mut String, rows: &[&Row], title: &str, x_title: &str) -> Resul
     Ok(writeln!(page, "</figcaption></figure>")?)
 }
 
+/// How many targets hold, and those that do not.
+fn summary(page: &mut String, rows: &[Row]) -> Result<()> {
+    let (met, missed): (Vec<_>, Vec<_>) =
+        rows.iter().filter(|row| row.met.is_some()).partition(|row| row.met == Some(true));
+    if met.is_empty() && missed.is_empty() {
+        return Ok(());
+    }
+    writeln!(
+        page,
+        "<h2>Summary</h2>\n<p>This run meets {} of {} targets.</p>\n<ul>",
+        met.len(),
+        met.len() + missed.len()
+    )?;
+    for row in missed {
+        let [name, _, kind, vcpus, value, unit, _, ratio, ..] = row.cells();
+        let beside = row.baseline_name.as_ref().map(|baseline| format!(", or {ratio} beside {baseline}"));
+        let (beside, target) = (beside.unwrap_or_default(), row.target.as_deref().unwrap_or_default());
+        let text =
+            format!("{name} ({kind}; vCPUs: {}) gives {value} {unit}{beside}. Its target is {target}.", vcpus.trim());
+        writeln!(page, "<li class=lost>{}</li>", escape(&text))?;
+    }
+    Ok(writeln!(page, "</ul>")?)
+}
+
 /// The page.
 pub fn html(document: &Document) -> Result<String> {
     let Document { version, optimized, command, settings, host, rows, errors } = document;
@@ -123,10 +147,7 @@ pub fn html(document: &Document) -> Result<String> {
     }
     let (mut swept, single): (Vec<_>, Vec<_>) = rows.iter().partition(|row| position(row).is_some());
     swept.sort_by_key(|row| row.details.contains_key("extents"));
-    if !single.is_empty() {
-        page += "<h2>Single figures</h2>\n";
-        table(&mut page, &single)?;
-    }
+    summary(&mut page, rows)?;
     if !swept.is_empty() {
         page += "<h2>Curves</h2>\n<p>A point is a median, and its bar spans the runs. A hollow point had more threads than cores. On a logarithmic axis, zero lies on the floor.</p>\n<div class=charts>\n";
         // Each operation of `growth` has a baseline of its own, and so a chart.
@@ -135,8 +156,15 @@ pub fn html(document: &Document) -> Result<String> {
         for rows in grouped(swept.iter().copied(), |row| (title(row), row.kind)) {
             figure(&mut page, &rows, &title(rows[0]), position(rows[0]).unwrap_or_default().0)?;
         }
-        page += "</div>\n<details><summary>The figures of the curves, with faults and the reclaimer's load</summary>\n";
-        table(&mut page, &swept)?;
+        page += "</div>\n";
+    }
+    page += "<h2>Tables</h2>\n";
+    let tables =
+        [("Single figures", &single), ("The figures of the curves, with faults and the reclaimer's load", &swept)];
+    for (title, rows) in tables.into_iter().filter(|(_, rows)| !rows.is_empty()) {
+        // Without curves there is nothing else to read.
+        writeln!(page, "<details{}><summary>{title}</summary>", if swept.is_empty() { " open" } else { "" })?;
+        table(&mut page, rows)?;
         page += "</details>\n";
     }
     let pinned = if settings.pin {

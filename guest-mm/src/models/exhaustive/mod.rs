@@ -2,6 +2,7 @@
 
 mod counter;
 mod delegation;
+mod gate;
 mod indexes;
 mod ldu;
 mod paging;

@@ -88,7 +88,8 @@ impl Machine {
         assert_eq!(self.is_backed(), backed, "{otherwise}");
         let (pages, flags) = self.space.table.read(PAGE.block());
         assert!(!pages.busy().any() && !pages.pending.any() && !flags.parked);
-        assert_eq!([pages.resident.count(), self.space.table.resident.sum()], [u64::from(backed); 2]);
+        let counts = [pages.resident.count(), self.space.table.resident.sum()];
+        assert_eq!(counts, [u64::from(backed); 2], "the books disagree with the host");
         self.space.map.index.check().unwrap();
     }
 }
@@ -162,7 +163,7 @@ fn i2_two_drains_of_one_block() {
 
 #[test]
 fn seeded_a_drain_that_claims_what_another_has() {
-    assert_caught(i2_two_drains_of_one_block, Sabotage::SharedClaim, "that the guest owns was discarded");
+    assert_caught(i2_two_drains_of_one_block, Sabotage::SharedClaim, "the books disagree with the host");
 }
 
 /// The page comes back whole after a fault at any moment, and leaves no record after an unplug.
