@@ -186,7 +186,9 @@ impl<'s> Capture<'s> {
         let backing = self.of.backings.of_block(block);
         let (pages, flags, cold) = self.of.at_rest(block, plugged);
         self.manifest.ballooned.add(block, pages.ballooned & plugged);
-        let memory = backing.mapped_data(block, plugged, &pages, &flags)?;
+        let Some(memory) = backing.mapped_data(block, plugged, &pages, &flags)? else {
+            return self.of.reclaim.delegation.recall(ARENA, block).and_then(|()| self.survey(block, plugged, origin));
+        };
         let absent = plugged & !pages.ballooned & !memory & !pages.cold;
 
         let mut places = self.unread.remove(&block).unwrap_or_default();

@@ -1,6 +1,8 @@
 //! How to build an address space.
 
 use std::num::NonZeroUsize;
+use std::sync::LazyLock;
+use std::thread::available_parallelism;
 use std::time::Duration;
 
 use crate::addr::BLOCK_PAGES;
@@ -10,8 +12,10 @@ use crate::{ByteSize, Error, FaultScope, Features, Region, RegionKind, Restore};
 /// The page table's directory is flat, which costs 128 KiB per TiB below the highest region.
 const ADDRESS_LIMIT: u64 = 1 << 46;
 
+/// Asked once, since a confined process can no longer read its cgroup's quota.
 pub(crate) fn cores() -> NonZeroUsize {
-    std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN)
+    static CORES: LazyLock<NonZeroUsize> = LazyLock::new(|| available_parallelism().unwrap_or(NonZeroUsize::MIN));
+    *CORES
 }
 
 /// Who fills a page on first touch.

@@ -129,7 +129,7 @@ impl Gate {
         }
     }
 
-    /// A section shows the closure only once no hold is in its way there, so the two never give way to each other.
+    /// A section shows the closure only once no hold is in its way there.
     fn try_close(&self, range: PageRange) -> Result<Closure<'_>, &List> {
         let (sections, mut closure) = (self.sections(range), Closure { sections: &[], range });
         for (index, section) in sections.iter().enumerate() {

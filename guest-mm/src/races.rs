@@ -230,6 +230,25 @@ fn i9_delegated_blocks_are_bounded_and_the_oldest_makes_way_in_time() {
 }
 
 #[test]
+fn i4_a_live_copy_recalls_the_blocks_of_which_the_host_cannot_say_what_it_has() {
+    let mut config = config();
+    config.mechanisms.delegation = true;
+    let space = AddressSpace::new(&config, |error| panic!("{error}")).unwrap();
+    let write = |page: Gfn| space.host_memory().write_obj(7u64, page.gpa().into()).unwrap();
+    write(PAGE);
+    assert_eq!(space.stats().unwrap().delegated, ByteSize::BLOCK);
+    space.backings.blind();
+    let (capture, file) = (space.capture(Pace::Live).unwrap(), tempfile::tempfile().unwrap());
+    file.set_len(capture.file_size().bytes()).unwrap();
+    scope(|scope| {
+        let _write = blocked(scope, || write(Gfn(PAGE.0 + 1)));
+        assert_eq!(capture.write(&file, drop).unwrap().data.size(), ByteSize::PAGE);
+    });
+    write(Gfn(PAGE.0 + 512));
+    assert_eq!(space.stats().unwrap().delegated, ByteSize::ZERO);
+}
+
+#[test]
 fn i5_a_device_cannot_reach_an_allocation_whose_bars_are_still_there() {
     let mut config = config();
     config.regions[0].kind = RegionKind::Pool;

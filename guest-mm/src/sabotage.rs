@@ -41,7 +41,7 @@ mistakes! {
     SharedClaim,
     /// A plug lifts bars that are still being set.
     HastyUnbar,
-    /// A recall asks the host for a block's pages before the kernel has stopped filling it, and is slow.
+    /// A recall asks the host for a block's pages before the kernel has stopped filling it.
     EarlyCensus,
     /// A drain leaves the unplugged pages of a delegated block unbarred.
     OpenHole,

@@ -5,12 +5,11 @@
 
 use std::io;
 use std::ops::Range;
-use std::time::Duration;
 
 use super::Backing;
 use crate::addr::BlockId;
 use crate::error::host_call;
-use crate::host::{Advice, PAGE, Traps, install};
+use crate::host::{PAGE, Traps, install};
 use crate::mask::Mask;
 use crate::sabotage::Sabotage;
 use crate::sync::meet_the_host;
@@ -26,9 +25,9 @@ pub(crate) enum Delegable {
 }
 
 impl Backing {
-    pub(super) fn delegable(&self, block: BlockId) -> Delegable {
+    pub(crate) fn delegable(&self, block: BlockId) -> Delegable {
         match self.mode {
-            mode if !mode.delegates || self.clip(block) != block.range() => Delegable::None,
+            mode if !mode.delegates || self.clip(block) != block.range() || !self.knows_touched() => Delegable::None,
             mode if mode.features.poison => Delegable::All,
             _ => Delegable::Plugged,
         }
@@ -50,18 +49,21 @@ impl Backing {
 
     /// Traps a block's faults again, and says which pages the host has then. The `barred` ones stay so.
     pub(crate) fn trap(&self, block: BlockId, barred: Mask) -> Result<Mask, Error> {
-        if !self.knows_touched() {
-            // Every page will count as there, so each must be. One that was not takes no memory for this.
-            let map = |pages| self.span(pages).advise(Advice::PopulateRead).map_err(host_call("map", pages));
-            (!barred).ranges(block).try_for_each(map)?;
-        }
-        let early = Sabotage::EarlyCensus.is_on().then(|| self.touched(block));
-        Sabotage::EarlyCensus.dawdle(Duration::from_millis(1));
+        let early = Sabotage::EarlyCensus.is_on().then(|| self.touched_exactly(block));
         meet_the_host();
         // It returns only once the kernel's own faults there are over.
-        let registered = self.uffd(block.range().first()).register(self.span(block.range()), self.mode.traps());
-        registered.map_err(host_call("register", block.range()))?;
-        Ok(early.unwrap_or_else(|| self.touched(block))? & !barred)
+        let uffd = self.uffd(block.range().first());
+        uffd.register(self.span(block.range()), self.mode.traps()).map_err(host_call("register", block.range()))?;
+        if let Some(touched) = early.unwrap_or_else(|| self.touched_exactly(block))? {
+            return Ok(touched & !barred);
+        }
+        // Every page must count as there, so each must be. One that was not takes no memory for this.
+        for pages in (!barred).ranges(block) {
+            let span = self.span(pages);
+            let map = |offset, len| uffd.zero_at(span.address() + offset, len);
+            install(span.len(), PAGE, map).map_err(host_call("fill", pages))?;
+        }
+        Ok(!barred)
     }
 
     /// Bars absent `pages` of a block before any fault, and says which it could. It cannot bar one that is backed.

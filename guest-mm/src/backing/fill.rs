@@ -1,6 +1,6 @@
 //! Reading faults, and putting pages in.
 
-use super::{Backing, Backings, Delegable};
+use super::{Backing, Backings};
 use crate::addr::BlockId;
 use crate::error::host_call;
 use crate::host::{Advice, BLOCK, Bytes, PAGE, Span, install};
@@ -24,7 +24,6 @@ pub(crate) struct FillRules {
     pub(crate) takes_frames: bool,
     /// See [`Backing::shared_pages`].
     pub(crate) shared: Option<Mask>,
-    pub(crate) delegable: Delegable,
 }
 
 impl Backings {
@@ -57,8 +56,7 @@ impl Backing {
             PageSize::Transparent => FillUnit::FreeBlock,
             PageSize::Hugetlb => FillUnit::Block,
         };
-        let takes_frames = self.mode.features.huge_frames();
-        FillRules { unit, takes_frames, shared: self.shared_pages(block), delegable: self.delegable(block) }
+        FillRules { unit, takes_frames: self.mode.features.huge_frames(), shared: self.shared_pages(block) }
     }
 
     /// `mask`, and the pages that share a host page with it whatever happens.

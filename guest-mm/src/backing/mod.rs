@@ -41,7 +41,7 @@ pub(crate) use fill::{FillRules, FillUnit};
 pub(crate) use region::Backing;
 
 use crate::addr::BlockId;
-use crate::host::{Mapping, SplitProbe, own_pidfd};
+use crate::host::{Mapping, Pagemap, SplitProbe, own_pidfd};
 use crate::memory_file::Image;
 use crate::{Config, Error, Features, Gfn, HostRegion, PageRange, PageSet, Paging};
 use exhaustion::HugetlbExhaustion;
@@ -71,6 +71,9 @@ impl Backings {
             uffds,
             pidfd: mode.features.vectored_discard.then(own_pidfd).and_then(Result::ok),
             split_probe: may_protect_huge_pages.then(SplitProbe::new).flatten(),
+            has_pagemap: Pagemap::get().is_some(),
+            #[cfg(test)]
+            is_blind: false.into(),
             zeros: Mapping::zeros().map_err(Error::Thread)?,
             image: restore.and_then(|restore| restore.image(&config.regions)).map(Arc::new),
             handlers_data: handled.map_or_else(PageSet::default, |restore| restore.manifest.data.clone()),

@@ -24,6 +24,9 @@ pub(super) struct Shared {
     pub(super) pidfd: Option<OwnedFd>,
     /// Present where a huge page may be write-protected.
     pub(super) split_probe: Option<SplitProbe>,
+    pub(super) has_pagemap: bool,
+    #[cfg(test)]
+    pub(super) is_blind: std::sync::atomic::AtomicBool,
     pub(super) zeros: Mapping,
     pub(super) image: Option<Arc<Image>>,
     /// The pages for which an external handler has data.

@@ -30,24 +30,32 @@ impl Backing {
         if self.mode.maps_a_file() && Pagemap::get().is_some() { self.touched(block) } else { Ok(Mask::NONE) }
     }
 
-    /// Whether [`Self::touched`] leaves out every page that the host lacks.
+    /// Whether the host can tell a page in swap from one that it lacks. In a jail it cannot, if it has swap.
     pub(super) fn knows_touched(&self) -> bool {
-        Pagemap::get().is_some() || rustix::system::sysinfo().totalswap == 0
+        #[cfg(test)]
+        if self.shared.is_blind.load(std::sync::atomic::Ordering::Relaxed) {
+            return false;
+        }
+        self.shared.has_pagemap || rustix::system::sysinfo().totalswap == 0
     }
 
-    /// The pages of `block` that may have been written to: those in memory, and those in swap.
-    pub(crate) fn touched(&self, block: BlockId) -> Result<Mask, Error> {
-        let pages = self.clip(block);
+    /// The pages of `block` that may have been written to: those in memory, and those in swap. `None` if that is not known.
+    pub(super) fn touched_exactly(&self, block: BlockId) -> Result<Option<Mask>, Error> {
+        let (pages, mut mask) = (self.clip(block), Mask::NONE);
         match Pagemap::get() {
-            _ if self.mode.is_hugetlb() => self.in_core(block),
+            _ if self.mode.is_hugetlb() => self.in_core(block).map(Some),
+            _ if !self.knows_touched() => Ok(None),
             Some(pagemap) => {
-                let mut mask = Mask::NONE;
                 let result = pagemap.for_each(self.span(pages), true, |page| mask.insert(page));
-                result.map(|()| mask).map_err(host_call("inspect", pages))
+                result.map(|()| Some(mask)).map_err(host_call("inspect", pages))
             }
-            None if self.knows_touched() => self.in_core(block),
-            None => Ok(Mask::of(block, pages)),
+            None => self.in_core(block).map(Some),
         }
+    }
+
+    /// The same or more.
+    pub(crate) fn touched(&self, block: BlockId) -> Result<Mask, Error> {
+        Ok(self.touched_exactly(block)?.unwrap_or_else(|| Mask::of(block, self.clip(block))))
     }
 
     /// The resident pages of a block, of which the page table has `known`.
@@ -80,21 +88,22 @@ impl Backing {
         if self.is_trapped() { flags.huge } else { self.mode.transparent }
     }
 
-    /// Those of a block's `plugged` pages whose content must be read through the mapping.
+    /// Those of a block's `plugged` pages whose content must be read through the mapping. `None` if the block must be
+    /// recalled first: a page that the kernel has yet to fill cannot be write-protected, so it must not be among them.
     pub(crate) fn mapped_data(
         &self,
         block: BlockId,
         plugged: Mask,
         pages: &Pages,
         flags: &Flags,
-    ) -> Result<Mask, Error> {
+    ) -> Result<Option<Mask>, Error> {
         let owned = plugged & !pages.ballooned;
         Ok(match self.mode {
-            mode if mode.has_pagers() && mode.is_hugetlb() => owned & pages.resident,
-            _ if flags.is_delegated => plugged & self.touched(block)?,
+            mode if mode.has_pagers() && mode.is_hugetlb() => Some(owned & pages.resident),
+            _ if flags.is_delegated => self.touched_exactly(block)?.map(|touched| plugged & touched),
             // A page in the balloon that is still backed has been written to since.
-            mode if mode.has_pagers() => plugged & pages.resident,
-            _ => owned & (self.touched(block)? | self.shared.handlers_data.of(block)),
+            mode if mode.has_pagers() => Some(plugged & pages.resident),
+            _ => Some(owned & (self.touched(block)? | self.shared.handlers_data.of(block))),
         })
     }
 
@@ -111,6 +120,12 @@ impl Backing {
 }
 
 impl Backings {
+    /// For tests: as if swap had been switched on outside a jail.
+    #[cfg(all(test, not(model)))]
+    pub(crate) fn blind(&self) {
+        self.shared.is_blind.store(true, std::sync::atomic::Ordering::Relaxed);
+    }
+
     /// How many pages the host says it has in memory. It takes time in proportion to the regions' size.
     pub(crate) fn pages_in_core(&self) -> Result<u64, Error> {
         let mut pages = 0;

@@ -25,7 +25,8 @@ impl Pager<'_> {
         flags: &mut Flags,
     ) -> Option<Handover> {
         let Faults { map, delegation, .. } = self.faults;
-        let plugged = map.plain_memory_in(self.arena, page.block())?;
+        // An unplug may have changed the map since the plan, and filling the page would then lift its bar.
+        let plugged = map.plain_memory_in(self.arena, page.block()).filter(|plugged| plugged.has(page.offset()))?;
         // What an unplug has left resident is barred by its drain.
         let holes = !(plugged | pages.resident | pages.barred);
         let fits = delegable == Delegable::All || plugged.is_full() && !pages.barred.any();

@@ -2,7 +2,7 @@
 
 use super::window::{self, Stream};
 use crate::addr::BLOCK_PAGES;
-use crate::backing::{Delegable, FillRules, FillUnit};
+use crate::backing::{FillRules, FillUnit};
 use crate::map::Origin;
 use crate::mask::Mask;
 use crate::refcache::Weak;
@@ -93,11 +93,11 @@ impl FillPlan {
     }
 
     /// Whether the kernel could do this and all later fills of the block as well, as far as the page table knows.
-    pub(super) fn suits_the_kernel(&self, rules: FillRules, pages: &Pages, flags: &Flags) -> bool {
+    pub(super) fn suits_the_kernel(&self, pages: &Pages, flags: &Flags) -> bool {
         let is_scattered = self.content == Content::Zeros && self.stream.is_none() && !self.is_refill;
         let is_plain = !(pages.busy() | pages.protected | pages.cold).any();
         let is_steady = flags.copy == CopyState::Done && !flags.protection_locked;
-        rules.delegable != Delegable::None && is_scattered && is_plain && is_steady
+        is_scattered && is_plain && is_steady
     }
 
     fn in_huge_frame_if_possible(self, rules: FillRules, flags: &Flags) -> Self {
@@ -174,8 +174,7 @@ pub(super) fn plan_run(
 mod tests {
     use super::*;
 
-    const RULES: FillRules =
-        FillRules { unit: FillUnit::Page, takes_frames: true, shared: None, delegable: Delegable::All };
+    const RULES: FillRules = FillRules { unit: FillUnit::Page, takes_frames: true, shared: None };
     const FAULT: Fault = Fault { page: Gfn(100), extent: None, stream: None, is_recorded: false, rules: RULES };
 
     fn on(origin: Origin) -> Fault {

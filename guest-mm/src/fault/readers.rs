@@ -17,8 +17,10 @@ use crate::host::sleeps_of_this_thread;
 use crate::sync::{Condvar, Mutex};
 use crate::{ArenaId, Error, Gfn};
 
-/// For one pager. Each has buffers of up to 2 MiB.
+/// For one pager.
 const MAX_READERS: usize = 32;
+/// The same near a limit, which their buffers are not charged to.
+const FEW_READERS: usize = 4;
 /// So many reads in a row that have not slept let the pager do the next itself.
 const QUICK: u32 = 8;
 /// A reader ends after this long without work.
@@ -64,7 +66,8 @@ impl<'f> Readers<'f> {
     /// Has a reader do it. Where the host refuses the first one its thread, `pager` does.
     pub(super) fn hand_over<'s>(&'s self, scope: &'s Scope<'s, '_>, pager: &mut Pager<'f>, read: Read<'f>) {
         let mut queue = self.queue.lock();
-        if queue.reads.len() >= queue.waiting && queue.running < MAX_READERS {
+        let most = if self.faults.budget.is_far() { MAX_READERS } else { FEW_READERS };
+        if queue.reads.len() >= queue.waiting && queue.running < most {
             let started = Builder::new().name("reader".into()).spawn_scoped(scope, || self.run());
             queue.running += usize::from(started.is_ok());
         }

@@ -12,6 +12,7 @@ use super::refault::Refault;
 use super::window::{self, Stream};
 use super::{Faults, Pager};
 use crate::addr::{BLOCK_PAGES, BlockId};
+use crate::backing::Delegable;
 use crate::events::Event;
 use crate::map::Origin;
 use crate::mask::Mask;
@@ -101,13 +102,13 @@ impl<'f> Pager<'f> {
         let block = page.block();
         let recording = recording.as_ref().filter(|recording| recording.is_on());
         let stream = Stream::detect(table, backings, page);
-        let rules = backings.of(page).fill_rules(block);
+        let (rules, delegable) = (backings.of(page).fill_rules(block), backings.of(page).delegable(block));
         let mut step = table.update_attached(self.arena, block, |pages, flags, cold| {
             let extent = self.extent(page, window::reach(block));
             match plan_fault(&Fault { page, extent, stream, is_recorded: recording.is_some(), rules }, pages, flags) {
                 Plan::Fill(plan) => {
-                    let suits = plan.suits_the_kernel(rules, pages, flags);
-                    let handover = suits.then(|| self.claim_block(page, rules.delegable, pages, flags)).flatten();
+                    let suits = delegable != Delegable::None && plan.suits_the_kernel(pages, flags);
+                    let handover = suits.then(|| self.claim_block(page, delegable, pages, flags)).flatten();
                     handover.map_or_else(|| self.commit(block, plan, pages, flags), Step::Delegate)
                 }
                 Plan::Refault => {

@@ -72,7 +72,7 @@ impl<'c> Batch<'c> {
                 })
             });
             if let Some(claim) = claim {
-                splits += usize::from(claim.may_need_split(batch.backing));
+                splits += usize::from(claim.may_need_split(batch.backing) && !claim.flags.is_delegated);
                 batch.bridge_up_to(&claim);
                 batch.claims.push(claim);
             }
@@ -81,11 +81,15 @@ impl<'c> Batch<'c> {
     }
 
     fn take(&self, block: BlockId, mask: Mask, pages: &mut Pages, flags: &Flags) -> Claim {
-        let bars = flags.is_delegated && !Sabotage::OpenHole.is_on();
-        let holes = if bars { mask & self.unplugged(block) } else { Mask::NONE };
+        let holes = self.holes(block, mask, flags);
         pages.discarding |= mask;
         pages.barred |= holes;
         Claim { block, mask, resident: pages.resident, flags: *flags, protected: pages.protected.any(), holes }
+    }
+
+    /// Those of `mask` that the kernel would fill although they are unplugged. Call it under the block's lock.
+    fn holes(&self, block: BlockId, mask: Mask, flags: &Flags) -> Mask {
+        if flags.is_delegated && !Sabotage::OpenHole.is_on() { mask & self.unplugged(block) } else { Mask::NONE }
     }
 
     /// Call it under the block's lock.
@@ -125,14 +129,15 @@ impl<'c> Batch<'c> {
         let (mut result, mut escaped) = (Ok(()), Vec::new());
         for claim in &self.claims {
             let holes = if discarded.is_ok() { claim.holes } else { Mask::NONE };
-            let open = claim.holes & !self.backing.bar_ahead(claim.block, holes);
-            result = result.and(self.release(claim, discarded.is_ok(), open));
-            escaped.extend((open & holes).any().then_some(claim.block));
+            let barred = self.backing.bar_ahead(claim.block, holes);
+            let (is_done, woken) = self.release(claim, discarded.is_ok(), barred);
+            escaped.extend((!is_done).then_some(claim.block));
+            result = result.and(woken);
         }
         escaped.into_iter().map(|block| self.repeat_trapped(block)).fold(discarded.and(result), Result::and)
     }
 
-    /// For a block whose holes could not be barred: the host cannot do that, or the guest has touched one meanwhile (I5).
+    /// For a block whose holes are not all barred: the host cannot do that, or the guest has touched or made one meanwhile (I5).
     fn repeat_trapped(&self, block: BlockId) -> Result<(), Error> {
         let Reclaim { delegation, arena, .. } = self.reclaim;
         delegation.recall(*arena, block)?;
@@ -242,15 +247,17 @@ impl<'c> Batch<'c> {
     }
 
     /// After a failure the pages stay resident, and stop being pending: the guest may have been
-    /// told that it can use them. Holes that are still `open` after their discard need another.
-    fn release(&self, claim: &Claim, discarded: bool, open: Mask) -> Result<(), Error> {
+    /// told that it can use them. Holes that are not `barred` after their discard need another, and it says
+    /// whether there is none.
+    fn release(&self, claim: &Claim, discarded: bool, barred: Mask) -> (bool, Result<(), Error>) {
         let reclaim = self.reclaim;
-        let mut freed = 0;
+        let (mut freed, mut open) = (0, Mask::NONE);
         let parked = reclaim.table.update(reclaim.arena, claim.block, |pages, flags| {
             pages.discarding &= !claim.mask;
             pages.pending &= !claim.mask;
-            pages.barred &= !open;
+            pages.barred &= !claim.holes | barred;
             if discarded && flags.is_delegated {
+                open = self.holes(claim.block, claim.mask, flags) & !barred;
                 pages.pending |= open;
             } else if discarded {
                 freed = (pages.resident & claim.mask).count();
@@ -260,6 +267,6 @@ impl<'c> Batch<'c> {
             std::mem::take(&mut flags.parked)
         });
         reclaim.budget.refund(reclaim.arena, freed);
-        self.backing.wake_if(parked, claim.block)
+        (!open.any(), self.backing.wake_if(parked, claim.block))
     }
 }

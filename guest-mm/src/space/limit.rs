@@ -61,10 +61,12 @@ impl AddressSpace {
             if limit < Self::MIN_LIMIT {
                 return Err(Error::LimitTooLow(limit));
             }
-            // Credit that was given under a higher limit could be spent beyond this one.
-            self.delegation.recall_all(self.arenas.reclaimer())?;
         }
         self.budget.set_limit(limit);
+        // Credit that was given under a higher limit could be spent beyond this one.
+        if limit.is_some() && self.delegation.recall_all(self.arenas.reclaimer())? {
+            self.budget.lower_ceiling(0);
+        }
         Ok(())
     }
 

@@ -1,7 +1,7 @@
 //! Lays a configuration's memory out, and builds the address space.
 
 use std::num::NonZeroUsize;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use bellows_arch::layout;
 use bellows_confine::roles::{self, Role};
@@ -43,8 +43,7 @@ pub(crate) fn regions(config: &VmConfig) -> Vec<Region> {
 
 /// As first found, since a confined process cannot read its cgroup's limit.
 pub(crate) fn host_cores() -> NonZeroUsize {
-    static CORES: LazyLock<NonZeroUsize> = LazyLock::new(|| guest_mm::Config::default_pager_threads(NonZeroUsize::MAX));
-    *CORES
+    guest_mm::Config::default_pager_threads(NonZeroUsize::MAX)
 }
 
 type Adjustment = Box<dyn FnOnce(&mut guest_mm::Config) + Send>;

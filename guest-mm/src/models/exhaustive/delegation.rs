@@ -66,6 +66,23 @@ fn i5_an_unplug_against_a_delegation_and_against_a_touch() {
     });
 }
 
+/// The drain may claim the page while it is still plugged, and the fault may find its own page gone.
+#[test]
+fn i5_an_unplug_of_a_page_that_is_being_discarded_or_filled() {
+    let settle = |machine: &Machine| {
+        machine.space.reclaim.drain_all().unwrap();
+        assert_eq!(machine.space.audit().unwrap(), None);
+    };
+    let unplug = |machine: &Machine| machine.arena().unplug(PAGE.range()).unwrap();
+    explore(2, move || {
+        let machine = Machine::delegating();
+        machine.fault();
+        machine.arena().inflate(&[PAGE]);
+        settle(&race(machine, |machine| machine.space.reclaim.drain_all().unwrap(), unplug));
+    });
+    explore(2, move || settle(&race(Machine::delegating(), Machine::fault, unplug)));
+}
+
 #[test]
 fn seeded_a_drain_that_leaves_a_hole_open() {
     assert_caught(i5_an_unplug_against_a_delegation_and_against_a_touch, Sabotage::OpenHole, "is handed out");
