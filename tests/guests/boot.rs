@@ -95,6 +95,8 @@ fn the_library_runs_a_guest_and_leaves_nothing_behind() {
     let mut config = VmConfig::default();
     (config.boot_source, config.machine.mem_size_mib) = (serde_json::from_value(boot_source("")).unwrap(), 160);
     config.machine.vcpu_count = 2;
+    // This opens the few files that all address spaces of a process share.
+    guest_mm::prepare_for_confinement();
     let before = held();
     // One is dropped while it boots, and the other runs to its end.
     drop(Vm::start(&config, Options::new(std::io::sink(), |exit| panic!("{exit:?}"))).unwrap());

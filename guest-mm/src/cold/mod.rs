@@ -64,6 +64,8 @@ pub(crate) struct Store {
     file_bytes: AtomicU64,
     /// Whether the active pages leave so much of the limit that a wrong [`HotGuess`] would cost little.
     affords_guesses: AtomicBool,
+    /// How many are evicting all memory. Relaxed: it only decides how much one fault reads.
+    emptying: AtomicU64,
 }
 
 impl Store {
@@ -81,6 +83,7 @@ impl Store {
             staged_pages: AtomicU64::default(),
             file_bytes: AtomicU64::default(),
             affords_guesses: AtomicBool::default(),
+            emptying: AtomicU64::default(),
         })
     }
 
@@ -103,6 +106,19 @@ impl Store {
     /// Counts the pages of one eviction, and returns its time, which no other has.
     pub(crate) fn advance_clock(&self, pages: u64) -> u64 {
         self.eviction_clock.fetch_add(pages, Relaxed)
+    }
+
+    /// Runs `work`, which evicts all memory.
+    pub(crate) fn while_emptying<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.emptying.fetch_add(1, Relaxed);
+        let result = work();
+        self.emptying.fetch_sub(1, Relaxed);
+        result
+    }
+
+    /// If so, a full block beside a fault has only yet to go, and is no sign of a stream.
+    pub(crate) fn is_emptying(&self) -> bool {
+        self.emptying.load(Relaxed) > 0
     }
 
     pub(crate) fn affords_guesses(&self) -> bool {

@@ -130,7 +130,12 @@ impl<'f> Pager<'f> {
         let waiting = read.page();
         let result = match read {
             Read::Fill(_, fill) => self.fill(fill),
-            Read::Refault(_, refault) | Read::Ahead(refault) => self.refault(refault),
+            Read::Refault(_, refault) => self.refault(refault),
+            Read::Ahead(refault) => {
+                // Only a long stream is worth the memory.
+                self.scratch.make_huge();
+                self.refault(refault)
+            }
         };
         if let Err(Error::ColdStore(_)) = result {
             // A page that was only read ahead stays cold, and its own fault will try again.

@@ -131,9 +131,6 @@ impl<'f> Pager<'f> {
     pub(crate) fn refault(&mut self, refault: Refault<'_>) -> Result<(), Error> {
         let Faults { table, backings, cold: slot, events, .. } = self.faults;
         let Refault { page, mask, huge, activates, .. } = refault;
-        if mask.is_full() && self.faults.budget.is_far() {
-            self.scratch.make_huge();
-        }
         let moved = huge && self.move_back(&refault);
         let whole = strides(mask).filter(|_| !moved).try_for_each(|offsets| self.copy_back(&refault, offsets));
         let is_whole = whole.is_ok();

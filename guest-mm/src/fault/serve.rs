@@ -13,6 +13,7 @@ use super::window::{self, Stream};
 use super::{Faults, Pager};
 use crate::addr::{BLOCK_PAGES, BlockId};
 use crate::backing::Delegable;
+use crate::cold::Store;
 use crate::events::Event;
 use crate::map::Origin;
 use crate::mask::Mask;
@@ -98,10 +99,10 @@ impl<'f> Pager<'f> {
     }
 
     pub(crate) fn claim(&mut self, page: Gfn) -> Step<'f> {
-        let Faults { table, backings, recording, .. } = self.faults;
+        let Faults { table, backings, recording, cold: slot, .. } = self.faults;
         let block = page.block();
         let recording = recording.as_ref().filter(|recording| recording.is_on());
-        let stream = Stream::detect(table, backings, page);
+        let stream = Stream::detect(table, backings, page).filter(|_| !slot.get().is_some_and(Store::is_emptying));
         let (rules, delegable) = (backings.of(page).fill_rules(block), backings.of(page).delegable(block));
         let mut step = table.update_attached(self.arena, block, |pages, flags, cold| {
             let extent = self.extent(page, window::reach(block));

@@ -76,7 +76,8 @@ impl AddressSpace {
     /// # Errors
     /// After [`Error::ColdStore`] the guest is unharmed, and part of its memory is still resident.
     pub fn evict_all(&self, progress: impl FnMut(ByteSize)) -> Result<ByteSize, Error> {
-        let result = self.require_evictor()?.evict_all(progress);
+        let evictor = self.require_evictor()?;
+        let result = evictor.store.while_emptying(|| evictor.evict_all(progress));
         self.budget.wake_evictor();
         result
     }

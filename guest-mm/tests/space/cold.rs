@@ -320,3 +320,12 @@ fn i13_compaction_moves_all_but_damaged_records_and_a_repair_in_place_brings_tho
         assert_eq!(store.space.audit().unwrap(), None);
     }
 }
+
+#[test]
+fn a_touch_beside_a_block_that_has_yet_to_be_evicted_is_no_stream() {
+    let space = with_store(&config());
+    write(&space, mib(0, 8).iter(), 1);
+    let mut first = Some(mib(0, 2).first());
+    space.evict_all(|_| check(&space, first.take(), 1)).unwrap();
+    assert_eq!(space.host_resident().unwrap(), ByteSize::PAGE);
+}

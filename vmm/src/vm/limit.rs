@@ -109,8 +109,7 @@ impl Vm {
     /// and each page comes back when it is touched.
     pub fn hibernate(&self) -> Result<ByteSize, Error> {
         self.cold_store.attach(&self.space, &self.control)?;
-        // A fault beside a block that has yet to go looks like a stream, and reads a whole block, beside which the
-        // next does the same. So it takes a pass that has met no whole block. A busy guest never gives one.
+        // A long pass leaves the guest time to touch much again, so a short one follows. A busy guest never gives one.
         let mut evicted = ByteSize::ZERO;
         for _ in 0..MOST_PASSES {
             let pass = self.space.evict_all(drop)?;
