@@ -9,6 +9,7 @@ use rustix::fs::{CWD, FileType, Mode, mknodat};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 
+use crate::conditions::has_userfaultfd;
 use crate::lab::*;
 
 crate::tests![every_thread_is_confined_and_the_guest_outlives_its_broker, landlock_keeps_the_monitor_from_every_path];
@@ -40,7 +41,8 @@ fn every_thread_is_confined_and_the_guest_outlives_its_broker() {
     // The process's filter, and the thread's own.
     let threads = filters(&guest.console);
     assert!(threads.iter().all(|(_, filters)| *filters >= 2), "{threads:?}");
-    for name in ["api", "vcpu 0", "pager 1", "reclaimer", "balloon", "disk d", "net n", "vsock", "entropy", "signals"] {
+    let names = ["api", "vcpu 0", "reclaimer", "balloon", "disk d", "net n", "vsock", "entropy", "signals"];
+    for name in names.into_iter().chain(has_userfaultfd().then_some("pager 1")) {
         assert!(threads.iter().any(|thread| thread.0 == name), "{name} is not among {threads:?}");
     }
 

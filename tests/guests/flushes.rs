@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 
 use crate::lab::{Cgroup, Guest, MIB, config, with_balloon};
 
-crate::tests![a_contiguous_inflate_costs_few_flushes, a_fragmented_inflate_costs_few_flushes];
+// Spans need write protection.
+crate::tests![a_contiguous_inflate_costs_few_flushes, a_fragmented_inflate_costs_few_flushes[Userfaultfd]];
 
 /// Only a drain that the target sets off, or the one-second deadline, can meet this.
 const FREED_WITHIN: Duration = Duration::from_secs(3);

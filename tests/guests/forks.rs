@@ -12,7 +12,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::conditions::linux;
+use crate::conditions::{has_userfaultfd, linux};
 use crate::lab::*;
 use crate::saved::{assert_refused, with};
 
@@ -52,7 +52,7 @@ impl Drop for Clone<'_> {
 #[track_caller]
 fn fork(api: &Api, clones: Vec<Value>) -> Value {
     // Older hosts cannot write-protect the pages of a shared image, so a clone pauses for its own fork.
-    let is_live = linux() >= (6, 4) || api.get("/memory")["paging"] != "shared-image";
+    let is_live = has_userfaultfd() && (linux() >= (6, 4) || api.get("/memory")["paging"] != "shared-image");
     let (status, reply) = api.call("PUT /fork", &json!({ "api_socks": clones }).to_string());
     assert!(status == 200 && reply["live"] == is_live, "{reply}");
     reply

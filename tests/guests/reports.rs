@@ -9,6 +9,7 @@ use bellows_tests::{Api, Process, eventually};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
+use crate::conditions::has_userfaultfd;
 use crate::lab::*;
 
 crate::tests![the_log_the_metrics_and_the_console_go_where_they_are_sent, the_log_says_why_the_process_has_ended];
@@ -78,9 +79,10 @@ fn the_log_the_metrics_and_the_console_go_where_they_are_sent() {
     process.send("dd if=/dev/zero of=/dev/vda bs=4k count=1 oflag=direct; seq 2000; devmem 0xc0000000 8 123\n");
     let read = |name| fs::read_to_string(at(name)).unwrap();
     eventually("the guest has booted", || read("log").ends_with("CPU ms\n"));
+    // Without userfaultfd there is a warning of that too.
     let log = read("log");
     assert!(
-        log.lines().count() == 1
+        log.lines().count() == 1 + usize::from(!has_userfaultfd())
             && log.contains(" [told:vcpu 0:INFO:vmm/src/vm/boot_timer.rs:")
             && log.contains("] Guest-boot-time = "),
         "{log}"

@@ -11,6 +11,7 @@ use rustix::process::{Pid, Signal, kill_process_group};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
+use crate::conditions::has_userfaultfd;
 use crate::injector::Injector;
 use crate::lab::*;
 use crate::saved::{Saved, assert_refused};
@@ -88,7 +89,7 @@ fn i12_i13_a_load_takes_only_the_disks_of_the_save_and_no_failed_flush_is_forgot
     let own = ["device", "async"].map(|id| json!({ "drive_id": id, "path_on_host": at(id).with_extension("clone") }));
     let fork = json!({ "api_socks": [{ "api_sock": at("clone"), "drive_overrides": own }], "copy_disks": true });
     let (status, reply) = next.api.call("PUT /fork", &fork.to_string());
-    assert!(status == 200 && reply["live"] == true, "{reply}");
+    assert!(status == 200 && reply["live"] == has_userfaultfd(), "{reply}");
     assert!(bellows(&folder, "stop --api-sock clone").status().unwrap().success());
     assert!(fs::read(at("device.clone")).unwrap() == fs::read(DEVICE).unwrap());
     assert_refused(&next, "PUT /fork", fork, "File exists");
