@@ -132,17 +132,19 @@ fn i12_a_known_file_costs_no_pass_and_any_other_costs_one() {
         monitor.api.send(LOAD, saved.load(json!({ "resume_vm": false })));
         so_far() - before - saved.state.metadata().unwrap().len()
     };
-    // Less than a page is a request and a record.
-    assert!(bytes_read(&saved) < 4096);
+    // A record, and the names of KVM's counters, which take about a page and grow with the host's kernel.
+    let no_pass = 2 * 4096;
+    assert!(saved.on_disk() > 4 * no_pass);
+    assert!(bytes_read(&saved) < no_pass);
     guest.count_up();
     let inode = saved.memory.metadata().unwrap().ino();
     save(&guest, &saved, "Diff");
-    assert!(bytes_read(&saved) < 4096 && saved.memory.metadata().unwrap().ino() == inode);
+    assert!(bytes_read(&saved) < no_pass && saved.memory.metadata().unwrap().ino() == inode);
 
     let other = Saved { state: saved.state.clone(), ..Saved::at(&folder, "other") };
     copy(&saved.memory, &other.memory);
     assert!(bytes_read(&other) > other.on_disk());
-    assert!(bytes_read(&other) < 4096);
+    assert!(bytes_read(&other) < no_pass);
 }
 
 fn i12_a_file_that_changes_under_a_guest_leaves_it_as_it_was() {
