@@ -99,9 +99,11 @@ impl Cgroup {
         command
     }
 
-    /// Without the kernel's threads, such as the one that KVM adds for each VM before Linux 6.12.
+    /// With those that are still exiting, and without the kernel's threads, which KVM adds before Linux 6.12.
     pub fn processes(&self) -> usize {
-        let is_user = |pid: &&str| fs::read_link(format!("/proc/{pid}/exe")).is_ok();
+        let is_user = |pid: &&str| {
+            fs::read_to_string(format!("/proc/{pid}/status")).is_ok_and(|status| !status.contains("\nPPid:\t2\n"))
+        };
         fs::read_to_string(self.0.join("cgroup.procs")).unwrap().lines().filter(is_user).count()
     }
 
