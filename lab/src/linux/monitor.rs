@@ -135,18 +135,23 @@ impl Monitor {
         self.begin(line).and_then(|()| self.finish())
     }
 
-    /// The guest's memory must be one mapping of this size. The kernel sometimes joins a peer's with
-    /// a small neighbour, which then counts as the guest's; it never does that to ours.
+    /// The guest's memory must be one mapping of this size, or neighbours that are all registered for write
+    /// protection, as delegated and trapped blocks are. The kernel sometimes joins a peer's with a small
+    /// neighbour, which then counts as the guest's; it never does that to ours.
     pub(super) fn footprint(&self, guest: ByteSize) -> Result<Footprint> {
         let (id, maps) = (self.child.id(), |id: &str| fs::read_to_string(format!("/proc/{id}/smaps")));
         let children =
             fs::read_to_string(format!("/proc/{id}/task/{id}/children")).context("cannot list its children")?;
         let maps: String =
             children.split_whitespace().map(maps).chain([maps(&id.to_string())]).collect::<Result<_, _>>()?;
+        let flags = maps.lines().filter_map(|line| line.strip_prefix("VmFlags:"));
+        let is_registered = Vec::from_iter(flags.map(|flags| flags.contains(" uw")));
         let column = |name: &str| {
             let sizes =
                 maps.lines().filter_map(|line| line.strip_prefix(name)?.trim_end_matches("kB").trim().parse().ok());
-            sizes.map(|kib: u64| ByteSize::new(kib << 10)).collect::<Vec<_>>()
+            let sizes = Vec::from_iter(sizes.zip(&is_registered));
+            let joined = sizes.chunk_by(|a: &(u64, &bool), b| *a.1 && *b.1);
+            Vec::from_iter(joined.map(|parts| ByteSize::new(parts.iter().map(|part| part.0).sum::<u64>() << 10)))
         };
         let [sizes, resident, anonymous] = ["Size:", "Rss:", "Anonymous:"].map(column);
         let candidates =
