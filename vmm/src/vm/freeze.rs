@@ -119,11 +119,10 @@ impl Vm {
 
     /// Waits for a save or a fork that is under way, for as long as it gets on.
     pub(super) fn await_copy(&self) {
-        let mut before = self.copy_progress();
-        while !self.has_lost_its_handler() && self.history.try_lock_for(COPY_TIMEOUT).is_none() {
-            if std::mem::replace(&mut before, self.copy_progress()) == before {
-                return tracing::warn!("gave up a save or a fork, which has stood still for {COPY_TIMEOUT:?}");
-            }
+        let wait_until =
+            |end| (self.has_lost_its_handler() || self.history.try_lock_until(end).is_some()).then_some(());
+        if self.progress.wait(COPY_TIMEOUT, wait_until).is_none() {
+            tracing::warn!("gave up a save or a fork, which has stood still for {COPY_TIMEOUT:?}");
         }
     }
 
@@ -190,16 +189,5 @@ impl Vm {
         written.map_err(std::io::Error::other).map_err(host_call("stamp the guest's memory"))?;
         history.stamp = Some((stamp, resumes));
         Ok(stamp)
-    }
-
-    /// Begins a copy of `total`, and returns what to tell how much of it is done.
-    pub(crate) fn report_progress(&self, total: ByteSize) -> impl Fn(ByteSize) {
-        *self.progress.lock() = (ByteSize::ZERO, total);
-        |done| self.progress.lock().0 = done
-    }
-
-    /// How much of its memory the latest save or fork has copied, and how much that is in all.
-    pub fn copy_progress(&self) -> (ByteSize, ByteSize) {
-        *self.progress.lock()
     }
 }

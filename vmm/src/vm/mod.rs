@@ -21,6 +21,7 @@ mod options;
 mod pause;
 mod pic;
 mod power;
+mod progress;
 mod report;
 mod sizing;
 mod slots;
@@ -36,7 +37,7 @@ use std::thread::JoinHandle;
 use bellows_arch::layout;
 use bellows_confine::content::ContentId;
 use bellows_devices::Output;
-use guest_mm::{AddressSpace, ArenaId, ByteSize, PageRange};
+use guest_mm::{AddressSpace, ArenaId, PageRange};
 use parking_lot::Mutex;
 use vm_memory::Bytes;
 
@@ -68,8 +69,8 @@ pub struct Vm {
     /// How often it has gone on. Relaxed: `run_state` orders it.
     resumes: AtomicU64,
     history: Mutex<History>,
-    /// Of the latest save or fork: what is done, and what there is in all.
-    progress: Mutex<(ByteSize, ByteSize)>,
+    /// Of the latest save or fork.
+    progress: progress::Progress,
     /// The snapshot whose working set is recorded.
     pub(crate) recorded_from: Option<ContentId>,
     job: Option<Arc<Ports>>,

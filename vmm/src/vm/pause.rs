@@ -66,14 +66,7 @@ impl Vm {
 
     /// Waits for a save or a fork that holds it, for as long as that gets on.
     pub(super) fn lock_run_state(&self) -> Result<MutexGuard<'_, ()>, Error> {
-        loop {
-            let before = self.copy_progress();
-            if let Some(order) = self.run_state.try_lock_for(PAUSE_TIMEOUT) {
-                return Ok(order);
-            }
-            if self.copy_progress() == before {
-                return Err(Error::Stuck("an earlier pause, save or fork".into()));
-            }
-        }
+        let order = self.progress.wait(PAUSE_TIMEOUT, |end| self.run_state.try_lock_until(end));
+        order.ok_or_else(|| Error::Stuck("an earlier pause, save or fork".into()))
     }
 }

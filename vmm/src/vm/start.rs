@@ -164,7 +164,7 @@ impl Vm {
             run_state: Arc::default(),
             resumes: 0.into(),
             history: Mutex::default(),
-            progress: Mutex::default(),
+            progress: Default::default(),
             recorded_from: None,
             job: options.job,
             config: Arc::new(Mutex::new(config.clone())),
