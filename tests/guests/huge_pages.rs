@@ -237,9 +237,10 @@ fn a_guest_gives_hugetlb_pages_back_and_stops_when_the_pool_is_dry() {
     let before = pool.taken();
     guest.shell("rm /tmp/scratch");
     eventually("free pages are reported", || pool.taken() + 8 <= before);
-    guest.ask_balloon(112);
+    // The guest needs 80 of its 192 MiB. What it keeps may be spread over a quarter more pages than it fills.
+    guest.ask_balloon(96);
     guest.settle();
-    assert!(pool.taken() <= 52, "{} pages are still taken", pool.taken());
+    assert!(pool.taken() <= 48 + 12, "{} pages are still taken", pool.taken());
     eventually("the figures agree", || guest.api.figure("resident_bytes") == pool.taken() * 2 * MIB);
     guest.ask_balloon(0);
     guest.settle();

@@ -1,11 +1,11 @@
 //! Starts guests as a client of Firecracker would.
 
-use std::fs;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::{fmt, fs};
 
 pub use bellows_tests::sized;
 use bellows_tests::{Api, Process, eventually};
@@ -247,7 +247,8 @@ impl Guest {
     /// Waits until the guest has the size that it was asked for.
     #[track_caller]
     pub fn reach_target(&self) {
-        eventually("the guest reaches its target", || is_at_target(&self.api));
+        let what = fmt::from_fn(|out| write!(out, "the guest reaches its target: {}", self.api.get("/memory")));
+        eventually(what, || is_at_target(&self.api));
     }
 
     /// The same, and until nothing is left to discard.

@@ -7,6 +7,7 @@ mod reports;
 pub mod state_file;
 mod transcript;
 
+use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
@@ -29,9 +30,9 @@ pub fn sized<T>(usual: T, long: T) -> T {
     if is_long() { long } else { usual }
 }
 
-/// Polls until `holds` says so, more and more rarely.
+/// Polls until `holds` says so, more and more rarely. `what` is formatted only for a failure.
 #[track_caller]
-pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+pub fn eventually(what: impl Display, mut holds: impl FnMut() -> bool) {
     let start = Instant::now();
     while !holds() {
         assert!(start.elapsed() < TIMEOUT, "never happened: {what}");
