@@ -1,7 +1,7 @@
 //! The limit: what may be resident, and who waits for room (I7).
 //!
 //! Memory is charged before the host backs it, and refunded once the host has it again. Fills and pools of huge pages
-//! stop [`RESERVE`] short of the limit, so the evictor always has room to work in.
+//! stop a *reserve* short of the limit, so the evictor always has room to work in.
 //!
 //! Threads: all charge and refund. The evictor alone rests here, and wakes those who wait.
 //! Lock order: a block of the page table, and then the state.
@@ -16,7 +16,7 @@ use crate::sync::{CachePadded, Condvar, Mutex};
 use crate::{ArenaId, ByteSize, Gfn, Stall};
 
 pub(crate) const MIN_LIMIT: ByteSize = ByteSize::from_mib(32);
-/// The pages of a limit that only the evictor may use.
+/// The pages of a limit that only the evictor may use, for each of its threads.
 pub(crate) const RESERVE: u64 = 2 * BLOCK_PAGES;
 /// The batches of a counter without a limit are a share of this.
 const NO_SCALE: u64 = u32::MAX as u64;
@@ -29,6 +29,7 @@ fn headroom(limit: u64) -> u64 {
 #[derive(Default)]
 struct State {
     limit: Option<u64>,
+    reserve: u64,
     /// Faults that found no room.
     starved: Vec<Gfn>,
     /// Faults that the cold store could not serve.
@@ -69,11 +70,13 @@ impl Budget {
     }
 
     /// Where more than that is in use, the ceiling stays above it, and comes down by [`Self::lower_ceiling`].
-    pub(crate) fn set_limit(&self, limit: Option<ByteSize>) {
+    pub(crate) fn set_limit(&self, limit: Option<ByteSize>, evicting_threads: usize) {
         let mut state = self.state.lock();
         state.limit = limit.map(ByteSize::pages);
+        // Beyond the first thread's, it takes a 32nd of the limit at most.
+        state.reserve = RESERVE * (state.limit.unwrap_or(0) / 32 / RESERVE).clamp(1, evicting_threads as u64);
         let (ceiling, scale, mark) = state.limit.map_or((u64::MAX, NO_SCALE, u64::MAX), |limit| {
-            let (goal, headroom) = (limit - RESERVE, headroom(limit));
+            let (goal, headroom) = (limit - state.reserve, headroom(limit));
             (self.used.limit().min(self.used.sum()).max(goal), 2 * headroom, goal - headroom)
         });
         self.used.rescale(ceiling, scale);
@@ -83,9 +86,9 @@ impl Budget {
 
     /// On the way down to a new limit, half of what is `freed` goes to the guest, which so keeps running.
     pub(crate) fn lower_ceiling(&self, freed: u64) {
-        if let Some(limit) = self.state.lock().limit {
+        if let State { limit: Some(limit), reserve, .. } = *self.state.lock() {
             let lower = self.used.limit().saturating_sub(freed / 2).min(self.used.upper_bound() + headroom(limit));
-            self.used.set_limit(lower.max(limit - RESERVE));
+            self.used.set_limit(lower.max(limit - reserve));
         }
     }
 
@@ -103,7 +106,8 @@ impl Budget {
     /// For the evictor.
     #[must_use]
     pub(crate) fn try_charge_reserve(&self, pages: u64) -> bool {
-        self.used.try_add_beyond(pages, RESERVE)
+        let state = self.state.lock();
+        self.used.try_add_beyond(pages, state.reserve)
     }
 
     /// For an evictor that holds nothing. It finds its reserve taken only on the way down to a new limit.

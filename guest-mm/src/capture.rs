@@ -141,12 +141,12 @@ impl Capture<'_> {
     /// # Errors
     /// After [`Error::Output`] the guest is unharmed.
     pub fn stream(mut self, sink: &mut impl Sink, mut progress: impl FnMut(ByteSize)) -> Result<Manifest, Error> {
-        let mut bytes = vec![0; BLOCK];
+        let (mut bytes, mut scratch) = (vec![0; BLOCK], IoBuffer::default());
         let mut done = 0;
         while let Some(block) = self.next() {
             let pages = BlockPages { block, mask: self.unread[&block].pages() };
             if sink.wants(pages) {
-                self.read(block, &mut bytes)?;
+                self.read(block, &mut bytes, &mut scratch)?;
                 sink.take(pages, &mut bytes).map_err(Error::Output)?;
             } else {
                 self.pass(block)?;
@@ -217,7 +217,7 @@ impl<'s> Capture<'s> {
     }
 
     /// Reads a block's pages to their places in a block's worth of bytes, and is done with it.
-    fn read(&mut self, block: BlockId, into: &mut [u8]) -> Result<(), Error> {
+    fn read(&mut self, block: BlockId, into: &mut [u8], scratch: &mut IoBuffer) -> Result<(), Error> {
         let backing = self.of.backings.of_block(block);
         for run in self.unread[&block].memory.runs() {
             backing.span(block.pages(run.clone())).volatile().copy_to(&mut into[bytes_of(&run)]);
@@ -227,10 +227,9 @@ impl<'s> Capture<'s> {
             let read = image.layout.read_block(&image.file(), block, places.image, into);
             read.map_err(host_call("read the image of", block.range()))?;
         }
-        let mut scratch = IoBuffer::default();
         for cold in &places.cold {
             for start in (0..BLOCK_PAGES as usize).step_by(STRIDE) {
-                cold.read(start..start + STRIDE, &mut into[start * PAGE..], &mut scratch)?;
+                cold.read(start..start + STRIDE, &mut into[start * PAGE..], scratch)?;
             }
         }
         for (from, mask) in &places.sources {

@@ -116,7 +116,7 @@ pub struct Config {
     pub page_size: PageSize,
     /// The number of pager shards. `None` takes one per arena, and at most one per host core.
     pub pager_threads: Option<NonZeroUsize>,
-    /// The most threads that share one drain. `None` takes as many as for `pager_threads`.
+    /// The most threads that share one drain, or evict side by side. `None` takes as many as for `pager_threads`.
     pub reclaim_threads: Option<NonZeroUsize>,
     /// Whose faults the pagers must catch.
     pub fault_scope: FaultScope,

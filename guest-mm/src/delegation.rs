@@ -45,9 +45,9 @@ impl Delegation {
         Self { table, backings, budget, events, blocks: CachePadded::default(), full_until: AtomicU64::default() }
     }
 
-    fn change<R>(&self, change: impl FnOnce(&mut BTreeSet<(u64, BlockId)>) -> R) -> R {
+    fn change<R>(&self, arena: ArenaId, change: impl FnOnce(&mut BTreeSet<(u64, BlockId)>) -> R) -> R {
         let mut blocks = self.blocks.lock();
-        let result = change(&mut blocks);
+        let result = self.events.time(arena, Event::SerialNanosecond, || change(&mut blocks));
         let oldest = blocks.first().filter(|_| blocks.len() >= MAX_BLOCKS);
         let full_until = oldest.map_or(0, |(since, _)| since + TENURE.as_nanos() as u64);
         if self.full_until.load(Relaxed) != full_until {
@@ -64,7 +64,7 @@ impl Delegation {
             return false;
         }
         let now = self.table.now();
-        if !self.change(|blocks| blocks.len() < MAX_BLOCKS && blocks.insert((now, block))) {
+        if !self.change(arena, |blocks| blocks.len() < MAX_BLOCKS && blocks.insert((now, block))) {
             self.budget.refund(arena, credit);
             return false;
         }
@@ -94,7 +94,8 @@ impl Delegation {
     /// The same for a caller that has claimed all of it. This ends the claim. After an error the block stays delegated.
     pub(crate) fn recall_claimed(&self, arena: ArenaId, block: BlockId) -> Result<(), Error> {
         let backing = self.backings.of_block(block);
-        let backed = backing.trap(block, self.table.read(block).0.barred);
+        let barred = self.table.read(block).0.barred;
+        let backed = self.events.time(arena, Event::HostSerialNanosecond, || backing.trap(block, barred));
         let absent = backed.as_ref().map_or(Mask::NONE, |&backed| !backed);
         let is_parked = self.table.update(arena, block, |pages, flags| {
             pages.filling = Mask::NONE;
@@ -102,7 +103,7 @@ impl Delegation {
             pages.pending &= !absent;
             if backed.is_ok() {
                 (flags.is_delegated, flags.has_host_table) = (false, true);
-                self.change(|blocks| blocks.remove(&(flags.filled_at, block)));
+                self.change(arena, |blocks| blocks.remove(&(flags.filled_at, block)));
             }
             std::mem::take(&mut flags.parked)
         });

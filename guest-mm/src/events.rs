@@ -1,5 +1,7 @@
 //! Counts of what each arena has done.
 
+use std::time::Instant;
+
 use crate::ArenaId;
 use crate::sync::CachePadded;
 use crate::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -19,6 +21,10 @@ pub(crate) enum Event {
     /// A drain has asked the host to split a block.
     Split,
     DrainNanosecond,
+    /// In our own code, while no other thread could do the same.
+    SerialNanosecond,
+    /// The same in calls that the host or KVM take one at a time.
+    HostSerialNanosecond,
     StarvedFault,
     Refault,
     PageRefaulted,
@@ -38,6 +44,18 @@ impl Events {
         if count > 0 {
             self.0[arena.0][event as usize].fetch_add(count, Relaxed);
         }
+    }
+
+    /// Adds the nanoseconds since `start`. A model is spared the step.
+    pub(crate) fn add_time(&self, arena: ArenaId, event: Event, start: Instant) {
+        self.add(arena, event, if cfg!(model) { 0 } else { start.elapsed().as_nanos() as u64 });
+    }
+
+    /// Adds those that `work` takes.
+    pub(crate) fn time<T>(&self, arena: ArenaId, event: Event, work: impl FnOnce() -> T) -> T {
+        let (start, result) = (Instant::now(), work());
+        self.add_time(arena, event, start);
+        result
     }
 
     pub(crate) fn of(&self, arena: ArenaId, event: Event) -> u64 {

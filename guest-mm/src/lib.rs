@@ -68,6 +68,7 @@ mod epoch;
 mod error;
 mod events;
 mod gate;
+mod helpers;
 pub mod ldu;
 mod mask;
 mod page_set;

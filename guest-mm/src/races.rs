@@ -214,6 +214,23 @@ fn i6_a_fill_that_fails_names_its_cause_and_releases_its_claim() {
 }
 
 #[test]
+fn i6_i7_a_delegation_that_fails_leaves_its_block_trapped_and_uncharged() {
+    let mut config = config();
+    config.mechanisms.delegation = true;
+    let space = AddressSpace::without_threads(&config, Arc::new(|error| panic!("{error}"))).unwrap();
+    let (_, mut pager) = parts(&space);
+    space.backings.zeros().protect(crate::host::Protection::None).unwrap();
+    assert_eq!(pager.serve(PAGE, false).unwrap_err().to_string(), "cannot fill 0x64000..0x65000");
+    space.backings.zeros().protect(crate::host::Protection::Read).unwrap();
+    let (pages, flags) = space.table.read(PAGE.block());
+    assert_eq!((pages, flags.is_delegated, flags.protection_locked), (Default::default(), false, false));
+    assert_eq!((space.budget.used(), space.stats().unwrap().recalls), (0, 1));
+    pager.serve(PAGE, false).unwrap();
+    assert!(in_core(&space, PAGE) && space.table.read(PAGE.block()).1.is_delegated);
+    assert_eq!(space.audit().unwrap(), None);
+}
+
+#[test]
 fn i9_delegated_blocks_are_bounded_and_the_oldest_makes_way_in_time() {
     let mut config = config();
     (config.regions[0].range, config.mechanisms.delegation) = (PageRange::raw(0, 64 * 512), true);

@@ -82,10 +82,18 @@ impl Backing {
                 holes: Holes::new(mode, region.kind, total),
             };
             stripes += region.range.pages().div_ceil(stripe_pages) as usize;
+            backing.part_stripes();
             backing.register()?;
             backing.seal_all_slots().map(|()| backing)
         };
         regions.iter().map(back).collect()
+    }
+
+    /// Neighbouring mappings with the same flags get one `anon_vma`, under whose lock Linux splits each huge page. So every
+    /// other stripe gets a flag that changes nothing, since no child inherits guest memory. Only anonymous memory takes it.
+    fn part_stripes(&self) {
+        let others = self.range().chunks(self.stripe_pages).skip(1).step_by(2);
+        others.for_each(|stripe| _ = self.span(stripe).advise(Advice::WipeOnFork));
     }
 
     fn register(&self) -> Result<(), Error> {
@@ -120,9 +128,12 @@ impl Backing {
         PageRange::raw(start, self.range().end.min(start + self.stripe_pages))
     }
 
+    pub(crate) fn shard(&self, page: Gfn) -> usize {
+        (self.first_stripe + self.stripe_index(page) as usize) % self.shared.uffds.len()
+    }
+
     pub(super) fn uffd(&self, page: Gfn) -> &Uffd {
-        let uffds = &self.shared.uffds;
-        &uffds[(self.first_stripe + self.stripe_index(page) as usize) % uffds.len()]
+        &self.shared.uffds[self.shard(page)]
     }
 
     /// The memory file of a restore.

@@ -3,8 +3,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::Store;
-use super::segments::{NewRuns, Serial};
+use super::segments::Serial;
+use super::{NewRuns, Store};
 use crate::ArenaId;
 use crate::addr::BlockId;
 use crate::ldu::Item;

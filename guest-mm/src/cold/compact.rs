@@ -6,8 +6,8 @@ use std::ops::ControlFlow;
 
 use super::file::Slot;
 use super::read::{Piece, STRIDE};
-use super::segments::{NewRuns, SEGMENT, Segments};
-use super::{Store, Table};
+use super::segments::{SEGMENT, Segments};
+use super::{NewRuns, Packer, Store, Table};
 use crate::Error;
 use crate::addr::{BLOCK_PAGES, BlockId};
 use crate::host::IoBuffer;
@@ -91,7 +91,7 @@ impl Compactor {
         let read = table
             .update_attached(arena, block, |_, _, cold| store.begin_read(arena, block, cold.as_deref(), Mask::ALL));
         for piece in read.pieces.iter().filter(|piece| piece.run.segment == from) {
-            let copied = segments.with_room(store, |segments| self.copy(store, segments, block, piece));
+            let copied = segments.with_packers(store, 1, |packers| self.copy(store, &mut packers[0], block, piece));
             let Some((new_runs, moved)) = copied.map_err(Error::Thread)? else {
                 return Ok(ControlFlow::Break(Compaction::NeedsRoom));
             };
@@ -110,14 +110,14 @@ impl Compactor {
     }
 
     /// Stages the records that are whole, as they are, and says whose those were.
-    fn copy(&mut self, store: &Store, segments: &mut Segments, block: BlockId, piece: &Piece<'_>) -> (NewRuns, Mask) {
+    fn copy(&mut self, store: &Store, packer: &mut Packer<'_>, block: BlockId, piece: &Piece<'_>) -> (NewRuns, Mask) {
         let evicted_at = piece.run.evicted_at;
         let mut new_runs = NewRuns::new(block, evicted_at);
         let mut copied = Mask::NONE;
         for start in (0..BLOCK_PAGES as usize).step_by(STRIDE) {
             let stage = |offset, record: &mut [u8]| {
                 if store.codec.is_whole(block.page(offset), evicted_at, record) {
-                    segments.stage_record(store, &mut new_runs, offset, record);
+                    packer.stage_record(&mut new_runs, offset, record);
                     copied.insert(offset);
                 }
                 Ok(())

@@ -11,8 +11,8 @@ use std::os::unix::fs::FileExt;
 use rustix::fs::{Advice, OFlags, fadvise, fcntl_setfl};
 
 use super::segments::SEGMENT;
-use crate::Stall;
 use crate::host::{IoBuffer, PAGE, Span};
+use crate::{PageRange, Stall};
 
 /// How the file of a cold store begins. Its contents mean nothing once its address space has gone.
 pub const COLD_STORE_MAGIC: &[u8] = b"guest-mm cold store\n";
@@ -24,6 +24,11 @@ pub(super) struct Slot(pub(super) u64);
 impl Slot {
     pub(super) fn offset(self) -> u64 {
         PAGE as u64 + self.0 * SEGMENT as u64
+    }
+
+    /// In the index of slots, where a page stands for one.
+    pub(super) fn place(self) -> PageRange {
+        PageRange::raw(self.0, self.0 + 1)
     }
 }
 

@@ -5,13 +5,14 @@
 //! what goes there has been seen to be unused. A block of the page table that has cold pages has a [`ColdBlock`]
 //! that says where they are.
 //!
-//! Threads: whoever evicts holds the [`Segments`] and does all writing. Pagers and saves read.
+//! Threads: whoever evicts holds the [`Segments`], and has helpers pack and write them. Pagers and saves read.
 //! Lock order: the segments, a drain, a block, and then a segment's count or its place.
 //! Guarantee: a segment leaves memory only once the file has taken it (I1).
 
 mod block;
 mod compact;
 mod file;
+mod packer;
 mod read;
 mod record;
 mod segments;
@@ -22,8 +23,9 @@ use std::sync::{Arc, OnceLock};
 pub(crate) use block::{ColdBlock, HotGuess};
 pub(crate) use compact::{Compaction, Compactor};
 pub use file::COLD_STORE_MAGIC;
+pub(crate) use packer::{NewRuns, Packer};
 pub(crate) use read::{ColdRead, STRIDE};
-pub(crate) use segments::{NewRuns, SEGMENT_PAGES, Segments};
+pub(crate) use segments::{SEGMENT_PAGES, Segments};
 
 use crate::addr::BlockId;
 use crate::arena_ids::ArenaIds;

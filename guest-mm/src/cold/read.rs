@@ -73,11 +73,23 @@ impl ColdRead<'_> {
     /// Puts its [`Self::data`] among `offsets`, which are at most a [`STRIDE`], in their places in `into`,
     /// which starts with the first of those.
     pub(crate) fn read(&self, offsets: Range<usize>, into: &mut [u8], scratch: &mut IoBuffer) -> Result<(), Stall> {
+        let first = offsets.start;
+        self.visit(offsets, scratch, |offset, bytes| into[(offset - first) * PAGE..][..PAGE].copy_from_slice(bytes))
+    }
+
+    /// Gives `found` the offset and the bytes of each of those.
+    pub(crate) fn visit(
+        &self,
+        offsets: Range<usize>,
+        scratch: &mut IoBuffer,
+        mut found: impl FnMut(usize, &[u8]),
+    ) -> Result<(), Stall> {
+        let mut room = [0; PAGE];
         self.pieces.iter().try_for_each(|piece| {
             piece.visit((self.store, self.block), Mask::span(offsets.clone()), scratch, |offset, record| {
-                let (page, into) = (self.block.page(offset), &mut into[(offset - offsets.start) * PAGE..][..PAGE]);
-                let is_whole = self.store.codec.decode(page, piece.run.evicted_at, record, into);
-                is_whole.then_some(()).ok_or(Stall::Damaged(page.gpa()))
+                let page = self.block.page(offset);
+                let bytes = self.store.codec.decode(page, piece.run.evicted_at, record, &mut room);
+                bytes.map(|bytes| found(offset, bytes)).ok_or(Stall::Damaged(page.gpa()))
             })
         })
     }

@@ -68,16 +68,17 @@ impl Codec {
         self.open(page, evicted_at, copy).is_some()
     }
 
-    /// Says whether the record was whole, and uses it up.
-    #[must_use]
-    pub(super) fn decode(&self, page: Gfn, evicted_at: u64, record: &mut [u8], into: &mut [u8]) -> bool {
-        match self.open(page, evicted_at, record) {
-            None => false,
-            Some(body) if body.len() == PAGE => {
-                into.copy_from_slice(body);
-                true
-            }
-            Some(body) => lz4_flex::block::decompress_into(body, into).is_ok_and(|len| len == PAGE),
+    /// The page, if the record was whole. It lies in the record, which is used up, or in `room`.
+    pub(super) fn decode<'r>(
+        &self,
+        page: Gfn,
+        evicted_at: u64,
+        record: &'r mut [u8],
+        room: &'r mut [u8; PAGE],
+    ) -> Option<&'r [u8]> {
+        match self.open(page, evicted_at, record)? {
+            body if body.len() == PAGE => Some(body),
+            body => lz4_flex::block::decompress_into(body, room).is_ok_and(|len| len == PAGE).then_some(room),
         }
     }
 }
@@ -97,11 +98,9 @@ mod tests {
             let record = codec.encode(Gfn(5), evicted_at, &page, &mut [0; ROOM]).to_vec();
             assert!(record.len() <= LONGEST.min(noisy + 64));
             let opens = |codec: &Codec, at, evicted_at, record: &[u8]| {
-                let mut found = [0; PAGE];
-                let is_whole = codec.decode(Gfn(at), evicted_at, &mut record.to_vec(), &mut found);
-                assert_eq!(codec.is_whole(Gfn(at), evicted_at, record), is_whole);
-                assert_eq!(found, if is_whole { page } else { [0; PAGE] });
-                is_whole
+                let found = codec.decode(Gfn(at), evicted_at, &mut record.to_vec(), &mut [0; PAGE]).map(Vec::from);
+                assert_eq!(found, codec.is_whole(Gfn(at), evicted_at, record).then(|| page.to_vec()));
+                found.is_some()
             };
             assert!(opens(&codec, 5, evicted_at, &record));
             assert!(!opens(&codec, 6, evicted_at, &record) && !opens(&codec, 5 + 512, evicted_at, &record));

@@ -6,17 +6,15 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::block::RecordRun;
 use super::file::{Slot, StoreFile};
-use super::{Store, record};
-use crate::addr::{BLOCK_PAGES, BlockId};
+use super::{Packer, Store, record};
+use crate::addr::BLOCK_PAGES;
 use crate::host::{Advice, IoBuffer, Mapping, PAGE};
 use crate::index::IntervalSkiplist;
-use crate::mask::Mask;
 use crate::refcache::Weak;
 use crate::sync::Mutex;
 use crate::sync::atomic::Ordering::Relaxed;
-use crate::{ArenaId, PageRange, Stall};
+use crate::{ArenaId, PageRange, Stall, helpers};
 
 pub(super) const SEGMENT: usize = 1 << 20;
 pub(crate) const SEGMENT_PAGES: u64 = (SEGMENT / PAGE) as u64;
@@ -30,6 +28,12 @@ const ALONE: ArenaId = ArenaId(0);
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Serial(u64);
 
+impl Serial {
+    fn take(&mut self) -> Self {
+        std::mem::replace(self, Self(self.0 + 1))
+    }
+}
+
 enum Place {
     Memory(Arc<Mapping>),
     File(Slot),
@@ -41,6 +45,10 @@ pub(super) struct Segment {
 }
 
 impl Segment {
+    pub(super) fn new(serial: Serial, memory: Arc<Mapping>) -> Self {
+        Self { serial, place: Mutex::new(Place::Memory(memory)) }
+    }
+
     pub(super) fn read<'s>(
         &self,
         file: &StoreFile,
@@ -59,18 +67,27 @@ impl Segment {
     }
 }
 
-struct Staged {
-    name: Weak,
-    memory: Arc<Mapping>,
-    filled: usize,
+pub(super) struct Staged {
+    pub(super) name: Weak,
+    pub(super) memory: Arc<Mapping>,
+    pub(super) filled: usize,
+}
+
+impl Staged {
+    fn has_room(&self) -> bool {
+        self.filled + record::LONGEST <= SEGMENT
+    }
 }
 
 pub(crate) struct Segments {
-    /// The oldest first. Records go to the last.
+    /// The oldest first. Packers go on with the last ones.
     staged: VecDeque<Staged>,
-    /// Segments that are charged already, for the block that is being packed.
-    spare: Vec<Mapping>,
-    /// A page of it stands for a slot.
+    /// How many have left that list for the file, and are still in memory.
+    writing: usize,
+    /// Mapped for packers, and neither touched nor charged.
+    spare: Vec<(Serial, Mapping)>,
+    /// The memory of written segments, still charged, until the next release. Fresh memory costs as much as encrypting.
+    recycled: Mutex<Vec<(Serial, Mapping)>>,
     slots: IntervalSkiplist<()>,
     pub(super) written: BTreeMap<Slot, Weak>,
     /// The slot after the last that is in use.
@@ -80,33 +97,21 @@ pub(crate) struct Segments {
     next: Serial,
 }
 
-/// The records of one block and one eviction as they are added, in a run for each segment.
-pub(crate) struct NewRuns {
-    pub(super) block: BlockId,
-    pub(super) evicted_at: u64,
-    runs: Vec<NewRun>,
+/// Staged segments on their way to the file.
+struct Writes<'b> {
+    /// Each with its slot, if the file has one left.
+    segments: Vec<(Staged, Option<Slot>)>,
+    done: usize,
+    bounce: Option<&'b mut IoBuffer>,
 }
 
-struct NewRun {
-    segment: Weak,
-    start: usize,
-    pages: Mask,
-    lengths: Vec<u16>,
-}
-
-impl NewRuns {
-    pub(crate) fn new(block: BlockId, evicted_at: u64) -> Self {
-        Self { block, evicted_at, runs: Vec::new() }
-    }
-
-    pub(super) fn runs(self) -> impl Iterator<Item = RecordRun> {
-        let evicted_at = self.evicted_at;
-        self.runs.into_iter().map(move |NewRun { segment, start, pages, lengths }| RecordRun {
-            segment,
-            start,
-            pages,
-            lengths: lengths.into(),
-            evicted_at,
+impl Writes<'_> {
+    fn perform(&mut self, store: &Store) -> Result<(), Stall> {
+        self.segments.iter().try_for_each(|(staged, slot)| {
+            let bytes = staged.memory.all().part(0, staged.filled.next_multiple_of(PAGE));
+            store.file.write(slot.ok_or(Stall::Full(libc::EFBIG))?, bytes, self.bounce.as_deref_mut())?;
+            self.done += 1;
+            Ok(())
         })
     }
 }
@@ -115,7 +120,9 @@ impl Segments {
     pub(super) fn new() -> Self {
         Self {
             staged: VecDeque::new(),
+            writing: 0,
             spare: Vec::new(),
+            recycled: Default::default(),
             slots: IntervalSkiplist::new(&[PageRange::raw(0, u32::MAX.into())], 1),
             written: BTreeMap::new(),
             end: Slot(0),
@@ -132,89 +139,115 @@ impl Segments {
         self.staged.is_empty() && self.written.is_empty()
     }
 
-    /// Runs `pack` with room for any one block's records. `None` if a segment must be written first.
-    pub(crate) fn with_room<T>(&mut self, store: &Store, pack: impl FnOnce(&mut Self) -> T) -> io::Result<Option<T>> {
-        let budget = &store.budget;
-        let pages = MOST_PER_BLOCK as u64 * SEGMENT_PAGES;
-        let map = |_| Mapping::new(SEGMENT).inspect(|memory| _ = memory.all().advise(Advice::SmallPages));
-        let spare = (self.spare.len()..MOST_PER_BLOCK).map(map).collect::<io::Result<Vec<_>>>()?;
-        self.spare.extend(spare);
-        if self.staged.is_empty() {
-            budget.force_charge(pages);
-        } else if !budget.try_charge_reserve(pages) {
-            return Ok(None);
+    /// Runs `pack` with one packer, or as many more up to `most` as the limit has room for. `None` if a segment must
+    /// be written first.
+    pub(crate) fn with_packers<T>(
+        &mut self,
+        store: &Store,
+        most: usize,
+        pack: impl FnOnce(&mut [Packer<'_>]) -> T,
+    ) -> io::Result<Option<T>> {
+        let (budget, pages) = (&store.budget, MOST_PER_BLOCK as u64 * SEGMENT_PAGES);
+        while self.spare.len() < most * MOST_PER_BLOCK {
+            let memory = Mapping::new(SEGMENT).inspect(|memory| _ = memory.all().advise(Advice::SmallPages))?;
+            self.spare.push((self.next.take(), memory));
         }
-        let result = pack(self);
-        budget.refund(store.arena, self.spare.len() as u64 * SEGMENT_PAGES);
+        let mut packers = Vec::new();
+        while packers.len() < most {
+            if packers.is_empty() && self.staged.is_empty() && self.writing == 0 {
+                budget.force_charge(pages);
+            } else if !budget.try_charge_reserve(pages) {
+                break;
+            }
+            let staged = Vec::from_iter(self.staged.pop_back_if(|last| last.has_room()));
+            let spare = self.spare.split_off(self.spare.len() - MOST_PER_BLOCK);
+            packers.push(Packer { store, staged, spare, recycled: &self.recycled });
+        }
+        let result = (!packers.is_empty()).then(|| pack(&mut packers));
+        let mut packed = Vec::new();
+        for Packer { staged, spare, .. } in packers {
+            budget.refund(store.arena, spare.len() as u64 * SEGMENT_PAGES);
+            self.spare.extend(spare);
+            packed.extend(staged);
+        }
+        packed.sort_by_key(Staged::has_room);
+        self.staged.extend(packed);
         self.publish(store);
-        Ok(Some(result))
+        Ok(result)
     }
 
-    /// Inside [`Self::with_room`], stages the page at `offset` of the block. The pages of one `new_runs` ascend.
-    pub(crate) fn stage(&mut self, store: &Store, new_runs: &mut NewRuns, offset: usize, bytes: &[u8; PAGE]) {
-        let mut room = [0; record::ROOM];
-        let record = store.codec.encode(new_runs.block.page(offset), new_runs.evicted_at, bytes, &mut room);
-        self.stage_record(store, new_runs, offset, record);
+    /// Moves the `count` oldest staged segments to the file. After an error the rest of them stay.
+    pub(crate) fn write(&mut self, store: &Store, count: usize, bounce: Option<&mut IoBuffer>) -> Result<(), Stall> {
+        let mut writes = self.begin_writes(count, bounce);
+        let result = writes.perform(store);
+        self.end_writes(store, writes, result)
     }
 
-    pub(super) fn stage_record(&mut self, store: &Store, new_runs: &mut NewRuns, offset: usize, record: &[u8]) {
-        if self.staged.back().is_none_or(|last| last.filled + record.len() > SEGMENT) {
-            let memory = Arc::new(self.spare.pop().expect("there is room for a block"));
-            // Only quicker than a fault for each page.
-            let _ = memory.all().advise(Advice::PopulateWrite);
-            let segment = Segment { serial: self.next, place: Mutex::new(Place::Memory(memory.clone())) };
-            let name = store.counted.local(store.arena).insert(segment);
-            self.staged.push_back(Staged { name, memory, filled: 0 });
-            self.next.0 += 1;
+    /// The same on another thread, while the caller packs further ones in `meanwhile`.
+    pub(crate) fn write_while<T>(
+        &mut self,
+        store: &Store,
+        count: usize,
+        bounce: Option<&mut IoBuffer>,
+        meanwhile: impl FnOnce(&mut Self) -> T,
+    ) -> (Result<(), Stall>, T) {
+        if count == 0 {
+            return (Ok(()), meanwhile(self));
         }
-        let last = self.staged.back_mut().expect("there is one now");
-        if new_runs.runs.last().is_none_or(|run| run.segment != last.name) {
-            new_runs.runs.push(NewRun {
-                segment: last.name,
-                start: last.filled,
-                pages: Mask::NONE,
-                lengths: Vec::new(),
-            });
-        }
-        let run = new_runs.runs.last_mut().expect("there is one now");
-        run.pages.insert(offset);
-        run.lengths.push(record.len() as u16);
-        last.memory.all().part(last.filled, record.len()).volatile().copy_from(record);
-        last.filled += record.len();
+        let mut writes = self.begin_writes(count, bounce);
+        let (result, outcome) = helpers::beside("store", || writes.perform(store), || meanwhile(self));
+        (self.end_writes(store, writes, result), outcome)
     }
 
-    /// Moves the oldest staged segment to the file, into a gap if that has one. After an error it stays.
-    pub(crate) fn write_oldest(&mut self, store: &Store, bounce: Option<&mut IoBuffer>) -> Result<(), Stall> {
-        let arena = store.arena;
-        let Some(oldest) = self.staged.front() else { return Ok(()) };
-        let has_gap = (self.written.len() as u64) < self.end.0;
-        let within = if has_gap { PageRange::raw(0, self.end.0) } else { PageRange::raw(self.end.0, self.end.0 + 1) };
-        let place = self.slots.alloc(ALONE, within, 1, ()).ok_or(Stall::Full(libc::EFBIG))?;
-        let (slot, bytes) = (Slot(place.start), oldest.memory.all().part(0, oldest.filled.next_multiple_of(PAGE)));
-        if let Err(stall) = store.file.write(slot, bytes, bounce) {
-            self.slots.map(ALONE, place, None);
+    /// Gives each a slot, in a gap if the file has one.
+    fn begin_writes<'b>(&mut self, count: usize, bounce: Option<&'b mut IoBuffer>) -> Writes<'b> {
+        let (mut end, mut segments) = (self.end.0, Vec::new());
+        for staged in self.staged.drain(..count) {
+            let has_gap = ((self.written.len() + segments.len()) as u64) < end;
+            let within = if has_gap { PageRange::raw(0, end) } else { PageRange::raw(end, end + 1) };
+            let place = self.slots.alloc(ALONE, within, 1, ());
+            end = place.map_or(end, |place| end.max(place.end));
+            segments.push((staged, place.map(|place| Slot(place.start))));
+        }
+        self.writing = count;
+        Writes { segments, done: 0, bounce }
+    }
+
+    fn end_writes(&mut self, store: &Store, writes: Writes<'_>, result: Result<(), Stall>) -> Result<(), Stall> {
+        let Writes { mut segments, done, .. } = writes;
+        for (staged, slot) in segments.split_off(done).into_iter().rev() {
+            slot.inspect(|slot| self.slots.map(ALONE, slot.place(), None));
+            self.staged.push_front(staged);
+        }
+        for (staged, slot) in segments {
+            let slot = slot.expect("it has been written");
+            let segment = store.counted.try_get(store.arena, staged.name).expect("only this thread releases segments");
+            *segment.place.lock() = Place::File(slot);
+            self.written.insert(slot, staged.name);
+            self.end = self.end.max(Slot(slot.0 + 1));
+            match Arc::into_inner(staged.memory).filter(|_| store.budget.is_far()) {
+                Some(memory) => self.recycled.lock().push((self.next.take(), memory)),
+                None => store.budget.refund(store.arena, SEGMENT_PAGES),
+            }
+        }
+        if result.is_err() {
             store.file.truncate(self.end);
-            return Err(stall);
         }
-        let segment = store.counted.try_get(arena, oldest.name).expect("only this thread releases segments");
-        *segment.place.lock() = Place::File(slot);
-        self.written.insert(slot, oldest.name);
-        self.end = self.end.max(Slot(place.end));
-        self.file_end = self.file_end.max(self.end);
-        self.staged.pop_front();
-        store.budget.refund(arena, SEGMENT_PAGES);
+        (self.file_end, self.writing) = (self.file_end.max(self.end), 0);
         self.publish(store);
-        Ok(())
+        result
     }
 
     /// Frees the segments that nothing uses, and the end of the file if that is empty then.
     pub(crate) fn release_unused(&mut self, store: &Store) {
+        let recycled = std::mem::take(&mut *self.recycled.lock()).len();
+        store.budget.refund(store.arena, recycled as u64 * SEGMENT_PAGES);
         store.counted.settle(|name, segment| {
             let slot = if let Place::File(slot) = *segment.place.lock() { Some(slot) } else { None };
             drop(segment);
             if let Some(slot) = slot {
                 self.written.remove(&slot);
-                self.slots.map(ALONE, PageRange::raw(slot.0, slot.0 + 1), None);
+                self.slots.map(ALONE, slot.place(), None);
             } else {
                 self.staged.retain(|staged| staged.name != name);
                 store.budget.refund(store.arena, SEGMENT_PAGES);
@@ -230,7 +263,8 @@ impl Segments {
     }
 
     fn publish(&self, store: &Store) {
-        store.staged_pages.store(self.staged.len() as u64 * SEGMENT_PAGES, Relaxed);
+        let in_memory = self.staged.len() + self.writing + self.recycled.lock().len();
+        store.staged_pages.store(in_memory as u64 * SEGMENT_PAGES, Relaxed);
         store.file_bytes.store(self.file_end.0 * SEGMENT as u64, Relaxed);
     }
 }

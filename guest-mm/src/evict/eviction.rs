@@ -2,17 +2,19 @@
 //!
 //! The claim is a drain's, so a fault on those pages is parked and a cancellation waits. The block's protection is
 //! locked, so a write to it is parked and its protection stays as it is (I11).
+//!
+//! Threads: several blocks go side by side, each on a thread that waits only while it has no claim. Their teardowns take turns.
 
 use super::Evictor;
 use crate::addr::BlockId;
 use crate::backing::Backing;
-use crate::cold::{ColdBlock, NewRuns, Segments};
+use crate::cold::{ColdBlock, NewRuns, Packer, Segments};
 use crate::events::Event;
 use crate::host::PAGE;
 use crate::mask::Mask;
 use crate::sabotage::Sabotage;
 use crate::table::{Flags, Pages};
-use crate::{Error, PageRange};
+use crate::{Error, PageRange, helpers};
 
 #[must_use = "the pages stay claimed until they are published"]
 struct Eviction<'e> {
@@ -28,18 +30,28 @@ struct Eviction<'e> {
 }
 
 impl Evictor {
-    /// Evicts those pages that `choose` picks under the block's lock, and that nobody works on, the kernel
-    /// included. Returns how many, or `None` if a segment must be written first.
+    /// Evicts from the first of `victims`, and side by side from as many more up to `most` as there is room for. It takes those
+    /// pages that the victim's function picks under the block's lock, and that nobody works on, the kernel included.
+    /// Returns how many, or `None` if a segment must be written first.
     pub(crate) fn evict(
         &self,
         segments: &mut Segments,
-        block: BlockId,
-        choose: impl FnOnce(&Flags, Option<&ColdBlock>) -> Mask,
+        most: usize,
+        victims: impl Iterator<Item = (BlockId, impl FnOnce(&Flags, Option<&ColdBlock>) -> Mask + Send)>,
     ) -> Result<Option<u64>, Error> {
-        let evicted = segments.with_room(&self.store, |segments| {
-            let _one_at_a_time = self.reclaim.hold_drains();
-            self.copy.wait_for(self.arena, &[block]);
-            self.claim(block, choose).map_or(Ok(0), |eviction| eviction.perform(segments))
+        let evicted = segments.with_packers(&self.store, most, |packers| {
+            let jobs = Vec::from_iter(packers.iter_mut().zip(victims));
+            let _no_drain = self.reclaim.hold_drains();
+            self.copy.wait_for(self.arena, &Vec::from_iter(jobs.iter().map(|(_, (block, _))| *block)));
+            let evicted = helpers::share_out(
+                "evict",
+                jobs,
+                || (),
+                |(packer, (block, choose))| {
+                    self.claim(block, choose).map_or(Ok(0), |eviction| eviction.perform(packer))
+                },
+            );
+            evicted.into_iter().sum()
         });
         evicted.map_err(Error::Thread)?.transpose()
     }
@@ -62,12 +74,13 @@ impl Evictor {
 }
 
 impl Eviction<'_> {
-    fn perform(self, segments: &mut Segments) -> Result<u64, Error> {
+    fn perform(self, packer: &mut Packer<'_>) -> Result<u64, Error> {
         let Self { backing, block, mask, .. } = self;
         let mut new_runs = NewRuns::new(block, self.time);
         let hull = block.pages(mask.hull().expect("a claim has pages"));
-        let copied = self.copy(hull, segments, &mut new_runs);
-        let discarded = copied.is_ok().then(|| backing.discard(&Vec::from_iter(mask.ranges(block))));
+        let (reclaim, ranges) = (&self.evictor.reclaim, Vec::from_iter(mask.ranges(block)));
+        let copied = self.copy(hull, packer, &mut new_runs);
+        let discarded = copied.is_ok().then(|| reclaim.in_turn(|| backing.discard(&ranges)));
         let gone = match discarded {
             None => Mask::NONE,
             Some(Ok(())) => mask,
@@ -75,20 +88,20 @@ impl Eviction<'_> {
         };
         let writable = Mask::of(block, hull) & !self.protected;
         let mut runs = writable.runs().filter(|run| (Mask::span(run.clone()) & !gone).any());
-        let freed = runs.try_for_each(|run| backing.write_protect(block.pages(run), false));
+        let freed = runs.try_for_each(|run| reclaim.in_turn(|| backing.write_protect(block.pages(run), false)));
         let published = self.publish(new_runs, gone);
         copied.and(discarded.unwrap_or(Ok(()))).and(freed).and(published).map(|()| gone.count())
     }
 
     /// One call protects all from the first page to the last, which drops those from the EPT together.
-    fn copy(&self, hull: PageRange, segments: &mut Segments, new_runs: &mut NewRuns) -> Result<(), Error> {
+    fn copy(&self, hull: PageRange, packer: &mut Packer<'_>, new_runs: &mut NewRuns) -> Result<(), Error> {
         let &Self { evictor, backing, block, .. } = self;
         // First, since some hosts lose the protection of zero pages in a split.
         if self.splits {
             backing.split(hull.first())?;
         }
         let stays_writable = Sabotage::UnprotectedEviction.is_on() && hull.start().get() >= 1 << 32;
-        backing.write_protect(hull, !stays_writable)?;
+        evictor.reclaim.in_turn(|| backing.write_protect(hull, !stays_writable))?;
         evictor.map.gate.note_eviction(hull);
         // A page that the host lacks is all zeros, and reading it would wait for this very claim.
         let backed = self.mask & backing.touched(block)?;
@@ -96,7 +109,7 @@ impl Eviction<'_> {
         for offset in backed.runs().flatten() {
             backing.span(block.page(offset).range()).volatile().copy_to(&mut bytes);
             if bytes != [0; PAGE] {
-                segments.stage(&evictor.store, new_runs, offset, &bytes);
+                packer.stage(new_runs, offset, &bytes);
             }
         }
         Ok(())

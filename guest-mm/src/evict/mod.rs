@@ -1,6 +1,7 @@
 //! Eviction: which pages go to the cold store, and when.
 //!
-//! Threads: the evictor, or a caller of [`Evictor::evict_all`], holds the store's segments while it works.
+//! Threads: the evictor, or a caller of [`Evictor::evict_all`], holds the store's segments while it works. Its helpers
+//! compress and encrypt further blocks, and write earlier segments, at the same time.
 //! Guarantees: a page is unmapped only once its copy is whole (I1). Whoever evicts needs no pager, and no lock of
 //! the map (I10).
 
@@ -8,12 +9,13 @@ mod eviction;
 mod thread;
 mod victims;
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
-use crate::addr::BLOCK_PAGES;
+use crate::addr::{BLOCK_PAGES, BlockId};
 use crate::backing::Backings;
 use crate::budget::Budget;
-use crate::cold::{Store, Table};
+use crate::cold::{ColdBlock, Store, Table};
 use crate::delegation::Delegation;
 use crate::events::Events;
 use crate::host::IoBuffer;
@@ -21,13 +23,15 @@ use crate::live_copy::LiveCopy;
 use crate::map::Map;
 use crate::mask::Mask;
 use crate::reclaim::Reclaim;
-use crate::table::is_filled;
+use crate::table::{Flags, is_filled};
 use crate::{ArenaId, ByteSize, Error};
 
 pub(crate) struct Evictor {
     pub(crate) store: Arc<Store>,
     /// That of drains, which take turns with evictions.
     pub(crate) arena: ArenaId,
+    /// The most that evict side by side.
+    pub(crate) threads: usize,
     pub(crate) map: Arc<Map>,
     pub(crate) table: Arc<Table>,
     pub(crate) backings: Arc<Backings>,
@@ -51,7 +55,7 @@ impl Evictor {
         result
     }
 
-    /// It takes the segments anew for each block, so that the evictor's thread can serve a limit meanwhile.
+    /// It takes the segments anew for each round, so that the evictor's thread can serve a limit meanwhile.
     fn evict_each(
         &self,
         mut bounce: Option<&mut IoBuffer>,
@@ -59,29 +63,39 @@ impl Evictor {
     ) -> Result<ByteSize, Error> {
         let Self { store, table, .. } = self;
         self.reclaim.drain_all()?;
-        let mut evicted = 0;
-        for (block, _) in table.existing(self.map.layout.extent()) {
-            if !table.read(block).0.resident.any() {
-                continue;
+        let is_resident = |&block: &BlockId| table.read(block).0.resident.any();
+        let mut blocks = table.existing(self.map.layout.extent()).map(|(block, _)| block).filter(is_resident);
+        let (mut round, mut evicted) = (VecDeque::new(), 0);
+        loop {
+            for block in blocks.by_ref().take(self.threads - round.len()) {
+                self.delegation.recall(self.arena, block)?;
+                // A touch returns before its fill is published.
+                table.update_when(self.arena, block, is_filled, |_, _| ());
+                round.push_back(block);
             }
-            self.delegation.recall(self.arena, block)?;
-            // A touch returns before its fill is published.
-            table.update_when(self.arena, block, is_filled, |_, _| ());
-            let mut segments = store.segments.lock();
-            evicted += loop {
-                match self.evict(&mut segments, block, |_, _| Mask::ALL)? {
-                    Some(pages) => break pages,
-                    None => segments.write_oldest(store, bounce.as_deref_mut())?,
-                }
-            };
-            while segments.staged() > 1 {
-                segments.write_oldest(store, bounce.as_deref_mut())?;
+            let (mut segments, most) = (store.segments.lock(), round.len());
+            if most == 0 {
+                segments.release_unused(store);
+                let all = segments.staged();
+                segments.write(store, all, bounce)?;
+                segments.release_unused(store);
+                return Ok(ByteSize::from_pages(evicted));
+            }
+            let victims = std::iter::from_fn(|| round.pop_front()).map(|block| (block, all_pages));
+            let full = segments.staged().saturating_sub(self.threads);
+            let (written, pages) = segments
+                .write_while(store, full, bounce.as_deref_mut(), |segments| self.evict(segments, most, victims));
+            written?;
+            match pages? {
+                Some(pages) => evicted += pages,
+                None if full == 0 => segments.write(store, 1, bounce.as_deref_mut())?,
+                None => {}
             }
             progress(ByteSize::from_pages(evicted));
         }
-        let mut segments = store.segments.lock();
-        segments.release_unused(store);
-        (0..segments.staged()).try_for_each(|_| segments.write_oldest(store, bounce.as_deref_mut()))?;
-        Ok(ByteSize::from_pages(evicted))
     }
+}
+
+pub(crate) fn all_pages(_: &Flags, _: Option<&ColdBlock>) -> Mask {
+    Mask::ALL
 }

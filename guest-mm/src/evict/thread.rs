@@ -17,6 +17,9 @@ const REVIEW: Duration = Duration::from_millis(500);
 /// The pause while all that could go is being filled, or is in a pool of huge pages.
 const SHORT_RETRY: Duration = Duration::from_millis(1);
 
+/// What one thread can pack in a round. So many segments are written beside the next.
+const WRITES_PER_THREAD: usize = 3;
+
 /// How many segments wait in memory for a touch before the oldest is written.
 fn staging_share(limit: Option<ByteSize>) -> usize {
     (limit.map_or(0, ByteSize::pages) / 16 / SEGMENT_PAGES).clamp(2, 32) as usize
@@ -101,7 +104,10 @@ impl Evictor {
                 return Ok(Done::Work);
             }
         }
-        if segments.staged() > staging_share(limit) {
+        let surplus = segments.staged().saturating_sub(staging_share(limit));
+        // A store that fails gets nothing more, and one that is far behind is waited for.
+        if surplus > 0 && (pressing.is_none() || budget.stall().is_some() || surplus > WRITES_PER_THREAD * self.threads)
+        {
             return self.write(segments);
         }
         // A capture keeps the segments that it has yet to read, so moving their records frees nothing.
@@ -121,22 +127,48 @@ impl Evictor {
             return Ok(compacted);
         };
         victims.pop_to_collapse().into_iter().for_each(|block| self.collapse(block));
-        let staged = segments.staged();
-        let mut evicted = 0;
+        let surplus = segments.staged().saturating_sub(staging_share(Some(limit)));
+        let (written, done) =
+            segments.write_while(store, surplus, None, |segments| self.evict_some(victims, segments, limit));
+        let done = done?;
+        written?;
+        budget.lower_ceiling(surplus as u64 * SEGMENT_PAGES);
+        match done {
+            _ if surplus > 0 => Ok(Done::Write),
+            None => self.write(segments),
+            Some(Done::Nothing) => Ok(compacted),
+            Some(done) => Ok(done),
+        }
+    }
+
+    /// Evicts half a block or more. `None` if a segment must be written first.
+    fn evict_some(
+        &self,
+        victims: &mut Victims,
+        segments: &mut Segments,
+        limit: ByteSize,
+    ) -> Result<Option<Done>, Error> {
+        let Self { store, table, budget, .. } = self;
+        // Each packer leaves a segment that is not full, which should wait for more.
+        let threads = self.threads.min(staging_share(Some(limit)) / 2);
+        let (staged, mut evicted) = (segments.staged(), 0);
         while evicted < BLOCK_PAGES / 2 {
-            let Some(block) = victims.peek(table, store, self.map.layout.extent(), limit.pages()) else { break };
-            match self.evict(segments, block, |flags, cold| victims.take(flags, cold))? {
-                Some(0) => return Ok(Done::Work),
+            let most = victims.line_up(table, store, self.map.layout.extent(), limit.pages(), threads);
+            if most == 0 {
+                break;
+            }
+            match self.evict(segments, most, victims.take())? {
+                Some(0) => return Ok(Some(Done::Work)),
                 Some(pages) => evicted += pages,
-                None => return self.write(segments),
+                None => return Ok(None),
             }
         }
         budget.lower_ceiling(evicted.saturating_sub((segments.staged() - staged) as u64 * SEGMENT_PAGES));
-        Ok(if evicted > 0 { Done::Work } else { compacted })
+        Ok(Some(if evicted > 0 { Done::Work } else { Done::Nothing }))
     }
 
     fn write(&self, segments: &mut Segments) -> Result<Done, Error> {
-        segments.write_oldest(&self.store, None)?;
+        segments.write(&self.store, segments.staged().min(1), None)?;
         self.budget.lower_ceiling(SEGMENT_PAGES);
         Ok(Done::Write)
     }

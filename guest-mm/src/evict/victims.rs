@@ -12,12 +12,16 @@
 //! and then become active page by page.
 
 use std::collections::VecDeque;
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 
 use crate::PageRange;
 use crate::addr::BlockId;
 use crate::cold::{ColdBlock, HotGuess, Store, Table};
 use crate::mask::Mask;
 use crate::table::Flags;
+
+/// Fewer take less time than starting a thread.
+const PAGES_PER_THREAD: u64 = 64;
 
 #[derive(Clone, Copy)]
 struct Victim {
@@ -34,32 +38,40 @@ pub(super) struct Victims {
     queue: VecDeque<Victim>,
     /// Blocks that are wholly active, and have small pages.
     to_collapse: Vec<BlockId>,
-    /// The victims since the last survey that were in use again, less those that were not.
-    spared: i64,
+    /// The victims since the last survey that were in use again, less those that were not. Relaxed: it is read between rounds.
+    spared: AtomicI64,
     /// Most blocks are in use all the time, so none is spared for that.
     is_strict: bool,
 }
 
 impl Victims {
-    pub(super) fn peek(&mut self, table: &Table, store: &Store, all: PageRange, limit: u64) -> Option<BlockId> {
+    /// How many of the next, up to `most`, are worth a thread each. It is 0 only if there is none.
+    pub(super) fn line_up(&mut self, table: &Table, store: &Store, all: PageRange, limit: u64, most: usize) -> usize {
         if self.queue.is_empty() {
             self.survey(table, store, all, limit);
         }
-        self.queue.front().map(|victim| victim.block)
+        let large = self.queue.iter().take(most).take_while(|victim| victim.pages >= PAGES_PER_THREAD).count();
+        large.max(1).min(self.queue.len())
     }
 
-    /// Is done with the first, and gives its pages. Call it under the block's lock.
-    pub(super) fn take(&mut self, flags: &Flags, cold: Option<&ColdBlock>) -> Mask {
-        let victim = self.queue.pop_front().expect("it has been peeked at");
-        let (active, activated_at) = cold.map_or((Mask::NONE, 0), |cold| (cold.active, cold.activated_at));
-        let (pages, since) = if victim.is_active { (Mask::ALL, activated_at) } else { (!active, flags.filled_at) };
-        self.spared += if since == victim.since { -1 } else { 1 };
-        if since == victim.since || self.is_strict { pages } else { Mask::NONE }
+    /// Takes them one by one, each with what gives its pages under the block's lock.
+    pub(super) fn take(&mut self) -> impl Iterator<Item = (BlockId, impl FnOnce(&Flags, Option<&ColdBlock>) -> Mask)> {
+        let (queue, spared, is_strict) = (&mut self.queue, &self.spared, self.is_strict);
+        std::iter::from_fn(|| queue.pop_front()).map(move |victim| {
+            let choose = move |flags: &Flags, cold: Option<&ColdBlock>| {
+                let (active, activated_at) = cold.map_or((Mask::NONE, 0), |cold| (cold.active, cold.activated_at));
+                let (pages, since) =
+                    if victim.is_active { (Mask::ALL, activated_at) } else { (!active, flags.filled_at) };
+                spared.fetch_add(if since == victim.since { -1 } else { 1 }, Relaxed);
+                if since == victim.since || is_strict { pages } else { Mask::NONE }
+            };
+            (victim.block, choose)
+        })
     }
 
     fn survey(&mut self, table: &Table, store: &Store, all: PageRange, limit: u64) {
         let [mut inactive, mut active] = [Vec::new(), Vec::new()];
-        (self.is_strict, self.spared) = (self.spared > 0, 0);
+        self.is_strict = std::mem::take(self.spared.get_mut()) > 0;
         self.to_collapse.clear();
         for (block, _) in table.existing(all) {
             table.inspect(block, |pages, flags, cold| {

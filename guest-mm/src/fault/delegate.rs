@@ -2,6 +2,7 @@
 
 use super::{Faults, Pager};
 use crate::backing::Delegable;
+use crate::events::Event;
 use crate::mask::Mask;
 use crate::table::{Flags, Pages};
 use crate::{Error, Gfn};
@@ -38,11 +39,12 @@ impl Pager<'_> {
 
     /// Where the host refuses, for example for want of mappings, the block stays trapped and gets only that page.
     pub(crate) fn delegate(&self, Handover { page, holes }: Handover) -> Result<(), Error> {
-        let Faults { table, backings, delegation, .. } = self.faults;
+        let Faults { table, backings, delegation, events, .. } = self.faults;
         let (block, backing) = (page.block(), backings.of(page));
         let open = holes & !backing.bar_ahead(block, holes);
         let filled = backing.fill_quietly(page);
-        if filled.is_ok() && !open.any() && backing.delegate(block).is_ok() {
+        let switch = || events.time(self.arena, Event::HostSerialNanosecond, || backing.delegate(block));
+        if filled.is_ok() && !open.any() && switch().is_ok() {
             return self.release(block, Mask::ALL, Mask::NONE, |flags| flags.protection_locked = false);
         }
         table.update(self.arena, block, |pages, flags| {

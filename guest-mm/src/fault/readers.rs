@@ -1,4 +1,4 @@
-//! Threads that do a pager's slow reads, so that one slow page holds up only those who want it.
+//! Threads that do a pager's slow reads, so that up to 32 of them overlap.
 //!
 //! A pager hands its reads over until several in a row have not slept, as with a cached file, and again after the first
 //! that does. Readers start when there is work for them, and end when there is none.
@@ -31,7 +31,7 @@ const IDLE: Duration = Duration::from_millis(200);
 pub(super) enum Read<'f> {
     /// For the fault on this page.
     Fill(Gfn, Fill<'f>),
-    Refault(Gfn, Refault<'f>),
+    Refault(Refault<'f>),
     /// For a stream that has yet to get there.
     Ahead(Refault<'f>),
 }
@@ -119,7 +119,8 @@ impl<'f> Readers<'f> {
 impl Read<'_> {
     fn page(&self) -> Option<Gfn> {
         match self {
-            Self::Fill(page, _) | Self::Refault(page, _) => Some(*page),
+            Self::Fill(page, _) => Some(*page),
+            Self::Refault(refault) => Some(refault.page),
             Self::Ahead(_) => None,
         }
     }
@@ -130,7 +131,7 @@ impl<'f> Pager<'f> {
         let waiting = read.page();
         let result = match read {
             Read::Fill(_, fill) => self.fill(fill),
-            Read::Refault(_, refault) => self.refault(refault),
+            Read::Refault(refault) => self.refault(refault),
             Read::Ahead(refault) => {
                 // Only a long stream is worth the memory.
                 self.scratch.make_huge();

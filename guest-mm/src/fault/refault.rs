@@ -21,7 +21,7 @@ const EVIDENCE: u64 = 16;
 #[must_use = "the pages stay claimed until they are filled"]
 pub(crate) struct Refault<'c> {
     /// The one that is needed.
-    page: Gfn,
+    pub(super) page: Gfn,
     mask: Mask,
     read: ColdRead<'c>,
     protected: bool,
@@ -157,11 +157,10 @@ impl<'f> Pager<'f> {
     }
 
     fn move_back(&mut self, refault: &Refault<'_>) -> bool {
+        // A frame comes zeroed.
         let load = |frame: Span<'_>| {
-            strides(Mask::ALL).all(|offsets| {
-                let to = frame.part(offsets.start * PAGE, offsets.len() * PAGE).volatile();
-                refault.read(offsets, &mut self.buffer, &mut self.scratch).map(|()| to.copy_from(&self.buffer)).is_ok()
-            })
+            let put = |offset, bytes: &[u8]| frame.part(offset * PAGE, PAGE).volatile().copy_from(bytes);
+            strides(Mask::ALL).all(|offsets| refault.read.visit(offsets, &mut self.scratch, put).is_ok())
         };
         self.pool.move_into(self.faults.backings.of(refault.page), refault.page.block().range(), load)
     }

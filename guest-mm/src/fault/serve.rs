@@ -36,7 +36,7 @@ pub(crate) enum Step<'f> {
 
 impl<'f> Pager<'f> {
     /// All of it on this thread.
-    #[cfg(all(test, not(model)))]
+    #[cfg(any(traced, all(test, not(model))))]
     pub(crate) fn serve(&mut self, page: Gfn, write_protected: bool) -> Result<(), Error> {
         self.begin(page, write_protected)?;
         std::mem::take(&mut self.reads).into_iter().try_for_each(|read| self.read(read))
@@ -69,7 +69,7 @@ impl<'f> Pager<'f> {
             Step::Delegate(handover) => return self.delegate(handover),
             Step::Forbidden => return self.bar(page, write_protected),
             Step::Stale => return backings.of(page).wake(page.range()),
-            Step::Refault(refault) => self.reads.push_front(Read::Refault(page, refault)),
+            Step::Refault(refault) => self.reads.push_front(Read::Refault(refault)),
             Step::Starved => {
                 events.add(arena, Event::StarvedFault, 1);
                 budget.park_starved(page);

@@ -74,7 +74,10 @@ impl<'f> Pager<'f> {
                 self.pool.empty();
             }
             let mut fds = [stop, backings.descriptor(shard)].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
-            match poll(&mut fds, (self.pool.is_in_use() || self.buffer.capacity() > 0).then_some(&nap)) {
+            match poll(
+                &mut fds,
+                (self.pool.is_in_use() || self.buffer.capacity() > 0 || self.scratch.is_in_use()).then_some(&nap),
+            ) {
                 Ok(0) => (self.buffer, self.scratch) = Default::default(),
                 Ok(_) if !fds[0].revents().is_empty() => return Ok(()),
                 Ok(_) | Err(rustix::io::Errno::INTR) => {}

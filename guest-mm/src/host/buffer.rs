@@ -23,6 +23,10 @@ impl IoBuffer {
         }
     }
 
+    pub(crate) fn is_in_use(&self) -> bool {
+        self.mapping.is_some()
+    }
+
     pub(crate) fn get(&mut self, len: usize) -> io::Result<&mut [u8]> {
         let mapping = match &mut self.mapping {
             Some(mapping) => mapping,

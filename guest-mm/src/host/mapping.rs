@@ -89,6 +89,7 @@ impl Drop for Mapping {
 pub(crate) enum Advice {
     DontNeed = libc::MADV_DONTNEED,
     DontFork = libc::MADV_DONTFORK,
+    WipeOnFork = libc::MADV_WIPEONFORK,
     DontDump = libc::MADV_DONTDUMP,
     HugePages = libc::MADV_HUGEPAGE,
     SmallPages = libc::MADV_NOHUGEPAGE,

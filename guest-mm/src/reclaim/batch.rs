@@ -145,7 +145,7 @@ impl<'c> Batch<'c> {
     }
 
     fn tear_down(&mut self) -> Result<(), Error> {
-        let Reclaim { log, map, table, events, arena, .. } = self.reclaim;
+        let Reclaim { map, table, events, arena, .. } = self.reclaim;
         for claim in &mut self.claims {
             self.backing.note_holes(map, table, *arena, claim.block, claim.mask);
             claim.resident = self.backing.resident(claim.block, claim.resident, &claim.flags)?;
@@ -153,16 +153,18 @@ impl<'c> Batch<'c> {
         let (ranges, costs) = self.merge();
         let mut issued: u64 = costs.iter().map(|cost| cost.shootdowns).sum();
         for (span, refaults) in plan::spans(&costs) {
-            if self.drop_from_ept(self.claims[span.start].block, self.claims[span.end - 1].block)? {
+            let (first, last) = (self.claims[span.start].block, self.claims[span.end - 1].block);
+            if self.reclaim.in_turn(|| self.drop_from_ept(first, last))? {
                 issued -= costs[span].iter().map(|cost| cost.shootdowns).sum::<u64>() - 1;
                 events.add(*arena, Event::SpanRefault, refaults);
             }
         }
         self.split()?;
         if !ranges.is_empty() {
-            let _turn = log.teardown.lock();
-            meet_the_host();
-            self.backing.discard(&ranges)?;
+            self.reclaim.in_turn(|| {
+                meet_the_host();
+                self.backing.discard(&ranges)
+            })?;
         }
         events.add(*arena, Event::Issued, issued);
         let freed = self.claims.iter().map(|claim| (claim.resident & claim.mask).count()).sum();
@@ -223,10 +225,9 @@ impl<'c> Batch<'c> {
 
     /// Drops the blocks from `first` to `last` from the EPT with one shootdown, by clearing a write
     /// protection that they do not have. Declines if one of them has gained it meanwhile, or has it for a
-    /// live copy (I11).
+    /// live copy (I11). Call it in turn.
     fn drop_from_ept(&self, first: BlockId, last: BlockId) -> Result<bool, Error> {
-        let Reclaim { log, table, arena, .. } = self.reclaim;
-        let _turn = log.teardown.lock();
+        let Reclaim { table, arena, .. } = self.reclaim;
         let span = PageRange::raw(first.range().start, self.backing.clip(last).end);
         let enter = |&block: &BlockId| {
             table.update(*arena, block, |pages, flags| {

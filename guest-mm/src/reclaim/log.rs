@@ -37,9 +37,9 @@ pub(crate) struct DiscardLog {
     pub(super) taking: CachePadded<Mutex<()>>,
     /// Drains share it.
     pub(super) draining: CachePadded<RwLock<()>>,
-    /// Held for each call that takes pages from the EPT, other than a split.
     pub(super) teardown: CachePadded<Mutex<()>>,
-    pub(super) threads: usize,
+    /// The most that share one drain.
+    pub(crate) threads: usize,
     pub(super) wakeup: CachePadded<(Mutex<Wakeup>, Condvar)>,
     /// Spares the arenas that lock once it is raised. Relaxed: a stale value costs one
     /// needless wakeup, or leaves the drain to the next discard or the deadline.

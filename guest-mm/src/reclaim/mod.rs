@@ -17,7 +17,6 @@ mod plan;
 mod reclaimer;
 
 use std::sync::Arc;
-use std::thread::Builder;
 use std::time::Instant;
 
 pub(crate) use batch::Batch;
@@ -32,11 +31,13 @@ use crate::events::{Event, Events};
 use crate::live_copy::LiveCopy;
 use crate::map::Map;
 use crate::sync::RwLockWriteGuard;
-use crate::{ArenaId, Error};
+use crate::{ArenaId, Error, helpers};
 use log::Entry;
 
 /// The huge pages to split that are worth a thread.
 const SPLITS_PER_THREAD: usize = 16;
+/// The same for any blocks.
+const BLOCKS_PER_THREAD: usize = 128;
 
 pub(crate) struct Reclaim {
     pub(crate) log: DiscardLog,
@@ -58,6 +59,12 @@ impl Reclaim {
         self.log.draining.write()
     }
 
+    /// For each call that takes pages from the EPT, other than a split.
+    pub(crate) fn in_turn<T>(&self, teardown: impl FnOnce() -> T) -> T {
+        let _turn = self.log.teardown.lock();
+        self.events.time(self.arena, Event::HostSerialNanosecond, teardown)
+    }
+
     /// Does every discard that was pending at the call.
     pub(crate) fn drain_all(&self) -> Result<(), Error> {
         self.drain_logs(|_| false)
@@ -66,7 +73,8 @@ impl Reclaim {
     /// Empties the logs, except for each one's newest entry if that `can_wait`.
     fn drain_logs(&self, can_wait: impl Fn(&Entry) -> bool) -> Result<(), Error> {
         let taking = self.log.taking.lock();
-        let blocks = Vec::from_iter(self.log.entries.take(can_wait).into_iter().map(|entry| entry.block));
+        let take = || Vec::from_iter(self.log.entries.take(can_wait).into_iter().map(|entry| entry.block));
+        let blocks = self.events.time(self.arena, Event::SerialNanosecond, take);
         let blocks = self.drain(blocks, true)?;
         drop(taking);
         self.backings.after_drain(&self.map, self.arena, &blocks)
@@ -103,34 +111,29 @@ impl Reclaim {
         blocks.dedup();
         self.copy.wait_for(self.arena, &blocks);
         // A guest's own request is small, and its thread may not be allowed to start another.
-        let threads = if from_logs { self.log.threads.min(self.count_splits(&blocks) / SPLITS_PER_THREAD) } else { 1 };
-        let result = if threads > 1 { self.share_out(&blocks, threads) } else { self.drain_share(&blocks, from_logs) };
-        self.events.add(self.arena, Event::DrainNanosecond, start.elapsed().as_nanos() as u64);
-        result.map(|()| blocks)
+        let threads = if from_logs { self.threads_for(&blocks) } else { 1 };
+        // Each takes neighbouring blocks, since the host splits the huge pages of one stripe in turn.
+        let shares = blocks.chunks(blocks.len().div_ceil(threads).max(1)).collect();
+        let note_start = || self.events.add_time(self.arena, Event::SerialNanosecond, start);
+        let results = helpers::share_out("drain", shares, note_start, |share| self.drain_share(share, from_logs));
+        self.events.add_time(self.arena, Event::DrainNanosecond, start);
+        Result::from_iter(results).map(|()| blocks)
     }
 
-    fn count_splits(&self, blocks: &[BlockId]) -> usize {
-        let is_split = |&&block: &&BlockId| {
-            let (pages, flags) = self.table.read(block);
-            self.backings.of_block(block).is_likely_huge(&flags) && pages.pending.any() && !pages.pending.is_full()
-        };
-        if self.log.threads > 1 { blocks.iter().filter(is_split).count() } else { 0 }
+    fn is_part_of_a_huge_page_pending(&self, block: BlockId) -> bool {
+        let (pages, flags) = self.table.read(block);
+        self.backings.of_block(block).is_likely_huge(&flags) && pages.pending.any() && !pages.pending.is_full()
     }
 
-    /// Each thread takes neighbouring blocks, since the host splits the huge pages of one mapping in turn.
-    fn share_out(&self, blocks: &[BlockId], threads: usize) -> Result<(), Error> {
-        std::thread::scope(|scope| {
-            let mut shares = blocks.chunks(blocks.len().div_ceil(threads));
-            let (mut own, mut helpers) = (Vec::from_iter(shares.next()), Vec::new());
-            for share in shares {
-                match Builder::new().name("drain".into()).spawn_scoped(scope, || self.drain_share(share, true)) {
-                    Ok(helper) => helpers.push(helper),
-                    Err(_) => own.push(share),
-                }
-            }
-            let result = own.into_iter().map(|share| self.drain_share(share, true)).fold(Ok(()), Result::and);
-            helpers.into_iter().map(|helper| helper.join().expect("a drain does not panic")).fold(result, Result::and)
-        })
+    fn threads_for(&self, blocks: &[BlockId]) -> usize {
+        // A sample tells the splits well enough, and no other thread works until this is done.
+        let step = blocks.len().div_ceil(BLOCKS_PER_THREAD).max(1);
+        let splits =
+            || blocks.iter().step_by(step).filter(|&&block| self.is_part_of_a_huge_page_pending(block)).count();
+        match self.log.threads.min(blocks.len() / SPLITS_PER_THREAD) {
+            0 | 1 => 1,
+            most => (splits() * step / SPLITS_PER_THREAD).max(blocks.len() / BLOCKS_PER_THREAD).clamp(1, most),
+        }
     }
 
     fn drain_share(&self, blocks: &[BlockId], from_logs: bool) -> Result<(), Error> {

@@ -55,8 +55,6 @@ impl Reclaim {
     /// An arena is probably still handing over its newest block, so a short wait there frees a whole huge page that
     /// would otherwise be split.
     fn is_growing(&self, newest: &Entry) -> bool {
-        let (pages, flags) = self.table.read(newest.block);
-        let is_partial = self.backings.of_block(newest.block).is_likely_huge(&flags) && !pages.pending.is_full();
-        is_partial && newest.since.elapsed() < self.log.max_age
+        self.is_part_of_a_huge_page_pending(newest.block) && newest.since.elapsed() < self.log.max_age
     }
 }

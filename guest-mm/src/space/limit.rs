@@ -62,7 +62,7 @@ impl AddressSpace {
                 return Err(Error::LimitTooLow(limit));
             }
         }
-        self.budget.set_limit(limit);
+        self.budget.set_limit(limit, self.reclaim.log.threads);
         // Credit that was given under a higher limit could be spent beyond this one.
         if limit.is_some() && self.delegation.recall_all(self.arenas.reclaimer())? {
             self.budget.lower_ceiling(0);

@@ -109,6 +109,7 @@ impl AddressSpace {
         let evictor = Arc::new(Evictor {
             store: Store::new(file, self.budget.clone(), self.arenas)?.into(),
             arena: self.arenas.reclaimer(),
+            threads: self.reclaim.log.threads,
             map: self.map.clone(),
             table: self.table.clone(),
             backings: self.backings.clone(),

@@ -49,6 +49,10 @@ pub struct Stats {
     pub span_refaults: u64,
     /// How long drains have taken, on the reclaimer or on a caller that needed the result.
     pub drain_time: Duration,
+    /// How long the address space has spent on steps that only one thread can take at a time.
+    pub serial_time: Duration,
+    /// The same for the host's: teardowns, and switching a block between a pager and the kernel.
+    pub host_serial_time: Duration,
     /// The bound on `resident`, `stocked` and `staged` together.
     pub limit: Option<ByteSize>,
     /// Guest memory that has been evicted, and has not come back.
@@ -124,6 +128,8 @@ impl AddressSpace {
             shootdowns_issued: count(Event::Issued),
             span_refaults: count(Event::SpanRefault),
             drain_time: Duration::from_nanos(count(Event::DrainNanosecond)),
+            serial_time: Duration::from_nanos(count(Event::SerialNanosecond)),
+            host_serial_time: Duration::from_nanos(count(Event::HostSerialNanosecond)),
             limit: self.budget.limit(),
             cold: size(&self.table.cold),
             stored: of_store(Store::live),

@@ -224,7 +224,10 @@ impl Exposed {
     fn new(pages: PageRange) -> Self {
         let (tell, stalls) = mpsc::channel();
         let file = tempfile::NamedTempFile::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-        let space = build(&config());
+        // The records then lie in the order of their pages.
+        let mut config = config();
+        config.reclaim_threads = Some(NonZeroUsize::MIN);
+        let space = build(&config);
         space.attach_cold_store(file.reopen().unwrap(), move |stall| _ = tell.send(stall)).unwrap();
         write_noise(&space, pages.iter(), 1);
         evict(&space);

@@ -29,15 +29,27 @@ fn a_limit_that_cannot_hold_is_refused_with_the_reason() {
     }
 }
 
-/// A count of the host's takes time, so the threads stand still for each.
 #[test]
 fn i7_i1_many_threads_stay_under_the_limit_and_keep_their_writes() {
-    let (space, rest, done) = (limited(32), parking_lot::RwLock::new(()), AtomicBool::new(false));
+    crowd(32, 8);
+}
+
+/// This limit has a reserve for two of them.
+#[test]
+fn i7_i1_evictions_side_by_side_stay_under_the_limit_and_keep_every_write() {
+    crowd(256, 24);
+}
+
+/// Sixteen threads each rewrite a `share` of so many MiB. A count of the host's takes time, so they stand still for each.
+fn crowd(limit: u64, share: u64) {
+    let (space, rest, done) = (limited(limit), parking_lot::RwLock::new(()), AtomicBool::new(false));
+    space.arena(A).plug(mib(HOTPLUG, 256)).unwrap();
     let (space, rest) = (&space, &rest);
     scope(|scope| {
         let work = |thread: u64| {
             scope.spawn(move || {
-                for (stamp, part) in (1..4).flat_map(|stamp| (0..8).map(move |part| (stamp, mib(thread * 8 + part, 1))))
+                let start = thread % 2 * HOTPLUG + thread / 2 * share;
+                for (stamp, part) in (1..4).flat_map(|stamp| (0..share).map(move |part| (stamp, mib(start + part, 1))))
                 {
                     let _moving = rest.read();
                     (stamp > 1).then(|| check_noise(space, part.iter(), stamp - 1));
@@ -49,10 +61,10 @@ fn i7_i1_many_threads_stay_under_the_limit_and_keep_their_writes() {
         while !done.swap(workers.iter().all(|worker| worker.is_finished()), SeqCst) {
             std::thread::sleep(Duration::from_millis(10));
             let _still = rest.write();
-            assert!(space.host_resident().unwrap().mib() < 32);
+            assert!(space.host_resident().unwrap().mib() < limit);
         }
     });
-    assert!(space.stats().unwrap().evicted.mib() > 200);
+    assert!(space.stats().unwrap().evicted.mib() > 2 * (16 * share - limit) + 8);
     assert_eq!(space.audit().unwrap(), None);
 }
 
@@ -84,14 +96,15 @@ fn i1_no_write_is_lost_to_an_eviction_or_to_a_change_of_protection_beside_it() {
     });
 }
 
+/// One stripe goes in one batch, so the second write cannot end while a part of the drain is still to come.
 #[test]
 fn what_was_given_back_goes_before_anything_is_evicted() {
     let space = limited(64);
-    write_noise(&space, mib(0, 40).iter(), 1);
-    space.arena(A).inflate(&Vec::from_iter(mib(0, 40).iter()));
-    write_noise(&space, mib(64, 40).iter(), 1);
+    write_noise(&space, mib(0, 32).iter(), 1);
+    space.arena(A).inflate(&Vec::from_iter(mib(0, 32).iter()));
+    write_noise(&space, mib(64, 32).iter(), 1);
     let stats = space.stats().unwrap();
-    assert_eq!((stats.freed.mib(), stats.evicted), (40, ByteSize::ZERO));
+    assert_eq!((stats.freed.mib(), stats.evicted), (32, ByteSize::ZERO));
 }
 
 #[test]

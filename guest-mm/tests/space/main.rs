@@ -4,7 +4,6 @@ mod access;
 mod cold;
 mod delegation;
 mod limit;
-
 mod live;
 mod page_sizes;
 mod paging;
@@ -51,6 +50,7 @@ fn config() -> Config {
     // The counts of pages are then the same whatever the host gives unasked.
     config.features.huge_by_default = false;
     config.pager_threads = NonZeroUsize::new(2);
+    config.reclaim_threads = NonZeroUsize::new(3);
     config.drain_budget = ByteSize::from_mib(1 << 20);
     config.drain_age = Duration::from_secs(3600);
     config

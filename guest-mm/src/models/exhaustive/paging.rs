@@ -66,7 +66,7 @@ impl Machine {
     fn evict(&self) {
         let evictor = self.space.evictor.get().unwrap();
         evictor
-            .evict(&mut evictor.store.segments.lock(), PAGE.block(), |_, _| Mask::ALL)
+            .evict(&mut evictor.store.segments.lock(), 1, [(PAGE.block(), crate::evict::all_pages)].into_iter())
             .unwrap()
             .expect("there is no limit");
     }
