@@ -67,8 +67,10 @@ mod tests {
 
     use super::*;
 
-    const ROLES: [Role; 8] =
-        [Role::Starter, Role::Control, Role::Vcpu, Role::Memory, Role::Disk, Role::Network, Role::Vsock, Role::Plain];
+    const ROLES: [Role; 12] = {
+        use Role::*;
+        [Starter, Control, Vcpu, Paging, Memory, Evict, Disk, Digest, Network, Vsock, Governor, Plain]
+    };
     const VARIABLE: &str = "BELLOWS_TEST_ACTION";
 
     /// Says whether it has worked.
@@ -78,7 +80,8 @@ mod tests {
         match action {
             "open" => std::fs::File::open("/").is_ok(),
             "flush" => file.sync_data().is_ok(),
-            "thread" => std::thread::spawn(|| install(Role::Plain).is_ok()).join().unwrap(),
+            "thread" => std::thread::spawn(|| true).join().unwrap(),
+            "narrow" => install(Role::Plain).is_ok(),
             "connect" => UnixStream::connect("/absent").is_ok(),
             "remove" => std::fs::remove_file("/absent").is_ok(),
             "exec" => Command::new("/absent").exec().raw_os_error().is_none(),
@@ -108,7 +111,8 @@ mod tests {
             };
             String::from_iter((0..ROLES.len()).map(outcome))
         };
-        assert_eq!(["open", "flush", "thread"].map(outcomes), ["ynnnnnnn", "yyXXyXXX", "yyXXXXXX"]);
-        assert_eq!(["connect", "remove", "exec", "signal"].map(outcomes), ["XXXXXXXX"; 4]);
+        assert_eq!(["open", "flush"].map(outcomes), ["ynnnnnnnnnnn", "yyXXXyyXXXXX"]);
+        assert_eq!(["thread", "narrow"].map(outcomes), ["yyXyXyXXXXXX", "yyXXXXXXXXXX"]);
+        assert_eq!(["connect", "remove", "exec", "signal"].map(outcomes), ["XXXXXXXXXXXX"; 4]);
     }
 }
