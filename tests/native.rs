@@ -85,7 +85,7 @@ fn trapped_faults_and_two_vcpus_run_beside_their_baselines() {
     let flags = format!("--vcpus 2 --variants none --quick {BRIEFLY}");
     let rows = Rows::new(&json_of(&mut bellows(&format!("bench trapped-fault hotplug {flags}"))));
     assert!(["trapped-fault", "trapped-fault/slow-source"].iter().all(|name| rows.figure(name, "faults_per_op") > 0.9));
-    assert!(rows.0.len() == 4 && rows.figure("hotplug/speedup", "ratio") > 0.0);
+    assert!(rows.0.len() == 5 && rows.figure("hotplug/speedup", "ratio") > 0.0);
 }
 
 #[test]
@@ -184,12 +184,32 @@ fn i8_512_vcpus_share_next_to_no_line_and_the_trace_sees_contention() {
 }
 
 #[test]
+fn i8_the_whole_path_shares_few_lines_and_the_trace_sees_a_global_lock() {
+    let rows = Rows::new(&json_of(&mut bellows(&format!("bench shared-lines-path-512 {BRIEFLY}"))));
+    let figure = |name| rows.figure("shared-lines-path-512", name);
+    assert!(figure("value") <= 0.05 && figure("baseline") > 4.0 * figure("value"), "{:#?}", rows.0);
+    // Four requests, and a fault for each page that the drain has taken.
+    assert_eq!(figure("operations"), 512.0 * (4.0 + 256.0 + 512.0));
+}
+
+#[test]
+fn the_model_times_the_serial_steps_of_bellows_and_of_the_host() {
+    let rows = Rows::new(&json_of(&mut bellows(&format!("bench serial-share --quick {BRIEFLY}"))));
+    assert!(rows.0.len() == 3 && rows.0.iter().all(|row| row["kind"] == "model"));
+    for row in &rows.0 {
+        let [cores, ours, hosts] =
+            ["value", "serial_share", "host_serial_share"].map(|name| row[name].as_f64().unwrap());
+        assert!((cores * ours - 1.0).abs() < 1e-9 && hosts > 0.0, "{row}");
+    }
+}
+
+#[test]
 fn every_sweep_runs_in_every_variant_and_makes_a_page() {
     let folder = tempfile::tempdir().unwrap();
     let page = folder.path().join("<a> & ü.html");
     let rows = Rows::new(&json_of(bellows(&format!("bench sweeps --vcpus 3,1 {BRIEFLY} --html")).arg(&page)));
     let timed: Vec<_> = rows.0.iter().filter(|row| row["kind"] == "native").collect();
-    assert_eq!(timed.len(), 15 * 8 * 2);
+    assert_eq!(timed.len(), (15 * 8 + 8) * 2);
     let cores = std::thread::available_parallelism().unwrap().get() as u64;
     for row in timed {
         assert!(row["reclaimer_load"].is_number() && row["ratio"].is_number(), "{row}");
@@ -200,12 +220,14 @@ fn every_sweep_runs_in_every_variant_and_makes_a_page() {
     }
     let faults = |name| rows.figure(name, "faults_per_op");
     let load = |name| rows.figure(name, "reclaimer_load");
-    assert!(faults("local") < 0.1 && load("local/no-lazy-shootdowns") > 0.0, "absorbing skips the discards");
+    let all_faults = |name| rows.figure(name, "host_faults_per_op");
+    assert!(all_faults("local") < 0.1 && all_faults("local/no-lazy-shootdowns") > 0.9, "absorbing skips the faults");
+    assert!(all_faults("hotplug/finished") >= 0.5 && load("hotplug/finished") > 0.0, "each round ends with a drain");
     assert!(faults("fault-low") < 0.1 && faults("fault-low/no-delegation") > 0.2, "the kernel serves these");
     assert!(faults("map-low") == 0.0 && load("unmap-low") > 0.0);
 
     let page = std::fs::read_to_string(page).unwrap();
-    assert_eq!(page.matches("<svg").count(), 16);
+    assert_eq!(page.matches("<svg").count(), 17);
     let places = ["of 4 targets", "<svg", "<table"].map(|part| page.find(part).expect(part));
     assert!(places.is_sorted(), "the summary and the curves come before any table");
     assert!(page.contains("&lt;a&gt; &amp; ü.html") && page.contains("<h2>Method") && page.contains("<h2>Machine"));

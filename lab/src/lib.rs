@@ -31,6 +31,8 @@ pub enum Kind {
     Traced,
     /// A real guest on a real processor.
     HardwareKvm,
+    /// Calculated from times on fewer cores.
+    Model,
 }
 
 impl Kind {
@@ -52,6 +54,7 @@ impl std::fmt::Display for Kind {
             Self::Emulated => "emulated",
             Self::Traced => "traced",
             Self::HardwareKvm => "hardware KVM",
+            Self::Model => "model",
         })
     }
 }

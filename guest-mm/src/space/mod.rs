@@ -8,6 +8,8 @@ mod cursor;
 mod limit;
 mod occupancy;
 mod parts;
+#[cfg(traced)]
+mod played;
 mod saves;
 mod stats;
 

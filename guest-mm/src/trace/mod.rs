@@ -12,8 +12,9 @@ use std::cell::RefCell;
 use std::marker::PhantomData;
 
 use rustc_hash::FxHashMap;
+use smallvec::{SmallVec, smallvec};
 
-/// The most vCPUs that can be played.
+/// The most vCPUs that benchmarks play. The threads that serve them get further numbers.
 pub const MAX_VCPUS: usize = 512;
 const LINE: usize = 64;
 
@@ -23,13 +24,17 @@ const LINE: usize = 64;
 pub struct Counts {
     /// Lines that moved between vCPUs.
     pub shared: u64,
+    /// How often the line that moved most has done so. Those moves cannot overlap.
+    pub hottest: u64,
     /// Distinct lines that each turn touched, summed over the turns.
     pub touched: u64,
 }
 
 #[derive(Default)]
 struct Line {
-    holders: [u64; MAX_VCPUS / 64],
+    /// Ascending.
+    holders: SmallVec<[u16; 8]>,
+    moves: u64,
     written: bool,
     last_turn: u64,
 }
@@ -37,7 +42,7 @@ struct Line {
 #[derive(Default)]
 struct Caches {
     lines: FxHashMap<usize, Line>,
-    vcpu: usize,
+    vcpu: u16,
     turn: u64,
     counts: Counts,
 }
@@ -45,19 +50,17 @@ struct Caches {
 impl Caches {
     fn access(&mut self, line: usize, write: bool) {
         let line = self.lines.entry(line).or_default();
-        let mut me = [0; MAX_VCPUS / 64];
-        let word = self.vcpu / 64;
-        me[word] = 1 << (self.vcpu % 64);
         let moves = if write {
-            let others = line.holders.iter().zip(me).any(|(holders, me)| holders & !me != 0);
-            (line.holders, line.written) = (me, true);
+            let others = line.holders.iter().any(|&holder| holder != self.vcpu);
+            (line.holders, line.written) = (smallvec![self.vcpu], true);
             others
         } else {
-            let missed = line.holders[word] & me[word] == 0;
-            line.holders[word] |= me[word];
-            missed && line.written
+            let missed = line.holders.binary_search(&self.vcpu).map_err(|place| line.holders.insert(place, self.vcpu));
+            missed.is_err() && line.written
         };
+        line.moves += u64::from(moves);
         self.counts.shared += u64::from(moves);
+        self.counts.hottest = self.counts.hottest.max(line.moves);
         self.counts.touched += u64::from(std::mem::replace(&mut line.last_turn, self.turn) != self.turn);
     }
 }
@@ -95,15 +98,25 @@ impl Trace {
     /// Begins a turn of this vCPU.
     ///
     /// # Panics
-    /// From [`MAX_VCPUS`] on.
+    /// From 65,536 on.
     pub fn play(&self, vcpu: usize) {
-        assert!(vcpu < MAX_VCPUS, "vCPU {vcpu} of {MAX_VCPUS}");
+        let vcpu = vcpu.try_into().expect("there are not so many");
         self.with(|caches| (caches.vcpu, caches.turn) = (vcpu, caches.turn + 1));
     }
 
     /// The counts since the last call. The caches stay warm.
     pub fn take(&self) -> Counts {
-        self.with(|caches| std::mem::take(&mut caches.counts))
+        self.with(|caches| {
+            caches.lines.values_mut().for_each(|line| line.moves = 0);
+            std::mem::take(&mut caches.counts)
+        })
+    }
+
+    /// Does `work` without counting it.
+    pub fn unseen<R>(&self, work: impl FnOnce() -> R) -> R {
+        let (caches, result) = (CACHES.take(), work());
+        CACHES.set(caches);
+        result
     }
 
     fn with<R>(&self, work: impl FnOnce(&mut Caches) -> R) -> R {

@@ -8,7 +8,9 @@ use super::rivals::arrbench::{self, Ranges};
 use super::rivals::indexes::{self, Pattern};
 use super::rivals::parts;
 use super::snapshots::{fork, save, stream, working_set};
-use super::{MAX_VCPUS, Row, Settings, Sweep, balloon, cold, growth, index, memory, sweep, traced, trapped};
+use super::{
+    MAX_VCPUS, Row, Settings, Sweep, balloon, cold, growth, index, memory, path, serial, sweep, traced, trapped,
+};
 use crate::program::Script;
 
 type Fixed = fn(&Settings, &str, Design) -> Result<Vec<Row>>;
@@ -46,6 +48,13 @@ pub struct Benchmark {
     pub method: Method,
 }
 
+impl Benchmark {
+    /// Whether it is one of the traced curves over the vCPU counts.
+    pub fn is_traced_curve(&self) -> bool {
+        ["shared-lines", "shared-lines-path"].contains(&self.name)
+    }
+}
+
 const fn fixed(name: &'static str, work: &'static str, run: Fixed) -> Benchmark {
     Benchmark { name, work, method: Method::Fixed(run) }
 }
@@ -54,8 +63,8 @@ const fn rivals(name: &'static str, work: &'static str, run: Rivals) -> Benchmar
     Benchmark { name, work, method: Method::Rivals(run) }
 }
 
-const fn swept(name: &'static str, work: &'static str, script: Script, steps: u64) -> Benchmark {
-    Benchmark { name, work, method: Method::Sweep(Sweep(script, steps)) }
+const fn swept(name: &'static str, work: &'static str, sweep: Sweep) -> Benchmark {
+    Benchmark { name, work, method: Method::Sweep(sweep) }
 }
 
 const fn other(name: &'static str, work: &'static str, method: Method) -> Benchmark {
@@ -100,6 +109,16 @@ pub const CATALOGUE: &[Benchmark] = &[
             rows[0] = rows[0].clone().at_most(0.01);
             Ok(rows)
         },
+    ),
+    fixed(
+        "shared-lines-path-512",
+        "The same for faults and for balloon and virtio-mem requests, from the queues to the drain",
+        |settings, name, design| Ok(vec![path::shared_lines(settings, name, design, MAX_VCPUS)?.at_most(0.05)]),
+    ),
+    fixed(
+        "serial-share",
+        "The cores at which the serial part of our code would saturate, for faults, inflates and plugs",
+        serial::rows,
     ),
     fixed(
         "first-touch",
@@ -156,40 +175,67 @@ pub const CATALOGUE: &[Benchmark] = &[
             [2, 8, 32, 128, MAX_VCPUS].into_iter().map(|vcpus| traced::shared_lines(settings, name, design, vcpus));
         Ok(counts.collect::<Result<Vec<_>>>()?.concat())
     }),
-    swept("alloc", "Allocate 4 KiB (Kim et al.)", Script::Alloc, 1024),
-    swept("alloc-fault-modify", "Allocate 2 MiB, write to each page, free (Kim et al.)", Script::AllocFaultModify, 32),
-    swept("local", "Allocate 4 KiB, write, free (RadixVM)", Script::Local, 1024),
-    swept("pipeline", "Allocate 4 KiB and write; the next vCPU writes and frees (RadixVM)", Script::Pipeline, 512),
+    fixed("shared-lines-path", "The curve that leads to shared-lines-path-512", |settings, name, design| {
+        [2, 8, 32, 128, MAX_VCPUS].into_iter().map(|vcpus| path::shared_lines(settings, name, design, vcpus)).collect()
+    }),
+    swept("alloc", "Allocate 4 KiB (Kim et al.)", Sweep::new(Script::Alloc, 1024)),
+    swept(
+        "alloc-fault-modify",
+        "Allocate 2 MiB, write to each page, free (Kim et al.)",
+        Sweep::new(Script::AllocFaultModify, 32).frees(),
+    ),
+    swept("local", "Allocate 4 KiB, write, free (RadixVM)", Sweep::new(Script::Local, 1024).frees()),
+    swept(
+        "pipeline",
+        "Allocate 4 KiB and write; the next vCPU writes and frees (RadixVM)",
+        Sweep::new(Script::Pipeline, 512).frees(),
+    ),
     swept(
         "global",
         "Each vCPU maps 64 KiB, all write to all of it, and unmap; counts pages written (RadixVM)",
-        Script::Global,
-        96,
+        Sweep::new(Script::Global, 96).frees(),
     ),
-    swept("map-low", "Map 16 KiB at random in a range of the vCPU's own (CortenMM)", Script::MapLow, 1024),
-    swept("map-high", "Map 16 KiB at random in a range that all share (CortenMM)", Script::MapHigh, 1024),
+    swept("map-low", "Map 16 KiB at random in a range of the vCPU's own (CortenMM)", Sweep::new(Script::MapLow, 1024)),
+    swept("map-high", "Map 16 KiB at random in a range that all share (CortenMM)", Sweep::new(Script::MapHigh, 1024)),
     swept(
         "map-fault-low",
         "Map 16 KiB and write to it, in a range of the vCPU's own (CortenMM)",
-        Script::MapFaultLow,
-        256,
+        Sweep::new(Script::MapFaultLow, 256).at_least(1.1),
     ),
-    swept("map-fault-high", "Map 16 KiB and write to it, in a shared range (CortenMM)", Script::MapFaultHigh, 256),
-    swept("unmap-low", "Unmap 16 KiB of backed pages, in a range of the vCPU's own (CortenMM)", Script::UnmapLow, 512),
-    swept("unmap-high", "Unmap 16 KiB of backed pages, in a shared range (CortenMM)", Script::UnmapHigh, 512),
+    swept(
+        "map-fault-high",
+        "Map 16 KiB and write to it, in a shared range (CortenMM)",
+        Sweep::new(Script::MapFaultHigh, 256).at_least(1.1),
+    ),
+    swept(
+        "unmap-low",
+        "Unmap 16 KiB of backed pages, in a range of the vCPU's own (CortenMM)",
+        Sweep::new(Script::UnmapLow, 512).frees(),
+    ),
+    swept(
+        "unmap-high",
+        "Unmap 16 KiB of backed pages, in a shared range (CortenMM)",
+        Sweep::new(Script::UnmapHigh, 512).frees(),
+    ),
     swept(
         "fault-low",
         "Write to 16 KiB of unbacked pages, in a range of the vCPU's own (CortenMM)",
-        Script::FaultLow,
-        256,
+        Sweep::new(Script::FaultLow, 256).at_least(0.9),
     ),
-    swept("fault-high", "Write to 16 KiB of unbacked pages, in a shared range (CortenMM)", Script::FaultHigh, 256),
-    swept("balloon", "Inflate 256 scattered pages, deflate them, and write to them", Script::Balloon, 32),
+    swept(
+        "fault-high",
+        "Write to 16 KiB of unbacked pages, in a shared range (CortenMM)",
+        Sweep::new(Script::FaultHigh, 256).at_least(0.9),
+    ),
+    swept(
+        "balloon",
+        "Inflate 256 scattered pages, deflate them, and write to them",
+        Sweep::new(Script::Balloon, 32).frees().speeds_up(1.3),
+    ),
     swept(
         "hotplug",
         "Plug a 2 MiB block, write to each page, and unplug it; 16 blocks take turns",
-        Script::Hotplug,
-        32,
+        Sweep::new(Script::Hotplug, 32).frees().speeds_up(1.3),
     ),
     rivals(
         "index-map",

@@ -111,6 +111,13 @@ impl std::fmt::Display for Machine {
     }
 }
 
+/// All that this process has taken, whoever has served them.
+pub(super) fn page_faults() -> Result<u64> {
+    let figures = std::fs::read_to_string("/proc/self/stat")?;
+    // The minor and the major ones, counted from the end of the program's name.
+    let counts = figures.rsplit_once(") ").unwrap_or_default().1.split(' ').skip(7).step_by(2).take(2);
+    counts.map(|count| count.parse::<u64>().context("cannot read /proc/self/stat")).sum()
+}
 #[cfg(test)]
 mod tests {
     #[test]

@@ -7,9 +7,8 @@ use anyhow::Result;
 use guest_mm::index::Design;
 
 use super::chart::{Curve, Point, svg};
-use super::sweep::SPEEDUP;
 use super::table::COLUMNS;
-use super::{CATALOGUE, Document, Method, Row, table_notes};
+use super::{CATALOGUE, Document, Method, Row, Sweep, table_notes};
 
 const HEAD: &str = include_str!("head.html");
 const METHOD: &str = include_str!("method.html");
@@ -24,16 +23,15 @@ fn work(row: &Row) -> &'static str {
 
 /// Where a row lies on its curve, if it is on one.
 fn position(row: &Row) -> Option<(&'static str, f64)> {
-    let swept = |entry: &super::Benchmark| {
-        let has_curve = !["index-query-contended", "index-size", "index-choice"].contains(&entry.name)
-            && !row.name.ends_with(SPEEDUP);
-        entry.name == row.benchmark() && matches!(entry.method, Method::Sweep(_) | Method::Rivals(_)) && has_curve
+    let entry = CATALOGUE.iter().find(|entry| entry.name == row.benchmark())?;
+    let has_curve = match entry.method {
+        Method::Sweep(_) => Sweep::is_on_the_curve(row),
+        Method::Rivals(_) => !["index-query-contended", "index-size", "index-choice"].contains(&entry.name),
+        _ => entry.is_traced_curve(),
     };
     match row.details.get("extents") {
         Some(&extents) => Some(("extents", extents)),
-        None => {
-            (row.benchmark() == "shared-lines" || CATALOGUE.iter().any(swept)).then_some(("vCPUs", row.vcpus as f64))
-        }
+        None => has_curve.then_some(("vCPUs", row.vcpus as f64)),
     }
 }
 

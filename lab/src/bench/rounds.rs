@@ -16,7 +16,16 @@ use crate::program::{Call, Order, OrderError, Phase, Round, Script, Span};
 use crate::vcpus::{UnboundVcpu, VcpuSet};
 
 /// The counts that a sample reports for each operation, in the order of [`Referee::counts`].
-const COUNTS: [&str; 3] = ["faults_per_op", "kvm_shootdowns_per_op", "ept_faults_per_op"];
+const COUNTS: [&str; 4] = ["host_faults_per_op", "faults_per_op", "kvm_shootdowns_per_op", "ept_faults_per_op"];
+
+/// How long the clock runs in each round.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Until {
+    /// Until the last vCPU is done.
+    Answered,
+    /// And then until every discard is.
+    Freed,
+}
 
 #[derive(Default)]
 struct Score {
@@ -25,16 +34,17 @@ struct Score {
     error: Option<Error>,
     /// Of the current round.
     window: Option<(Instant, Instant)>,
-    before: [f64; 4],
+    before: [f64; 5],
     /// Of all rounds that count.
     began: Option<Instant>,
     time: Duration,
-    counts: [f64; 4],
+    counts: [f64; 5],
 }
 
 struct Referee<'a> {
     settings: &'a Settings,
     round: Round,
+    until: Until,
     space: Option<&'a AddressSpace>,
     kvm_counts: Option<&'a (dyn Fn() -> [u64; 2] + Send + Sync)>,
     barrier: Barrier,
@@ -43,11 +53,12 @@ struct Referee<'a> {
 }
 
 impl Referee<'_> {
-    /// The three counts, and the seconds spent in drains.
-    fn counts(&self) -> Result<[f64; 4]> {
+    /// The counts, and the seconds spent in drains.
+    fn counts(&self) -> Result<[f64; 5]> {
         let stats = self.space.map(AddressSpace::stats).transpose()?.unwrap_or_default();
         let [shootdowns, ept_faults] = self.kvm_counts.map_or([0; 2], |read| read());
-        Ok([stats.faults as f64, shootdowns as f64, ept_faults as f64, stats.drain_time.as_secs_f64()])
+        let faults = host::page_faults()? as f64;
+        Ok([faults, stats.faults as f64, shootdowns as f64, ept_faults as f64, stats.drain_time.as_secs_f64()])
     }
 
     /// Keeps the first real cause. Everybody still goes on to the end of the round, to meet the others.
@@ -109,13 +120,15 @@ impl Referee<'_> {
     }
 
     fn add_up(&self, score: &mut Score) -> Result<()> {
-        if self.round.script.starts_empty() {
+        let reclaiming = Instant::now();
+        if self.round.script.starts_empty() || self.until == Until::Freed {
             // What the phase has deferred is its load on the reclaimer.
             self.reclaim()?;
         }
+        let deferred = if self.until == Until::Freed { reclaiming.elapsed() } else { Duration::ZERO };
         score.rounds += 1;
         if let (Some((start, end)), 2..) = (score.window, score.rounds) {
-            score.time += end - start;
+            score.time += end - start + deferred;
             for ((sum, now), before) in score.counts.iter_mut().zip(self.counts()?).zip(score.before) {
                 *sum += now - before;
             }
@@ -134,11 +147,17 @@ impl Script {
 }
 
 /// Returns operations per second.
-pub(super) fn run(settings: &Settings, vcpu_set: VcpuSet, script: Script, steps: u64) -> Result<Sample> {
+pub(super) fn run(
+    settings: &Settings,
+    vcpu_set: VcpuSet,
+    (script, steps): (Script, u64),
+    until: Until,
+) -> Result<Sample> {
     let VcpuSet { unbound, space, kvm_counts } = vcpu_set;
     let referee = Referee {
         settings,
         round: Round { script, phase: Phase::Measure, steps, vcpus: unbound.len() as u64, pool: 0 },
+        until,
         space: space.as_deref(),
         kvm_counts: kvm_counts.as_deref(),
         barrier: Barrier::new(unbound.len()),
@@ -156,10 +175,10 @@ pub(super) fn run(settings: &Settings, vcpu_set: VcpuSet, script: Script, steps:
         return Err(error);
     }
     let operations = ((rounds - 1) * referee.round.operations()) as f64;
-    let known = usize::from(space.is_some()) + 2 * usize::from(kvm_counts.is_some());
+    let known = 1 + usize::from(space.is_some()) + 2 * usize::from(kvm_counts.is_some());
     let mut sample = Sample::from(operations / time.as_secs_f64());
     sample
         .details
         .extend(COUNTS.into_iter().zip(counts).take(known).map(|(name, count)| (name.into(), count / operations)));
-    Ok(if space.is_some() { sample.with("reclaimer_load", counts[3] / time.as_secs_f64()) } else { sample })
+    Ok(if space.is_some() { sample.with("reclaimer_load", counts[4] / time.as_secs_f64()) } else { sample })
 }

@@ -118,7 +118,12 @@ impl Row {
         Self { target: Some(format!("≥ {ratio}×")), met: Some(self.ratio.is_some_and(|have| have >= ratio)), ..self }
     }
 
-    /// Demands a value.
+    /// Demands this value or more.
+    pub fn reaching(self, value: f64) -> Self {
+        Self { target: Some(format!("≥ {value}")), met: Some(self.value >= value), ..self }
+    }
+
+    /// Demands this value or less.
     pub fn at_most(self, value: f64) -> Self {
         Self { target: Some(format!("≤ {value}")), met: Some(self.value <= value), ..self }
     }

@@ -6,6 +6,7 @@ mod direct;
 
 use anyhow::Result;
 use direct::Direct;
+pub(crate) use direct::{config, range};
 use guest_mm_traced::trace::{Counts, Trace};
 use guest_mm_traced::{self as mm};
 

@@ -102,7 +102,7 @@ impl Flags {
         let mut wanted = if self.rows.is_empty() { vec!["targets", "sweeps", "designs"] } else { self.rows.clone() };
         let select = |wanted: &[&str]| {
             let belongs = |entry: &Benchmark, name: &str| match (name, entry.method) {
-                ("sweeps", method) => matches!(method, Method::Sweep(_)) || entry.name == "shared-lines",
+                ("sweeps", method) => matches!(method, Method::Sweep(_)) || entry.is_traced_curve(),
                 ("designs", method) => matches!(method, Method::Rivals(_)),
                 (
                     "targets",
@@ -112,7 +112,7 @@ impl Flags {
                     | Method::LinuxWithIo
                     | Method::RestoredLinux,
                 ) => false,
-                ("targets", _) => entry.name != "shared-lines",
+                ("targets", _) => !entry.is_traced_curve(),
                 ("linux", _) => boots_linux(entry),
                 _ => entry.name == name,
             };
