@@ -68,7 +68,7 @@ impl Site {
 
     #[track_caller]
     fn assert_tidy(&self, after: &str) {
-        eventually(&format!("no process is left after {after}"), || self.cgroup.is_empty());
+        eventually(format!("no process is left after {after}"), || self.cgroup.is_empty());
         assert_eq!(names(self.folder.path()), GIVEN, "after {after}");
     }
 }

@@ -198,7 +198,7 @@ fn i13_a_fork_loses_nothing_at_any_step() {
                 Api::connect(&socket).send("PUT /actions", json!({ "action_type": "Stop" }));
                 fs::remove_file(&copy).unwrap();
             }
-            eventually(&format!("nothing is left after {step}"), || names(folder.path()) == files);
+            eventually(format!("nothing is left after {step}"), || names(folder.path()) == files);
             if mishap == Mishap::Error || hit.is_none() {
                 assert_eq!(victim.guest.count(), count, "{step}");
             } else {
