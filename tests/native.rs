@@ -195,11 +195,10 @@ fn i8_the_whole_path_shares_few_lines_and_the_trace_sees_a_global_lock() {
 #[test]
 fn the_model_times_the_serial_steps_of_bellows_and_of_the_host() {
     let rows = Rows::new(&json_of(&mut bellows(&format!("bench serial-share --quick {BRIEFLY}"))));
-    assert!(rows.0.len() == 3 && rows.0.iter().all(|row| row["kind"] == "model"));
+    assert!(rows.0.len() == 6 && rows.0.iter().all(|row| row["kind"] == "model"));
     for row in &rows.0 {
-        let [cores, ours, hosts] =
-            ["value", "serial_share", "host_serial_share"].map(|name| row[name].as_f64().unwrap());
-        assert!((cores * ours - 1.0).abs() < 1e-9 && hosts > 0.0, "{row}");
+        let [cores, share] = ["value", "share"].map(|name| row[name].as_f64().unwrap());
+        assert!((cores * share - 1.0).abs() < 1e-9, "{row}");
     }
 }
 
@@ -209,7 +208,7 @@ fn every_sweep_runs_in_every_variant_and_makes_a_page() {
     let page = folder.path().join("<a> & ü.html");
     let rows = Rows::new(&json_of(bellows(&format!("bench sweeps --vcpus 3,1 {BRIEFLY} --html")).arg(&page)));
     let timed: Vec<_> = rows.0.iter().filter(|row| row["kind"] == "native").collect();
-    assert_eq!(timed.len(), (15 * 8 + 8) * 2);
+    assert_eq!(timed.len(), (15 * 8 + 7) * 2);
     let cores = std::thread::available_parallelism().unwrap().get() as u64;
     for row in timed {
         assert!(row["reclaimer_load"].is_number() && row["ratio"].is_number(), "{row}");
@@ -222,7 +221,7 @@ fn every_sweep_runs_in_every_variant_and_makes_a_page() {
     let load = |name| rows.figure(name, "reclaimer_load");
     let all_faults = |name| rows.figure(name, "host_faults_per_op");
     assert!(all_faults("local") < 0.1 && all_faults("local/no-lazy-shootdowns") > 0.9, "absorbing skips the faults");
-    assert!(all_faults("hotplug/finished") >= 0.5 && load("hotplug/finished") > 0.0, "each round ends with a drain");
+    assert!(rows.figure("unmap-low/finished", "pages_freed_per_op") >= 4.0, "each round ends with a drain");
     assert!(faults("fault-low") < 0.1 && faults("fault-low/no-delegation") > 0.2, "the kernel serves these");
     assert!(faults("map-low") == 0.0 && load("unmap-low") > 0.0);
 

@@ -103,11 +103,11 @@ impl Budget {
         charged
     }
 
-    /// For the evictor.
+    /// For the evictor. On the way down to a new limit it has the reserve of one thread.
     #[must_use]
     pub(crate) fn try_charge_reserve(&self, pages: u64) -> bool {
         let state = self.state.lock();
-        self.used.try_add_beyond(pages, state.reserve)
+        self.used.try_add_beyond(pages, state.limit.unwrap_or(0).saturating_sub(self.used.limit()).max(RESERVE))
     }
 
     /// For an evictor that holds nothing. It finds its reserve taken only on the way down to a new limit.
@@ -223,5 +223,23 @@ impl Budget {
     /// Lets the next charge above the mark end a nap.
     pub(crate) fn listen(&self) {
         self.is_told.store(false, Relaxed);
+    }
+}
+
+#[cfg(all(test, not(model)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn i7_further_evicting_threads_get_their_reserve_only_below_the_limit() {
+        let (arena, limit) = (ArenaId(0), ByteSize::from_mib(2048));
+        let threads = |used: u64| {
+            let budget = Budget::new(1, true);
+            assert!(budget.try_charge(arena, used));
+            budget.set_limit(Some(limit), 16);
+            while budget.try_charge(arena, BLOCK_PAGES) {}
+            (0..).take_while(|_| budget.try_charge_reserve(RESERVE)).count()
+        };
+        assert_eq!([0, limit.pages() - 2 * RESERVE, limit.pages() - 1].map(threads), [16, 2, 1]);
     }
 }

@@ -66,7 +66,7 @@ pub(crate) struct Store {
     file_bytes: AtomicU64,
     /// Whether the active pages leave so much of the limit that a wrong [`HotGuess`] would cost little.
     affords_guesses: AtomicBool,
-    /// How many are evicting all memory. Relaxed: it only decides how much one fault reads.
+    /// How many are evicting all memory. Relaxed: it only decides how much one fault reads, and who writes.
     emptying: AtomicU64,
 }
 

@@ -44,11 +44,12 @@ impl Evictor {
     pub(crate) fn run(&self, on_stall: impl Fn(Option<Stall>), on_failure: &dyn Fn(Error)) {
         let budget = &self.budget;
         let wake = |page: Gfn| self.backings.of(page).wake(page.range()).unwrap_or_else(on_failure);
+        let wake_starved = || budget.take_starved().into_iter().for_each(wake);
         let mut progress = Progress::default();
         let mut nap = None;
         while budget.rest(nap) {
             let mut segments = self.store.segments.lock();
-            let done = self.step(&mut progress, &mut segments);
+            let done = self.step(&mut progress, &mut segments, &wake_starved);
             let is_empty = segments.is_empty();
             drop(segments);
             budget.listen();
@@ -63,7 +64,7 @@ impl Evictor {
             if budget.set_stall(stall) {
                 on_stall(stall);
             }
-            budget.take_starved().into_iter().for_each(wake);
+            wake_starved();
             nap = match done {
                 Ok(Done::Work | Done::Write) => Some(Duration::ZERO),
                 Ok(Done::Nothing) if stall.is_some() => Some(RETRY),
@@ -91,11 +92,21 @@ impl Evictor {
         Ok(())
     }
 
-    fn step(&self, Progress { victims, compactor }: &mut Progress, segments: &mut Segments) -> Result<Done, Error> {
+    fn step(
+        &self,
+        Progress { victims, compactor }: &mut Progress,
+        segments: &mut Segments,
+        wake_starved: &dyn Fn(),
+    ) -> Result<Done, Error> {
         let Self { store, table, budget, .. } = self;
         let limit = budget.limit();
-        segments.release_unused(store);
         let pressing = limit.filter(|_| budget.is_pressed());
+        // Whoever evicts all memory does the writes too, and wakes this thread afterwards.
+        if store.is_emptying() && pressing.is_none() {
+            return Ok(Done::Nothing);
+        }
+        segments.release_unused(store);
+        let pressing = pressing.filter(|_| budget.is_pressed());
         // Unspent credit and what the guest has given back cost nothing to lose, and need no store.
         if pressing.is_some() && (self.delegation.recall_all(self.arena)? || table.pending.sum() > 0) {
             self.reclaim.drain_all()?;
@@ -128,8 +139,8 @@ impl Evictor {
         };
         victims.pop_to_collapse().into_iter().for_each(|block| self.collapse(block));
         let surplus = segments.staged().saturating_sub(staging_share(Some(limit)));
-        let (written, done) =
-            segments.write_while(store, surplus, None, |segments| self.evict_some(victims, segments, limit));
+        let evict = |segments: &mut Segments| self.evict_some(victims, segments, limit).inspect(|_| wake_starved());
+        let (written, done) = segments.write_while(store, surplus, None, evict);
         let done = done?;
         written?;
         budget.lower_ceiling(surplus as u64 * SEGMENT_PAGES);

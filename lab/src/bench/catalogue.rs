@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 
+use guest_mm::ByteSize;
 use guest_mm::index::Design;
 
 use super::rivals::arrbench::{self, Ranges};
@@ -117,7 +118,7 @@ pub const CATALOGUE: &[Benchmark] = &[
     ),
     fixed(
         "serial-share",
-        "The cores at which the serial part of our code would saturate, for faults, inflates and plugs",
+        "The cores at which the serial part of a fault, an inflate and a plug would saturate: ours, and in -host the host's",
         serial::rows,
     ),
     fixed(
@@ -182,18 +183,18 @@ pub const CATALOGUE: &[Benchmark] = &[
     swept(
         "alloc-fault-modify",
         "Allocate 2 MiB, write to each page, free (Kim et al.)",
-        Sweep::new(Script::AllocFaultModify, 32).frees(),
+        Sweep::new(Script::AllocFaultModify, 32).frees(ByteSize::BLOCK),
     ),
-    swept("local", "Allocate 4 KiB, write, free (RadixVM)", Sweep::new(Script::Local, 1024).frees()),
+    swept("local", "Allocate 4 KiB, write, free (RadixVM)", Sweep::new(Script::Local, 1024).frees(ByteSize::PAGE)),
     swept(
         "pipeline",
         "Allocate 4 KiB and write; the next vCPU writes and frees (RadixVM)",
-        Sweep::new(Script::Pipeline, 512).frees(),
+        Sweep::new(Script::Pipeline, 512).frees(ByteSize::PAGE),
     ),
     swept(
         "global",
         "Each vCPU maps 64 KiB, all write to all of it, and unmap; counts pages written (RadixVM)",
-        Sweep::new(Script::Global, 96).frees(),
+        Sweep::new(Script::Global, 96).frees(ByteSize::from_pages(16)),
     ),
     swept("map-low", "Map 16 KiB at random in a range of the vCPU's own (CortenMM)", Sweep::new(Script::MapLow, 1024)),
     swept("map-high", "Map 16 KiB at random in a range that all share (CortenMM)", Sweep::new(Script::MapHigh, 1024)),
@@ -210,12 +211,12 @@ pub const CATALOGUE: &[Benchmark] = &[
     swept(
         "unmap-low",
         "Unmap 16 KiB of backed pages, in a range of the vCPU's own (CortenMM)",
-        Sweep::new(Script::UnmapLow, 512).frees(),
+        Sweep::new(Script::UnmapLow, 512).frees(ByteSize::from_pages(4)),
     ),
     swept(
         "unmap-high",
         "Unmap 16 KiB of backed pages, in a shared range (CortenMM)",
-        Sweep::new(Script::UnmapHigh, 512).frees(),
+        Sweep::new(Script::UnmapHigh, 512).frees(ByteSize::from_pages(4)),
     ),
     swept(
         "fault-low",
@@ -230,12 +231,12 @@ pub const CATALOGUE: &[Benchmark] = &[
     swept(
         "balloon",
         "Inflate 256 scattered pages, deflate them, and write to them",
-        Sweep::new(Script::Balloon, 32).frees().speeds_up(1.3),
+        Sweep::new(Script::Balloon, 32).speeds_up(1.3),
     ),
     swept(
         "hotplug",
         "Plug a 2 MiB block, write to each page, and unplug it; 16 blocks take turns",
-        Sweep::new(Script::Hotplug, 32).frees().speeds_up(1.3),
+        Sweep::new(Script::Hotplug, 32).frees(ByteSize::BLOCK).speeds_up(1.3),
     ),
     rivals(
         "index-map",

@@ -16,7 +16,8 @@ use crate::program::{Call, Order, OrderError, Phase, Round, Script, Span};
 use crate::vcpus::{UnboundVcpu, VcpuSet};
 
 /// The counts that a sample reports for each operation, in the order of [`Referee::counts`].
-const COUNTS: [&str; 4] = ["host_faults_per_op", "faults_per_op", "kvm_shootdowns_per_op", "ept_faults_per_op"];
+const COUNTS: [&str; 5] =
+    ["host_faults_per_op", "faults_per_op", "pages_freed_per_op", "kvm_shootdowns_per_op", "ept_faults_per_op"];
 
 /// How long the clock runs in each round.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -34,11 +35,11 @@ struct Score {
     error: Option<Error>,
     /// Of the current round.
     window: Option<(Instant, Instant)>,
-    before: [f64; 5],
+    before: [f64; 6],
     /// Of all rounds that count.
     began: Option<Instant>,
     time: Duration,
-    counts: [f64; 5],
+    counts: [f64; 6],
 }
 
 struct Referee<'a> {
@@ -54,11 +55,18 @@ struct Referee<'a> {
 
 impl Referee<'_> {
     /// The counts, and the seconds spent in drains.
-    fn counts(&self) -> Result<[f64; 5]> {
+    fn counts(&self) -> Result<[f64; 6]> {
         let stats = self.space.map(AddressSpace::stats).transpose()?.unwrap_or_default();
         let [shootdowns, ept_faults] = self.kvm_counts.map_or([0; 2], |read| read());
         let faults = host::page_faults()? as f64;
-        Ok([faults, stats.faults as f64, shootdowns as f64, ept_faults as f64, stats.drain_time.as_secs_f64()])
+        Ok([
+            faults,
+            stats.faults as f64,
+            stats.freed.pages() as f64,
+            shootdowns as f64,
+            ept_faults as f64,
+            stats.drain_time.as_secs_f64(),
+        ])
     }
 
     /// Keeps the first real cause. Everybody still goes on to the end of the round, to meet the others.
@@ -175,10 +183,10 @@ pub(super) fn run(
         return Err(error);
     }
     let operations = ((rounds - 1) * referee.round.operations()) as f64;
-    let known = 1 + usize::from(space.is_some()) + 2 * usize::from(kvm_counts.is_some());
+    let known = 1 + 2 * usize::from(space.is_some()) + 2 * usize::from(kvm_counts.is_some());
     let mut sample = Sample::from(operations / time.as_secs_f64());
     sample
         .details
         .extend(COUNTS.into_iter().zip(counts).take(known).map(|(name, count)| (name.into(), count / operations)));
-    Ok(if space.is_some() { sample.with("reclaimer_load", counts[4] / time.as_secs_f64()) } else { sample })
+    Ok(if space.is_some() { sample.with("reclaimer_load", counts[5] / time.as_secs_f64()) } else { sample })
 }

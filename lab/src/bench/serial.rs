@@ -22,7 +22,8 @@ const HANDOVER: Duration = Duration::from_nanos(2 * 150);
 /// The pages that Linux puts into one request.
 const REQUEST: usize = 256;
 
-fn measure(space: &AddressSpace, work: impl FnOnce() -> Result<()>) -> Result<Sample> {
+/// The cores at which our own serial steps saturate, and those at which the host's do.
+fn measure(space: &AddressSpace, work: impl FnOnce() -> Result<()>) -> Result<[Sample; 2]> {
     let (before, start) = (space.stats()?, Instant::now());
     work()?;
     let (took, after) = (start.elapsed(), space.stats()?);
@@ -33,14 +34,12 @@ fn measure(space: &AddressSpace, work: impl FnOnce() -> Result<()>) -> Result<Sa
         !ours.is_zero() && !hosts.is_zero(),
         "this host lets the kernel fill no block, so each fault takes a pager"
     );
-    Ok(Sample::from(took.div_duration_f64(ours))
-        .with("serial_share", ours.div_duration_f64(took))
-        .with("host_serial_share", hosts.div_duration_f64(took))
-        .with("host_cores", took.div_duration_f64(hosts)))
+    Ok([ours, hosts]
+        .map(|serial| Sample::from(took.div_duration_f64(serial)).with("share", serial.div_duration_f64(took))))
 }
 
 /// Fault, inflate and plug, one after the other on a fresh space.
-fn run(all: Span, index: Design) -> Result<[Sample; 3]> {
+fn run(all: Span, index: Design) -> Result<[[Sample; 2]; 3]> {
     let mut config = native::config([(all, RegionKind::Hotplug { slot: ByteSize::BLOCK })], CORES, index.into());
     // As on a host with so many cores, since starting a drain's helpers is serial too.
     config.reclaim_threads = CORES.try_into().ok();
@@ -75,10 +74,12 @@ fn run(all: Span, index: Design) -> Result<[Sample; 3]> {
 
 pub(super) fn rows(settings: &Settings, name: &str, index: Design) -> Result<Vec<Row>> {
     let runs = (0..settings.repeat).map(|_| run(sized(settings, 1024), index)).collect::<Result<Vec<_>>>()?;
-    let row = |(place, work): (usize, &str)| {
-        let samples = Vec::from_iter(runs.iter().map(|run| run[place].clone()));
-        let row = Row::new(&format!("{name}/{work}"), Kind::Model, 1, ("cores", Better::Higher), &samples);
-        if settings.quick { row } else { row.reaching(CORES as f64) }
+    let rows = |(place, work): (usize, &str)| {
+        let [ours, hosts] = [(0, ""), (1, "-host")].map(|(whose, suffix)| {
+            let samples = Vec::from_iter(runs.iter().map(|run| run[place][whose].clone()));
+            Row::new(&format!("{name}/{work}{suffix}"), Kind::Model, 1, ("cores", Better::Higher), &samples)
+        });
+        [if settings.quick { ours } else { ours.reaching(CORES as f64) }, hosts]
     };
-    Ok(["fault", "inflate", "plug"].into_iter().enumerate().map(row).collect())
+    Ok(["fault", "inflate", "plug"].into_iter().enumerate().flat_map(rows).collect())
 }

@@ -1,6 +1,7 @@
 //! A workload over the vCPU counts, on each index and with each mechanism switched off in turn.
 
 use anyhow::{Context, Result};
+use guest_mm::ByteSize;
 use guest_mm::index::Design;
 
 use super::index::RATE;
@@ -8,11 +9,10 @@ use super::rounds::Until;
 use super::{Contender, Row, Sample, Settings, contest, rounds};
 use crate::Kind;
 use crate::program::Script;
-use crate::vcpus::kernel::Calls;
 use crate::vcpus::{Setup, VcpuSet, kernel, native};
 
 const PLAIN: &str = "the host kernel's mmap";
-const TUNED: &str = "the host kernel's mmap with huge pages and vectored discards";
+const HUGE: &str = "the host kernel's mmap with huge pages";
 const SPEEDUP: &str = "speedup";
 const FINISHED: &str = "finished";
 /// Targets are set for so many vCPUs at most.
@@ -24,7 +24,8 @@ pub struct Sweep {
     script: Script,
     /// In a round.
     steps: u64,
-    frees: bool,
+    /// How much it frees at a time.
+    frees: Option<ByteSize>,
     target: Option<f64>,
     speedup: Option<f64>,
 }
@@ -33,12 +34,12 @@ type StartVcpus<'a> = &'a dyn Fn(usize, Setup) -> Result<VcpuSet>;
 
 impl Sweep {
     pub(super) const fn new(script: Script, steps: u64) -> Self {
-        Self { script, steps, frees: false, target: None, speedup: None }
+        Self { script, steps, frees: None, target: None, speedup: None }
     }
 
-    /// It gives backed pages back while it is timed, so a further row times their discards too.
-    pub(super) const fn frees(self) -> Self {
-        Self { frees: true, ..self }
+    /// It gives so much backed memory back at a time while it is timed, so a further row times their discards too.
+    pub(super) const fn frees(self, size: ByteSize) -> Self {
+        Self { frees: Some(size), ..self }
     }
 
     /// Demands a ratio to the host kernel.
@@ -63,13 +64,13 @@ impl Sweep {
 
     /// On host threads, beside the same work on the host kernel's own `mmap` and `munmap`.
     pub fn on_threads(self, settings: &Settings, name: &str, vcpus: usize) -> Result<Vec<Row>> {
-        let baseline = (PLAIN, &(|vcpus, _| kernel::vcpu_set(vcpus, Calls::Plain)) as StartVcpus<'_>);
+        let baseline = (PLAIN, &(|vcpus, _| kernel::vcpu_set(vcpus, false)) as StartVcpus<'_>);
         let mut rows = self.rows(settings, name, (settings.host_kind, vcpus), &native::vcpu_set, baseline)?;
         let index = settings.indexes()[0];
         if let Some(ratio) = self.target.filter(|_| vcpus <= TARGET_VCPUS) {
             rows[0] = rows[0].clone().at_least(ratio).of(index);
         }
-        if self.frees {
+        if self.frees.is_some() {
             rows.push(self.finished(settings, name, index, vcpus)?.of(index));
         }
         if let Some(ratio) = self.speedup.filter(|_| vcpus == TARGET_VCPUS) {
@@ -85,15 +86,17 @@ impl Sweep {
         rounds::run(settings, vcpu_set, (self.script, self.steps.min(most)), until)
     }
 
-    /// Until the host has the memory back, beside the best that system calls alone can do.
+    /// Until the host has the memory back, beside the kernel with the same size of page.
     fn finished(self, settings: &Settings, name: &str, index: Design, vcpus: usize) -> Result<Row> {
-        let kernel = |calls| -> Contender<'_> {
-            Box::new(move || self.run(settings, kernel::vcpu_set(vcpus, calls), Until::Freed))
+        let kernel = |huge_pages| -> Contender<'_> {
+            Box::new(move || self.run(settings, kernel::vcpu_set(vcpus, huge_pages), Until::Freed))
         };
         let ours = || self.run(settings, native::vcpu_set(vcpus, index.into()), Until::Freed);
-        let samples = contest(settings.repeat, vec![Box::new(ours), kernel(Calls::Plain), kernel(Calls::Tuned)])?;
+        let mut contenders = vec![Box::new(ours), kernel(false)];
+        contenders.extend((self.frees >= Some(ByteSize::BLOCK)).then(|| kernel(true)));
+        let samples = contest(settings.repeat, contenders)?;
         let row = Row::new(&format!("{name}/{FINISHED}"), settings.host_kind, vcpus, RATE, &samples[0]);
-        Ok(with_helpers(row.against([(PLAIN, &samples[1]), (TUNED, &samples[2])])))
+        Ok(with_helpers(row.against([PLAIN, HUGE].into_iter().zip(&samples[1..]))))
     }
 
     /// Two vCPUs beside one.

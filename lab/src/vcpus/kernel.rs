@@ -34,22 +34,6 @@ fn map(span: Span) -> io::Result<Span> {
     Ok(Span { start: start.expose_provenance() as u64, ..span })
 }
 
-/// Discards up to 1,024 ranges in one system call.
-///
-/// # Safety
-/// No plain reference may cover one of them.
-unsafe fn discard_vectored(ranges: impl Iterator<Item = (*mut c_void, usize)>) -> io::Result<()> {
-    static PROCESS: LazyLock<rustix::io::Result<OwnedFd>> = LazyLock::new(|| pidfd_open(getpid(), PidfdFlags::empty()));
-    let process = PROCESS.as_ref().map_err(|&errno| errno)?.as_raw_fd();
-    let vector = Vec::from_iter(ranges.map(|(iov_base, iov_len)| libc::iovec { iov_base, iov_len }));
-    // SAFETY: `vector` is as long as stated, and the caller vouches for its entries.
-    let done = unsafe {
-        libc::syscall(libc::SYS_process_madvise, process, vector.as_ptr(), vector.len(), libc::MADV_DONTNEED, 0)
-    };
-    let is_whole = usize::try_from(done) == Ok(vector.iter().map(|part| part.iov_len).sum());
-    if is_whole { Ok(()) } else { Err(io::Error::last_os_error()) }
-}
-
 /// Anonymous memory on a 2 MiB boundary. Addresses count from its start.
 pub(crate) struct Anonymous {
     mapped: Span,
@@ -99,8 +83,17 @@ impl Anonymous {
 
     /// The same for up to 1,024 spans, in one system call.
     pub(crate) fn discard_all(&self, spans: &[Span]) -> io::Result<()> {
-        // SAFETY: each range is as in `discard`.
-        unsafe { discard_vectored(spans.iter().map(|&span| self.parts(span))) }
+        static PROCESS: LazyLock<rustix::io::Result<OwnedFd>> =
+            LazyLock::new(|| pidfd_open(getpid(), PidfdFlags::empty()));
+        let process = PROCESS.as_ref().map_err(|&errno| errno)?.as_raw_fd();
+        let parts = spans.iter().map(|&span| self.parts(span));
+        let vector = Vec::from_iter(parts.map(|(iov_base, iov_len)| libc::iovec { iov_base, iov_len }));
+        // SAFETY: `vector` is as long as stated, and each entry is as in `discard`.
+        let done = unsafe {
+            libc::syscall(libc::SYS_process_madvise, process, vector.as_ptr(), vector.len(), libc::MADV_DONTNEED, 0)
+        };
+        let is_whole = usize::try_from(done) == Ok(vector.iter().map(|part| part.iov_len).sum());
+        if is_whole { Ok(()) } else { Err(io::Error::last_os_error()) }
     }
 
     /// Splits the huge page at `address`.
@@ -119,21 +112,14 @@ impl Drop for Anonymous {
     }
 }
 
-/// Which system calls a baseline makes.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Calls {
-    Plain,
-    /// It asks for huge pages, and vectors its discards, as far as the host can.
-    Tuned,
-}
-
 /// A thread of an ordinary process, as in the papers' runs on Linux. It is sound only under the
 /// scripts, which free and touch nothing but what they have mapped, so it never leaves this crate.
 struct Thread {
     ram: Arc<Anonymous>,
     number: u64,
     pool: Span,
-    calls: Calls,
+    /// Whether it asks for them, which a host may refuse.
+    huge_pages: bool,
 }
 
 impl Cpu for Thread {
@@ -147,22 +133,16 @@ impl Cpu for Thread {
             // SAFETY: the script has mapped the span, and holds no reference into it.
             Ok(unsafe { if let Some(advice) = advice { madvise(at, len, advice) } else { munmap(at, len) } }?)
         };
-        let is_tuned = self.calls == Calls::Tuned;
         let done = match call {
             Call::Pool => Ok(self.pool),
-            Call::Alloc | Call::Map if is_tuned && span.pages >= ByteSize::BLOCK.pages() => {
+            Call::Alloc | Call::Map if self.huge_pages => {
                 map(span).inspect(|&span| _ = on(span, Some(Advice::LinuxHugepage)))
             }
             Call::Alloc | Call::Map => map(span),
             Call::Free => on(span, None).map(|()| span),
             Call::Inflate => {
-                let pages = || (0..span.pages).step_by(2).map(|page| span.part(page, 1));
-                // SAFETY: as above.
-                let is_done = is_tuned && unsafe { discard_vectored(pages().map(parts)) }.is_ok();
-                pages()
-                    .take_while(|_| !is_done)
-                    .try_for_each(|page| on(page, Some(Advice::LinuxDontNeed)))
-                    .map(|()| span)
+                let discard = |page| on(span.part(page, 1), Some(Advice::LinuxDontNeed));
+                (0..span.pages).step_by(2).try_for_each(discard).map(|()| span)
             }
             Call::Deflate => Ok(span),
             Call::Protect | Call::Unprotect => return Err(Status::UNSUPPORTED),
@@ -184,11 +164,11 @@ impl Cpu for Thread {
 }
 
 /// One at a time, since the pool has a fixed place.
-pub(crate) fn vcpu_set(vcpus: usize, calls: Calls) -> anyhow::Result<VcpuSet> {
+pub(crate) fn vcpu_set(vcpus: usize, huge_pages: bool) -> anyhow::Result<VcpuSet> {
     let ram = Arc::new(Anonymous::new(ByteSize::new(RAM), false)?);
     let pool = Span { start: POOL, pages: pool_size(vcpus).pages() };
     let unbound = (0..vcpus as u64)
-        .map(|number| native::vcpu_to_bind(Thread { ram: ram.clone(), number, pool, calls }))
+        .map(|number| native::vcpu_to_bind(Thread { ram: ram.clone(), number, pool, huge_pages }))
         .collect();
     Ok(VcpuSet { unbound, space: None, kvm_counts: None })
 }
