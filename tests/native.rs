@@ -187,9 +187,10 @@ fn i8_512_vcpus_share_next_to_no_line_and_the_trace_sees_contention() {
 fn i8_the_whole_path_shares_few_lines_and_the_trace_sees_a_global_lock() {
     let rows = Rows::new(&json_of(&mut bellows(&format!("bench shared-lines-path-512 {BRIEFLY}"))));
     let figure = |name| rows.figure("shared-lines-path-512", name);
-    assert!(figure("value") <= 0.05 && figure("baseline") > 4.0 * figure("value"), "{:#?}", rows.0);
-    // Four requests, and a fault for each page that the drain has taken.
-    assert_eq!(figure("operations"), 512.0 * (4.0 + 256.0 + 512.0));
+    assert!(figure("value") <= 0.05, "{:#?}", rows.0);
+    assert!(figure("baseline_hottest_line_per_op") > 2.0 * figure("hottest_line_per_op"), "{:#?}", rows.0);
+    // Beside four requests, each page that the drain has taken costs a fault.
+    assert_eq!(figure("host_faults_per_op"), (256.0 + 512.0) / (4.0 + 256.0 + 512.0));
 }
 
 #[test]

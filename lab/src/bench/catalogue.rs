@@ -171,14 +171,25 @@ pub const CATALOGUE: &[Benchmark] = &[
         "Query, map and Alloc from 1,000 to 1,000,000 extents: cache lines touched, and time on 250 of them or on any",
         growth::rows,
     ),
-    fixed("shared-lines", "The curve that leads to shared-lines-512", |settings, name, design| {
-        let counts =
-            [2, 8, 32, 128, MAX_VCPUS].into_iter().map(|vcpus| traced::shared_lines(settings, name, design, vcpus));
-        Ok(counts.collect::<Result<Vec<_>>>()?.concat())
-    }),
-    fixed("shared-lines-path", "The curve that leads to shared-lines-path-512", |settings, name, design| {
-        [2, 8, 32, 128, MAX_VCPUS].into_iter().map(|vcpus| path::shared_lines(settings, name, design, vcpus)).collect()
-    }),
+    fixed(
+        "shared-lines",
+        "Cache lines that move between 2 to 512 vCPUs while they map and unmap",
+        |settings, name, design| {
+            let counts =
+                [2, 8, 32, 128, MAX_VCPUS].into_iter().map(|vcpus| traced::shared_lines(settings, name, design, vcpus));
+            Ok(counts.collect::<Result<Vec<_>>>()?.concat())
+        },
+    ),
+    fixed(
+        "shared-lines-path",
+        "Cache lines that move on the whole path of 2 to 512 vCPUs: queues, faults, the page table and the drain",
+        |settings, name, design| {
+            [2, 8, 32, 128, MAX_VCPUS]
+                .into_iter()
+                .map(|vcpus| path::shared_lines(settings, name, design, vcpus))
+                .collect()
+        },
+    ),
     swept("alloc", "Allocate 4 KiB (Kim et al.)", Sweep::new(Script::Alloc, 1024)),
     swept(
         "alloc-fault-modify",

@@ -103,7 +103,7 @@ fn figure(page: &mut String, rows: &[&Row], title: &str, x_title: &str) -> Resul
         let [.., faults, load, _] = last.cells();
         writeln!(
             page,
-            "<p>{} at {} vCPUs: {faults} faults per operation, reclaimer load {load}.</p>",
+            "<p>{} at {} vCPUs: {faults} trapped faults per operation, reclaimer load {load}.</p>",
             curves[0].name, last.vcpus
         )?;
     }

@@ -53,6 +53,7 @@ struct Stage {
     /// Those of the devices come first among the processors, then the pagers, and last the reclaimer.
     arenas: usize,
     requests: u64,
+    touches: u64,
     faults: u64,
     trapped: u64,
 }
@@ -61,6 +62,7 @@ impl Stage {
     fn touch(&mut self, pages: impl Iterator<Item = u64>) -> Result<()> {
         for address in pages {
             let (space, page) = (&self.space, Gpa::new(address).gfn());
+            self.touches += 1;
             if space.is_absent(page)? {
                 self.faults += 1;
                 if let Some(shard) = self.trace.unseen(|| space.trapping_shard(page)) {
@@ -125,11 +127,14 @@ impl Stage {
         self.space.play_reclaimer()?;
 
         let counts = self.trace.take();
-        let [requests, faults, trapped] =
-            [&mut self.requests, &mut self.faults, &mut self.trapped].map(|count| std::mem::take(count) as f64);
-        let operations = requests + faults;
+        let [requests, touches, faults, trapped] =
+            [&mut self.requests, &mut self.touches, &mut self.faults, &mut self.trapped]
+                .map(|count| std::mem::take(count) as f64);
+        // A pager may fill several pages for one fault, so a count of faults would differ between designs.
+        let operations = requests + touches;
         Ok(Sample::from(counts.shared as f64 / operations)
             .with("operations", operations)
+            .with("host_faults_per_op", faults / operations)
             .with("faults_per_op", trapped / operations)
             .with("lines_per_request", counts.shared as f64 / requests)
             .with("hottest_line_per_op", counts.hottest as f64 / operations))
@@ -145,7 +150,7 @@ fn play(vcpus: usize, setup: Setup, rounds: usize) -> Result<Vec<Sample>> {
     // A trace sees no other thread.
     (config.pager_threads, config.reclaim_threads) = (vcpus.try_into().ok(), 1.try_into().ok());
     let (space, trace) = (Arc::new(AddressSpace::played(&config)?), Trace::begin());
-    let mut stage = Stage { space, trace, arenas: 2 * vcpus, requests: 0, faults: 0, trapped: 0 };
+    let mut stage = Stage { space, trace, arenas: 2 * vcpus, requests: 0, touches: 0, faults: 0, trapped: 0 };
     let lane = |number: usize| {
         let [ram, region] = [ram, hotplug].map(|region| region.part(number as u64 * part, part));
         let balloon = |memory, line| Balloon::new(Options::default(), memory, line);
