@@ -5,7 +5,7 @@ use std::fs;
 use std::num::NonZeroUsize;
 use std::sync::mpsc;
 
-use bellows_tests::{GREETING, Process, eventually, kernel_of};
+use bellows_tests::{Api, GREETING, Process, eventually, kernel_of, tiny_kernel};
 use guest_mm::{
     AddressSpace, ArenaId, ByteSize, Config, Error, Gpa, PageRange, PageSize, Paging, Region, RegionKind, Source,
 };
@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 use vm_memory::{Bytes, GuestMemoryBackend};
 
 use crate::lab::{Cgroup, Guest, MIB, bellows, boot_source, busybox, config, scratch, with_balloon};
+use crate::saved::{Saved, pager};
 
 crate::tests![
     i1_a_hugetlb_page_goes_back_only_when_all_of_it_is_given_back[Userfaultfd],
@@ -20,6 +21,7 @@ crate::tests![
     i5_hugetlb_memory_is_unplugged_whole_and_then_barred[Userfaultfd],
     i6_an_empty_pool_fails_every_access_until_it_has_pages_again[Userfaultfd],
     a_pool_that_cannot_hold_the_kernel_is_named_at_the_start[Userfaultfd],
+    i6_the_pager_stops_a_monitor_for_which_the_pool_has_no_page[Userfaultfd],
     a_guest_gives_hugetlb_pages_back_and_stops_when_the_pool_is_dry[Userfaultfd],
     a_balloon_frees_hugetlb_pages_and_a_dry_pool_stops_the_vm_under_kernel_paging,
     i6_a_cgroups_limit_on_hugetlb_pages_stops_the_vm_with_the_cause[Userfaultfd, Linux(6, 7)],
@@ -209,6 +211,26 @@ fn a_pool_that_cannot_hold_the_kernel_is_named_at_the_start() {
         fs::write(folder.path().join("config"), machine("2M", paging).to_string()).unwrap();
         assert_ends_for_want_of_pages(Process::spawn(bellows(&folder, "--no-api --config-file config")));
     }
+}
+
+fn i6_the_pager_stops_a_monitor_for_which_the_pool_has_no_page() {
+    let (pool, folder) = (Pool::of(8), scratch());
+    let (kernel, saved) = (folder.path().join("kernel"), Saved::at(&folder, "saved"));
+    fs::write(&kernel, tiny_kernel(false)).unwrap();
+    let mut first = Guest::unstarted(|command| command);
+    first.api.send("PUT /boot-source", json!({ "kernel_image_path": kernel }));
+    first.api.send("PUT /machine-config", json!({ "vcpu_count": 1, "mem_size_mib": 64, "huge_pages": "2M" }));
+    first.api.send("PUT /actions", json!({ "action_type": "InstanceStart" }));
+    first.console.expect(GREETING);
+    first.api.send("PUT /snapshot/create", saved.create(json!({ "pause": true })));
+    drop(first);
+    eventually("the host has every page back", || pool.taken() == 0);
+    pool.resize(0);
+
+    let (mut pager, mut second) = (pager(&folder, &saved, ""), Guest::unstarted(|command| command));
+    let _load = Api::begin(&second.path("api"), "PUT /snapshot/load", &saved.through_handler(&folder, json!({})));
+    pager.expect_message("cannot fill the monitor's page");
+    assert!(!second.console.wait().success());
 }
 
 fn run_dry(mut guest: Guest, pool: &Pool) {

@@ -84,6 +84,12 @@ impl Backing {
                 _ => host_call("fill", pages)(error),
             })?;
         }
+        // Linux 7.3 calls a hugetlb page present also when the pool has none for it.
+        for block in pages.blocks().filter(|_| skipped && self.mode.is_hugetlb()) {
+            if !self.in_core(block)?.any() {
+                return Err(Error::NoHugePages);
+            }
+        }
         if skipped { self.wake(pages) } else { Ok(()) }
     }
 

@@ -12,6 +12,10 @@ use crate::host::{PAGE, Partial, Uffd};
 use crate::mask::Mask;
 use crate::{ByteSize, PageRange};
 
+/// Linux 7.3 calls a hugetlb page present also when the pool has none for it, and the fault then comes again and again.
+/// A page that is present gets one late fault from each thread at most.
+const MAX_SKIPS: u16 = 2048;
+
 /// Why a fill has ended early.
 pub(super) enum Halt {
     /// A discard is under way. Read the events, and choose the fill afresh.
@@ -78,8 +82,10 @@ impl Target {
             })
         });
         let (block, first) = (run.first().block(), run.first().offset());
-        self.pages.entry(block).resident |=
-            Mask::span(first..first + if result.is_ok() { len } else { reached } / PAGE);
+        let known = self.pages.entry(block);
+        known.skips = if region.is_huge() && matches!(result, Ok(true)) { known.skips.saturating_add(1) } else { 0 };
+        let result = if known.skips > MAX_SKIPS { Err(io::Error::from_raw_os_error(libc::ENOMEM)) } else { result };
+        known.resident |= Mask::span(first..first + if result.is_ok() { len } else { reached } / PAGE);
         self.filled = self.filled.saturating_add(ByteSize::new(filled as u64));
         let woken = result.and_then(|skipped| if skipped { self.uffd.wake_at(address, len) } else { Ok(()) });
         woken.map_err(|source| match source.raw_os_error() {

@@ -16,6 +16,8 @@ pub(super) struct Block {
     pub(super) removed: Mask,
     /// As in [`Stream`].
     pub(super) streak: u8,
+    /// The fills of a hugetlb page in a row that the host has called needless.
+    pub(super) skips: u16,
 }
 
 impl Block {
