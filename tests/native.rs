@@ -269,8 +269,8 @@ fn each_named_index_gets_its_rows_and_only_the_default_has_targets() {
     let rows = Rows::new(&json_of(&mut bellows(&format!("bench map-1t metadata-1t local index-alloc {flags}"))));
     let label = |row: &serde_json::Value| format!("{} {} {}", row["name"], row["index"], !row["met"].is_null());
     let expected = "map-1t skiplist true, map-1t radix false, metadata-1t skiplist true, metadata-1t radix false, \
-        local skiplist false, local radix false, index-alloc skiplist false, index-alloc radix false, \
-        index-alloc/no-shortcuts skiplist false";
+        local skiplist false, local radix false, local/finished skiplist false, index-alloc skiplist false, \
+        index-alloc radix false, index-alloc/no-shortcuts skiplist false";
     assert_eq!(Vec::from_iter(rows.0.iter().map(label)).join(", ").replace('"', ""), expected);
 }
 

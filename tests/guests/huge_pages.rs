@@ -5,7 +5,7 @@ use std::fs;
 use std::num::NonZeroUsize;
 use std::sync::mpsc;
 
-use bellows_tests::{Api, GREETING, Process, eventually, kernel_of, tiny_kernel};
+use bellows_tests::{GREETING, Process, eventually, kernel_of};
 use guest_mm::{
     AddressSpace, ArenaId, ByteSize, Config, Error, Gpa, PageRange, PageSize, Paging, Region, RegionKind, Source,
 };
@@ -32,6 +32,10 @@ crate::tests![
 const A: ArenaId = ArenaId(0);
 /// Where the hotplug region starts, in MiB.
 const HOTPLUG: u64 = 4096;
+/// Open the serial port, and wait for a byte.
+const AWAIT_INPUT: &[u8] = b"\xb2\xf9\xb0\x01\xee\xb2\xfc\xb0\x02\xee\xb2\xfd\xec\xa8\x01\x74\xf9";
+/// mov eax, 4 MiB; and for ever: mov [rax], al; add eax, 2 MiB.
+const TOUCH_EVERY_BLOCK: &[u8] = &[0xb8, 0, 0, 0x40, 0, 0x88, 0, 0x05, 0, 0, 0x20, 0, 0xeb, 0xf7];
 
 fn host_figure(name: &str) -> u64 {
     let figures = fs::read_to_string("/proc/meminfo").unwrap();
@@ -214,9 +218,9 @@ fn a_pool_that_cannot_hold_the_kernel_is_named_at_the_start() {
 }
 
 fn i6_the_pager_stops_a_monitor_for_which_the_pool_has_no_page() {
-    let (pool, folder) = (Pool::of(8), scratch());
+    let (pool, folder) = (Pool::of(40), scratch());
     let (kernel, saved) = (folder.path().join("kernel"), Saved::at(&folder, "saved"));
-    fs::write(&kernel, tiny_kernel(false)).unwrap();
+    fs::write(&kernel, kernel_of(&[AWAIT_INPUT, TOUCH_EVERY_BLOCK].concat())).unwrap();
     let mut first = Guest::unstarted(|command| command);
     first.api.send("PUT /boot-source", json!({ "kernel_image_path": kernel }));
     first.api.send("PUT /machine-config", json!({ "vcpu_count": 1, "mem_size_mib": 64, "huge_pages": "2M" }));
@@ -225,10 +229,11 @@ fn i6_the_pager_stops_a_monitor_for_which_the_pool_has_no_page() {
     first.api.send("PUT /snapshot/create", saved.create(json!({ "pause": true })));
     drop(first);
     eventually("the host has every page back", || pool.taken() == 0);
-    pool.resize(0);
 
     let (mut pager, mut second) = (pager(&folder, &saved, ""), Guest::unstarted(|command| command));
-    let _load = Api::begin(&second.path("api"), "PUT /snapshot/load", &saved.through_handler(&folder, json!({})));
+    second.api.send("PUT /snapshot/load", saved.through_handler(&folder, json!({})));
+    pool.resize(0);
+    second.console.send("x");
     pager.expect_message("cannot fill the monitor's page");
     assert!(!second.console.wait().success());
 }
@@ -290,10 +295,6 @@ fn a_balloon_frees_hugetlb_pages_and_a_dry_pool_stops_the_vm_under_kernel_paging
 fn i6_a_cgroups_limit_on_hugetlb_pages_stops_the_vm_with_the_cause() {
     const STI: u8 = 0xfb;
     const NOP: u8 = 0x90;
-    // Open the serial port, and wait for a byte.
-    const AWAIT_INPUT: &[u8] = b"\xb2\xf9\xb0\x01\xee\xb2\xfc\xb0\x02\xee\xb2\xfd\xec\xa8\x01\x74\xf9";
-    // mov eax, 4 MiB; and for ever: mov [rax], al; add eax, 2 MiB.
-    const TOUCH_EVERY_BLOCK: &[u8] = &[0xb8, 0, 0, 0x40, 0, 0x88, 0, 0x05, 0, 0, 0x20, 0, 0xeb, 0xf7];
     // It has more than all of the guest.
     let (pool, folder) = (Pool::of(40), scratch());
     busybox("mount -o remount,memory_hugetlb_accounting /sys/fs/cgroup");
