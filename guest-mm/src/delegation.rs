@@ -122,15 +122,14 @@ impl Delegation {
         blocks.iter().try_for_each(|&block| self.recall(arena, block)).map(|()| !blocks.is_empty())
     }
 
-    /// Recalls the oldest block of a full list, if its time is up and nobody works on it.
-    pub(crate) fn make_room(&self, arena: ArenaId) -> Result<(), Error> {
+    /// The oldest block of a full list, if its time is up and nobody works on it.
+    pub(crate) fn due_to_make_way(&self) -> Option<BlockId> {
         let full_until = self.full_until.load(Relaxed);
         if full_until == 0 || self.table.now() < full_until {
-            return Ok(());
+            return None;
         }
         let oldest = self.blocks.lock().first().map(|&(_, block)| block);
-        let idle = oldest.filter(|&block| !self.table.read(block).0.busy().any());
-        idle.map_or(Ok(()), |block| self.recall(arena, block))
+        oldest.filter(|&block| !self.table.read(block).0.busy().any())
     }
 
     /// The pages of all delegated blocks, and how many of those the host does not back.

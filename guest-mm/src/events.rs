@@ -12,6 +12,7 @@ pub(crate) enum Event {
     ParkedFault,
     RefusedFault,
     HugeFrame,
+    AsyncRead,
     Delegation,
     Recall,
     Asked,

@@ -201,7 +201,7 @@ impl Role {
                 vec![control(), saving(), sockets(), paging(), evicting(), with_one_of(SYS_fcntl, 1, &[F_SETFL as u32])]
             }
             Self::Vcpu => vec![vcpu(), saving_a_vcpu(), checking_a_lease(), paging()],
-            Self::Paging => vec![paging(), starting_threads(), any(&[SYS_getrusage])],
+            Self::Paging => vec![paging(), starting_threads(), any(&[SYS_getrusage, SYS_io_uring_enter])],
             Self::Memory => vec![paging()],
             Self::Evict => vec![paging(), evicting(), starting_threads()],
             Self::Governor => vec![any(&[SYS_mincore])],

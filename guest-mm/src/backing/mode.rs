@@ -84,6 +84,7 @@ impl Mode {
                     move_pages: false,
                     huge_pages: false,
                     huge_by_default: false,
+                    async_reads: false,
                     ..features
                 };
             }

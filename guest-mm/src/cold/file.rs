@@ -7,11 +7,12 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
+use std::sync::{Arc, OnceLock};
 
 use rustix::fs::{Advice, OFlags, fadvise, fcntl_setfl};
 
 use super::segments::SEGMENT;
-use crate::host::{IoBuffer, PAGE, Span};
+use crate::host::{FilePart, IoBuffer, PAGE, Span, reads_async};
 use crate::{PageRange, Stall};
 
 /// How the file of a cold store begins. Its contents mean nothing once its address space has gone.
@@ -32,9 +33,15 @@ impl Slot {
     }
 }
 
+fn whole_pages(bytes: &Range<usize>) -> Range<usize> {
+    bytes.start / PAGE * PAGE..bytes.end.next_multiple_of(PAGE)
+}
+
 pub(super) struct StoreFile {
-    file: File,
+    file: Arc<File>,
     is_direct: bool,
+    /// Whether it may be read ahead of a fill.
+    is_async: OnceLock<bool>,
 }
 
 impl StoreFile {
@@ -47,7 +54,7 @@ impl StoreFile {
             let plain = fcntl_setfl(&file, OFlags::empty()).map_err(io::Error::from);
             plain.and_then(|()| file.write_all_at(header, 0)).map_err(Stall::of_write)?;
         }
-        let this = Self { file, is_direct };
+        let this = Self { file: file.into(), is_direct, is_async: OnceLock::new() };
         this.truncate(Slot(0));
         Ok(this)
     }
@@ -67,17 +74,32 @@ impl StoreFile {
         Ok(())
     }
 
+    pub(super) fn allow_async(&self) -> bool {
+        *self.is_async.get_or_init(|| self.is_direct && reads_async(&self.file))
+    }
+
+    /// What [`Self::read`] reads for these `bytes` of a slot, if that may be fetched ahead.
+    pub(super) fn part(&self, slot: Slot, bytes: &Range<usize>) -> Option<FilePart> {
+        let pages = whole_pages(bytes);
+        let part =
+            || FilePart { file: self.file.clone(), offset: slot.offset() + pages.start as u64, len: pages.len() };
+        (self.is_async.get() == Some(&true)).then(part)
+    }
+
     pub(super) fn read<'s>(
         &self,
         slot: Slot,
         bytes: Range<usize>,
         scratch: &'s mut IoBuffer,
     ) -> io::Result<&'s mut [u8]> {
-        let start = bytes.start / PAGE * PAGE;
-        let pages = scratch.get(bytes.end.next_multiple_of(PAGE) - start)?;
-        let mut read = || self.file.read_exact_at(pages, slot.offset() + start as u64);
-        // A file system may hand the error of an earlier write to the next call.
-        read().or_else(|_| read())?;
+        let is_fetched = self.part(slot, &bytes).is_some_and(|part| scratch.take_fetched(&part));
+        let Range { start, end } = whole_pages(&bytes);
+        let pages = scratch.get(end - start)?;
+        if !is_fetched {
+            let mut read = || self.file.read_exact_at(pages, slot.offset() + start as u64);
+            // A file system may hand the error of an earlier write to the next call.
+            read().or_else(|_| read())?;
+        }
         self.uncache(slot);
         Ok(&mut pages[bytes.start - start..bytes.end - start])
     }

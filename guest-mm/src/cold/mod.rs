@@ -89,6 +89,11 @@ impl Store {
         })
     }
 
+    /// Says whether io_uring suits the file, and has [`ColdRead::file_part`] answer if so.
+    pub(crate) fn allow_async(&self) -> bool {
+        self.file.allow_async()
+    }
+
     pub(crate) fn live(&self) -> ByteSize {
         ByteSize::new(self.live.sum())
     }

@@ -6,7 +6,7 @@ use super::Store;
 use super::block::{ColdBlock, RecordRun};
 use super::segments::Segment;
 use crate::addr::BlockId;
-use crate::host::{IoBuffer, PAGE};
+use crate::host::{FilePart, IoBuffer, PAGE};
 use crate::mask::Mask;
 use crate::refcache::Ref;
 use crate::{ArenaId, Stall};
@@ -68,6 +68,13 @@ impl ColdRead<'_> {
     /// The pages that are not all zeros.
     pub(crate) fn data(&self) -> Mask {
         self.pieces.iter().fold(Mask::NONE, |all, piece| all | piece.pages)
+    }
+
+    /// What it reads from the file, if that is one part and may be fetched ahead.
+    pub(crate) fn file_part(&self) -> Option<FilePart> {
+        let [piece] = &self.pieces[..] else { return None };
+        let all = piece.run.records(piece.pages).map(|(_, at)| at).reduce(|first, last| first.start..last.end)?;
+        self.store.file.part(piece.segment.slot()?, &all)
     }
 
     /// Puts its [`Self::data`] among `offsets`, which are at most a [`STRIDE`], in their places in `into`,

@@ -49,6 +49,11 @@ impl Segment {
         Self { serial, place: Mutex::new(Place::Memory(memory)) }
     }
 
+    /// Where it has been written. It stays there for as long as it lives.
+    pub(super) fn slot(&self) -> Option<Slot> {
+        if let Place::File(slot) = *self.place.lock() { Some(slot) } else { None }
+    }
+
     pub(super) fn read<'s>(
         &self,
         file: &StoreFile,
@@ -243,7 +248,7 @@ impl Segments {
         let recycled = std::mem::take(&mut *self.recycled.lock()).len();
         store.budget.refund(store.arena, recycled as u64 * SEGMENT_PAGES);
         store.counted.settle(|name, segment| {
-            let slot = if let Place::File(slot) = *segment.place.lock() { Some(slot) } else { None };
+            let slot = segment.slot();
             drop(segment);
             if let Some(slot) = slot {
                 self.written.remove(&slot);

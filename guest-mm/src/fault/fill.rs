@@ -7,7 +7,7 @@ use super::{Faults, Pager};
 use crate::addr::{BLOCK_PAGES, BlockId};
 use crate::backing::{Backing, FillUnit};
 use crate::events::Event;
-use crate::host::{PAGE, Span};
+use crate::host::{FilePart, PAGE, Span};
 use crate::mask::Mask;
 use crate::memory_file::Image;
 use crate::sabotage::Sabotage;
@@ -23,6 +23,13 @@ pub(crate) struct Fill<'f> {
     pub(super) plan: FillPlan,
     /// That of the plan's content.
     pub(super) source: Option<SourceRef<'f>>,
+}
+
+impl Fill<'_> {
+    pub(super) fn file_part(&self, faults: &Faults) -> Option<FilePart> {
+        let image = faults.backings.of(self.pages.first()).image();
+        image.filter(|_| self.plan.content == Content::Image)?.file_part(self.pages)
+    }
 }
 
 fn read_into_frames(image: &Image, pages: PageRange, frames: Span<'_>) -> bool {
@@ -46,6 +53,10 @@ impl Pager<'_> {
         let mut result = match (&source, image) {
             _ if moved => Ok(()),
             (Some(source), _) => self.copy_source(backing, pages, plan.protected, source.as_ref()),
+            (_, Some(image)) if image.file_part(pages).is_some_and(|part| self.scratch.take_fetched(&part)) => {
+                let bytes = &*self.scratch.get(pages.size().bytes() as usize).expect("they have been read into it");
+                backing.copy_in(pages, plan.protected, |offset| bytes[offset..].into())
+            }
             (_, Some(image)) => self.copy_source(backing, pages, plan.protected, image),
             _ if plan.content == Content::Shared => {
                 backing.map_shared(pages.first().block(), plan.mask, plan.protected)

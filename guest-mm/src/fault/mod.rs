@@ -2,8 +2,8 @@
 //!
 //! A fault goes through the files in this order. `thread` reads it, `serve` takes the block's lock, `plan` decides
 //! what to fill, `serve` claims that, and `fill` or `refault` has the backing put it in. After a scattered
-//! fault on zeros, `delegate` leaves the rest of the block to the host kernel. A fill that must wait for a disk runs
-//! on one of the pager's `readers`.
+//! fault on zeros, `delegate` leaves the rest of the block to the host kernel. `dispatch` keeps the pager from waiting
+//! for a disk.
 //!
 //! Threads: a stripe belongs to one shard, whose pager alone delegates and bars there. Readers, and a caller that
 //! populates a range, fill beside it under claims of their own.
@@ -13,6 +13,7 @@
 
 mod bar;
 mod delegate;
+mod dispatch;
 mod fill;
 mod huge_pool;
 mod plan;
@@ -25,7 +26,7 @@ mod thread;
 pub(crate) mod window;
 
 use std::collections::VecDeque;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 #[cfg(all(test, not(shuttle)))]
 pub(crate) use serve::Step;
@@ -36,7 +37,7 @@ use crate::cold::{StoreSlot, Table};
 use crate::counter::Counter;
 use crate::delegation::Delegation;
 use crate::events::Events;
-use crate::host::IoBuffer;
+use crate::host::{IoBuffer, Ring};
 use crate::live_copy::LiveCopy;
 use crate::map::Map;
 use crate::memory_file::Recording;
@@ -50,6 +51,8 @@ pub(crate) struct Faults {
     /// The pages in their pools of huge pages.
     pub(crate) pooled: Counter,
     pub(crate) last_refused: Mutex<Option<Gpa>>,
+    /// Once there is a file that suits them. Each pager takes one.
+    pub(crate) rings: OnceLock<Mutex<Vec<Ring>>>,
     pub(crate) recording: Option<Recording>,
     /// See [`Mechanisms::lock_free_faults`](crate::Mechanisms::lock_free_faults).
     pub(crate) is_lock_free: bool,
@@ -78,12 +81,14 @@ pub(crate) struct Pager<'f> {
     reads: VecDeque<Read<'f>>,
     /// Whether those go to readers, which have no pool of huge pages.
     hands_over: bool,
+    /// Whether the latest fault was read together with one whose answer may have ended it too.
+    may_be_answered: bool,
 }
 
 impl Faults {
     pub(crate) fn pager(&self, arena: ArenaId) -> Pager<'_> {
         let pool = HugePagePool::new(&self.budget, &self.pooled, arena);
         let (buffer, scratch, reads) = Default::default();
-        Pager { faults: self, arena, pool, buffer, scratch, reads, hands_over: false }
+        Pager { faults: self, arena, pool, buffer, scratch, reads, hands_over: false, may_be_answered: false }
     }
 }

@@ -13,7 +13,7 @@ use std::time::Duration;
 use super::fill::Fill;
 use super::refault::Refault;
 use super::{Faults, Pager};
-use crate::host::sleeps_of_this_thread;
+use crate::host::{FilePart, sleeps_of_this_thread};
 use crate::sync::{Condvar, Mutex};
 use crate::{ArenaId, Error, Gfn};
 
@@ -63,11 +63,22 @@ impl<'f> Readers<'f> {
         self.quick.load(Relaxed) < QUICK
     }
 
+    pub(super) fn note(&self, has_slept: bool) {
+        if has_slept {
+            self.quick.store(0, Relaxed);
+        } else if self.are_reads_slow() {
+            self.quick.fetch_add(1, Relaxed);
+        }
+    }
+
+    pub(super) fn most(&self) -> usize {
+        if self.faults.budget.is_far() { MAX_READERS } else { FEW_READERS }
+    }
+
     /// Has a reader do it. Where the host refuses the first one its thread, `pager` does.
     pub(super) fn hand_over<'s>(&'s self, scope: &'s Scope<'s, '_>, pager: &mut Pager<'f>, read: Read<'f>) {
         let mut queue = self.queue.lock();
-        let most = if self.faults.budget.is_far() { MAX_READERS } else { FEW_READERS };
-        if queue.reads.len() >= queue.waiting && queue.running < most {
+        if queue.reads.len() >= queue.waiting && queue.running < self.most() {
             let started = Builder::new().name("reader".into()).spawn_scoped(scope, || self.run());
             queue.running += usize::from(started.is_ok());
         }
@@ -82,14 +93,15 @@ impl<'f> Readers<'f> {
 
     /// Does it on this thread.
     pub(super) fn perform(&self, pager: &mut Pager<'f>, read: Read<'f>) {
-        let (before, waiting) = (sleeps_of_this_thread(), read.page());
-        let result = pager.read(read);
-        if sleeps_of_this_thread() != before {
-            self.quick.store(0, Relaxed);
-        } else if self.are_reads_slow() {
-            self.quick.fetch_add(1, Relaxed);
-        }
-        match (result, waiting) {
+        let before = sleeps_of_this_thread();
+        self.complete(pager, read);
+        self.note(sleeps_of_this_thread() != before);
+    }
+
+    /// The same for a read that tells nothing of the disk.
+    pub(super) fn complete(&self, pager: &mut Pager<'f>, read: Read<'f>) {
+        let waiting = read.page();
+        match (pager.read(read), waiting) {
             (Ok(()), _) => {}
             (Err(error), Some(page)) => pager.fail(page, error, self.on_failure),
             (Err(error), None) => (self.on_failure)(error),
@@ -117,6 +129,14 @@ impl<'f> Readers<'f> {
 }
 
 impl Read<'_> {
+    /// What it reads, if that is one part of a file and may be fetched ahead.
+    pub(super) fn file_part(&self, faults: &Faults) -> Option<FilePart> {
+        match self {
+            Self::Fill(_, fill) => fill.file_part(faults),
+            Self::Refault(refault) | Self::Ahead(refault) => refault.file_part(),
+        }
+    }
+
     fn page(&self) -> Option<Gfn> {
         match self {
             Self::Fill(page, _) => Some(*page),

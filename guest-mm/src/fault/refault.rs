@@ -9,7 +9,7 @@ use super::{Faults, Pager};
 use crate::addr::BlockId;
 use crate::cold::{ColdBlock, ColdRead, HotGuess, STRIDE};
 use crate::events::Event;
-use crate::host::{IoBuffer, PAGE, Span};
+use crate::host::{FilePart, IoBuffer, PAGE, Span};
 use crate::mask::Mask;
 use crate::table::{Flags, Pages};
 use crate::{Error, Gfn, Stall};
@@ -42,6 +42,10 @@ fn place(run: &Range<usize>, offsets: &Range<usize>) -> Range<usize> {
 }
 
 impl Refault<'_> {
+    pub(super) fn file_part(&self) -> Option<FilePart> {
+        (strides(self.mask).count() == 1).then(|| self.read.file_part())?
+    }
+
     /// Puts its pages among `offsets` in their places in `buffer`.
     fn read(&self, offsets: Range<usize>, buffer: &mut Vec<u8>, scratch: &mut IoBuffer) -> Result<(), Stall> {
         buffer.resize(buffer.len().max(offsets.len() * PAGE), 0);

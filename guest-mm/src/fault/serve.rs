@@ -38,27 +38,40 @@ impl<'f> Pager<'f> {
     /// All of it on this thread.
     #[cfg(any(traced, all(test, not(model))))]
     pub(crate) fn serve(&mut self, page: Gfn, write_protected: bool) -> Result<(), Error> {
-        self.begin(page, write_protected)?;
+        self.begin(page, write_protected, |_| {})?;
         std::mem::take(&mut self.reads).into_iter().try_for_each(|read| self.read(read))
     }
 
-    /// Answers the fault, unless that takes reading. It leaves that in `reads`.
-    pub(super) fn begin(&mut self, page: Gfn, write_protected: bool) -> Result<(), Error> {
+    /// Answers the fault, unless that takes reading. It leaves that in `reads`. `let_go` must end the pager's earlier claims.
+    pub(super) fn begin(
+        &mut self,
+        page: Gfn,
+        write_protected: bool,
+        mut let_go: impl FnMut(&mut Self),
+    ) -> Result<(), Error> {
         let Faults { map, backings, budget, delegation, events, is_lock_free, .. } = self.faults;
         let arena = self.arena;
         events.add(arena, Event::Fault, 1);
-        delegation.make_room(arena)?;
-        let mut judge = || if write_protected { self.judge_write(page) } else { self.claim(page) };
-        let lock = || {
+        if let Some(block) = delegation.due_to_make_way() {
+            let_go(self);
+            delegation.recall(arena, block)?;
+        }
+        let judge = |pager: &mut Self| if write_protected { pager.judge_write(page) } else { pager.claim(page) };
+        let mut lock = |pager: &mut Self| {
+            let_go(pager);
             let mode = map.two_level.local_read(arena);
             // Released in this order.
             (map.lock(arena, page.range()), mode)
         };
-        let mut locks = (!is_lock_free).then(lock);
-        let mut step = judge();
+        let mut locks = (!is_lock_free).then(|| lock(self));
+        let mut step = judge(self);
+        if matches!(step, Step::Forbidden) && self.may_be_answered {
+            // Its page may have been unplugged since. If it still waits, it comes again.
+            step = Step::Stale;
+        }
         if matches!(step, Step::Forbidden) && locks.is_none() {
-            locks = Some(lock());
-            step = judge();
+            locks = Some(lock(self));
+            step = judge(self);
         }
         if *is_lock_free && !matches!(step, Step::Forbidden) {
             drop(locks);

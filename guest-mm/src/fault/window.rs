@@ -23,6 +23,11 @@ pub(super) fn reach(block: BlockId) -> PageRange {
     PageRange::raw(block.range().start.saturating_sub(SMALL_EXTENT), block.range().end + SMALL_EXTENT)
 }
 
+/// Whether the fill for a fault on `page` can hold `other`.
+pub(super) fn may_reach(page: Gfn, other: Gfn) -> bool {
+    (page.block().0..page.block().0 + MAX_FRAMES as u64).contains(&other.block().0)
+}
+
 /// The small pages to fill for a fault at `offset`: one for a scattered touch, more along a run of
 /// resident pages, and more where the block is dense. They are a run of `free` that holds `offset`.
 pub(crate) fn small(offset: usize, resident: Mask, free: Mask) -> Range<usize> {

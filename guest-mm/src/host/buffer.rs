@@ -3,15 +3,27 @@
 // Hands out a mapping that only this owns.
 #![allow(unsafe_code)]
 
+use std::fs::File;
 use std::io;
+use std::sync::Arc;
 
 use super::mapping::{Advice, BLOCK, Mapping};
+
+/// Bytes of an open file.
+#[derive(Clone)]
+pub(crate) struct FilePart {
+    pub(crate) file: Arc<File>,
+    pub(crate) offset: u64,
+    pub(crate) len: usize,
+}
 
 /// Up to a block's worth of aligned bytes, which are mapped on first use.
 #[derive(Default)]
 pub(crate) struct IoBuffer {
     mapping: Option<Mapping>,
     is_huge: bool,
+    /// What has been read into it ahead of its user.
+    fetched: Option<FilePart>,
 }
 
 impl IoBuffer {
@@ -19,7 +31,7 @@ impl IoBuffer {
     /// disks take five times as long for.
     pub(crate) fn make_huge(&mut self) {
         if !self.is_huge {
-            *self = Self { mapping: None, is_huge: true };
+            *self = Self { is_huge: true, ..Self::default() };
         }
     }
 
@@ -27,7 +39,19 @@ impl IoBuffer {
         self.mapping.is_some()
     }
 
+    pub(super) fn set_fetched(&mut self, part: Option<FilePart>) {
+        self.fetched = part;
+    }
+
+    /// Whether the next [`Self::get`] finds `part` read already. Only the first to ask can be told so.
+    pub(crate) fn take_fetched(&mut self, part: &FilePart) -> bool {
+        let is_same =
+            |it: FilePart| Arc::ptr_eq(&it.file, &part.file) && (it.offset, it.len) == (part.offset, part.len);
+        self.fetched.take().is_some_and(is_same)
+    }
+
     pub(crate) fn get(&mut self, len: usize) -> io::Result<&mut [u8]> {
+        self.fetched = None;
         let mapping = match &mut self.mapping {
             Some(mapping) => mapping,
             none => {

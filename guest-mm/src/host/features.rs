@@ -31,6 +31,8 @@ pub struct Features {
     /// Discarding a whole block frees its page table. Without that, a block that once held small
     /// pages never gets a huge one.
     pub frees_page_tables: bool,
+    /// io_uring, for short reads from a memory file or the cold store. Without it, threads do them.
+    pub async_reads: bool,
 }
 
 impl Features {
@@ -48,12 +50,13 @@ impl Features {
             poison: on,
             vectored_discard: on,
             frees_page_tables: on,
+            async_reads: on,
         }
     }
 
     /// What this host offers.
     pub fn probe() -> Self {
-        Self::ALL.offered(Policy::read())
+        Self { async_reads: super::Ring::new().is_ok(), ..Self::ALL.offered(Policy::read()) }
     }
 
     /// Those of these features that this host offers.
@@ -71,6 +74,8 @@ impl Features {
             huge_by_default: self.huge_by_default && huge_pages && is_default(),
             frees_page_tables: self.frees_page_tables && policy != Policy::Never && works(frees_page_tables),
             vectored_discard: self.vectored_discard && works(discards_vectored),
+            // Only an address space that has a file to read finds out.
+            async_reads: self.async_reads,
         }
     }
 

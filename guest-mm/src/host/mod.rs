@@ -9,13 +9,14 @@ mod install;
 mod mapping;
 mod pagemap;
 mod region;
+mod ring;
 mod sleeps;
 mod split;
 mod thp;
 mod uffd;
 
 pub(crate) use bisect::across_mappings;
-pub(crate) use buffer::IoBuffer;
+pub(crate) use buffer::{FilePart, IoBuffer};
 pub(crate) use features::own_pidfd;
 pub use features::{Features, probe_userfaultfd};
 pub(crate) use hugetlb::{check_hugetlb, check_pool};
@@ -24,6 +25,7 @@ pub(crate) use mapping::{Advice, BLOCK, Bytes, Mapping, PAGE, Protection, Span, 
 pub(crate) use pagemap::Pagemap;
 pub use pagemap::prepare_for_confinement;
 pub use region::HostRegion;
+pub(crate) use ring::{AsyncReads, Ring, reads_async};
 pub(crate) use sleeps::sleeps_of_this_thread;
 pub(crate) use split::SplitProbe;
 pub(crate) use thp::Policy;

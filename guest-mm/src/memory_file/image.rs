@@ -3,10 +3,10 @@
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
-use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
+use std::sync::{Arc, OnceLock, PoisonError, RwLock, RwLockReadGuard, Weak};
 
 use crate::addr::BlockId;
-use crate::host::PAGE;
+use crate::host::{FilePart, PAGE, reads_async};
 use crate::mask::Mask;
 use crate::{ByteSize, Gfn, Gpa, PageRange, PageSet, Region, Source};
 
@@ -79,6 +79,8 @@ impl FileLayout {
 pub(crate) struct Image {
     /// Not modelled, since no model has an image. It is the last lock, and is held across a read.
     file: RwLock<Arc<File>>,
+    /// That file, if it may be read ahead of a fill.
+    async_file: OnceLock<Weak<File>>,
     pub(crate) layout: FileLayout,
     /// The other pages are zeros, and are never read.
     pub(crate) data: PageSet,
@@ -86,11 +88,25 @@ pub(crate) struct Image {
 
 impl Image {
     pub(crate) fn new(file: Arc<File>, layout: FileLayout, data: PageSet) -> Self {
-        Self { file: file.into(), layout, data }
+        Self { file: file.into(), async_file: OnceLock::new(), layout, data }
     }
 
     pub(crate) fn file(&self) -> RwLockReadGuard<'_, Arc<File>> {
         self.file.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Says whether io_uring suits the file, and has [`Self::file_part`] answer if so.
+    pub(crate) fn allow_async(&self) -> bool {
+        let file = self.file();
+        reads_async(&file) && self.async_file.set(Arc::downgrade(&file)).is_ok()
+    }
+
+    /// Where `pages` lie, if all of them hold data. A read of that is not waited for when the file is replaced, so its bytes
+    /// count only if this still answers once it has ended (I12).
+    pub(crate) fn file_part(&self, pages: PageRange) -> Option<FilePart> {
+        let file = self.async_file.get()?.upgrade().filter(|file| Arc::ptr_eq(file, &self.file()))?;
+        let (offset, len) = (self.layout.offset(pages.first()), pages.size().bytes() as usize);
+        (self.data_in(pages).next() == Some(pages)).then_some(FilePart { file, offset, len })
     }
 
     /// Waits for the reads of the earlier file.

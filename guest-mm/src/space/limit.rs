@@ -36,6 +36,9 @@ impl AddressSpace {
         }
         let (prepare, on_failure) = (threads.on_evictor_start, self.on_failure.clone());
         self.add_evictor(file, |evictor| {
+            if self.features().async_reads && evictor.store.allow_async() {
+                self.faults.open_rings();
+            }
             threads.spawn("evictor".into(), prepare, move || evictor.run(on_stall, &*on_failure))
         })
     }

@@ -103,6 +103,9 @@ impl AddressSpace {
         threads.stop = Some(stop.clone());
         let (reclaim, on_failure) = (self.reclaim.clone(), self.on_failure.clone());
         threads.spawn("reclaimer".into(), config.on_reclaimer_start, move || reclaim.run(&*on_failure))?;
+        if self.features().async_reads && self.backings.image_for_pagers().is_some_and(|image| image.allow_async()) {
+            self.faults.open_rings();
+        }
         for shard in 0..self.pager_threads() {
             let (faults, stop, on_failure) = (self.faults.clone(), stop.clone(), self.on_failure.clone());
             let arena = self.arenas.pager(shard);

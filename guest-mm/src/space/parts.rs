@@ -53,6 +53,7 @@ impl AddressSpace {
         let faults = Arc::new(Faults {
             pooled: Counter::unlimited(arenas.count(), 0),
             last_refused: Mutex::default(),
+            rings: OnceLock::new(),
             recording: config.restore.as_ref().filter(|restore| restore.record).map(|_| Recording::new()),
             is_lock_free: config.mechanisms.lock_free_faults,
             has_spare_core: cores().get() > 1,

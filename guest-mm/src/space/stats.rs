@@ -38,6 +38,8 @@ pub struct Stats {
     pub refused_faults: u64,
     /// Huge frames moved in.
     pub huge_frames: u64,
+    /// Faults whose pages were read through io_uring.
+    pub async_reads: u64,
     /// Runs of backed pages given back: the shootdowns that discarding at once would have cost.
     /// A run is counted once for each 2 MiB block that it touches.
     pub shootdowns_asked: u64,
@@ -123,6 +125,7 @@ impl AddressSpace {
             parked_faults: count(Event::ParkedFault),
             refused_faults: count(Event::RefusedFault),
             huge_frames: count(Event::HugeFrame),
+            async_reads: count(Event::AsyncRead),
             shootdowns_asked: count(Event::Asked),
             shootdowns_cancelled: count(Event::Cancelled),
             shootdowns_issued: count(Event::Issued),

@@ -1,6 +1,7 @@
 //! The address space through its public API, with threads for vCPUs and the host's real paging.
 
 mod access;
+mod async_reads;
 mod cold;
 mod delegation;
 mod limit;
