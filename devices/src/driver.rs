@@ -101,6 +101,11 @@ impl Transport {
         self.set(VIRTIO_MMIO_QUEUE_NOTIFY, queue as u32);
     }
 
+    /// The same for the vCPU that has `memory`, which may then serve the request itself.
+    pub fn notify_from(&self, memory: &Memory, queue: usize) {
+        self.mmio.notify_from(memory, queue as u32);
+    }
+
     /// Does a paused device's work on this thread, so that the same input has the same effect each time.
     /// Returns whether `most` steps were enough for each of its workers. Like them, it blocks `SIGPIPE` for good.
     pub fn serve_here(&self, memory: &Memory, most: usize) -> bool {

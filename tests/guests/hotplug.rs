@@ -55,6 +55,13 @@ fn race(vcpus: u32, paging: &str) {
     guest.shell("touch /tmp/stop; wait; [ -s /tmp/rounds ] && [ ! -e /tmp/failed ] && pattern check /tmp/kept 48");
     guest.settle();
     assert_eq!(guest.api.figure("refused_faults"), 0);
+    let arenas = guest.api.get("/memory/arenas");
+    let asked_in = |kind: &str| {
+        let of_kind =
+            arenas.as_array().unwrap().iter().filter(|arena| arena["name"].as_str().unwrap().starts_with(kind));
+        of_kind.map(|arena| arena["shootdowns_asked"].as_u64().unwrap()).sum::<u64>()
+    };
+    assert!(asked_in("vcpu") > asked_in("balloon") + asked_in("hotplug"), "vCPUs serve their own requests: {arenas}");
     assert!(guest.api.figure("freed_bytes") > 48 * MIB && guest.api.figure("resident_bytes") <= 192 * MIB);
 }
 

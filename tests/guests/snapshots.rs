@@ -192,9 +192,8 @@ fn people_save_inspect_and_restore_with_a_working_set() {
         assert!(said.0 == works && said.1.contains(says), "`{words}` said: {}", said.1);
     };
     let faults = || {
-        serde_json::from_str::<serde_json::Value>(&say("status --json").1).unwrap()["memory"]["faults"]
-            .as_u64()
-            .unwrap()
+        let memory = &serde_json::from_str::<serde_json::Value>(&say("status --json").1).unwrap()["memory"];
+        [&memory["faults"], &memory["kvm"]["ept_faults"]].map(|count| count.as_u64().unwrap())
     };
     fs::write(folder.path().join("disk"), noise(MIB)).unwrap();
     let (_terminal, mut shell) = Terminal::spawn(&run(&folder, "--disk disk --no-root -- sh"));
@@ -216,7 +215,11 @@ fn people_save_inspect_and_restore_with_a_working_set() {
 
     let mut aided = Process::spawn(bellows(&folder, "restore saved --paging managed"));
     aided.shell(CHECK);
-    assert!(faults() < unaided / 4, "{} faults, against {unaided}", faults());
+    let [trapped, in_kvm] = faults();
+    println!("{trapped} trapped faults and {in_kvm} of KVM's, against {unaided:?}");
+    assert!(trapped < unaided[0] / 4);
+    // Only from this version on can KVM map pages ahead of the guest.
+    assert_eq!(in_kvm < unaided[1] / 3, crate::conditions::linux() >= (6, 11));
     expect("stop", true, "");
     assert!(aided.wait().success());
 }

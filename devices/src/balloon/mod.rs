@@ -1,7 +1,8 @@
 //! virtio-balloon: the guest hands pages over on request, reports free ones, and sends statistics.
 //!
 //! Threads: one for inflate, deflate and statistics, which must see the guest's requests in its
-//! order, and one for free page reports, which wait for their discards.
+//! order, and one for free page reports, which wait for their discards. A vCPU serves its own inflate
+//! or deflate in the place of the first, where that one is idle and the discard may wait.
 
 mod overlap;
 mod pages;
@@ -184,7 +185,7 @@ impl Device for Balloon {
     }
 
     fn queue_count(&self, features: Features) -> usize {
-        2 + usize::from(features.has(STATISTICS)) + usize::from(features.has(REPORTING))
+        pages::QUEUES + usize::from(features.has(STATISTICS)) + usize::from(features.has(REPORTING))
     }
 
     fn config(&self) -> Vec<u8> {
@@ -245,6 +246,10 @@ impl Device for Balloon {
 
     fn workers(&self) -> Vec<&Worker> {
         std::iter::once(&self.pages).chain(&self.reporting).collect()
+    }
+
+    fn brief_worker(&self, queue: usize) -> Option<&Worker> {
+        (queue < pages::QUEUES).then_some(&self.pages)
     }
 
     fn save(&self) -> saved::Device {

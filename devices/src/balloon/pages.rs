@@ -11,6 +11,9 @@ use crate::Operation;
 use crate::complaint::complain;
 use crate::virtio::{Fault, Job, Memory, Progress, Request, Virtqueue};
 
+/// Inflate and deflate, which come first. The queue of the statistics follows them.
+pub(super) const QUEUES: usize = 2;
+
 /// The longest list of page numbers that is read. Linux sends 1 KiB.
 const LONGEST: ByteSize = ByteSize::new(64 << 10);
 
@@ -68,14 +71,10 @@ impl Pages {
             }
         }
     }
-}
 
-impl Job for Pages {
-    fn step(&mut self, memory: &Memory, queues: &mut [Virtqueue]) -> Result<Progress, Fault> {
-        let mut progress = match queues.get_mut(2) {
-            Some(queue) => self.statistics.step(memory.arena(), queue)?,
-            None => Progress::Idle(None),
-        };
+    /// Serves a request of each queue.
+    fn serve(&self, memory: &Memory, queues: &mut [Virtqueue]) -> Result<Progress, Fault> {
+        let mut progress = Progress::Idle(None);
         for (queue, serve) in queues.iter_mut().zip([Self::inflate, Self::deflate]) {
             if let Some(request) = queue.pop(memory.arena())? {
                 serve(self, memory, &request);
@@ -84,5 +83,19 @@ impl Job for Pages {
             }
         }
         Ok(progress)
+    }
+}
+
+impl Job for Pages {
+    fn step(&mut self, memory: &Memory, queues: &mut [Virtqueue]) -> Result<Progress, Fault> {
+        let progress = match queues.get_mut(QUEUES) {
+            Some(queue) => self.statistics.step(memory.arena(), queue)?,
+            None => Progress::Idle(None),
+        };
+        Ok(progress.and(self.serve(memory, queues)?))
+    }
+
+    fn step_briefly(&mut self, memory: &Memory, queues: &mut [Virtqueue]) -> Result<Progress, Fault> {
+        if self.tells_host { self.serve(memory, queues) } else { Ok(Progress::Busy) }
     }
 }

@@ -1,6 +1,6 @@
 //! virtio-mem: a region in which the guest plugs and unplugs blocks until it has the size asked for.
 //!
-//! Threads: one per device. Which blocks are plugged is known to the address space alone.
+//! Threads: a request's own vCPU, or else the device's thread. Which blocks are plugged is known to the address space alone.
 
 mod group;
 mod requests;
@@ -105,6 +105,10 @@ impl Device for Mem {
 
     fn workers(&self) -> Vec<&Worker> {
         vec![&self.worker]
+    }
+
+    fn brief_worker(&self, queue: usize) -> Option<&Worker> {
+        (queue == 0).then_some(&self.worker)
     }
 
     fn save(&self) -> saved::Device {

@@ -156,4 +156,8 @@ impl Job for Requests {
         queues[0].complete(memory.arena(), request, written)?;
         Ok(Progress::Busy)
     }
+
+    fn step_briefly(&mut self, memory: &Memory, queues: &mut [Virtqueue]) -> Result<Progress, Fault> {
+        self.step(memory, queues)
+    }
 }

@@ -62,7 +62,11 @@ pub trait Device: Send + Sync {
     fn workers(&self) -> Vec<&Worker> {
         Vec::new()
     }
-    /// Stops serving them. When this returns, no request is in progress.
+    /// The worker of a queue whose requests only change the map. The vCPU that makes one serves it, in its own arena.
+    fn brief_worker(&self, _queue: usize) -> Option<&Worker> {
+        None
+    }
+    /// Stops serving the queues. When this returns, no request is in progress.
     fn reset(&self) {
         self.workers().into_iter().for_each(Worker::stop);
     }

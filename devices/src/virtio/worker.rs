@@ -2,7 +2,8 @@
 //!
 //! The thread lives as long as the device, and is given a job each time that the driver starts it.
 //! It holds its lock for one step at a time, so a reset or a pause waits for one step at most, and
-//! for the requests that the host is still working on. All of a job's system calls happen here.
+//! for the requests that the host is still working on. All of a job's system calls happen here,
+//! but for those of a brief step, which a vCPU takes under the same lock.
 //!
 //! A step may wait for a page or for the host without end. So a pause has a lock of its own, which is taken
 //! after the other and only for a moment, and it can be given up.
@@ -44,6 +45,11 @@ impl Progress {
 pub(crate) trait Job: Send {
     /// Serves a bounded number of requests.
     fn step(&mut self, memory: &Memory, queues: &mut [Virtqueue]) -> Result<Progress, Fault>;
+
+    /// A step on a vCPU's thread, for the requests that only change the map. It sets no time to wake.
+    fn step_briefly(&mut self, _memory: &Memory, _queues: &mut [Virtqueue]) -> Result<Progress, Fault> {
+        Ok(Progress::Busy)
+    }
 
     /// Waits for what earlier steps have left to the host, and starts nothing new.
     fn settle(&mut self, _memory: &Memory, _queues: &mut [Virtqueue]) -> Result<(), Fault> {
@@ -88,6 +94,7 @@ struct Shared {
 
 /// One of a device's threads.
 pub struct Worker {
+    name: String,
     shared: Arc<Shared>,
     thread: Option<JoinHandle<()>>,
 }
@@ -108,16 +115,16 @@ impl Worker {
         let (state, carried_out, activity, settled) = Default::default();
         let shared = Arc::new(Shared { state, carried_out, activity, settled, epoll: Epoll::new()?, alarm });
         shared.watch(ControlOperation::Add, &shared.alarm)?;
-        let theirs = shared.clone();
+        let (theirs, their_name) = (shared.clone(), name.clone());
         let thread = threads::spawn(kind, name.clone(), move || {
-            let result = theirs.run(&name, &memory, chore);
+            let result = theirs.run(&their_name, &memory, chore);
             *theirs.state.lock() = State { ended: true, ..State::default() };
             theirs.carried_out.notify_all();
             *theirs.activity.lock() = Activity::Gone;
             theirs.settled.notify_all();
             result.unwrap_or_else(|error| memory.fail(guest_mm::Error::Thread(error)));
         })?;
-        Ok(Self { shared, thread: Some(thread) })
+        Ok(Self { name, shared, thread: Some(thread) })
     }
 
     /// Has the job take a step whenever `source` gets more to read.
@@ -177,9 +184,19 @@ impl Worker {
         self.give(self.shared.state.lock(), Order::CatchUp);
     }
 
+    /// Takes brief steps on the caller's thread, unless another thread is at work or the job is paused.
+    /// Returns whether they have left no such request.
+    pub(super) fn serve_briefly(&self, memory: &Memory) -> bool {
+        // A pause that begins after this look waits for the lock.
+        let Some(mut state) = self.shared.state.try_lock().filter(|_| self.shared.is_running()) else { return false };
+        let mut step = || state.work(&self.name, |job, queues| job.step_briefly(memory, queues));
+        // The second finds the queues empty, if the driver waits for each answer as Linux does.
+        (0..2).any(|_| matches!(step(), Some(Progress::Idle(_))))
+    }
+
     /// Takes the steps of a paused job on the caller's thread. Returns whether `most` were enough.
     pub(crate) fn serve_here(&self, memory: &Memory, most: usize) -> bool {
-        let (mut state, name) = (self.shared.state.lock(), "a device");
+        let (mut state, name) = (self.shared.state.lock(), &self.name);
         assert!(*self.shared.activity.lock() == Activity::Paused, "its own thread is at work");
         // What the host finishes may make room for more, so only an idle step after a wait is the last.
         let mut has_settled = false;

@@ -56,6 +56,40 @@ fn an_inflate_is_acknowledged_first_and_freed_when_the_target_is_reached() {
     assert_eq!(device.actual(), ByteSize::PAGE);
 }
 
+#[test]
+fn a_vcpu_serves_its_own_inflate_and_deflate_once_the_thread_is_idle() {
+    let (mut driver, _device) = balloon(TELL_HOST | STATISTICS);
+    let page = list(&driver, &[FREE]);
+    for (queue, ballooned) in [(INFLATE, ByteSize::PAGE), (DEFLATE, ByteSize::ZERO)] {
+        eventually("the vCPU serves it", || driver.call_as_vcpu(queue, &page));
+        assert_eq!(driver.guest.stats().ballooned, ballooned);
+    }
+}
+
+#[test]
+fn a_vcpu_leaves_to_the_thread_what_waits_for_a_discard() {
+    let (mut driver, _device) = balloon(REPORTING);
+    let page = list(&driver, &[FREE]);
+    for _ in 0..100 {
+        assert!(!driver.call_as_vcpu(INFLATE, &page) && !driver.call_as_vcpu(2, &[(FREE, 4096, WRITABLE)]));
+    }
+    assert_eq!(driver.guest.stats().freed, ByteSize::PAGE);
+}
+
+#[test]
+fn i4_a_vcpu_serves_nothing_for_a_paused_device() {
+    let (mut driver, device) = balloon(TELL_HOST);
+    device.set_paused(true);
+    for _ in 0..32 {
+        driver.catch_up();
+        driver.submit_as_vcpu(INFLATE, &list(&driver, &[FREE]));
+    }
+    assert_eq!((driver.used(INFLATE), driver.guest.stats().ballooned), (0, ByteSize::ZERO));
+    device.set_paused(false);
+    eventually("the thread serves them", || driver.is_answered(INFLATE));
+    assert_eq!(driver.guest.stats().ballooned, ByteSize::PAGE);
+}
+
 /// Inflates a page, lets `take_back` return it to the guest, and checks that no discard follows.
 fn survives(features: u64, take_back: impl FnOnce(&mut Driver)) {
     let (mut driver, _device) = balloon(features);

@@ -2,11 +2,16 @@
 
 use std::ops::Deref;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use bellows_devices::driver::{Link, Ring, Transport};
 pub use bellows_devices::driver::{NEXT, VERSION_1, WRITABLE};
 use bellows_devices::saved::RestoreError;
 use bellows_devices::virtio::{Device, Interrupt};
+use bellows_devices::{Observer, Operation};
+use guest_mm::{ArenaId, PageRange};
 use vmm_sys_util::eventfd::{EFD_NONBLOCK, EventFd};
 
 use crate::{Guest, MIB, eventually};
@@ -20,6 +25,16 @@ pub struct Driver {
     transport: Transport,
     base: u64,
     pub rings: [Ring; 4],
+}
+
+/// Whether it has heard of a change in arena 0.
+#[derive(Default)]
+pub struct Witness(AtomicBool);
+
+impl Observer for Witness {
+    fn served(&self, arena: ArenaId, _: Operation, _: Vec<PageRange>, _: Duration) {
+        self.0.store(arena == ArenaId(0), Relaxed);
+    }
 }
 
 impl Deref for Driver {
@@ -72,6 +87,21 @@ impl Driver {
     pub fn submit(&mut self, queue: usize, chain: &[Link]) {
         self.rings[queue].submit(&self.guest.access(), chain).unwrap();
         self.notify(queue);
+    }
+
+    /// Sends a chain as the vCPU with arena 0 does, and says whether that has changed the map itself.
+    #[track_caller]
+    pub fn call_as_vcpu(&mut self, queue: usize, chain: &[Link]) -> bool {
+        let witness = self.submit_as_vcpu(queue, chain);
+        eventually("the request comes back", || self.is_answered(queue));
+        witness.0.load(Relaxed)
+    }
+
+    pub fn submit_as_vcpu(&mut self, queue: usize, chain: &[Link]) -> Arc<Witness> {
+        let witness = Arc::new(Witness::default());
+        self.rings[queue].submit(&self.guest.access(), chain).unwrap();
+        self.notify_from(&self.guest.memory(0).observed_by(Some(witness.clone())), queue);
+        witness
     }
 
     /// How many requests have come back.

@@ -62,6 +62,18 @@ fn blocks_are_plugged_queried_and_unplugged() {
 }
 
 #[test]
+fn a_vcpu_serves_its_own_plug_and_unplug_once_the_thread_is_idle() {
+    let (mut driver, hotplug) = mem();
+    eventually("the vCPU serves both", || {
+        [(PLUG, 2), (UNPLUG, 0)].map(|(kind, mib)| {
+            let was_on_vcpu = driver.call_as_vcpu(0, &prepare(&driver, kind, HOTPLUG, 1));
+            assert_eq!((driver.guest.read(REPLY), hotplug.plugged().mib()), ([ACK], mib));
+            was_on_vcpu
+        }) == [true; 2]
+    });
+}
+
+#[test]
 fn wrong_requests_change_nothing() {
     let (mut driver, hotplug) = mem();
     assert_eq!(ask(&mut driver, PLUG, HOTPLUG, 1), ACK);

@@ -9,23 +9,24 @@ use crate::host::{BLOCK, PAGE};
 use crate::map::Origin;
 use crate::mask::Mask;
 use crate::memory_file::Image;
-use crate::{Error, PageRange, WorkingSet};
+use crate::{Error, PageRange, PageSet, WorkingSet};
 
 impl Pager<'_> {
     /// Pages that are no longer the `image`'s are left alone.
-    pub(crate) fn prefetch(&self, image: &Image, set: &WorkingSet) -> Result<(), Error> {
+    pub(crate) fn prefetch(&self, image: &Image, set: &WorkingSet) -> Result<PageSet, Error> {
         // Only advice: the reads then overlap the fills.
         let _ = fadvise(&set.file, 0, None, Advice::Sequential);
-        let mut bytes = vec![0; BLOCK];
-        set.pieces.iter().try_for_each(|piece| {
+        let (mut bytes, mut filled) = (vec![0; BLOCK], PageSet::default());
+        for piece in &set.pieces {
             let packed = if set.is_trusted {
                 set.read(piece, &mut bytes).map_err(Error::WorkingSet)?
             } else {
                 let read = image.read_packed(piece.block, piece.pages, &mut bytes);
                 read.map_err(host_call("read the image of", piece.block.range()))?
             };
-            self.prefetch_block(piece.block, piece.pages, packed)
-        })
+            filled.add(piece.block, self.prefetch_block(piece.block, piece.pages, packed)?);
+        }
+        Ok(filled)
     }
 
     /// Those of a block's `pages` that the map gives the memory file's content.
@@ -42,8 +43,8 @@ impl Pager<'_> {
         mask
     }
 
-    /// `packed` holds the `wanted` pages side by side.
-    fn prefetch_block(&self, block: BlockId, wanted: Mask, packed: &[u8]) -> Result<(), Error> {
+    /// `packed` holds the `wanted` pages side by side. Returns those that it has filled.
+    fn prefetch_block(&self, block: BlockId, wanted: Mask, packed: &[u8]) -> Result<Mask, Error> {
         let Faults { table, backings, budget, .. } = self.faults;
         let backing = backings.of_block(block);
         let claimed = table.update(self.arena, block, |pages, flags| {
@@ -57,6 +58,6 @@ impl Pager<'_> {
             let from = &packed[(wanted & Mask::span(0..run.start)).count() as usize * PAGE..];
             backing.copy_in(block.pages(run), false, |offset| from[offset..].into())
         });
-        self.publish(block, claimed, result.is_err(), |_| {}).and(result)
+        self.publish(block, claimed, result.is_err(), |_| {}).and(result).map(|()| claimed)
     }
 }

@@ -42,21 +42,21 @@ impl AddressSpace {
         WorkingSet::write(file, tag, image, &recording.finish()).map_err(Error::Output)
     }
 
-    /// Brings in the pages of a working set that still read as the memory file. The guest may run
+    /// Brings in the pages of a working set that still read as the memory file, and returns them. The guest may run
     /// meanwhile. With [`Paging::File`](crate::Paging::File) they are read from that file, so that they stay shared.
     ///
     /// # Errors
     /// After [`Error::WorkingSet`] the guest is unharmed, and faults on the rest.
-    pub fn prefetch(&self, set: &WorkingSet) -> Result<(), Error> {
+    pub fn prefetch(&self, set: &WorkingSet) -> Result<PageSet, Error> {
         let image = self.backings.memory_file();
         let image = image.ok_or(Error::Unsupported("a working set is for a restore from a memory file"))?;
         set.check_against(image).map_err(Error::WorkingSet)?;
         if self.backings.image_for_pagers().is_some() {
-            self.faults.pager(ArenaId(0)).prefetch(image, set)
-        } else {
-            self.backings
-                .map_cached(image, &Vec::from_iter(set.pieces.iter().flat_map(|piece| piece.pages.ranges(piece.block))))
+            return self.faults.pager(ArenaId(0)).prefetch(image, set);
         }
+        let mut pages = PageSet::default();
+        set.pieces.iter().for_each(|piece| pages.add(piece.block, piece.pages));
+        self.backings.map_cached(image, &Vec::from_iter(pages.ranges())).map(|()| pages)
     }
 
     /// Goes on from `copy`, which must equal the memory file of the restore. That file may change or shrink

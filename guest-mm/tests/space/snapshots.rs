@@ -309,7 +309,10 @@ fn a_recorded_working_set_spares_later_restores_their_faults() {
         let (early, gone) = (mib(0, 1).first(), mib(HOTPLUG, 2));
         write(&space, [early], 3);
         space.arena(A).unplug(gone).unwrap();
-        space.prefetch(&open(7).unwrap()).unwrap();
+        let brought = space.prefetch(&open(7).unwrap()).unwrap();
+        // A monitor goes on to touch these, and a pager would refuse an unplugged one.
+        let is_left = |page| paging == Paging::Managed && (page == early || gone.contains(page));
+        assert!(touched().all(|page| brought.contains(page) != is_left(page)));
         let faults = space.stats().unwrap().faults;
         assert!(
             space.host_resident().unwrap().pages() >= touched().filter(|&page| !gone.contains(page)).count() as u64

@@ -1,7 +1,8 @@
 //! Cache lines that move on a guest's whole path: from a device's queue and a fault to the page table and the drain.
 //!
 //! Each vCPU has a balloon, a virtio-mem device and a pager. Each of those counts as a processor of its own, and so does the
-//! reclaimer. The work is that of the sweeps `balloon` and `hotplug`, but a drain comes before anything is taken back.
+//! reclaimer. That is the worse case, in which no vCPU serves its own request.
+//! The work is that of the sweeps `balloon` and `hotplug`, but a drain comes before anything is taken back.
 
 use std::sync::Arc;
 

@@ -56,11 +56,11 @@ impl Queue {
     }
 
     /// Sends a chain, and waits for it to come back.
-    fn call(&mut self, payload: &[u8], chain: &[Link]) -> Result<()> {
+    fn call(&mut self, vcpu: &Memory, payload: &[u8], chain: &[Link]) -> Result<()> {
         let memory = self.space.host_memory();
         memory.write_slice(payload, GuestAddress(self.payload_at()))?;
         self.ring.submit(memory, chain)?;
-        self.device.transport.notify(self.number);
+        self.device.transport.notify_from(vcpu, self.number);
         self.device.wait(|| Ok(self.ring.is_answered(memory)?))
     }
 }
@@ -114,28 +114,28 @@ impl Drivers {
     }
 
     /// Inflates or deflates these runs, in random order, and returns the number of pages.
-    pub(super) fn balloon(&self, runs: &[Span], inflate: bool, rng: &mut fastrand::Rng) -> Result<u64> {
+    pub(super) fn balloon(&self, vcpu: &Memory, runs: &[Span], inflate: bool, rng: &mut fastrand::Rng) -> Result<u64> {
         let numbers = runs.iter().flat_map(|run| run.addresses()).map(|page| ((page / PAGE) as u32).to_le_bytes());
         let mut numbers: Vec<_> = numbers.collect();
         rng.shuffle(&mut numbers);
         for list in numbers.chunks(256).map(<[_]>::as_flattened) {
             let mut queue = if inflate { &self.inflate } else { &self.deflate }.lock();
             let chain = [(queue.payload_at(), list.len() as u32, 0)];
-            queue.call(list, &chain)?;
+            queue.call(vcpu, list, &chain)?;
         }
         Ok(numbers.len() as u64)
     }
 
-    pub(super) fn report(&self, span: Span) -> Result<()> {
-        self.reports.lock().call(&[], &[(span.start, (span.pages * PAGE).try_into()?, WRITABLE)])
+    pub(super) fn report(&self, vcpu: &Memory, span: Span) -> Result<()> {
+        self.reports.lock().call(vcpu, &[], &[(span.start, (span.pages * PAGE).try_into()?, WRITABLE)])
     }
 
     /// Plugs or unplugs one block.
-    pub(super) fn plug(&self, device: usize, block: Span, plug: bool) -> Result<()> {
+    pub(super) fn plug(&self, vcpu: &Memory, device: usize, block: Span, plug: bool) -> Result<()> {
         let mut queue = self.hotplug[device].lock();
         let (request, reply) = (queue.payload_at(), queue.payload_at() + 24);
         let payload = [(!plug).into(), block.start, 1, u64::MAX].map(u64::to_le_bytes);
-        queue.call(payload.as_flattened(), &[(request, 24, 0), (reply, 10, WRITABLE)])?;
+        queue.call(vcpu, payload.as_flattened(), &[(request, 24, 0), (reply, 10, WRITABLE)])?;
         let status: u16 = queue.space.host_memory().read_obj(GuestAddress(reply))?;
         ensure!(status == 0, "virtio-mem answered {status} to the request for {block}");
         Ok(())

@@ -83,7 +83,10 @@ pub fn start_native(run: &Arc<Run>) -> Result<()> {
         }
         let doorbell = ArenaCalls::new(memory(cpu as usize), native::range(ram), native::range(pool));
         let caller = Caller { space: space.clone(), station: Station(cpu), doorbell };
-        (native::vcpu_to_bind(caller), Some(OwnedMemory { plots, drivers: drivers.clone() }))
+        (
+            native::vcpu_to_bind(caller),
+            Some(OwnedMemory { plots, drivers: drivers.clone(), vcpu: memory(cpu as usize) }),
+        )
     };
     player::start(run, space.clone(), config.regions, (0..cpus).map(player).collect());
     Ok(())

@@ -67,14 +67,14 @@ fn a_refused_access_fails_the_run_with_its_address() {
 #[test]
 fn a_device_that_gives_up_fails_the_request_with_that_cause() {
     let space = native::vcpu_set(1, Default::default()).unwrap().space.unwrap();
-    let drivers = Drivers::new(&space, &[], || Memory::new(space.clone(), ArenaId(0), |error| panic!("{error}")));
-    let (drivers, mut rng) = (drivers.unwrap(), fastrand::Rng::with_seed(7));
+    let vcpu = Memory::new(space.clone(), ArenaId(0), |error| panic!("{error}"));
+    let (drivers, mut rng) = (Drivers::new(&space, &[], || vcpu.clone()).unwrap(), fastrand::Rng::with_seed(7));
     let page = [Span { start: 0x9000, pages: 1 }];
-    drivers.balloon(&page, true, &mut rng).unwrap();
-    drivers.balloon(&page, false, &mut rng).unwrap();
+    drivers.balloon(&vcpu, &page, true, &mut rng).unwrap();
+    drivers.balloon(&vcpu, &page, false, &mut rng).unwrap();
     // The driver's writes to its first ring are lost, so that the device sees the index go back.
     space.host_memory().write_obj(0_u16, GuestAddress(Ring::new(driver::QUEUES, 16).available_at() + 2)).unwrap();
     // A request that was served before the device looked at that ring has its answer.
-    let error = (0..100).find_map(|_| drivers.balloon(&page, false, &mut rng).err()).unwrap();
+    let error = (0..100).find_map(|_| drivers.balloon(&vcpu, &page, false, &mut rng).err()).unwrap();
     assert!(error.to_string().contains("demands a reset"), "{error}");
 }

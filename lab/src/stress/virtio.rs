@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use bellows_devices::virtio::Memory;
+
 use super::Failure;
 use super::driver::Drivers;
 use super::model::Model;
@@ -61,7 +63,7 @@ impl Plot {
         runs(self.span, ballooned, true).into_iter().for_each(|run| model.ballooned(run));
     }
 
-    fn step(&mut self, player: &mut PlayerContext<'_>, drivers: &Drivers) -> Result<(), Failure> {
+    fn step(&mut self, player: &mut PlayerContext<'_>, drivers: &Drivers, vcpu: &Memory) -> Result<(), Failure> {
         let span = self.span;
         // Zeros are often left unread, so that pages are also given back while a neighbour's fault
         // is filling them.
@@ -71,28 +73,28 @@ impl Plot {
         player.awaits("a virtio request", span);
         match (&mut self.state, self.device, player.rng.u8(..8)) {
             (State::Unplugged, device, _) => {
-                drivers.plug(device.expect("only blocks are unplugged"), span, true)?;
+                drivers.plug(vcpu, device.expect("only blocks are unplugged"), span, true)?;
                 player.table.plugged.fetch_add(span.pages, Relaxed);
                 self.state = State::holding(player.write(span)?);
             }
             (State::Plugged { stamp, ballooned }, ..) if !ballooned.is_empty() => {
                 let taken = runs(span, &std::mem::take(ballooned), true);
-                player.table.ballooned.fetch_sub(drivers.balloon(&taken, false, &mut player.rng)?, Relaxed);
+                player.table.ballooned.fetch_sub(drivers.balloon(vcpu, &taken, false, &mut player.rng)?, Relaxed);
                 taken.into_iter().try_for_each(|run| player.restore(run, *stamp))?;
             }
             (_, Some(device), 0..=2) => {
-                drivers.plug(device, span, false)?;
+                drivers.plug(vcpu, device, span, false)?;
                 player.table.plugged.fetch_sub(span.pages, Relaxed);
                 self.state = State::Unplugged;
             }
             (State::Plugged { ballooned, .. }, _, 0..4) => {
                 let share = [0.05, 0.5, 1.0][player.rng.usize(..3)];
                 *ballooned = (0..span.pages).map(|_| player.rng.f32() < share).collect();
-                let given = drivers.balloon(&runs(span, ballooned, true), true, &mut player.rng)?;
+                let given = drivers.balloon(vcpu, &runs(span, ballooned, true), true, &mut player.rng)?;
                 player.table.ballooned.fetch_add(given, Relaxed);
             }
             (_, _, 4..6) => {
-                drivers.report(span)?;
+                drivers.report(vcpu, span)?;
                 self.state = State::holding(0);
             }
             _ => self.state = State::holding(player.write(span)?),
@@ -106,6 +108,8 @@ pub(super) struct OwnedMemory {
     /// Strips first.
     pub(super) plots: Vec<Plot>,
     pub(super) drivers: Arc<Drivers>,
+    /// The vCPU's arena, in which it serves its own requests.
+    pub(super) vcpu: Memory,
 }
 
 impl OwnedMemory {
@@ -113,7 +117,7 @@ impl OwnedMemory {
         // Half of the moves go to the first two strips, where all vCPUs then meet in a few windows.
         let among = if player.rng.bool() { 2 } else { self.plots.len() };
         let plot = player.rng.usize(..among);
-        self.plots[plot].step(player, &self.drivers)
+        self.plots[plot].step(player, &self.drivers, &self.vcpu)
     }
 
     pub(super) fn check_all(&self, player: &mut PlayerContext<'_>) -> Result<(), Failure> {

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bellows_confine::broker::{self, Request};
-use guest_mm::{AddressSpace, ByteSize, Extent, Restore, WorkingSet};
+use guest_mm::{AddressSpace, ByteSize, Extent, PageSet, Restore, WorkingSet};
 use rustix::fs::{SealFlags, fcntl_get_seals};
 
 use super::State;
@@ -210,9 +210,9 @@ impl Load {
             match self.working_set.as_ref().map(|(path, set)| (path, space.prefetch(set))) {
                 Some((path, Err(guest_mm::Error::WorkingSet(flaw)))) => {
                     tracing::warn!("{}; the guest faults on the rest of it", unusable("working set", path, flaw));
-                    Ok(())
+                    Ok(PageSet::default())
                 }
-                other => Ok(other.map_or(Ok(()), |(_, result)| result)?),
+                other => Ok(other.map(|(_, result)| result).transpose()?.unwrap_or_default()),
             }
         };
         let mut vm = Vm::from_saved(&moment.config, options, &moment.machine, self.clock_realtime, prepare)?;

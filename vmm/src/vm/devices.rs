@@ -55,6 +55,14 @@ impl Devices {
     pub(super) fn slots(&self) -> Vec<VirtioSlot> {
         VirtioSlot::all().take(self.virtio.len()).collect()
     }
+
+    /// Puts the virtio devices on the `bus` of the vCPU that has `memory`.
+    pub(super) fn attach_for(&self, memory: &Memory, bus: &mut Bus) {
+        for (slot, attached) in VirtioSlot::all().zip(&self.virtio) {
+            let start = slot.address().0;
+            bus.insert(start..start + VirtioSlot::SIZE, Arc::new(attached.transport.clone().for_vcpu(memory.clone())));
+        }
+    }
 }
 
 pub(super) struct Wiring<'a> {
@@ -63,7 +71,6 @@ pub(super) struct Wiring<'a> {
     control: &'a Arc<Control>,
     arenas: &'a mut Arenas,
     pub(super) ports: Bus,
-    pub(super) mmio: Bus,
     virtio: Vec<Attached>,
 }
 
@@ -74,7 +81,7 @@ impl<'a> Wiring<'a> {
         control: &'a Arc<Control>,
         arenas: &'a mut Arenas,
     ) -> Self {
-        Self { resources, machine, control, arenas, ports: Bus::default(), mmio: Bus::default(), virtio: Vec::new() }
+        Self { resources, machine, control, arenas, ports: Bus::default(), virtio: Vec::new() }
     }
 
     fn line(&self, irq: Irq) -> io::Result<EventFd> {
@@ -100,10 +107,9 @@ impl<'a> Wiring<'a> {
         };
         let (transport, device) = Mmio::new(line, |interrupt| build(self.arenas.next(name), interrupt))?;
         let (transport, start) = (Arc::new(transport), slot.address().0);
-        for (queue, doorbell) in (0u32..).zip(transport.doorbells()) {
+        for (queue, doorbell) in transport.doorbells() {
             self.machine.register_ioevent(doorbell, &IoEventAddress::Mmio(start + Mmio::DOORBELL_OFFSET), queue)?;
         }
-        self.mmio.insert(start..start + VirtioSlot::SIZE, transport.clone());
         self.virtio.push(Attached { device: device.clone(), transport, section, id: id.map(Into::into) });
         Ok(device)
     }

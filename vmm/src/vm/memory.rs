@@ -135,9 +135,13 @@ impl Arenas {
         self.memory(self.names.len() - 1)
     }
 
+    pub(super) fn of_vcpu(&self, vcpu: u32) -> Memory {
+        self.memory(vcpu as usize)
+    }
+
     /// A vCPU's own doorbell, if there is a pool.
     pub(super) fn calls(&self, vcpu: u32) -> Option<ArenaCalls> {
         let pool = self.regions.iter().find(|region| region.kind == RegionKind::Pool)?;
-        Some(ArenaCalls::new(self.memory(vcpu as usize), self.regions[0].range, pool.range))
+        Some(ArenaCalls::new(self.of_vcpu(vcpu), self.regions[0].range, pool.range))
     }
 }

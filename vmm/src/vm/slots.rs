@@ -4,13 +4,16 @@
 
 use std::ops::Range;
 
-use guest_mm::{AddressSpace, ByteSize, Gpa, PageRange};
+use guest_mm::{AddressSpace, ByteSize, Gpa, PageRange, PageSet};
 use kvm_bindings::{KVM_GUESTDBG_BLOCKIRQ, KVM_GUESTDBG_ENABLE, KVM_GUESTDBG_SINGLESTEP, KVM_MEM_LOG_DIRTY_PAGES};
-use kvm_bindings::{kvm_guest_debug, kvm_userspace_memory_region};
-use kvm_ioctls::{VcpuExit, VmFd};
+use kvm_bindings::{KVMIO, kvm_guest_debug, kvm_pre_fault_memory, kvm_userspace_memory_region};
+use kvm_ioctls::{VcpuExit, VcpuFd, VmFd};
 use vm_memory::GuestMemoryBackend;
+use vmm_sys_util::ioctl::ioctl_with_mut_ref;
 
 use super::kick::Interruptible;
+
+vmm_sys_util::ioctl_iowr_nr!(KVM_PRE_FAULT_MEMORY, KVMIO, 0xd5, kvm_pre_fault_memory);
 
 /// Maps `size` at `at`, which lie in one region. A size of zero deletes the slot.
 fn set(
@@ -42,6 +45,21 @@ fn regions(space: &AddressSpace) -> impl Iterator<Item = (u32, PageRange)> {
 pub(super) fn map_all(vm: &VmFd, space: &AddressSpace, logs_writes: bool) -> Result<(), kvm_ioctls::Error> {
     let flags = if logs_writes { KVM_MEM_LOG_DIRTY_PAGES } else { 0 };
     regions(space).try_for_each(|(slot, range)| set(vm, space, slot, range.start(), range.size(), flags))
+}
+
+/// Puts resident `pages` into the EPT, which spares the guest an exit for each. All vCPUs gain by it.
+///
+/// It is only a head start, so it ends at the first refusal, such as that of a host before Linux 6.11.
+pub(super) fn pre_fault(vcpu: &VcpuFd, pages: &PageSet) {
+    for run in pages.ranges() {
+        let mut rest = kvm_pre_fault_memory { gpa: run.start().get(), size: run.size().bytes(), ..Default::default() };
+        while rest.size > 0 {
+            // SAFETY: KVM writes only to the request, whose size is part of the ioctl's number.
+            if unsafe { ioctl_with_mut_ref(vcpu, KVM_PRE_FAULT_MEMORY(), &mut rest) } != 0 {
+                return;
+            }
+        }
+    }
 }
 
 /// Visits the pages that KVM has seen written since the last call. The slots must log writes.

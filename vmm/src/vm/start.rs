@@ -6,8 +6,8 @@ use std::sync::Arc;
 use bellows_arch::{BootPlan, Entry, layout};
 use bellows_confine::process::Lossy;
 use bellows_confine::roles::{self, Role};
-use bellows_devices::{Output, Overflow};
-use guest_mm::{AddressSpace, ArenaId, ByteSize, Gpa, PageRange};
+use bellows_devices::{Bus, Output, Overflow};
+use guest_mm::{AddressSpace, ArenaId, ByteSize, Gpa, PageRange, PageSet};
 use parking_lot::Mutex;
 
 use super::boot_timer::BootTimer;
@@ -55,18 +55,18 @@ impl Vm {
     /// The same, but the guest's first instruction waits for [`Self::resume`].
     pub(crate) fn paused(config: &VmConfig, mut options: Options) -> Result<Self, Error> {
         let origin = Origin::boot(config, &mut options, Starters::First)?;
-        Self::assemble(config, options, origin, |_| Ok(())).and_then(Self::with_threads)
+        Self::assemble(config, options, origin, |_| Ok(PageSet::default())).and_then(Self::with_threads)
     }
 
     /// A paused VM that goes on where a saved one was. `prepare` gives the new address space its
-    /// contents, before anything touches it. With `clock_realtime` the guest's clock leaps by the time
-    /// since the save.
+    /// contents, before anything touches it, and returns resident pages that the guest is about to use.
+    /// With `clock_realtime` the guest's clock leaps by the time since the save.
     pub(crate) fn from_saved(
         config: &VmConfig,
         options: Options,
         state: &MachineState,
         clock_realtime: bool,
-        prepare: impl FnOnce(&AddressSpace) -> Result<(), Error>,
+        prepare: impl FnOnce(&AddressSpace) -> Result<PageSet, Error>,
     ) -> Result<Self, Error> {
         config.check_whole()?;
         state.check_fit(config)?;
@@ -85,14 +85,14 @@ impl Vm {
     /// It cannot be paused.
     pub(crate) fn with_loose_vcpus(config: &VmConfig, mut options: Options) -> Result<(Self, Vec<Vcpu>), Error> {
         let origin = Origin::boot(config, &mut options, Starters::All)?;
-        Self::assemble(config, options, origin, |_| Ok(())).inspect(|(vm, _)| vm.control.resume())
+        Self::assemble(config, options, origin, |_| Ok(PageSet::default())).inspect(|(vm, _)| vm.control.resume())
     }
 
     fn assemble(
         config: &VmConfig,
         options: Options,
         origin: Origin<'_>,
-        prepare: impl FnOnce(&AddressSpace) -> Result<(), Error>,
+        prepare: impl FnOnce(&AddressSpace) -> Result<PageSet, Error>,
     ) -> Result<(Self, Vec<Vcpu>), Error> {
         let resources = options.resources;
         let timer = options.boot_timer.then(BootTimer::new);
@@ -112,7 +112,7 @@ impl Vm {
         let control = Arc::new(Control::new(options.on_exit));
         let mut arenas = Arenas::new(config, regions, options.instruments, &control)?;
         let cold_store = ColdStore::new(config, resources, options.is_clone, &arenas.space, &control)?;
-        prepare(&arenas.space)?;
+        let working_set = prepare(&arenas.space)?;
         // Memory goes first: with the chipset in place, each new slot waits for a grace period.
         slots::map_all(&machine.fd, &arenas.space, config.machine.track_dirty_pages)
             .map_err(host_call("give KVM the guest's memory"))?;
@@ -122,7 +122,7 @@ impl Vm {
         let (console, mut wiring) = (Arc::new(console), Wiring::new(resources, &machine.fd, &control, &mut arenas));
         let devices =
             wiring.build(config, disks, &backends, console.clone()).map_err(host_call("set up the devices"))?;
-        let Wiring { mut ports, mut mmio, .. } = wiring;
+        let (mut ports, mut mmio) = (wiring.ports, Bus::default());
         options.job.iter().for_each(|job| job.attach(&mut ports, &devices.serial));
         if let Some(timer) = timer {
             mmio.insert(layout::BOOT_TIMER.0..layout::BOOT_TIMER.0 + 1, Arc::new(timer));
@@ -144,8 +144,8 @@ impl Vm {
                 fds
             }
         };
+        slots::pre_fault(&fds[0], &working_set);
         let shared = Arc::new(SharedByVcpus {
-            mmio,
             generation: generation.clone(),
             control: control.clone(),
             machine: machine.fd.clone(),
@@ -157,7 +157,9 @@ impl Vm {
             if let Some(calls) = arenas.calls(number) {
                 ports.insert(layout::ARENA_CALL_PORTS, Arc::new(calls));
             }
-            Vcpu { number, fd, ports, exits: Arc::default(), shared: shared.clone() }
+            let mut mmio = mmio.clone();
+            devices.attach_for(&arenas.of_vcpu(number), &mut mmio);
+            Vcpu { number, fd, ports, mmio, exits: Arc::default(), shared: shared.clone() }
         };
         let vcpus: Vec<_> = (0..).zip(fds).map(vcpu).collect();
         let vm = Self {

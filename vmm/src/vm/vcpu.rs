@@ -21,7 +21,6 @@ const THREAD_PAUSE: Duration = Duration::from_millis(10);
 
 /// What all vCPUs share.
 pub(super) struct SharedByVcpus {
-    pub(super) mmio: Bus,
     pub(super) generation: Arc<Generation>,
     pub(super) control: Arc<Control>,
     pub(super) machine: Arc<VmFd>,
@@ -59,8 +58,9 @@ impl Exits {
 pub(crate) struct Vcpu<Fd = VcpuFd> {
     pub(super) number: u32,
     pub(super) fd: Fd,
-    /// Its own, since some devices exist once for each vCPU.
+    /// Its own, since it does some devices' work in its own arena.
     pub(super) ports: Bus,
+    pub(super) mmio: Bus,
     pub(super) exits: Arc<Exits>,
     pub(super) shared: Arc<SharedByVcpus>,
 }
@@ -77,9 +77,9 @@ enum Pause {
 
 impl Vcpu {
     pub(crate) fn bind(self) -> Vcpu<Bound> {
-        let Self { number, fd, ports, exits, shared } = self;
+        let Self { number, fd, ports, mmio, exits, shared } = self;
         let (fd, kicker) = Interruptible::new(fd);
-        Vcpu { number, fd: Bound(fd, kicker), ports, exits, shared }
+        Vcpu { number, fd: Bound(fd, kicker), ports, mmio, exits, shared }
     }
 }
 
@@ -125,8 +125,8 @@ impl Vcpu<Bound> {
                 Ok(VcpuExit::MmioRead(address, _)) | Ok(VcpuExit::MmioWrite(address, _)) if is_memory(address) => {
                     break Error::Forbidden(Gpa::new(address));
                 }
-                Ok(VcpuExit::MmioRead(address, data)) => shared.mmio.read(address, data),
-                Ok(VcpuExit::MmioWrite(address, data)) => shared.mmio.write(address, data),
+                Ok(VcpuExit::MmioRead(address, data)) => self.mmio.read(address, data),
+                Ok(VcpuExit::MmioWrite(address, data)) => self.mmio.write(address, data),
                 Ok(VcpuExit::Shutdown) => return Pause::Ended(Exit::Reboot),
                 Ok(VcpuExit::MemoryFault { gpa, .. }) => break Error::Forbidden(Gpa::new(gpa)),
                 Ok(exit) => {

@@ -16,7 +16,7 @@ use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
 use virtio_queue::{Queue, QueueState};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
-use super::{Device, Features, Interrupt, Virtqueue};
+use super::{Device, Features, Interrupt, Memory, Virtqueue};
 use crate::Registers;
 use crate::complaint::complain;
 use line::Line;
@@ -84,9 +84,26 @@ impl Mmio {
         Ok((Self { device: device.clone(), line, interrupt, doorbells, setup: Mutex::new(Setup::new(queues)) }, device))
     }
 
-    /// Each queue's doorbell, which KVM can ring without leaving the kernel.
-    pub fn doorbells(&self) -> impl Iterator<Item = &EventFd> {
-        self.doorbells.iter().map(|doorbell| &**doorbell)
+    /// The queues whose doorbells KVM may ring without leaving the kernel, with those doorbells.
+    pub fn doorbells(&self) -> impl Iterator<Item = (u32, &EventFd)> {
+        let all = (0..).zip(self.doorbells.iter().map(|doorbell| &**doorbell));
+        all.filter(|&(queue, _)| self.device.brief_worker(queue as usize).is_none())
+    }
+
+    /// These registers for the vCPU that has `memory`. It serves its own requests where they only change the map.
+    pub fn for_vcpu(self: Arc<Self>, memory: Memory) -> impl Registers {
+        ForVcpu { transport: self, memory }
+    }
+
+    /// Rings a doorbell for the vCPU that has `memory`, unless that can do the work itself.
+    pub(crate) fn notify_from(&self, memory: &Memory, queue: u32) {
+        if !self.device.brief_worker(queue as usize).is_some_and(|worker| worker.serve_briefly(memory)) {
+            self.ring(queue);
+        }
+    }
+
+    fn ring(&self, queue: u32) {
+        _ = self.doorbells.get(queue as usize).map(|doorbell| doorbell.write(1));
     }
 
     fn offered(&self) -> Features {
@@ -127,7 +144,7 @@ impl Mmio {
                 set_half(&mut setup.features.0, setup.driver_features_page == 1, value);
             }
             VIRTIO_MMIO_QUEUE_SEL => setup.selected = value,
-            VIRTIO_MMIO_QUEUE_NOTIFY => _ = self.doorbells.get(value as usize).map(|doorbell| doorbell.write(1)),
+            VIRTIO_MMIO_QUEUE_NOTIFY => self.ring(value),
             VIRTIO_MMIO_INTERRUPT_ACK => self.line.acknowledge(value),
             VIRTIO_MMIO_STATUS => self.set_status(setup, value),
             _ => {
@@ -221,6 +238,24 @@ impl Registers for Mmio {
             self.device.write_config(offset as usize, data);
         } else if let Ok(word) = data.try_into() {
             self.set_register(offset as u32, u32::from_le_bytes(word));
+        }
+    }
+}
+
+struct ForVcpu {
+    transport: Arc<Mmio>,
+    memory: Memory,
+}
+
+impl Registers for ForVcpu {
+    fn read(&self, offset: u64, data: &mut [u8]) {
+        self.transport.read(offset, data);
+    }
+
+    fn write(&self, offset: u64, data: &[u8]) {
+        match (offset, data.try_into()) {
+            (Mmio::DOORBELL_OFFSET, Ok(queue)) => self.transport.notify_from(&self.memory, u32::from_le_bytes(queue)),
+            _ => self.transport.write(offset, data),
         }
     }
 }
