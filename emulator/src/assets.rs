@@ -9,10 +9,11 @@ use bellows_images::Archive;
 use bellows_images::debian::{Apt, Suite};
 
 /// The cache's entry. Its number changes with its contents.
-const ENTRY: &str = "host-3";
+const ENTRY: &str = "host-4";
 const QEMU: [&str; 4] = ["qemu-system-x86", "qemu-system-common", "qemu-system-data", "seabios"];
 /// What the host needs, if its kernel does not have it built in.
-const MODULES: [&str; 8] = ["virtio_pci", "virtio_console", "9pnet_virtio", "9p", "tun", "loop", "fuse", "kvm-amd"];
+const MODULES: [&str; 10] =
+    ["virtio_pci", "virtio_console", "9pnet_virtio", "9p", "tun", "loop", "fuse", "crc32c_generic", "ext4", "kvm-amd"];
 
 pub struct Assets {
     /// The folder that has `qemu`.

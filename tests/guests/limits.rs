@@ -14,6 +14,7 @@ use crate::saved::{Saved, assert_refused, with};
 
 crate::tests![
     i7_a_guest_holds_more_than_its_limit[Userfaultfd],
+    a_confined_pager_reads_a_cold_store_and_a_memory_file_through_io_uring[Userfaultfd],
     a_guest_sizes_itself_up_and_down,
     a_program_that_outruns_auto_size_waits_and_is_not_killed,
     i13_a_fork_fits_or_is_refused_and_the_parent_outlives_its_clones[Userfaultfd],
@@ -48,6 +49,43 @@ fn i7_a_guest_holds_more_than_its_limit() {
     assert_refused(&guest, "PUT /snapshot/create", over_the_store, "cold store");
     guest.api.send("PUT /actions", json!({ "action_type": "Stop" }));
     assert!(guest.console.wait().success() && !guest.path("cold").exists());
+}
+
+/// The reads that have ended in the monitor's rings, by the host kernel's count.
+fn ring_reads(guest: &Guest) -> u64 {
+    let descriptors = fs::read_dir(format!("/proc/{}/fdinfo", guest.console.id())).unwrap();
+    let about = String::from_iter(descriptors.filter_map(|entry| fs::read_to_string(entry.unwrap().path()).ok()));
+    about
+        .lines()
+        .filter_map(|line| line.strip_prefix("CqTail:"))
+        .map(|count| count.trim().parse::<u64>().unwrap())
+        .sum()
+}
+
+fn a_confined_pager_reads_a_cold_store_and_a_memory_file_through_io_uring() {
+    // Neither 9p nor a tmpfs suits a ring.
+    let (folder, disk) = (scratch(), scratch());
+    let image = folder.path().join("image");
+    fs::File::create(&image).unwrap().set_len(512 * MIB).unwrap();
+    busybox(&format!("mke2fs -F -b 4096 -i 1048576 {}", image.display()));
+    busybox(&format!("mount -t ext4 -o loop {} {}", image.display(), disk.path().display()));
+    let hibernate = |guest: &Guest| assert_eq!(guest.api.call("PUT /memory/hibernate", "").0, 200);
+
+    let mut guest = Guest::boot(&with_memory(config(1, 128), json!({ "cold_path": disk.path() })));
+    guest.shell("pattern fill /tmp/data 8");
+    hibernate(&guest);
+    guest.shell("pattern check /tmp/data 8");
+    assert!(ring_reads(&guest) > 0);
+    let saved = Saved::at(&disk, "saved");
+    guest.api.send("PUT /snapshot/create", saved.create(json!({ "pause": true })));
+    drop(guest);
+
+    let mut guest = saved.restore("managed", json!({}));
+    guest.shell("pattern check /tmp/data 8");
+    assert!(ring_reads(&guest) > 0);
+    hibernate(&guest);
+    guest.shell("pattern check /tmp/data 8");
+    busybox(&format!("umount -l {}", disk.path().display()));
 }
 
 fn a_guest_sizes_itself_up_and_down() {

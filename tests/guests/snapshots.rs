@@ -222,4 +222,13 @@ fn people_save_inspect_and_restore_with_a_working_set() {
     assert_eq!(in_kvm < unaided[1] / 3, crate::conditions::linux() >= (6, 11));
     expect("stop", true, "");
     assert!(aided.wait().success());
+
+    let inside = |name: &str| folder.path().join("saved").join(name);
+    let tracked = json!({ "working_set_path": inside("working-set"), "track_dirty_pages": true, "resume_vm": false });
+    let (guest, diff) = (
+        Saved { state: inside("state"), memory: inside("memory") }.restore("managed", tracked),
+        Saved::at(&folder, "diff"),
+    );
+    diff.write(&guest, "Diff");
+    assert!(diff.on_disk() < MIB, "a guest that has not run has a diff of {} bytes", diff.on_disk());
 }

@@ -198,7 +198,8 @@ impl Role {
                 ]
             }
             Self::Control => {
-                vec![control(), saving(), sockets(), paging(), evicting(), with_one_of(SYS_fcntl, 1, &[F_SETFL as u32])]
+                let trying_a_cold_store = [with_one_of(SYS_fcntl, 1, &[F_SETFL as u32]), any(&[SYS_preadv2])].concat();
+                vec![control(), saving(), sockets(), paging(), evicting(), trying_a_cold_store]
             }
             Self::Vcpu => vec![vcpu(), saving_a_vcpu(), checking_a_lease(), paging()],
             Self::Paging => vec![paging(), starting_threads(), any(&[SYS_getrusage, SYS_io_uring_enter])],
@@ -222,8 +223,9 @@ impl Role {
 }
 
 /// Calls that fail, and end nothing, unless the role has them. The C library and a backtrace try to
-/// read files and do without, and a thread is made by `clone`, whose flags a filter can see.
-pub(super) const DECLINED: [(c_long, c_int); 9] = [
+/// read files and do without, and a thread is made by `clone`, whose flags a filter can see. A new io_uring
+/// would get past every filter, so a cold store that is made while the guest runs does without.
+pub(super) const DECLINED: [(c_long, c_int); 10] = [
     (SYS_open, EACCES),
     (SYS_openat, EACCES),
     (SYS_stat, EACCES),
@@ -233,4 +235,5 @@ pub(super) const DECLINED: [(c_long, c_int); 9] = [
     (SYS_getcwd, EACCES),
     (SYS_tkill, EPERM),
     (SYS_clone3, ENOSYS),
+    (SYS_io_uring_setup, EPERM),
 ];

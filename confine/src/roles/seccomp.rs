@@ -81,6 +81,7 @@ mod tests {
             "open" => std::fs::File::open("/").is_ok(),
             "flush" => file.sync_data().is_ok(),
             "thread" => std::thread::spawn(|| true).join().unwrap(),
+            "ring" => io_uring::IoUring::new(1).is_ok(),
             "narrow" => install(Role::Plain).is_ok(),
             "connect" => UnixStream::connect("/absent").is_ok(),
             "remove" => std::fs::remove_file("/absent").is_ok(),
@@ -112,6 +113,7 @@ mod tests {
             String::from_iter((0..ROLES.len()).map(outcome))
         };
         assert_eq!(["open", "flush"].map(outcomes), ["ynnnnnnnnnnn", "yyXXXyyXXXXX"]);
+        assert_eq!(outcomes("ring"), "ynnnnnnnnnnn");
         assert_eq!(["thread", "narrow"].map(outcomes), ["yyXyXyXXXXXX", "yyXXXXXXXXXX"]);
         assert_eq!(["connect", "remove", "exec", "signal"].map(outcomes), ["XXXXXXXXXXXX"; 4]);
     }

@@ -1,6 +1,6 @@
 //! Where a pager's reads are done: on the pager while they are quick, and otherwise beside it.
 //!
-//! A short read of one part of a file goes to the pager's io_uring, which spares the fault a switch of threads. The pager
+//! A short read of one part of a file goes to the pager's io_uring, which mostly spares the fault a switch of threads. The pager
 //! fills the pages when it has ended. Any other read goes to a reader, as does one that the ring has failed.
 //!
 //! Guarantee: the pager holds the claims of the ring's reads, so it lets go of them before it waits for a lock (I10).
@@ -78,7 +78,7 @@ impl<'s, 'e, 'f> Dispatcher<'s, 'e, 'f> {
             pager.faults.events.add(pager.arena, Event::AsyncRead, 1);
             let own = std::mem::replace(&mut pager.scratch, buffer);
             self.readers.complete(pager, read);
-            ring.recycle(std::mem::replace(&mut pager.scratch, own));
+            ring.recycle(std::mem::replace(&mut pager.scratch, own), self.readers.most());
         }
         any
     }

@@ -105,10 +105,11 @@ impl<T> AsyncReads<T> {
         self.ended.pop_front()
     }
 
-    /// Keeps a buffer for a later read.
-    pub(crate) fn recycle(&mut self, mut buffer: IoBuffer) {
+    /// Keeps a buffer for a later read, as long as the ring then has no more than `most`.
+    pub(crate) fn recycle(&mut self, mut buffer: IoBuffer, most: usize) {
         buffer.set_fetched(None);
         self.spare.push(buffer);
+        self.spare.truncate(most.saturating_sub(self.count()));
     }
 
     pub(crate) fn has_spare_buffers(&self) -> bool {

@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)] // KVM trusts the host addresses that it is given.
 
+use std::io;
 use std::ops::Range;
 
 use guest_mm::{AddressSpace, ByteSize, Gpa, PageRange, PageSet};
@@ -55,7 +56,8 @@ pub(super) fn pre_fault(vcpu: &VcpuFd, pages: &PageSet) {
         let mut rest = kvm_pre_fault_memory { gpa: run.start().get(), size: run.size().bytes(), ..Default::default() };
         while rest.size > 0 {
             // SAFETY: KVM writes only to the request, whose size is part of the ioctl's number.
-            if unsafe { ioctl_with_mut_ref(vcpu, KVM_PRE_FAULT_MEMORY(), &mut rest) } != 0 {
+            let status = unsafe { ioctl_with_mut_ref(vcpu, KVM_PRE_FAULT_MEMORY(), &mut rest) };
+            if status != 0 && io::Error::last_os_error().kind() != io::ErrorKind::Interrupted {
                 return;
             }
         }

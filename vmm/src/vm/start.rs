@@ -144,7 +144,10 @@ impl Vm {
                 fds
             }
         };
-        slots::pre_fault(&fds[0], &working_set);
+        // KVM would log each of those pages as written, and the next diff would hold them all.
+        if !config.machine.track_dirty_pages {
+            slots::pre_fault(&fds[0], &working_set);
+        }
         let shared = Arc::new(SharedByVcpus {
             generation: generation.clone(),
             control: control.clone(),

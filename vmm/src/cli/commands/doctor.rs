@@ -58,7 +58,12 @@ pub(super) fn doctor(host: Host) -> Result<u8> {
             "freed blocks can be huge again",
             "needs Linux 6.14 with CONFIG_PT_RECLAIM",
         ),
-        ("io_uring", found.async_reads, "short reads of guest memory need no thread", "set kernel.io_uring_disabled=0"),
+        (
+            "io_uring",
+            found.async_reads,
+            "scattered pages come back from a disk sooner",
+            "set kernel.io_uring_disabled=0",
+        ),
     ];
     for (name, present, gain, fix) in features {
         line(name, if present { Ok(gain) } else { Err(format!("optional; with it, {gain}: {fix}")) });
