@@ -190,7 +190,8 @@ fn i8_the_whole_path_shares_few_lines_and_the_trace_sees_a_global_lock() {
     assert!(figure("value") <= 0.05, "{:#?}", rows.0);
     assert!(figure("baseline_hottest_line_per_op") > 2.0 * figure("hottest_line_per_op"), "{:#?}", rows.0);
     // Beside four requests, each page that the drain has taken costs a fault.
-    assert_eq!(figure("host_faults_per_op"), (256.0 + 512.0) / (4.0 + 256.0 + 512.0));
+    let counts = [figure("operations"), figure("operations") * figure("host_faults_per_op")];
+    assert_eq!(counts.map(|count| count.round() as u64), [4 + 256 + 512, 256 + 512].map(|each| 512 * each));
 }
 
 #[test]
