@@ -272,6 +272,8 @@ fn a_benchmark_moves_only_the_rows_that_need_a_guest() {
     let mut command =
         Desk::new().bellows("bench local --guest native,builtin --vcpus 2 --variants none --repeat 1 --json");
     let (status, document) = bellows_tests::json_of(command.current_dir("/"));
-    let kinds: Vec<_> = document["rows"].as_array().unwrap().iter().map(|row| (&row["kind"], &row["vcpus"])).collect();
-    assert_eq!((status, json!(kinds)), (0, json!([["native", 2], ["emulated", 2]])));
+    let kinds: Vec<_> =
+        document["rows"].as_array().unwrap().iter().map(|row| (&row["name"], &row["kind"], &row["vcpus"])).collect();
+    let expected = json!([["local", "native", 2], ["local/finished", "native", 2], ["local", "emulated", 2]]);
+    assert_eq!((status, json!(kinds)), (0, expected));
 }
