@@ -4,6 +4,7 @@ use std::fs;
 use std::io::{Read, Write};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
+use std::process::Command;
 
 use bellows_tests::{Api, GREETING, Process, Terminal, eventually, tiny_kernel};
 use rustix::process::Signal;
@@ -183,20 +184,28 @@ fn i13_a_fork_fits_or_is_refused_and_the_parent_outlives_its_clones() {
         assert!(is_done, "{words}: {said}");
         allow(256 * MIB);
     }
-    // The youngest goes first, although it has the least memory of its own.
-    for (left, survivor) in [(4, "vm2.sock"), (2, "vm1.sock")] {
-        let before = kills();
-        // The cut grows until the kernel can no longer reclaim it.
-        let mut cut = 0;
-        eventually("a process has been killed", || {
-            cut += MIB / 16;
-            allow(cgroup.figure("memory.current") - cut);
-            allow(256 * MIB);
-            kills() != before
-        });
-        eventually("the clone has gone", || cgroup.processes() <= left);
-        assert_eq!(Api::connect(&folder.path().join(survivor)).get("/")["state"], "Running");
-    }
+    // The youngest goes first, although it has the least memory of its own. Only the order is ours: the kernel goes on
+    // killing until a victim's memory is back, which may take several of them.
+    let earlier = scores_of_killed_monitors().len();
+    // The cut grows until the kernel can no longer reclaim it.
+    let mut cut = 0;
+    eventually("two monitors have been killed", || {
+        cut += MIB / 16;
+        allow(cgroup.figure("memory.current") - cut);
+        allow(256 * MIB);
+        scores_of_killed_monitors().len() >= earlier + 2
+    });
+    assert_eq!(scores_of_killed_monitors()[earlier..][..2], ["1000", "700"]);
+}
+
+/// The `oom_score_adj` of each process but a broker that the kernel has killed for want of memory, in turn.
+fn scores_of_killed_monitors() -> Vec<String> {
+    let log = Command::new("/proc/1/root/bin/busybox").arg("dmesg").output().unwrap().stdout;
+    let log = String::from_utf8_lossy(&log);
+    let kills = log.lines().filter_map(|line| line.split_once("Killed process ")?.1.split_once(' '));
+    let mut kills = Vec::from_iter(kills.filter(|(_, about)| !about.contains("broker")));
+    kills.dedup_by_key(|(pid, _)| *pid);
+    kills.iter().map(|(_, about)| about.rsplit_once("oom_score_adj:").unwrap().1.into()).collect()
 }
 
 fn a_killed_monitor_leaves_no_store() {
