@@ -1,7 +1,7 @@
 //! Disks: a Debian root file system, a full host, and changes to a running drive.
 
 use std::fs::{self, File};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::process::Command;
 
@@ -11,7 +11,11 @@ use serde_json::{Value, json};
 use crate::lab::*;
 use crate::saved::{Saved, assert_refused};
 
-crate::tests![a_root_file_system_survives_writes_a_reboot_and_fsck, drives_fail_are_limited_and_are_replaced];
+crate::tests![
+    a_root_file_system_survives_writes_a_reboot_and_fsck,
+    drives_fail_are_limited_and_are_replaced,
+    i12_fstrim_gives_space_back_and_the_trimmed_disk_restores
+];
 
 #[track_caller]
 fn assert_clean(disk: &Path) {
@@ -139,4 +143,35 @@ fn drives_fail_are_limited_and_are_replaced() {
     guest.end_with("poweroff -f", "has powered off");
     busybox(&format!("umount {}", small.path().display()));
     assert_eq!(fs::read(folder.path().join("fixed")).unwrap(), vec![0; MIB as usize]);
+}
+
+fn i12_fstrim_gives_space_back_and_the_trimmed_disk_restores() {
+    let folder = scratch();
+    let (mut config, image) = (config(1, 192), folder.path().join("data"));
+    config["drives"] = json!([drive(folder.path(), "data", 64)]);
+    assert!(
+        Command::new("/sbin/mke2fs").args(["-q", "-t", "ext4", "-b", "4096"]).arg(&image).status().unwrap().success()
+    );
+    let mut guest = Guest::boot(&config);
+    let used = || image.metadata().unwrap().blocks() * 512;
+    guest.shell(
+        "mkdir /data && mount -o noinit_itable /dev/vda /data && pattern fill /data/kept 2 && sync && fstrim /data",
+    );
+    let before = used();
+    guest.shell("pattern fill /data/gone 8 && sync");
+    assert!(used() >= before + 8 * MIB);
+    guest.shell("rm /data/gone && sync && fstrim /data");
+    // The rest is what the journal has grown by.
+    assert!(used() < before + MIB / 4, "{before} and then {}", used());
+
+    // The load reads the copy anew, so the digest must have followed.
+    let (saved, copy) = (Saved::at(&folder, "saved"), folder.path().join("copy"));
+    guest.api.send("PUT /snapshot/create", saved.create(json!({ "stop": true })));
+    fs::copy(&image, &copy).unwrap();
+    let mut guest = saved.restore("auto", json!({ "drive_overrides": [{ "drive_id": "data", "path_on_host": copy }] }));
+    guest.shell("echo 3 >/proc/sys/vm/drop_caches && pattern check /data/kept 2 && rm /data/kept && sync");
+    guest.shell("fstrim /data && umount /data");
+    assert_clean(&copy);
+    guest.shell("blkdiscard /dev/vda");
+    assert_eq!(copy.metadata().unwrap().blocks(), 0);
 }

@@ -112,6 +112,12 @@ fn evicting() -> Vec<Permit> {
     any(&[SYS_pwrite64, SYS_ftruncate, SYS_fdatasync])
 }
 
+/// A disk's discards and write-zeroes requests, which never change a file's length.
+fn zeroing() -> Vec<Permit> {
+    let modes = [FALLOC_FL_PUNCH_HOLE, FALLOC_FL_ZERO_RANGE].map(|mode| (mode | FALLOC_FL_KEEP_SIZE) as u32);
+    [with_one_of(SYS_fallocate, 1, &modes), any(&[SYS_pwrite64])].concat()
+}
+
 fn vcpu() -> Vec<Permit> {
     let running = [KVM_RUN, KVM_KVMCLOCK_CTRL, KVM_IRQ_LINE];
     let explaining_a_failure = [KVM_GET_REGS, KVM_SET_GUEST_DEBUG, KVM_SET_USER_MEMORY_REGION];
@@ -206,7 +212,9 @@ impl Role {
             Self::Memory => vec![paging()],
             Self::Evict => vec![paging(), evicting(), starting_threads()],
             Self::Governor => vec![any(&[SYS_mincore])],
-            Self::Disk => vec![moves_data(), any(&[SYS_fdatasync, SYS_io_uring_enter, SYS_fstat, SYS_lseek])],
+            Self::Disk => {
+                vec![moves_data(), zeroing(), any(&[SYS_fdatasync, SYS_io_uring_enter, SYS_fstat, SYS_lseek])]
+            }
             Self::Digest => {
                 vec![
                     any(&[SYS_pread64, SYS_lseek, SYS_fadvise64, SYS_fstat, SYS_statx, SYS_fstatfs, SYS_recvmsg]),

@@ -9,6 +9,8 @@ use std::sync::Arc;
 
 use virtio_bindings::virtio_blk::VIRTIO_BLK_ID_BYTES;
 
+use super::zeroing::Zeroing;
+
 pub(super) const SECTOR: u64 = 512;
 
 /// Hears of all that a device does to an image's content, mostly on the device's thread.
@@ -19,6 +21,8 @@ pub trait Watcher: Send + Sync {
     fn begin_write(&self, bytes: Range<u64>) -> io::Result<()>;
     /// One that began has ended, and may have changed any of these bytes. It need not have succeeded.
     fn end_write(&self, bytes: Range<u64>);
+    /// The same for one that can only have turned bytes into zeros.
+    fn end_zeroing(&self, bytes: Range<u64>);
     /// A flush has failed, so the host may have dropped any earlier write.
     fn flush_failed(&self);
 }
@@ -78,6 +82,13 @@ impl Disk {
     /// Makes every finished write durable.
     pub fn flush(&self) -> io::Result<()> {
         if self.is_placeholder { Ok(()) } else { self.file.sync_data().inspect_err(|_| self.report_failed_flush()) }
+    }
+
+    pub(super) fn zero(&self, zeroing: Zeroing, bytes: Range<u64>) -> io::Result<()> {
+        self.watcher.iter().try_for_each(|watcher| watcher.begin_write(bytes.clone()))?;
+        let result = zeroing.apply(&self.file, bytes.clone());
+        self.watcher.iter().for_each(|watcher| watcher.end_zeroing(bytes.clone()));
+        result
     }
 
     pub(super) fn end_read(&self, bytes: Range<u64>) -> io::Result<()> {

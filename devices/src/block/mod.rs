@@ -7,12 +7,17 @@ mod flushes;
 mod requests;
 mod transfer;
 mod uring;
+mod zeroing;
 
 use std::io;
+use std::mem::offset_of;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use virtio_bindings::virtio_blk::{VIRTIO_BLK_F_FLUSH, VIRTIO_BLK_F_RO, VIRTIO_BLK_F_SEG_MAX};
+use virtio_bindings::virtio_blk::{
+    VIRTIO_BLK_F_DISCARD, VIRTIO_BLK_F_FLUSH, VIRTIO_BLK_F_RO, VIRTIO_BLK_F_SEG_MAX, VIRTIO_BLK_F_WRITE_ZEROES,
+    virtio_blk_config,
+};
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
 
@@ -35,6 +40,8 @@ counts!(Tally {
     read_bytes,
     write_count,
     write_bytes,
+    discard_count,
+    discard_bytes,
     flush_count,
     execute_fails,
     invalid_reqs_count,
@@ -155,6 +162,8 @@ impl Device for Block {
             .with(VIRTIO_BLK_F_SEG_MAX, true)
             .with(VIRTIO_BLK_F_RO, self.shared.options.read_only)
             .with(VIRTIO_BLK_F_FLUSH, self.shared.options.flushes)
+            .with(VIRTIO_BLK_F_DISCARD, !self.shared.options.read_only)
+            .with(VIRTIO_BLK_F_WRITE_ZEROES, !self.shared.options.read_only)
     }
 
     fn queue_count(&self, _: Features) -> usize {
@@ -162,8 +171,20 @@ impl Device for Block {
     }
 
     fn config(&self) -> Vec<u8> {
-        let (sectors, no_size_limit) = (self.shared.disk.lock().sectors, [0; 4]);
-        [&sectors.to_le_bytes()[..], &no_size_limit, &MOST_SEGMENTS.to_le_bytes()].concat()
+        let mut config = self.shared.disk.lock().sectors.to_le_bytes().to_vec();
+        for (offset, value) in [
+            (offset_of!(virtio_blk_config, seg_max), MOST_SEGMENTS),
+            (offset_of!(virtio_blk_config, max_discard_sectors), zeroing::MOST_SECTORS),
+            (offset_of!(virtio_blk_config, max_discard_seg), 1),
+            (offset_of!(virtio_blk_config, discard_sector_alignment), zeroing::ALIGNMENT_SECTORS),
+            (offset_of!(virtio_blk_config, max_write_zeroes_sectors), zeroing::MOST_SECTORS),
+            (offset_of!(virtio_blk_config, max_write_zeroes_seg), 1),
+            (offset_of!(virtio_blk_config, write_zeroes_may_unmap), 1),
+        ] {
+            config.resize(offset, 0);
+            config.extend(value.to_le_bytes());
+        }
+        config
     }
 
     fn start(&self, features: Features, queues: Vec<Virtqueue>) {

@@ -1,15 +1,17 @@
 //! Checks each request, has it done, and tells the guest how it went.
 
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use virtio_bindings::virtio_blk::*;
 
 use super::Shared;
-use super::disk::{SECTOR, Writing};
+use super::disk::{Disk, SECTOR, Writing};
 use super::transfer::{Data, Transfer, Work};
 use super::uring::Uring;
+use super::zeroing::{self, Zeroing};
 use crate::complaint::complain;
 use crate::virtio::{BadRequest, Fault, Job, Memory, Progress, Request, Ring, Side, Spans, Virtqueue};
 
@@ -18,6 +20,8 @@ pub(super) const RETRY: Duration = Duration::from_millis(10);
 /// The requests that one step hands to io_uring.
 const BATCH: usize = 16;
 const HEADER_BYTES: usize = 16;
+/// What follows the header of a discard or a write-zeroes request: its one range, and flags.
+const RANGE_BYTES: usize = 16;
 
 /// Why a request has failed.
 #[derive(Debug, thiserror::Error)]
@@ -30,6 +34,10 @@ enum Failure {
     ReadOnly,
     #[error("its type {0} was not offered")]
     Unsupported(u32),
+    #[error("its flags {0:#x} have no meaning")]
+    UnknownFlags(u32),
+    #[error("it has several ranges, or a longer one than was offered")]
+    TooMuchToZero,
     #[error("the host says: {0}")]
     Host(#[from] io::Error),
 }
@@ -39,27 +47,48 @@ pub(super) struct Ticket {
     request: Request,
     kind: u32,
     sector: u64,
-    /// Of its data.
+    /// Of its data, or of its range.
     bytes: usize,
+    /// Those of its range.
+    flags: u32,
 }
 
 impl Ticket {
     /// A request whose header cannot be read, or whose status could not be written, is not begun.
     fn new(request: Request, memory: &Memory) -> (Self, Result<(), BadRequest>) {
         let (mut header, access, room) = ([0; HEADER_BYTES], memory.arena().access(), request.len(Side::ToGuest));
-        let flaw = request
+        let mut flaw = request
             .read_at(&access, 0, &mut header)
             .and_then(|()| request.check_room(&access, room.max(1) - 1..room.max(1)));
         let header = u128::from_le_bytes(header);
-        let (kind, sector) = (header as u32, (header >> 64) as u64);
+        let (kind, mut sector, mut flags) = (header as u32, (header >> 64) as u64, 0);
         let bytes = match kind {
             _ if flaw.is_err() => 0,
             VIRTIO_BLK_T_IN => room - 1,
             VIRTIO_BLK_T_OUT => request.len(Side::FromGuest) - HEADER_BYTES,
             VIRTIO_BLK_T_GET_ID => (room - 1).min(VIRTIO_BLK_ID_BYTES as usize),
+            VIRTIO_BLK_T_DISCARD | VIRTIO_BLK_T_WRITE_ZEROES => {
+                let mut range = [0; RANGE_BYTES];
+                flaw = request.read_at(&access, HEADER_BYTES, &mut range);
+                let range = u128::from_le_bytes(range);
+                (sector, flags) = (range as u64, (range >> 96) as u32);
+                (range >> 64) as u32 as usize * SECTOR as usize
+            }
             _ => 0,
         };
-        (Self { request, kind, sector, bytes }, flaw)
+        (Self { request, kind, sector, bytes, flags }, flaw)
+    }
+
+    /// The bytes that it reads or changes.
+    fn place_on(&self, disk: &Disk) -> Result<Range<u64>, Failure> {
+        let (sector, bytes) = (self.sector, self.bytes as u64);
+        let fits = bytes.is_multiple_of(SECTOR) && sector.saturating_add(bytes / SECTOR) <= disk.sectors;
+        fits.then(|| sector * SECTOR..sector * SECTOR + bytes).ok_or(Failure::OutsideDisk)
+    }
+
+    /// What it takes of a bandwidth limit. Zeros count, since the host may have to write them.
+    fn cost(&self) -> usize {
+        if self.kind == VIRTIO_BLK_T_DISCARD { 0 } else { self.bytes }
     }
 }
 
@@ -72,33 +101,55 @@ pub(super) struct Requests {
 impl Requests {
     /// `None` if the request is done already.
     fn prepare(&self, ticket: &Ticket, memory: &Memory) -> Result<Option<Transfer>, Failure> {
-        let (&Ticket { ref request, kind, sector, bytes }, disk) = (ticket, self.shared.disk.lock().clone());
+        let (&Ticket { ref request, kind, bytes, .. }, disk) = (ticket, self.shared.disk.lock().clone());
         let (side, start, flags) = match kind {
             VIRTIO_BLK_T_IN => (Side::ToGuest, 0, 0),
-            VIRTIO_BLK_T_OUT if self.shared.options.read_only => return Err(Failure::ReadOnly),
             VIRTIO_BLK_T_OUT => (Side::FromGuest, HEADER_BYTES, if self.writes_through { libc::RWF_DSYNC } else { 0 }),
+            VIRTIO_BLK_T_DISCARD | VIRTIO_BLK_T_WRITE_ZEROES => return self.zero(ticket, &disk).map(|()| None),
             VIRTIO_BLK_T_FLUSH if disk.is_placeholder => return Ok(None),
             VIRTIO_BLK_T_FLUSH => return Ok(Some(Transfer { disk, work: Work::Flush })),
             VIRTIO_BLK_T_GET_ID => return Ok(request.reply(memory.arena(), &disk.serial[..bytes]).map(|()| None)?),
             _ => return Err(Failure::Unsupported(kind)),
         };
-        if !(bytes as u64).is_multiple_of(SECTOR) || sector.saturating_add(bytes as u64 / SECTOR) > disk.sectors {
-            return Err(Failure::OutsideDisk);
-        }
-        let offset = sector * SECTOR;
-        let mut writing = None;
+        let place = ticket.place_on(&disk)?;
+        let (offset, mut writing) = (place.start, None);
         if kind == VIRTIO_BLK_T_OUT {
-            if !self.sends_flushes {
-                self.shared.flushes.for_guest_without_flushes()?;
-            }
-            self.shared.flushes.note_write();
+            self.admit_write()?;
             // It may wait, and so comes before the guards on guest memory.
-            writing = Writing::begin(&disk, offset..offset + bytes as u64)?;
+            writing = Writing::begin(&disk, place.clone())?;
         }
         let data =
             Data::try_new(memory.clone(), |memory| Spans::of(memory.arena(), request, side, start..start + bytes))?;
-        let reading = (kind == VIRTIO_BLK_T_IN).then(|| offset..offset + bytes as u64);
+        let reading = (kind == VIRTIO_BLK_T_IN).then_some(place);
         Ok(Some(Transfer { disk, work: Work::Move { data, offset, flags, reading, _writing: writing } }))
+    }
+
+    /// For each request that changes the image.
+    fn admit_write(&self) -> Result<(), Failure> {
+        if self.shared.options.read_only {
+            return Err(Failure::ReadOnly);
+        }
+        if !self.sends_flushes {
+            self.shared.flushes.for_guest_without_flushes()?;
+        }
+        self.shared.flushes.note_write();
+        Ok(())
+    }
+
+    /// Does a discard or a write-zeroes request, on this thread with either engine.
+    fn zero(&self, ticket: &Ticket, disk: &Disk) -> Result<(), Failure> {
+        let zeroing = Zeroing::new(ticket.kind, ticket.flags).ok_or(Failure::UnknownFlags(ticket.flags))?;
+        let has_one_range = ticket.request.len(Side::FromGuest) == HEADER_BYTES + RANGE_BYTES;
+        if !has_one_range || ticket.bytes as u64 / SECTOR > zeroing::MOST_SECTORS.into() {
+            return Err(Failure::TooMuchToZero);
+        }
+        let place = ticket.place_on(disk)?;
+        self.admit_write()?;
+        disk.zero(zeroing, place)?;
+        if self.writes_through {
+            self.shared.flushes.for_guest(disk.flush())?;
+        }
+        Ok(())
     }
 
     fn count(&self, ticket: &Ticket, result: &Result<(), Failure>) {
@@ -108,9 +159,13 @@ impl Requests {
                 tally.read_count.add(1);
                 tally.read_bytes.add(ticket.bytes as u64);
             }
-            (Ok(()), VIRTIO_BLK_T_OUT) => {
+            (Ok(()), VIRTIO_BLK_T_OUT | VIRTIO_BLK_T_WRITE_ZEROES) => {
                 tally.write_count.add(1);
                 tally.write_bytes.add(ticket.bytes as u64);
+            }
+            (Ok(()), VIRTIO_BLK_T_DISCARD) => {
+                tally.discard_count.add(1);
+                tally.discard_bytes.add(ticket.bytes as u64);
             }
             (Ok(()), kind) => tally.flush_count.add((kind == VIRTIO_BLK_T_FLUSH).into()),
             (Err(Failure::Host(error)), _) => {
@@ -140,8 +195,9 @@ impl Requests {
         };
         self.count(&ticket, &result);
         let (status, data) = match result {
-            Ok(()) => (VIRTIO_BLK_S_OK, if ticket.kind == VIRTIO_BLK_T_OUT { 0 } else { ticket.bytes }),
-            Err(Failure::Unsupported(_)) => (VIRTIO_BLK_S_UNSUPP, 0),
+            Ok(()) if matches!(ticket.kind, VIRTIO_BLK_T_IN | VIRTIO_BLK_T_GET_ID) => (VIRTIO_BLK_S_OK, ticket.bytes),
+            Ok(()) => (VIRTIO_BLK_S_OK, 0),
+            Err(Failure::Unsupported(_) | Failure::UnknownFlags(_)) => (VIRTIO_BLK_S_UNSUPP, 0),
             Err(_) => (VIRTIO_BLK_S_IOERR, 0),
         };
         let last = ticket.request.len(Side::ToGuest).saturating_sub(1);
@@ -156,7 +212,11 @@ impl Requests {
         let wait = if uring.as_ref().is_some_and(|uring| uring.is_full()) {
             Some((&tally.io_engine_throttled_events, None))
         } else {
-            self.shared.limiter.admit(ticket.bytes).err().map(|then| (&tally.rate_limiter_throttled_events, Some(then)))
+            self.shared
+                .limiter
+                .admit(ticket.cost())
+                .err()
+                .map(|then| (&tally.rate_limiter_throttled_events, Some(then)))
         };
         if let Some((count, until)) = wait {
             count.add(1);

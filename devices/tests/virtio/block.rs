@@ -1,6 +1,6 @@
 use std::fs::File;
 use std::io;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
@@ -20,8 +20,12 @@ const STATUS: u64 = SCRATCH + 0x800;
 const DATA: u64 = SCRATCH + 0x1000;
 const OK: u8 = VIRTIO_BLK_S_OK as u8;
 const FAILED: u8 = VIRTIO_BLK_S_IOERR as u8;
+const UNSUPPORTED: u8 = VIRTIO_BLK_S_UNSUPP as u8;
 const READ: u32 = VIRTIO_BLK_T_IN;
 const WRITE: u32 = VIRTIO_BLK_T_OUT;
+const DISCARD: u32 = VIRTIO_BLK_T_DISCARD;
+const ZEROES: u32 = VIRTIO_BLK_T_WRITE_ZEROES;
+const UNMAP: u32 = VIRTIO_BLK_WRITE_ZEROES_FLAG_UNMAP;
 
 fn image(sectors: u64) -> File {
     let file = File::from(memfd_create("disk", MemfdFlags::ALLOW_SEALING).unwrap());
@@ -65,9 +69,20 @@ impl Rig {
     fn ask(&mut self, kind: u32, sector: u64, data: &[(u64, u32)]) -> u8 {
         self.driver.guest.write(SCRATCH, &header(kind, sector));
         self.driver.guest.write(STATUS, &[0xff]);
-        let data = data.iter().map(|&(at, len)| (at, len, if kind == WRITE { 0 } else { WRITABLE }));
+        let data = data
+            .iter()
+            .map(|&(at, len)| (at, len, if [WRITE, DISCARD, ZEROES].contains(&kind) { 0 } else { WRITABLE }));
         self.driver.call(0, &Vec::from_iter([(SCRATCH, 16, 0)].into_iter().chain(data).chain([(STATUS, 1, WRITABLE)])));
         self.driver.guest.read::<1>(STATUS)[0]
+    }
+
+    /// Each range is a first sector, a count and flags.
+    fn zero(&mut self, kind: u32, ranges: &[(u64, u32, u32)]) -> u8 {
+        let bytes = |&(sector, count, flags): &(u64, u32, u32)| {
+            (u128::from(flags) << 96 | u128::from(count) << 64 | u128::from(sector)).to_le_bytes()
+        };
+        self.driver.guest.write(DATA, &Vec::from_iter(ranges.iter().flat_map(bytes)));
+        self.ask(kind, 0, &[(DATA, 16 * ranges.len() as u32)])
     }
 
     fn content(&self) -> Vec<u8> {
@@ -102,7 +117,7 @@ fn i5_a_wrong_request_fails_and_changes_nothing() {
         for (kind, (sector, at, len)) in [READ, WRITE].into_iter().flat_map(|kind| wrong.map(|case| (kind, case))) {
             assert_eq!(rig.ask(kind, sector, &[(DATA, 512), (at, len)]), FAILED, "{kind} {sector} {at:#x} {len}");
         }
-        assert_eq!(rig.ask(VIRTIO_BLK_T_DISCARD, 0, &[]), VIRTIO_BLK_S_UNSUPP as u8);
+        assert_eq!(rig.ask(VIRTIO_BLK_T_SECURE_ERASE, 0, &[]), UNSUPPORTED);
         // A write whose status could not be told is not begun.
         rig.driver.guest.write(SCRATCH, &header(WRITE, 0));
         rig.driver.call(0, &[(SCRATCH, 16, 0), (DATA, 512, 0)]);
@@ -112,12 +127,57 @@ fn i5_a_wrong_request_fails_and_changes_nothing() {
     }
 }
 
+/// A file in memory cannot zero a range and keep its space, so there the device writes the zeros.
+#[test]
+fn zeroing_changes_just_its_sectors_and_frees_whole_pages_where_it_may() {
+    let on_disk = || tempfile::tempfile_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    for (kind, flags, freed) in [(DISCARD, 0, 600), (ZEROES, UNMAP, 600), (ZEROES, 0, 0)] {
+        for (file, is_on_disk) in [(image(0), false), (on_disk(), true)] {
+            let (mut data, mut options) = (noise(1024 * 512), Options::default());
+            (options.asynchronous, options.flushes) = (is_on_disk, true);
+            file.write_all_at(&data, 0).and_then(|()| file.sync_all()).unwrap();
+            let (before, mut rig) = (file.metadata().unwrap().blocks(), Rig::on(file, &Guest::for_io(), 1, options));
+            assert_eq!([607, 0].map(|count| rig.zero(kind, &[(5, count, flags)])), [OK; 2]);
+            data[5 * 512..612 * 512].fill(0);
+            assert!(rig.content() == data, "{kind} {flags}");
+            // A disk's file system may take or free one block of 8 sectors for its list of extents.
+            let miss = (rig.file.metadata().unwrap().blocks() + freed).abs_diff(before);
+            assert!(miss <= if is_on_disk { 8 } else { 0 }, "{kind} {flags}: {miss}");
+            let counted = if kind == DISCARD { "discard_bytes" } else { "write_bytes" };
+            assert_eq!((count(&*rig.device, counted), rig.driver.take(0).1), (607 * 512, 1));
+        }
+    }
+}
+
+#[test]
+fn i9_zeroing_past_the_disk_or_past_what_was_offered_changes_nothing() {
+    let (file, end) = (image(1 << 20), 1 << 20);
+    [0, end - 1].into_iter().for_each(|sector| file.write_all_at(&noise(512), sector * 512).unwrap());
+    let mut rig = Rig::on(file, &Guest::for_io(), 1, Options::default());
+    let limits = [36, 40, 48, 52].map(|offset| rig.driver.get(VIRTIO_MMIO_CONFIG + offset));
+    assert_eq!(limits, [1 << 16, 1, 1 << 16, 1]);
+    for kind in [DISCARD, ZEROES] {
+        let wrong: [&[_]; 5] =
+            [&[], &[(end - 1, 2, 0)], &[(u64::MAX, 2, 0)], &[(0, limits[0] + 1, 0)], &[(0, 1, 0), (8, 1, 0)]];
+        assert_eq!(wrong.map(|ranges| rig.zero(kind, ranges)), [FAILED; 5]);
+        assert_eq!([rig.zero(kind, &[(0, 1, 2)]), rig.zero(DISCARD, &[(0, 1, UNMAP)])], [UNSUPPORTED; 2]);
+    }
+    for sector in [0, end - 1] {
+        assert_eq!((rig.ask(READ, sector, &[(DATA, 512)]), rig.driver.guest.bytes(DATA, 512)), (OK, noise(512)));
+    }
+    assert_eq!(rig.zero(DISCARD, &[(0, limits[0], 0)]), OK);
+    fcntl_add_seals(&rig.file, SealFlags::WRITE).unwrap();
+    assert_eq!((rig.zero(ZEROES, &[(end - 1, 1, UNMAP)]), count(&*rig.device, "execute_fails")), (FAILED, 1));
+}
+
 #[test]
 fn a_read_only_disk_says_so_and_fails_writes() {
     for mut rig in Rig::on_both_engines(|options| options.read_only = true) {
         let features = rig.driver.get(VIRTIO_MMIO_DEVICE_FEATURES);
         assert_eq!((features >> VIRTIO_BLK_F_RO & 1, features >> VIRTIO_BLK_F_FLUSH & 1), (1, 0));
+        assert_eq!(features & (1 << VIRTIO_BLK_F_DISCARD | 1 << VIRTIO_BLK_F_WRITE_ZEROES), 0);
         assert_eq!([WRITE, READ].map(|kind| rig.ask(kind, 0, &[(DATA, 512)])), [FAILED, OK]);
+        assert_eq!([DISCARD, ZEROES].map(|kind| rig.zero(kind, &[(0, 8, 0)])), [FAILED; 2]);
     }
 }
 

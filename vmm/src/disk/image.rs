@@ -128,6 +128,10 @@ impl Watcher for Image {
         self.tracker.end_write(bytes);
     }
 
+    fn end_zeroing(&self, bytes: Range<u64>) {
+        self.tracker.end_zeroing(bytes);
+    }
+
     fn flush_failed(&self) {
         self.tracker.distrust();
     }

@@ -92,6 +92,11 @@ impl Ledger {
         self.written.extend(self.chunks.covering(bytes));
     }
 
+    /// Zeroing cannot change a chunk that is known to be zeros. One that is not yet known will be read anyway.
+    pub(super) fn mark_zeroed(&mut self, bytes: Range<u64>) {
+        self.written.extend(self.chunks.covering(bytes).filter(|&chunk| self.sums[chunk] != 0));
+    }
+
     /// Up to a batch of the written chunks. One that is written from now on is marked anew.
     pub(super) fn take_written(&mut self) -> Vec<usize> {
         std::iter::from_fn(|| self.written.pop_first()).take(self.chunks.per_batch()).collect()

@@ -53,10 +53,21 @@ fn write(image: &Image, offset: u64, bytes: &[u8]) {
     image.end_write(offset..offset + bytes.len() as u64);
 }
 
-/// Random bytes or zeros, anywhere.
+/// As the device does.
+fn discard(tracker: &Tracker, offset: u64, bytes: u64) {
+    tracker.begin_write(offset..offset + bytes).unwrap();
+    fallocate(&*tracker.file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, offset, bytes).unwrap();
+    tracker.end_zeroing(offset..offset + bytes);
+}
+
+/// Random bytes, zeros or a hole, anywhere.
 fn scribble(image: &Image, dice: &mut fastrand::Rng) {
-    let byte = if dice.bool() { 0 } else { dice.u8(..) };
-    write(image, dice.u64(..8 * MIB / 512) * 512, &vec![byte; dice.usize(1..200) * 512]);
+    let (offset, bytes) = (dice.u64(..8 * MIB / 512) * 512, dice.usize(1..200) * 512);
+    match dice.u8(..4) {
+        0 => discard(&image.tracker, offset, bytes as u64),
+        1 => write(image, offset, &vec![0; bytes]),
+        _ => write(image, offset, &vec![dice.u8(..); bytes]),
+    }
 }
 
 /// What this thread has read so far, by the kernel's count.
@@ -266,6 +277,38 @@ fn a_pass_skips_holes_and_a_pause_reads_only_what_was_written() {
         tracker.end_write(offset..offset + 512);
     }
     assert_eq!([(); 2].map(|()| read_by(|| _ = tracker.digest().unwrap())), [64 << 10, 0]);
+}
+
+#[test]
+fn trimming_a_disk_reads_back_only_what_held_data() {
+    let folder = folder();
+    let file = writable(&folder.path().join("disk"));
+    file.set_len(16 << 30).and_then(|()| file.write_all_at(&[1], 7 << 30)).unwrap();
+    let tracker = Tracker::new(file, |_, _| None).unwrap();
+    assert_ne!(tracker.digest().unwrap().sum, [0; 8]);
+    (0..16 << 30).step_by(32 << 20).for_each(|offset| discard(&tracker, offset, 32 * MIB));
+    assert_eq!(read_by(|| assert_eq!(tracker.digest().unwrap().sum, [0; 8])), 32 << 10);
+}
+
+/// The ledger takes such a chunk for zeros until the read ends.
+#[test]
+fn i12_a_chunk_that_is_discarded_during_its_first_reading_is_read_again() {
+    let folder = folder();
+    let tracker = Tracker::new(writable(&sparse(&folder, "disk").path_on_host), |_, _| None).unwrap();
+    discard(&tracker, 0, 9 * MIB + 700);
+    for _ in 0..50 {
+        tracker.begin_write(0..MIB).unwrap();
+        tracker.file.write_all_at(&vec![1; MIB as usize], 0).unwrap();
+        tracker.end_write(0..MIB);
+        std::thread::scope(|scope| {
+            scope.spawn(|| tracker.catch_up().unwrap());
+            while tracker.ledger_so_far().backlog_bytes() > 0 {
+                std::thread::yield_now();
+            }
+            discard(&tracker, 0, MIB);
+        });
+        assert_eq!(tracker.digest().unwrap().sum, [0; 8]);
+    }
 }
 
 #[test]

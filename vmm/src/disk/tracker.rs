@@ -35,6 +35,8 @@ pub(super) struct State {
     restarts: u64,
     /// The guest's that are in flight.
     pub(super) writes: Vec<Range<u64>>,
+    /// It covers all that has been zeroed since the latest step began to read.
+    zeroed_meanwhile: Option<Range<u64>>,
     /// The file's times, unless the guest has written since they were taken.
     pub(super) at_rest: Option<FileTimes>,
     /// By the guest, whose writes may have hidden another's.
@@ -74,6 +76,7 @@ impl Tracker {
             integrity: Integrity::Trusted,
             restarts: 0,
             writes: Vec::new(),
+            zeroed_meanwhile: None,
             at_rest,
             has_been_written: false,
             is_in_doubt: false,
@@ -153,7 +156,18 @@ impl Tracker {
     }
 
     pub(super) fn end_write(&self, bytes: Range<u64>) {
+        self.end(self.state.lock(), bytes, Ledger::mark_written);
+    }
+
+    /// Only what held data is read back, so trimming a disk costs what it frees.
+    pub(super) fn end_zeroing(&self, bytes: Range<u64>) {
         let mut state = self.state.lock();
+        let earlier = state.zeroed_meanwhile.take().unwrap_or(bytes.clone());
+        state.zeroed_meanwhile = Some(earlier.start.min(bytes.start)..earlier.end.max(bytes.end));
+        self.end(state, bytes, Ledger::mark_zeroed);
+    }
+
+    fn end(&self, mut state: MutexGuard<'_, State>, bytes: Range<u64>, mark: fn(&mut Ledger, Range<u64>)) {
         let place = state.writes.iter().position(|write| *write == bytes).expect("it has begun");
         state.writes.swap_remove(place);
         if self.file_system.has_prompt_times() || state.is_altered() {
@@ -161,7 +175,7 @@ impl Tracker {
         }
         if !state.is_suspended {
             let before = state.ledger.backlog_bytes();
-            state.ledger.mark_written(bytes);
+            mark(&mut state.ledger, bytes);
             if before == 0 || state.ledger.backlog_bytes() >= URGENT_BACKLOG {
                 self.has_work.notify_one();
             }
@@ -175,6 +189,7 @@ impl Tracker {
         let (chunks, restarts) = (state.ledger.chunks, state.restarts);
         let first_unread = state.ledger.first_unread;
         let written = state.ledger.take_written();
+        state.zeroed_meanwhile = None;
         self.has_room.notify_all();
         let (unread, sums) = MutexGuard::unlocked(&mut state, || {
             let unread = self.next_data(chunks, first_unread);
@@ -191,7 +206,14 @@ impl Tracker {
             let is_truncated = error.kind() == io::ErrorKind::UnexpectedEof;
             if is_truncated { self.find_altered(&mut state, None) } else { self.suspend(&mut state, error) }
         })?;
-        sums.into_iter().for_each(|(chunk, sum)| state.ledger.set(chunk, sum));
+        let zeroed = state.zeroed_meanwhile.clone().map_or(0..0, |bytes| chunks.covering(bytes));
+        for (chunk, sum) in sums {
+            state.ledger.set(chunk, sum);
+            // That zeroing went by the chunk's earlier sum.
+            if zeroed.contains(&chunk) {
+                state.ledger.mark_zeroed(chunks.bytes(chunk));
+            }
+        }
         state.ledger.first_unread = unread.end;
         if state.ledger.backlog_bytes() == 0 {
             self.note_rest(&mut state);
