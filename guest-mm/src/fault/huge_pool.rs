@@ -37,9 +37,15 @@ impl<'c> HugePagePool<'c> {
         self.frames.is_some()
     }
 
-    /// Notes the demand, and says how much of it to plan for: what is ready, and at least one.
+    /// Notes the demand, and says how much of it to plan for: all that the limit and the host allow, and at least one.
+    ///
+    /// A stream that outruns the pool waits here for the rest. Answering with fewer frames would bring its next fault
+    /// sooner, and on each fault the host zeroes a huge page only to throw it away.
     pub(super) fn offer(&mut self, wanted: usize) -> usize {
         self.wanted = wanted;
+        while wanted > 1 && self.is_short() {
+            self.refill_one();
+        }
         self.ready.clamp(1, wanted)
     }
 

@@ -31,6 +31,17 @@ fn a_stream_takes_few_faults_and_overshoots_little() {
     }
 }
 
+/// Of its 128 blocks, the first 8 take a fault each, the next 48 take 13, and the rest come 8 at a time.
+#[test]
+fn a_stream_that_outruns_its_pager_still_gets_whole_batches() {
+    let mut config = config();
+    config.pager_threads = NonZeroUsize::new(1);
+    let space = build(&config);
+    write(&space, mib(0, 256).iter(), 1);
+    let has_frames = space.features().move_pages && space.features().huge_pages;
+    assert_eq!(space.stats().unwrap().faults, if has_frames { 8 + 13 + 9 } else { 128 });
+}
+
 #[test]
 fn a_descending_stream_is_recognised_too() {
     let space = build(&config());
