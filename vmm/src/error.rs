@@ -53,7 +53,7 @@ pub enum Error {
     NoDriver(&'static str),
     /// A vCPU did not come to a halt.
     #[error(
-        "a vCPU cannot pause, most likely because nothing reads the console or a page does not come: the VM runs on"
+        "a vCPU cannot pause, most likely because nothing reads the console, or a page or an unplug is held up: the VM runs on"
     )]
     Busy,
     /// A device, a vCPU or an earlier request has stood still for too long.
