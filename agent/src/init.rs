@@ -7,6 +7,7 @@ use rustix::system::{RebootCommand, reboot, sethostname};
 use rustix::termios::tcdrain;
 
 use crate::boot_args::BootArgs;
+use crate::identity::{self, Identity};
 use crate::job::Job;
 use crate::pipes::{self, Outputs};
 use crate::sys::{self, Ports, SignalSet};
@@ -35,6 +36,7 @@ pub fn run() -> ! {
     let given = Job::given();
     let terminal = sys::open(c"/dev/ttyS0", OFlags::RDWR | OFlags::NOCTTY);
     settle_root(given.is_some());
+    let identity = Identity::listen();
     let claim = |_| Ports::claim(protocol::PORTS).expect("the kernel must allow ioperm (CONFIG_X86_IOPL_IOPERM)");
     let (ports, job) = (given.as_ref().map(claim), given.unwrap_or_default());
 
@@ -59,7 +61,7 @@ pub fn run() -> ! {
             job.become_command(pipes.as_ref().map_or([&terminal; 3], |pipes| pipes.each_ref()).map(AsFd::as_fd))
         };
         pipes = None;
-        let end = supervise(child, signals.as_fd(), &mut outputs, &mut throttle);
+        let end = supervise(child, signals.as_fd(), &mut outputs, &mut throttle, &identity);
         if !matches!(end, End::Exited(KILLED)) {
             break end;
         }
@@ -140,7 +142,13 @@ fn oom_kills() -> Option<u64> {
     text.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
 }
 
-fn supervise(child: Pid, signals: BorrowedFd<'_>, outputs: &mut Outputs, throttle: &mut Throttle) -> End {
+fn supervise(
+    child: Pid,
+    signals: BorrowedFd<'_>,
+    outputs: &mut Outputs,
+    throttle: &mut Throttle,
+    identity: &Identity,
+) -> End {
     loop {
         outputs.forward_until(signals);
         let mut record = [0; 128];
@@ -150,6 +158,7 @@ fn supervise(child: Pid, signals: BorrowedFd<'_>, outputs: &mut Outputs, throttl
             Some(Signal::USR1 | Signal::USR2) => return End::PowerOff,
             Some(Signal::TERM | Signal::INT) => return End::Reboot,
             Some(Signal::ALARM) => throttle.review(),
+            Some(identity::SIGNAL) => identity.renew(),
             _ => {}
         }
         while let Ok(Some((id, status))) = wait(WaitOptions::NOHANG | WaitOptions::UNTRACED) {

@@ -11,6 +11,7 @@ mod boot_args;
 mod churn;
 mod disks;
 mod drivers;
+mod identity;
 mod init;
 mod job;
 mod mounts;

@@ -35,3 +35,20 @@ pub const EXITED: u16 = 0x624;
 pub const ROOM: u16 = 0x628;
 /// The answer while auto size has no more to plug.
 pub const AT_FULL_SIZE: u32 = 1;
+
+/// The ports by which a clone gets its identity, with or without a job. A press of F12 says that one is offered.
+pub const IDENTITY_PORTS: core::ops::Range<u16> = 0x640..0x648;
+/// Read: four bytes that name the identity on offer, or zeros. That also makes [`IDENTITY`] start again.
+/// Write: those of an identity that has been taken. Any write says that the agent listens.
+pub const TICKET: u16 = 0x640;
+/// Read: the next one or four bytes of the identity, and then zeros. It has the time in nanoseconds since 1970 (8 bytes),
+/// a seed (32), a machine id (16), the first MAC address (6) and the host name. Without a name, only the first two count.
+pub const IDENTITY: u16 = 0x644;
+/// The longest host name.
+pub const HOST_NAME_BYTES: usize = 64;
+
+/// The address of a clone's interface, by its `place` among the network devices.
+pub fn mac_of_interface(mut first: [u8; 6], place: usize) -> [u8; 6] {
+    first[5] = first[5].wrapping_add(place as u8);
+    first
+}

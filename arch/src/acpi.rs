@@ -8,12 +8,14 @@ use acpi_tables::sdt::Sdt;
 use acpi_tables::xsdt::XSDT;
 use acpi_tables::{Aml, aml};
 
-use crate::Topology;
 use crate::layout::{self, Irq, VirtioSlot};
+use crate::{Topology, vmclock};
 
 const OEM: [u8; 6] = *b"BELLOW";
 const TABLE: [u8; 8] = *b"BELLOWS ";
 const HEADER_BYTES: u32 = 36;
+const GENERATION_ID: &str = "\\_SB_.VGEN";
+const VMCLOCK: &str = "\\_SB_.VCLK";
 
 /// All tables, as they lie at [`layout::ACPI`].
 pub(crate) fn tables(topology: Topology, virtio: &[VirtioSlot]) -> Vec<u8> {
@@ -80,35 +82,52 @@ fn dsdt(virtio: &[VirtioSlot]) -> Sdt {
         let registers = aml::Memory32Fixed::new(true, slot.address().0 as u32, VirtioSlot::SIZE as u32);
         dsdt.append_slice(&device(&format!("V{index:03}"), &"LNRO0005", index, &[&registers], slot.irq()));
     }
-    dsdt.append_slice(&generation_id());
+    dsdt.append_slice(&[generation_id(), vmclock(), restore_event()].concat());
     dsdt.append_slice(&bytes(&aml::Name::new("_S5_".into(), &aml::Package::new(vec![&layout::SLEEP_TYPE_OFF]))));
     dsdt
 }
 
-/// The VM generation ID, and the Generic Event Device that announces a new one.
 fn generation_id() -> Vec<u8> {
-    const PATH: &str = "\\_SB_.VGEN";
-    const CHANGED: u8 = 0x80;
     let halves = [layout::GENERATION_REGISTERS.0 as u32, (layout::GENERATION_REGISTERS.0 >> 32) as u32];
-    let counter = bytes(&aml::Device::new(
-        PATH.into(),
+    bytes(&aml::Device::new(
+        GENERATION_ID.into(),
         vec![
             &aml::Name::new("_HID".into(), &"VMGENCTR"),
             &aml::Name::new("_CID".into(), &"VM_Gen_Counter"),
             &aml::Name::new("_DDN".into(), &"VM_Gen_Counter"),
             &aml::Name::new("ADDR".into(), &aml::Package::new(vec![&halves[0], &halves[1]])),
         ],
-    ));
+    ))
+}
+
+fn vmclock() -> Vec<u8> {
+    let (first, last) = (layout::VMCLOCK.0, layout::VMCLOCK.0 + u64::from(vmclock::PAGE) - 1);
+    let page = aml::AddressSpace::new_memory(aml::AddressSpaceCacheable::Cacheable, false, first, last, None);
+    bytes(&aml::Device::new(
+        VMCLOCK.into(),
+        vec![
+            &aml::Name::new("_HID".into(), &"AMZNC10C"),
+            &aml::Name::new("_CID".into(), &"VMCLOCK"),
+            &aml::Name::new("_DDN".into(), &"VMCLOCK"),
+            &aml::Name::new("_CRS".into(), &aml::ResourceTemplate::new(vec![&page])),
+        ],
+    ))
+}
+
+/// The Generic Event Device that tells both of those of a restore.
+fn restore_event() -> Vec<u8> {
+    const CHANGED: u8 = 0x80;
     let edge = aml::Interrupt::new(true, true, false, false, layout::GENERATION_IRQ.get());
-    let events = bytes(&aml::Device::new(
+    let paths = [GENERATION_ID, VMCLOCK].map(aml::Path::new);
+    let [generation_id, vmclock] = paths.each_ref().map(|path| aml::Notify::new(path, &CHANGED));
+    bytes(&aml::Device::new(
         "\\_SB_.GED0".into(),
         vec![
             &aml::Name::new("_HID".into(), &"ACPI0013"),
             &aml::Name::new("_CRS".into(), &aml::ResourceTemplate::new(vec![&edge])),
-            &aml::Method::new("_EVT".into(), 1, true, vec![&aml::Notify::new(&aml::Path::new(PATH), &CHANGED)]),
+            &aml::Method::new("_EVT".into(), 1, true, vec![&generation_id, &vmclock]),
         ],
-    ));
-    [counter, events].concat()
+    ))
 }
 
 fn device(name: &str, hardware_id: &dyn Aml, unit: usize, registers: &[&dyn Aml], irq: Irq) -> Vec<u8> {

@@ -9,7 +9,7 @@ use linux_loader::start_info::{hvm_memmap_table_entry, hvm_modlist_entry, hvm_st
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryError};
 
 use crate::layout::{self, VirtioSlot};
-use crate::{Entry, Kernel, KernelError, Topology, acpi, kernel, mptable, registers};
+use crate::{Entry, Kernel, KernelError, Topology, acpi, kernel, mptable, registers, vmclock};
 
 const PAGE: u64 = 0x1000;
 /// Linux on x86 keeps this many bytes of its command line, beside the final zero.
@@ -124,6 +124,7 @@ impl BootPlan {
         let words = |words: &[u64]| words.iter().flat_map(|word| word.to_le_bytes()).collect::<Vec<_>>();
         memory.write_slice(self.command_line.as_bytes(), layout::COMMAND_LINE)?;
         memory.write_slice(&acpi::tables(machine.topology, machine.virtio), layout::ACPI)?;
+        memory.write_slice(&vmclock::at_boot(), layout::VMCLOCK)?;
         memory.write_slice(&mptable::tables(machine.topology), layout::MP_TABLES)?;
         memory.write_slice(&words(&registers::GDT), layout::GDT)?;
         match entry {

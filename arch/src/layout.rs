@@ -21,6 +21,8 @@ pub(crate) const PAGE_TABLES: GuestAddress = GuestAddress(0x9000);
 pub(crate) const COMMAND_LINE: GuestAddress = GuestAddress(0x2_0000);
 /// What a PC keeps for its firmware. It is backed, but the guest is told that it is reserved.
 pub(crate) const FIRMWARE: Range<u64> = 0x9_fc00..0x10_0000;
+/// The page of the VMClock device.
+pub const VMCLOCK: GuestAddress = GuestAddress(0xd_d000);
 /// A page that is left to the monitor, to mark which snapshot a memory file belongs to.
 pub const SNAPSHOT_STAMP: GuestAddress = GuestAddress(0xd_e000);
 /// Where the ACPI tables in older snapshots have the 16 bytes of the VM generation ID.
@@ -63,7 +65,7 @@ pub(crate) const SLEEP_TYPE_OFF: u8 = 5;
 /// The sleep type for "off", with the enable bit.
 pub const POWER_OFF_COMMAND: u8 = SLEEP_TYPE_OFF << 2 | 1 << 5;
 
-/// The line of ACPI's event device, whose one event is a new generation ID.
+/// The line of ACPI's event device, whose one event is a restore.
 pub const GENERATION_IRQ: Irq = Irq(3);
 
 /// The doorbell of arena calls. Each vCPU has its own behind these ports.

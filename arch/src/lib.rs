@@ -13,6 +13,7 @@ pub mod msrs;
 mod offer;
 pub mod registers;
 mod topology;
+pub mod vmclock;
 
 pub use boot::{BootError, BootPlan, COMMAND_LINE_LIMIT, Machine};
 pub use kernel::{Kernel, KernelError};

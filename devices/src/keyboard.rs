@@ -1,4 +1,4 @@
-//! An i8042 controller with a keyboard that has three keys, and the line that resets the machine.
+//! An i8042 controller with a keyboard that has four keys, and the line that resets the machine.
 
 use std::collections::VecDeque;
 
@@ -16,6 +16,7 @@ const COMMAND: u64 = 4;
 const CAPACITY: usize = 32;
 /// Ctrl, Alt and Del go down and come up again, in scan code set 2.
 const CTRL_ALT_DEL: [u8; 11] = [0x14, 0x11, 0xe0, 0x71, 0xe0, 0xf0, 0x71, 0xf0, 0x11, 0xf0, 0x14];
+const F12: [u8; 3] = [0x07, 0xf0, 0x07];
 
 const READ_CONTROL: u8 = 0x20;
 const WRITE_CONTROL: u8 = 0x60;
@@ -66,6 +67,15 @@ impl Keyboard {
             self.announce(&state);
         }
         fits
+    }
+
+    /// Presses the key only if the guest has read all earlier bytes, so that it never falls into an answer.
+    pub fn press_f12_if_idle(&self) {
+        let mut state = self.state.lock();
+        if state.output.is_empty() {
+            state.output.extend(F12);
+            self.announce(&state);
+        }
     }
 
     /// What it has done so far.

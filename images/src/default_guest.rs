@@ -60,6 +60,8 @@ impl Images {
             let mut agent = Archive::default();
             agent.file(AGENT_PATH, PROGRAM);
             agent.link("/init", AGENT_PATH);
+            // It mounts a clone's own over this.
+            agent.file("/etc/machine-id", b"");
             TOOLS.into_iter().for_each(|tool| agent.link(&format!("/bin/{tool}"), AGENT_PATH));
             Ok(fs::write(folder.join("initrd"), [fs::read(base.join("base.cpio"))?, agent.finish()].concat())?)
         });

@@ -17,7 +17,7 @@ use crate::Images;
 use crate::debian::{Apt, Tree};
 
 /// The cache's entry. Its number changes with its contents.
-const ENTRY: &str = "debian-2";
+const ENTRY: &str = "debian-3";
 const MASTER: &str = "chunks";
 const DISK_BYTES: u64 = 1 << 30;
 const CHUNK: usize = 64 << 10;

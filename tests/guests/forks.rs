@@ -1,11 +1,13 @@
 //! Forks of a running Linux.
 
+use std::collections::HashSet;
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::Stdio;
+use std::time::UNIX_EPOCH;
 
 use bellows_tests::{Api, Process, eventually};
 use rustix::process::Signal;
@@ -19,6 +21,7 @@ use crate::saved::{assert_refused, with};
 crate::tests![
     i4_i11_both_sides_keep_their_data_through_a_fork_under_writes_and_an_inflate[Userfaultfd],
     ten_clones_share_what_their_parent_wrote,
+    a_clone_is_its_own_machine_before_its_next_command,
     people_fork_a_command_with_its_disk,
 ];
 
@@ -111,6 +114,50 @@ fn ten_clones_share_what_their_parent_wrote() {
     assert!(image > data * MIB && (image..=sized(image + 5 * data * MIB, 512 * MIB)).contains(&charged));
 }
 
+/// The host name, the machine id, both MAC addresses, random numbers, VMClock's generation, and the time.
+const WHO: &str = "echo $(hostname) id=$(cat /etc/machine-id) $(cat /sys/class/net/renamed/address /sys/class/net/eth1/address) \
+    $(head -c 16 /dev/urandom | md5sum | head -c 32) $(($(devmem 0xdd068 32))) $(date +%s)";
+
+fn a_clone_is_its_own_machine_before_its_next_command() {
+    let (folder, mut config, now) = (scratch(), config(1, 192), || UNIX_EPOCH.elapsed().unwrap().as_secs());
+    let taps =
+        |id: &str| [0, 1].map(|n| json!({ "iface_id": format!("eth{n}"), "host_dev_name": format!("own-{id}{n}") }));
+    let own = |id: &str| with(entry(&folder, id), json!({ "network_overrides": taps(id) }));
+    config["network-interfaces"] = json!(taps("parent"));
+    config["network-interfaces"][0]["guest_mac"] = "06:00:0a:00:00:02".into();
+    let mut parent = Guest::boot(&config);
+    parent.shell("ip link set eth0 down && ip link set eth0 name renamed up && date -s 2001-01-01");
+    parent.shell("test -e /sys/bus/acpi/devices/AMZNC10C:00/physical_node && test $(devmem 0xdd000 32) = 0x4B4C4356");
+    let words = |line: String| <[String; 7]>::try_from(Vec::from_iter(line.split(' ').map(String::from))).unwrap();
+    let (before, start) = (words(parent.shell(WHO)), now());
+
+    fork(&parent.api, vec![own("child"), with(own("twin"), json!({ "keep_identity": true }))]);
+    let (mut child, mut twin) = (Clone::find(&folder, "child"), Clone::find(&folder, "twin"));
+    let [of_child, of_twin] = [&mut child, &mut twin].map(|clone| words(clone.console.shell(WHO)));
+    // This one's command is typed before it has run at all.
+    let body = json!({ "api_socks": [own("grandchild")], "resume_vm": false });
+    assert_eq!(child.api.call("PUT /fork", &body.to_string()).0, 200);
+    let mut grandchild = Clone::find(&folder, "grandchild");
+    grandchild.console.send(&format!("{WHO} >/tmp/first\n"));
+    grandchild.api.send("PATCH /vm", json!({ "state": "Resumed" }));
+    let of_grandchild = words(grandchild.console.shell("cat /tmp/first"));
+    grandchild.console.shell("test $(grep -c /etc/machine-id /proc/mounts) = 1");
+
+    let after = words(parent.shell(WHO));
+    assert_eq!((&after[..4], &of_twin[..4], &after[5][..]), (&before[..4], &before[..4], "0"));
+    assert_eq!(twin.api.get("/vm/config")["network-interfaces"][0]["guest_mac"], before[2]);
+    for (clone, found) in [(&child, &of_child), (&grandchild, &of_grandchild)] {
+        let interfaces = &clone.api.get("/vm/config")["network-interfaces"];
+        assert_eq!((&found[0], found[1].len()), (&clone.id, "id=".len() + 32));
+        assert_eq!([&interfaces[0]["guest_mac"], &interfaces[1]["guest_mac"]], [&found[2], &found[3]]);
+    }
+    let own_words = [&after, &of_child, &of_grandchild].into_iter().flat_map(|found| &found[..5]).chain([&of_twin[4]]);
+    assert_eq!(HashSet::<_>::from_iter(own_words).len(), 16);
+    for (found, generation) in [(of_child, "1"), (of_twin, "1"), (of_grandchild, "2")] {
+        assert!(found[5] == generation && (start..=now()).contains(&found[6].parse().unwrap()), "{found:?}");
+    }
+}
+
 fn people_fork_a_command_with_its_disk() {
     let folder = scratch();
     fs::write(folder.path().join("disk"), vec![0; MIB as usize]).unwrap();
@@ -133,7 +180,7 @@ fn people_fork_a_command_with_its_disk() {
         assert!(clone.console.wait().success());
         clone.console = next;
         assert!(Path::new("/sys/class/net").join(id.replace("vm", "clone")).exists());
-        clone.console.shell("true");
+        assert_eq!(clone.console.shell("hostname"), id);
         // A client that is killed ends no input.
         clone.console.signal(Signal::KILL);
         clone.console.wait();

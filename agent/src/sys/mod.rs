@@ -5,6 +5,7 @@
 mod disk;
 mod error;
 mod files;
+mod machine;
 mod memory;
 mod ports;
 mod process;
@@ -13,6 +14,7 @@ mod sockets;
 pub use disk::*;
 pub use error::*;
 pub use files::*;
+pub use machine::*;
 pub use memory::*;
 pub use ports::*;
 pub use process::*;

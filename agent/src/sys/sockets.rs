@@ -2,7 +2,8 @@
 
 use core::ffi::CStr;
 
-use linux_raw_sys::ioctl::{SIOCGIFFLAGS, SIOCSIFFLAGS, TIOCOUTQ};
+use linux_raw_sys::if_arp::ARPHRD_ETHER;
+use linux_raw_sys::ioctl::{SIOCGIFFLAGS, SIOCSIFFLAGS, SIOCSIFHWADDR, TIOCOUTQ};
 use linux_raw_sys::net::{ifreq, net_device_flags};
 use rustix::fd::{AsFd, OwnedFd};
 use rustix::ioctl::{Getter, Updater, ioctl};
@@ -28,15 +29,33 @@ pub fn unacknowledged(socket: impl AsFd) -> Result<u32> {
     Ok(unsafe { ioctl(socket, Getter::<TIOCOUTQ, u32>::new()) }?)
 }
 
-pub fn bring_up(interface: &CStr) -> Result {
-    let socket = stream_socket(AddressFamily::INET)?;
-    // SAFETY: zeros are a valid request, every bit pattern is valid in its unions, and both calls take one.
+fn request_about(interface: &CStr) -> ifreq {
+    // SAFETY: zeros are a valid request, and every bit pattern is valid in its unions.
     unsafe {
         let mut request: ifreq = core::mem::zeroed();
         let name = &mut request.ifr_ifrn.ifrn_name[..15];
         name.iter_mut().zip(interface.to_bytes()).for_each(|(place, &byte)| *place = byte as _);
+        request
+    }
+}
+
+pub fn bring_up(interface: &CStr) -> Result {
+    let (socket, mut request) = (stream_socket(AddressFamily::INET)?, request_about(interface));
+    // SAFETY: every bit pattern is valid in its unions, and both calls take one request.
+    unsafe {
         ioctl(&socket, Updater::<SIOCGIFFLAGS, _>::new(&mut request))?;
         request.ifr_ifru.ifru_flags |= net_device_flags::IFF_UP as i16;
         Ok(ioctl(&socket, Updater::<SIOCSIFFLAGS, _>::new(&mut request))?)
+    }
+}
+
+/// virtio-net takes it while the interface is up.
+pub fn set_mac(interface: &CStr, [a, b, c, d, e, f]: [u8; 6]) -> Result {
+    let (socket, mut request) = (stream_socket(AddressFamily::INET)?, request_about(interface));
+    let [kind_low, kind_high] = (ARPHRD_ETHER as u16).to_le_bytes();
+    // SAFETY: the union is longer than these bytes, which are the start of a `sockaddr`, and the call takes one request.
+    unsafe {
+        (&raw mut request.ifr_ifru).cast::<[u8; 8]>().write([kind_low, kind_high, a, b, c, d, e, f]);
+        Ok(ioctl(&socket, Updater::<SIOCSIFHWADDR, _>::new(&mut request))?)
     }
 }

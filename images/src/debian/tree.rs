@@ -27,10 +27,11 @@ ttyS0::respawn:-/bin/bash
 ::shutdown:/bin/sh -c 'kill -TERM -1; sleep 1; kill -KILL -1; sleep 0.2' 2>/dev/null
 ::shutdown:/bin/busybox umount -a -r -t ext2,ext3,ext4
 ";
-const FILES: [(&str, &str); 5] = [
+const FILES: [(&str, &str); 6] = [
     ("etc/inittab", INITTAB),
     ("etc/fstab", ""),
     ("etc/hostname", "bellows\n"),
+    ("etc/machine-id", ""),
     ("etc/hosts", "127.0.0.1 localhost bellows\n::1 localhost\n"),
     // Packages for several architectures have the architecture in their files' names.
     ("var/lib/dpkg/info/format", "1\n"),

@@ -203,6 +203,8 @@ pub(crate) struct CloneConfig {
     pub(crate) limit_mib: Option<u64>,
     /// By default the parent's. The store is an unnamed file beside that path.
     pub(crate) cold_path: Option<PathBuf>,
+    /// Keeps the parent's host name, MAC addresses and machine id.
+    pub(crate) keep_identity: bool,
     pub(crate) network_overrides: Vec<NetworkOverride>,
     pub(crate) vsock_override: Option<VsockOverride>,
     pub(crate) drive_overrides: Vec<DriveOverride>,

@@ -13,7 +13,7 @@ use super::State;
 use super::handler::Handler;
 use super::protection::{Leased, MemoryFile};
 use crate::config::*;
-use crate::error::{file_call, unusable};
+use crate::error::{file_call, host_call, unusable};
 use crate::vm::Base;
 use crate::vm::job::{JobState, Pipes, Ports};
 use crate::{Error, Options, SnapshotError, Vm};
@@ -101,6 +101,10 @@ impl Load {
         (config.memory.limit_mib, config.cold_path) =
             (clone.limit_mib.or(config.memory.limit_mib), clone.cold_path.clone());
         config.redirect(&clone.network_overrides, clone.vsock_override.as_ref(), &clone.drive_overrides)?;
+        if let Some(agent) = &mut state.moment.machine.agent {
+            let host_name = clone.id.as_deref().filter(|_| !clone.keep_identity);
+            agent.renew(host_name, config).map_err(host_call("make an identity"))?;
+        }
         state.moment.disks.redirect(&clone.drive_overrides);
         Ok(Self {
             state,

@@ -1,4 +1,4 @@
-//! The VM generation ID, by which a guest learns that it may be one of several copies.
+//! The VM generation ID and VMClock's counter, by which a guest learns that it may be one of several copies.
 //!
 //! Linux's driver reads the ID when it starts. It reseeds the kernel's random numbers only if it later gets the
 //! interrupt and then finds another ID. A guest that was saved before its driver listened misses the interrupt of the
@@ -11,7 +11,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use bellows_arch::layout::{GENERATION_ID, GENERATION_IRQ};
+use bellows_arch::layout::{GENERATION_ID, GENERATION_IRQ, VMCLOCK};
+use bellows_arch::vmclock;
 use bellows_devices::Registers;
 use guest_mm::{AddressSpace, ArenaId};
 use kvm_ioctls::VmFd;
@@ -22,6 +23,13 @@ use vm_memory::Bytes;
 pub(super) const ID_BYTES: usize = 16;
 
 type Id = [u8; ID_BYTES];
+
+/// Up to 256 bytes, which Linux never cuts short.
+pub(super) fn random<const BYTES: usize>() -> io::Result<[u8; BYTES]> {
+    let mut bytes = [0; BYTES];
+    rustix::io::retry_on_intr(|| getrandom(&mut bytes[..], GetRandomFlags::empty()))?;
+    Ok(bytes)
+}
 
 /// How far the guest's driver is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,10 +67,7 @@ impl Generation {
     }
 
     fn with(interrupt: impl Fn() + Send + Sync + 'static) -> io::Result<Self> {
-        let mut id = Id::default();
-        // So few bytes are never cut short.
-        rustix::io::retry_on_intr(|| getrandom(&mut id, GetRandomFlags::empty()))?;
-        let state = Mutex::new(State { id, driver: Driver::Absent });
+        let state = Mutex::new(State { id: random()?, driver: Driver::Absent });
         Ok(Self { state, is_behind: false.into(), interrupt: Box::new(interrupt) })
     }
 
@@ -80,11 +85,16 @@ impl Generation {
         self.set(&mut self.state.lock(), if has_been_read { Driver::Behind { exits: 0 } } else { Driver::Late });
     }
 
-    /// Tells a restored guest of its ID. One that listens gets the interrupt as soon as it runs.
+    /// Tells a restored guest of its ID, and counts the restore. One that listens gets the interrupt as soon as it runs.
     pub(super) fn announce(&self, space: &AddressSpace) -> io::Result<()> {
+        let (id, memory) = (self.state.lock().id, space.arena(ArenaId(0)).access());
         // A guest from an older snapshot looks there.
-        let id = self.state.lock().id;
-        space.arena(ArenaId(0)).access().write_slice(&id, GENERATION_ID).map_err(io::Error::other)?;
+        memory.write_slice(&id, GENERATION_ID).map_err(io::Error::other)?;
+        let mut clock = [0; size_of::<vmclock::Fields>()];
+        memory.read_slice(&mut clock, VMCLOCK).map_err(io::Error::other)?;
+        if let Some(clock) = vmclock::after_restore(clock) {
+            memory.write_slice(&clock, VMCLOCK).map_err(io::Error::other)?;
+        }
         (self.interrupt)();
         Ok(())
     }

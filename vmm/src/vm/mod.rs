@@ -9,6 +9,7 @@ mod elastic;
 mod freeze;
 mod generation;
 mod host_cpu;
+mod identity;
 mod io;
 pub(crate) mod job;
 mod kick;
@@ -88,6 +89,7 @@ pub struct Vm {
     exits: Vec<Arc<vcpu::Exits>>,
     processors: Arc<state::Processors>,
     generation: Arc<generation::Generation>,
+    identity: Arc<identity::Identity>,
     resources: &'static dyn Resources,
     _backends: Backends,
     // KVM lets go of the memory before that is unmapped.
@@ -156,6 +158,7 @@ impl Vm {
     /// The same unless that would mean a wait. Says whether the guest has taken them.
     pub(crate) fn offer_to_job(&self, bytes: &[u8]) -> bool {
         match self.job.as_ref().filter(|job| job.is_on_pipes()) {
+            _ if self.awaits_identity() => false,
             Some(job) => job.try_send(bytes),
             None => self.devices.serial.try_send(bytes),
         }

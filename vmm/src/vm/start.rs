@@ -3,6 +3,7 @@
 use std::io::Write;
 use std::sync::Arc;
 
+use bellows_agent::protocol::IDENTITY_PORTS;
 use bellows_arch::{BootPlan, Entry, layout};
 use bellows_confine::process::Lossy;
 use bellows_confine::roles::{self, Role};
@@ -15,6 +16,7 @@ use super::control::Control;
 use super::devices::Wiring;
 use super::disks::Images;
 use super::generation::{self, Generation};
+use super::identity::Identity;
 use super::limit::ColdStore;
 use super::machine::{Machine, Starters};
 use super::memory::{self, Arenas};
@@ -130,6 +132,8 @@ impl Vm {
         let generation = Arc::new(Generation::new(machine.fd.clone()).map_err(host_call("make a generation ID"))?);
         let id_at = layout::GENERATION_REGISTERS.0;
         mmio.insert(id_at..id_at + generation::ID_BYTES as u64, generation.clone());
+        let identity = Arc::new(Identity::new(devices.keyboard.clone()));
+        ports.insert(IDENTITY_PORTS, identity.clone());
 
         let space = arenas.space.clone();
         let fds = match origin {
@@ -141,6 +145,11 @@ impl Vm {
                 let fds = state.restore(&machine, &processors, &devices, clock_realtime)?;
                 generation.restore(state.has_read_generation_id);
                 generation.announce(&space).map_err(host_call("tell the guest of its new generation"))?;
+                state
+                    .agent
+                    .iter()
+                    .try_for_each(|agent| identity.restore(agent))
+                    .map_err(host_call("make an identity"))?;
                 fds
             }
         };
@@ -185,6 +194,7 @@ impl Vm {
             exits: vcpus.iter().map(|vcpu| vcpu.exits.clone()).collect(),
             processors: Arc::new(processors),
             generation,
+            identity,
             resources,
             _backends: backends,
             machine: machine.fd,

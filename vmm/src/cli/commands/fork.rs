@@ -25,17 +25,15 @@ pub(in crate::cli) struct Flags {
     /// Each clone's limit on host memory, or `none`. A clone with one shares no pages [default: the parent's]
     #[arg(long, value_name = "SIZE", value_parser = limit::parse)]
     limit: Option<ByteSize>,
+    /// Give the clones the parent's host name, MAC addresses and machine id, and not their own
+    #[arg(long)]
+    keep_identity: bool,
     #[command(flatten)]
     vm: Selector,
 }
 
 /// Each clone's disks and vsock socket are named after the parent's, with its id at the end.
-fn plan(
-    config: &VmConfig,
-    id: String,
-    limit: Option<ByteSize>,
-    taps: &mut impl Iterator<Item = String>,
-) -> Result<CloneConfig> {
+fn plan(config: &VmConfig, id: String, flags: &Flags, taps: &mut impl Iterator<Item = String>) -> Result<CloneConfig> {
     let disk = |drive: &DriveConfig| {
         let path = &drive.path_on_host;
         ensure!(
@@ -56,7 +54,8 @@ fn plan(
             .map(|vsock| VsockOverride { uds_path: derived_name(&vsock.uds_path, &id) }),
         drive_overrides: config.drives.iter().filter(|drive| !drive.is_read_only).map(disk).collect::<Result<_>>()?,
         id: Some(id),
-        limit_mib: limit.map(ByteSize::mib),
+        limit_mib: flags.limit.map(ByteSize::mib),
+        keep_identity: flags.keep_identity,
         ..CloneConfig::default()
     })
 }
@@ -73,8 +72,8 @@ pub(super) fn fork(flags: Flags) -> Result<u8> {
     // A name is passed over if an earlier clone has left its disks, which hold that one's data.
     let writable = || config.drives.iter().filter(|drive| !drive.is_read_only).map(|drive| &drive.path_on_host);
     let ids = registry::free_names()?.filter(|id| !writable().any(|path| derived_name(path, id).exists()));
-    let mut taps = flags.taps.into_iter();
-    let clones = ids.take(count).map(|id| plan(&config, id, flags.limit, &mut taps)).collect::<Result<Vec<_>>>()?;
+    let mut taps = flags.taps.iter().cloned();
+    let clones = ids.take(count).map(|id| plan(&config, id, &flags, &mut taps)).collect::<Result<Vec<_>>>()?;
 
     // The monitor does all the rest, and gives it up if this process ends.
     let body = serde_json::to_value(&clones).map(|clones| json!({ "api_socks": clones, "copy_disks": true }))?;

@@ -16,6 +16,7 @@ pub(super) use processors::Processors;
 
 use super::Vm;
 use super::devices::Devices;
+use super::identity::AgentState;
 use super::machine::Machine;
 use crate::Error;
 use crate::config::VmConfig;
@@ -31,6 +32,8 @@ pub(crate) struct MachineState {
     devices: DevicesState,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(super) has_read_generation_id: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) agent: Option<AgentState>,
 }
 
 impl Vm {
@@ -43,6 +46,7 @@ impl Vm {
             chipset: ChipsetState::save(&self.machine, tsc_read)?,
             devices: DevicesState::save(&self.devices),
             has_read_generation_id: self.generation.has_been_read(),
+            agent: self.identity.save(),
             vcpus: vcpus.into_iter().map(|(vcpu, _)| vcpu).collect(),
         })
     }
