@@ -32,6 +32,14 @@ pub(super) fn on_thread<T: Send>(settings: &Settings, work: impl FnOnce() -> Res
     })
 }
 
+/// The quickest of a few runs in a row. A hypervisor below takes free pages back every few seconds, and their first
+/// touch is then ten times slower, for whichever side happens to get them.
+fn on_warm_pages(run: impl Fn() -> Result<Sample>) -> Result<Sample> {
+    const RUNS: usize = 4;
+    let samples = (0..RUNS).map(|_| run()).collect::<Result<Vec<_>>>()?;
+    Ok(samples.into_iter().max_by(|one, other| one.value.total_cmp(&other.value)).expect("there are runs"))
+}
+
 pub(super) fn first_touch(settings: &Settings, name: &str, index: Design) -> Result<Vec<Row>> {
     let rate = |took: Duration| Sample::from(STREAM.mib() as f64 / 1024.0 / took.as_secs_f64());
     let ours = || {
@@ -39,14 +47,15 @@ pub(super) fn first_touch(settings: &Settings, name: &str, index: Design) -> Res
         let took = on_thread(settings, || Ok(stream(STREAM, |address| native::page(&space, address))))?;
         Ok(rate(took).with("faults_per_op", space.stats()?.faults as f64 / STREAM.pages() as f64))
     };
-    let kernel = |huge_pages| -> Contender<'_> {
-        Box::new(move || {
-            let memory = Anonymous::new(STREAM, huge_pages).context("cannot map the baseline's memory")?;
-            on_thread(settings, || Ok(rate(stream(STREAM, |address| memory.page(address)))))
-        })
+    let kernel = |huge_pages| {
+        let memory = Anonymous::new(STREAM, huge_pages).context("cannot map the baseline's memory")?;
+        on_thread(settings, || Ok(rate(stream(STREAM, |address| memory.page(address)))))
     };
-    let mut contenders = vec![Box::new(ours), kernel(false)];
-    contenders.extend(guest_mm::Features::probe().huge_pages.then(|| kernel(true)));
+    let mut contenders: Vec<Contender<'_>> =
+        vec![Box::new(|| on_warm_pages(ours)), Box::new(|| on_warm_pages(|| kernel(false)))];
+    if guest_mm::Features::probe().huge_pages {
+        contenders.push(Box::new(|| on_warm_pages(|| kernel(true))));
+    }
     let samples = contest(settings.repeat, contenders)?;
     // A pager works beside the vCPU.
     let row =
