@@ -103,7 +103,8 @@ impl Frames {
     /// Buffers for `len` bytes, or as many as one frame may have. `None` if the guest has yet to give them.
     fn gather(&self, ring: &mut Ring<'_, '_>, len: usize) -> Result<Option<Vec<Request>>, Fault> {
         let most = if self.features.has(VIRTIO_NET_F_MRG_RXBUF) { ring.size() } else { 1 };
-        let (mut buffers, mut room) = (Vec::new(), 0);
+        // Linux's have a page each, once frames are large.
+        let (mut buffers, mut room) = (Vec::with_capacity(len.div_ceil(4096)), 0);
         while room < len && buffers.len() < most {
             let Some(buffer) = ring.pop()? else {
                 ring.put_back(buffers);
@@ -117,17 +118,20 @@ impl Frames {
 
     /// Reads a frame straight into the guest. `None` leaves whatever is unusual to the way through `frame`.
     fn receive_in_place(&mut self, ring: &mut Ring<'_, '_>, memory: &Memory) -> Result<Option<Progress>, Fault> {
+        // Every step ends on an empty tap, and asking costs far less than guards on buffers that stay unused.
+        if self.shared.tap.is_empty() {
+            return Ok(Some(Progress::Idle(None)));
+        }
         let Some(buffers) = self.gather(ring, LONGEST)? else { return Ok(None) };
         let (mut spans, room) =
             (Spans::new(memory.arena(), Side::ToGuest), |buffer: &Request| buffer.len(Side::ToGuest).min(LONGEST));
         let is_usable = room(&buffers[0]) >= HEADER_BYTES
-            && buffers.iter().all(|buffer| spans.add(buffer, 0..room(buffer)).is_ok())
+            && spans.add_all(buffers.iter().map(|buffer| (buffer, 0..room(buffer)))).is_ok()
             && spans.vector().iter().map(|span| span.iov_len).sum::<usize>() >= LONGEST;
         let read = is_usable.then(|| spans.transfer(self.shared.tap.file.as_fd()));
         let Some(Ok(len @ HEADER_BYTES..=LONGEST)) = read else {
             ring.put_back(buffers);
-            let is_empty = matches!(read, Some(Err(error)) if error.kind() == io::ErrorKind::WouldBlock);
-            return Ok(is_empty.then_some(Progress::Idle(None)));
+            return Ok(None);
         };
         let mut rest = len;
         let written = Vec::from_iter(buffers.iter().map_while(|buffer| {

@@ -8,6 +8,7 @@ use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::OpenOptionsExt;
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use virtio_bindings::virtio_net::*;
 
 use super::HEADER_BYTES;
@@ -59,6 +60,11 @@ impl Tap {
         // A tap keeps the offloads of its last user, and would queue frames that this guest cannot take.
         let tap = Self { file };
         tap.set_offloads(Features::default()).map(|()| tap)
+    }
+
+    /// Whether a read would certainly find no frame, and no error either.
+    pub(super) fn is_empty(&self) -> bool {
+        poll(&mut [PollFd::new(&self.file, PollFlags::IN)], Some(&Timespec::default())) == Ok(0)
     }
 
     /// Lets the host leave undone what a driver with these features will do.

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
 use guest_mm::{Access, Arena, ByteSize};
+use smallvec::SmallVec;
 use virtio_queue::{Queue, QueueOwnedT, QueueT};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryError};
 use vmm_sys_util::eventfd::EventFd;
@@ -19,6 +20,9 @@ use super::{Progress, Request, Side};
 /// Both rings start with 16 bits of flags and a 16-bit index.
 const INDEX_AT: u64 = 2;
 const ENTRIES_AT: u64 = 4;
+
+/// Of the used ring: a request's head, and the bytes written into it.
+type UsedEntry = [u8; 8];
 
 /// The guest broke a queue. The device serves nothing more until it is reset.
 #[derive(Debug, thiserror::Error)]
@@ -51,7 +55,7 @@ impl Virtqueue {
         if !self.ring.is_valid(&memory) {
             return Err(Fault::RingOutsideMemory);
         }
-        Ok(Ring { published: Wrapping(self.ring.next_used()), queue: self, memory })
+        Ok(Ring { queue: self, memory, staged: SmallVec::new() })
     }
 
     /// Calls `serve` until it is idle, or `most` times, and publishes what it has staged.
@@ -83,7 +87,7 @@ impl Virtqueue {
 pub(crate) struct Ring<'q, 's> {
     queue: &'q mut Virtqueue,
     memory: Access<'s>,
-    published: Wrapping<u16>,
+    staged: SmallVec<[UsedEntry; 32]>,
 }
 
 impl Ring<'_, '_> {
@@ -111,7 +115,7 @@ impl Ring<'_, '_> {
             chain = ring.iter(memory)?.next();
         }
         let Some(chain) = chain else { return Ok(None) };
-        let (head, mut buffers, mut ended) = (chain.head_index(), Vec::new(), false);
+        let (head, mut buffers, mut ended) = (chain.head_index(), SmallVec::new(), false);
         for link in chain.take(most) {
             let side = if link.is_write_only() { Side::ToGuest } else { Side::FromGuest };
             buffers.push(Buffer { at: link.addr().into(), size: ByteSize::new(link.len().into()), side });
@@ -125,32 +129,39 @@ impl Ring<'_, '_> {
         requests.into_iter().for_each(|_| self.queue.ring.go_to_previous_position());
     }
 
-    /// Notes a request as done, with the number of bytes written into it. The ring is written here
-    /// and not by `Queue::add_used`, because the buffers of one frame must appear all at once.
+    /// Notes a request as done, with the number of bytes written into it.
     pub(crate) fn stage(&mut self, request: Request, written: usize) -> Result<(), Fault> {
-        let ring = &mut self.queue.ring;
-        if request.head >= ring.size() {
+        if request.head >= self.queue.ring.size() {
             return Err(virtio_queue::Error::InvalidDescriptorIndex.into());
         }
-        let at = ring.used_ring() + ENTRIES_AT + 8 * u64::from(ring.next_used() % ring.size());
-        self.memory.write_obj([request.head.into(), written as u32], GuestAddress(at))?;
-        ring.set_next_used(ring.next_used().wrapping_add(1));
+        self.staged.push((u64::from(written as u32) << 32 | u64::from(request.head)).to_le_bytes());
         Ok(())
     }
 
-    /// Shows the driver what was staged, and interrupts it unless it has asked not to be.
+    /// Shows the driver what was staged, and interrupts it unless it has asked not to be. The ring is written here
+    /// and not by `Queue::add_used`, because the buffers of one frame must appear all at once.
     pub(crate) fn publish(self) -> Result<(), Fault> {
-        let (ring, used) = (&self.queue.ring, Wrapping(self.queue.ring.next_used()));
-        if used == self.published {
+        if self.staged.is_empty() {
             return Ok(());
         }
+        let (ring, mut rest) = (&mut self.queue.ring, &self.staged[..]);
+        let published = Wrapping(ring.next_used());
+        while !rest.is_empty() {
+            let slot = ring.next_used() % ring.size();
+            let (entries, later) = rest.split_at(rest.len().min((ring.size() - slot).into()));
+            let at = ring.used_ring() + ENTRIES_AT + size_of::<UsedEntry>() as u64 * u64::from(slot);
+            self.memory.write_slice(entries.as_flattened(), GuestAddress(at))?;
+            ring.set_next_used(ring.next_used().wrapping_add(entries.len() as u16));
+            rest = later;
+        }
+        let used = Wrapping(ring.next_used());
         // Release: a driver that sees the index sees the entries and the data.
         self.memory.store(used.0, GuestAddress(ring.used_ring() + INDEX_AT), Ordering::Release)?;
         // The driver writes its wish and then reads the index, so one of us sees the other.
         fence(Ordering::SeqCst);
         let wish_at = GuestAddress(ring.avail_ring() + ENTRIES_AT + 2 * u64::from(ring.size()));
         let is_wanted = !ring.event_idx_enabled()
-            || Wrapping(self.memory.load::<u16>(wish_at, Ordering::Relaxed)?) - self.published < used - self.published;
+            || Wrapping(self.memory.load::<u16>(wish_at, Ordering::Relaxed)?) - published < used - published;
         if is_wanted {
             self.queue.interrupt.buffers_used();
         }

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use guest_mm::{Access, Arena, ByteSize, Gpa};
+use smallvec::SmallVec;
 use vm_memory::{Bytes, GuestMemory, Permissions};
 
 /// Why a request's buffers are of no use. The request goes back, and the queue goes on.
@@ -38,13 +39,13 @@ pub(crate) struct Buffer {
 pub(crate) struct Request {
     pub(super) head: u16,
     /// `None` if the chain loops or leaves the table.
-    pub(super) buffers: Option<Vec<Buffer>>,
+    pub(super) buffers: Option<SmallVec<[Buffer; 1]>>,
 }
 
 impl Request {
     /// One that was taken before a snapshot, and has only to go back.
     pub(crate) fn spent(head: u16) -> Self {
-        Self { head, buffers: Some(Vec::new()) }
+        Self { head, buffers: Some(SmallVec::new()) }
     }
 
     /// Its first descriptor.

@@ -9,8 +9,9 @@ use std::ops::Range;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 
-use guest_mm::{Access, Arena};
+use guest_mm::{Access, Arena, Gpa};
 use libc::iovec;
+use smallvec::SmallVec;
 use vm_memory::{GuestMemory, Permissions, VolatileSlice};
 
 use super::{BadRequest, Request, Side};
@@ -41,15 +42,34 @@ impl<'s> Spans<'s> {
 
     /// Appends all of `bytes`, or none.
     pub(crate) fn add(&mut self, request: &Request, bytes: Range<usize>) -> Result<(), BadRequest> {
+        self.add_all([(request, bytes)])
+    }
+
+    /// The same for several requests. Buffers that follow each other in memory, as Linux's for frames do, share one
+    /// guard and one span.
+    pub(crate) fn add_all<'r>(
+        &mut self,
+        parts: impl IntoIterator<Item = (&'r Request, Range<usize>)>,
+    ) -> Result<(), BadRequest> {
+        let mut runs = SmallVec::<[(Gpa, usize); 8]>::new();
+        for (request, bytes) in parts {
+            request.visit(self.side, bytes, |at, part| {
+                match runs.last_mut() {
+                    Some((start, len)) if start.get().checked_add(*len as u64) == Some(at.get()) => *len += part.len(),
+                    _ => runs.push((at, part.len())),
+                }
+                true
+            })?;
+        }
         let (known, access) =
             (self.vector.len(), if self.fills_guest() { Permissions::Write } else { Permissions::Read });
-        let added = request.visit(self.side, bytes, |at, part| {
-            let Ok(mut slices) = self.memory.get_slices(at.into(), part.len(), access) else { return false };
-            let span = |slice: VolatileSlice<'_>| iovec {
-                iov_base: slice.ptr_guard_mut().as_ptr().cast(),
-                iov_len: slice.len(),
-            };
-            slices.all(|slice| slice.map(|slice| self.vector.push(span(slice))).is_ok())
+        let span =
+            |slice: VolatileSlice<'_>| iovec { iov_base: slice.ptr_guard_mut().as_ptr().cast(), iov_len: slice.len() };
+        let added = runs.into_iter().try_for_each(|(at, len)| {
+            let slices = self.memory.get_slices(at.into(), len, access);
+            let pushed =
+                slices.and_then(|mut slices| slices.try_for_each(|slice| slice.map(|it| self.vector.push(span(it)))));
+            pushed.map_err(|_| BadRequest::OutsideMemory(at))
         });
         added.inspect_err(|_| self.vector.truncate(known))
     }
