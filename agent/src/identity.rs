@@ -6,11 +6,12 @@
 use core::ffi::CStr;
 
 use rustix::fs::{OFlags, stat};
+use rustix::io::Errno;
 use rustix::process::Signal;
 use rustix::system::sethostname;
 
 use crate::protocol::*;
-use crate::sys::{self, Ports};
+use crate::sys::{self, Error, Ports};
 use crate::text::{complain, shown, strings, text};
 
 /// It says when to call [`Identity::renew`].
@@ -55,6 +56,7 @@ impl Identity {
                 report("host name", sethostname(name.to_bytes()).map_err(Into::into));
                 report("machine id", set_machine_id(u128::from_le_bytes(machine_id)));
                 set_macs(mac);
+                report("line in /etc/hosts", add_to_hosts(name));
             }
             ports.write(TICKET, &ticket);
         }
@@ -85,13 +87,21 @@ fn set_machine_id(id: u128) -> sys::Result {
     Ok(())
 }
 
+/// Programs look their own name up. The file is not mounted over, since later edits of it would then be lost.
+fn add_to_hosts(name: &CStr) -> sys::Result {
+    match sys::open(c"/etc/hosts", OFlags::WRONLY | OFlags::APPEND) {
+        Err(Error(Errno::NOENT | Errno::ROFS)) => Ok(()),
+        file => sys::write_all(file?, text!("\n127.0.1.1 {}\n", shown(name)).to_bytes()),
+    }
+}
+
 /// Interfaces count in the order of their devices, whatever they are called by now.
 fn set_macs(first: [u8; 6]) {
     let folders = (0..MOST_DEVICES).map(|device| text!("/sys/bus/virtio/devices/virtio{device}/net"));
     for (place, folder) in folders.filter(|folder| sys::exists(folder)).enumerate() {
-        sys::for_each_name(&folder, |interface| {
-            let what = text!("MAC address for {}", shown(interface));
-            report(shown(&what), sys::set_mac(interface, mac_of_interface(first, place)));
-        });
+        // One that has been moved to another network namespace has no name here.
+        let mut result = Err(Error(Errno::NODEV));
+        sys::for_each_name(&folder, |interface| result = sys::set_mac(interface, mac_of_interface(first, place)));
+        report(shown(&text!("MAC address for interface {place}")), result);
     }
 }

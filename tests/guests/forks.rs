@@ -22,6 +22,7 @@ crate::tests![
     i4_i11_both_sides_keep_their_data_through_a_fork_under_writes_and_an_inflate[Userfaultfd],
     ten_clones_share_what_their_parent_wrote,
     a_clone_is_its_own_machine_before_its_next_command,
+    i13_a_clone_that_never_answers_or_dies_meanwhile_is_named_and_fails_no_fork,
     people_fork_a_command_with_its_disk,
 ];
 
@@ -127,21 +128,25 @@ fn a_clone_is_its_own_machine_before_its_next_command() {
     config["network-interfaces"][0]["guest_mac"] = "06:00:0a:00:00:02".into();
     let mut parent = Guest::boot(&config);
     parent.shell("ip link set eth0 down && ip link set eth0 name renamed up && date -s 2001-01-01");
+    parent.shell("printf '127.0.0.1 localhost bellows' >/etc/hosts");
     parent.shell("test -e /sys/bus/acpi/devices/AMZNC10C:00/physical_node && test $(devmem 0xdd000 32) = 0x4B4C4356");
     let words = |line: String| <[String; 7]>::try_from(Vec::from_iter(line.split(' ').map(String::from))).unwrap();
     let (before, start) = (words(parent.shell(WHO)), now());
 
-    fork(&parent.api, vec![own("child"), with(own("twin"), json!({ "keep_identity": true }))]);
+    let reply = fork(&parent.api, vec![own("child"), with(own("twin"), json!({ "keep_identity": true }))]);
+    assert_eq!([0, 1].map(|clone| &reply["clones"][clone]["identity"]), ["taken"; 2]);
     let (mut child, mut twin) = (Clone::find(&folder, "child"), Clone::find(&folder, "twin"));
     let [of_child, of_twin] = [&mut child, &mut twin].map(|clone| words(clone.console.shell(WHO)));
     // This one's command is typed before it has run at all.
     let body = json!({ "api_socks": [own("grandchild")], "resume_vm": false });
-    assert_eq!(child.api.call("PUT /fork", &body.to_string()).0, 200);
+    assert_eq!(child.api.call("PUT /fork", &body.to_string()).1["clones"][0]["identity"], "pending");
     let mut grandchild = Clone::find(&folder, "grandchild");
     grandchild.console.send(&format!("{WHO} >/tmp/first\n"));
     grandchild.api.send("PATCH /vm", json!({ "state": "Resumed" }));
     let of_grandchild = words(grandchild.console.shell("cat /tmp/first"));
-    grandchild.console.shell("test $(grep -c /etc/machine-id /proc/mounts) = 1");
+    grandchild
+        .console
+        .shell("test $(grep -c /etc/machine-id /proc/mounts) = 1 && grep -x '127.0.1.1 grandchild' /etc/hosts");
 
     let after = words(parent.shell(WHO));
     assert_eq!((&after[..4], &of_twin[..4], &after[5][..]), (&before[..4], &before[..4], "0"));
@@ -156,6 +161,22 @@ fn a_clone_is_its_own_machine_before_its_next_command() {
     for (found, generation) in [(of_child, "1"), (of_twin, "1"), (of_grandchild, "2")] {
         assert!(found[5] == generation && (start..=now()).contains(&found[6].parse().unwrap()), "{found:?}");
     }
+}
+
+fn i13_a_clone_that_never_answers_or_dies_meanwhile_is_named_and_fails_no_fork() {
+    let folder = scratch();
+    let mut parent = Process::spawn(run(&folder, "--boot-args i8042.nokbd -- sh"));
+    parent.shell("true");
+    let forking = bellows(&folder, "fork --count 2").stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    // Its API answers only once it runs.
+    let doomed = folder.path().join("vm2.sock");
+    eventually("the first clone listens", || doomed.exists());
+    assert_eq!(Api::connect(&doomed).get("/")["state"], "Running");
+    assert!(bellows(&folder, "stop --id vm2").status().unwrap().success());
+    let done = forking.wait_with_output().unwrap();
+    assert_eq!((done.status.code(), &done.stdout[..]), (Some(0), &b"vm2\nvm3\n"[..]), "{done:?}");
+    assert_eq!(String::from_utf8(done.stderr).unwrap().matches("has not answered").count(), 2);
+    assert_eq!(Clone::find(&folder, "vm3").console.shell("hostname"), "bellows");
 }
 
 fn people_fork_a_command_with_its_disk() {

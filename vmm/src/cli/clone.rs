@@ -98,8 +98,8 @@ fn start(
     }
     parent.confirm()?;
     VmProcess { id, listeners: vec![api], reach }.open(&vm, parent.await_start()?)?;
-    vm.await_identity();
     // A parent that has gone by now takes no clone with it.
     let _ = parent.confirm();
+    let _ = parent.report(vm.await_identity());
     Ok((vm, ending))
 }

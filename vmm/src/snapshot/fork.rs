@@ -2,7 +2,8 @@
 //!
 //! The broker starts each clone with a channel to the parent. The clone takes its sockets and answers.
 //! The parent then makes the image, and sends it with the state. The clone builds its VM and answers.
-//! Only when all have done so does any run, so a fork that fails leaves none.
+//! Only when all have done so does any run, so a fork that fails leaves none. Last, each says what has become of
+//! its identity, which can no longer fail the fork.
 
 use std::collections::HashSet;
 use std::fs::File;
@@ -25,7 +26,7 @@ use super::fork_disks::{DiskCopies, IsAwaited};
 use super::{Load, State};
 use crate::Vm;
 use crate::config::{CloneConfig, SnapshotType, check_name};
-use crate::vm::{Frozen, Purpose};
+use crate::vm::{Frozen, IdentityStatus, Purpose};
 
 /// A clone's process id, or why it gives up.
 type Answer = Result<u32, String>;
@@ -66,6 +67,7 @@ struct RunningClone {
     id: String,
     api_sock: PathBuf,
     pid: u32,
+    identity: IdentityStatus,
 }
 
 fn memfd(name: &str) -> io::Result<File> {
@@ -192,10 +194,11 @@ impl Fork {
         ask_all(links, |_, link| link.send_with(&(), state.as_fd()).and_then(|()| link.send_with(&(), image.as_fd())))?;
         disks.keep()?;
         let ids = ask_all(links, |_, link| link.send(&self.resume_vm.unwrap_or(true)))?;
-        let running = |((clone, _), pid): (&(&CloneConfig, _), _)| RunningClone {
+        let running = |((clone, link), pid): (&(&CloneConfig, Channel), _)| RunningClone {
             id: clone.id.clone().unwrap_or_default(),
             api_sock: clone.api_sock.clone(),
             pid,
+            identity: link.receive().map_or(IdentityStatus::Pending, |received| received.0),
         };
         Ok(Forked {
             clones: links.iter().zip(ids).map(running).collect(),
@@ -219,6 +222,10 @@ impl Parent {
     /// Says that the last step went well.
     pub(crate) fn confirm(&self) -> io::Result<()> {
         self.0.send(&Answer::Ok(std::process::id()))
+    }
+
+    pub(crate) fn report(&self, identity: IdentityStatus) -> io::Result<()> {
+        self.0.send(&identity)
     }
 
     pub(crate) fn give_up(&self, cause: String) {

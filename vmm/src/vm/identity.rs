@@ -11,6 +11,7 @@ use std::time::{Duration, Instant, UNIX_EPOCH};
 use bellows_agent::protocol::{HOST_NAME_BYTES, IDENTITY, IDENTITY_PORTS, TICKET, mac_of_interface};
 use bellows_devices::{Keyboard, Registers};
 use parking_lot::{Condvar, Mutex};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::Vm;
@@ -53,6 +54,18 @@ impl AgentState {
     }
 }
 
+/// How far a clone is with its identity.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum IdentityStatus {
+    /// The guest has it.
+    Taken,
+    /// The guest is paused, or has not answered.
+    Pending,
+    /// The guest takes none, and keeps its parent's.
+    Unsupported,
+}
+
 struct Offer {
     renewal: Renewal,
     ticket: NonZeroU32,
@@ -75,6 +88,7 @@ impl Offer {
 #[derive(Default)]
 struct State {
     listens: bool,
+    has_had_offer: bool,
     offer: Option<Offer>,
 }
 
@@ -104,6 +118,7 @@ impl Identity {
             let ticket = NonZeroU32::MIN | u32::from_le_bytes(random()?) >> 1;
             let (unread, pressed_at) = (VecDeque::new(), Instant::now());
             state.offer = Some(Offer { renewal, ticket, secrets: random()?, unread, presses: 0, pressed_at });
+            state.has_had_offer = true;
             self.keyboard.press_f12_if_idle();
         }
         Ok(())
@@ -157,11 +172,16 @@ impl Vm {
     }
 
     /// Waits until that is over, or until the guest does not run.
-    pub(crate) fn await_identity(&self) {
-        while self.control.is_running() {
+    pub(crate) fn await_identity(&self) -> IdentityStatus {
+        loop {
+            let is_running = self.control.is_running();
             let mut state = self.identity.state.lock();
-            if !self.identity.is_awaited(&mut state, true) {
-                return;
+            if !(is_running && self.identity.is_awaited(&mut state, true)) {
+                return match *state {
+                    State { has_had_offer: false, .. } => IdentityStatus::Unsupported,
+                    State { offer: Some(_), .. } => IdentityStatus::Pending,
+                    State { offer: None, .. } => IdentityStatus::Taken,
+                };
             }
             self.identity.taken.wait_for(&mut state, INTERVAL);
         }

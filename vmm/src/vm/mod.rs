@@ -54,6 +54,7 @@ use job::Ports;
 
 pub(crate) use backends::Backends;
 pub(crate) use freeze::{Base, Frozen, History, Moment, Purpose};
+pub(crate) use identity::IdentityStatus;
 #[cfg(test)]
 pub(crate) use map::MappedRegion;
 pub(crate) use map::{ArenaReport, MemoryMap};

@@ -84,6 +84,12 @@ pub(super) fn fork(flags: Flags) -> Result<u8> {
         let vsock = clone.vsock_override.iter().map(|it| format!(", vsock {}", it.uds_path.display()));
         print(format_args!("{}{}", clone.id.as_deref().unwrap_or_default(), String::from_iter(disks.chain(vsock))));
     }
+    for clone in reply["clones"].as_array().into_iter().flatten().filter(|clone| clone["identity"] == "pending") {
+        let id = clone["id"].as_str().unwrap_or_default();
+        process::notice(format_args!(
+            "{id} has not answered, so it may still have its parent's name and MAC addresses"
+        ));
+    }
     let figure = |name: &str| reply[name].as_u64().unwrap_or(0);
     let (image, pause) = (ByteSize::new(figure("image_bytes")), Duration::from_micros(figure("pause_us")));
     let how = match reply["live"].as_bool() {
