@@ -124,7 +124,7 @@ impl BootPlan {
         let words = |words: &[u64]| words.iter().flat_map(|word| word.to_le_bytes()).collect::<Vec<_>>();
         memory.write_slice(self.command_line.as_bytes(), layout::COMMAND_LINE)?;
         memory.write_slice(&acpi::tables(machine.topology, machine.virtio), layout::ACPI)?;
-        memory.write_slice(&vmclock::at_boot(), layout::VMCLOCK)?;
+        memory.write_slice(&vmclock::fields(0), layout::VMCLOCK)?;
         memory.write_slice(&mptable::tables(machine.topology), layout::MP_TABLES)?;
         memory.write_slice(&words(&registers::GDT), layout::GDT)?;
         match entry {

@@ -85,15 +85,13 @@ impl Generation {
         self.set(&mut self.state.lock(), if has_been_read { Driver::Behind { exits: 0 } } else { Driver::Late });
     }
 
-    /// Tells a restored guest of its ID, and counts the restore. One that listens gets the interrupt as soon as it runs.
-    pub(super) fn announce(&self, space: &AddressSpace) -> io::Result<()> {
+    /// Tells a restored guest of its ID, and of its `restores` if it has VMClock. One that listens gets the interrupt as soon as it runs.
+    pub(super) fn announce(&self, space: &AddressSpace, restores: Option<u64>) -> io::Result<()> {
         let (id, memory) = (self.state.lock().id, space.arena(ArenaId(0)).access());
         // A guest from an older snapshot looks there.
         memory.write_slice(&id, GENERATION_ID).map_err(io::Error::other)?;
-        let mut clock = [0; size_of::<vmclock::Fields>()];
-        memory.read_slice(&mut clock, VMCLOCK).map_err(io::Error::other)?;
-        if let Some(clock) = vmclock::after_restore(clock) {
-            memory.write_slice(&clock, VMCLOCK).map_err(io::Error::other)?;
+        if let Some(restores) = restores {
+            memory.write_slice(&vmclock::fields(restores), VMCLOCK).map_err(io::Error::other)?;
         }
         (self.interrupt)();
         Ok(())

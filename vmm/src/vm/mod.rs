@@ -90,6 +90,8 @@ pub struct Vm {
     exits: Vec<Arc<vcpu::Exits>>,
     processors: Arc<state::Processors>,
     generation: Arc<generation::Generation>,
+    /// What VMClock has counted. A guest of the first release has no such device.
+    restores: Option<u64>,
     identity: Arc<identity::Identity>,
     resources: &'static dyn Resources,
     _backends: Backends,

@@ -136,6 +136,10 @@ impl Vm {
         ports.insert(IDENTITY_PORTS, identity.clone());
 
         let space = arenas.space.clone();
+        let restores = match origin {
+            Origin::Boot(..) => Some(0),
+            Origin::Saved { state, .. } => state.restores.map(|restores| restores.wrapping_add(1)),
+        };
         let fds = match origin {
             Origin::Boot(plan, starters) => {
                 let entry = load(*plan, &space, bellows_arch::Machine { topology, virtio: &devices.slots() })?;
@@ -144,7 +148,7 @@ impl Vm {
             Origin::Saved { state, clock_realtime } => {
                 let fds = state.restore(&machine, &processors, &devices, clock_realtime)?;
                 generation.restore(state.has_read_generation_id);
-                generation.announce(&space).map_err(host_call("tell the guest of its new generation"))?;
+                generation.announce(&space, restores).map_err(host_call("tell the guest of its new generation"))?;
                 state
                     .agent
                     .iter()
@@ -194,6 +198,7 @@ impl Vm {
             exits: vcpus.iter().map(|vcpu| vcpu.exits.clone()).collect(),
             processors: Arc::new(processors),
             generation,
+            restores,
             identity,
             resources,
             _backends: backends,

@@ -34,6 +34,8 @@ pub(crate) struct MachineState {
     pub(super) has_read_generation_id: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) agent: Option<AgentState>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) restores: Option<u64>,
 }
 
 impl Vm {
@@ -47,6 +49,7 @@ impl Vm {
             devices: DevicesState::save(&self.devices),
             has_read_generation_id: self.generation.has_been_read(),
             agent: self.identity.save(),
+            restores: self.restores,
             vcpus: vcpus.into_iter().map(|(vcpu, _)| vcpu).collect(),
         })
     }
