@@ -74,6 +74,11 @@ impl<'s> Spans<'s> {
         added.inspect_err(|_| self.vector.truncate(known))
     }
 
+    /// The guard that holds them, which can serve their neighbours too.
+    pub(crate) fn memory(&self) -> &Access<'s> {
+        &self.memory
+    }
+
     pub(crate) fn fills_guest(&self) -> bool {
         self.side == Side::ToGuest
     }

@@ -1,6 +1,6 @@
 //! Moves packets between the queues and the connections.
 
-use guest_mm::Arena;
+use guest_mm::{Access, Arena};
 
 use super::MAX_CONNECTIONS;
 use super::connection::Due;
@@ -47,8 +47,8 @@ impl Switch {
     }
 
     /// Writes the header of a packet whose payload is in place.
-    fn deliver(&self, packet: Packet, buffer: &Request, arena: Arena<'_>) -> Result<usize, BadRequest> {
-        buffer.reply(arena, &packet.to_guest(self.shared.guest_cid))?;
+    fn deliver(&self, packet: Packet, buffer: &Request, memory: &Access<'_>) -> Result<usize, BadRequest> {
+        buffer.write_at(memory, 0, &packet.to_guest(self.shared.guest_cid))?;
         self.shared.tally.rx_packets_count.add(1);
         self.shared.tally.rx_bytes_count.add(packet.len.into());
         Ok(HEADER_BYTES + packet.len as usize)
@@ -63,7 +63,7 @@ impl Switch {
         delivered: impl FnOnce(&mut Self),
     ) -> Result<Progress, Fault> {
         let Some(buffer) = ring.pop()? else { return Ok(Progress::Idle(None)) };
-        match self.deliver(packet, &buffer, arena) {
+        match self.deliver(packet, &buffer, &arena.access()) {
             Ok(written) => {
                 delivered(self);
                 ring.stage(buffer, written).map(|()| Progress::Busy)
@@ -79,13 +79,13 @@ impl Switch {
         token: Token,
         mut credit: usize,
     ) -> Result<Progress, Fault> {
-        // What has been read cannot be put back, so the headers' places are held from before.
-        let (headers, mut payloads, mut buffers) = (arena.access(), Spans::new(arena, Side::ToGuest), Vec::new());
+        // What has been read cannot be put back, so the headers' places are held from before, each with its payload.
+        let (mut payloads, mut buffers) = (Spans::new(arena, Side::ToGuest), Vec::new());
         while credit > 0 && buffers.len() < BUFFERS {
             let Some(buffer) = ring.pop()? else { break };
             let room = buffer.len(Side::ToGuest).saturating_sub(HEADER_BYTES).clamp(1, LONGEST.min(credit));
             match buffer
-                .check_room(&headers, 0..HEADER_BYTES)
+                .check_room(payloads.memory(), 0..HEADER_BYTES + room)
                 .and_then(|()| payloads.add(&buffer, HEADER_BYTES..HEADER_BYTES + room))
             {
                 Ok(()) => buffers.push((buffer, room)),
@@ -106,7 +106,7 @@ impl Switch {
             let (buffer, room) = buffers.next().expect("no more is read than there is room for");
             let packet = self.connection(token).data(room.min(rest));
             // The place is held, so only a host that has no page for it fails this, and the VM then ends.
-            let written = self.deliver(packet, &buffer, arena).map_err(|_| Fault::RingOutsideMemory)?;
+            let written = self.deliver(packet, &buffer, payloads.memory()).map_err(|_| Fault::RingOutsideMemory)?;
             self.connection(token).delivered(&packet);
             ring.stage(buffer, written)?;
             rest -= room.min(rest);
