@@ -7,7 +7,7 @@ use core::ffi::CStr;
 
 use rustix::fs::{OFlags, stat};
 use rustix::io::Errno;
-use rustix::process::Signal;
+use rustix::process::{Signal, WaitOptions, waitpid};
 use rustix::system::sethostname;
 
 use crate::protocol::*;
@@ -21,6 +21,8 @@ const KEY: u8 = 88;
 const MACHINE_ID: &CStr = c"/etc/machine-id";
 /// It is mounted over that, so a root that is read-only or frozen is no obstacle.
 const OWN_MACHINE_ID: &CStr = c"/dev/.machine-id";
+/// How long an identity waits for the disk.
+const MOST_WAIT_MS: u32 = 500;
 /// More virtio devices than a guest can have.
 const MOST_DEVICES: u8 = 32;
 
@@ -56,7 +58,7 @@ impl Identity {
                 report("host name", sethostname(name.to_bytes()).map_err(Into::into));
                 report("machine id", set_machine_id(u128::from_le_bytes(machine_id)));
                 set_macs(mac);
-                report("line in /etc/hosts", add_to_hosts(name));
+                aside(|| report("line in /etc/hosts", add_to_hosts(name)));
             }
             ports.write(TICKET, &ticket);
         }
@@ -72,6 +74,22 @@ fn read<const BYTES: usize>(ports: Ports, port: u16) -> [u8; BYTES] {
 fn report(what: &str, result: sys::Result) {
     if let Err(error) = result {
         complain(format_args!("bellows: cannot give this clone its own {what}: {error}"));
+    }
+}
+
+/// Has a child do `work`, and waits for that only a while. A write to a frozen root waits for the thaw, which may be the
+/// user's next command.
+fn aside(work: impl FnOnce()) {
+    match sys::fork() {
+        Ok(Some(child)) => {
+            let is_at_work = || matches!(waitpid(Some(child), WaitOptions::NOHANG), Ok(None));
+            (0..MOST_WAIT_MS).take_while(|_| is_at_work()).for_each(|_| sys::sleep(1));
+        }
+        Ok(None) => {
+            work();
+            sys::exit(0)
+        }
+        Err(_) => work(),
     }
 }
 

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 use vm_superio::Trigger;
@@ -135,7 +136,15 @@ impl Serial {
 
     /// Types `bytes` unless that would mean a wait, and says whether it did.
     pub fn try_send(&self, bytes: &[u8]) -> bool {
+        self.send_within(bytes, Duration::ZERO)
+    }
+
+    /// The same with a wait of up to `patience`.
+    pub fn send_within(&self, bytes: &[u8], patience: Duration) -> bool {
         let mut port = self.port.lock();
+        if !patience.is_zero() {
+            self.room.wait_while_for(&mut port, |port| port.input.len() >= CAPACITY, patience);
+        }
         let fits = port.input.len() < CAPACITY;
         if fits {
             port.input.extend(bytes);

@@ -80,7 +80,9 @@ pub struct Capture<'s> {
 }
 
 impl Captures {
-    pub(crate) fn begin(&self, pace: Pace) -> Result<Capture<'_>, Error> {
+    /// `narrow` may leave pages out, before any is protected. It must not touch guest memory.
+    pub(crate) fn begin(&self, pace: Pace, narrow: impl FnOnce(&mut Capture<'_>)) -> Result<Capture<'_>, Error> {
+        self.backings.await_image()?;
         if self.copy.set_capturing(true) {
             return Err(Error::Unsupported("the memory is being saved or forked already"));
         }
@@ -94,6 +96,7 @@ impl Captures {
             let origin = self.map.origin(entry);
             Mask::per_block(range).try_for_each(|(block, plugged)| capture.survey(block, plugged, origin))?;
         }
+        narrow(&mut capture);
         // Eviction goes on in a pause, and must wait for the copy too.
         if is_live || self.cold.get().is_some() {
             let in_memory = capture.unread.iter().filter(|(_, places)| places.memory.any());
@@ -134,7 +137,7 @@ impl Capture<'_> {
         FileLayout::of(&self.of.map.layout.regions).size()
     }
 
-    /// Offers `sink` each block that has pages: first any that the guest waits for, and otherwise the lowest.
+    /// Offers `sink` each block that has pages: first any that the guest or the sink waits for, and otherwise the lowest.
     /// `progress` hears how much of [`Self::size`] is done. The manifest has the extents and the balloon, and leaves
     /// the data to the sink.
     ///
@@ -142,8 +145,12 @@ impl Capture<'_> {
     /// After [`Error::Output`] the guest is unharmed.
     pub fn stream(mut self, sink: &mut impl Sink, mut progress: impl FnMut(ByteSize)) -> Result<Manifest, Error> {
         let (mut bytes, mut scratch) = (vec![0; BLOCK], IoBuffer::default());
-        let mut done = 0;
-        while let Some(block) = self.next() {
+        let (mut done, mut is_sinks_turn) = (0, true);
+        loop {
+            let awaited = sink.awaited().map(|range| range.first().block()).filter(|it| self.unread.contains_key(it));
+            let urgent = awaited.filter(|_| is_sinks_turn).or_else(|| self.urgent()).or(awaited);
+            let Some(block) = urgent.or_else(|| self.lowest()) else { break };
+            is_sinks_turn = urgent != awaited;
             let pages = BlockPages { block, mask: self.unread[&block].pages() };
             if sink.wants(pages) {
                 self.read(block, &mut bytes, &mut scratch)?;
@@ -160,6 +167,15 @@ impl Capture<'_> {
     /// Streams every page that is not all zeros into `file`, which must read as zeros and is not flushed.
     pub fn write(self, file: &File, progress: impl FnMut(ByteSize)) -> Result<Manifest, Error> {
         self.write_diff(file, &Manifest::default(), None, progress)
+    }
+
+    /// The same into an empty file, in [`Frame`](crate::Frame)s that a restore expands one at a time. The file's first MiB is left
+    /// to the caller.
+    pub fn write_compressed(self, file: &File, progress: impl FnMut(ByteSize)) -> Result<Manifest, Error> {
+        let nothing = Manifest::default();
+        let mut writer = Writer::new(file, FileLayout::of(&self.of.map.layout.regions), &nothing, None).compressing();
+        let manifest = self.stream(&mut writer, progress)?;
+        writer.finish(manifest).map_err(Error::Output)
     }
 
     /// Writes only what differs from `base`, which is the manifest of an earlier save, or the one
@@ -195,7 +211,7 @@ impl<'s> Capture<'s> {
         places.memory |= memory;
         places.cold.extend(cold);
         if let Some(image) = backing.image().filter(|_| origin == Origin::Image || backing.falls_back_to_image()) {
-            places.image |= absent & image.data.of(block);
+            places.image |= absent & image.data_of(block);
         } else if let (Origin::Source(source), true) = (origin, absent.any()) {
             places.sources.push((self.of.map.sources.try_get(ARENA, source).expect("an extent keeps it"), absent));
         }
@@ -205,9 +221,36 @@ impl<'s> Capture<'s> {
         Ok(())
     }
 
-    fn next(&self) -> Option<BlockId> {
-        let mut urgent = std::iter::from_fn(|| self.of.copy.pop_urgent());
-        urgent.find(|block| self.unread.contains_key(block)).or_else(|| self.unread.keys().next().copied())
+    pub(crate) fn manifest(&self) -> &Manifest {
+        &self.manifest
+    }
+
+    /// Those that have yet to be read.
+    pub(crate) fn blocks(&self) -> impl Iterator<Item = BlockId> {
+        self.unread.keys().copied()
+    }
+
+    pub(crate) fn pages_of(&self, block: BlockId) -> Mask {
+        self.unread.get(&block).map_or(Mask::NONE, Places::pages)
+    }
+
+    /// Leaves the other pages out, but for cold ones in a block that stays.
+    pub(crate) fn keep_only(&mut self, pages: &PageSet) {
+        self.unread.retain(|&block, places| {
+            let kept = pages.of(block);
+            let masks = places.sources.iter_mut().map(|source| &mut source.1);
+            masks.chain([&mut places.memory, &mut places.image]).for_each(|mask| *mask &= kept);
+            (places.pages() & kept).any()
+        });
+    }
+
+    /// A block that the guest waits for.
+    fn urgent(&self) -> Option<BlockId> {
+        std::iter::from_fn(|| self.of.copy.pop_urgent()).find(|block| self.unread.contains_key(block))
+    }
+
+    fn lowest(&self) -> Option<BlockId> {
+        self.blocks().next()
     }
 
     /// Is done with a block's memory.
@@ -224,8 +267,7 @@ impl<'s> Capture<'s> {
         }
         let places = self.pass(block)?;
         if let Some(image) = backing.image() {
-            let read = image.layout.read_block(&image.file(), block, places.image, into);
-            read.map_err(host_call("read the image of", block.range()))?;
+            image.read_block(block, places.image, into).map_err(host_call("read the image of", block.range()))?;
         }
         for cold in &places.cold {
             for start in (0..BLOCK_PAGES as usize).step_by(STRIDE) {
@@ -243,7 +285,7 @@ impl<'s> Capture<'s> {
 
 impl Drop for Capture<'_> {
     fn drop(&mut self) {
-        while let Some(block) = self.next() {
+        while let Some(block) = self.urgent().or_else(|| self.lowest()) {
             self.pass(block).map(drop).unwrap_or_else(&*self.of.on_failure);
         }
         self.of.copy.set_capturing(false);

@@ -218,6 +218,9 @@ impl Config {
         restore.map(|restore| restore.manifest.check(&self.regions)).transpose()?;
         let (has_file, records) = restore.map_or((false, false), |restore| (restore.file.is_some(), restore.record));
         match self.paging {
+            paging if paging != Some(Paging::Managed) && restore.is_some_and(|it| it.manifest.frames.is_some()) => {
+                refuse("a compressed memory file needs managed paging")
+            }
             Some(Paging::External) if restore.is_none() || has_file => {
                 refuse("external paging needs a manifest, and no file")
             }

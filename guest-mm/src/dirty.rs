@@ -2,7 +2,7 @@
 
 use std::sync::OnceLock;
 // Relaxed throughout: the owner asks once it has brought every writer to rest, which orders them.
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use crate::addr::{BLOCK_PAGES, BlockId};
 use crate::mask::Mask;
@@ -13,19 +13,32 @@ const CHUNK_BLOCKS: u64 = 64;
 
 type Chunk = [[AtomicU64; Mask::WORDS]; CHUNK_BLOCKS as usize];
 
-/// One that is off has no chunks.
-#[derive(Default)]
-pub(crate) struct DirtyLog(Box<[OnceLock<Box<Chunk>>]>);
+pub(crate) struct DirtyLog {
+    is_on: AtomicBool,
+    /// They come with its first start.
+    chunks: OnceLock<Box<[OnceLock<Box<Chunk>>]>>,
+    chunk_count: u64,
+}
 
 impl DirtyLog {
     /// For the pages of `extent` and below.
-    pub(crate) fn new(extent: PageRange) -> Self {
-        Self((0..extent.end.div_ceil(CHUNK_BLOCKS * BLOCK_PAGES)).map(|_| OnceLock::new()).collect())
+    pub(crate) fn new(extent: PageRange, is_on: bool) -> Self {
+        let chunk_count = extent.end.div_ceil(CHUNK_BLOCKS * BLOCK_PAGES);
+        let log = Self { is_on: AtomicBool::new(false), chunks: OnceLock::new(), chunk_count };
+        log.switch(is_on);
+        log
+    }
+
+    pub(crate) fn switch(&self, on: bool) {
+        if on {
+            self.chunks.get_or_init(|| (0..self.chunk_count).map(|_| OnceLock::new()).collect());
+        }
+        self.is_on.store(on, Relaxed);
     }
 
     #[inline]
     pub(crate) fn is_on(&self) -> bool {
-        !self.0.is_empty()
+        self.is_on.load(Relaxed)
     }
 
     #[inline]
@@ -36,7 +49,8 @@ impl DirtyLog {
     }
 
     pub(crate) fn mark_block(&self, block: BlockId, mask: Mask) {
-        let Some(chunk) = self.0.get((block.0 / CHUNK_BLOCKS) as usize) else { return };
+        let chunks = self.chunks.get().filter(|_| self.is_on());
+        let Some(chunk) = chunks.and_then(|chunks| chunks.get((block.0 / CHUNK_BLOCKS) as usize)) else { return };
         let chunk = chunk.get_or_init(|| Box::new(std::array::from_fn(|_| Default::default())));
         for (word, bits) in chunk[(block.0 % CHUNK_BLOCKS) as usize].iter().zip(mask.words()) {
             if word.load(Relaxed) & bits != bits {
@@ -47,7 +61,9 @@ impl DirtyLog {
 
     pub(crate) fn take(&self) -> PageSet {
         let mut set = PageSet::default();
-        for (index, chunk) in (0..).zip(&self.0).filter_map(|(index, chunk)| Some((index, chunk.get()?))) {
+        for (index, chunk) in
+            (0..).zip(self.chunks.get().into_iter().flatten()).filter_map(|(index, chunk)| Some((index, chunk.get()?)))
+        {
             for (block, words) in (index * CHUNK_BLOCKS..).map(BlockId).zip(chunk.iter()) {
                 set.add(block, Mask::from_words(words.each_ref().map(|word| word.swap(0, Relaxed))));
             }

@@ -24,6 +24,9 @@ pub enum Error {
     /// A memory file or a working set cannot be written.
     #[error(transparent)]
     Output(io::Error),
+    /// A clone's memory cannot be had from its parent.
+    #[error(transparent)]
+    Orphaned(io::Error),
     /// A working set cannot be used.
     #[error(transparent)]
     WorkingSet(io::Error),

@@ -104,6 +104,7 @@ mod live_copy;
 mod capture;
 mod evict;
 mod fault;
+mod layering;
 mod reclaim;
 
 // What callers use.
@@ -121,7 +122,8 @@ pub use cold::COLD_STORE_MAGIC;
 pub use config::{Config, Mechanisms, PageSize, Paging};
 pub use error::Error;
 pub use host::{FaultScope, Features, HostRegion, prepare_for_confinement, probe_userfaultfd};
-pub use memory_file::{Damage, Manifest, Restore, WorkingSet};
+pub use layering::NewLayer;
+pub use memory_file::{Damage, Frame, Layers, Manifest, Restore, WorkingSet};
 pub use page_set::PageSet;
 pub use region::{Extent, Region, RegionKind};
 pub use sink::{BlockPages, Sink};

@@ -27,6 +27,11 @@ impl BlockPages {
 
 /// Takes the blocks of a [`Capture`](crate::Capture), each once and in any order. It must not touch guest memory.
 pub trait Sink {
+    /// A block that somebody waits for at the sink's end, which then goes before the others. It is asked before each block.
+    fn awaited(&mut self) -> Option<PageRange> {
+        None
+    }
+
     /// Whether the block is to be read and given to [`Self::take`]. A diff does without those that are unchanged.
     fn wants(&mut self, _pages: BlockPages) -> bool {
         true

@@ -16,6 +16,7 @@ use tempfile::TempDir;
 
 use crate::conditions::{has_userfaultfd, linux};
 use crate::lab::*;
+use crate::layered::{content, make_ext4};
 use crate::saved::{assert_refused, with};
 
 crate::tests![
@@ -24,6 +25,7 @@ crate::tests![
     a_clone_is_its_own_machine_before_its_next_command,
     i13_a_clone_that_never_answers_or_dies_meanwhile_is_named_and_fails_no_fork,
     people_fork_a_command_with_its_disk,
+    a_clone_whose_etc_is_frozen_answers_and_learns_its_name_at_the_thaw,
 ];
 
 /// A clone's place, under names that `bellows attach` and `bellows stop` find.
@@ -213,8 +215,12 @@ fn people_fork_a_command_with_its_disk() {
         assert_eq!((done.status.code(), &done.stdout[..]), (Some(status), &b"kept\n"[..]), "{done:?}");
         assert!(done.stderr.ends_with(b"apart\n"), "{done:?}");
     }
-    for (name, text) in [("disk", "kept vm1"), ("disk.vm2", "kept vm2"), ("disk.vm3", "kept vm3")] {
-        assert!(fs::read(folder.path().join(name)).unwrap().starts_with(text.as_bytes()), "{name}");
+    assert!(fs::read(folder.path().join("disk")).unwrap().starts_with(b"kept vm1"));
+    for id in ["vm2", "vm3"] {
+        assert!(
+            content(&folder.path().join("disk").with_extension(id)).starts_with(format!("kept {id}").as_bytes()),
+            "{id}"
+        );
     }
     // Without --api-sock, a monitor that has been taken over could write no file by this.
     let (api, elsewhere) = (Api::connect(&folder.path().join("vm1.sock")), folder.path().join("disk"));
@@ -222,4 +228,16 @@ fn people_fork_a_command_with_its_disk() {
     assert!(
         api.call("PUT /snapshot/create", &body.to_string()).1["fault_message"].as_str().unwrap().contains("--api-sock")
     );
+}
+
+fn a_clone_whose_etc_is_frozen_answers_and_learns_its_name_at_the_thaw() {
+    let folder = scratch();
+    make_ext4(&folder.path().join("disk"), 8);
+    let mut parent = Process::spawn(run(&folder, "--disk disk --no-root -- sh"));
+    parent.shell("mount /dev/vda /etc && touch /etc/hosts && fsfreeze --freeze /etc");
+    let done = bellows(&folder, "fork").output().unwrap();
+    assert!(done.status.success() && !String::from_utf8_lossy(&done.stderr).contains("not answered"), "{done:?}");
+    let mut clone = Clone::find(&folder, "vm2");
+    assert_eq!(clone.console.shell("hostname && fsfreeze --unfreeze /etc"), "vm2");
+    eventually("its name is there", || clone.console.try_shell("grep -x '127.0.1.1 vm2' /etc/hosts").0 == 0);
 }

@@ -15,6 +15,7 @@ use tempfile::TempDir;
 
 use crate::injector::Injector;
 use crate::lab::*;
+use crate::layered::{content, entries, expect};
 use crate::saved::Saved;
 
 crate::tests![
@@ -22,6 +23,7 @@ crate::tests![
     i13_a_merge_loses_nothing_at_any_step,
     i13_a_save_into_mount_points_loses_nothing_at_any_step,
     i13_a_fork_loses_nothing_at_any_step,
+    i13_a_save_of_layers_loses_no_snapshot_and_no_flushed_write_at_any_step,
     i13_a_guest_that_is_to_stop_runs_on_if_the_command_is_killed,
 ];
 
@@ -194,9 +196,9 @@ fn i13_a_fork_loses_nothing_at_any_step() {
             let (hit, has_succeeded) = victim.suffer(mishap, hits.len(), "PUT /fork", fork.clone());
             let step = format!("{mishap:?} at step {}, system call {hit:?}", hits.len());
             if has_succeeded {
-                assert!(fs::read(&copy).unwrap() == noise(MIB), "{step}");
+                assert!(content(&copy) == noise(MIB), "{step}");
                 Api::connect(&socket).send("PUT /actions", json!({ "action_type": "Stop" }));
-                fs::remove_file(&copy).unwrap();
+                fs::remove_dir_all(&copy).unwrap();
             }
             eventually(format!("nothing is left after {step}"), || names(folder.path()) == files);
             if mishap == Mishap::Error || hit.is_none() {
@@ -207,7 +209,72 @@ fn i13_a_fork_loses_nothing_at_any_step() {
             let Some(hit) = hit else { break };
             hits.push(hit);
         }
-        assert_covered(&hits, &[libc::SYS_pwrite64, libc::SYS_write, libc::SYS_fdatasync, libc::SYS_linkat]);
+        assert_covered(&hits, &[libc::SYS_pwrite64, libc::SYS_write, libc::SYS_mkdir, libc::SYS_rename]);
+    }
+}
+
+/// The guest writes its step to its layered disk, and saves that over an earlier snapshot.
+fn i13_a_save_of_layers_loses_no_snapshot_and_no_flushed_write_at_any_step() {
+    let (cache, folder, disks) = (scratch(), scratch(), scratch());
+    let (base, saved, at) =
+        (Saved::at(&disks, "base"), Saved::at(&folder, "saved"), |name: &str| disks.path().join(name));
+    let copy = |path: PathBuf| json!([{ "drive_id": "data", "path_on_host": path }]);
+    fs::write(at("image"), [0; 1 << 16]).unwrap();
+    let mut config = config(1, 128);
+    config["drives"] = json!([{ "drive_id": "data", "path_on_host": at("image"), "is_root_device": false, "cache_type": "Writeback" }]);
+    Guest::boot(&config)
+        .api
+        .send("PUT /snapshot/create", base.create(json!({ "pause": true, "drive_copies": copy(at("base")) })));
+    let start = || {
+        let (victim, _) = (Victim::unstarted(&cache), fs::remove_dir_all(at("own")));
+        // That takes hundreds of writes, which the other sweeps cover.
+        victim.injector.pass_over("memory.partial");
+        victim.guest.api.send("PUT /snapshot/load", base.load(json!({ "drive_copies": copy(at("own")) })));
+        victim
+    };
+    let number_in = |disk: &Path| u32::from_str_radix(str::from_utf8(&content(disk)[..4]).unwrap(), 16).unwrap();
+    let write = |victim: &mut Victim, number: u32| {
+        victim.guest.shell(&format!("printf {number:04x} | dd of=/dev/vda conv=fsync"));
+        saved.create(json!({ "pause": true, "drive_copies": copy(folder.path().join(format!("disk{number}"))) }))
+    };
+    let (mut victim, mut last) = (start(), 0);
+    let first = write(&mut victim, last);
+    victim.guest.api.send("PUT /snapshot/create", first);
+    let mut numbers = 1..;
+    for pass in passes(&[Mishap::Error, Mishap::Kill, Mishap::Crash]) {
+        let mut hits = Vec::new();
+        for (mishap, number) in pass.zip(&mut numbers) {
+            let save = write(&mut victim, number);
+            let (hit, has_succeeded) = victim.suffer(mishap, hits.len(), "PUT /snapshot/create", save);
+            let step = format!("{mishap:?} at step {}, system call {hit:?}", hits.len());
+            if mishap == Mishap::Error {
+                // It is told of a flush that has failed, and reads what it wrote.
+                victim.guest.console.try_shell("dd of=/dev/vda count=0 conv=fsync");
+                victim.guest.shell(&format!("test $(dd if=/dev/vda count=1 iflag=direct | head -c 4) = {number:04x}"));
+            }
+            assert_eq!(number_in(&at("own")), number, "{step}");
+
+            let inspected = expect(&folder, "inspect --json saved.state --mem-file saved.memory", true, "");
+            let held = folder
+                .path()
+                .join(serde_json::from_str::<Value>(&inspected).unwrap()["disks"][0]["folder"].as_str().unwrap());
+            let found = number_in(&held);
+            assert!(found == number || found == last && !has_succeeded, "{step}: {found}");
+            // Only a crash leaves a disk that no snapshot has named.
+            let new = folder.path().join(format!("disk{number}"));
+            assert!(mishap == Mishap::Crash || new.exists() == (found == number), "{step}");
+            entries(folder.path(), "disk")
+                .into_iter()
+                .filter(|it| *it != held)
+                .for_each(|it| fs::remove_dir_all(it).unwrap());
+            last = found;
+            let Some(hit) = hit else { break };
+            if mishap != Mishap::Error {
+                victim = start();
+            }
+            hits.push(hit);
+        }
+        assert_covered(&hits, &[libc::SYS_mkdir, libc::SYS_linkat, libc::SYS_fdatasync, libc::SYS_rename]);
     }
 }
 

@@ -24,6 +24,7 @@ mod injector;
 mod interruptions;
 mod jail;
 mod lab;
+mod layered;
 mod limits;
 mod page_policies;
 mod released;
@@ -34,6 +35,7 @@ mod shelf;
 mod snapshots;
 mod streams;
 mod stuck;
+mod whole_vm;
 mod workloads;
 
 use std::process::ExitCode;
@@ -98,6 +100,7 @@ fn main() -> ExitCode {
         snapshots::TESTS,
         streams::TESTS,
         stuck::TESTS,
+        whole_vm::TESTS,
         workloads::TESTS,
     ]
     .concat();

@@ -14,6 +14,7 @@ use tempfile::TempDir;
 use crate::conditions::has_userfaultfd;
 use crate::injector::Injector;
 use crate::lab::*;
+use crate::layered::{content, expect};
 use crate::saved::{Saved, assert_refused};
 
 crate::tests![
@@ -91,7 +92,7 @@ fn i12_i13_a_load_takes_only_the_disks_of_the_save_and_no_failed_flush_is_forgot
     let (status, reply) = next.api.call("PUT /fork", &fork.to_string());
     assert!(status == 200 && reply["live"] == has_userfaultfd(), "{reply}");
     assert!(bellows(&folder, "stop --api-sock clone").status().unwrap().success());
-    assert!(fs::read(at("device.clone")).unwrap() == fs::read(DEVICE).unwrap());
+    assert!(content(&at("device.clone")) == fs::read(DEVICE).unwrap());
     assert_refused(&next, "PUT /fork", fork, "File exists");
     drop(next);
     busybox(&format!("losetup -d {DEVICE}"));
@@ -106,13 +107,6 @@ fn run_tiny(folder: &TempDir, disks: &Path) -> Process {
     let mut vm = Process::spawn(bellows(folder, &words));
     vm.expect(GREETING);
     vm
-}
-
-#[track_caller]
-fn expect(folder: &TempDir, words: &str, works: bool, says: &str) {
-    let done = bellows(folder, words).output().unwrap();
-    let said = String::from_utf8([done.stdout, done.stderr].concat()).unwrap();
-    assert!(done.status.success() == works && said.contains(says), "`{words}` said: {said}");
 }
 
 fn i12_people_pause_resume_and_restore_with_copied_and_swapped_disks() {
@@ -140,7 +134,7 @@ fn i12_people_pause_resume_and_restore_with_copied_and_swapped_disks() {
     assert!(vm.wait().success());
 }
 
-/// Copies have no name at first in the emulated host's memory, and have one in this machine's folders.
+/// In the emulated host's memory, and in this machine's folders.
 fn i13_a_fork_whose_copy_fails_or_whose_client_is_killed_leaves_nothing() {
     for disks in [scratch(), tempfile::tempdir().unwrap()] {
         let folder = scratch();
@@ -153,8 +147,8 @@ fn i13_a_fork_whose_copy_fails_or_whose_client_is_killed_leaves_nothing() {
             assert_eq!((files, api.get("/")["state"].take()), ([2, 2], json!("Running")), "after {after}");
         };
 
-        // The first call is the first copy's, and the sixth is the image's.
-        for spared in [0, 5] {
+        // The first call makes the first copy's folder, and the eighth comes after the pause.
+        for spared in [0, 7] {
             let (reached, has_reached) = mpsc::channel();
             let (go_on, may_go_on) = mpsc::channel::<()>();
             injector.arm(spared, false, move || reached.send(()).map(|()| _ = may_go_on.recv()).ok().and(None));
@@ -173,8 +167,8 @@ fn i13_a_fork_whose_copy_fails_or_whose_client_is_killed_leaves_nothing() {
         let stop_the_clone = || {
             expect(&folder, "stop --id vm2", true, "");
             for copy in ["a", "b"].map(copy) {
-                assert!(fs::read(&copy).unwrap() == noise(4096));
-                fs::remove_file(copy).unwrap();
+                assert!(content(&copy) == noise(4096));
+                fs::remove_dir_all(copy).unwrap();
             }
         };
         let mut spoiled = Vec::new();
@@ -196,7 +190,11 @@ fn i13_a_fork_whose_copy_fails_or_whose_client_is_killed_leaves_nothing() {
         }
         stop_the_clone();
         let count = |calls: &[i64]| spoiled.iter().filter(|call| calls.contains(call)).count();
-        assert_eq!([count(&[libc::SYS_fdatasync]), count(&[libc::SYS_fsync])], [2, 2], "{spoiled:?}");
-        assert!(count(&[libc::SYS_linkat, libc::SYS_renameat2]) == 2, "{spoiled:?}");
+        // Each clone's disk is made, gets its base, and has its top flushed and renamed by the clone.
+        assert_eq!(
+            [libc::SYS_mkdir, libc::SYS_fsync, libc::SYS_rename].map(|call| count(&[call])),
+            [2, 2, 4],
+            "{spoiled:?}"
+        );
     }
 }

@@ -38,6 +38,7 @@ mod error;
 #[doc(hidden)]
 pub mod fuzzing;
 mod kvm;
+mod random;
 mod resources;
 mod snapshot;
 mod vm;

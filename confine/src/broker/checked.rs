@@ -94,6 +94,15 @@ impl Version {
         })
     }
 
+    /// The same for a sealed layer, which is read-only. Each disk that links it moves its time of change, so this goes by
+    /// its time of modification, which only a deliberate call sets back.
+    pub fn of_layer(file: &File) -> Option<Self> {
+        let about = file.metadata().ok()?;
+        let times_tell = matches!(FileSystem::of(file), FileSystem::Disk | FileSystem::SharedDisk | FileSystem::Tmpfs);
+        let (device, inode, changed) = (about.dev(), about.ino(), nanoseconds(about.mtime(), about.mtime_nsec()));
+        (times_tell && wait_past(changed)).then_some(Self { device, inode, length: about.len(), changed })
+    }
+
     /// A file has one record for each topic, which a later version's replaces.
     fn record(&self, topic: &str, writable: bool) -> Option<File> {
         let mut name = DefaultHasher::new();

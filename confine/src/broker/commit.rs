@@ -13,9 +13,9 @@ use std::path::Path;
 
 use rustix::io::Errno;
 
-use super::checked;
 use super::drafts::{self, Draft, Open};
 use super::in_place::{self, Journal};
+use super::{checked, copies};
 use crate::content::{ContentId, Stamp};
 use crate::files::{FileTimes, Lease};
 
@@ -59,6 +59,10 @@ pub(super) fn commit(paths: &[OsString], content: Option<ContentId>) -> io::Resu
         waiting.filter(|(draft, name)| drafts::has_name(&draft.file, name)).for_each(|it| _ = fs::remove_file(it.1));
         drafts.iter().for_each(Open::remove);
     })?;
+    // The state that names them is no longer in doubt.
+    if first.memory.is_some() {
+        copies::decide(&copies::Decision::Keep);
+    }
     let finish = || {
         flush_folder(&first.home)?;
         match (&journal, &first.in_place) {

@@ -8,6 +8,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use bellows_layers::Name;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
@@ -173,6 +174,8 @@ fn check_target(target: &Path, earlier: Option<&Metadata>, spare: &[FileId]) -> 
     } else if File::open(target).is_ok_and(|earlier| super::cold_store::is_a_store(&earlier)) {
         // Its monitor removes that name when it ends.
         "it is a VM's cold store"
+    } else if target.file_name().and_then(OsStr::to_str).is_some_and(|name| name.parse::<Name>().is_ok()) {
+        "that name is kept for the layers of disks"
     } else if target.extension().is_some_and(|ending| ending == UNFINISHED || ending == FOLLOWING) {
         "names that end in .partial or .next are kept for unfinished saves"
     } else {

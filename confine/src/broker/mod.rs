@@ -9,6 +9,7 @@ mod clones;
 mod cold_store;
 mod commit;
 mod copies;
+mod disk_folder;
 mod drafts;
 mod in_place;
 mod private_copy;
@@ -22,6 +23,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 use std::sync::OnceLock;
 
+use bellows_layers::Operation;
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, retry_on_intr};
@@ -33,8 +35,9 @@ use crate::process;
 use request::Action;
 
 pub use channel::Channel;
-pub use clones::CloneRequest;
+pub use clones::{CloneRequest, SuccessorRequest};
 pub use copies::Copies;
+pub use disk_folder::DiskFolder;
 pub use drafts::{Draft, MemoryDraft};
 pub use in_place::list_pages;
 pub use private_copy::PrivateCopy;
@@ -46,9 +49,10 @@ const TIMEOUT: Timespec = Timespec { tv_sec: 2, tv_nsec: 0 };
 
 #[derive(Deserialize, Serialize)]
 enum Message {
-    /// These two have an answer.
+    /// These three have an answer.
     Open(Request),
     Do(Action),
+    InFolder(OsString, Operation),
     RemoveTemporary(OsString),
     /// Only the first counts, and a clone's second.
     Restrict(Rights),
@@ -75,7 +79,7 @@ pub(crate) fn start(ours_alone: &[BorrowedFd<'_>], flags: &[OsString]) -> io::Re
     let id = process::fork_helper(c"bellows broker", &[ours_alone, &[ours.0.as_fd()]].concat(), || {
         let (kills, served) = (process::oom_kills(), serve(&theirs, flags));
         drafts::abandon_all();
-        let _ = copies::decide(&copies::Decision::Remove);
+        copies::abandon_all();
         match served.map_err(|error| error.kind()) {
             Ok(()) => process::remove_all_temporary(),
             Err(io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset) => process::tidy_after_kill(kills),
@@ -95,25 +99,29 @@ fn serve(monitor: &Channel, flags: &[OsString]) -> io::Result<()> {
         match monitor.receive()?.0 {
             Message::Open(request) => {
                 let is_allowed = rights.as_ref().is_none_or(|rights| rights.allow(&request));
-                let refusal = || {
-                    Err(io::Error::other(
-                        "the monitor has given up that right, which it keeps only if it is started with --api-sock",
-                    ))
-                };
                 let opened = match &request {
-                    _ if !is_allowed => refusal(),
+                    _ if !is_allowed => Err(refusal()),
                     Request::Clone(clone) => {
                         clones::spawn(clone, flags, rights.as_ref().and_then(Rights::of_clones).as_ref())
                     }
+                    Request::Successor(successor) => successor.spawn(flags, rights.as_ref()),
                     _ => request.perform(),
                 };
-                if let Err(error) = opened.and_then(|it| monitor.send_with(&Answer::Ok(()), it.as_fd())) {
-                    monitor.send(&answer(Err(error)))?;
-                }
+                give(monitor, opened)?;
             }
             // A command that invites a save has seen to that itself.
             Message::Do(Action::Settle { .. }) if !rights.as_ref().is_none_or(Rights::allow_settling) => {
                 monitor.send(&answer(Ok(())))?
+            }
+            Message::Do(action) if !rights.as_ref().is_none_or(|rights| rights.allow_action(&action)) => {
+                monitor.send(&answer(Err(refusal())))?
+            }
+            Message::InFolder(folder, operation) => {
+                let is_allowed = rights.as_ref().is_none_or(|rights| rights.allow_in_folder(&folder, &operation));
+                match if is_allowed { disk_folder::perform(folder.as_ref(), &operation) } else { Err(refusal()) } {
+                    Ok(Some(file)) => give(monitor, Ok(file.into()))?,
+                    other => monitor.send(&answer(other.map(drop)))?,
+                }
             }
             Message::Do(action) => monitor.send(&answer(action.perform()))?,
             Message::RemoveTemporary(path) => request::remove_temporary(&path),
@@ -124,6 +132,16 @@ fn serve(monitor: &Channel, flags: &[OsString]) -> io::Result<()> {
             Message::Finish => return Ok(()),
         }
     }
+}
+
+fn refusal() -> io::Error {
+    io::Error::other("the monitor has given up that right, which it keeps only if it is started with --api-sock")
+}
+
+fn give(monitor: &Channel, opened: io::Result<OwnedFd>) -> io::Result<()> {
+    opened
+        .and_then(|it| monitor.send_with(&Answer::Ok(()), it.as_fd()))
+        .or_else(|error| monitor.send(&answer(Err(error))))
 }
 
 fn answer(result: io::Result<()>) -> Answer {

@@ -8,15 +8,16 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
 use bellows_devices::net::Tap;
+use bellows_layers::Name;
 use rustix::fs::{OFlags, fcntl_setfl, fstatfs, inotify};
 use serde::{Deserialize, Serialize};
 
 use super::drafts::{self, MemoryDraft};
-use super::{CloneRequest, checked, clones, cold_store, commit, copies, records};
+use super::{CloneRequest, SuccessorRequest, checked, clones, cold_store, commit, copies, disk_folder, records};
 use crate::content::{ContentId, Stamp};
 use crate::files::{self, FileId};
-use crate::relay;
 use crate::socket::Purpose;
+use crate::{process, relay};
 
 /// Each gives a descriptor.
 #[derive(Debug, Deserialize, Serialize)]
@@ -30,6 +31,7 @@ pub enum Request {
         name: u64,
         writable: bool,
     },
+    /// A raw image, or the folder of a layered disk.
     Disk {
         path: OsString,
         writable: bool,
@@ -41,11 +43,8 @@ pub enum Request {
         path: OsString,
         writable: bool,
     },
-    /// A new file that is to become a clone's disk.
-    DiskCopy {
-        path: OsString,
-        mode: u32,
-    },
+    /// The folder of a disk that a snapshot holds. A link there could lead out of the snapshot.
+    HeldDisk(OsString),
     /// A file or a FIFO for the log, the metrics or the console.
     Sink(OsString),
     Tap(String),
@@ -73,14 +72,19 @@ pub enum Request {
     FreeMemory,
     /// A new process, and the channel to it.
     Clone(CloneRequest),
+    /// The same.
+    Successor(SuccessorRequest),
 }
 
-/// What becomes of drafts, and of copies of disks.
+/// What becomes of drafts, and of layered disks.
 #[derive(Debug, Deserialize, Serialize)]
 pub(super) enum Action {
     Commit(Vec<OsString>, Option<ContentId>),
     Abandon(OsString),
+    MakeDisk(OsString),
     Copies(copies::Decision),
+    ReplaceDisk { new: OsString, old: OsString },
+    RemoveDiskAtTheEnd(OsString),
     Settle { state: OsString, memory: OsString, stamp: Option<Stamp> },
 }
 
@@ -89,7 +93,10 @@ impl Action {
         match self {
             Self::Commit(paths, content) => return commit::commit(paths, *content),
             Self::Settle { state, memory, stamp } => return commit::settle(state.as_ref(), memory.as_ref(), *stamp),
-            Self::Copies(decision) => return copies::decide(decision),
+            Self::MakeDisk(path) => return copies::make(path.as_ref()),
+            Self::ReplaceDisk { new, old } => return disk_folder::replace(new.as_ref(), old.as_ref()),
+            Self::RemoveDiskAtTheEnd(path) => return process::expect_scratch_disk(path.into()),
+            Self::Copies(decision) => copies::decide(decision),
             Self::Abandon(path) => drafts::abandon(path),
         }
         Ok(())
@@ -114,8 +121,11 @@ fn open_disk(path: &OsString, writable: bool) -> io::Result<File> {
     // Clients use /dev/null for a drive that they patch later.
     let kind = about.file_type();
     let is_null = kind.is_char_device() && about.rdev() == rustix::fs::makedev(1, 3);
+    if kind.is_dir() && [Name::Top, Name::NextTop].iter().any(|top| Path::new(path).join(top.to_string()).exists()) {
+        return open(path, false);
+    }
     if !kind.is_file() && !kind.is_block_device() && !is_null {
-        return refuse("it is neither a regular file nor a block device");
+        return refuse("it is neither a regular file nor a block device, nor a folder with a top.qcow2");
     }
     let file = open(path, writable)?;
     match fstatfs(&file)?.f_type as libc::c_long {
@@ -149,13 +159,17 @@ impl Request {
             Self::Disk { path, writable } => open_disk(path, *writable)?.into(),
             Self::DiskWatch(path) => watch_writers(path)?,
             Self::DiskLock { path, writable } => relay::lock_outside(path.as_ref(), *writable)?.into(),
-            Self::DiskCopy { path, mode } => copies::open(path, *mode)?,
+            Self::HeldDisk(path) => {
+                File::options().read(true).custom_flags(libc::O_DIRECTORY | libc::O_NOFOLLOW).open(path)?.into()
+            }
             Self::Sink(path) => relay::open_sink(path.as_ref())?.into(),
             Self::Draft { path, spare, memory } => drafts::open(path, spare, memory.clone())?,
             Self::Unnamed(path) => tempfile::tempfile_in(files::folder(&drafts::resolve(path.as_ref())))?.into(),
             Self::ColdStore { path, beside } => cold_store::create(path.as_ref().map(Path::new), *beside)?.into(),
             Self::FreeMemory => clones::free_memory::report()?,
-            Self::Clone(_) => return Err(io::Error::other("only the `bellows` command can fork")),
+            Self::Clone(_) | Self::Successor(_) => {
+                return Err(io::Error::other("only the `bellows` command can do that"));
+            }
             Self::Tap(name) => open_tap(name)?.into(),
             Self::Listen(path, purpose) => relay::listen(path.as_ref(), *purpose)?.into(),
             Self::Connect { socket, port } => {

@@ -3,9 +3,10 @@
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
+use bellows_layers::Operation;
 use serde::{Deserialize, Serialize};
 
-use super::{Request, drafts};
+use super::{Action, Request, copies, drafts};
 
 /// Who can name paths to the monitor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
@@ -29,14 +30,18 @@ pub struct Rights {
     pub cold_path: Option<OsString>,
 }
 
+/// A name that has grown to this over the generations grows no further.
+const LONG_NAME: usize = 96;
+
 /// What `bellows fork` calls the counterpart of `path` for the clone `id`.
 pub fn derived_name(path: &Path, id: &str) -> PathBuf {
-    path.with_added_extension(id)
+    let is_long = path.file_name().is_some_and(|name| name.len() >= LONG_NAME);
+    if is_long { path.with_extension(id) } else { path.with_added_extension(id) }
 }
 
 fn is_derived(path: &OsStr, from: &OsStr) -> bool {
-    let suffix = path.as_encoded_bytes().strip_prefix(from.as_encoded_bytes());
-    suffix.is_some_and(|suffix| suffix.starts_with(b".") && !suffix.contains(&b'/'))
+    let id = Path::new(path).extension().and_then(OsStr::to_str);
+    path != from && id.is_some_and(|id| derived_name(from.as_ref(), id).as_os_str() == path)
 }
 
 fn is_in_runtime_folder(path: &Path) -> bool {
@@ -58,15 +63,50 @@ impl Rights {
         self.reach == Reach::Clients
     }
 
+    fn derives_from_a_disk(&self, path: &OsStr) -> bool {
+        self.disks.iter().any(|(own, _)| is_derived(path, own))
+    }
+
+    pub(super) fn allow_action(&self, action: &Action) -> bool {
+        match (action, self.reach) {
+            (_, Reach::Clients) => true,
+            (Action::MakeDisk(path), Reach::Commands) => {
+                let state = Path::new(path).with_file_name("state");
+                self.derives_from_a_disk(path) || drafts::is_invited(state.as_ref())
+            }
+            (Action::RemoveDiskAtTheEnd(path), Reach::Parent) => self.derives_from_a_disk(path),
+            (Action::MakeDisk(_) | Action::RemoveDiskAtTheEnd(_) | Action::ReplaceDisk { .. }, _) => false,
+            _ => true,
+        }
+    }
+
+    pub(super) fn allow_in_folder(&self, folder: &OsStr, operation: &Operation) -> bool {
+        let own = self.disks.iter().find(|(own, _)| own == folder).map(|(_, is_writable)| *is_writable);
+        let may_change = match self.reach {
+            Reach::Clients => return true,
+            Reach::Parent => self.derives_from_a_disk(folder),
+            _ => own == Some(true) || copies::is_undecided(folder.as_ref()),
+        };
+        match operation {
+            // A clone's later layers have names that its parent cannot know.
+            Operation::Open(name) if name.is_sealed() && copies::is_lender(folder.as_ref()) => true,
+            Operation::Open(_) => may_change || own.is_some_and(|is_writable| !is_writable),
+            Operation::Link { from, name } => may_change && self.allow_in_folder(from, &Operation::Open(*name)),
+            _ => may_change,
+        }
+    }
+
     pub(super) fn allow(&self, request: &Request) -> bool {
         match (request, self.reach) {
             (Request::Record { .. }, _) => true,
             // One with a name is made before the guest runs.
             (Request::ColdStore { path, beside }, _) => *path == self.cold_path && (*beside || path.is_none()),
-            (Request::Disk { path, writable } | Request::DiskLock { path, writable }, Reach::Parent) => self
-                .disks
-                .iter()
-                .any(|(own, is_writable)| if *is_writable { is_derived(path, own) } else { path == own && !writable }),
+            (Request::Disk { path, writable } | Request::DiskLock { path, writable }, Reach::Parent) => {
+                self.disks.iter().any(|(own, is_writable)| match is_derived(path, own) {
+                    true => *is_writable || !writable,
+                    false => path == own && !is_writable && !writable,
+                })
+            }
             (Request::DiskWatch(path), _) => self.allow(&Request::Disk { path: path.clone(), writable: true }),
             (Request::Listen(socket, _), Reach::Parent) => {
                 self.vsock.as_ref().is_some_and(|own| is_derived(socket, own))
@@ -78,10 +118,8 @@ impl Rights {
                 true
             }
             (Request::FreeMemory, Reach::Clients | Reach::Commands) => true,
-            (Request::DiskLock { .. } | Request::DiskCopy { .. }, Reach::Clients) => true,
-            (Request::DiskCopy { path, .. }, Reach::Commands) => {
-                self.disks.iter().any(|(own, is_writable)| *is_writable && is_derived(path, own))
-            }
+            (Request::DiskLock { .. } | Request::Successor(_), Reach::Clients) => true,
+            (Request::Successor(successor), Reach::Commands) => successor.is_invited(),
             (Request::Draft { path, memory, .. }, Reach::Commands) => {
                 drafts::is_invited(path) && memory.as_ref().is_none_or(|memory| drafts::is_invited(&memory.state))
             }

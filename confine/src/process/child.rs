@@ -29,7 +29,7 @@ pub fn lead_session(command: &mut Command) -> &mut Command {
 }
 
 /// The program runs in a grandchild that has a session of its own and takes every signal, so it outlives
-/// this process and needs no reaping. The child ends at once. Where memory runs out, the program is killed first.
+/// this process and needs no reaping. The child ends at once.
 pub fn detach(command: &mut Command) -> &mut Command {
     let detach = || {
         // SAFETY: these calls are async-signal-safe, and the set is emptied before it is used.
@@ -43,13 +43,22 @@ pub fn detach(command: &mut Command) -> &mut Command {
             libc::sigemptyset(&mut none);
             libc::sigprocmask(libc::SIG_SETMASK, &none, std::ptr::null_mut());
         }
-        // A jail has no such file.
-        let score = rustix::fs::open(c"/proc/self/oom_score_adj", OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty());
-        let _ = score.and_then(|score| rustix::io::write(score, b"1000"));
         Ok(setsid().map(drop)?)
     };
     // SAFETY: the closure neither allocates nor locks.
     unsafe { command.pre_exec(detach) }
+}
+
+/// Where memory runs out, the program is killed first.
+pub fn sacrifice_first(command: &mut Command) -> &mut Command {
+    let rank = || {
+        // A jail has no such file.
+        let score = rustix::fs::open(c"/proc/self/oom_score_adj", OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty());
+        let _ = score.and_then(|score| rustix::io::write(score, b"1000"));
+        Ok(())
+    };
+    // SAFETY: the closure neither allocates nor locks.
+    unsafe { command.pre_exec(rank) }
 }
 
 /// Runs `body` in a copy of this process, which must have one thread. The copy closes `unwanted`, and

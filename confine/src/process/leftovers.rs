@@ -7,6 +7,7 @@ use std::sync::OnceLock;
 use std::time::SystemTime;
 use std::{fs, io};
 
+use bellows_layers::Local;
 use parking_lot::Mutex;
 use rustix::fs::{Mode, OFlags};
 
@@ -31,6 +32,8 @@ struct Leftover {
 enum Identity {
     File(FileId),
     Folder,
+    /// The folder of a layered one.
+    Disk(FileId),
     /// With its time, since a successor's socket may get the same inode.
     Socket(FileId, SystemTime),
     /// What another process makes.
@@ -41,6 +44,7 @@ impl Identity {
     fn at(path: &Path) -> Self {
         match path.symlink_metadata().and_then(|about| Ok((about.modified()?, about))) {
             Ok((_, about)) if about.is_file() => Self::File(FileId::from(&about)),
+            Ok((_, about)) if about.is_dir() => Self::Disk(FileId::from(&about)),
             Ok((time, about)) if about.file_type().is_socket() => Self::Socket(FileId::from(&about), time),
             _ => Self::Other,
         }
@@ -52,6 +56,8 @@ impl Leftover {
         match &self.made {
             // Somebody may have moved a file of their own there since.
             Identity::File(made) if matches!(Identity::at(&self.path), Identity::File(found) if found != *made) => {}
+            Identity::Disk(_) if Identity::at(&self.path) != self.made => {}
+            Identity::Disk(_) => _ = Local(self.path.clone()).remove(),
             // A child may still be writing there, until it misses the folder.
             Identity::Folder => {
                 _ = (0..REMOVALS).any(|_| fs::remove_dir_all(&self.path).is_ok() || !self.path.exists())
@@ -75,6 +81,14 @@ pub fn create_scratch_file<T>(path: PathBuf, create: impl FnOnce() -> io::Result
     let pin = rustix::fs::open(&path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).ok();
     leftovers.push(Leftover { made: Identity::at(&path), path, pin });
     Ok(file)
+}
+
+/// The same for a layered disk that exists already.
+pub(crate) fn expect_scratch_disk(path: PathBuf) -> io::Result<()> {
+    let pin =
+        rustix::fs::open(&path, OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?;
+    LEFTOVERS.lock().push(Leftover { made: Identity::at(&path), path, pin: Some(pin) });
+    Ok(())
 }
 
 /// The same for a new folder, with all that it comes to hold.
@@ -117,10 +131,10 @@ pub fn remove_all_temporary() {
 /// For the broker of a monitor that has been killed. A successor may be taking their paths at this very moment.
 pub(super) fn remove_orphans() {
     let is_useless = |it: &&Leftover| it.pin.is_some() || matches!(it.made, Identity::Socket(..));
-    for Leftover { path, made, .. } in LEFTOVERS.lock().iter().filter(is_useless) {
-        let _turn = files::take_turn(path);
-        if Identity::at(path) == *made {
-            let _ = fs::remove_file(path);
+    for leftover in LEFTOVERS.lock().iter().filter(is_useless) {
+        let _turn = files::take_turn(&leftover.path);
+        if Identity::at(&leftover.path) == leftover.made {
+            leftover.remove();
         }
     }
 }

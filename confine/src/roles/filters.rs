@@ -131,12 +131,16 @@ fn saving_a_vcpu() -> Vec<Permit> {
     [with_one_of(SYS_ioctl, 1, &registers), with_one_of(SYS_ioctl, 1, &others)].concat()
 }
 
-/// Reading the rest of the machine's state, writing snapshots, and handing an image to clones.
+/// Reading the rest of the machine's state, writing snapshots, and handing layers to clones, with a log of what changes afterwards.
 fn saving() -> Vec<Permit> {
     [
         with_one_of(SYS_ioctl, 1, &[KVM_GET_DIRTY_LOG, KVM_GET_IRQCHIP, KVM_GET_CLOCK, KVM_GET_PIT2]),
-        any(&[SYS_pwrite64, SYS_ftruncate, SYS_fsync]),
+        any(&[SYS_ftruncate, SYS_fsync]),
+        with_one_of(SYS_ioctl, 1, &[KVM_SET_USER_MEMORY_REGION]),
         ioctls(&[FICLONE]),
+        // A pair of this kind reaches no other socket.
+        with_bits(SYS_socketpair, 1, 0xf, SOCK_SEQPACKET as u32),
+        zeroing(),
         any(&[SYS_flock, SYS_sendmsg, SYS_memfd_create]),
         with_one_of(SYS_fcntl, 1, &[F_ADD_SEALS as u32]),
     ]
@@ -213,7 +217,9 @@ impl Role {
             Self::Evict => vec![paging(), evicting(), starting_threads()],
             Self::Governor => vec![any(&[SYS_mincore])],
             Self::Disk => {
-                vec![moves_data(), zeroing(), any(&[SYS_fdatasync, SYS_io_uring_enter, SYS_fstat, SYS_lseek])]
+                // The last is for a flush of layers, whose folder the broker flushes.
+                let others = [SYS_fdatasync, SYS_io_uring_enter, SYS_fstat, SYS_lseek, SYS_recvmsg];
+                vec![moves_data(), zeroing(), any(&others)]
             }
             Self::Digest => {
                 vec![

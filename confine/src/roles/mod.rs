@@ -44,11 +44,11 @@ fn role_of(kind: Kind) -> Role {
 pub fn assume(role: Role) {
     match role {
         _ if !STARTED.load(Relaxed) => return,
-        Role::Control => {
+        Role::Control | Role::Disk => {
             priority::hurry();
             process::outlive_file_size_limit();
         }
-        Role::Disk | Role::Network | Role::Vsock => priority::hurry(),
+        Role::Network | Role::Vsock => priority::hurry(),
         Role::Evict => process::outlive_file_size_limit(),
         _ => {}
     }

@@ -7,6 +7,7 @@ use std::ops::Range;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::sync::Arc;
 
+use bellows_layers::{Stack, View};
 use virtio_bindings::virtio_blk::VIRTIO_BLK_ID_BYTES;
 
 use super::zeroing::Zeroing;
@@ -27,8 +28,21 @@ pub trait Watcher: Send + Sync {
     fn flush_failed(&self);
 }
 
+/// Where a disk's bytes are.
+#[derive(Clone)]
+pub enum Medium {
+    /// A regular file or a block device.
+    Raw(Arc<File>),
+    /// Layers, which take writes.
+    Stack(Arc<Stack>),
+    /// Layers, which take none.
+    View(Arc<View>),
+}
+
 /// An open image, with the size that it had then.
 pub struct Disk {
+    pub(super) medium: Medium,
+    /// The raw image, or the layers' folder.
     pub(super) file: Arc<File>,
     pub(super) sectors: u64,
     pub(super) serial: [u8; VIRTIO_BLK_ID_BYTES as usize],
@@ -47,21 +61,29 @@ impl fmt::Debug for Disk {
 impl Disk {
     /// `file` is a regular file or a block device.
     pub fn new(file: File) -> io::Result<Self> {
-        Self::build(file.into(), None)
+        let file = Arc::new(file);
+        Self::on(Medium::Raw(file.clone()), file)
     }
 
     /// The same, with somebody who hears of its writes.
     pub fn watched(file: Arc<File>, watcher: Arc<dyn Watcher>) -> io::Result<Self> {
-        Self::build(file, Some(watcher))
+        Ok(Self { watcher: Some(watcher), ..Self::on(Medium::Raw(file.clone()), file)? })
     }
 
-    fn build(file: Arc<File>, watcher: Option<Arc<dyn Watcher>>) -> io::Result<Self> {
-        let (bytes, about) = ((&*file).seek(SeekFrom::End(0))?, file.metadata()?);
+    /// `file` is what the disk is known by: its raw image, or the folder of its layers.
+    pub fn on(medium: Medium, file: Arc<File>) -> io::Result<Self> {
+        let bytes = match &medium {
+            Medium::Raw(file) => (&**file).seek(SeekFrom::End(0))?,
+            Medium::Stack(stack) => stack.bytes(),
+            Medium::View(view) => view.bytes(),
+        };
+        let about = file.metadata()?;
         // The serial number that Firecracker gives the same file, which guests find their disks by.
         let mut digits = format!("{}{}{}", about.dev(), about.rdev(), about.ino()).into_bytes().into_iter();
         let serial = std::array::from_fn(|_| digits.next().unwrap_or(0));
-        let is_placeholder = about.file_type().is_char_device();
-        Ok(Self { file, sectors: bytes / SECTOR, serial, watcher, spare_bytes: bytes % SECTOR, is_placeholder })
+        let (sectors, spare_bytes, is_placeholder) =
+            (bytes / SECTOR, bytes % SECTOR, about.file_type().is_char_device());
+        Ok(Self { medium, file, sectors, serial, watcher: None, spare_bytes, is_placeholder })
     }
 
     /// The size that the guest sees, in sectors of 512 bytes.
@@ -81,14 +103,25 @@ impl Disk {
 
     /// Makes every finished write durable.
     pub fn flush(&self) -> io::Result<()> {
-        if self.is_placeholder { Ok(()) } else { self.file.sync_data().inspect_err(|_| self.report_failed_flush()) }
+        match &self.medium {
+            Medium::Raw(file) if !self.is_placeholder => file.sync_data().inspect_err(|_| self.report_failed_flush()),
+            Medium::Stack(stack) => stack.flush(),
+            _ => Ok(()),
+        }
+    }
+
+    /// Has every finished write last as long as the host's cache does, as a raw image's do by themselves.
+    pub(super) fn write_tables(&self) -> io::Result<()> {
+        if let Medium::Stack(stack) = &self.medium { stack.write_tables() } else { Ok(()) }
     }
 
     pub(super) fn zero(&self, zeroing: Zeroing, bytes: Range<u64>) -> io::Result<()> {
-        self.watcher.iter().try_for_each(|watcher| watcher.begin_write(bytes.clone()))?;
-        let result = zeroing.apply(&self.file, bytes.clone());
-        self.watcher.iter().for_each(|watcher| watcher.end_zeroing(bytes.clone()));
-        result
+        let _writing = Writing::begin(self, bytes.clone(), |watcher, bytes| watcher.end_zeroing(bytes))?;
+        match &self.medium {
+            Medium::Raw(file) => zeroing.apply(file, bytes),
+            Medium::Stack(stack) => stack.zero(bytes),
+            Medium::View(_) => Err(io::ErrorKind::ReadOnlyFilesystem.into()),
+        }
     }
 
     pub(super) fn end_read(&self, bytes: Range<u64>) -> io::Result<()> {
@@ -100,23 +133,26 @@ impl Disk {
     }
 }
 
+/// Tells a watcher that a write has ended.
+type End = fn(&dyn Watcher, Range<u64>);
+
 /// A write that the disk's watcher knows to be in flight.
 pub(super) struct Writing {
     watcher: Arc<dyn Watcher>,
     bytes: Range<u64>,
+    end: End,
 }
 
 impl Writing {
-    pub(super) fn begin(disk: &Disk, bytes: Range<u64>) -> io::Result<Option<Self>> {
-        disk.watcher
-            .clone()
-            .map(|watcher| watcher.begin_write(bytes.clone()).map(|()| Self { watcher, bytes }))
-            .transpose()
+    pub(super) fn begin(disk: &Disk, bytes: Range<u64>, end: End) -> io::Result<Option<Self>> {
+        let begin =
+            |watcher: Arc<dyn Watcher>| watcher.begin_write(bytes.clone()).map(|()| Self { watcher, bytes, end });
+        disk.watcher.clone().map(begin).transpose()
     }
 }
 
 impl Drop for Writing {
     fn drop(&mut self) {
-        self.watcher.end_write(self.bytes.clone());
+        (self.end)(&*self.watcher, self.bytes.clone());
     }
 }

@@ -1,4 +1,4 @@
-//! virtio-blk: a file or a block device of the host, as a disk.
+//! virtio-blk: a file, a block device or a stack of layers, as a disk.
 //!
 //! Threads: one per disk. Data moves between the file and guest memory with no copy in between.
 
@@ -21,7 +21,7 @@ use virtio_bindings::virtio_blk::{
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
 
-pub use disk::{Disk, Watcher};
+pub use disk::{Disk, Medium, Watcher};
 
 use crate::Counts;
 use crate::counts::counts;

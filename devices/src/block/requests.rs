@@ -9,7 +9,7 @@ use virtio_bindings::virtio_blk::*;
 
 use super::Shared;
 use super::disk::{Disk, SECTOR, Writing};
-use super::transfer::{Data, Transfer, Work};
+use super::transfer::{Data, Durability, Transfer, Work};
 use super::uring::Uring;
 use super::zeroing::{self, Zeroing};
 use crate::complaint::complain;
@@ -102,9 +102,9 @@ impl Requests {
     /// `None` if the request is done already.
     fn prepare(&self, ticket: &Ticket, memory: &Memory) -> Result<Option<Transfer>, Failure> {
         let (&Ticket { ref request, kind, bytes, .. }, disk) = (ticket, self.shared.disk.lock().clone());
-        let (side, start, flags) = match kind {
-            VIRTIO_BLK_T_IN => (Side::ToGuest, 0, 0),
-            VIRTIO_BLK_T_OUT => (Side::FromGuest, HEADER_BYTES, if self.writes_through { libc::RWF_DSYNC } else { 0 }),
+        let (side, start) = match kind {
+            VIRTIO_BLK_T_IN => (Side::ToGuest, 0),
+            VIRTIO_BLK_T_OUT => (Side::FromGuest, HEADER_BYTES),
             VIRTIO_BLK_T_DISCARD | VIRTIO_BLK_T_WRITE_ZEROES => return self.zero(ticket, &disk).map(|()| None),
             VIRTIO_BLK_T_FLUSH if disk.is_placeholder => return Ok(None),
             VIRTIO_BLK_T_FLUSH => return Ok(Some(Transfer { disk, work: Work::Flush })),
@@ -112,16 +112,23 @@ impl Requests {
             _ => return Err(Failure::Unsupported(kind)),
         };
         let place = ticket.place_on(&disk)?;
-        let (offset, mut writing) = (place.start, None);
+        let mut writing = None;
         if kind == VIRTIO_BLK_T_OUT {
             self.admit_write()?;
             // It may wait, and so comes before the guards on guest memory.
-            writing = Writing::begin(&disk, place.clone())?;
+            writing = Writing::begin(&disk, place.clone(), |watcher, bytes| watcher.end_write(bytes))?;
         }
         let data =
             Data::try_new(memory.clone(), |memory| Spans::of(memory.arena(), request, side, start..start + bytes))?;
-        let reading = (kind == VIRTIO_BLK_T_IN).then_some(place);
-        Ok(Some(Transfer { disk, work: Work::Move { data, offset, flags, reading, _writing: writing } }))
+        Ok(Some(Transfer { disk, work: Work::Move { data, place, durability: self.durability(), _writing: writing } }))
+    }
+
+    fn durability(&self) -> Durability {
+        match (self.writes_through, self.sends_flushes) {
+            (true, _) => Durability::Durable,
+            (_, true) => Durability::UntilFlushed,
+            _ => Durability::Cached,
+        }
     }
 
     /// For each request that changes the image.
@@ -146,10 +153,8 @@ impl Requests {
         let place = ticket.place_on(disk)?;
         self.admit_write()?;
         disk.zero(zeroing, place)?;
-        if self.writes_through {
-            self.shared.flushes.for_guest(disk.flush())?;
-        }
-        Ok(())
+        let settled = self.durability().settle(disk);
+        Ok(if self.writes_through { self.shared.flushes.for_guest(settled) } else { settled }?)
     }
 
     fn count(&self, ticket: &Ticket, result: &Result<(), Failure>) {
@@ -224,8 +229,8 @@ impl Requests {
             return Ok(Progress::Idle(until));
         }
         match (flaw.map_err(Failure::from).and_then(|()| self.prepare(&ticket, memory)), uring) {
-            (Ok(Some(transfer)), Some(uring)) => uring.push(ticket, transfer),
-            (Ok(Some(transfer)), None) => self.answer(ring, memory, ticket, transfer.run().map_err(Failure::from))?,
+            (Ok(Some(transfer)), Some(uring)) if transfer.is_one_call() => uring.push(ticket, transfer),
+            (Ok(Some(transfer)), _) => self.answer(ring, memory, ticket, transfer.run().map_err(Failure::from))?,
             (result, _) => self.answer(ring, memory, ticket, result.map(drop))?,
         }
         Ok(Progress::Busy)

@@ -3,12 +3,11 @@
 use std::ffi::c_int;
 use std::io;
 use std::ops::Range;
-use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use self_cell::self_cell;
 
-use super::disk::{Disk, Writing};
+use super::disk::{Disk, Medium, Writing};
 use crate::virtio::{Memory, Spans};
 
 self_cell!(
@@ -20,14 +19,39 @@ self_cell!(
     }
 );
 
+/// How long a write lasts once it has been answered.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Durability {
+    /// The guest sends a flush if it cares.
+    UntilFlushed,
+    /// As long as the host's cache does.
+    Cached,
+    Durable,
+}
+
+impl Durability {
+    /// The `RWF_` flags that give it to a write to a raw image.
+    pub(super) fn flags(self) -> c_int {
+        if self == Self::Durable { libc::RWF_DSYNC } else { 0 }
+    }
+
+    /// Gives it to any other change.
+    pub(super) fn settle(self, disk: &Disk) -> io::Result<()> {
+        match self {
+            Self::UntilFlushed => Ok(()),
+            Self::Cached => disk.write_tables(),
+            Self::Durable => disk.flush(),
+        }
+    }
+}
+
 pub(super) enum Work {
-    /// A read or a write, as the data's side says. `flags` are `RWF_` flags.
+    /// A read or a write, as the data's side says.
     Move {
         data: Data,
-        offset: u64,
-        flags: c_int,
-        /// The bytes of a read, for the disk's watcher to pass.
-        reading: Option<Range<u64>>,
+        /// The disk's bytes.
+        place: Range<u64>,
+        durability: Durability,
         /// It ends with the transfer, however that does.
         _writing: Option<Writing>,
     },
@@ -40,6 +64,11 @@ pub(super) struct Transfer {
 }
 
 impl Transfer {
+    /// Whether io_uring can take it. Layers may need several calls, and their tables between those.
+    pub(super) fn is_one_call(&self) -> bool {
+        matches!(self.disk.medium, Medium::Raw(_))
+    }
+
     /// Does all of it now.
     pub(super) fn run(self) -> io::Result<()> {
         match self.work {
@@ -57,26 +86,25 @@ impl Transfer {
     }
 
     /// Does what is left after the host has reported success, with so many bytes.
-    fn finish(self, mut moved: usize) -> io::Result<()> {
-        let Work::Move { mut data, mut offset, flags, reading, _writing } = self.work else { return Ok(()) };
-        data.with_dependent_mut(|_, spans| {
-            loop {
-                if spans.may_have_lost_data() {
-                    return spans.copy_from(&self.disk.file, offset);
-                }
-                spans.advance(moved);
-                offset += moved as u64;
-                if spans.is_empty() {
-                    return Ok(());
-                }
-                moved = spans.transfer_at(self.disk.file.as_fd(), offset as i64, flags)?;
-                if moved == 0 {
-                    return Err(io::Error::other("the file has become shorter"));
-                }
+    fn finish(self, moved: usize) -> io::Result<()> {
+        let Work::Move { mut data, place, durability, _writing } = self.work else { return Ok(()) };
+        let (is_read, bytes) = (data.with_dependent(|_, spans| spans.fills_guest()), place.clone());
+        data.with_dependent_mut(|_, spans| match (&self.disk.medium, is_read) {
+            (Medium::Raw(file), _) => {
+                let flags = if is_read { 0 } else { durability.flags() };
+                spans.exchange(file, bytes, moved, flags)
             }
+            (Medium::Stack(stack), true) => stack.read(bytes, spans),
+            (Medium::Stack(stack), false) => stack.write(bytes, spans),
+            (Medium::View(view), true) => view.read(bytes, spans),
+            (Medium::View(_), false) => Err(io::ErrorKind::ReadOnlyFilesystem.into()),
         })?;
-        // The watcher may wait, so the guards on guest memory go first.
+        // What follows may wait, so the guards on guest memory go first.
         drop(data);
-        reading.map_or(Ok(()), |bytes| self.disk.end_read(bytes))
+        match self.disk.medium {
+            _ if is_read => self.disk.end_read(place),
+            Medium::Raw(_) => Ok(()),
+            _ => durability.settle(&self.disk),
+        }
     }
 }

@@ -49,12 +49,12 @@ impl Uring {
         let (file, slot) = (Fd(transfer.disk.file.as_raw_fd()), self.flying.iter().position(Option::is_none));
         let entry = match &transfer.work {
             Work::Flush => opcode::Fsync::new(file).flags(FsyncFlags::DATASYNC).build(),
-            Work::Move { data, offset, flags, .. } => data.with_dependent(|_, spans| {
+            Work::Move { data, place, durability, .. } => data.with_dependent(|_, spans| {
                 let (vector, count) = (spans.vector().as_ptr(), spans.vector().len() as u32);
                 if spans.fills_guest() {
-                    opcode::Readv::new(file, vector, count).offset(*offset).build()
+                    opcode::Readv::new(file, vector, count).offset(place.start).build()
                 } else {
-                    opcode::Writev::new(file, vector, count).offset(*offset).rw_flags(*flags).build()
+                    opcode::Writev::new(file, vector, count).offset(place.start).rw_flags(durability.flags()).build()
                 }
             }),
         };

@@ -6,9 +6,10 @@ use std::ffi::c_int;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 
+use bellows_layers::{Destination, Origin};
 use guest_mm::{Access, Arena, Gpa};
 use libc::iovec;
 use smallvec::SmallVec;
@@ -19,6 +20,10 @@ use super::{BadRequest, Request, Side};
 /// Aligned as direct I/O needs.
 #[repr(align(4096))]
 struct Bounce([u8; 64 << 10]);
+
+fn span(slice: VolatileSlice<'_>) -> iovec {
+    iovec { iov_base: slice.ptr_guard_mut().as_ptr().cast(), iov_len: slice.len() }
+}
 
 /// Bytes of one side of some requests, which stay plugged for as long as this lives (I5).
 pub(crate) struct Spans<'s> {
@@ -63,8 +68,6 @@ impl<'s> Spans<'s> {
         }
         let (known, access) =
             (self.vector.len(), if self.fills_guest() { Permissions::Write } else { Permissions::Read });
-        let span =
-            |slice: VolatileSlice<'_>| iovec { iov_base: slice.ptr_guard_mut().as_ptr().cast(), iov_len: slice.len() };
         let added = runs.into_iter().try_for_each(|(at, len)| {
             let slices = self.memory.get_slices(at.into(), len, access);
             let pushed =
@@ -88,10 +91,6 @@ impl<'s> Spans<'s> {
         &self.vector[..self.vector.len().min(libc::UIO_MAXIOV as usize)]
     }
 
-    pub(crate) fn is_empty(&self) -> bool {
-        self.vector.is_empty()
-    }
-
     /// Leaves out the first so many bytes.
     pub(crate) fn advance(&mut self, mut bytes: usize) {
         self.vector.retain_mut(|span| {
@@ -102,37 +101,68 @@ impl<'s> Spans<'s> {
         });
     }
 
-    /// Whether what the host has put here so far may be gone again. Some file systems pin the pages even of
-    /// a plain read, and eviction does not see writes to those.
-    pub(crate) fn may_have_lost_data(&self) -> bool {
-        self.fills_guest() && self.memory.has_met_eviction()
+    /// The first `len` bytes, in parts of at most `most`.
+    fn front(&self, mut len: usize, most: usize) -> impl Iterator<Item = VolatileSlice<'_>> {
+        let parts = self.vector.iter().flat_map(move |span| {
+            let part = move |start| (span.iov_base.cast::<u8>().wrapping_add(start), most.min(span.iov_len - start));
+            (0..span.iov_len).step_by(most).map(part)
+        });
+        parts.map_while(move |(start, part)| {
+            let part = part.min(len);
+            len -= part;
+            // SAFETY: it is part of a span, which `memory` keeps mapped and plugged, and writable if it is to be filled.
+            (part > 0).then(|| unsafe { VolatileSlice::new(start, part) })
+        })
     }
 
-    /// Fills all of it from a file, without letting the host touch guest memory.
+    /// Fills the first bytes from a file, without letting the host touch guest memory.
     #[cold]
-    pub(crate) fn copy_from(&self, file: &File, mut offset: u64) -> io::Result<()> {
-        assert!(self.fills_guest(), "these spans may be read-only");
-        let Bounce(bounce) = &mut Bounce([0; _]);
-        for span in &self.vector {
-            for start in (0..span.iov_len).step_by(bounce.len()) {
-                let len = bounce.len().min(span.iov_len - start);
-                file.read_exact_at(&mut bounce[..len], offset)?;
-                // SAFETY: it is part of a span, which `memory` keeps mapped, plugged and writable.
-                unsafe { VolatileSlice::new(span.iov_base.cast::<u8>().add(start), len) }.copy_from(&bounce[..len]);
-                offset += len as u64;
-            }
+    fn copy_from(&self, file: &File, bytes: Range<u64>) -> io::Result<()> {
+        let (Bounce(bounce), mut offset) = (&mut Bounce([0; _]), bytes.start);
+        for part in self.front((bytes.end - bytes.start) as usize, bounce.len()) {
+            file.read_exact_at(&mut bounce[..part.len()], offset)?;
+            part.copy_from(&bounce[..part.len()]);
+            offset += part.len() as u64;
         }
         Ok(())
     }
 
-    /// One read from a stream into the guest, or one write out of it.
-    pub(crate) fn transfer(&self, stream: BorrowedFd<'_>) -> io::Result<usize> {
-        self.transfer_at(stream, -1, 0)
+    /// Moves these `bytes` of a file to or from its front, and leaves that out. The host has `moved` so many already.
+    /// `flags` are `RWF_` flags.
+    pub(crate) fn exchange(
+        &mut self,
+        file: &File,
+        mut bytes: Range<u64>,
+        mut moved: usize,
+        flags: c_int,
+    ) -> io::Result<()> {
+        loop {
+            let left = (bytes.end - bytes.start) as usize;
+            // Some file systems pin the pages even of a plain read, and eviction does not see writes to those.
+            if self.fills_guest() && self.memory.has_met_eviction() {
+                return self.copy_from(file, bytes).map(|()| self.advance(left));
+            }
+            self.advance(moved);
+            bytes.start += moved as u64;
+            if bytes.is_empty() {
+                return Ok(());
+            }
+            let front = self.front(left - moved, usize::MAX).take(libc::UIO_MAXIOV as usize).map(span);
+            moved = self.call(file.as_fd(), &SmallVec::<[iovec; 8]>::from_iter(front), bytes.start as i64, flags)?;
+            if moved == 0 {
+                return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the file has become shorter"));
+            }
+        }
     }
 
-    /// The same at a place in a file, with `RWF_` flags.
-    pub(crate) fn transfer_at(&self, file: BorrowedFd<'_>, offset: i64, flags: c_int) -> io::Result<usize> {
-        let (call, vector) = (if self.fills_guest() { libc::preadv2 } else { libc::pwritev2 }, self.vector());
+    /// One read from a stream into the guest, or one write out of it.
+    pub(crate) fn transfer(&self, stream: BorrowedFd<'_>) -> io::Result<usize> {
+        self.call(stream, self.vector(), -1, 0)
+    }
+
+    /// `vector` has only its own bytes.
+    fn call(&self, file: BorrowedFd<'_>, vector: &[iovec], offset: i64, flags: c_int) -> io::Result<usize> {
+        let call = if self.fills_guest() { libc::preadv2 } else { libc::pwritev2 };
         loop {
             // SAFETY: `memory` keeps every span mapped and plugged, and writable if it is to be
             // filled. No reference covers guest memory, so its contents may change at any time.
@@ -142,5 +172,33 @@ impl<'s> Spans<'s> {
                 result => return result,
             }
         }
+    }
+}
+
+impl Destination for Spans<'_> {
+    fn read_from(&mut self, file: &File, offset: u64, len: usize) -> io::Result<()> {
+        assert!(self.fills_guest(), "these spans may be read-only");
+        self.exchange(file, offset..offset + len as u64, 0, 0)
+    }
+
+    fn fill_zeros(&mut self, len: usize) {
+        const ZEROS: &[u8] = &[0; 4096];
+        assert!(self.fills_guest(), "these spans may be read-only");
+        if len > 0 {
+            self.front(len, ZEROS.len()).for_each(|part| part.copy_from(ZEROS));
+            self.advance(len);
+        }
+    }
+}
+
+impl Origin for Spans<'_> {
+    fn write_to(&mut self, file: &File, offset: u64, len: usize) -> io::Result<()> {
+        assert!(!self.fills_guest(), "these spans are to be filled");
+        self.exchange(file, offset..offset + len as u64, 0, 0)
+    }
+
+    fn copy_to(&mut self, into: &mut [u8]) {
+        let copied = self.front(into.len(), usize::MAX).fold(0, |done, part| done + part.copy_to(&mut into[done..]));
+        self.advance(copied);
     }
 }

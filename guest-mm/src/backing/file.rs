@@ -11,12 +11,42 @@ use crate::error::host_call;
 use crate::host::{Advice, BLOCK, PAGE};
 use crate::mask::Mask;
 use crate::memory_file::Image;
-use crate::{Error, PageRange, Paging};
+use crate::{Error, Layers, PageRange, Paging, source};
 
 impl Backings {
     /// The memory file of a restore, unless it is an image that clones share.
     pub(crate) fn memory_file(&self) -> Option<&Arc<Image>> {
         self.image().filter(|_| self.mode.paging != Paging::SharedImage)
+    }
+
+    fn layers(&self) -> Option<&Layers> {
+        self.image()?.layers()
+    }
+
+    /// Waits until a clone's parent has copied `block`. Its fills can be planned only afterwards.
+    #[inline]
+    pub(crate) fn await_block(&self, block: BlockId) -> Result<(), Error> {
+        self.layers().map_or(Ok(()), |layers| layers.await_block(block).map_err(Error::Orphaned))
+    }
+
+    /// The same for all blocks.
+    pub(crate) fn await_image(&self) -> Result<(), Error> {
+        self.layers().map_or(Ok(()), |layers| layers.await_whole().map_err(Error::Orphaned))
+    }
+
+    /// Does for a clone what its faults cannot, unless pagers map its image. A plain mapping shows only the lowest layer.
+    /// `plugged` has the pages that may be touched.
+    pub(crate) fn lay_out_layers(&self, plugged: impl Iterator<Item = PageRange>) -> Result<(), Error> {
+        let Some((image, layers)) = self.memory_file().zip(self.layers()) else { return Ok(()) };
+        self.await_image()?;
+        let (changed, mut bytes) = (layers.changes_above(1), vec![0; BLOCK]);
+        let blocks = plugged.filter(|_| self.mode.maps_a_file()).flat_map(Mask::per_block);
+        for run in blocks.flat_map(|(block, mask)| (changed.of(block) & mask).ranges(block)) {
+            let bytes = &mut bytes[..run.size().bytes() as usize];
+            source::read(image, run, bytes)?;
+            self.of(run.first()).span(run).volatile().copy_from(bytes);
+        }
+        Ok(())
     }
 
     /// Goes on from `copy`. `at_rest` gives what keeps changes and drains away, for as long as a mapping is replaced.

@@ -24,6 +24,8 @@ pub(crate) struct FillRules {
     pub(crate) takes_frames: bool,
     /// See [`Backing::shared_pages`].
     pub(crate) shared: Option<Mask>,
+    /// The pages beside those that such an image has data for, which are copied.
+    pub(crate) copied: Mask,
 }
 
 impl Backings {
@@ -56,7 +58,9 @@ impl Backing {
             PageSize::Transparent => FillUnit::FreeBlock,
             PageSize::Hugetlb => FillUnit::Block,
         };
-        FillRules { unit, takes_frames: self.mode.features.huge_frames(), shared: self.shared_pages(block) }
+        let shared = self.shared_pages(block);
+        let copied = self.image().zip(shared).map_or(Mask::NONE, |(image, shared)| image.data_of(block) & !shared);
+        FillRules { unit, takes_frames: self.mode.features.huge_frames(), shared, copied }
     }
 
     /// `mask`, and the pages that share a host page with it whatever happens.

@@ -9,7 +9,6 @@ use crate::backing::{Backing, FillUnit};
 use crate::events::Event;
 use crate::host::{FilePart, PAGE, Span};
 use crate::mask::Mask;
-use crate::memory_file::Image;
 use crate::sabotage::Sabotage;
 use crate::source::{self, Source, SourceRef};
 use crate::table::Flags;
@@ -32,13 +31,6 @@ impl Fill<'_> {
     }
 }
 
-fn read_into_frames(image: &Image, pages: PageRange, frames: Span<'_>) -> bool {
-    image.data_in(pages).all(|part| {
-        let to = frames.part((part.start - pages.start) as usize * PAGE, part.pages() as usize * PAGE);
-        to.read_from(&image.file(), image.layout.offset(part.first())).is_ok()
-    })
-}
-
 impl Pager<'_> {
     /// After a failure, the pages that the host lacks are as they were before the claim.
     pub(crate) fn fill(&mut self, fill: Fill<'_>) -> Result<(), Error> {
@@ -48,7 +40,7 @@ impl Pager<'_> {
         Sabotage::I3.dawdle(Duration::from_millis(if pages.pages() > 1 { 15 } else { 0 }));
         let image =
             backing.image().filter(|image| plan.content == Content::Image && image.data_in(pages).next().is_some());
-        let load = |frames: Span<'_>| image.is_none_or(|image| read_into_frames(image, pages, frames));
+        let load = |mut frames: Span<'_>| image.is_none_or(|image| image.read_data(pages, &mut frames).is_ok());
         let moved = plan.huge && self.pool.move_into(backing, pages, load);
         let mut result = match (&source, image) {
             _ if moved => Ok(()),

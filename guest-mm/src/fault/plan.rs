@@ -78,7 +78,8 @@ fn content(offset: usize, origin: Origin, rules: FillRules, pages: &Pages) -> (C
     let shared = rules.shared.filter(|_| origin != Origin::Zeros || is_resident);
     match (shared, origin) {
         (Some(data), _) if data.has(offset) => (Content::Shared, alike & data),
-        (Some(data), _) => (Content::Zeros, alike & !data),
+        (Some(_), Origin::Image) if rules.copied.has(offset) && !is_resident => (Content::Image, alike & rules.copied),
+        (Some(data), _) => (Content::Zeros, alike & !data & !(rules.copied & !pages.resident)),
         // A resident page has had its source's bytes. If it faults again, it was all zeros.
         _ if is_resident => (Content::Zeros, alike),
         (_, Origin::Zeros) => (Content::Zeros, alike),
@@ -174,7 +175,7 @@ pub(super) fn plan_run(
 mod tests {
     use super::*;
 
-    const RULES: FillRules = FillRules { unit: FillUnit::Page, takes_frames: true, shared: None };
+    const RULES: FillRules = FillRules { unit: FillUnit::Page, takes_frames: true, shared: None, copied: Mask::NONE };
     const FAULT: Fault = Fault { page: Gfn(100), extent: None, stream: None, is_recorded: false, rules: RULES };
 
     fn on(origin: Origin) -> Fault {

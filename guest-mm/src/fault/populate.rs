@@ -31,6 +31,7 @@ impl Pager<'_> {
 
     fn populate_block(&mut self, block: BlockId, mut wanted: Mask) -> Result<(), Error> {
         let Faults { table, backings, budget, cold, .. } = self.faults;
+        backings.await_block(block)?;
         let rules = backings.of_block(block).fill_rules(block);
         loop {
             let is_idle = |pages: &Pages, _: &Flags| !(pages.busy() & wanted).any();

@@ -56,6 +56,7 @@ impl<'f> Pager<'f> {
             let_go(self);
             delegation.recall(arena, block)?;
         }
+        backings.await_block(page.block())?;
         let judge = |pager: &mut Self| if write_protected { pager.judge_write(page) } else { pager.claim(page) };
         let mut lock = |pager: &mut Self| {
             let_go(pager);

@@ -6,7 +6,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::{Arc, OnceLock};
 
 use crate::host::{Advice, BLOCK, Bytes, Mapping, PAGE, Protection, Span};
-use crate::memory_file::{FileLayout, Image, nonzero};
+use crate::memory_file::{Encoding, FileLayout, Image, nonzero};
 use crate::{ByteSize, Gpa, PageRange, PageSet};
 
 /// Up to so many bytes are read, which is cheaper than mapping them and reads nothing around them.
@@ -39,7 +39,7 @@ impl MemoryFile {
             .map_err(|_| refuse("it is empty, or no whole number of pages"))?;
         let (data, view) = (PageSet::stored_in(&file)?, Mapping::of_file(&file, 0, found.len() as usize)?);
         view.all().protect(Protection::Read)?;
-        let image = Image::new(file.into(), FileLayout::new([all]), data);
+        let image = Image::new(file.into(), FileLayout::new([all]), data, Encoding::Raw);
         Ok(Self(Arc::new(Contents { image, view, zeros: Mapping::zeros()?, found, has_moved: OnceLock::new() })))
     }
 

@@ -15,7 +15,7 @@ pub(crate) const PAGE: usize = ByteSize::PAGE.bytes() as usize;
 pub(crate) const BLOCK: usize = ByteSize::BLOCK.bytes() as usize;
 const HUGETLB: libc::c_int = libc::MAP_HUGETLB | libc::MAP_HUGE_2MB;
 
-/// Private memory that starts on a 2 MiB boundary, reserves no swap, and is left out of
+/// Memory that starts on a 2 MiB boundary, reserves no swap, and is left out of
 /// forks and core dumps. No Rust reference ever covers it.
 #[derive(Debug)]
 pub(crate) struct Mapping {
@@ -63,6 +63,12 @@ impl Mapping {
     pub(crate) fn of_file(file: &File, offset: u64, len: usize) -> io::Result<Self> {
         let mapping = Self::inaccessible(len, libc::MAP_NORESERVE)?;
         mapping.all().map_file(file, offset).map(|()| mapping)
+    }
+
+    /// All of `file`, for writing to it.
+    pub(crate) fn shared(file: &File, len: usize) -> io::Result<Self> {
+        let mapping = Self::inaccessible(len, libc::MAP_NORESERVE)?;
+        mapping.all().map(file, 0, libc::MAP_SHARED).map(|()| mapping)
     }
 
     fn accessible(len: usize, flags: libc::c_int) -> io::Result<Self> {
@@ -185,8 +191,12 @@ impl<'m> Span<'m> {
 
     /// Makes the span a copy-on-write view of `file` from `offset` on, whatever it held.
     pub(crate) fn map_file(self, file: &File, offset: u64) -> io::Result<()> {
+        self.map(file, offset, libc::MAP_PRIVATE)
+    }
+
+    fn map(self, file: &File, offset: u64, sharing: libc::c_int) -> io::Result<()> {
         let (at, protection) = (self.as_ptr().cast(), Protection::ReadWrite as i32);
-        let flags = libc::MAP_PRIVATE | libc::MAP_NORESERVE | libc::MAP_FIXED;
+        let flags = sharing | libc::MAP_NORESERVE | libc::MAP_FIXED;
         // SAFETY: as in `advise`. The range stays mapped, and ours.
         if unsafe { libc::mmap(at, self.len, protection, flags, file.as_raw_fd(), offset as libc::off_t) } != at {
             return Err(io::Error::last_os_error());

@@ -1,12 +1,15 @@
-//! A memory file that guest memory starts from.
+//! What guest memory starts from: a memory file, raw or compressed, or a fork's layers.
 
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::{Arc, OnceLock, PoisonError, RwLock, RwLockReadGuard, Weak};
 
+use super::Layers;
+use super::frames::Frames;
 use crate::addr::BlockId;
-use crate::host::{FilePart, PAGE, reads_async};
+use crate::host::{FilePart, PAGE, Span, reads_async};
 use crate::mask::Mask;
 use crate::{ByteSize, Gfn, Gpa, PageRange, PageSet, Region, Source};
 
@@ -75,30 +78,57 @@ impl FileLayout {
     }
 }
 
+/// How an image's file holds its pages.
+#[derive(Debug)]
+pub(crate) enum Encoding {
+    Raw,
+    /// Until the file is replaced, by a raw copy.
+    Compressed(Weak<File>, Frames),
+    /// The file is the lowest of these.
+    Layered(Layers),
+}
+
 #[derive(Debug)]
 pub(crate) struct Image {
     /// Not modelled, since no model has an image. It is the last lock, and is held across a read.
     file: RwLock<Arc<File>>,
     /// That file, if it may be read ahead of a fill.
     async_file: OnceLock<Weak<File>>,
+    encoding: Encoding,
     pub(crate) layout: FileLayout,
-    /// The other pages are zeros, and are never read.
+    /// The other pages are zeros, and are never read. Layers know that themselves.
     pub(crate) data: PageSet,
 }
 
 impl Image {
-    pub(crate) fn new(file: Arc<File>, layout: FileLayout, data: PageSet) -> Self {
-        Self { file: file.into(), async_file: OnceLock::new(), layout, data }
+    pub(crate) fn new(file: Arc<File>, layout: FileLayout, data: PageSet, encoding: Encoding) -> Self {
+        Self { file: file.into(), async_file: OnceLock::new(), encoding, layout, data }
     }
 
     pub(crate) fn file(&self) -> RwLockReadGuard<'_, Arc<File>> {
         self.file.read().unwrap_or_else(PoisonError::into_inner)
     }
 
+    pub(crate) fn layers(&self) -> Option<&Layers> {
+        if let Encoding::Layered(layers) = &self.encoding { Some(layers) } else { None }
+    }
+
+    /// The pages of `block` that are not zeros.
+    pub(crate) fn data_of(&self, block: BlockId) -> Mask {
+        self.layers().map_or_else(|| self.data.of(block), |layers| layers.data_of(block))
+    }
+
+    /// Those of them that a mapping of the file shows.
+    pub(crate) fn mappable(&self, block: BlockId) -> Mask {
+        self.layers().map_or_else(|| self.data.of(block), |layers| layers.lowest_of(block))
+    }
+
     /// Says whether io_uring suits the file, and has [`Self::file_part`] answer if so.
     pub(crate) fn allow_async(&self) -> bool {
         let file = self.file();
-        reads_async(&file) && self.async_file.set(Arc::downgrade(&file)).is_ok()
+        matches!(self.encoding, Encoding::Raw)
+            && reads_async(&file)
+            && self.async_file.set(Arc::downgrade(&file)).is_ok()
     }
 
     /// Where `pages` lie, if all of them hold data. A read of that is not waited for when the file is replaced, so its bytes
@@ -114,20 +144,78 @@ impl Image {
         *self.file.write().unwrap_or_else(PoisonError::into_inner) = copy;
     }
 
-    /// The pages of `mask`, side by side in a block's worth of bytes.
-    pub(crate) fn read_packed<'b>(&self, block: BlockId, mask: Mask, bytes: &'b mut [u8]) -> io::Result<&'b [u8]> {
-        let mut length = 0;
-        for run in mask.ranges(block) {
-            let part = &mut bytes[length..][..run.size().bytes() as usize];
-            self.file().read_exact_at(part, self.layout.offset(run.first()))?;
-            length += part.len();
+    /// Fetches the pages of `mask`, which hold data. `place` says where in `to` a page goes.
+    fn fetch(
+        &self,
+        block: BlockId,
+        mask: Mask,
+        to: &mut (impl Room + ?Sized),
+        place: impl Fn(Gfn) -> usize,
+    ) -> io::Result<()> {
+        let file = self.file();
+        let mut read = |file: &File, run: PageRange| {
+            to.read(
+                place(run.first())..place(run.first()) + run.size().bytes() as usize,
+                file,
+                self.layout.offset(run.first()),
+            )
+        };
+        match &self.encoding {
+            Encoding::Layered(layers) => layers.locate(block, mask, read),
+            Encoding::Compressed(original, frames) if original.as_ptr() == Arc::as_ptr(&file) => {
+                frames.read(&file, block, mask, |at, page| to.put(place(block.pages(at..at + 1).first()), page))
+            }
+            _ => mask.ranges(block).try_for_each(|run| read(&file, run)),
         }
-        Ok(&bytes[..length])
+    }
+
+    /// Reads the pages of `mask`, which hold data, to their places in a block's worth of bytes.
+    pub(crate) fn read_block(&self, block: BlockId, mask: Mask, into: &mut [u8]) -> io::Result<()> {
+        self.fetch(block, mask, into, |page| page.offset() * PAGE)
+    }
+
+    /// The same pages, side by side.
+    pub(crate) fn read_packed<'b>(&self, block: BlockId, mask: Mask, bytes: &'b mut [u8]) -> io::Result<&'b [u8]> {
+        self.fetch(block, mask, bytes, |page| (mask & Mask::span(0..page.offset())).count() as usize * PAGE)?;
+        Ok(&bytes[..mask.count() as usize * PAGE])
+    }
+
+    /// Reads the data of `range` to its places in `to`, and leaves the rest of that alone.
+    pub(crate) fn read_data(&self, range: PageRange, to: &mut (impl Room + ?Sized)) -> io::Result<()> {
+        Mask::per_block(range).try_for_each(|(block, mask)| {
+            self.fetch(block, mask & self.data_of(block), to, |page| (page.0 - range.start) as usize * PAGE)
+        })
     }
 
     /// The parts of `range` that hold data.
     pub(crate) fn data_in(&self, range: PageRange) -> impl Iterator<Item = PageRange> {
-        range.blocks().flat_map(move |block| (self.data.of(block) & Mask::of(block, range)).ranges(block))
+        range.blocks().flat_map(move |block| (self.data_of(block) & Mask::of(block, range)).ranges(block))
+    }
+}
+
+/// Memory that an image is read into.
+pub(crate) trait Room {
+    fn read(&mut self, part: Range<usize>, file: &File, offset: u64) -> io::Result<()>;
+    fn put(&mut self, start: usize, bytes: &[u8]);
+}
+
+impl Room for [u8] {
+    fn read(&mut self, part: Range<usize>, file: &File, offset: u64) -> io::Result<()> {
+        file.read_exact_at(&mut self[part], offset)
+    }
+
+    fn put(&mut self, start: usize, bytes: &[u8]) {
+        self[start..][..bytes.len()].copy_from_slice(bytes);
+    }
+}
+
+impl Room for Span<'_> {
+    fn read(&mut self, part: Range<usize>, file: &File, offset: u64) -> io::Result<()> {
+        self.part(part.start, part.len()).read_from(file, offset)
+    }
+
+    fn put(&mut self, start: usize, bytes: &[u8]) {
+        self.part(start, bytes.len()).volatile().copy_from(bytes);
     }
 }
 
@@ -137,7 +225,6 @@ impl Source for Arc<Image> {
         let place =
             |part: PageRange| (part.start - range.start) as usize * PAGE..(part.end - range.start) as usize * PAGE;
         range.gaps(self.data_in(range)).for_each(|hole| into[place(hole)].fill(0));
-        self.data_in(range)
-            .try_for_each(|part| self.file().read_exact_at(&mut into[place(part)], self.layout.offset(part.first())))
+        self.read_data(range, into)
     }
 }

@@ -1,6 +1,7 @@
 //! What a save found.
 
 use super::FileLayout;
+use super::frames::{self, Frame, Frames};
 use crate::host::PAGE;
 use crate::mask::Mask;
 use crate::{Error, Extent, Gfn, PageRange, PageSet, Region};
@@ -19,6 +20,8 @@ pub struct Manifest {
     pub checksums: Vec<u32>,
     /// A few of the pages that each of the latest saves wrote, with their CRC-32.
     pub witnesses: Vec<(Gfn, u32)>,
+    /// If the file is compressed, a frame for each 64 KiB of guest memory that has data, ascending.
+    pub frames: Option<Vec<Frame>>,
 }
 
 /// Of the pages of `mask` in a block's worth of bytes.
@@ -40,6 +43,8 @@ impl Manifest {
             "the saved extents overlap".into()
         } else if self.checksums.len() != self.data.blocks().len() {
             "the saved checksums are not those of the saved blocks".into()
+        } else if self.frames.as_ref().is_some_and(|all| !frames::fit(all, &self.data)) {
+            "the saved frames are not those of the saved pages".into()
         } else {
             return Ok(());
         };
@@ -51,7 +56,17 @@ impl Manifest {
         let mut sum = crc32fast::Hasher::new();
         sum.update(&self.data.to_bytes());
         self.checksums.iter().for_each(|block| sum.update(&block.to_le_bytes()));
+        self.frames.iter().flatten().for_each(|frame| sum.update(&frame.offset.to_le_bytes()));
         sum.finalize()
+    }
+
+    /// That of the raw file which [`Self::copy`] makes.
+    pub fn of_copy(&self) -> Self {
+        Self { frames: None, ..self.clone() }
+    }
+
+    pub(super) fn frames_by_block(&self) -> Option<Frames> {
+        self.frames.as_ref().map(|frames| Frames::new(frames, &self.data))
     }
 
     /// The pages that [`Capture::write_diff`](crate::Capture::write_diff) wrote when it returned this, each

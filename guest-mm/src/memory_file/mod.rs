@@ -1,16 +1,21 @@
-//! The files of a save: the memory file, its manifest, and a working set.
+//! The files of a save: the memory file, its manifest, and a working set. And those of a fork, which are layers.
 //!
-//! A memory file is raw: the regions lie end to end, and a hole reads as zeros. What else must be kept is a
+//! Unless it is compressed, a memory file is raw: the regions lie end to end, and a hole reads as zeros. What else must be kept is a
 //! [`Manifest`]. Nothing here touches guest memory.
 
+mod frames;
 mod image;
+mod layers;
 mod manifest;
 mod restore;
 mod verify;
 mod working_set;
 mod writer;
 
-pub(crate) use image::{FileLayout, Image};
+pub use frames::Frame;
+pub(crate) use image::{Encoding, FileLayout, Image};
+pub use layers::Layers;
+pub(crate) use layers::{Entry, Layer};
 pub use manifest::Manifest;
 pub use restore::Restore;
 pub use verify::Damage;

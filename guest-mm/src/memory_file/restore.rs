@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::sync::Arc;
 
-use super::{FileLayout, Image};
+use super::{Encoding, FileLayout, Image, Layers};
 use crate::{Manifest, Region};
 
 /// What an address space starts from, if it is not empty.
@@ -19,15 +19,28 @@ pub struct Restore {
     /// Fills one page for each fault and notes it, until
     /// [`AddressSpace::finish_recording`](crate::AddressSpace::finish_recording). Needs [`Paging::Managed`](crate::Paging::Managed).
     pub record: bool,
+    /// If there are any, the file is the lowest of them.
+    layers: Option<Layers>,
 }
 
 impl Restore {
     /// Without recording.
     pub fn new(manifest: Arc<Manifest>, file: Option<Arc<File>>) -> Self {
-        Self { manifest, file, record: false }
+        Self { manifest, file, record: false, layers: None }
+    }
+
+    /// A clone's. Only with [`Paging::SharedImage`](crate::Paging::SharedImage) does it start before they are whole.
+    pub fn on_layers(manifest: Arc<Manifest>, layers: Layers) -> Self {
+        Self { manifest, file: layers.0.first().map(|lowest| lowest.file.clone()), record: false, layers: Some(layers) }
     }
 
     pub(crate) fn image(&self, regions: &[Region]) -> Option<Image> {
-        Some(Image::new(self.file.clone()?, FileLayout::of(regions), self.manifest.data.clone()))
+        let file = self.file.clone()?;
+        let encoding = match (&self.layers, self.manifest.frames_by_block()) {
+            (Some(layers), _) => Encoding::Layered(layers.clone()),
+            (_, Some(frames)) => Encoding::Compressed(Arc::downgrade(&file), frames),
+            _ => Encoding::Raw,
+        };
+        Some(Image::new(file, FileLayout::of(regions), self.manifest.data.clone(), encoding))
     }
 }

@@ -8,8 +8,8 @@ use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::thread::{Builder, available_parallelism, scope};
 
-use super::FileLayout;
 use super::manifest::checksum;
+use super::{FileLayout, frames};
 use crate::addr::BlockId;
 use crate::host::{BLOCK, PAGE};
 use crate::mask::Mask;
@@ -45,6 +45,11 @@ pub enum Damage {
     Uncopied(io::Error),
 }
 
+/// A frame that cannot be expanded is damage, and no failure of the host's.
+fn unreadable_at(address: Gpa) -> impl Fn(io::Error) -> Damage {
+    move |error| if error.kind() == io::ErrorKind::InvalidData { Damage::Contents(address) } else { error.into() }
+}
+
 /// Does `work` for each job, with a block's worth of bytes to use, until one fails. `progress` hears the sum
 /// of the pages that it has returned.
 fn in_parallel<J: Sync>(
@@ -76,13 +81,21 @@ impl Manifest {
     /// Checks the file's length and the witnesses, which takes a few small reads. That finds a diff
     /// that was not merged to its end, and most other files, but not damage to any page.
     pub fn spot_check(&self, file: &File, regions: &[Region]) -> Result<(), Damage> {
-        let (layout, mut bytes) = (FileLayout::of(regions), [0; PAGE]);
-        let (found, expected) = (ByteSize::new(file.metadata()?.len()), layout.size());
+        let (layout, frames) = (FileLayout::of(regions), self.frames_by_block());
+        let expected = self.frames.as_deref().map_or(layout.size(), |frames| ByteSize::new(frames::file_size(frames)));
+        let found = ByteSize::new(file.metadata()?.len());
         if found != expected {
             return Err(Damage::Size { found, expected });
         }
         self.witnesses.iter().try_for_each(|&(page, sum)| {
-            file.read_exact_at(&mut bytes, layout.offset(page))?;
+            let (block, mut bytes) = (page.block(), [0; PAGE]);
+            match &frames {
+                Some(frames) => {
+                    frames.read(file, block, Mask::of(block, page.range()), |_, it| bytes.copy_from_slice(it))
+                }
+                None => file.read_exact_at(&mut bytes, layout.offset(page)),
+            }
+            .map_err(unreadable_at(page.gpa()))?;
             if crc32fast::hash(&bytes) == sum { Ok(()) } else { Err(Damage::Contents(page.gpa())) }
         })
     }
@@ -93,11 +106,12 @@ impl Manifest {
         self.spot_check(file, regions)?;
         let layout = FileLayout::of(regions);
         self.read_data(file, &layout, |_, _, _| Ok(()), progress)?;
-        check_zeros(file, &layout, &layout.places(&self.data))
+        // No guest ever reads what lies between frames.
+        if self.frames.is_some() { Ok(()) } else { check_zeros(file, &layout, &layout.places(&self.data)) }
     }
 
-    /// Copies the data from one memory file to an empty file, and checks it on the way. The copy has holes
-    /// for all else, whatever `from` has there, so it would pass [`Self::verify`].
+    /// Copies the data from one memory file to an empty file, and checks it on the way. The copy is raw, and has holes
+    /// for all else, whatever `from` has there. It is that of [`Self::of_copy`].
     pub fn copy(&self, from: &File, to: &File, regions: &[Region]) -> Result<(), Damage> {
         self.spot_check(from, regions)?;
         let layout = FileLayout::of(regions);
@@ -114,8 +128,15 @@ impl Manifest {
         take: impl Fn(BlockId, Mask, &[u8]) -> Result<(), Damage> + Sync,
         progress: impl FnMut(ByteSize),
     ) -> Result<(), Damage> {
+        let frames = self.frames_by_block();
         let read = |&((block, mask), &sum): &((BlockId, Mask), &u32), bytes: &mut [u8]| {
-            layout.read_block(file, block, mask, bytes)?;
+            match &frames {
+                Some(frames) => {
+                    frames.read(file, block, mask, |at, page| bytes[at * PAGE..][..PAGE].copy_from_slice(page))
+                }
+                None => layout.read_block(file, block, mask, bytes),
+            }
+            .map_err(unreadable_at(block.range().start()))?;
             if checksum(bytes, mask) != sum {
                 return Err(Damage::Contents(block.range().start()));
             }

@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io;
 
 use super::FileLayout;
+use super::frames::Compressor;
 use super::manifest::{checksum, to_write};
 use crate::addr::BlockId;
 use crate::host::{BLOCK, PAGE};
@@ -30,6 +31,7 @@ pub(crate) fn nonzero(bytes: &[u8], mask: Mask) -> Mask {
 pub(crate) struct Writer<'a> {
     file: &'a File,
     layout: FileLayout,
+    compressor: Option<Compressor>,
     /// What may have changed since that save. `None` for all.
     dirty: Option<&'a PageSet>,
     /// Each block's data, and its checksum.
@@ -54,7 +56,10 @@ impl Sink for Writer<'_> {
         let (before, _) = self.blocks.remove(&block).unwrap_or_default();
         (before & !mask).runs().for_each(|run| bytes[run.start * PAGE..run.end * PAGE].fill(0));
         let changed = to_write(before, data, self.dirty_in(block));
-        self.layout.write_block(self.file, block, changed, bytes)?;
+        match &mut self.compressor {
+            Some(compressor) => compressor.write(self.file, block, changed, bytes)?,
+            None => self.layout.write_block(self.file, block, changed, bytes)?,
+        }
         let sum = |page: Gfn| crc32fast::hash(page_of(bytes, page.offset()));
         let outdated =
             self.witnesses.iter_mut().filter(|(page, _)| page.block() == block && changed.has(page.offset()));
@@ -71,12 +76,18 @@ impl<'a> Writer<'a> {
         Self {
             file,
             layout,
+            compressor: None,
             dirty,
             blocks: blocks.collect(),
             emptied: base.data.blocks().map(|(block, _)| block).collect(),
             witnesses: base.witnesses.clone(),
             candidates: BTreeMap::new(),
         }
+    }
+
+    /// For a full file.
+    pub(crate) fn compressing(self) -> Self {
+        Self { compressor: Some(Compressor::new()), ..self }
     }
 
     fn dirty_in(&self, block: BlockId) -> Mask {
@@ -99,6 +110,7 @@ impl<'a> Writer<'a> {
             manifest.data.add(block, data);
             manifest.checksums.push(sum);
         }
+        manifest.frames = self.compressor.map(|compressor| compressor.finish(self.file)).transpose()?;
         Ok(manifest)
     }
 }

@@ -76,7 +76,7 @@ impl AddressSpace {
             on_failure: on_failure.clone(),
         };
         let space = Self {
-            dirty: if config.track_dirty { DirtyLog::new(map.layout.extent()) } else { DirtyLog::default() },
+            dirty: DirtyLog::new(map.layout.extent(), config.track_dirty),
             evictor: OnceLock::new(),
             threads: Mutex::new(Threads { running: Vec::new(), stop: None, on_evictor_start: config.on_evictor_start }),
             arenas,

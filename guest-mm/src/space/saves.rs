@@ -4,8 +4,13 @@ use std::fs::File;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
+use vm_memory::Bytes;
+
 use crate::backing::MappedRegion;
-use crate::{AddressSpace, ArenaId, ByteSize, Capture, Error, Extent, Manifest, Pace, PageRange, PageSet, WorkingSet};
+use crate::layering::layers_to_keep;
+use crate::memory_file::FileLayout;
+use crate::{AddressSpace, ArenaId, ByteSize, Capture, Error, Extent, Gfn, Layers, Manifest, NewLayer, Pace};
+use crate::{PageRange, PageSet, WorkingSet};
 
 impl AddressSpace {
     /// Does every pending discard, and fixes what memory holds. Nobody may touch or change guest
@@ -14,7 +19,28 @@ impl AddressSpace {
     /// It takes time in proportion to the number of host pages in use if it is live, and faults
     /// nothing in. Calling [`Self::reclaim`] before the guest is paused shortens it.
     pub fn capture(&self, pace: Pace) -> Result<Capture<'_>, Error> {
-        self.captures.begin(pace)
+        self.captures.begin(pace, |_| {})
+    }
+
+    /// The same for a fork. The capture has only what differs from the layers `below`, which an earlier one has made or the space
+    /// has started from. `dirty` is all that [`Self::take_dirty`] has given since then. Without layers, all of the memory counts.
+    pub fn capture_layer(&self, pace: Pace, below: &Layers, dirty: &PageSet) -> Result<NewLayer<'_>, Error> {
+        self.backings.await_image()?;
+        let read = |page: Gfn, into: &mut [u8]| {
+            let (pages, arena) = (self.table.read(page.block()).0, self.arena(ArenaId(0)));
+            !(pages.cold | pages.ballooned).has(page.offset())
+                && arena.access().read_slice(into, page.gpa().into()).is_ok()
+        };
+        let kept = layers_to_keep(below, &FileLayout::of(&self.map.layout.regions), dirty, read);
+        let mut changed = below.changes_above(kept);
+        changed.unite(dirty);
+        self.captures.begin_layer(pace, below.lowest(kept), &changed)
+    }
+
+    /// Starts or ends what [`Config::track_dirty`](crate::Config::track_dirty) does. The log is complete from the next
+    /// moment at which nobody writes.
+    pub fn track_dirty(&self, on: bool) {
+        self.dirty.switch(on);
     }
 
     /// Why a capture cannot be [`Pace::Live`] here, if it cannot.
@@ -105,6 +131,7 @@ impl AddressSpace {
                 cursor.protect(range)?;
             }
         }
+        self.backings.lay_out_layers(manifest.extents.iter().map(|extent| extent.0))?;
         manifest.ballooned.blocks().for_each(|(block, mask)| arena.restore_balloon(block, mask));
         drop(self.dirty.take());
         Ok(())

@@ -3,7 +3,9 @@
 mod access;
 mod async_reads;
 mod cold;
+mod compressed;
 mod delegation;
+mod layers;
 mod limit;
 mod live;
 mod page_sizes;

@@ -8,9 +8,10 @@ use guest_mm::index::Design;
 use super::rivals::arrbench::{self, Ranges};
 use super::rivals::indexes::{self, Pattern};
 use super::rivals::parts;
-use super::snapshots::{fork, save, stream, working_set};
+use super::snapshots::{fork, layers, save, stream, working_set};
 use super::{
-    MAX_VCPUS, Row, Settings, Sweep, balloon, cold, growth, index, memory, path, serial, sweep, traced, trapped,
+    MAX_VCPUS, Row, Settings, Sweep, balloon, cold, growth, index, layered_disk, memory, path, serial, sweep, traced,
+    trapped,
 };
 use crate::program::Script;
 
@@ -22,7 +23,7 @@ type Rivals = fn(&Settings, &str) -> Result<Vec<Row>>;
 pub enum Method {
     /// In this process, with its own vCPU counts, once for each index. It gets its name.
     Fixed(Fixed),
-    /// In this process, on several designs that take turns.
+    /// In this process, once: on several designs that take turns, or on none.
     Rivals(Rivals),
     /// Over the vCPU counts of the settings.
     Sweep(Sweep),
@@ -154,6 +155,22 @@ pub const CATALOGUE: &[Benchmark] = &[
     ),
     fixed("save-sparse", "A full save of 4 GiB with 512 MiB in use, until it is on the disk", save::rows),
     fixed("fork-pause", "The pause for a live copy of 2 GiB in use, in huge pages or in /small-pages", fork::rows),
+    fixed(
+        "fork-ready",
+        "A fork of 2 GiB in use, until its clone has read 16 MiB: in pieces of 1 MiB, or in /scattered of a page",
+        layers::ready,
+    ),
+    fixed("fork-again", "A second fork of 2 GiB after a random 1% has changed, until all is copied", layers::again),
+    rivals(
+        "fork-disk",
+        "A fork of a layered disk with 2 GiB of data, of which a random 1% has changed, until the clone has it open",
+        layered_disk::fork::rows,
+    ),
+    rivals(
+        "disk/layered",
+        "4 KiB random and 1 MiB sequential reads and writes, 8 layers deep, through a fake driver; the worst of them",
+        layered_disk::io::rows,
+    ),
     fixed("evict", "1 GiB that does not compress goes to the cold store", cold::evict),
     fixed("refault", "One thread reads it again in order, or in /scattered a random 64th of its pages", cold::refault),
     fixed(

@@ -11,6 +11,7 @@ mod growth;
 mod host;
 mod html;
 mod index;
+mod layered_disk;
 mod memory;
 mod path;
 mod rivals;

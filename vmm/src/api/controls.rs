@@ -13,7 +13,7 @@ use super::Monitor;
 use super::content::Json;
 use super::replies::{Hibernated, Reclaimed, SavedWorkingSet};
 use super::route::Call;
-use crate::config::{SnapshotCreate, SnapshotLoad, SnapshotType, from_json};
+use crate::config::{SnapshotCreate, SnapshotLoad, SnapshotRollback, SnapshotType, from_json};
 use crate::snapshot::{Fork, Forked};
 
 /// Declares a body that has exactly one field.
@@ -114,7 +114,12 @@ pub(super) fn save_working_set(call: Call<SaveWorkingSet>) -> Result<Json<SavedW
 }
 
 pub(super) fn fork(call: Call<Fork>) -> Result<Json<Forked>> {
-    call.body()?.perform(&*call.monitor.vm()?, &call.monitor.id, &|| !call.caller.has_gone()).map(Json)
+    let caller = call.caller.clone();
+    call.body()?.perform(call.monitor.vm()?, call.monitor.id.clone(), move || !caller.has_gone()).map(Json)
+}
+
+pub(super) fn roll_back(call: Call<SnapshotRollback>) -> Result<()> {
+    call.monitor.roll_back(&call.body()?)
 }
 
 /// If `work` succeeds, its time goes into the metrics.

@@ -6,6 +6,7 @@
 use std::convert::Infallible;
 use std::io;
 use std::sync::Arc;
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -20,6 +21,8 @@ use hyper_util::rt::TokioIo;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde_json::json;
 use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::oneshot;
+use tokio::task::AbortHandle;
 
 use super::clients::{Clients, Phase, Progress};
 use super::connection::Connection;
@@ -47,13 +50,38 @@ struct Server {
     exit: Box<dyn Fn(u8) + Send + Sync>,
 }
 
-/// Serves the API until the process ends. Requests wait for `first`, but a read not for ever, and `Stop` not at all.
+/// The tasks that take new connections.
+pub(crate) struct Acceptors(Vec<AbortHandle>);
+
+impl Acceptors {
+    /// No answer that is given afterwards precedes a new connection.
+    pub(crate) fn stop(&self) {
+        self.0.iter().for_each(AbortHandle::abort);
+    }
+}
+
+/// An API that is being served.
+pub(crate) struct Serving {
+    end: oneshot::Sender<()>,
+    thread: JoinHandle<()>,
+}
+
+impl Serving {
+    /// Closes every connection, and lets go of the monitor.
+    pub(crate) fn end(self) {
+        let _ = self.end.send(());
+        // A panic there has been reported already.
+        let _ = self.thread.join();
+    }
+}
+
+/// Serves the API until it is ended, or the process is. Requests wait for `first`, but a read not for ever, and `Stop` not at all.
 pub(crate) fn serve(
     listeners: impl IntoIterator<Item = Listener>,
     monitor: &Arc<Monitor>,
     longest_body: usize,
     first: impl FnOnce() + Send + 'static,
-) -> io::Result<()> {
+) -> io::Result<(Serving, Acceptors)> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let listeners = register(listeners, &runtime)?;
     let server = Server {
@@ -76,17 +104,23 @@ fn register(
     listeners.into_iter().map(adopt).collect()
 }
 
-fn start(runtime: tokio::runtime::Runtime, listeners: Vec<UnixListener>, server: Server) -> io::Result<()> {
-    let server = Arc::new(server);
-    for listener in listeners {
-        runtime.spawn(accept(listener, server.clone()));
-    }
+fn start(
+    runtime: tokio::runtime::Runtime,
+    listeners: Vec<UnixListener>,
+    server: Server,
+) -> io::Result<(Serving, Acceptors)> {
+    let (server, (end, ended)) = (Arc::new(server), oneshot::channel());
+    let acceptors =
+        listeners.into_iter().map(|listener| runtime.spawn(accept(listener, server.clone())).abort_handle());
+    let acceptors = Acceptors(acceptors.collect());
     let body = move || {
         // Whichever thread let go of the VM last would stop it, and few have the rights for that.
         let _kept = server;
-        runtime.block_on(std::future::pending())
+        if runtime.block_on(ended).is_err() {
+            runtime.block_on(std::future::pending())
+        }
     };
-    roles::spawn(Role::Control, "api", body).map(drop)
+    roles::spawn(Role::Control, "api", body).map(|thread| (Serving { end, thread }, acceptors))
 }
 
 async fn accept(listener: UnixListener, server: Arc<Server>) {

@@ -1,7 +1,7 @@
 //! The API's socket.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 
@@ -41,9 +41,20 @@ impl Listener {
         bellows_confine::relay::listen(path, Purpose::Api).map(Self).map_err(|cause| refuse(path, cause))
     }
 
+    pub(crate) fn try_clone(&self) -> io::Result<Self> {
+        self.0.try_clone().map(Self)
+    }
+
     /// Checks that there could be one at `path`.
     pub(crate) fn check_free(path: &Path) -> Result<(), Refusal> {
         socket::check_free(path).map_err(|cause| refuse(path, cause))
+    }
+}
+
+/// One that another process has made, and will remove.
+impl From<OwnedFd> for Listener {
+    fn from(socket: OwnedFd) -> Self {
+        Self(socket.into())
     }
 }
 

@@ -22,7 +22,7 @@ mod table;
 mod threads;
 
 pub(crate) use answers::await_answers;
-pub(crate) use http::{LONGEST_BODY, serve};
+pub(crate) use http::{Acceptors, LONGEST_BODY, Serving, serve};
 pub(crate) use listener::{Listener, Refusal};
 pub(crate) use monitor::{Monitor, Plan};
 pub(crate) use openapi::openapi;

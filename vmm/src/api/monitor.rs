@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 
 use super::metrics::Metrics;
 use crate::Vm;
-use crate::config::{LoggerConfig, MetricsConfig, SnapshotLoad, VmConfig};
+use crate::config::{LoggerConfig, MetricsConfig, SnapshotLoad, SnapshotRollback, VmConfig};
 use crate::resources::HOST;
 use crate::snapshot::Load;
 use crate::vm::Backends;
@@ -26,6 +26,8 @@ pub(crate) enum Plan {
 
 type Launch = Box<dyn Fn(Plan, Backends) -> Result<Arc<Vm>> + Send + Sync>;
 
+type RollBack = Box<dyn Fn(&SnapshotRollback) -> Result<()> + Send + Sync>;
+
 #[expect(clippy::large_enum_variant, reason = "a process has one")]
 enum Stage {
     Configuring(VmConfig),
@@ -37,6 +39,8 @@ pub(crate) struct Monitor {
     /// Held by whoever configures or starts the VM, which opens files. `None` once it has started.
     setup: Mutex<Option<(Backends, Launch)>>,
     stage: Mutex<Stage>,
+    /// Present if the process can hand its VM's place to another.
+    roll_back: Option<RollBack>,
     /// SeqCst: a stop sets it and then looks at the stage, and a start does the reverse, so one of them sees both.
     is_stopped: AtomicBool,
     /// The log's settings, which a call changes only in part.
@@ -49,19 +53,25 @@ impl Monitor {
         id: String,
         launch: impl Fn(Plan, Backends) -> Result<Arc<Vm>> + Send + Sync + 'static,
     ) -> Arc<Self> {
-        Self::at(id, Stage::Configuring(VmConfig::default()), Some((Backends::with_lasting_socket(), Box::new(launch))))
+        Self::at(
+            id,
+            Stage::Configuring(VmConfig::default()),
+            Some((Backends::with_lasting_socket(), Box::new(launch))),
+            None,
+        )
     }
 
     /// For a VM that runs already.
-    pub(crate) fn of(id: String, vm: Arc<Vm>) -> Arc<Self> {
-        Self::at(id, Stage::Started(vm), None)
+    pub(crate) fn of(id: String, vm: Arc<Vm>, roll_back: RollBack) -> Arc<Self> {
+        Self::at(id, Stage::Started(vm), None, Some(roll_back))
     }
 
-    fn at(id: String, stage: Stage, setup: Option<(Backends, Launch)>) -> Arc<Self> {
+    fn at(id: String, stage: Stage, setup: Option<(Backends, Launch)>, roll_back: Option<RollBack>) -> Arc<Self> {
         Arc::new(Self {
             id,
             setup: Mutex::new(setup),
             stage: Mutex::new(stage),
+            roll_back,
             is_stopped: false.into(),
             logger: Mutex::default(),
             metrics: Metrics::default(),
@@ -90,6 +100,15 @@ impl Monitor {
             );
             Ok(Plan::Restore { load: Load::open(request, config)?.into(), resume: request.resume_vm })
         })
+    }
+
+    pub(super) fn roll_back(&self, request: &SnapshotRollback) -> Result<()> {
+        let Some(roll_back) = &self.roll_back else {
+            bail!(
+                "only a VM of `bellows run`, `restore` or a fork can be rolled back: load the snapshot in a new process"
+            );
+        };
+        roll_back(request)
     }
 
     fn launch(&self, plan: impl FnOnce(&VmConfig) -> Result<Plan>) -> Result<()> {

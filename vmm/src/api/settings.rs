@@ -46,7 +46,7 @@ pub(super) fn put_drive(call: Call<DriveConfig>) -> Result<()> {
         let drive = call.body()?;
         check_id(call.id, &drive.drive_id)?;
         replace(&mut config.drives, drive.clone(), |old| old.drive_id == call.id);
-        Ok(config.check().and_then(|()| drive.open()).map(drop)?)
+        Ok(config.check().and_then(|()| drive.check_image())?)
     })
 }
 

@@ -11,7 +11,8 @@ const BEFORE_BOOT: &str = "Before boot.";
 const AFTER_BOOT: &str = "After boot.";
 
 /// How the paths start that Firecracker does not have.
-pub(super) const OWN: [&str; 4] = ["/memory", "/fork", "/snapshot/working-set", "/snapshot/progress"];
+pub(super) const OWN: [&str; 5] =
+    ["/memory", "/fork", "/snapshot/rollback", "/snapshot/working-set", "/snapshot/progress"];
 
 pub(super) static ROUTES: LazyLock<Vec<Route>> = LazyLock::new(|| {
     vec![
@@ -138,6 +139,10 @@ pub(super) static ROUTES: LazyLock<Vec<Route>> = LazyLock::new(|| {
             .example(
                 r#"{"snapshot_path": "state", "mem_backend": {"backend_type": "File", "backend_path": "memory"}}"#,
             ),
+        Route::put("/snapshot/rollback", controls::roll_back)
+            .named("rollBack", "Put a saved VM in this one's place")
+            .when("On a VM of `bellows run`, `bellows restore` or a fork. It closes every connection after its answer.")
+            .example(r#"{"snapshot_path": "saved/state", "mem_file_path": "saved/memory"}"#),
         Route::put("/snapshot/working-set", controls::save_working_set)
             .named("saveWorkingSet", "End a recording, and write its pages")
             .when("After a load with record_working_set.")

@@ -34,6 +34,8 @@ pub(super) enum Command {
     ForPeople(super::commands::Command),
     #[command(hide = true)]
     Clone(clone::Flags),
+    #[command(hide = true)]
+    Successor(super::rollback::successor::Flags),
 }
 
 impl Arguments {

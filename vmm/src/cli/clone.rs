@@ -1,24 +1,28 @@
 //! The process of one clone, which a broker starts.
 
-use std::io::{self, Write};
+use std::io::Write;
 use std::os::fd::AsFd;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
+use std::thread::Builder;
+use std::time::Duration;
 
 use anyhow::Result;
 use bellows_confine::broker::{self, Reach, Rights};
 use bellows_confine::process::{self, LogStyle, one_line};
 use bellows_confine::relay;
-use bellows_confine::roles::Role;
+use bellows_confine::roles::{self, Role};
 use bellows_confine::socket::Purpose;
 use bellows_devices::Overflow;
 
 use super::console_socket::{Console, Protocol, Stream, attach_socket};
-use super::vm_process::{self, Ending, VmProcess};
+use super::seat::Seat;
+use super::vm_process::{self, Ending, Hosting, VmProcess};
 use super::{FAILED, confinement};
 use crate::api::Listener;
 use crate::config::CloneConfig;
 use crate::resources::HOST;
 use crate::snapshot::Parent;
+use crate::vm::job::Pipes;
 use crate::{Host, Options, Vm};
 
 #[derive(clap::Args)]
@@ -32,34 +36,53 @@ pub(super) struct Flags {
     confinement: confinement::Flags,
 }
 
+/// A clone that runs.
+struct Started {
+    vm: Arc<Vm>,
+    ending: mpsc::Receiver<Ending>,
+    hosting: Hosting,
+}
+
+/// Tells the console's client how the clone ends.
+fn report(console: &Console, status: Result<u8>) -> Result<u8> {
+    let status =
+        status.inspect_err(|error| _ = writeln!(console.writer(Stream::Stderr), "bellows: {}\r", one_line(&**error)));
+    console.finish(*status.as_ref().unwrap_or(&FAILED));
+    status
+}
+
+fn outputs(console: &Console) -> Pipes {
+    [Stream::Stdout, Stream::Stderr].map(|stream| Box::new(console.writer(stream)) as _)
+}
+
 pub(super) fn serve(flags: Flags, host: Host) -> Result<u8> {
-    let (parent, console) = (Parent(io::stdin().as_fd().try_clone_to_owned()?.into()), Console::default());
-    rustix::stdio::dup2_stdin(
-        std::fs::File::open("/dev/null")
-            .or_else(|_| io::pipe().map(|pipe| std::os::fd::OwnedFd::from(pipe.0).into()))?,
-    )?;
-    let (vm, ending) = match start(flags, host, &parent, &console) {
+    let (parent, console) = (Arc::new(Parent(vm_process::channel_on_stdin()?)), Console::default());
+    let Started { vm, ending, hosting } = match start(flags, host, &parent, &console) {
         Ok(started) => started,
         Err(error) => {
             parent.give_up(one_line(&*error));
             // The channel closes with the process, and so after its sockets have gone.
             std::mem::forget(parent);
-            return Err(error);
+            return report(&console, Err(error));
         }
     };
-    drop(parent);
-    let status = vm_process::finish(&vm, ending.recv()?)
-        .inspect_err(|error| _ = writeln!(console.writer(Stream::Stderr), "bellows: {}\r", one_line(&**error)));
-    console.finish(*status.as_ref().unwrap_or(&FAILED));
-    status
+    let ending = ending.recv()?;
+    let here = move |vm: &Vm| {
+        // After a rollback it is dropped unused, since the parent's layers are then of no use.
+        let _parent = parent;
+        vm_process::finish(vm, ending)
+    };
+    report(&console, hosting.finish(vm, outputs(&console), here))
 }
 
-fn start(
-    flags: Flags,
-    host: Host,
-    parent: &Parent,
-    console: &Console,
-) -> Result<(Arc<Vm>, std::sync::mpsc::Receiver<Ending>)> {
+/// Ends the process without waiting for any thread, since each may be waiting for a page that never comes.
+fn give_up(console: &Console, cause: anyhow::Error) {
+    process::log_last_words(one_line(&*cause));
+    let _ = report(console, Err(cause));
+    process::exit(FAILED)
+}
+
+fn start(flags: Flags, host: Host, parent: &Arc<Parent>, console: &Console) -> Result<Started> {
     parent.await_greeting()?;
     let (clone, id) = (&flags.config, flags.config.id.clone().unwrap_or_default());
     let log = clone.log_path.as_deref().map(|path| HOST.sink("log", path)).transpose()?;
@@ -83,23 +106,30 @@ fn start(
     process::start_log()?;
     parent.confirm()?;
 
-    let load = parent.receive_vm(clone)?;
+    let (load, layers) = parent.receive_vm(clone)?;
+    let theirs = console.clone();
+    roles::spawn(Role::Memory, "parent", move || {
+        layers.await_whole().unwrap_or_else(|error| give_up(&theirs, error.into()))
+    })?;
     let on_pipes = load.job().is_some_and(|job| job.on_pipes);
     let options = |on_exit| {
         let mut options = Options::new(console.writer(if on_pipes { Stream::Stderr } else { Stream::Stdout }), on_exit);
         (options.host, options.console_overflow) = (host, Overflow::Drop);
         options
     };
-    let pipes = [Stream::Stdout, Stream::Stderr].map(|stream| Box::new(console.writer(stream)) as _);
-    let (vm, ending) = vm_process::restore_paused(load, options, pipes)?;
+    let (vm, ending) = vm_process::restore_paused(load, options, outputs(console))?;
+    let seat = Seat::of(&vm);
     if !listeners.is_empty() {
-        let fed = vm.clone();
-        console.serve(listeners, on_pipes, move |bytes| fed.offer_to_job(bytes))?;
+        let seat = seat.clone();
+        console.serve(listeners, on_pipes, move |bytes| seat.offer(bytes, Duration::ZERO))?;
     }
     parent.confirm()?;
-    VmProcess { id, listeners: vec![api], reach }.open(&vm, parent.await_start()?)?;
-    // A parent that has gone by now takes no clone with it.
+    let hosting = VmProcess { id, listeners: vec![api], reach }.open(&seat, parent.await_start()?)?;
     let _ = parent.confirm();
     let _ = parent.report(vm.await_identity());
-    Ok((vm, ending))
+    let (listened, console) = (parent.clone(), console.clone());
+    let listen = move || listened.await_verdict().unwrap_or_else(|error| give_up(&console, error));
+    // Where the host refuses a thread, the guest's end waits for the fork's.
+    Builder::new().name("parent".into()).spawn(listen).map(drop).or_else(|_| parent.await_verdict())?;
+    Ok(Started { vm, ending, hosting })
 }

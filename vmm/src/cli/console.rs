@@ -1,13 +1,12 @@
 //! Passes standard input to a guest.
 
 use std::io::{IsTerminal, Read};
-use std::sync::Arc;
 
 use bellows_confine::process;
 use bellows_confine::process::terminal::Input;
 use bellows_confine::roles::{self, Role};
 
-use crate::Vm;
+use super::seat::Seat;
 
 /// Ctrl-]
 const ESCAPE: u8 = 0x1d;
@@ -56,6 +55,12 @@ pub(super) fn read_keys(status: u8, mut deliver: impl FnMut(Option<&[u8]>) + Sen
 }
 
 /// Makes standard input the serial console's. The escape stops the VM.
-pub(super) fn attach(vm: Arc<Vm>) -> std::io::Result<()> {
-    read_keys(STOPPED, move |keys| vm.send_to_job(keys.unwrap_or_default()))
+pub(super) fn attach(seat: Seat) -> std::io::Result<()> {
+    read_keys(STOPPED, move |keys| seat.send(keys.unwrap_or_default()))
+}
+
+/// Makes it the input pipe of the guest's command.
+#[cfg(feature = "commands")]
+pub(super) fn feed(seat: Seat) -> std::io::Result<()> {
+    read_input(false, move |bytes| seat.send(bytes))
 }

@@ -14,6 +14,8 @@ use bellows_confine::roles::Role;
 use bellows_devices::Overflow;
 
 use super::firecracker::Flags;
+use super::seat::Seat;
+use super::vm_process::standard_outputs;
 use super::{confinement, console, placement};
 use crate::api::{self, Listener, Monitor, Plan};
 use crate::config::{LoggerConfig, MetricsConfig, VmConfig};
@@ -135,16 +137,15 @@ fn launch(flags: &Flags, host: Host, plan: Plan, backends: Backends, events: mps
     let (vm, resume, news) = match plan {
         Plan::Boot(config) => (Vm::paused(&config, options)?, true, "has started"),
         Plan::Restore { load, resume } => {
-            let pipes = [Box::new(io::stdout()) as _, Box::new(io::stderr()) as _];
             let on_status = move |status| _ = finished.send(Event::Finished(status));
-            (load.restore_with_job(options, pipes, on_status)?, resume, "has been restored")
+            (load.restore_with_job(options, standard_outputs(), on_status)?, resume, "has been restored")
         }
     };
     let vm = Arc::new(vm);
     if process::terminal::is_interactive() {
         console::announce(&flags.id);
     }
-    console::attach(vm.clone())?;
+    console::attach(Seat::of(&vm))?;
     confinement::tighten(&vm, if flags.no_api { Reach::Nobody } else { Reach::Clients });
     if resume {
         vm.resume();

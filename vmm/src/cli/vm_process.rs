@@ -1,15 +1,21 @@
 //! What `run`, `restore` and a clone do around their VM: its name, sockets and confinement, and its end.
 
+use std::fs::File;
 use std::io;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use bellows_confine::broker::Reach;
+use bellows_confine::broker::{Channel, Reach};
 use bellows_confine::process::{self, terminal};
 
 use super::confinement;
-use crate::api::{self, Listener, Monitor};
+use super::rollback::{Line, Retired, Succession};
+use super::seat::{Occupant, Seat};
+use crate::api::{self, Listener, Monitor, Serving};
 use crate::snapshot::Load;
+use crate::vm::INPUT_PATIENCE;
 use crate::vm::job::Pipes;
 use crate::{Exit, Options, Vm};
 
@@ -23,18 +29,84 @@ pub(super) struct VmProcess {
     pub(super) reach: Reach,
 }
 
+/// A process whose API is served.
+pub(super) struct Hosting {
+    succession: Arc<Succession>,
+    serving: Serving,
+}
+
 impl VmProcess {
-    /// Serves the API, and lets the guest run if it is to.
-    pub(super) fn open(self, vm: &Arc<Vm>, resume: bool) -> io::Result<()> {
+    /// Serves the API for the VM in `seat`, and lets the guest run if it is to.
+    pub(super) fn open(self, seat: &Seat, resume: bool) -> io::Result<Hosting> {
+        self.open_on(None, seat, resume, |_| Ok(()))
+    }
+
+    /// The same for a process that may have a `line` to a keeper. It does `last` before it gives up its rights.
+    pub(super) fn open_on(
+        self,
+        line: Option<Arc<Line>>,
+        seat: &Seat,
+        resume: bool,
+        last: impl FnOnce(&Hosting) -> io::Result<()>,
+    ) -> io::Result<Hosting> {
+        let Occupant::Vm(vm) = seat.occupant() else { unreachable!("only the API can give a seat away") };
+        let succession = Arc::new(Succession::new(self.id.clone(), seat.clone(), &self.listeners, line)?);
+        let theirs = succession.clone();
+        let monitor = Monitor::of(self.id, vm.clone(), Box::new(move |request| theirs.roll_back(request)));
         // The API waits for the channel to close, so that no client finds the VM paused.
         let (_starting, started) = mpsc::channel::<()>();
-        api::serve(self.listeners, &Monitor::of(self.id, vm.clone()), api::LONGEST_BODY, move || _ = started.recv())?;
-        confinement::tighten(vm, self.reach);
+        let (serving, acceptors) = api::serve(self.listeners, &monitor, api::LONGEST_BODY, move || _ = started.recv())?;
+        succession.acceptors.get_or_init(|| acceptors);
+        let hosting = Hosting { succession, serving };
+        last(&hosting)?;
+        confinement::tighten(&vm, self.reach);
         if resume {
             vm.resume();
         }
-        Ok(())
+        Ok(hosting)
     }
+}
+
+impl Hosting {
+    pub(super) fn succession(&self) -> Arc<Succession> {
+        self.succession.clone()
+    }
+
+    /// For a VM that has ended: whether that was for a rollback. It waits for one that is under way.
+    pub(super) fn is_retired(&self) -> bool {
+        self.succession.outcome.lock().is_some()
+    }
+
+    /// For a VM that has ended: the exit status that `here` gives. After a rollback it is that of the successor, whose output goes
+    /// to `outputs` meanwhile.
+    pub(super) fn finish(self, vm: Arc<Vm>, outputs: Pipes, here: impl FnOnce(&Vm) -> Result<u8>) -> Result<u8> {
+        let outcome = self.succession.outcome.lock().take();
+        let Some(Retired::Keeper(line, _backends)) = outcome else { return here(&vm) };
+        drop(here);
+        api::await_answers();
+        self.serving.end();
+        vm.finish_output();
+        // Input that waits for the VM lets go of it within a moment, on a thread that could not stop it.
+        let deadline = Instant::now() + 10 * INPUT_PATIENCE;
+        while Arc::strong_count(&vm) > 1 && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        drop(vm);
+        process::trim();
+        line.relay(outputs).inspect(|_| terminal::restore())
+    }
+}
+
+/// That of a process which a broker has started. Its input is empty afterwards.
+pub(super) fn channel_on_stdin() -> io::Result<Channel> {
+    let channel = io::stdin().as_fd().try_clone_to_owned()?.into();
+    let nothing = File::open("/dev/null").map(OwnedFd::from).or_else(|_| io::pipe().map(|pipe| pipe.0.into()))?;
+    Ok(rustix::stdio::dup2_stdin(nothing).map(|()| channel)?)
+}
+
+/// This process's own.
+pub(super) fn standard_outputs() -> Pipes {
+    [Box::new(io::stdout()), Box::new(io::stderr())]
 }
 
 /// The exit status for a guest that has ended by itself, perhaps `too_early`.

@@ -33,6 +33,45 @@ pub struct SnapshotCreate {
     #[serde(default, deserialize_with = "or_default", skip_serializing_if = "std::ops::Not::not")]
     #[schemars(with = "Option<bool>")]
     pub stop: bool,
+    /// Compresses the memory file, which then only Bellows reads. A restore expands what the guest touches.
+    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "std::ops::Not::not")]
+    #[schemars(with = "Option<bool>")]
+    pub compress: bool,
+    /// The disks that the snapshot is to hold. Each becomes a new folder beside the state file.
+    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "Vec::is_empty")]
+    #[schemars(with = "Option<Vec<DriveCopy>>")]
+    pub drive_copies: Vec<DriveCopy>,
+}
+
+/// A new layered disk, with what a drive holds at one moment.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct DriveCopy {
+    /// Which drive.
+    pub drive_id: String,
+    /// Its folder, which must not exist yet.
+    pub path_on_host: PathBuf,
+}
+
+impl DriveCopy {
+    /// At `path_on_host`.
+    pub fn new(drive_id: impl Into<String>, path_on_host: impl Into<PathBuf>) -> Self {
+        Self { drive_id: drive_id.into(), path_on_host: path_on_host.into() }
+    }
+}
+
+/// The body of `PUT /snapshot/rollback`.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct SnapshotRollback {
+    /// The state file of a snapshot that holds its writable disks.
+    pub(crate) snapshot_path: PathBuf,
+    /// Its memory file.
+    pub(crate) mem_file_path: PathBuf,
+    /// Otherwise the VM is paused afterwards.
+    #[schemars(extend("default" = true))]
+    pub(crate) resume_vm: Option<bool>,
 }
 
 impl SnapshotCreate {
@@ -90,6 +129,14 @@ pub struct SnapshotLoad {
     #[serde(deserialize_with = "or_default")]
     #[schemars(with = "Option<Vec<DriveOverride>>")]
     pub drive_overrides: Vec<DriveOverride>,
+    /// Gives each of these drives a new disk: a private layer over those that the snapshot holds.
+    #[serde(deserialize_with = "or_default")]
+    #[schemars(with = "Option<Vec<DriveCopy>>")]
+    pub drive_copies: Vec<DriveCopy>,
+    /// Removes those disks when the process ends. Read-only ones always go then.
+    #[serde(deserialize_with = "or_default")]
+    #[schemars(with = "Option<bool>")]
+    pub remove_disks: bool,
     /// Has the guest's clock leap by the time since the save.
     #[serde(deserialize_with = "or_default")]
     #[schemars(with = "Option<bool>")]
@@ -205,9 +252,14 @@ pub(crate) struct CloneConfig {
     pub(crate) cold_path: Option<PathBuf>,
     /// Keeps the parent's host name, MAC addresses and machine id.
     pub(crate) keep_identity: bool,
+    /// Removes the disks that `copy_disks` has made for it when it ends. Read-only ones always go then.
+    pub(crate) remove_disks: bool,
     pub(crate) network_overrides: Vec<NetworkOverride>,
     pub(crate) vsock_override: Option<VsockOverride>,
     pub(crate) drive_overrides: Vec<DriveOverride>,
+    /// Those of its disks that the parent makes, which only that says.
+    #[schemars(skip)]
+    pub(crate) copies: Vec<DriveCopy>,
 }
 
 impl VmConfig {

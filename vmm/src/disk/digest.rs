@@ -13,7 +13,7 @@ use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use twox_hash::XxHash3_64;
 
-pub(super) const PAGE: usize = 4096;
+const PAGE: usize = 4096;
 /// What one call reads.
 pub(super) const PIECE: usize = 32 << 10;
 
@@ -26,7 +26,7 @@ pub(crate) struct Digest {
     pub(crate) sum: [u8; 8],
 }
 
-pub(super) fn is_zeros(page: &[u8]) -> bool {
+fn is_zeros(page: &[u8]) -> bool {
     page == &[0; PAGE][..page.len()]
 }
 

@@ -1,147 +1,87 @@
-//! An image that a VM has open: locked, and with a thread that keeps its digest current.
+//! An image that a VM has open, of either kind.
 
 use std::fs::File;
 use std::io;
-use std::ops::Range;
 use std::sync::Arc;
-use std::thread::JoinHandle;
 
-use bellows_confine::broker::checked::Version;
-use bellows_confine::broker::{self, Request};
 use bellows_confine::files::FileId;
-use bellows_confine::roles::{self, Role};
-use bellows_devices::block::{Disk, Watcher};
+use bellows_devices::block::Disk;
 
-use super::ledger::Ledger;
-use super::lock::Lock;
-use super::tracker::Tracker;
-use super::{Digest, outside};
+use super::{Digest, LayeredImage, RawImage};
 use crate::Error;
 use crate::config::DriveConfig;
-use crate::error::host_call;
 
-/// Its number changes with the digest, the chunks or the way that a ledger is stored.
-pub(super) const TOPIC: &str = "disk ledger 1";
-
-pub(crate) struct Image {
-    pub(super) tracker: Arc<Tracker>,
-    _lock: Lock,
-    thread: Option<JoinHandle<()>>,
-}
-
-pub(super) fn recall(file: &File, bytes: u64) -> Option<Ledger> {
-    Ledger::from_bytes(bytes, &Version::of(file)?.recall(TOPIC)?)
-}
-
-pub(super) fn remember(tracker: &Tracker) {
-    // Rewriting a record would hide it from other monitors for a moment.
-    if let Some((version, ledger)) = tracker.vouch(Version::of)
-        && version.recall(TOPIC).as_ref() != Some(&ledger)
-    {
-        version.remember(TOPIC, &ledger);
-    }
+/// The kind goes by the path alone. A guest can write any header into its raw image, so none is looked for there.
+#[derive(Clone)]
+pub(crate) enum Image {
+    /// A file or a block device.
+    Raw(Arc<RawImage>),
+    /// A folder.
+    Layered(Arc<LayeredImage>),
 }
 
 impl Image {
-    pub(crate) fn open(drive: &DriveConfig) -> Result<Arc<Self>, Error> {
+    pub(crate) fn open(drive: &DriveConfig) -> Result<Self, Error> {
         Self::start(drive, drive.open_file()?)
     }
 
-    /// The image that takes this one's place when its drive is patched. The same file keeps its lock, and is read
+    fn start(drive: &DriveConfig, file: File) -> Result<Self, Error> {
+        if file.metadata().is_ok_and(|about| about.is_dir()) {
+            LayeredImage::start(drive, file).map(Self::Layered)
+        } else {
+            RawImage::start(drive, file).map(Self::Raw)
+        }
+    }
+
+    /// The image that takes this one's place when its drive is patched. The same file keeps its lock, and a raw one is read
     /// anew, since a patch is how a client says that it has changed the file.
-    pub(crate) fn successor(self: &Arc<Self>, drive: &DriveConfig) -> Result<Arc<Self>, Error> {
+    pub(crate) fn successor(&self, drive: &DriveConfig) -> Result<Self, Error> {
         let file = drive.open_file()?;
         let id = |file: &File| file.metadata().ok().map(|about| FileId::from(&about));
-        if id(&file).is_some() && id(&file) == id(self.file()) {
-            self.tracker.restart();
-            return Ok(self.clone());
+        if id(&file).is_none() || id(&file) != id(self.file()) {
+            return Self::start(drive, file);
         }
-        Self::start(drive, file)
+        self.raw().inspect(|raw| raw.tracker.restart());
+        Ok(self.clone())
     }
 
-    fn start(drive: &DriveConfig, file: File) -> Result<Arc<Self>, Error> {
-        let lock = Lock::take(drive, &file)?;
-        let recall = |file: &File, bytes| match &lock.outside {
-            Some(stream) => outside::ask(stream, bytes),
-            None => recall(file, bytes),
-        };
-        // Without a guest that writes, the times tell of every write. A host may have no inotify instance left.
-        let watch = || broker::open(Request::DiskWatch(drive.path_on_host.clone().into())).ok();
-        let writers = if drive.is_read_only || lock.outside.is_some() { None } else { watch() };
-        let tracker = Arc::new(Tracker { writers, ..Tracker::new(file, recall).map_err(drive.refusal())? });
-        let (theirs, id) = (tracker.clone(), drive.drive_id.clone());
-        let thread = roles::spawn(Role::Digest, format!("digest {id}"), move || {
-            theirs.run(|result| match result {
-                Ok(()) => remember(&theirs),
-                Err(error) => tracing::warn!("disk {id}: cannot keep track of its content: {error}"),
-            })
-        });
-        Ok(Arc::new(Self { tracker, _lock: lock, thread: Some(thread.map_err(host_call("start a thread"))?) }))
+    pub(crate) fn raw(&self) -> Option<&Arc<RawImage>> {
+        if let Self::Raw(raw) = self { Some(raw) } else { None }
     }
 
+    pub(crate) fn layered(&self) -> Option<&Arc<LayeredImage>> {
+        if let Self::Layered(layered) = self { Some(layered) } else { None }
+    }
+
+    /// What its drive's path names.
     pub(crate) fn file(&self) -> &File {
-        &self.tracker.file
+        match self {
+            Self::Raw(raw) => raw.file(),
+            Self::Layered(layered) => &layered.handle,
+        }
     }
 
     pub(crate) fn bytes(&self) -> u64 {
-        self.tracker.bytes()
+        match self {
+            Self::Raw(raw) => raw.bytes(),
+            Self::Layered(layered) => layered.sealed().bytes(),
+        }
     }
 
     /// For the device, which must write the image through nothing else.
-    pub(crate) fn disk(self: &Arc<Self>, drive: &DriveConfig) -> Result<Disk, Error> {
-        Ok(Disk::watched(self.tracker.file.clone(), self.clone()).map_err(drive.refusal())?)
+    pub(crate) fn disk(&self, drive: &DriveConfig) -> Result<Disk, Error> {
+        let disk = match self {
+            Self::Raw(raw) => Disk::watched(raw.tracker.file.clone(), raw.clone()),
+            Self::Layered(layered) => Disk::on(layered.medium(), layered.handle.clone()),
+        };
+        Ok(disk.map_err(drive.refusal())?)
     }
 
-    /// Reads what is out of date now, while the guest runs, so that little is left for [`Self::digest`].
-    pub(crate) fn catch_up(&self) -> io::Result<()> {
-        self.tracker.catch_up()
-    }
-
-    /// The device must be paused.
-    pub(crate) fn digest(&self) -> io::Result<Digest> {
-        self.tracker.digest()
-    }
-
-    /// Spares the next monitor a pass, if all has been read and the file then stays as it is.
-    pub(crate) fn remember(&self) {
-        remember(&self.tracker);
-    }
-
-    /// The same for a guest that has ended, once its last writes are read.
-    pub(crate) fn remember_at_the_end(&self) {
-        if !self.tracker.is_in_first_pass() && Version::of(self.file()).is_some() && self.catch_up().is_ok() {
-            self.remember();
+    /// Of an image that no guest has written to since it was opened.
+    pub(super) fn first_digest(&self) -> io::Result<Digest> {
+        match self {
+            Self::Raw(raw) => raw.digest().inspect(|_| raw.remember()),
+            Self::Layered(layered) => layered.digest(&layered.sealed()),
         }
-    }
-}
-
-impl Watcher for Image {
-    fn end_read(&self, bytes: Range<u64>) -> io::Result<()> {
-        self.tracker.end_read(bytes)
-    }
-
-    fn begin_write(&self, bytes: Range<u64>) -> io::Result<()> {
-        self.tracker.begin_write(bytes)
-    }
-
-    fn end_write(&self, bytes: Range<u64>) {
-        self.tracker.end_write(bytes);
-    }
-
-    fn end_zeroing(&self, bytes: Range<u64>) {
-        self.tracker.end_zeroing(bytes);
-    }
-
-    fn flush_failed(&self) {
-        self.tracker.distrust();
-    }
-}
-
-impl Drop for Image {
-    /// The lock is free afterwards.
-    fn drop(&mut self) {
-        self.tracker.close();
-        // A panic there has been reported already.
-        let _ = self.thread.take().map(JoinHandle::join);
     }
 }

@@ -1,70 +1,120 @@
-//! Copies an image while its guest writes to it.
+//! Makes layers of a raw image while its guest writes to it.
 //!
 //! It notes the sum of each chunk that it copies. Where that differs from the image's ledger, it copies again. So a
-//! pause reads only what the guest has written since the round before.
+//! pause reads only what the guest has written since the round before. And the next mirror goes on from this one's layers,
+//! with a layer for what has changed since.
 
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use bellows_confine::broker::checked::Version;
+use bellows_confine::broker::DiskFolder;
+use bellows_layers::{DEEP, Folder, Name, Operation, Overlay, Stamp, View, check_size, write_sparsely};
 use rustix::fs::ioctl_ficlone;
 
-use super::Image;
-use super::digest::{self, PAGE, PIECE};
-use super::image::TOPIC;
+use super::digest::{self, PIECE};
 use super::ledger::Ledger;
+use super::{RawImage, layer_sums};
 
 /// A guest that writes faster than they are copied has to be paused for the rest.
 const MOST_ROUNDS: usize = 4;
 /// So little is left for the pause.
 const SMALL_REST: u64 = 8 << 20;
+const MOST_REFLECTIONS: usize = 3;
 
 /// Hears before each batch of how far a round has come, and may end it with an error.
 pub(crate) type Progress<'a> = &'a dyn Fn(u64) -> io::Result<()>;
 
-pub(crate) struct Mirror {
-    image: Arc<Image>,
-    copies: Vec<File>,
-    /// Of what each copy holds.
+/// What an earlier mirror has left. It keeps no file open, so the layers still go with their last user.
+pub(crate) struct Reflection {
+    folders: Vec<PathBuf>,
+    highest: Name,
+    stamps: Vec<Stamp>,
     ledger: Ledger,
-    /// The file system makes the copies, out of the image's own blocks.
-    shares_blocks: bool,
 }
 
-/// Leaves out the pages that are zeros.
-fn write_sparsely(to: &File, offset: u64, bytes: &[u8]) -> io::Result<()> {
-    let are_zeros = Vec::from_iter(bytes.chunks(PAGE).map(digest::is_zeros));
-    let mut start = 0;
-    for run in are_zeros.chunk_by(|one, next| one == next) {
-        let end = (start + run.len() * PAGE).min(bytes.len());
-        if !run[0] {
-            to.write_all_at(&bytes[start..end], offset + start as u64)?;
-        }
-        start = end;
+fn stamps(view: &View) -> Option<Vec<Stamp>> {
+    view.layers().iter().map(|layer| layer.stamp()).collect()
+}
+
+impl Reflection {
+    /// Its layers, and a folder that still has them as they were.
+    fn find(&self) -> Option<(Arc<View>, &PathBuf)> {
+        self.folders.iter().find_map(|folder| {
+            let view = View::open_from(&DiskFolder::new(folder), self.highest).ok()?;
+            (stamps(&view)? == self.stamps).then(|| (view.into(), folder))
+        })
     }
-    Ok(())
+}
+
+enum Target {
+    /// A raw layer, which the file system makes out of the image's own blocks.
+    Reflink(File),
+    /// A raw layer.
+    Copy(File),
+    /// A layer over those of an earlier mirror.
+    Changes(Box<Overlay>),
+}
+
+pub(crate) struct Mirror {
+    image: Arc<RawImage>,
+    target: Target,
+    /// Of what that holds.
+    ledger: Ledger,
 }
 
 impl Mirror {
-    /// The `copies` are empty files.
-    pub(crate) fn new(image: Arc<Image>, copies: Vec<File>) -> Self {
-        Self { image, copies, ledger: Ledger::new(0), shares_blocks: false }
+    /// Does most of the work while the guest runs, in an empty folder.
+    pub(crate) fn approach(image: Arc<RawImage>, folder: &DiskFolder, progress: Progress<'_>) -> io::Result<Self> {
+        check_size(image.bytes())?;
+        let file = folder.get(Operation::Create(Name::Unfinished))?;
+        if ioctl_ficlone(&file, image.file()).is_ok() {
+            return Ok(Self { image, target: Target::Reflink(file), ledger: Ledger::new(0) });
+        }
+        let mut mirror = match Self::go_on(&image, folder, progress)? {
+            Some(mirror) => mirror,
+            None => {
+                let mut mirror = Self { image, target: Target::Copy(file), ledger: Ledger::new(0) };
+                mirror.copy_all(progress).map(|()| mirror)?
+            }
+        };
+        for _ in 0..MOST_ROUNDS {
+            mirror.image.catch_up()?;
+            if mirror.copy_differences(&mirror.image.tracker.ledger_so_far(), progress)? <= SMALL_REST {
+                break;
+            }
+        }
+        Ok(mirror)
     }
 
-    fn share_blocks(&self) -> io::Result<()> {
-        self.copies.iter().try_for_each(|copy| Ok(ioctl_ficlone(copy, self.image.file())?))
+    /// From the latest reflection that is still there.
+    fn go_on(image: &Arc<RawImage>, folder: &DiskFolder, progress: Progress<'_>) -> io::Result<Option<Self>> {
+        let mut reflections = image.reflections.lock();
+        while let Some(latest) = reflections.last() {
+            let Some((view, from)) = latest.find().filter(|(view, _)| view.bytes() == image.bytes()) else {
+                reflections.pop();
+                continue;
+            };
+            let mut below = view.share(from, folder, &|| progress(0))?;
+            if below.layers().len() > DEEP {
+                below = below.merge(folder, &|| progress(0))?;
+            }
+            let target = Target::Changes(Overlay::new(folder, below)?.into());
+            return Ok(Some(Self { image: image.clone(), target, ledger: latest.ledger.clone() }));
+        }
+        Ok(None)
     }
 
     fn copy_chunks(&mut self, chunks: impl IntoIterator<Item = usize>) -> io::Result<()> {
         let mut buffer = [0; PIECE];
         for chunk in chunks {
             let is_blank = self.ledger.sum(chunk) == 0;
-            let write = |offset, piece: &[u8]| {
-                let write_to =
-                    if is_blank { write_sparsely } else { |to: &File, at, all: &[u8]| to.write_all_at(all, at) };
-                self.copies.iter().try_for_each(|copy| write_to(copy, offset, piece))
+            let write = |offset, piece: &[u8]| match &mut self.target {
+                Target::Changes(overlay) => overlay.update(offset, piece),
+                Target::Copy(file) | Target::Reflink(file) if is_blank => write_sparsely(file, offset, piece),
+                Target::Copy(file) | Target::Reflink(file) => file.write_all_at(piece, offset),
             };
             let sum = digest::read(self.image.file(), self.ledger.chunks.bytes(chunk), &mut buffer, write)?;
             self.ledger.set(chunk, sum);
@@ -76,7 +126,9 @@ impl Mirror {
     fn copy_all(&mut self, progress: Progress<'_>) -> io::Result<()> {
         self.ledger = Ledger::new(self.image.file().seek(SeekFrom::End(0))?);
         let chunks = self.ledger.chunks;
-        self.copies.iter().try_for_each(|copy| copy.set_len(0).and_then(|()| copy.set_len(chunks.disk_bytes)))?;
+        if let Target::Copy(file) = &self.target {
+            file.set_len(chunks.disk_bytes)?;
+        }
         while self.ledger.is_in_first_pass() {
             let batch = self.image.tracker.next_data(chunks, self.ledger.first_unread);
             progress(chunks.bytes(batch.start).start.min(chunks.disk_bytes))?;
@@ -100,28 +152,12 @@ impl Mirror {
         Ok(differing.len() as u64 * chunks.chunk_bytes)
     }
 
-    /// Does most of the work, while the guest runs.
-    pub(crate) fn approach(&mut self, progress: Progress<'_>) -> io::Result<()> {
-        self.shares_blocks = self.share_blocks().is_ok();
-        if self.shares_blocks {
-            return Ok(());
-        }
-        self.copy_all(progress)?;
-        for _ in 0..MOST_ROUNDS {
-            self.image.catch_up()?;
-            if self.copy_differences(&self.image.tracker.ledger_so_far(), progress)? <= SMALL_REST {
-                break;
-            }
-        }
-        Ok(())
-    }
-
-    /// Makes the copies equal to the image, whose device must be paused.
+    /// Makes the layers equal to the image, whose device must be paused.
     pub(crate) fn finish(&mut self, progress: Progress<'_>) -> io::Result<()> {
         let theirs = self.image.tracker.with_ledger(Ledger::clone)?;
-        if self.shares_blocks {
+        if let Target::Reflink(file) = &self.target {
             self.ledger = theirs;
-            return self.share_blocks();
+            return Ok(ioctl_ficlone(file, self.image.file())?);
         }
         self.copy_differences(&theirs, progress)?;
         if self.ledger.digest() != theirs.digest() {
@@ -131,13 +167,20 @@ impl Mirror {
         Ok(())
     }
 
-    pub(crate) fn flush(&self) -> io::Result<()> {
-        self.copies.iter().try_for_each(File::sync_data)
-    }
-
-    /// Spares whoever opens a copy a pass over it. They must have their names, since a new name is a change.
-    pub(crate) fn remember(&self) {
-        let ledger = self.ledger.to_bytes();
-        self.copies.iter().filter_map(Version::of).for_each(|version| version.remember(TOPIC, &ledger));
+    /// Seals the layers in their `folder`. A later mirror looks for them there, and in the `others` that are to share them.
+    pub(crate) fn seal(self, folder: &DiskFolder, others: impl Iterator<Item = PathBuf>) -> io::Result<Arc<View>> {
+        let Self { image, target, ledger } = self;
+        let view = match target {
+            Target::Reflink(file) | Target::Copy(file) => View::of_raw(folder, file)?.into(),
+            Target::Changes(overlay) => overlay.seal(folder)?,
+        };
+        layer_sums::remember(&view, ledger.digest());
+        if let Some((highest, stamps)) = view.highest().zip(stamps(&view)) {
+            let mut reflections = image.reflections.lock();
+            let spare = (reflections.len() + 1).saturating_sub(MOST_REFLECTIONS);
+            reflections.drain(..spare);
+            reflections.push(Reflection { folders: others.chain([folder.path()]).collect(), highest, stamps, ledger });
+        }
+        Ok(view)
     }
 }

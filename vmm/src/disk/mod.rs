@@ -2,20 +2,28 @@
 
 mod audit;
 mod digest;
+mod held;
 mod image;
+mod layer_sums;
+mod layered;
 mod ledger;
 mod lock;
 mod mirror;
 mod open;
 mod outside;
+mod raw;
 mod saved;
 #[cfg(test)]
 mod tests;
 mod tracker;
 
 pub(crate) use digest::Digest;
+pub(crate) use held::HeldDisk;
 pub(crate) use image::Image;
+pub(crate) use layer_sums::read_all;
+pub(crate) use layered::LayeredImage;
 pub(crate) use lock::check_free;
 pub(crate) use mirror::Mirror;
 pub(crate) use outside::answer_for_image;
+pub(crate) use raw::RawImage;
 pub(crate) use saved::{SavedDisk, SavedDisks, Traces};

@@ -15,8 +15,10 @@ impl DriveConfig {
     }
 
     /// To see whether that is possible.
-    pub(crate) fn open(&self) -> Result<Disk, ConfigError> {
-        Disk::new(self.open_file()?).map_err(self.refusal())
+    pub(crate) fn check_image(&self) -> Result<(), ConfigError> {
+        let file = self.open_file()?;
+        let is_layered = file.metadata().is_ok_and(|about| about.is_dir());
+        if is_layered { Ok(()) } else { Disk::new(file).map(drop).map_err(self.refusal()) }
     }
 
     pub(crate) fn refusal(&self) -> impl FnOnce(std::io::Error) -> ConfigError {

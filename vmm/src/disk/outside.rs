@@ -6,8 +6,8 @@
 use std::fs::File;
 use std::io::{self, Read, Write};
 
-use super::image::{recall, remember};
 use super::ledger::Ledger;
+use super::raw::{recall, remember};
 use super::tracker::Tracker;
 
 pub(super) fn ask(mut stream: &File, disk_bytes: u64) -> Option<Ledger> {

@@ -1,7 +1,6 @@
 //! What a snapshot knows of its disks, and whether an image is one of them.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::time::SystemTime;
 
 use bellows_devices::block::Disk;
@@ -75,7 +74,7 @@ impl SavedDisks {
         }
     }
 
-    fn check(&self, drive: &DriveConfig, image: &Arc<Image>) -> Result<(), Error> {
+    fn check(&self, drive: &DriveConfig, image: &Image) -> Result<(), Error> {
         let (id, path) = (&drive.drive_id, &drive.path_on_host);
         let flaw = match self.0.get(id) {
             None => None,
@@ -85,8 +84,7 @@ impl SavedDisks {
             }
             Some(SavedDisk::Digest(saved)) => {
                 let unreadable = |cause| SnapshotError::File { action: "read the disk", path: path.clone(), cause };
-                let found = image.digest().map_err(unreadable)?;
-                image.remember();
+                let found = image.first_digest().map_err(unreadable)?;
                 (found != *saved).then(|| "it has changed since the snapshot, or is another disk".into())
             }
         };
@@ -99,7 +97,7 @@ impl SavedDisks {
     }
 
     /// Opens and locks the images of `drives`, and refuses one that is not what the snapshot needs.
-    pub(crate) fn open(&self, drives: &[DriveConfig]) -> Result<Vec<Arc<Image>>, Error> {
+    pub(crate) fn open(&self, drives: &[DriveConfig]) -> Result<Vec<Image>, Error> {
         // Their threads read them side by side.
         let images = drives.iter().map(Image::open).collect::<Result<Vec<_>, _>>()?;
         drives.iter().zip(&images).try_for_each(|(drive, image)| self.check(drive, image))?;

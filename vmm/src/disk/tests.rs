@@ -1,15 +1,17 @@
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::{FileExt, MetadataExt};
-use std::path::Path;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::SystemTime;
 
+use bellows_confine::broker::DiskFolder;
 use bellows_confine::broker::checked::Version;
 use bellows_confine::files::FileTimes;
 use bellows_devices::block::Watcher;
+use bellows_layers::{DEEP, Local, View};
 use rustix::fs::{FallocateFlags, fallocate};
 use tempfile::TempDir;
 
@@ -26,6 +28,10 @@ fn folder() -> TempDir {
 
 fn writable(path: &Path) -> File {
     File::options().read(true).write(true).create(true).truncate(false).open(path).unwrap()
+}
+
+fn open_raw(drive: &DriveConfig) -> Arc<RawImage> {
+    Image::open(drive).unwrap().raw().unwrap().clone()
 }
 
 /// Mostly holes, and no whole number of pages.
@@ -47,7 +53,7 @@ fn by_the_book(path: &Path) -> Digest {
 }
 
 /// As the device does.
-fn write(image: &Image, offset: u64, bytes: &[u8]) {
+fn write(image: &RawImage, offset: u64, bytes: &[u8]) {
     image.begin_write(offset..offset + bytes.len() as u64).unwrap();
     image.file().write_all_at(bytes, offset).unwrap();
     image.end_write(offset..offset + bytes.len() as u64);
@@ -61,7 +67,7 @@ fn discard(tracker: &Tracker, offset: u64, bytes: u64) {
 }
 
 /// Random bytes, zeros or a hole, anywhere.
-fn scribble(image: &Image, dice: &mut fastrand::Rng) {
+fn scribble(image: &RawImage, dice: &mut fastrand::Rng) {
     let (offset, bytes) = (dice.u64(..8 * MIB / 512) * 512, dice.usize(1..200) * 512);
     match dice.u8(..4) {
         0 => discard(&image.tracker, offset, bytes as u64),
@@ -94,7 +100,7 @@ fn refusal(saved: &SavedDisks, drive: &DriveConfig) -> String {
 /// The sum in `tests/fixtures/format-2.state`, which the xxHash project's own library gives too.
 #[test]
 fn the_digest_of_format_2_never_changes() {
-    let digest = Image::open(&sparse(&folder(), "disk")).unwrap().digest().unwrap();
+    let digest = open_raw(&sparse(&folder(), "disk")).digest().unwrap();
     assert_eq!(serde_json::to_string(&digest).unwrap(), r#"{"bytes":9437884,"sum":"3032a2fc3d562269"}"#);
 }
 
@@ -102,7 +108,7 @@ fn the_digest_of_format_2_never_changes() {
 fn i12_the_digest_follows_writes_from_the_first_pass_on() {
     let folder = folder();
     let drive = sparse(&folder, "disk");
-    let (image, mut dice) = (Image::open(&drive).unwrap(), fastrand::Rng::with_seed(1));
+    let (image, mut dice) = (open_raw(&drive), fastrand::Rng::with_seed(1));
     for _ in 0..12 {
         (0..dice.u32(1..600)).for_each(|_| scribble(&image, &mut dice));
         assert_eq!(image.digest().unwrap(), by_the_book(&drive.path_on_host));
@@ -113,7 +119,7 @@ fn i12_the_digest_follows_writes_from_the_first_pass_on() {
 fn i12_a_faithful_copy_is_taken_and_any_other_image_is_refused() {
     let folder = folder();
     let drive = sparse(&folder, "disk");
-    let mut saved = saved(SavedDisk::Digest(Image::open(&drive).unwrap().digest().unwrap()));
+    let mut saved = saved(SavedDisk::Digest(open_raw(&drive).digest().unwrap()));
     let copy = DriveConfig::new("d", folder.path().join("copy"));
     let refusal_after = |saved: &SavedDisks, change: &dyn Fn(&mut Vec<u8>)| {
         let mut bytes = fs::read(&drive.path_on_host).unwrap();
@@ -140,7 +146,7 @@ fn i12_a_faithful_copy_is_taken_and_any_other_image_is_refused() {
 fn i12_format_1_refuses_another_size_and_the_same_file_with_another_time() {
     let folder = folder();
     let [drive, copy] = ["disk", "copy"].map(|name| sparse(&folder, name));
-    let disk = drive.open().unwrap();
+    let disk = bellows_devices::block::Disk::new(drive.open_file().unwrap()).unwrap();
     let about = drive.path_on_host.metadata().unwrap();
     let (sectors, serial, modified) = (disk.sectors(), disk.serial(), about.modified().ok());
     let mut saved = saved(SavedDisk::Traces(Traces { sectors, serial, saved_at: SystemTime::now(), modified }));
@@ -157,10 +163,10 @@ fn i12_format_1_refuses_another_size_and_the_same_file_with_another_time() {
 }
 
 /// A sparse image whose first pass is over.
-fn digested() -> (TempDir, DriveConfig, Arc<Image>) {
+fn digested() -> (TempDir, DriveConfig, Arc<RawImage>) {
     let folder = folder();
     let drive = sparse(&folder, "disk");
-    let image = Image::open(&drive).unwrap();
+    let image = open_raw(&drive);
     image.digest().unwrap();
     (folder, drive, image)
 }
@@ -192,7 +198,7 @@ fn i12_what_another_process_writes_reaches_neither_the_guest_nor_a_save() {
         &|file| file.set_len(MIB),
         &|file| file.set_len(0).and_then(|()| file.set_len(20 * MIB)),
     ];
-    let uses: [Step<Image>; 4] = [
+    let uses: [Step<RawImage>; 4] = [
         &|image| image.end_read(AT..AT + 512),
         &|image| image.begin_write(AT..AT + 512),
         &|image| image.digest().map(drop),
@@ -228,7 +234,7 @@ fn i12_a_write_that_hides_behind_the_guests_is_found_by_its_close_or_at_the_save
         }
         assert_altered(image.catch_up());
         image.remember();
-        assert!(image::recall(&drive.open_file().unwrap(), image.bytes()).is_none());
+        assert!(raw::recall(&drive.open_file().unwrap(), image.bytes()).is_none());
     }
 }
 
@@ -248,7 +254,7 @@ fn i12_a_change_in_a_hole_is_found_and_a_patch_accepts_it() {
     let (_folder, drive, image) = digested();
     interfere(&drive, |file| file.write_all_at(&[1], 6 * MIB));
     assert_altered(image.digest());
-    image.successor(&drive).unwrap().end_read(6 * MIB..7 * MIB).unwrap();
+    Image::Raw(image.clone()).successor(&drive).unwrap().raw().unwrap().end_read(6 * MIB..7 * MIB).unwrap();
     assert_eq!(image.digest().unwrap(), by_the_book(&drive.path_on_host));
 }
 
@@ -256,7 +262,7 @@ fn i12_a_change_in_a_hole_is_found_and_a_patch_accepts_it() {
 fn an_image_that_is_touched_or_grown_under_writes_fails_no_request() {
     let folder = folder();
     let drive = sparse(&folder, "disk");
-    let (image, mut dice) = (Image::open(&drive).unwrap(), fastrand::Rng::with_seed(3));
+    let (image, mut dice) = (open_raw(&drive), fastrand::Rng::with_seed(3));
     for round in 0..20 {
         interfere(&drive, |file| if round % 2 == 0 { file.set_len((10 + round) * MIB) } else { Ok(()) });
         (0..50).for_each(|_| scribble(&image, &mut dice));
@@ -316,7 +322,7 @@ fn the_backlog_is_bounded_however_fast_the_guest_writes() {
     let folder = folder();
     let drive = sparse(&folder, "disk");
     writable(&drive.path_on_host).set_len(4 * MOST_BACKLOG).unwrap();
-    let image = Image::open(&drive).unwrap();
+    let image = open_raw(&drive);
     // Marking alone is faster than any reader.
     let backlogs = (0..4 * MOST_BACKLOG).step_by(MIB as usize).map(|offset| {
         image.begin_write(offset..offset + MIB).unwrap();
@@ -346,9 +352,9 @@ fn i12_a_disk_that_cannot_be_read_has_no_digest_and_holds_up_no_write() {
 fn i12_only_an_unchanged_image_is_spared_its_pass() {
     let folder = folder();
     let drive = sparse(&folder, "disk");
-    let is_known = || !Tracker::new(drive.open_file().unwrap(), image::recall).unwrap().is_in_first_pass();
-    let save_after = |work: &dyn Fn(&Image)| {
-        let image = Image::open(&drive).unwrap();
+    let is_known = || !Tracker::new(drive.open_file().unwrap(), raw::recall).unwrap().is_in_first_pass();
+    let save_after = |work: &dyn Fn(&RawImage)| {
+        let image = open_raw(&drive);
         work(&image);
         assert_eq!(image.digest().unwrap(), by_the_book(&drive.path_on_host));
         image.remember();
@@ -365,7 +371,7 @@ fn i12_only_an_unchanged_image_is_spared_its_pass() {
     });
     assert!(!is_known());
 
-    let stored = Image::open(&drive).unwrap().tracker.with_ledger(Ledger::to_bytes).unwrap();
+    let stored = open_raw(&drive).tracker.with_ledger(Ledger::to_bytes).unwrap();
     assert!((0..stored.len()).all(|length| Ledger::from_bytes(9 * MIB + 700, &stored[..length]).is_none()));
 }
 
@@ -396,44 +402,93 @@ fn i12_a_writer_has_its_image_alone_and_keeps_it_through_a_patch() {
     assert!(!is_in_use(&drive));
 }
 
-fn mirror(image: &Arc<Image>, folder: &TempDir) -> Mirror {
-    Mirror::new(image.clone(), ["a", "b"].map(|name| writable(&folder.path().join(name))).into())
+fn new_disk(folder: &TempDir, name: &str) -> (PathBuf, DiskFolder) {
+    let path = folder.path().join(name);
+    fs::create_dir(&path).map(|()| (path.clone(), DiskFolder::new(&path))).unwrap()
+}
+
+fn content(view: &View) -> Vec<u8> {
+    let mut bytes = vec![1; view.bytes() as usize];
+    view.read(0..view.bytes(), &mut &mut bytes[..]).map(|()| bytes).unwrap()
+}
+
+fn finish(mut mirror: Mirror, disk: &DiskFolder) -> Arc<View> {
+    mirror.finish(&|_| Ok(())).and_then(|()| mirror.seal(disk, std::iter::empty())).unwrap()
 }
 
 #[test]
-fn i12_copies_that_are_made_under_writes_equal_the_image_at_the_pause() {
+fn i12_layers_that_are_made_under_writes_equal_the_image_at_each_pause() {
     let folder = folder();
     let drive = sparse(&folder, "disk");
-    let (image, is_paused) = (Image::open(&drive).unwrap(), AtomicBool::new(false));
-    let mut mirror = mirror(&image, &folder);
-    std::thread::scope(|scope| {
-        scope.spawn(|| {
-            let mut dice = fastrand::Rng::with_seed(2);
-            while !is_paused.load(Relaxed) {
-                scribble(&image, &mut dice);
-            }
+    let (image, mut dice, mut views) = (open_raw(&drive), fastrand::Rng::with_seed(2), Vec::new());
+    for round in 0..14 {
+        let ((_, disk), is_paused) = (new_disk(&folder, &round.to_string()), AtomicBool::new(false));
+        let mirror = std::thread::scope(|scope| {
+            scope.spawn(|| (0..40).take_while(|_| !is_paused.load(Relaxed)).for_each(|_| scribble(&image, &mut dice)));
+            let approached = Mirror::approach(image.clone(), &disk, &|_| Ok(()));
+            is_paused.store(true, Relaxed);
+            approached.unwrap()
         });
-        let approached = mirror.approach(&|_| Ok(()));
-        is_paused.store(true, Relaxed);
-        approached.unwrap();
-    });
-    write(&image, 4096, &[0; 8192]);
-    mirror.finish(&|_| Ok(())).unwrap();
-    for name in ["a", "b"] {
-        assert!(fs::read(folder.path().join(name)).unwrap() == fs::read(&drive.path_on_host).unwrap());
+        write(&image, 4096, &[round % 2; 8192]);
+        let view = finish(mirror, &disk);
+        assert!(view.layers().len() <= DEEP + 1 && read_all(&view).unwrap() == by_the_book(&drive.path_on_host));
+        views.push((view, fs::read(&drive.path_on_host).unwrap()));
     }
+    assert!(views.iter().all(|(view, bytes)| content(view) == *bytes));
 }
 
 #[test]
-fn a_copy_keeps_its_holes_and_its_pause_reads_only_what_was_written() {
+fn a_mirror_keeps_holes_and_reads_only_what_was_written_while_an_earlier_one_is_left() {
     let folder = folder();
     let drive = sparse(&folder, "disk");
-    let image = Image::open(&drive).unwrap();
-    let mut mirror = mirror(&image, &folder);
-    mirror.approach(&|_| Ok(())).unwrap();
-    write(&image, 5 * MIB, &[1; 512]);
-    image.digest().unwrap();
-    assert!(read_by(|| mirror.finish(&|_| Ok(())).unwrap()) <= 32 << 10);
-    assert_eq!(by_the_book(&folder.path().join("a")), by_the_book(&drive.path_on_host));
-    assert!(folder.path().join("a").metadata().unwrap().blocks() * 512 < 64 << 10);
+    let image = open_raw(&drive);
+    write(&image, 6 * MIB, &[2; MIB as usize]);
+    let mirror = |name: &str| {
+        let ((path, disk), mut view) = (new_disk(&folder, name), None);
+        image.digest().unwrap();
+        let mirror = Mirror::approach(image.clone(), &disk, &|_| Ok(())).unwrap();
+        write(&image, 5 * MIB, name.as_bytes());
+        image.digest().unwrap();
+        assert!(read_by(|| view = Some(finish(mirror, &disk))) <= 96 << 10);
+        let view = view.unwrap();
+        assert!(content(&view) == fs::read(&drive.path_on_host).unwrap());
+        (path, Vec::from_iter(view.layers().iter().map(|layer| layer.data_bytes())))
+    };
+    let (first, sizes) = mirror("first");
+    assert!(sizes.len() == 1 && sizes[0] < MIB + (64 << 10), "{sizes:?}");
+    let (second, more) = mirror("second");
+    // With reflinks every mirror is one layer.
+    let shares_blocks = rustix::fs::ioctl_ficlone(writable(&folder.path().join("probe")), image.file()).is_ok();
+    assert_eq!(more, if shares_blocks { sizes.clone() } else { vec![sizes[0], 4096] });
+    [first, second].into_iter().for_each(|path| Local(path).remove().unwrap());
+    assert_eq!(mirror("third").1, sizes);
+}
+
+#[test]
+fn i12_a_layered_disk_has_the_digest_of_its_raw_image_through_seals_and_merges() {
+    let folder = folder();
+    let (raw, (path, disk)) = (sparse(&folder, "raw"), new_disk(&folder, "layered"));
+    let image = open_raw(&raw);
+    finish(Mirror::approach(image.clone(), &disk, &|_| Ok(())).unwrap(), &disk).add_top(&disk).unwrap();
+    let (drive, mut dice) = (DriveConfig::new("d", &path), fastrand::Rng::with_seed(4));
+    let layered = Image::open(&drive).unwrap().layered().unwrap().clone();
+    assert!(matches!(Image::open(&drive), Err(crate::Error::DiskInUse(_))));
+    let bellows_devices::block::Medium::Stack(stack) = layered.medium() else { panic!("it is writable") };
+    for round in 0..40 {
+        let (offset, bytes) = (dice.u64(..9 * MIB / 512) * 512, vec![dice.u8(..3); 512]);
+        write(&image, offset, &bytes);
+        stack.write(offset..offset + bytes.len() as u64, &mut &bytes[..]).unwrap();
+        let view = layered.prepare_seal().unwrap().unwrap().seal().unwrap();
+        assert!(view.layers().len() <= bellows_layers::TOO_DEEP);
+        if round % 7 == 6 {
+            assert_eq!(layered.digest(&view).unwrap(), image.digest().unwrap());
+        }
+    }
+    let depth = || layered.sealed().layers().len();
+    assert!(depth() > DEEP);
+    layered.merge_if_deeper_than(DEEP, &path);
+    while depth() > DEEP {
+        std::thread::yield_now();
+    }
+    assert_eq!(read_all(&layered.sealed()).unwrap(), image.digest().unwrap());
 }

@@ -5,7 +5,6 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
-use std::sync::Arc;
 
 use bellows_confine::broker::{self, Request};
 use bellows_confine::relay;
@@ -31,11 +30,11 @@ impl Resources for Brokered {
         broker::open(Request::Image(path.into())).map_err(|cause| ConfigError::File { role, path: path.into(), cause })
     }
 
-    fn disks(&self, drives: &[DriveConfig], saved: &SavedDisks) -> Result<Vec<Arc<Image>>, Error> {
+    fn disks(&self, drives: &[DriveConfig], saved: &SavedDisks) -> Result<Vec<Image>, Error> {
         saved.open(drives)
     }
 
-    fn replace_disk(&self, earlier: &Arc<Image>, drive: &DriveConfig) -> Result<Arc<Image>, Error> {
+    fn replace_disk(&self, earlier: &Image, drive: &DriveConfig) -> Result<Image, Error> {
         earlier.successor(drive)
     }
 

@@ -8,7 +8,6 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
-use std::sync::Arc;
 
 pub(crate) use brokered::refuse_vsock;
 
@@ -25,10 +24,10 @@ pub(crate) trait Resources: Send + Sync {
     fn image(&self, role: &'static str, path: &Path) -> Result<File, ConfigError>;
 
     /// The drives' images, locked, and checked against what a snapshot needs of them.
-    fn disks(&self, drives: &[DriveConfig], saved: &SavedDisks) -> Result<Vec<Arc<Image>>, Error>;
+    fn disks(&self, drives: &[DriveConfig], saved: &SavedDisks) -> Result<Vec<Image>, Error>;
 
     /// The image of a drive that has been patched, in the place of `earlier`.
-    fn replace_disk(&self, earlier: &Arc<Image>, drive: &DriveConfig) -> Result<Arc<Image>, Error>;
+    fn replace_disk(&self, earlier: &Image, drive: &DriveConfig) -> Result<Image, Error>;
 
     /// A file that is appended to, or a FIFO, which needs no reader yet. A write to it never waits.
     fn sink(&self, role: &str, path: &Path) -> Result<File, ConfigError>;

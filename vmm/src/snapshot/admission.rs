@@ -3,14 +3,11 @@
 //! The image is written by the parent, and its size is known only once its pages of zeros have been left out. So the
 //! memory that is left is looked at before the clones start, and again while the image grows.
 
-use std::fs::File;
 use std::io::{self, PipeReader, Read};
-use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Context, Result, ensure};
 use bellows_confine::broker::{self, Request};
 use guest_mm::ByteSize;
-use rustix::fs::{SealFlags, fcntl_add_seals};
 
 use crate::config::{CloneConfig, VmConfig};
 
@@ -31,7 +28,7 @@ pub(super) struct Admission {
     overhead: u64,
     /// The limits of the clones that have one. Each of those copies the image, up to its limit.
     limits: Vec<u64>,
-    /// How far the copy may get before the next look.
+    /// How large the image may get before the next look.
     next_look: u64,
 }
 
@@ -45,11 +42,11 @@ impl Admission {
             limits: limits.filter(|&mib| mib > 0).map(|mib| ByteSize::from_mib(mib).bytes()).collect(),
             next_look: 0,
         };
-        this.look(0, 0).map(|()| this)
+        this.look(0).map(|()| this)
     }
 
-    /// The copy has passed `done` bytes, of which the image `holds` so many.
-    fn look(&mut self, done: u64, holds: u64) -> Result<()> {
+    /// The image `holds` so many bytes, or is about to.
+    fn look(&mut self, holds: u64) -> Result<()> {
         let free = free_memory().context("cannot tell whether the clones fit into memory")?;
         let needed = self.overhead + self.limits.iter().map(|&limit| limit.min(holds)).sum::<u64>();
         ensure!(
@@ -60,28 +57,12 @@ impl Admission {
             ByteSize::new(holds + free.bytes()).mib(),
         );
         // A byte of the image may cost another in each copy. Half is left for whatever else grows meanwhile.
-        self.next_look = done + (free.bytes() - needed) / 2 / (1 + self.limits.len() as u64);
+        self.next_look = holds + (free.bytes() - needed) / 2 / (1 + self.limits.len() as u64);
         Ok(())
     }
 
-    /// Runs `write`, which fills `image` and says how far it has got. Its writes fail once memory runs short.
-    pub(super) fn fill<T>(
-        mut self,
-        image: &File,
-        progress: impl Fn(ByteSize),
-        write: impl FnOnce(&mut dyn FnMut(ByteSize)) -> Result<T>,
-    ) -> Result<T> {
-        let mut look = |done: Option<ByteSize>| match done.map(ByteSize::bytes) {
-            Some(done) if done < self.next_look => Ok(()),
-            done => self.look(done.unwrap_or(0), image.metadata()?.blocks() * 512),
-        };
-        let mut verdict = Ok(());
-        let written = write(&mut |done| {
-            progress(done);
-            if verdict.is_ok() {
-                verdict = look(Some(done)).inspect_err(|_| _ = fcntl_add_seals(image, SealFlags::WRITE));
-            }
-        });
-        verdict.and(written).and_then(|written| look(None).map(|()| written))
+    /// The same if a look is due.
+    pub(super) fn admit(&mut self, holds: ByteSize) -> Result<()> {
+        if holds.bytes() < self.next_look { Ok(()) } else { self.look(holds.bytes()) }
     }
 }

@@ -1,35 +1,48 @@
-//! A fork, from the parent's side and from a clone's.
+//! A fork, from the parent's side.
 //!
-//! The broker starts each clone with a channel to the parent. The clone takes its sockets and answers.
-//! The parent then makes the image, and sends it with the state. The clone builds its VM and answers.
-//! Only when all have done so does any run, so a fork that fails leaves none. Last, each says what has become of
-//! its identity, which can no longer fail the fork.
+//! The broker starts each clone with a channel to the parent. The clone takes its sockets and answers. The parent then pauses, and
+//! starts to copy its memory into a new layer. Meanwhile a second thread makes the clones' disks, and sends each clone the state
+//! and the layers. The clone builds its VM and answers. Only when all have done so does any run, and each then says what has
+//! become of its identity. Last, they hear whether the fork has succeeded. If not they end, so a fork that fails leaves none.
 
 use std::collections::HashSet;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, mpsc};
+use std::thread::Builder;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use bellows_confine::broker::{self, Channel, Request};
 use bellows_confine::files::FileId;
-use guest_mm::Pace;
+use bellows_confine::process::one_line;
+use bellows_layers::DEEP;
+use guest_mm::{ByteSize, Layers, Manifest};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::State;
 use super::admission::Admission;
-use super::fork_disks::{DiskCopies, IsAwaited};
-use super::{Load, State};
+use super::disk_copies::{DiskCopies, IsAwaited};
 use crate::Vm;
-use crate::config::{CloneConfig, SnapshotType, check_name};
-use crate::vm::{Frozen, IdentityStatus, Purpose};
+use crate::config::{CloneConfig, DriveCopy, SnapshotType, VmConfig, check_name};
+use crate::vm::{Frozen, History, IdentityStatus, Lineage, Moment};
+
+const UNMADE: &str = "cannot make the image";
 
 /// A clone's process id, or why it gives up.
-type Answer = Result<u32, String>;
+pub(super) type Answer = Result<u32, String>;
+
+/// The parent's last word. A clone that expects any other takes this one for an error.
+#[derive(Deserialize, Serialize)]
+pub(super) enum Verdict {
+    Stay,
+    End,
+}
 
 /// The body of `PUT /fork`.
 #[derive(Deserialize, JsonSchema)]
@@ -41,9 +54,12 @@ pub(crate) struct Fork {
     /// Otherwise the clones are paused.
     #[schemars(extend("default" = true))]
     resume_vm: Option<bool>,
-    /// Has the VM make the copies that the clones' overrides of its writable drives name. The fork is given up
-    /// if the client closes its side of the connection.
+    /// Has the VM make the disks that the clones' overrides name, as layers. The fork is given up if the client closes its
+    /// side of the connection before they run.
     copy_disks: Option<bool>,
+    /// Otherwise the answer comes as soon as the clones run. They then end if the VM is killed before it has copied its memory.
+    #[schemars(extend("default" = true))]
+    wait: Option<bool>,
 }
 
 fn sockets_or_clones(generator: &mut SchemaGenerator) -> Schema {
@@ -55,23 +71,21 @@ fn sockets_or_clones(generator: &mut SchemaGenerator) -> Schema {
 #[derive(Serialize, JsonSchema)]
 pub(crate) struct Forked {
     clones: Vec<RunningClone>,
-    /// The memory that they share.
+    /// The memory that they share. Without `wait`, the most that it can come to.
     image_bytes: u64,
+    /// The part of that which this fork has added to the layers of earlier ones.
+    copied_bytes: u64,
     /// Whether the parent ran during the copy.
     live: bool,
     pause_us: u64,
 }
 
-#[derive(Serialize, JsonSchema)]
+#[derive(Clone, Serialize, JsonSchema)]
 struct RunningClone {
     id: String,
     api_sock: PathBuf,
     pid: u32,
     identity: IdentityStatus,
-}
-
-fn memfd(name: &str) -> io::Result<File> {
-    Ok(memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?.into())
 }
 
 /// Checks that no two of the VMs would have one tap, one socket or one disk that they write.
@@ -108,14 +122,14 @@ fn check_apart(vm: &Vm, clones: &[CloneConfig]) -> Result<()> {
     Ok(())
 }
 
+/// A clone, and the parent's end of its channel.
+type Link<'c> = (&'c CloneConfig, Channel);
+
 /// Does `step` with every clone, and then waits for all of their answers.
-fn ask_all(
-    links: &[(&CloneConfig, Channel)],
-    step: impl Fn(&CloneConfig, &Channel) -> io::Result<()>,
-) -> Result<Vec<u32>> {
+fn ask_all(links: &[Link<'_>], mut step: impl FnMut(&Channel) -> io::Result<()>) -> Result<Vec<u32>> {
     // A clone that has gone may have said why.
-    let sent = Vec::from_iter(links.iter().map(|(clone, link)| step(clone, link)));
-    let answer = |((clone, link), sent): (&(&CloneConfig, Channel), io::Result<()>)| {
+    let sent = Vec::from_iter(links.iter().map(|(_, link)| step(link)));
+    let answer = |((clone, link), sent): (&Link<'_>, io::Result<()>)| {
         let answer = match sent {
             Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.to_string()),
             _ => link.receive::<Answer>().map_or(Err("its process has ended".into()), |received| received.0),
@@ -125,17 +139,129 @@ fn ask_all(
     links.iter().zip(sent).map(answer).collect()
 }
 
+/// No clone can change what another reads of it.
+fn state_file(moment: &Moment, manifest: &Manifest) -> io::Result<File> {
+    let mut file = File::from(memfd_create("bellows state", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);
+    file.write_all(&State::encode(moment, SnapshotType::Full, manifest, Default::default()))?;
+    fcntl_add_seals(&file, SealFlags::WRITE | SealFlags::GROW | SealFlags::SHRINK | SealFlags::SEAL)?;
+    Ok(file)
+}
+
+/// Where `clone` expects its disks. Of two overrides the last counts.
+fn copies(parent: &VmConfig, clone: &CloneConfig) -> Vec<DriveCopy> {
+    let overrides =
+        parent.drives.iter().filter_map(|drive| clone.drive_overrides.iter().rfind(|it| it.drive_id == drive.drive_id));
+    overrides.filter(|it| !it.swapped).map(|it| DriveCopy::new(&it.drive_id, &it.path_on_host)).collect()
+}
+
+/// A fork whose clones have been started.
+struct Forking<'a> {
+    request: &'a Fork,
+    vm: &'a Vm,
+    links: Vec<Link<'a>>,
+    /// For a caller that does not wait for the copy.
+    answer_early: Option<&'a (dyn Fn(Forked) + Sync)>,
+}
+
+impl Forking<'_> {
+    /// Has the clones build their VMs and run. Each gets the `files` and one of the `suppliers`.
+    fn start(
+        &self,
+        state: &File,
+        files: &[Arc<File>],
+        suppliers: Vec<OwnedFd>,
+        disks: &DiskCopies<'_>,
+    ) -> Result<Vec<RunningClone>> {
+        let mut suppliers = suppliers.into_iter();
+        ask_all(&self.links, |link| {
+            let supplier = suppliers.next().expect("each clone has one");
+            link.send_with(&files.len(), state.as_fd())?;
+            files.iter().map(AsFd::as_fd).chain([supplier.as_fd()]).try_for_each(|file| link.send_with(&(), file))
+        })?;
+        disks.hand_out().context("cannot finish the fork")?;
+        let ids = ask_all(&self.links, |link| link.send(&self.request.resume_vm.unwrap_or(true)))?;
+        let running = |((clone, link), pid): (&Link<'_>, _)| RunningClone {
+            id: clone.id.clone().unwrap_or_default(),
+            api_sock: clone.api_sock.clone(),
+            pid,
+            identity: link.receive().map_or(IdentityStatus::Pending, |received| received.0),
+        };
+        Ok(self.links.iter().zip(ids).map(running).collect())
+    }
+
+    fn populate(
+        &self,
+        (history, lineage): (&mut History, &mut Lineage),
+        mut admission: Admission,
+        disks: &mut DiskCopies<'_>,
+    ) -> Result<(Forked, Layers)> {
+        let (vm, links) = (self.vm, &self.links);
+        ask_all(links, |link| link.send(&()))?;
+        let frozen = vm.freeze_for_fork(history, lineage, || Ok(disks.finish()?));
+        let Frozen { mut moment, sealed, capture: mut layer, hold } = frozen?;
+        let suppliers = links.iter().map(|_| layer.add_clone()).collect::<io::Result<_>>().context(UNMADE)?;
+        let (files, manifest, to_copy) = (layer.files(), layer.manifest().clone(), layer.size());
+        let (below, live, pause) = (layer.below().size(), layer.is_live(), hold.pause());
+        let reply = |clones, copied: ByteSize, pause: std::time::Duration| Forked {
+            clones,
+            image_bytes: below.bytes() + copied.bytes(),
+            copied_bytes: copied.bytes(),
+            live,
+            pause_us: pause.as_micros() as u64,
+        };
+        let start = || {
+            disks.publish(&sealed, false)?;
+            // A disk that the parent has just made of its layers needs no check.
+            let is_unmade =
+                |id: &String| links.iter().any(|(clone, _)| clone.copies.iter().all(|it| it.drive_id != *id));
+            vm.digest_sealed(
+                &sealed.iter().filter(|it| is_unmade(it.0)).map(|(id, view)| (id.clone(), view.clone())).collect(),
+                &mut moment.disks,
+            )?;
+            let clones = self.start(&state_file(&moment, &manifest).context(UNMADE)?, &files, suppliers, disks)?;
+            self.answer_early.inspect(|answer| answer(reply(clones.clone(), to_copy, pause)));
+            anyhow::Ok(clones)
+        };
+        // Relaxed: it only ends the copy sooner.
+        let has_failed = AtomicBool::new(false);
+        let (started, written, pause) = std::thread::scope(|scope| {
+            let starter = || start().inspect_err(|_| has_failed.store(true, Relaxed));
+            let starter = Builder::new().name("api call".into()).spawn_scoped(scope, starter);
+            let starter = starter.context("cannot start a thread")?;
+            let admit = |holds| match has_failed.load(Relaxed) {
+                true => Err(io::ErrorKind::Interrupted.into()),
+                false => admission.admit(holds).map_err(|refusal| io::Error::other(one_line(&*refusal))),
+            };
+            let written = layer.write(admit, vm.report_progress(to_copy));
+            let pause = hold.end();
+            anyhow::Ok((starter.join().expect("a panic ends the process"), written, pause))
+        })?;
+        // Whichever has failed first is the cause of the other's failure.
+        let is_cut_short =
+            matches!(&written, Err(guest_mm::Error::Output(it)) if it.kind() == io::ErrorKind::Interrupted);
+        let (clones, layers) = if is_cut_short {
+            (started?, written?)
+        } else {
+            let layers = written.context(UNMADE)?;
+            (started?, layers)
+        };
+        vm.check_memory_file()?;
+        Ok((reply(clones, layers.size().saturating_sub(below), pause), layers))
+    }
+}
+
 impl Fork {
     pub(crate) const MOST: usize = 256;
 
-    fn clones(&self, parent: &str, cold_path: Option<PathBuf>) -> Result<Vec<CloneConfig>> {
+    fn clones(&self, parent: &str, config: &VmConfig) -> Result<Vec<CloneConfig>> {
         let count = self.api_socks.len();
         ensure!((1..=Self::MOST).contains(&count), "api_socks cannot have {count} entries: give 1 to {}", Self::MOST);
         let clone = |(place, entry): (usize, &Value)| {
             let entry = if entry.is_string() { &json!({ "api_sock": entry }) } else { entry };
             let mut clone: CloneConfig =
                 serde_path_to_error::deserialize(entry).with_context(|| format!("api_socks[{place}]"))?;
-            clone.cold_path = clone.cold_path.or(cold_path.clone());
+            clone.cold_path = clone.cold_path.or(config.cold_path.clone());
+            clone.copies = if self.copy_disks == Some(true) { copies(config, &clone) } else { Vec::new() };
             let id = clone.id.get_or_insert_with(|| format!("{parent:.60}-{}", place + 1));
             check_name(id).map_err(|fix| anyhow!("a clone's id cannot be {id:?}: {fix}"))?;
             Ok(clone)
@@ -143,106 +269,67 @@ impl Fork {
         self.api_socks.iter().enumerate().map(clone).collect()
     }
 
-    /// Answers once every clone is up. `parent` is the VM's id. A fork that copies disks lasts only while it `is_awaited`.
-    pub(crate) fn perform(&self, vm: &Vm, parent: &str, is_awaited: IsAwaited<'_>) -> Result<Forked> {
-        let (clones, mut history) = (self.clones(parent, vm.config().cold_path)?, vm.history()?);
+    /// `parent` is the VM's id. A fork that copies disks lasts only while it `is_awaited`.
+    pub(crate) fn perform(
+        self,
+        vm: Arc<Vm>,
+        parent: String,
+        is_awaited: impl Fn() -> bool + Send + Sync + 'static,
+    ) -> Result<Forked> {
+        if self.wait != Some(false) {
+            return self.run(&vm, &parent, &is_awaited, None);
+        }
+        let (answer, answered) = mpsc::channel();
+        let body = move || {
+            let has_answered = AtomicBool::new(false);
+            let early = |forked| has_answered.store(answer.send(Ok(forked)).is_ok(), Relaxed);
+            match self.run(&vm, &parent, &is_awaited, Some(&early)) {
+                Err(error) if has_answered.load(Relaxed) => {
+                    tracing::warn!("the clones have ended: {}", one_line(&*error))
+                }
+                result => _ = answer.send(result),
+            }
+        };
+        Builder::new().name("api call".into()).spawn(body).context("cannot start a thread")?;
+        answered.recv()?
+    }
+
+    fn run(
+        &self,
+        vm: &Arc<Vm>,
+        parent: &str,
+        is_awaited: IsAwaited<'_>,
+        answer_early: Option<&(dyn Fn(Forked) + Sync)>,
+    ) -> Result<Forked> {
+        let (clones, mut history) = (self.clones(parent, &vm.config())?, vm.history()?);
         check_apart(vm, &clones)?;
         let admission = Admission::new(&vm.config(), &clones)?;
-        let disks = if self.copy_disks == Some(true) {
-            DiskCopies::begin(vm, &clones, is_awaited)?
-        } else {
-            DiskCopies::none()
-        };
+        let copies = Vec::from_iter(clones.iter().flat_map(|clone| clone.copies.clone()));
+        let mut disks = DiskCopies::begin(vm, &copies, is_awaited)?;
         let spawn = |clone: &CloneConfig| {
             let request = serde_json::from_value(serde_json::to_value(clone)?)?;
             broker::open::<OwnedFd>(Request::Clone(request)).context("cannot start a clone")
         };
         let links = clones.iter().map(|clone| Ok((clone, Channel::from(spawn(clone)?)))).collect::<Result<Vec<_>>>()?;
-        let result = self.populate(vm, &mut history, admission, disks, &links);
-        if result.is_err() {
-            // Their sockets are free again by the time that the caller hears of it.
-            links.iter().for_each(|(_, link)| link.hang_up());
-        }
-        result
-    }
-
-    fn populate(
-        &self,
-        vm: &Vm,
-        history: &mut crate::vm::History,
-        admission: Admission,
-        mut disks: DiskCopies<'_>,
-        links: &[(&CloneConfig, Channel)],
-    ) -> Result<Forked> {
-        ask_all(links, |_, link| link.send(&()))?;
-        let unmade = "cannot make the image";
-        let (image, mut state) = (memfd("bellows image").context(unmade)?, memfd("bellows state").context(unmade)?);
-        image.set_len(vm.memory_file_size().bytes()).context(unmade)?;
-        let Frozen { moment, capture, hold } =
-            vm.freeze_with(history, Pace::Live, Purpose::Fork, || Ok(disks.finish()?))?;
-        let (is_live, progress) = (capture.is_live(), vm.report_progress(capture.size()));
-        let manifest = admission.fill(&image, progress, |progress| capture.write(&image, progress).context(unmade))?;
-        vm.check_memory_file()?;
-        let pause = hold.end();
-        state.write_all(&State::encode(&moment, SnapshotType::Full, &manifest)).context(unmade)?;
-        // No clone can then change what another sees.
-        let seal =
-            |file| fcntl_add_seals(file, SealFlags::WRITE | SealFlags::GROW | SealFlags::SHRINK | SealFlags::SEAL);
-        seal(&image).and(seal(&state)).context(unmade)?;
-        disks.publish()?;
-
-        ask_all(links, |_, link| link.send_with(&(), state.as_fd()).and_then(|()| link.send_with(&(), image.as_fd())))?;
-        disks.keep()?;
-        let ids = ask_all(links, |_, link| link.send(&self.resume_vm.unwrap_or(true)))?;
-        let running = |((clone, link), pid): (&(&CloneConfig, Channel), _)| RunningClone {
-            id: clone.id.clone().unwrap_or_default(),
-            api_sock: clone.api_sock.clone(),
-            pid,
-            identity: link.receive().map_or(IdentityStatus::Pending, |received| received.0),
+        let (forking, mut lineage) = (Forking { request: self, vm, links, answer_early }, vm.lineage());
+        let populated = forking.populate((&mut history, &mut lineage), admission, &mut disks);
+        let kept = populated.and_then(|it| disks.made.keep().context("cannot finish the fork").map(|()| it));
+        let links = Vec::from_iter(forking.links.into_iter().map(|(_, link)| link));
+        let forked = match kept {
+            Ok((forked, layers)) => {
+                links.iter().for_each(|link| _ = link.send(&Verdict::Stay));
+                lineage.extend(layers, links);
+                Ok(forked)
+            }
+            Err(error) => {
+                links.iter().for_each(|link| _ = link.send(&Verdict::End));
+                // Their sockets are free again by the time that the caller hears of it.
+                links.iter().for_each(Channel::hang_up);
+                Err(error)
+            }
         };
-        Ok(Forked {
-            clones: links.iter().zip(ids).map(running).collect(),
-            image_bytes: manifest.data.size().bytes(),
-            live: is_live,
-            pause_us: pause.as_micros() as u64,
-        })
-    }
-}
-
-/// A clone's channel to the VM that is forked.
-pub(crate) struct Parent(pub(crate) Channel);
-
-impl Parent {
-    /// Waits until it holds every clone's channel. A clone must create nothing before that: a parent that
-    /// fails sooner cannot wait for the clone's end, and the next fork would find the sockets taken.
-    pub(crate) fn await_greeting(&self) -> io::Result<()> {
-        self.0.receive::<()>().map(drop)
-    }
-
-    /// Says that the last step went well.
-    pub(crate) fn confirm(&self) -> io::Result<()> {
-        self.0.send(&Answer::Ok(std::process::id()))
-    }
-
-    pub(crate) fn report(&self, identity: IdentityStatus) -> io::Result<()> {
-        self.0.send(&identity)
-    }
-
-    pub(crate) fn give_up(&self, cause: String) {
-        let _ = self.0.send(&Answer::Err(cause));
-    }
-
-    pub(crate) fn receive_vm(&self, clone: &CloneConfig) -> Result<Load> {
-        let next = || self.0.receive::<()>()?.1.map(File::from).context("there is no room for a descriptor");
-        let (state, image) = (next()?, next()?);
-        // All clones share the file's offset.
-        let mut bytes = vec![0; state.metadata()?.len() as usize];
-        state.read_exact_at(&mut bytes, 0)?;
-        Ok(Load::of_clone(State::decode(&bytes[..]).map_err(anyhow::Error::msg)?, image, clone)?)
-    }
-
-    /// Waits for the other clones, and says whether to run.
-    pub(crate) fn await_start(&self) -> io::Result<bool> {
-        self.0.receive().map(|received| received.0)
+        vm.settle_lineage(&mut lineage);
+        vm.merge_disks_deeper_than(DEEP);
+        forked
     }
 }

@@ -1,16 +1,14 @@
 //! From a snapshot's files to a paused VM.
 
-use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use bellows_confine::broker::{self, Request};
-use guest_mm::{AddressSpace, ByteSize, Extent, PageSet, Restore, WorkingSet};
-use rustix::fs::{SealFlags, fcntl_get_seals};
+use guest_mm::{AddressSpace, Extent, Layers, PageSet, Restore, WorkingSet};
 
 use super::State;
 use super::handler::Handler;
+use super::held_disks::NewDisks;
 use super::protection::{Leased, MemoryFile};
 use crate::config::*;
 use crate::error::{file_call, host_call, unusable};
@@ -21,7 +19,7 @@ use crate::{Error, Options, SnapshotError, Vm};
 enum Memory {
     File(MemoryFile),
     /// A fork's.
-    Image(Arc<File>),
+    Layers(Layers),
     Handler(PathBuf),
 }
 
@@ -33,6 +31,9 @@ pub(crate) struct Load {
     working_set: Option<(PathBuf, WorkingSet)>,
     records: bool,
     clock_realtime: bool,
+    new_disks: NewDisks,
+    /// The layered disks that are removed when the process ends.
+    scratch_disks: Vec<PathBuf>,
 }
 
 /// The saved VM's, changed by those that were set for the restore.
@@ -56,6 +57,12 @@ fn memory_settings(saved: MemoryConfig, wanted: MemoryConfig) -> Result<MemoryCo
     })
 }
 
+/// Those of the disks that were made for a VM which are worth nothing without it.
+fn scratch_disks(config: &VmConfig, removes_all: bool, is_made: impl Fn(&DriveConfig) -> bool) -> Vec<PathBuf> {
+    let scratch = config.drives.iter().filter(|drive| (removes_all || drive.is_read_only) && is_made(drive));
+    scratch.map(|drive| drive.path_on_host.clone()).collect()
+}
+
 impl Load {
     /// Of `settings` it takes the sections that a snapshot leaves open: `memory`, `serial`, `logger` and `metrics`.
     pub(crate) fn open(request: &SnapshotLoad, settings: &VmConfig) -> Result<Self, Error> {
@@ -73,6 +80,16 @@ impl Load {
                 (state, Memory::File(file))
             }
         };
+        if state.manifest.frames.is_some() && backend_type == BackendType::Uffd {
+            let flaw = "the memory file is compressed, which no page-fault handler can serve: use the File back end";
+            return Err(SnapshotError::Refused(flaw.into()).into());
+        }
+        let is_overridden = |copy: &&DriveCopy| request.drive_overrides.iter().any(|it| it.drive_id == copy.drive_id);
+        if let Some(DriveCopy { drive_id, .. }) = request.drive_copies.iter().find(is_overridden) {
+            let flaw = format!("the drive {drive_id} is in both drive_copies and drive_overrides: leave one out");
+            return Err(ConfigError::Value(flaw).into());
+        }
+        let new_disks = NewDisks::plan(&mut state, state_path, &request.drive_copies)?;
         let config = &mut state.moment.config;
         config.machine.track_dirty_pages = request.track_dirty_pages || request.enable_diff_snapshots;
         config.machine.huge_pages = request.huge_pages.unwrap_or(config.machine.huge_pages);
@@ -84,18 +101,15 @@ impl Load {
         state.moment.disks.redirect(&request.drive_overrides);
 
         let (records, clock_realtime) = (request.record_working_set, request.clock_realtime);
-        let mut load = Self { state, memory, working_set: None, records, clock_realtime };
+        let scratch_disks =
+            scratch_disks(&state.moment.config, request.remove_disks, |it| new_disks.has(&it.path_on_host));
+        let mut load = Self { state, memory, working_set: None, records, clock_realtime, new_disks, scratch_disks };
         request.working_set_path.as_deref().map(|path| load.prefetch(path)).transpose()?;
         load.paging(|| true).map(|_| load)
     }
 
-    /// A clone has small pages, since it shares them. Its image needs no pass: only the parent had it before its seal.
-    pub(super) fn of_clone(mut state: State, image: File, clone: &CloneConfig) -> Result<Self, Error> {
-        let size: ByteSize = state.regions().iter().map(|region| region.range.size()).sum();
-        let is_sealed = fcntl_get_seals(&image).is_ok_and(|seals| seals.contains(SealFlags::WRITE | SealFlags::SHRINK));
-        if !is_sealed || !image.metadata().is_ok_and(|about| about.len() == size.bytes()) {
-            return Err(SnapshotError::Refused("the fork's image is not sealed, or has the wrong length".into()).into());
-        }
+    /// A clone has small pages, since it shares them. Its layers need no pass: only their maker could ever write to them.
+    pub(super) fn of_clone(mut state: State, layers: Layers, clone: &CloneConfig) -> Result<Self, Error> {
         let config = &mut state.moment.config;
         config.machine.huge_pages = HugePages::None;
         (config.memory.limit_mib, config.cold_path) =
@@ -106,13 +120,10 @@ impl Load {
             agent.renew(host_name, config).map_err(host_call("make an identity"))?;
         }
         state.moment.disks.redirect(&clone.drive_overrides);
-        Ok(Self {
-            state,
-            memory: Memory::Image(image.into()),
-            working_set: None,
-            records: false,
-            clock_realtime: false,
-        })
+        let is_made = |drive: &DriveConfig| clone.copies.iter().any(|copy| copy.drive_id == drive.drive_id);
+        let scratch_disks = scratch_disks(&state.moment.config, clone.remove_disks, is_made);
+        let (memory, new_disks) = (Memory::Layers(layers), NewDisks::default());
+        Ok(Self { state, memory, working_set: None, records: false, clock_realtime: false, new_disks, scratch_disks })
     }
 
     /// Has a working set brought in before the guest runs.
@@ -129,9 +140,21 @@ impl Load {
         Ok(())
     }
 
-    /// Lets go of the memory file, for a process that leaves the restore to another.
-    pub(crate) fn into_state(self) -> State {
+    /// Lets go of the memory file, for a process that leaves the restore to another. It keeps only the drives whose images exist.
+    pub(crate) fn into_state(mut self) -> State {
+        self.state.moment.config.drives.retain(|drive| !self.new_disks.has(&drive.path_on_host));
         self.state
+    }
+
+    /// The new disks that are to outlast the VM.
+    pub(crate) fn lasting_disks(&self) -> Vec<PathBuf> {
+        let paths = self.config().drives.iter().map(|drive| &drive.path_on_host);
+        paths.filter(|path| self.new_disks.has(path) && !self.scratch_disks.contains(path)).cloned().collect()
+    }
+
+    /// Leaves it to the caller to have the disks removed.
+    pub(crate) fn take_scratch_disks(&mut self) -> Vec<PathBuf> {
+        std::mem::take(&mut self.scratch_disks)
     }
 
     pub(crate) fn config(&self) -> &VmConfig {
@@ -148,15 +171,16 @@ impl Load {
         let has_limit = config.memory.limit().is_some();
         let needs_pager = self.records
             || has_limit
-            || config.machine.huge_pages == HugePages::Transparent && has_userfaultfd()
+            || (config.machine.huge_pages == HugePages::Transparent || self.state.manifest.frames.is_some())
+                && has_userfaultfd()
             || self.state.manifest.extents.iter().any(|extent| extent.1 == Extent::ReadOnly);
         match (&self.memory, config.memory.paging) {
-            (Memory::Image(_), _) if has_limit => Ok(guest_mm::Paging::Managed),
+            (Memory::Layers(_), _) if has_limit => Ok(guest_mm::Paging::Managed),
             (Memory::Handler(_), _) if has_limit => {
                 refuse("a limit needs managed paging: use the File back end, or set limit_mib to 0 in /memory")
             }
-            (Memory::Image(_), Paging::Kernel) => Ok(guest_mm::Paging::File),
-            (Memory::Image(_), _) => Ok(guest_mm::Paging::SharedImage),
+            (Memory::Layers(_), Paging::Kernel) => Ok(guest_mm::Paging::File),
+            (Memory::Layers(_), _) => Ok(guest_mm::Paging::SharedImage),
             (Memory::Handler(_), _) if self.records || self.working_set.is_some() => {
                 refuse("with the Uffd back end, working sets are the handler's job: see `bellows pager --help`")
             }
@@ -193,15 +217,21 @@ impl Load {
         let paging = self.paging(|| guest_mm::probe_userfaultfd(guest_mm::FaultScope::Kernel).is_ok())?;
         let state = &self.state;
         let State { moment, manifest, .. } = state;
-        let is_clone = matches!(self.memory, Memory::Image(_));
-        let (file, lease, mut handler) = match self.memory {
-            Memory::File(file) => file.secure(state).map(|(file, lease)| (Some(file), lease, None))?,
-            Memory::Image(file) => (Some(file), None, None),
-            Memory::Handler(path) => (None, None, Some(Handler::connect(&path)?)),
+        let is_clone = matches!(self.memory, Memory::Layers(_));
+        let (mut restore, lease, mut handler) = match self.memory {
+            Memory::File(file) => match file.secure(state, paging != guest_mm::Paging::Managed)? {
+                (copy, None) => (Restore::new(manifest.of_copy().into(), Some(copy)), None, None),
+                (file, lease) => (Restore::new(manifest.clone(), Some(file)), lease, None),
+            },
+            Memory::Layers(layers) => {
+                options.layers = layers.clone();
+                (Restore::on_layers(manifest.clone(), layers), None, None)
+            }
+            Memory::Handler(path) => (Restore::new(manifest.clone(), None), None, Some(Handler::connect(&path)?)),
         };
-        options.is_clone = is_clone;
+        options.is_clone |= is_clone;
         options.saved_disks = moment.disks.clone();
-        let mut restore = Restore::new(manifest.clone(), file);
+        let (made_disks, keeps_new_disks) = (self.new_disks.make()?, options.keeps_new_disks);
         restore.record = self.records;
         options.instruments.adjust =
             Some(Box::new(move |config| (config.paging, config.restore) = (Some(paging), Some(restore))));
@@ -230,6 +260,13 @@ impl Load {
         // No file holds a fork's image, so a clone's first diff is a full snapshot.
         if !is_clone {
             vm.history()?.begin_at(Base { stamp: moment.stamp, manifest: manifest.clone(), alone: None });
+        }
+        for path in self.scratch_disks {
+            vm.remove_at_the_end(path)?;
+        }
+        vm.new_disks = made_disks;
+        if keeps_new_disks {
+            vm.keep_new_disks()?;
         }
         Ok(vm)
     }

@@ -2,8 +2,10 @@
 
 use std::fs::{File, TryLockError};
 use std::io;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 
+use bellows_arch::layout::SNAPSHOT_STAMP;
 use bellows_confine::broker::{self, Draft, Request, checked};
 use bellows_confine::content::{ContentId, Stamp};
 use bellows_confine::files::Lease;
@@ -45,6 +47,19 @@ pub(crate) fn open(path: &Path) -> Result<File, SnapshotError> {
     };
     // A file system without locks is no reason to refuse.
     if matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)) { Err(busy()) } else { Ok(file) }
+}
+
+/// What a compressed file starts with. It also has its stamp where a raw one does, by which an interrupted save is settled.
+const COMPRESSED: [u8; 8] = *b"BELLLZ41";
+
+pub(super) fn mark_compressed(file: &File, stamp: Stamp) -> io::Result<()> {
+    file.write_all_at(&COMPRESSED, 0).and_then(|()| file.write_all_at(&stamp.0, SNAPSHOT_STAMP.0))
+}
+
+/// For whoever has no state file.
+pub(crate) fn is_compressed(file: &File) -> bool {
+    let mut start = [0; COMPRESSED.len()];
+    file.read_exact_at(&mut start, 0).is_ok() && start == COMPRESSED
 }
 
 /// Finishes a save of these two files that was cut short, or removes what it has left.

@@ -1,10 +1,12 @@
 //! Saving, restoring and forking a VM. `docs/snapshots.md` has the formats.
 
 mod admission;
+mod clone;
+mod disk_copies;
 mod fork;
-mod fork_disks;
 mod format;
 mod handler;
+mod held_disks;
 mod load;
 mod memory_file;
 mod protection;
@@ -12,11 +14,12 @@ mod save;
 mod state;
 mod target;
 
-pub(crate) use fork::{Fork, Forked, Parent};
+pub(crate) use clone::Parent;
+pub(crate) use fork::{Fork, Forked};
 #[cfg(feature = "fuzzing")]
 pub(crate) use format::seal;
 pub(crate) use format::{VERSION, is_state_file};
 pub(crate) use handler::{ASKS_FOR_FILE, HERE_IS_FILE};
 pub(crate) use load::Load;
-pub(crate) use memory_file::{open as open_memory_file, settle};
+pub(crate) use memory_file::{is_compressed, open as open_memory_file, settle};
 pub(crate) use state::State;

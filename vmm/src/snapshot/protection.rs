@@ -34,9 +34,13 @@ impl MemoryFile {
         Ok(Self { path: path.into(), file, lease })
     }
 
-    /// The file to run from, and unless that is private, its lease with the way out of it.
-    pub(super) fn secure(self, state: &State) -> Result<(Arc<File>, Option<Leased>), SnapshotError> {
-        let Self { path, file, lease } = self;
+    /// The file to run from, and unless that is a private copy, its lease with the way out of it. A copy is raw, which a
+    /// guest needs that `maps_it`.
+    pub(super) fn secure(self, state: &State, maps_it: bool) -> Result<(Arc<File>, Option<Leased>), SnapshotError> {
+        let Self { path, file, mut lease } = self;
+        if maps_it && state.manifest.frames.is_some() {
+            lease = Err(io::Error::other("it is compressed, and the guest has no managed paging"));
+        }
         let copy_plan = CopyPlan {
             room: PrivateCopy::beside(&path),
             file: file.clone(),

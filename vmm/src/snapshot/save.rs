@@ -1,5 +1,6 @@
 //! Writing a snapshot's files, so that a failure at any point leaves the earlier ones whole (I13).
 
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io::Write;
 use std::os::unix::fs::MetadataExt;
@@ -8,13 +9,16 @@ use std::path::Path;
 use bellows_confine::broker::{self, Draft, MemoryDraft, Request};
 use bellows_confine::content::ContentId;
 use bellows_confine::files::FileId;
+use bellows_layers::DEEP;
 use guest_mm::{ByteSize, Pace};
 
+use super::disk_copies::DiskCopies;
+use super::state::DiskFolders;
 use super::target::Target;
 use super::{State, memory_file};
-use crate::config::{SnapshotCreate, SnapshotType};
-use crate::error::file_call;
-use crate::vm::{self, Base, Frozen, Purpose};
+use crate::config::{DriveCopy, SnapshotCreate, SnapshotType};
+use crate::error::{file_call, unusable};
+use crate::vm::{self, Base, Frozen};
 use crate::{Error, SnapshotError, Vm};
 
 fn output_failed(path: &Path) -> impl Fn(guest_mm::Error) -> Error {
@@ -36,10 +40,27 @@ impl SnapshotCreate {
             "snapshot_path and mem_file_path are the same: name two files"
         } else if self.live && self.stop {
             "a guest that is to stop cannot run during its save: leave live or stop out"
+        } else if self.compress && self.snapshot_type == SnapshotType::Diff {
+            "a diff cannot be compressed, since nothing could be merged with it: leave compress out"
         } else {
             return Ok(());
         };
         Err(SnapshotError::Refused(flaw.into()))
+    }
+
+    fn disk_folders(&self) -> Result<DiskFolders, SnapshotError> {
+        let mut folders = DiskFolders::new();
+        for DriveCopy { drive_id, path_on_host: path } in &self.drive_copies {
+            let name =
+                path.file_name().and_then(OsStr::to_str).filter(|_| path.parent() == self.snapshot_path.parent());
+            let flaw = match name.map(|name| folders.insert(drive_id.clone(), name.into())) {
+                None => "a snapshot's disks lie beside its state file, so that they can be moved together",
+                Some(Some(_)) => "its drive has another copy already",
+                Some(None) => continue,
+            };
+            return Err(unusable("path", path, flaw));
+        }
+        Ok(folders)
     }
 }
 
@@ -50,13 +71,13 @@ impl Vm {
     }
 
     /// The same. A VM stops only for a caller that `is_waiting` still, and so can learn of it.
-    pub(crate) fn save_for(&self, request: &SnapshotCreate, is_waiting: impl Fn() -> bool) -> Result<(), Error> {
-        request.check()?;
+    pub(crate) fn save_for(&self, request: &SnapshotCreate, is_waiting: impl Fn() -> bool + Sync) -> Result<(), Error> {
+        let disk_folders = request.check().and_then(|()| request.disk_folders())?;
         if !request.live && !request.pause && !request.stop && !self.is_paused() {
             return Err(Error::NotPaused);
         }
         if request.stop {
-            self.check_disks_have_names()?;
+            self.check_disks_have_names(&request.drive_copies)?;
         }
         let (state_path, memory_path) = (&request.snapshot_path, &request.mem_file_path);
         let mut history = self.history()?;
@@ -68,16 +89,25 @@ impl Vm {
         let (memory, state) = self.drafts(request, target)?;
 
         let pace = if request.live { Pace::Live } else { Pace::Paused };
-        let Frozen { moment, capture, hold } = self.freeze(&mut history, pace, Purpose::Save)?;
+        let mut disks = DiskCopies::begin(self, &request.drive_copies, &|| true)?;
+        let Frozen { mut moment, sealed, capture, hold } =
+            self.freeze_for_save(&mut history, pace, || Ok(disks.finish()?))?;
         let progress = self.report_progress(capture.size());
         let written = match &base {
             Some(base) => capture.write_diff(&memory.file, &base.manifest, history.dirty.as_ref(), progress),
+            None if request.compress => capture.write_compressed(&memory.file, progress),
             None => capture.write(&memory.file, progress),
         };
         self.check_memory_file()?;
         let hold = request.stop.then_some(hold);
         let manifest = written.map_err(output_failed(memory_path))?;
+        if request.compress {
+            memory_file::mark_compressed(&memory.file, moment.stamp).map_err(file_call("write", memory_path))?;
+        }
+        // That comes first, so that the guest learns of a failure to flush a layer that it shares with the snapshot.
         self.flush_disks()?;
+        self.digest_sealed(&sealed, &mut moment.disks)?;
+        disks.publish(&sealed, true)?;
 
         let finish_memory = || match base.as_ref().filter(|_| target.merges_into().is_some()) {
             // The commit flushes it as a journal.
@@ -89,7 +119,7 @@ impl Vm {
         };
         let draft = finish_memory().map_err(file_call("write", memory_path))?;
         let kind = if base.is_some() { SnapshotType::Diff } else { SnapshotType::Full };
-        let written = (&state.file).write_all(&State::encode(&moment, kind, &manifest));
+        let written = (&state.file).write_all(&State::encode(&moment, kind, &manifest, disk_folders));
         written.and_then(|()| state.file.sync_all()).map_err(file_call("write", state_path))?;
         if request.stop && !is_waiting() {
             return Err(SnapshotError::Refused(
@@ -104,6 +134,8 @@ impl Vm {
         history.begin_at(Base { stamp: moment.stamp, manifest: manifest.into(), alone });
         if let Some(hold) = hold.filter(|_| is_waiting()) {
             hold.stop();
+        } else {
+            self.merge_disks_deeper_than(DEEP);
         }
         Ok(())
     }

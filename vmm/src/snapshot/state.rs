@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime};
 use bellows_confine::broker::{self, Request};
 use bellows_confine::content::Stamp;
 use bellows_confine::process::one_line;
-use guest_mm::{ByteSize, Extent, Gpa, Manifest, PageRange, PageSet};
+use guest_mm::{ByteSize, Extent, Frame, Gpa, Manifest, PageRange, PageSet};
 use serde::{Deserialize, Serialize};
 
 use super::format;
@@ -19,6 +19,12 @@ use crate::disk::{Digest, SavedDisk, SavedDisks, Traces};
 use crate::error::{file_call, unusable};
 use crate::vm::job::JobState;
 use crate::vm::{self, MachineState, Moment};
+
+/// A frame's offset and length.
+const FRAME_BYTES: usize = 12;
+
+/// By the drive's id, the names of the disks that a snapshot holds. They lie beside its state file.
+pub(crate) type DiskFolders = BTreeMap<String, String>;
 
 #[derive(Deserialize, Serialize)]
 struct Body<M> {
@@ -30,6 +36,8 @@ struct Body<M> {
     /// From format 2 on.
     #[serde(default)]
     disks: BTreeMap<String, Digest>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    disk_folders: DiskFolders,
     /// Only in format 1.
     #[serde(default, skip_serializing)]
     disks_modified_ns: BTreeMap<String, u64>,
@@ -47,6 +55,33 @@ struct Memory {
     data: Vec<u8>,
     checksums: Vec<u32>,
     witnesses: Vec<Witness>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    compression: Option<Compression>,
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Compression {
+    Lz4Frames(#[serde(with = "hex")] Vec<u8>),
+}
+
+impl Compression {
+    fn of(frames: &[Frame]) -> Self {
+        let record = |frame: &Frame| frame.offset.to_le_bytes().into_iter().chain(frame.length.to_le_bytes());
+        Self::Lz4Frames(frames.iter().flat_map(record).collect())
+    }
+
+    fn frames(&self) -> Option<Vec<Frame>> {
+        let Self::Lz4Frames(bytes) = self;
+        let (records, []) = bytes.as_chunks::<FRAME_BYTES>() else { return None };
+        let frame = |record: &[u8; FRAME_BYTES]| {
+            Some(Frame {
+                offset: u64::from_le_bytes(*record.first_chunk()?),
+                length: u32::from_le_bytes(*record.last_chunk()?),
+            })
+        };
+        records.iter().map(frame).collect()
+    }
 }
 
 #[derive(Deserialize, Serialize)]
@@ -80,6 +115,7 @@ impl Memory {
                 .iter()
                 .map(|&(page, checksum)| Witness { address: page.gpa().get(), checksum })
                 .collect(),
+            compression: manifest.frames.as_deref().map(Compression::of),
         }
     }
 
@@ -93,6 +129,9 @@ impl Memory {
         (manifest.ballooned, manifest.data) = (PageSet::from_bytes(&self.ballooned)?, PageSet::from_bytes(&self.data)?);
         manifest.checksums = self.checksums;
         manifest.witnesses = self.witnesses.iter().map(|it| (Gpa::new(it.address).gfn(), it.checksum)).collect();
+        if let Some(compression) = self.compression {
+            manifest.frames = Some(compression.frames()?);
+        }
         Some(manifest)
     }
 }
@@ -120,11 +159,18 @@ pub(crate) struct State {
     pub(crate) snapshot_type: SnapshotType,
     pub(crate) moment: Moment,
     pub(crate) manifest: Arc<Manifest>,
+    /// Each has a digest.
+    pub(crate) disk_folders: DiskFolders,
 }
 
 impl State {
     /// The bytes of the file.
-    pub(crate) fn encode(moment: &Moment, snapshot_type: SnapshotType, manifest: &Manifest) -> Vec<u8> {
+    pub(crate) fn encode(
+        moment: &Moment,
+        snapshot_type: SnapshotType,
+        manifest: &Manifest,
+        disk_folders: DiskFolders,
+    ) -> Vec<u8> {
         // These belong to the process.
         let config = VmConfig { serial: None, logger: None, metrics: None, cold_path: None, ..moment.config.clone() };
         let body = Body {
@@ -134,6 +180,7 @@ impl State {
             stamp: moment.stamp,
             config: config.to_json(),
             disks: moment.disks.digests(),
+            disk_folders,
             disks_modified_ns: BTreeMap::new(),
             job: moment.job.clone(),
             machine: &moment.machine,
@@ -155,6 +202,13 @@ impl State {
         let config = VmConfig::parse(body.config.to_string().as_bytes()).map_err(|error| invalid(&error))?;
         let time = SystemTime::UNIX_EPOCH + Duration::from_millis(body.saved_at_ms);
         let disks = body.disks(&config, time);
+        let is_plain = |name: &str| Path::new(name).file_name().is_some_and(|last| last == name);
+        let digests = disks.digests();
+        if let Some((_, name)) =
+            body.disk_folders.iter().find(|(id, name)| !digests.contains_key(*id) || !is_plain(name))
+        {
+            return Err(format!("it names the disk {name:?}, which is none of its own beside it"));
+        }
         let manifest = body.memory.into_manifest().ok_or("its map of the memory is invalid")?;
         manifest.check(&vm::regions(&config)).map_err(|error| invalid(&error))?;
         Ok(Self {
@@ -163,6 +217,7 @@ impl State {
             snapshot_type: body.snapshot_type,
             moment: Moment { time, stamp: body.stamp, config, disks, job: body.job, machine: body.machine },
             manifest: manifest.into(),
+            disk_folders: body.disk_folders,
         })
     }
 }

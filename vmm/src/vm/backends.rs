@@ -3,7 +3,7 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixListener;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -36,6 +36,21 @@ pub(crate) struct Backends {
 impl Backends {
     pub(crate) fn with_lasting_socket() -> Self {
         Self { socket_lasts: true, ..Self::default() }
+    }
+
+    /// Those of a VM that another process had, which also removes the socket.
+    pub(crate) fn inherited(
+        taps: Vec<(String, OwnedFd)>,
+        vsock: Option<(PathBuf, OwnedFd)>,
+        resources: &'static dyn Resources,
+    ) -> Self {
+        let vsock = vsock.map(|(path, socket)| Arc::new(Socket { path, listener: socket.into(), resources }));
+        Self { taps: taps.into_iter().map(|(name, tap)| (name, tap.into())).collect(), vsock, socket_lasts: false }
+    }
+
+    /// Of these `taps`, and then of the socket.
+    pub(crate) fn descriptors(&self, taps: &[String]) -> impl Iterator<Item = BorrowedFd<'_>> {
+        taps.iter().map(|name| self.taps[name].as_fd()).chain(self.vsock.iter().map(|socket| socket.listener.as_fd()))
     }
 
     /// Those of `config`, of which these may have some already.

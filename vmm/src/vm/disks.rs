@@ -3,31 +3,47 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bellows_confine::files::FileId;
 use bellows_devices::block::Disk;
+use bellows_layers::{Folder, NextTop, View};
 use parking_lot::Mutex;
 
 use super::Vm;
 use super::io::unknown;
-use crate::config::{CacheType, ConfigError, DriveConfig, DriveUpdate, RateLimiter};
-use crate::disk::{Image, SavedDisk, SavedDisks};
+use crate::config::{CacheType, ConfigError, DriveConfig, DriveCopy, DriveUpdate, RateLimiter};
+use crate::disk::{self, Image, LayeredImage, SavedDisk, SavedDisks};
+use crate::error::{file_call, host_call};
 use crate::{Error, SnapshotError};
+
+const SEAL: &str = "seal the layer of the disk";
+
+/// The layered disks at one moment, by the drive's id.
+pub(crate) type SealedDisks = BTreeMap<String, Arc<View>>;
+
+pub(super) struct PreparedDisk<'i> {
+    id: &'i String,
+    image: &'i Image,
+    next_top: Option<NextTop<'i>>,
+}
 
 pub(super) struct Images {
     /// By the drive's id. Locked after the configuration, and only for a moment.
-    open: Mutex<BTreeMap<String, Arc<Image>>>,
+    open: Mutex<BTreeMap<String, Image>>,
     /// How many of the guest's flushes each drive had failed at the latest freeze.
     failed_flushes: Mutex<Vec<u64>>,
+    /// Those that are removed when the process ends.
+    scratch: Mutex<Vec<PathBuf>>,
 }
 
 impl Images {
     /// Also returns what the devices of `drives` are built on.
-    pub(super) fn new(drives: &[DriveConfig], images: Vec<Arc<Image>>) -> Result<(Self, Vec<Disk>), Error> {
+    pub(super) fn new(drives: &[DriveConfig], images: Vec<Image>) -> Result<(Self, Vec<Disk>), Error> {
         let disks = drives.iter().zip(&images).map(|(drive, image)| image.disk(drive)).collect::<Result<_, _>>()?;
         let open = Mutex::new(drives.iter().map(|drive| drive.drive_id.clone()).zip(images).collect());
-        Ok((Self { open, failed_flushes: Mutex::default() }, disks))
+        Ok((Self { open, failed_flushes: Mutex::default(), scratch: Mutex::default() }, disks))
     }
 }
 
@@ -75,7 +91,7 @@ impl Vm {
     }
 
     /// By the drive's id.
-    pub(crate) fn images(&self) -> BTreeMap<String, Arc<Image>> {
+    pub(crate) fn images(&self) -> BTreeMap<String, Image> {
         self.images.open.lock().clone()
     }
 
@@ -84,36 +100,109 @@ impl Vm {
         self.devices.disks.iter().filter_map(|(id, disk)| Some((&**id, FileId::from(&disk.metadata().ok()?)))).collect()
     }
 
-    /// An image that has been removed or replaced ends with the VM, and no snapshot would load without it.
-    pub(crate) fn check_disks_have_names(&self) -> Result<(), Error> {
-        self.images().iter().try_for_each(|(id, image)| match image.file().metadata() {
-            Ok(about) if about.nlink() == 0 => {
-                Err(self.disk_failed("stop the guest of the disk", id)(io::Error::other(
-                    "its image has been removed or replaced, so only this guest has it: `bellows fork` makes a copy",
-                )))
-            }
-            _ => Ok(()),
-        })
+    /// An image that has been removed or replaced ends with the VM, and no snapshot would load without it, or a copy.
+    pub(crate) fn check_disks_have_names(&self, copies: &[DriveCopy]) -> Result<(), Error> {
+        let is_lost = |(id, image): &(String, Image)| {
+            copies.iter().all(|copy| copy.drive_id != *id)
+                && image.file().metadata().is_ok_and(|about| about.nlink() == 0)
+        };
+        let Some((id, _)) = self.images().into_iter().find(is_lost) else { return Ok(()) };
+        let flaw = "its image has been removed or replaced, so only this guest has it: let the snapshot hold the disk";
+        Err(self.disk_failed("stop the guest of the disk", &id)(io::Error::other(flaw)))
     }
 
     fn disk_failed(&self, action: &'static str, id: &str) -> impl FnOnce(io::Error) -> Error {
         move |cause| SnapshotError::File { action, path: self.drive(id).path_on_host, cause }.into()
     }
 
-    /// Reads now what a freeze would otherwise have to, such as the rest of a first pass.
-    pub(super) fn prepare_digests(&self) -> Result<(), Error> {
-        self.images().iter().try_for_each(|(id, image)| image.catch_up().map_err(self.disk_failed("read the disk", id)))
+    /// Does now what a freeze would otherwise have to, such as the rest of a first pass. `images` are its own.
+    pub(super) fn prepare_disks<'i>(
+        &self,
+        images: &'i BTreeMap<String, Image>,
+    ) -> Result<Vec<PreparedDisk<'i>>, Error> {
+        let prepare = |(id, image): (&'i String, &'i Image)| {
+            let next_top = match image {
+                Image::Raw(raw) => raw.catch_up().map(|()| None).map_err(self.disk_failed("read the disk", id)),
+                Image::Layered(layered) => layered.prepare_seal().map_err(self.disk_failed(SEAL, id)),
+            };
+            Ok(PreparedDisk { id, image, next_top: next_top? })
+        };
+        images.iter().map(prepare).collect()
     }
 
-    /// The VM must be paused.
-    pub(super) fn digest_disks(&self) -> Result<SavedDisks, Error> {
+    /// Takes the digests of the raw images, and seals the layered ones. The VM must be paused.
+    pub(super) fn fix_disks(&self, disks: Vec<PreparedDisk<'_>>) -> Result<(SavedDisks, SealedDisks), Error> {
         *self.images.failed_flushes.lock() = self.devices.disks.values().map(|disk| disk.failed_flushes()).collect();
-        let digest = |(id, image): (String, Arc<Image>)| {
-            self.devices.disks[&id].check_nothing_lost().map_err(self.disk_failed("flush the disk", &id))?;
-            let digest = image.digest().map_err(self.disk_failed("read the disk", &id))?;
-            Ok((id, SavedDisk::Digest(digest)))
-        };
-        self.images().into_iter().map(digest).collect::<Result<_, Error>>().map(SavedDisks)
+        let (mut saved, mut sealed) = (SavedDisks::default(), SealedDisks::new());
+        for PreparedDisk { id, image, next_top } in disks {
+            self.devices.disks[id].check_nothing_lost().map_err(self.disk_failed("flush the disk", id))?;
+            match image {
+                Image::Raw(raw) => {
+                    let digest = raw.digest().map_err(self.disk_failed("read the disk", id))?;
+                    saved.0.insert(id.clone(), SavedDisk::Digest(digest));
+                }
+                Image::Layered(layered) => {
+                    let view = next_top.map_or_else(|| Ok(layered.sealed()), NextTop::seal);
+                    sealed.insert(id.clone(), view.map_err(self.disk_failed(SEAL, id))?);
+                }
+            }
+        }
+        Ok((saved, sealed))
+    }
+
+    /// Adds the digests of the disks that a freeze has `sealed`, for which the guest need not be paused.
+    pub(crate) fn digest_sealed(&self, sealed: &SealedDisks, saved: &mut SavedDisks) -> Result<(), Error> {
+        let images = self.images();
+        for (id, view) in sealed {
+            // The drive may have been patched since.
+            let digest = images[id].layered().map_or_else(|| disk::read_all(view), |layered| layered.digest(view));
+            saved.0.insert(id.clone(), SavedDisk::Digest(digest.map_err(self.disk_failed("read the disk", id))?));
+        }
+        Ok(())
+    }
+
+    fn layered_images(&self) -> impl Iterator<Item = (String, Arc<LayeredImage>)> {
+        self.images().into_iter().filter_map(|(id, image)| Some((id, image.layered()?.clone())))
+    }
+
+    /// Has each layered disk merged in the background that has more layers than `depth`.
+    pub(crate) fn merge_disks_deeper_than(&self, depth: usize) {
+        self.layered_images().for_each(|(id, image)| image.merge_if_deeper_than(depth, &self.drive(&id).path_on_host));
+    }
+
+    pub(crate) fn cancel_merges(&self) {
+        self.layered_images().for_each(|(_, image)| image.cancel_merge());
+    }
+
+    pub(crate) fn keep_new_disks(&self) -> Result<(), Error> {
+        self.new_disks.keep().map_err(host_call("keep the new disks"))
+    }
+
+    /// Has one of its layered disks removed when the process ends.
+    pub(crate) fn remove_at_the_end(&self, path: PathBuf) -> Result<(), Error> {
+        for (_, image) in self.layered_images().filter(|(_, image)| image.folder.path() == path) {
+            image.folder.remove_at_the_end().map_err(file_call("arrange to remove", &path))?;
+        }
+        self.images.scratch.lock().push(path);
+        Ok(())
+    }
+
+    /// The paths of those.
+    pub(crate) fn scratch_disks(&self) -> Vec<PathBuf> {
+        self.images.scratch.lock().clone()
+    }
+
+    /// Has a drive's layered disk take the place of the one at `path`.
+    pub(crate) fn replace_folder(&self, id: &str, path: &Path) -> Result<(), Error> {
+        let image = self.images()[id].layered().cloned().expect("the VM has made it");
+        image.folder.replace(path).map_err(self.disk_failed("rename the disk", id))?;
+        self.config
+            .lock()
+            .drives
+            .iter_mut()
+            .filter(|it| it.drive_id == id)
+            .for_each(|it| it.path_on_host = path.into());
+        Ok(())
     }
 
     /// Makes durable what the guest had written at the latest freeze, whatever the cache type. After a failure the
@@ -128,15 +217,20 @@ impl Vm {
             }
             flushed.map_err(self.disk_failed("flush the disk", id))?;
         }
-        self.images().values().for_each(|image| image.remember());
+        self.images().values().filter_map(Image::raw).for_each(|image| image.remember());
         Ok(())
     }
 
     /// For a guest that has ended: flushes the `Writeback` disks. A failure is logged.
     pub(super) fn finish_disks(&self) {
+        for (id, image) in self.layered_images() {
+            image
+                .finish()
+                .unwrap_or_else(|error| tracing::warn!("disk {id}: cannot write its layer's tables: {error}"));
+        }
         for (id, disk) in &self.devices.disks {
             disk.flush().unwrap_or_else(|error| tracing::warn!("disk {id}: cannot flush its image: {error}"));
         }
-        self.images().values().for_each(|image| image.remember_at_the_end());
+        self.images().values().filter_map(Image::raw).for_each(|image| image.remember_at_the_end());
     }
 }

@@ -1,6 +1,6 @@
 //! Fixing one moment of a VM, for a save or a fork.
 //!
-//! Lock order: the history, and then the run state.
+//! Lock order: the history, the lineage, and then the run state.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -9,16 +9,16 @@ use std::time::{Duration, Instant, SystemTime};
 use bellows_arch::layout::SNAPSHOT_STAMP;
 use bellows_confine::content::Stamp;
 use bellows_confine::files::FileId;
-use guest_mm::{ArenaId, ByteSize, Capture, Gpa, Manifest, Pace, PageSet};
+use guest_mm::{ArenaId, ByteSize, Capture, Gpa, Manifest, NewLayer, Pace, PageSet};
 use parking_lot::MutexGuard;
-use rustix::rand::{GetRandomFlags, getrandom};
 use vm_memory::{Bytes, GuestMemoryBackend};
 
 use super::job::JobState;
-use super::{MachineState, Vm};
+use super::{Lineage, MachineState, SealedDisks, Vm, slots};
 use crate::config::VmConfig;
 use crate::disk::SavedDisks;
 use crate::error::host_call;
+use crate::random::random;
 use crate::{Error, SnapshotError};
 
 /// Flushing a memory file shows no progress.
@@ -44,16 +44,10 @@ pub(crate) struct History {
 }
 
 impl History {
+    /// No diff can be laid over a compressed file, so the next one is then a full snapshot.
     pub(crate) fn begin_at(&mut self, base: Base) {
-        (self.base, self.dirty) = (Some(base), None);
+        (self.base, self.dirty) = (Some(base).filter(|base| base.manifest.frames.is_none()), None);
     }
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Purpose {
-    Save,
-    /// Leaves the next diff as it would have been.
-    Fork,
 }
 
 /// All of a VM but its memory.
@@ -91,6 +85,11 @@ impl Hold<'_> {
         self.vm.stop();
     }
 
+    /// How long the VM has been held so far.
+    pub(crate) fn pause(&self) -> Duration {
+        if self.order.is_some() { self.since.elapsed() } else { self.pause }
+    }
+
     /// Returns how long the VM was held.
     pub(crate) fn end(mut self) -> Duration {
         self.release();
@@ -104,9 +103,11 @@ impl Drop for Hold<'_> {
     }
 }
 
-pub(crate) struct Frozen<'v> {
+pub(crate) struct Frozen<'v, C> {
+    /// It lacks the digests of the `sealed` disks.
     pub(crate) moment: Moment,
-    pub(crate) capture: Capture<'v>,
+    pub(crate) sealed: SealedDisks,
+    pub(crate) capture: C,
     pub(crate) hold: Hold<'v>,
 }
 
@@ -130,58 +131,101 @@ impl Vm {
         self.space.host_memory().iter().map(|region| region.range().size()).sum()
     }
 
-    /// Pauses a running VM until the hold ends. If the capture is live, that is now.
-    pub(crate) fn freeze(&self, history: &mut History, pace: Pace, purpose: Purpose) -> Result<Frozen<'_>, Error> {
-        self.freeze_with(history, pace, purpose, || Ok(()))
-    }
-
-    /// The same, and does `in_the_pause` while the disks are as their digests say.
-    pub(crate) fn freeze_with(
+    /// Pauses a running VM until the hold ends. If the capture is live, that is now. It does `in_the_pause` while the disks are
+    /// as their digests say.
+    pub(crate) fn freeze_for_save(
         &self,
         history: &mut History,
         pace: Pace,
-        purpose: Purpose,
         in_the_pause: impl FnOnce() -> Result<(), Error>,
-    ) -> Result<Frozen<'_>, Error> {
-        if let Some(reason) = self.space.why_not_live().filter(|_| pace == Pace::Live && !self.is_paused()) {
-            tracing::info!("the VM pauses while its memory is copied, since {reason}");
-        }
+    ) -> Result<Frozen<'_, Capture<'_>>, Error> {
         // Even at rest, the stamp and KVM may have to write to a page that is cold.
-        self.check_not_stalled()?;
-        if purpose == Purpose::Save {
-            self.bring_in(SNAPSHOT_STAMP.into())?;
-        }
-        self.prepare_digests()?;
-        // What is pending now need not be discarded in the pause.
-        self.space.reclaim()?;
-        let order = Some(self.run_state.lock());
-        let mut hold =
-            Hold { vm: self, order, was_running: !self.is_paused(), since: Instant::now(), pause: Duration::ZERO };
-        self.halt()?;
-        let stamp = if purpose == Purpose::Save { self.stamp(history)? } else { Stamp::default() };
-        // Reading a vCPU's state may make KVM write to guest memory, so that comes first.
-        let (machine, job) = (self.machine_state()?, self.job.as_ref().map(|ports| ports.save()));
-        let disks = self.digest_disks()?;
-        in_the_pause()?;
-        let moment = Moment { time: SystemTime::now(), stamp, config: self.config(), disks, job, machine };
+        self.check_not_stalled().and_then(|()| self.bring_in(SNAPSHOT_STAMP.into()))?;
+        let mut lineage = self.lineage();
+        let Frozen { moment, sealed, mut hold, .. } = self.freeze(history, &mut lineage, pace, true, in_the_pause)?;
         let capture = self.space.capture(pace)?;
-        if purpose == Purpose::Save {
-            self.take_dirty_log(|range| self.space.mark_dirty(range))?;
-            self.space.take_dirty().inspect(|dirty| history.dirty.get_or_insert_default().unite(dirty));
-        }
         if capture.is_live() {
             hold.release();
         }
-        Ok(Frozen { moment, capture, hold })
+        Ok(Frozen { moment, sealed, capture, hold })
+    }
+
+    /// The same for a fork, which leaves the next diff as it would have been.
+    pub(crate) fn freeze_for_fork(
+        &self,
+        history: &mut History,
+        lineage: &mut Lineage,
+        in_the_pause: impl FnOnce() -> Result<(), Error>,
+    ) -> Result<Frozen<'_, NewLayer<'_>>, Error> {
+        self.check_not_stalled().and_then(|()| self.track_lineage(lineage))?;
+        let Frozen { moment, sealed, mut hold, .. } = self.freeze(history, lineage, Pace::Live, false, in_the_pause)?;
+        let capture = self.space.capture_layer(Pace::Live, &lineage.latest, &lineage.dirty)?;
+        if capture.is_live() {
+            hold.release();
+        }
+        Ok(Frozen { moment, sealed, capture, hold })
+    }
+
+    /// All but the capture.
+    fn freeze(
+        &self,
+        history: &mut History,
+        lineage: &mut Lineage,
+        pace: Pace,
+        is_stamped: bool,
+        in_the_pause: impl FnOnce() -> Result<(), Error>,
+    ) -> Result<Frozen<'_, ()>, Error> {
+        if let Some(reason) = self.space.why_not_live().filter(|_| pace == Pace::Live && !self.is_paused()) {
+            tracing::info!("the VM pauses while its memory is copied, since {reason}");
+        }
+        lineage.latest.await_whole().map_err(guest_mm::Error::Orphaned)?;
+        let images = self.images();
+        let disks = self.prepare_disks(&images)?;
+        // What is pending now need not be discarded in the pause.
+        self.space.reclaim()?;
+        let order = Some(self.run_state.lock());
+        let hold =
+            Hold { vm: self, order, was_running: !self.is_paused(), since: Instant::now(), pause: Duration::ZERO };
+        self.halt()?;
+        let config = self.config();
+        if !images.iter().zip(self.images().values()).all(|((_, before), now)| std::ptr::eq(before.file(), now.file()))
+        {
+            return Err(SnapshotError::Refused("a drive has been patched meanwhile: try again".into()).into());
+        }
+        let stamp = if is_stamped { self.stamp(history)? } else { Stamp::default() };
+        // Reading a vCPU's state may make KVM write to guest memory, so that comes first.
+        let (machine, job) = (self.machine_state()?, self.job.as_ref().map(|ports| ports.save()));
+        let (disks, sealed) = self.fix_disks(disks)?;
+        in_the_pause()?;
+        self.read_dirty_logs(history, lineage, config.machine.track_dirty_pages)?;
+        let moment = Moment { time: SystemTime::now(), stamp, config, disks, job, machine };
+        Ok(Frozen { moment, sealed, capture: (), hold })
+    }
+
+    /// Adds what has been written since the last call to what the next diff and the next fork must hold.
+    fn read_dirty_logs(&self, history: &mut History, lineage: &mut Lineage, tracks_diffs: bool) -> Result<(), Error> {
+        if !tracks_diffs && !lineage.is_tracked {
+            return Ok(());
+        }
+        let read = slots::take_dirty_log(&self.machine, &self.space, |range| self.space.mark_dirty(range));
+        read.map_err(host_call("read KVM's log of written pages"))?;
+        let dirty = self.space.take_dirty().expect("it is tracked");
+        if tracks_diffs {
+            history.dirty.get_or_insert_default().unite(&dirty);
+        }
+        if lineage.latest.depth() > 0 {
+            lineage.dirty.unite(&dirty);
+        }
+        Ok(())
     }
 
     /// Saves of one pause have one stamp, so that their memory files are equal.
     fn stamp(&self, history: &mut History) -> Result<Stamp, Error> {
-        let (resumes, mut stamp) = (self.resumes.load(Relaxed), Stamp::default());
+        let resumes = self.resumes.load(Relaxed);
         if let Some((stamp, _)) = history.stamp.filter(|&(_, then)| then == resumes) {
             return Ok(stamp);
         }
-        getrandom(&mut stamp.0, GetRandomFlags::empty()).map_err(host_call("make a random stamp"))?;
+        let stamp = Stamp(random().map_err(host_call("make a random stamp"))?);
         let arena = self.space.arena(ArenaId(0));
         // No guest has a reason to put the page into its balloon, and any can.
         arena.deflate(&[Gpa::from(SNAPSHOT_STAMP).gfn()]);

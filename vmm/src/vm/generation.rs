@@ -17,19 +17,13 @@ use bellows_devices::Registers;
 use guest_mm::{AddressSpace, ArenaId};
 use kvm_ioctls::VmFd;
 use parking_lot::Mutex;
-use rustix::rand::{GetRandomFlags, getrandom};
 use vm_memory::Bytes;
+
+use crate::random::random;
 
 pub(super) const ID_BYTES: usize = 16;
 
 type Id = [u8; ID_BYTES];
-
-/// Up to 256 bytes, which Linux never cuts short.
-pub(super) fn random<const BYTES: usize>() -> io::Result<[u8; BYTES]> {
-    let mut bytes = [0; BYTES];
-    rustix::io::retry_on_intr(|| getrandom(&mut bytes[..], GetRandomFlags::empty()))?;
-    Ok(bytes)
-}
 
 /// How far the guest's driver is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

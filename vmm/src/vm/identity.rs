@@ -15,8 +15,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::Vm;
-use super::generation::random;
 use crate::config::{MacAddress, VmConfig};
+use crate::random::random;
 
 /// The key is pressed again after this long, since a keyboard's driver that is still starting drops it.
 const INTERVAL: Duration = Duration::from_millis(100);
@@ -165,10 +165,11 @@ impl Registers for Identity {
 }
 
 impl Vm {
-    /// Whether input must wait, because the guest is about to take a new identity.
-    pub(super) fn awaits_identity(&self) -> bool {
-        let is_running = self.control.is_running();
-        self.identity.is_awaited(&mut self.identity.state.lock(), is_running)
+    /// Whether input must still wait after `patience`, because the guest is about to take a new identity.
+    pub(super) fn awaits_identity(&self, patience: Duration) -> bool {
+        let (is_running, mut state) = (self.control.is_running(), self.identity.state.lock());
+        self.identity.is_awaited(&mut state, is_running)
+            && self.identity.taken.wait_while_for(&mut state, |state| state.offer.is_some(), patience).timed_out()
     }
 
     /// Waits until that is over, or until the guest does not run.

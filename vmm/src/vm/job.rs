@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use bellows_agent::protocol::*;
 use bellows_devices::{Bus, Output, Overflow, Registers, Serial};
@@ -110,16 +111,10 @@ impl Ports {
         self.outputs.iter().flatten().for_each(Output::flush);
     }
 
-    /// No bytes mean the end of the input.
-    pub(crate) fn send(&self, bytes: &[u8]) {
+    /// Says whether it has found room for them within `patience`. No bytes mean the end of the input.
+    pub(crate) fn send_within(&self, bytes: &[u8], patience: Duration) -> bool {
         let mut input = self.input.lock();
-        self.room.wait_while(&mut input, |input| input.bytes.len() >= CAPACITY);
-        self.append(&mut input, bytes);
-    }
-
-    /// The same unless that would mean a wait. Says whether it has taken them.
-    pub(crate) fn try_send(&self, bytes: &[u8]) -> bool {
-        let mut input = self.input.lock();
+        self.room.wait_while_for(&mut input, |input| input.bytes.len() >= CAPACITY, patience);
         let fits = input.bytes.len() < CAPACITY;
         if fits {
             self.append(&mut input, bytes);

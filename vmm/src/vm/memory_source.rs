@@ -11,6 +11,7 @@ use std::thread::JoinHandle;
 
 use bellows_confine::files::{Lease, Watch};
 use bellows_confine::roles::{self, Role};
+use bellows_layers::{DEEP, TOO_DEEP};
 use guest_mm::{AddressSpace, Paging};
 
 use super::pause::pause_devices;
@@ -89,8 +90,10 @@ impl Vm {
         Ok(())
     }
 
-    /// Starts the thread for that, with the caller's rights. A failure ends the VM.
+    /// Starts the thread for that, and the merges that its disks need, with the caller's rights. A failure ends the VM.
     pub(crate) fn start_watching(&self) {
+        // The clones of one fork would each merge the same layers, so they leave that to their parent for longer.
+        self.merge_disks_deeper_than(DEEP.midpoint(TOO_DEEP));
         if let MemorySource::File(watch) = &self.source
             && let Err(error) = watch.start()
         {

@@ -14,6 +14,7 @@ mod io;
 pub(crate) mod job;
 mod kick;
 mod limit;
+mod lineage;
 mod machine;
 mod map;
 mod memory;
@@ -34,17 +35,17 @@ mod vcpu;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::thread::JoinHandle;
+use std::time::Duration;
 
 use bellows_arch::layout;
+use bellows_confine::broker::Copies;
 use bellows_confine::content::ContentId;
 use bellows_devices::Output;
-use guest_mm::{AddressSpace, ArenaId, PageRange};
+use guest_mm::{AddressSpace, ArenaId};
 use parking_lot::Mutex;
 use vm_memory::Bytes;
 
-use crate::Error;
 use crate::config::VmConfig;
-use crate::error::host_call;
 use crate::kvm::Counters;
 use crate::resources::Resources;
 use control::Control;
@@ -53,8 +54,10 @@ use elastic::statistics_interval;
 use job::Ports;
 
 pub(crate) use backends::Backends;
-pub(crate) use freeze::{Base, Frozen, History, Moment, Purpose};
+pub(crate) use disks::SealedDisks;
+pub(crate) use freeze::{Base, Frozen, History, Moment};
 pub(crate) use identity::IdentityStatus;
+pub(crate) use lineage::Lineage;
 #[cfg(test)]
 pub(crate) use map::MappedRegion;
 pub(crate) use map::{ArenaReport, MemoryMap};
@@ -64,6 +67,9 @@ pub use report::MemoryReport;
 pub(crate) use state::MachineState;
 pub(crate) use vcpu::Vcpu;
 
+/// How long input waits for a guest before its sender looks at anything else.
+pub(crate) const INPUT_PATIENCE: Duration = Duration::from_millis(100);
+
 /// A guest with its threads. Dropping it stops the guest at once.
 pub struct Vm {
     /// Orders pauses and resumes, which may wait long.
@@ -71,6 +77,7 @@ pub struct Vm {
     /// How often it has gone on. Relaxed: `run_state` orders it.
     resumes: AtomicU64,
     history: Mutex<History>,
+    lineage: Mutex<Lineage>,
     /// Of the latest save or fork.
     progress: progress::Progress,
     /// The snapshot whose working set is recorded.
@@ -86,6 +93,8 @@ pub struct Vm {
     console: Arc<Output>,
     devices: Devices,
     images: disks::Images,
+    /// Those that its restore has made.
+    pub(crate) new_disks: Copies,
     counters: Option<Counters>,
     exits: Vec<Arc<vcpu::Exits>>,
     processors: Arc<state::Processors>,
@@ -94,7 +103,7 @@ pub struct Vm {
     restores: Option<u64>,
     identity: Arc<identity::Identity>,
     resources: &'static dyn Resources,
-    _backends: Backends,
+    pub(crate) backends: Backends,
     // KVM lets go of the memory before that is unmapped.
     machine: Arc<kvm_ioctls::VmFd>,
     space: Arc<AddressSpace>,
@@ -141,30 +150,19 @@ impl Vm {
         &self.space
     }
 
-    /// Visits what the guest and KVM have written since the last call, if `track_dirty_pages` is on.
-    /// What devices write is not among it.
-    pub(crate) fn take_dirty_log(&self, mark: impl FnMut(PageRange)) -> Result<(), Error> {
-        if !self.config.lock().machine.track_dirty_pages {
-            return Ok(());
+    /// Feeds the input pipe of its job, or else the console, and says whether the guest has taken the bytes within `patience`.
+    /// None mean the pipe's end. A guest that is about to take a new identity gets no input before that.
+    pub(crate) fn offer_to_job(&self, bytes: &[u8], patience: Duration) -> bool {
+        match self.job.as_ref().filter(|job| job.is_on_pipes()) {
+            _ if self.awaits_identity(patience) => false,
+            Some(job) => job.send_within(bytes, patience),
+            None => self.devices.serial.send_within(bytes, patience),
         }
-        slots::take_dirty_log(&self.machine, &self.space, mark).map_err(host_call("read KVM's log of written pages"))
     }
 
-    /// Feeds the input pipe of its job, or else the console. No bytes mean the pipe's end.
+    /// The same, for as long as that takes.
     pub(crate) fn send_to_job(&self, bytes: &[u8]) {
-        match self.job.as_ref().filter(|job| job.is_on_pipes()) {
-            Some(job) => job.send(bytes),
-            None => self.send_input(bytes),
-        }
-    }
-
-    /// The same unless that would mean a wait. Says whether the guest has taken them.
-    pub(crate) fn offer_to_job(&self, bytes: &[u8]) -> bool {
-        match self.job.as_ref().filter(|job| job.is_on_pipes()) {
-            _ if self.awaits_identity() => false,
-            Some(job) => job.try_send(bytes),
-            None => self.devices.serial.try_send(bytes),
-        }
+        while !self.offer_to_job(bytes, INPUT_PATIENCE) {}
     }
 }
 

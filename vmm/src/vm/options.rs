@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use bellows_devices::Overflow;
+use guest_mm::Layers;
 
 use super::job::Ports;
 use super::{Backends, Instruments};
@@ -46,8 +47,12 @@ pub struct Options {
     /// The ports of the agent, if that runs a job.
     pub(crate) job: Option<Arc<Ports>>,
     pub(crate) instruments: Instruments,
-    /// Whether the cold store's path is its parent's too.
+    /// Whether the cold store's path is another process's too.
     pub(crate) is_clone: bool,
+    /// Those that a clone starts from.
+    pub(crate) layers: Layers,
+    /// Otherwise the disks that a restore makes go with the VM, until [`Vm::keep_new_disks`](super::Vm::keep_new_disks).
+    pub(crate) keeps_new_disks: bool,
     pub(crate) console_overflow: Overflow,
     pub(crate) on_console_error: fn(std::io::Error),
 }
@@ -61,6 +66,8 @@ impl Options {
             boot_timer: false,
             cold_path: None,
             is_clone: false,
+            layers: Layers::default(),
+            keeps_new_disks: true,
             resources: resources::HOST,
             backends: Backends::default(),
             console: Box::new(console),

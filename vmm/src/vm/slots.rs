@@ -42,7 +42,8 @@ fn regions(space: &AddressSpace) -> impl Iterator<Item = (u32, PageRange)> {
     (0..).zip(space.host_memory().iter().map(|region| region.range()))
 }
 
-/// One slot for each region, plugged or not: deleting a slot would empty the whole EPT.
+/// One slot for each region, plugged or not: deleting a slot would empty the whole EPT. A later call
+/// changes only whether writes are logged.
 pub(super) fn map_all(vm: &VmFd, space: &AddressSpace, logs_writes: bool) -> Result<(), kvm_ioctls::Error> {
     let flags = if logs_writes { KVM_MEM_LOG_DIRTY_PAGES } else { 0 };
     regions(space).try_for_each(|(slot, range)| set(vm, space, slot, range.start(), range.size(), flags))

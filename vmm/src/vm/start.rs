@@ -22,7 +22,7 @@ use super::machine::{Machine, Starters};
 use super::memory::{self, Arenas};
 use super::state::{MachineState, Processors};
 use super::vcpu::{SharedByVcpus, Vcpu};
-use super::{Options, Vm, slots};
+use super::{Lineage, Options, Vm, slots};
 use crate::Error;
 use crate::config::{ConfigError, VmConfig};
 use crate::error::host_call;
@@ -116,8 +116,9 @@ impl Vm {
         let cold_store = ColdStore::new(config, resources, options.is_clone, &arenas.space, &control)?;
         let working_set = prepare(&arenas.space)?;
         // Memory goes first: with the chipset in place, each new slot waits for a grace period.
-        slots::map_all(&machine.fd, &arenas.space, config.machine.track_dirty_pages)
-            .map_err(host_call("give KVM the guest's memory"))?;
+        let logs_writes = config.machine.track_dirty_pages || options.layers.depth() > 0;
+        arenas.space.track_dirty(logs_writes);
+        slots::map_all(&machine.fd, &arenas.space, logs_writes).map_err(host_call("give KVM the guest's memory"))?;
         machine.add_chipset()?;
 
         let console = Output::new(console, overflow, options.on_console_error).map_err(host_call("start a thread"))?;
@@ -158,7 +159,7 @@ impl Vm {
             }
         };
         // KVM would log each of those pages as written, and the next diff would hold them all.
-        if !config.machine.track_dirty_pages {
+        if !logs_writes {
             slots::pre_fault(&fds[0], &working_set);
         }
         let shared = Arc::new(SharedByVcpus {
@@ -182,6 +183,7 @@ impl Vm {
             run_state: Arc::default(),
             resumes: 0.into(),
             history: Mutex::default(),
+            lineage: Lineage::starting_from(options.layers).into(),
             progress: Default::default(),
             recorded_from: None,
             job: options.job,
@@ -194,6 +196,7 @@ impl Vm {
             console,
             devices,
             images,
+            new_disks: Default::default(),
             counters,
             exits: vcpus.iter().map(|vcpu| vcpu.exits.clone()).collect(),
             processors: Arc::new(processors),
@@ -201,7 +204,7 @@ impl Vm {
             restores,
             identity,
             resources,
-            _backends: backends,
+            backends,
             machine: machine.fd,
             space,
             source: Default::default(),

@@ -1,4 +1,4 @@
-//! Starts the processes of a fork.
+//! Starts the processes of a fork, and that of a rollback.
 
 pub(super) mod free_memory;
 
@@ -36,15 +36,47 @@ fn rank_above_new_clones() {
     }
 }
 
-/// Returns the channel to it. It gets the monitor's `flags`, and no wider `rights` than that has.
-pub(super) fn spawn(clone: &CloneRequest, flags: &[OsString], rights: Option<&Rights>) -> io::Result<OwnedFd> {
+/// Starts this program again as a process of its own, with the monitor's `flags`. Returns the channel to it.
+fn start(subcommand: &str, flags: &[OsString], prepare: impl FnOnce(&mut Command)) -> io::Result<OwnedFd> {
     // The link holds also after the binary has been replaced. A jail has none, and the jailer gives a full path.
     let (own, name) = (Path::new("/proc/self/exe"), std::env::args_os().next().unwrap_or_default());
     let (mut command, (ours, theirs)) =
         (Command::new(if own.exists() { own.as_os_str() } else { &name }), Channel::pair()?);
-    command.arg0(&name).arg(COMMAND).args(flags).arg(serde_json::to_string(clone)?);
-    command.args(rights.map(serde_json::to_string).transpose()?);
-    process::detach(&mut command).stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());
-    rank_above_new_clones();
+    command.arg0(&name).arg(subcommand).args(flags).stdin(OwnedFd::from(theirs)).stdout(Stdio::null());
+    prepare(process::detach(&mut command));
     command.spawn()?.wait().map(|_| ours.into())
+}
+
+/// It gets no wider `rights` than the monitor has.
+pub(super) fn spawn(clone: &CloneRequest, flags: &[OsString], rights: Option<&Rights>) -> io::Result<OwnedFd> {
+    let (clone, rights) = (serde_json::to_string(clone)?, rights.map(serde_json::to_string).transpose()?);
+    rank_above_new_clones();
+    start(COMMAND, flags, |command| _ = process::sacrifice_first(command).arg(clone).args(rights).stderr(Stdio::null()))
+}
+
+/// The process that is to take a VM's place.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct SuccessorRequest {
+    pub id: String,
+    /// Which snapshot it restores, as JSON.
+    pub rollback: String,
+}
+
+impl SuccessorRequest {
+    /// The file in which a command leaves `rollback`, for a monitor that may name no snapshot by itself.
+    pub fn invitation(&self) -> anyhow::Result<PathBuf> {
+        Ok(crate::folders::runtime()?.join(format!("{}.rollback", self.id)))
+    }
+
+    pub(super) fn is_invited(&self) -> bool {
+        let invitation = self.invitation().ok().filter(|_| !self.id.contains('/'));
+        invitation.and_then(|path| std::fs::read_to_string(path).ok()).is_some_and(|found| found == self.rollback)
+    }
+
+    /// It learns of the VM's disks and socket from these `rights`, and not from a monitor that may have been taken over.
+    pub(super) fn spawn(&self, flags: &[OsString], rights: Option<&Rights>) -> io::Result<OwnedFd> {
+        let rights = rights.ok_or_else(|| io::Error::other("the VM is still starting"))?;
+        let arguments = [serde_json::to_string(self)?, serde_json::to_string(rights)?];
+        start("successor", flags, |command| _ = command.args(arguments))
+    }
 }

@@ -1,6 +1,7 @@
 //! Saves, restores and forks, beside the plain way of doing each. Every run checks its data.
 
 pub(super) mod fork;
+pub(super) mod layers;
 pub(super) mod save;
 pub(super) mod stream;
 pub(super) mod working_set;
@@ -18,7 +19,7 @@ use super::{Sample, disk};
 use crate::program::Span;
 use crate::vcpus::native;
 
-fn milliseconds(since: Instant) -> Sample {
+pub(super) fn milliseconds(since: Instant) -> Sample {
     (since.elapsed().as_secs_f64() * 1e3).into()
 }
 

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use clap::{Args, Subcommand, ValueHint};
 use guest_mm::ByteSize;
 
-use super::{bench, fork, inspect, launch, limit, pager, resize, restore, size, snapshot, stress, top};
+use super::{bench, fork, inspect, launch, limit, pager, resize, restore, size, snapshot, snapshots, stress, top};
 use crate::config::{Index, Paging, check_name};
 
 #[derive(Subcommand)]
@@ -31,9 +31,11 @@ pub(in crate::cli) enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Save a running guest
+    /// Save a running guest, with its disks
     Snapshot(snapshot::Flags),
-    /// Go on with a saved guest
+    /// List what snapshots hold, need and cost
+    Snapshots(snapshots::Flags),
+    /// Go on with a saved guest, or roll a running one back
     Restore(restore::Flags),
     /// Show what a snapshot holds, and check it
     Inspect(inspect::Flags),

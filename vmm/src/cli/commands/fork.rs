@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use bellows_confine::broker::derived_name;
 use bellows_confine::process;
 use guest_mm::ByteSize;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::arguments::Selector;
 use super::{copying, limit, print, registry};
@@ -28,8 +28,20 @@ pub(in crate::cli) struct Flags {
     /// Give the clones the parent's host name, MAC addresses and machine id, and not their own
     #[arg(long)]
     keep_identity: bool,
+    /// Remove each clone's disks when it ends, with all that it has written
+    #[arg(long)]
+    rm: bool,
+    /// Return as soon as the clones run. They end if the parent is killed before it has copied its memory
+    #[arg(long)]
+    no_wait: bool,
     #[command(flatten)]
     vm: Selector,
+}
+
+/// The drives of which each clone gets its own disk. It shares a raw image that is read-only, and no layered one, which may go
+/// with its parent.
+fn copied(config: &VmConfig) -> impl Iterator<Item = &DriveConfig> {
+    config.drives.iter().filter(|drive| !drive.is_read_only || drive.path_on_host.is_dir())
 }
 
 /// Each clone's disks and vsock socket are named after the parent's, with its id at the end.
@@ -52,17 +64,18 @@ fn plan(config: &VmConfig, id: String, flags: &Flags, taps: &mut impl Iterator<I
             .vsock
             .as_ref()
             .map(|vsock| VsockOverride { uds_path: derived_name(&vsock.uds_path, &id) }),
-        drive_overrides: config.drives.iter().filter(|drive| !drive.is_read_only).map(disk).collect::<Result<_>>()?,
+        drive_overrides: copied(config).map(disk).collect::<Result<_>>()?,
         id: Some(id),
         limit_mib: flags.limit.map(ByteSize::mib),
         keep_identity: flags.keep_identity,
+        remove_disks: flags.rm,
         ..CloneConfig::default()
     })
 }
 
 pub(super) fn fork(flags: Flags) -> Result<u8> {
     let (api, count) = (flags.vm.find()?, usize::from(flags.count));
-    let config = VmConfig::parse(api.get::<Value>("/vm/config")?.to_string().as_bytes())?;
+    let config = registry::config(&api)?;
     config.check_clones_limit(flags.limit.map(ByteSize::mib))?;
     let (given, needed) = (flags.taps.len(), count * config.network_interfaces.len());
     ensure!(
@@ -70,13 +83,13 @@ pub(super) fn fork(flags: Flags) -> Result<u8> {
         "each interface of each clone needs a tap of its own: give --tap {needed} times, and not {given}"
     );
     // A name is passed over if an earlier clone has left its disks, which hold that one's data.
-    let writable = || config.drives.iter().filter(|drive| !drive.is_read_only).map(|drive| &drive.path_on_host);
-    let ids = registry::free_names()?.filter(|id| !writable().any(|path| derived_name(path, id).exists()));
+    let ids =
+        registry::free_names()?.filter(|id| !copied(&config).any(|it| derived_name(&it.path_on_host, id).exists()));
     let mut taps = flags.taps.iter().cloned();
     let clones = ids.take(count).map(|id| plan(&config, id, &flags, &mut taps)).collect::<Result<Vec<_>>>()?;
 
     // The monitor does all the rest, and gives it up if this process ends.
-    let body = serde_json::to_value(&clones).map(|clones| json!({ "api_socks": clones, "copy_disks": true }))?;
+    let body = json!({ "api_socks": serde_json::to_value(&clones)?, "copy_disks": true, "wait": !flags.no_wait });
     let reply = copying::put(&api, "forking", "/fork", &body)?;
 
     for clone in &clones {
@@ -96,8 +109,12 @@ pub(super) fn fork(flags: Flags) -> Result<u8> {
         Some(true) => format!("paused for {pause:.1?}"),
         _ => format!("paused for {pause:.1?}, since its paging allows no live copy"),
     };
+    let copied = ByteSize::new(figure("copied_bytes"));
+    let (most, new) =
+        (if flags.no_wait { "up to " } else { "" }, (copied < image).then(|| format!(", of which {copied} are new")));
+    let new = new.unwrap_or_default();
     process::notice(format_args!(
-        "the image holds {image}, and the parent {how}; `bellows attach --id NAME` gives a clone's console"
+        "the image holds {most}{image}{new}, and the parent {how}; `bellows attach --id NAME` gives a clone's console"
     ));
     Ok(0)
 }

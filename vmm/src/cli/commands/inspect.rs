@@ -1,17 +1,20 @@
 //! `bellows inspect`: what a snapshot holds, and whether it is whole.
 
+use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::Result;
 use bellows_confine::process::Progress;
 use guest_mm::ByteSize;
 use indicatif::HumanDuration;
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::folder::Saved;
+use super::folder::{Files, Saved};
 use super::print;
+use crate::config::DriveConfig;
+use crate::disk::HeldDisk;
 use crate::snapshot::State;
 
 #[derive(clap::Args)]
@@ -19,7 +22,7 @@ use crate::snapshot::State;
 pub(in crate::cli) struct Flags {
     #[command(flatten)]
     saved: Saved,
-    /// Read the memory file even if it is known to be unchanged, to find damage that its disk has done
+    /// Read all files even if they are known to be unchanged, to find damage that their disk has done
     #[arg(long)]
     verify: bool,
     /// Print a JSON object
@@ -27,12 +30,27 @@ pub(in crate::cli) struct Flags {
     json: bool,
 }
 
-pub(super) fn verify(state: &State, memory: &Path) -> Result<()> {
+fn verify_memory(state: &State, memory: &Path) -> Result<()> {
     let (progress, total) = (Progress::new("verifying"), state.manifest.data.size().bytes().max(1));
     Ok(state.verify_memory(memory, |done| progress.set(done.bytes() as f64 / total as f64))?)
 }
 
-/// The state is shown even if the memory file is then refused.
+/// Reads the memory file and the disks, whatever is known of them.
+pub(super) fn verify(state: &State, files: &Files) -> Result<()> {
+    verify_memory(state, &files.memory)?;
+    state.disk_paths(&files.state).iter().try_for_each(|(id, folder)| Ok(state.open_disk(id, folder)?.verify()?))
+}
+
+fn verdict<E>(checked: Option<&Result<(), E>>, is_verified: bool) -> &'static str {
+    match checked {
+        None => "not given",
+        Some(Ok(())) if is_verified => "verified",
+        Some(Ok(())) => "matches",
+        Some(Err(_)) => "refused",
+    }
+}
+
+/// The state is shown even if another file is then refused.
 pub(super) fn inspect(flags: &Flags) -> Result<u8> {
     let files = flags.saved.files();
     let state = State::read_for(&files.state, &files.memory)?;
@@ -41,13 +59,15 @@ pub(super) fn inspect(flags: &Flags) -> Result<u8> {
     let on_disk = |path: &Path| path.metadata().ok().map(|found| ByteSize::new(found.blocks() * 512));
     // A state file that is named alone is looked at alone.
     let memory = Some(&files.memory).filter(|path| flags.verify || !flags.saved.is_state_alone() || path.exists());
-    let checked = memory.map(|path| if flags.verify { verify(&state, path) } else { Ok(state.check_memory(path)?) });
-    let verdict = match &checked {
-        None => "not given",
-        Some(Ok(())) if flags.verify => "verified",
-        Some(Ok(())) => "matches",
-        Some(Err(_)) => "refused",
-    };
+    let checked =
+        memory.map(|path| if flags.verify { verify_memory(&state, path) } else { Ok(state.check_memory(path)?) });
+    let held = state.disk_paths(&files.state);
+    let check = if flags.verify { HeldDisk::verify } else { HeldDisk::check };
+    let check_disk =
+        |(id, folder): (&String, &PathBuf)| (id.clone(), state.open_disk(id, folder).and_then(|it| check(&it)));
+    let disks = BTreeMap::from_iter(held.iter().filter(|_| memory.is_some()).map(check_disk));
+    let disk_verdict = |id: &String| verdict(disks.get(id), flags.verify);
+    let verdict = verdict(checked.as_ref(), flags.verify);
     if flags.json {
         print(json!({
             "format": state.format,
@@ -58,6 +78,10 @@ pub(super) fn inspect(flags: &Flags) -> Result<u8> {
             "ballooned_bytes": manifest.ballooned.size().bytes(),
             "data_bytes": manifest.data.size().bytes(),
             "memory_file": verdict,
+            "compressed": manifest.frames.is_some(),
+            "disks": Value::from_iter(held.iter().map(|(id, folder)| {
+                json!({ "drive_id": id, "folder": folder.to_string_lossy(), "layers": disk_verdict(id) })
+            })),
             "config": config.to_json(),
         }));
     } else {
@@ -78,17 +102,20 @@ pub(super) fn inspect(flags: &Flags) -> Result<u8> {
         ];
         rows.extend(moment.machine.summary());
         let access = |is_read_only| if is_read_only { "read-only" } else { "writable" };
-        rows.extend(
-            config
-                .drives
-                .iter()
-                .map(|it| ("disk", format!("{}, {}", it.path_on_host.display(), access(it.is_read_only)))),
-        );
+        rows.extend(config.drives.iter().map(|DriveConfig { drive_id, path_on_host, is_read_only, .. }| {
+            let copy = held.get(drive_id).map(|it| format!(", held in {}: {}", it.display(), disk_verdict(drive_id)));
+            ("disk", format!("{}, {}{}", path_on_host.display(), access(*is_read_only), copy.unwrap_or_default()))
+        }));
         rows.extend(config.network_interfaces.iter().map(|it| ("tap", it.host_dev_name.clone())));
         rows.extend(config.vsock.iter().map(|it| ("vsock", it.uds_path.display().to_string())));
-        rows.push(("memory file", format!("{verdict}{}", on_disk(&files.memory).map(space).unwrap_or_default())));
+        let packing = if manifest.frames.is_some() { ", compressed" } else { "" };
+        rows.push((
+            "memory file",
+            format!("{verdict}{packing}{}", on_disk(&files.memory).map(space).unwrap_or_default()),
+        ));
         rows.extend(on_disk(&files.working_set).map(|size| ("working set", size.to_string())));
         rows.into_iter().for_each(|(name, value)| print(format_args!("{name:<15}{value}")));
     }
-    checked.transpose().map(|_| 0)
+    checked.transpose()?;
+    Ok(disks.into_values().try_for_each(|checked| checked).map(|()| 0)?)
 }

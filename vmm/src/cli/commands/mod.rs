@@ -21,11 +21,13 @@ mod placement;
 mod registry;
 mod resize;
 mod restore;
+mod roll_back;
 mod run;
 mod run_state;
 mod seconds;
 mod size;
 mod snapshot;
+mod snapshots;
 mod status;
 mod stress;
 mod survey;
@@ -51,6 +53,7 @@ pub(super) fn dispatch(command: Command, host: Host) -> Result<u8> {
         Command::Top(flags) => top::top(flags),
         Command::Status { vm, json } => status::status(&vm, json),
         Command::Snapshot(flags) => snapshot::snapshot(&flags),
+        Command::Snapshots(flags) => snapshots::snapshots(&flags),
         Command::Restore(flags) => restore::restore(flags, host),
         Command::Inspect(flags) => inspect::inspect(&flags),
         Command::Fork(flags) => fork::fork(flags),

@@ -11,7 +11,7 @@ use guest_mm::{ByteSize, FaultScope};
 use super::arguments::Emulate;
 use crate::api::Listener;
 use crate::cli::firecracker::Flags;
-use crate::config::{NetworkConfig, VmConfig};
+use crate::config::{DriveConfig, NetworkConfig, VmConfig};
 use crate::resources::refuse_vsock;
 use crate::{Host, disk};
 
@@ -32,7 +32,7 @@ pub(super) fn check_devices(reason: &str, config: &VmConfig) -> Result<()> {
              `bellows emulate -- sh -c ...`"
         );
     }
-    config.drives.iter().try_for_each(|drive| drive.open().map(drop))?;
+    config.drives.iter().try_for_each(DriveConfig::check_image)?;
     let mut sockets = config.vsock.iter().map(|vsock| &vsock.uds_path);
     Ok(sockets.try_for_each(|path| socket::check_free(path).map_err(|cause| refuse_vsock(path, cause)))?)
 }

@@ -10,6 +10,7 @@ use bellows_confine::{folders, socket};
 
 use super::arguments::Selector;
 use crate::api::{Listener, Refusal};
+use crate::config::VmConfig;
 
 /// The highest default name.
 const MOST: u32 = 9999;
@@ -40,6 +41,10 @@ pub(super) fn find_clone(id: Option<String>) -> Result<String> {
     let chosen = id.or(clones.first().filter(|_| clones.len() == 1).cloned()).filter(|id| clones.contains(id));
     let chosen = chosen.ok_or_else(|| anyhow!("choose one of the clones {} with --id", clones.join(", ")))?;
     Client(entry(&chosen)?).check_awake().map(|()| chosen)
+}
+
+pub(super) fn config(api: &Client) -> Result<VmConfig> {
+    Ok(VmConfig::parse(api.get::<serde_json::Value>("/vm/config")?.to_string().as_bytes())?)
 }
 
 /// A monitor that is suspended is live, also once its queue of connections is full.

@@ -1,18 +1,22 @@
 //! `bellows restore`: a saved guest, on this terminal.
 
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail, ensure};
 use bellows_confine::process::{self, output_failed, terminal};
-use bellows_confine::relay;
+use bellows_confine::{files, relay};
+use rustix::fs::{Access, access};
 
 use super::folder::{self, Files, Saved};
+use super::roll_back::roll_back;
 use super::{inspect, launch, limit, placement, seconds};
 use crate::cli::console;
-use crate::cli::vm_process::{finish, restore_paused};
+use crate::cli::seat::Seat;
+use crate::cli::vm_process::{finish, restore_paused, standard_outputs};
 use crate::config::*;
+use crate::random::suffix;
 use crate::snapshot::{Load, State};
 use crate::{Host, Options};
 
@@ -21,16 +25,26 @@ use crate::{Host, Options};
 pub(in crate::cli) struct Flags {
     #[command(flatten)]
     saved: Saved,
-    /// Read the memory file first even if it is known to be unchanged, to find damage that its disk has done
+    /// Roll this running VM back to the snapshot. It keeps its name, sockets, console, taps and limit
+    #[arg(long, value_name = "ID", value_parser = check_name)]
+    #[arg(conflicts_with_all = ["record", "paging", "disks", "swapped", "disks_in", "rm", "taps", "vsock", "limiting", "launch"])]
+    into: Option<String>,
+    /// Read all files first even if they are known to be unchanged, to find damage that their disk has done
     #[arg(long)]
     verify: bool,
+    /// The folder in which the guest's disks are made [default: beside the snapshot]
+    #[arg(long, value_name = "FOLDER")]
+    disks_in: Option<PathBuf>,
+    /// Remove the guest's disks when it ends, with all that it has written
+    #[arg(long, conflicts_with = "disks")]
+    rm: bool,
     /// Keep the pages that the guest touches in so many seconds, for later restores to prefetch
     #[arg(long, value_name = "SECONDS", value_parser = seconds::parse)]
     record: Option<Duration>,
     /// Who fills a page on first touch. Only `managed` gives live snapshots and forks; the others share the file's pages
     #[arg(long, value_enum, default_value_t)]
     paging: Paging,
-    /// Copies of the guest's disks from the moment of the save, in their order; may be repeated
+    /// Go on in these images, in the order of the drives. Each must be as at the save; may be repeated
     #[arg(long = "disk", value_name = "PATH")]
     disks: Vec<PathBuf>,
     /// Take any image for this drive (disk0, disk1...), which the guest must not have mounted; may be repeated
@@ -49,6 +63,16 @@ pub(in crate::cli) struct Flags {
 }
 
 impl Flags {
+    /// Where the guest's own layer over the snapshot's disk `place` goes.
+    fn new_disk(&self, state: &Path, place: usize) -> Result<PathBuf> {
+        let state = std::fs::canonicalize(state)?;
+        let snapshot = files::folder(&state);
+        let name = snapshot.file_name().unwrap_or("snapshot".as_ref());
+        let beside = snapshot.parent().filter(|folder| access(*folder, Access::WRITE_OK).is_ok());
+        let folder = std::path::absolute(self.disks_in.as_deref().or(beside).unwrap_or(".".as_ref()))?;
+        Ok(folder.join(name).with_added_extension(format!("disk{place}.{}", suffix()?)))
+    }
+
     fn load(&self, files: &Files) -> Result<Load> {
         let (state, mut request) =
             (State::read_for(&files.state, &files.memory)?, SnapshotLoad::new(&files.state, &files.memory));
@@ -62,12 +86,15 @@ impl Flags {
             let known = Vec::from_iter(drives.iter().map(|drive| &*drive.drive_id));
             ensure!(known.contains(&&**id), "the saved guest has no drive {id}: it has {known:?}");
         }
+        let held = state.disk_paths(&files.state);
         for (place, drive) in drives.iter().enumerate() {
             let (given, saved) = (self.disks.get(place).map(std::path::absolute).transpose()?, &drive.path_on_host);
             let swapped = self.swapped.contains(&drive.drive_id);
             if given.is_some() || swapped {
                 let path = given.unwrap_or(saved.clone());
                 request.drive_overrides.push(DriveOverride { swapped, ..DriveOverride::new(&drive.drive_id, path) });
+            } else if held.contains_key(&drive.drive_id) {
+                request.drive_copies.push(DriveCopy::new(&drive.drive_id, self.new_disk(&files.state, place)?));
             } else if state.moment.disks.has_another_time(drive) {
                 bail!("the disk {saved:?} has changed since the snapshot: give a copy from then with --disk");
             }
@@ -79,6 +106,7 @@ impl Flags {
         request.network_overrides = interfaces.iter().zip(&self.taps).map(tap).collect();
         request.vsock_override = self.vsock.clone().map(|uds_path| VsockOverride { uds_path });
         (request.record_working_set, request.clock_realtime) = (self.record.is_some(), true);
+        request.remove_disks = self.rm;
         let mut settings = VmConfig::default();
         settings.memory.paging = self.paging;
         self.limiting.apply(&mut settings);
@@ -88,11 +116,15 @@ impl Flags {
 
 pub(super) fn restore(flags: Flags, host: Host) -> Result<u8> {
     let files = flags.saved.files();
-    let mut load = flags.load(&files)?;
     // A command that moves has done this already.
     if flags.verify && !relay::has_moved() {
-        inspect::verify(&load.state, &files.memory)?;
+        inspect::verify(&State::read_for(&files.state, &files.memory)?, &files)?;
     }
+    if let Some(id) = flags.into {
+        return roll_back(id, &files);
+    }
+    let mut load = flags.load(&files)?;
+    let lasting = load.lasting_disks();
     if let Some(reason) = placement::reason_to_move(host) {
         let crate::snapshot::State { moment, manifest, .. } = load.into_state();
         // That host cannot keep this machine's writers off the memory file, so it also holds a copy of that.
@@ -117,13 +149,18 @@ pub(super) fn restore(flags: Flags, host: Host) -> Result<u8> {
         (options.host, options.on_console_error) = (host, output_failed);
         options
     };
-    let (vm, ending) = restore_paused(load, options, [Box::new(io::stdout()), Box::new(io::stderr())])?;
+    let (vm, ending) = restore_paused(load, options, standard_outputs())?;
+    for path in lasting {
+        process::notice(format_args!(
+            "the guest's writes go to the disk {path:?}, which stays until you remove it; see --rm"
+        ));
+    }
     if terminal::is_interactive() && !on_pipes {
         console::announce(&vm_process.id);
     }
-    let fed = vm.clone();
-    if on_pipes { console::read_input(false, move |bytes| fed.send_to_job(bytes)) } else { console::attach(fed) }?;
-    vm_process.open(&vm, true)?;
+    let seat = Seat::of(&vm);
+    if on_pipes { console::feed(seat.clone()) } else { console::attach(seat.clone()) }?;
+    let hosting = vm_process.open(&seat, true)?;
 
     let early = flags.record.and_then(|time| ending.recv_timeout(time).ok());
     if flags.record.is_some() {
@@ -132,5 +169,6 @@ pub(super) fn restore(flags: Flags, host: Host) -> Result<u8> {
             Err(error) => process::notice(error),
         }
     }
-    finish(&vm, early.or_else(|| ending.recv().ok()).ok_or(anyhow!("the VM has gone"))?)
+    let ending = early.or_else(|| ending.recv().ok()).ok_or(anyhow!("the VM has gone"))?;
+    hosting.finish(vm, standard_outputs(), |vm| finish(vm, ending))
 }

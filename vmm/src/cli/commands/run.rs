@@ -16,7 +16,8 @@ use super::arguments::Run;
 use super::job::{Job, Streams};
 use super::placement;
 use crate::cli::console;
-use crate::cli::vm_process::{Ending, conclude};
+use crate::cli::seat::Seat;
+use crate::cli::vm_process::{Ending, VmProcess, conclude, standard_outputs};
 use crate::config::*;
 use crate::resources::HOST;
 use crate::{Host, Options, Vm};
@@ -97,31 +98,29 @@ pub(super) fn run(arguments: Run, host: Host) -> Result<u8> {
     if terminal::is_interactive() && arguments.command.is_empty() {
         console::announce(&vm_process.id);
     }
-    let release = |vm: &Arc<Vm>| vm_process.open(vm, true);
     if (arguments.initrd.is_some() || arguments.own_init) && arguments.command.is_empty() {
-        run_own_init(&config, host, release)
+        run_own_init(&config, host, vm_process)
     } else {
-        run_job(&config, host, arguments.command, release)
+        run_job(&config, host, arguments.command, vm_process)
     }
 }
 
-fn run_own_init(config: &VmConfig, host: Host, release: impl FnOnce(&Arc<Vm>) -> io::Result<()>) -> Result<u8> {
+fn run_own_init(config: &VmConfig, host: Host, vm_process: VmProcess) -> Result<u8> {
     let (exited, exit) = mpsc::channel();
     let mut options = Options::new(io::stdout(), move |exit| _ = exited.send(exit));
     (options.host, options.on_console_error) = (host, output_failed);
     let vm = Arc::new(Vm::paused(config, options)?);
-    console::attach(vm.clone()).and_then(|()| release(&vm))?;
+    let seat = Seat::of(&vm);
+    console::attach(seat.clone())?;
+    let hosting = vm_process.open(&seat, true)?;
     let exit = exit.recv()?;
-    vm.finish_output();
-    conclude(&vm, exit, None)
+    hosting.finish(vm, standard_outputs(), |vm| {
+        vm.finish_output();
+        conclude(vm, exit, None)
+    })
 }
 
-fn run_job(
-    config: &VmConfig,
-    host: Host,
-    command: Vec<OsString>,
-    release: impl FnOnce(&Arc<Vm>) -> io::Result<()>,
-) -> Result<u8> {
+fn run_job(config: &VmConfig, host: Host, command: Vec<OsString>, vm_process: VmProcess) -> Result<u8> {
     let is_shell = command.is_empty();
     let command = if is_shell { vec!["sh".into()] } else { command };
     let on_terminal = terminal::is_interactive() && (is_shell || io::stderr().is_terminal());
@@ -137,17 +136,19 @@ fn run_job(
         Job::new(command, streams).prepare(config, host, io::stderr(), output_failed)?
     };
 
-    let fed = session.clone();
-    if on_terminal { console::attach(fed.vm) } else { console::read_input(false, move |bytes| fed.send(bytes)) }?;
-    release(&session.vm)?;
+    let seat = Seat::of(&session.vm);
+    if on_terminal { console::attach(seat.clone()) } else { console::feed(seat.clone()) }?;
+    let hosting = vm_process.open(&seat, true)?;
 
     let ending = ending.recv()?;
-    session.flush();
-    match ending {
-        Ending::Status(status) => Ok(status),
-        Ending::Guest { exit, command_started: false } => {
-            conclude(&session.vm, exit, Some("before the command could start"))
+    hosting.finish(session.vm, standard_outputs(), |vm| {
+        vm.finish_output();
+        match ending {
+            Ending::Status(status) => Ok(status),
+            Ending::Guest { exit, command_started: false } => {
+                conclude(vm, exit, Some("before the command could start"))
+            }
+            Ending::Guest { exit, .. } => conclude(vm, exit, (!is_shell).then_some("before the command ended")),
         }
-        Ending::Guest { exit, .. } => conclude(&session.vm, exit, (!is_shell).then_some("before the command ended")),
-    }
+    })
 }

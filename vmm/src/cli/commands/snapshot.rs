@@ -2,32 +2,51 @@
 
 use std::fs::{self, DirBuilder};
 use std::os::unix::fs::DirBuilderExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use bellows_confine::process;
+use bellows_layers::Local;
 
 use super::arguments::Selector;
 use super::folder::{self, Files};
-use super::{copying, print, run_state};
+use super::{copying, print, registry, run_state};
 use crate::MemoryReport;
-use crate::config::{Paging, SnapshotCreate};
+use crate::config::{DriveConfig, DriveCopy, Paging, SnapshotCreate};
+use crate::random::suffix;
 use crate::snapshot::{self, State};
 
 #[derive(clap::Args)]
 #[group(id = "snapshot")]
 pub(in crate::cli) struct Flags {
-    /// Gets the files `state` and `memory`. An earlier snapshot there is replaced once the new one is whole
+    /// Gets the files `state` and `memory`, and a folder for each disk. An earlier snapshot there is replaced once the new one is whole
     folder: PathBuf,
     /// Let the guest run while its memory is written
     #[arg(long)]
     live: bool,
-    /// End the guest afterwards, so that its disks stay as the snapshot knows them
+    /// End the guest afterwards
     #[arg(long, conflicts_with = "live")]
     stop: bool,
+    /// Compress the memory. A restore expands only what the guest touches
+    #[arg(long)]
+    compress: bool,
+    /// Leave the disks out. A restore then needs their images as they are now
+    #[arg(long)]
+    no_disks: bool,
     #[command(flatten)]
     vm: Selector,
+}
+
+/// The disks in a snapshot's `folder`, with any that a crash has left. A save names each `diskN.XXXXXXXX`.
+fn disk_folders(folder: &Path) -> Vec<PathBuf> {
+    let is_ours = |name: &str| {
+        let (place, suffix) = name.strip_prefix("disk")?.split_once('.')?;
+        (place.parse::<usize>().is_ok() && suffix.len() == 8 && hex::decode(suffix).is_ok()).then_some(())
+    };
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let folders = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+    folders.filter(|entry| entry.file_name().to_str().and_then(is_ours).is_some()).map(|entry| entry.path()).collect()
 }
 
 pub(super) fn snapshot(flags: &Flags) -> Result<u8> {
@@ -47,7 +66,13 @@ pub(super) fn snapshot(flags: &Flags) -> Result<u8> {
         .with_context(|| format!("cannot create {folder:?}"))?;
     [&files.state, &files.memory].into_iter().try_for_each(|path| folder::invite(path))?;
 
+    let (drives, earlier) = (registry::config(&api)?.drives, disk_folders(&folder));
+    let copy = |(place, drive): (usize, &DriveConfig)| {
+        Ok(DriveCopy::new(&drive.drive_id, folder.join(format!("disk{place}.{}", suffix()?))))
+    };
     let request = SnapshotCreate {
+        drive_copies: drives.iter().enumerate().filter(|_| !flags.no_disks).map(copy).collect::<Result<_>>()?,
+        compress: flags.compress,
         live: flags.live,
         pause: true,
         stop: flags.stop,
@@ -65,13 +90,26 @@ pub(super) fn snapshot(flags: &Flags) -> Result<u8> {
     let _ = fs::remove_file(&files.working_set).inspect(|()| process::notice("removed the earlier working set"));
 
     let state = State::read(&files.state)?;
+    let held = state.disk_paths(&files.state);
+    // A disk that shares their layers keeps those.
+    for path in earlier.into_iter().filter(|path| held.values().all(|kept| kept != path)) {
+        let removed = Local(path.clone()).remove();
+        removed
+            .unwrap_or_else(|error| process::notice(format_args!("cannot remove the earlier disk {path:?}: {error}")));
+    }
     print(format_args!(
-        "saved {} to {} in {:.1?}",
+        "saved {}{} to {} in {:.1?}",
         state.manifest.data.size(),
+        match held.len() {
+            0 => String::new(),
+            1 => " and the disk".into(),
+            count => format!(" and {count} disks"),
+        },
         flags.folder.display(),
         start.elapsed()
     ));
-    for drive in state.moment.config.drives.iter().filter(|drive| !drive.is_read_only && !flags.stop) {
+    for drive in state.moment.config.drives.iter().filter(|drive| !drive.is_read_only && flags.no_disks && !flags.stop)
+    {
         let path = &drive.path_on_host;
         process::notice(format_args!(
             "the snapshot does not hold the disk {path:?}, and fits it only until the guest writes there; see --stop"

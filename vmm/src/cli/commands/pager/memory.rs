@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use bellows_confine::broker::PrivateCopy;
 use bellows_confine::broker::checked::Version;
 use bellows_confine::files::{Lease, Watch};
@@ -28,6 +28,10 @@ pub(super) struct Memory {
 impl Memory {
     pub(super) fn open(path: &Path) -> Result<Self> {
         let (file, room) = (Arc::new(snapshot::open_memory_file(path)?), PrivateCopy::beside(path));
+        ensure!(
+            !snapshot::is_compressed(&file),
+            "it is compressed, and a pager serves raw files: save without --compress"
+        );
         let lease = Lease::take(&file);
         let served = MemoryFile::new(file.try_clone()?)?;
         let lease = match lease {

@@ -1,0 +1,125 @@
+//! A rollback, from the side of the VM that is replaced.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
+
+use anyhow::{Context, Result, anyhow, bail};
+use bellows_confine::broker::{self, Channel, Request, SuccessorRequest};
+use guest_mm::Paging;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use super::Line;
+use crate::Vm;
+use crate::api::{Acceptors, Listener};
+use crate::cli::seat::{Occupant, Seat};
+use crate::config::SnapshotRollback;
+use crate::vm::Backends;
+
+/// Why the successor gives up, if it does.
+pub(super) type Answer = Result<(), String>;
+
+/// What it learns of the VM. Descriptors follow: the line, the listeners, the taps, and vsock's socket if there is one.
+#[derive(Deserialize, Serialize)]
+pub(super) struct Estate {
+    pub(super) listeners: usize,
+    pub(super) taps: Vec<String>,
+    /// The ids, in the order of the disks in the broker's rights.
+    pub(super) drives: Vec<String>,
+    /// The disks that go with the VM.
+    pub(super) scratch_disks: Vec<PathBuf>,
+    pub(super) limit_mib: Option<u64>,
+    pub(super) has_pagers: bool,
+}
+
+/// What is left of a process that has been succeeded.
+pub(in crate::cli) enum Retired {
+    /// It keeps the taps, and vsock's socket its name.
+    Keeper(Arc<Line>, Backends),
+    Successor,
+}
+
+/// What a process needs to hand its VM's place on.
+pub(in crate::cli) struct Succession {
+    id: String,
+    seat: Seat,
+    listeners: Vec<Listener>,
+    /// That of a process which is a successor itself.
+    line: Option<Arc<Line>>,
+    pub(in crate::cli) acceptors: OnceLock<Acceptors>,
+    /// Held during a rollback, and while a successor takes input from its line.
+    pub(in crate::cli) outcome: Mutex<Option<Retired>>,
+}
+
+fn hear(link: &Channel) -> Result<()> {
+    let answer = link.receive::<Answer>().map_or(Err("its process has ended".into()), |received| received.0);
+    answer.map_err(|cause| anyhow!("cannot roll back, so the guest goes on: {cause}"))
+}
+
+impl Succession {
+    pub(in crate::cli) fn new(
+        id: String,
+        seat: Seat,
+        listeners: &[Listener],
+        line: Option<Arc<Line>>,
+    ) -> io::Result<Self> {
+        let listeners = listeners.iter().map(Listener::try_clone).collect::<io::Result<_>>()?;
+        Ok(Self { id, seat, listeners, line, acceptors: OnceLock::new(), outcome: Mutex::default() })
+    }
+
+    fn bequeath(&self, vm: &Vm, link: &Channel, line: &Line) -> io::Result<()> {
+        let config = vm.config();
+        let estate = Estate {
+            listeners: self.listeners.len(),
+            taps: config.network_interfaces.iter().map(|it| it.host_dev_name.clone()).collect(),
+            drives: config.drives.iter().map(|drive| drive.drive_id.clone()).collect(),
+            scratch_disks: vm.scratch_disks(),
+            limit_mib: config.memory.limit_mib,
+            has_pagers: matches!(vm.space().paging(), Paging::Managed | Paging::SharedImage),
+        };
+        link.send_with(&estate, line.0.as_fd())?;
+        let mut others = self.listeners.iter().map(AsFd::as_fd).chain(vm.backends.descriptors(&estate.taps));
+        others.try_for_each(|descriptor| link.send_with(&(), descriptor))
+    }
+
+    /// Returns once the successor has the VM's place, or else with the VM as it was.
+    pub(in crate::cli) fn roll_back(&self, request: &SnapshotRollback) -> Result<()> {
+        let Occupant::Vm(vm) = self.seat.occupant() else { bail!("the VM has been rolled back meanwhile: ask again") };
+        let _no_copy = vm.history()?;
+        let (keepers_end, line) = match &self.line {
+            Some(line) => (None, line.clone()),
+            None => Channel::pair().map(|(ours, theirs)| (Some(Arc::new(Line(ours))), Line(theirs).into()))?,
+        };
+        let request = SuccessorRequest { id: self.id.clone(), rollback: serde_json::to_string(request)? };
+        let link =
+            Channel::from(broker::open::<OwnedFd>(Request::Successor(request)).context("cannot start a monitor")?);
+        // One that has gone may have said why.
+        let sent = self
+            .bequeath(&vm, &link, &line)
+            .or_else(|it| if it.kind() == io::ErrorKind::BrokenPipe { Ok(()) } else { Err(it) });
+        // Its new disks are gone by the time that the caller hears of a failure.
+        let give_up = |_: &anyhow::Error| link.hang_up();
+        sent.map_err(Into::into).and_then(|()| hear(&link)).inspect_err(give_up)?;
+
+        let (mut outcome, was_running) = (self.outcome.lock(), !vm.is_paused());
+        vm.pause().map_err(Into::into).inspect_err(give_up)?;
+        // A merge works on a folder by its name, which is about to be another's.
+        vm.cancel_merges();
+        let heir = keepers_end.clone().map_or(Occupant::Nobody, Occupant::Successor);
+        let has_input_ended = self.seat.give_to(heir);
+        let _ = link.send(&has_input_ended);
+        if let Err(error) = hear(&link).inspect_err(give_up) {
+            self.seat.give_to(Occupant::Vm(vm.clone()));
+            was_running.then(|| vm.resume());
+            return Err(error);
+        }
+        self.acceptors.wait().stop();
+        *outcome = Some(keepers_end.map_or(Retired::Successor, |line| Retired::Keeper(line, vm.backends.clone())));
+        // It closes the channel once its disks have their names, and its guest runs.
+        while link.receive::<Answer>().is_ok() {}
+        vm.stop();
+        Ok(())
+    }
+}

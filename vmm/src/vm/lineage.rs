@@ -1,0 +1,115 @@
+//! The layers of memory that a VM's next fork can build on, and what has changed since.
+//!
+//! A parent keeps a fork's layers only while one of its clones lives, since they are then in memory anyway. For as long, KVM
+//! logs the guest's writes. A clone always has the layers that it has started from.
+//!
+//! Lock order: the history, the lineage, and then the run state.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Weak};
+use std::thread::Builder;
+
+use bellows_confine::broker::Channel;
+use guest_mm::{Layers, PageSet};
+use parking_lot::MutexGuard;
+use serde::de::IgnoredAny;
+
+use super::{Vm, slots};
+use crate::Error;
+use crate::error::host_call;
+
+/// One living clone is reason enough to keep the layers, so only the latest are watched.
+const MOST_WATCHED: usize = 64;
+
+#[derive(Default)]
+pub(crate) struct Lineage {
+    /// Those that the VM has started from.
+    own: Layers,
+    pub(super) latest: Layers,
+    /// What may have changed since the latest, as of the last reading of the log.
+    pub(super) dirty: PageSet,
+    /// Whether writes are logged for its sake.
+    pub(super) is_tracked: bool,
+    /// Each is closed when its clone ends.
+    clones: VecDeque<Arc<Channel>>,
+    is_watched: bool,
+}
+
+impl Lineage {
+    pub(super) fn starting_from(own: Layers) -> Self {
+        Self { latest: own.clone(), is_tracked: own.depth() > 0, own, ..Self::default() }
+    }
+
+    /// Takes in a fork that has succeeded.
+    pub(crate) fn extend(&mut self, layers: Layers, clones: impl IntoIterator<Item = Channel>) {
+        (self.latest, self.dirty) = (layers, PageSet::default());
+        self.clones.extend(clones.into_iter().map(Arc::new));
+        self.clones.drain(..self.clones.len().saturating_sub(MOST_WATCHED));
+    }
+}
+
+/// Until the last clone has ended.
+fn watch(vm: &Weak<Vm>) -> Option<()> {
+    loop {
+        let latest = {
+            let vm = vm.upgrade()?;
+            let mut lineage = vm.lineage.lock();
+            let latest = lineage.clones.back().cloned();
+            if latest.is_none() {
+                lineage.is_watched = false;
+                vm.let_layers_go(&mut lineage);
+            }
+            latest?
+        };
+        while latest.receive::<IgnoredAny>().is_ok() {}
+        vm.upgrade()?.lineage.lock().clones.retain(|clone| !Arc::ptr_eq(clone, &latest));
+    }
+}
+
+impl Vm {
+    /// For a fork, which holds it to its end, and then [settles](Self::settle_lineage) it.
+    pub(crate) fn lineage(&self) -> MutexGuard<'_, Lineage> {
+        self.lineage.lock()
+    }
+
+    fn log_writes(&self, on: bool) -> Result<(), Error> {
+        if self.config.lock().machine.track_dirty_pages {
+            return Ok(());
+        }
+        slots::map_all(&self.machine, &self.space, on).map_err(host_call("have KVM log the guest's writes"))?;
+        self.space.track_dirty(on);
+        Ok(())
+    }
+
+    /// Before a fork's pause, since KVM then splits the EPT's huge pages. The log counts only from that pause on.
+    pub(super) fn track_lineage(&self, lineage: &mut Lineage) -> Result<(), Error> {
+        if !std::mem::replace(&mut lineage.is_tracked, true) {
+            self.log_writes(true)?;
+        }
+        Ok(())
+    }
+
+    /// Goes back to those that it needs itself.
+    fn let_layers_go(&self, lineage: &mut Lineage) {
+        let kept = lineage.latest.shared_with(&lineage.own);
+        lineage.dirty.unite(&lineage.latest.changes_above(kept.depth()));
+        if kept.depth() == 0 {
+            // A log that stays on only costs time.
+            let _ = self.log_writes(false);
+            (lineage.dirty, lineage.is_tracked) = (PageSet::default(), false);
+        }
+        lineage.latest = kept;
+    }
+
+    /// Sees to it that the layers go with the last clone. The thread for that has the caller's rights.
+    pub(crate) fn settle_lineage(self: &Arc<Self>, lineage: &mut Lineage) {
+        if !lineage.is_watched && !lineage.clones.is_empty() {
+            let vm = Arc::downgrade(self);
+            lineage.is_watched = Builder::new().name("clones".into()).spawn(move || _ = watch(&vm)).is_ok();
+        }
+        if !lineage.is_watched {
+            lineage.clones.clear();
+            self.let_layers_go(lineage);
+        }
+    }
+}
