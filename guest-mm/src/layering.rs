@@ -47,9 +47,14 @@ fn estimate(below: &Layers, layout: &FileLayout, dirty: &PageSet, read: impl Fn(
         });
         !(found.is_ok() && read(page, &mut now) && now == before)
     };
-    let step = pages.div_ceil(SAMPLES).max(1);
-    let sample = dirty.ranges().flat_map(PageRange::iter).step_by(step as usize);
-    ByteSize::from_pages(sample.filter(&mut differs).count() as u64 * step)
+    // One page of each stride, at random, since a guest's writes may have a stride too.
+    let (stride, mut dice) = (pages.div_ceil(SAMPLES).max(1), fastrand::Rng::with_seed(pages));
+    let (mut all, mut rest) = (dirty.ranges().flat_map(PageRange::iter), 0);
+    let sample = std::iter::from_fn(|| {
+        let place = dice.u64(..stride);
+        all.nth((std::mem::replace(&mut rest, stride - place - 1) + place) as usize)
+    });
+    ByteSize::from_pages(sample.filter(&mut differs).count() as u64 * stride)
 }
 
 /// How many of the layers `below` the new one lies on. It takes the place of the others, and so merges them.

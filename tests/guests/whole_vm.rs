@@ -116,7 +116,7 @@ fn i12_a_snapshot_restores_side_by_side_after_its_image_has_gone_and_it_has_move
     // Each kind of damage is named, and costs no other disk.
     let held = entries(&moved, "disk0").remove(0);
     let layer = entries(&held, "").into_iter().find(|it| it.extension().unwrap() == "raw").unwrap();
-    File::options().write(true).open(&layer).unwrap().write_all_at(b"wrong", 20 * MIB).unwrap();
+    File::options().write(true).open(&layer).unwrap().write_all_at(b"wrong", 24 * MIB - 9).unwrap();
     let refused = |cause: &str| {
         ["restore", "inspect"].map(|verb| expect(&folder, &format!("{verb} {}", moved.display()), false, cause))
     };
@@ -215,10 +215,10 @@ fn i12_random_saves_forks_and_rollbacks_under_writes_leave_ext4_clean() {
             "test $mark = {mark} && for f in /data/f*; do pattern check $f 1 || exit; done; umount /data"
         ));
     };
-    let mut steps = ["save", "fork", "roll back"].repeat(7);
+    let mut steps = ["save", "fork", "roll back"].repeat(6);
     dice.shuffle(&mut steps);
     let (mut saved, mut mark) = (Vec::new(), 0);
-    for (round, step) in (1..=sized(7, 20)).zip(["save"].into_iter().chain(steps)) {
+    for (round, step) in (1..=sized(7, 20)).zip(["save", "fork", "roll back", "fork"].into_iter().chain(steps)) {
         vm.shell(&format!("mark={round}; echo $mark >/data/mark"));
         mark = round;
         match step {
