@@ -1,5 +1,6 @@
 //! Threads that help with one piece of work. Where the host refuses one, the caller does its part too.
 
+use std::num::NonZeroUsize;
 use std::sync::Mutex;
 use std::thread::{Builder, scope};
 
@@ -34,4 +35,11 @@ pub(crate) fn beside<A: Send, B>(name: &str, mut theirs: impl FnMut() -> A + Sen
         (helper.ok().map(|helper| helper.join().expect("no job panics")), own)
     });
     (done.unwrap_or_else(theirs), own)
+}
+
+/// Cuts work on these `blocks` into parts, one for each of the `cores` that is worth a thread.
+pub(crate) fn shares<T>(blocks: &[T], cores: NonZeroUsize) -> std::slice::Chunks<'_, T> {
+    const LEAST_BLOCKS: usize = 32;
+    const MOST_THREADS: usize = 8;
+    blocks.chunks(blocks.len().div_ceil(cores.get().min(MOST_THREADS)).max(LEAST_BLOCKS))
 }

@@ -210,7 +210,10 @@ fn a_signal_at_any_moment_of_a_save_or_a_fork_loses_nothing() {
     };
     // The monitor gives a fork up a moment after its client has gone.
     let is_busy = || api.call("PUT /fork", r#"{"api_socks": ["x"]}"#).1.to_string().contains("already");
-    let is_settled = || !is_busy() && api.get("/")["state"] == "Running" && names(&saved) == ["memory", "state"];
+    // A command that is killed after the commit leaves the earlier disk to the next one.
+    let is_tidy =
+        || Vec::from_iter(names(&saved).into_iter().filter(|it| !it.starts_with("disk0."))) == ["memory", "state"];
+    let is_settled = || !is_busy() && api.get("/")["state"] == "Running" && is_tidy();
     for words in ["snapshot säved --id vm1", "fork --id vm1"] {
         let mut interrupted = 0;
         for moment in moments(8, || succeed(words)) {
@@ -220,9 +223,12 @@ fn a_signal_at_any_moment_of_a_save_or_a_fork_loses_nothing() {
         assert!(interrupted > 0, "no signal came in time for {words}");
     }
     for copy in names(site.folder.path()).iter().filter(|name| name.starts_with("disk.")) {
-        assert!(fs::read(site.folder.path().join(copy)).unwrap() == noise(MIB), "{copy} is half of a disk");
+        assert!(crate::layered::content(&site.folder.path().join(copy)) == noise(MIB), "{copy} is half of a disk");
         assert!(site.folder.path().join(format!("{}.sock", &copy["disk.".len()..])).exists(), "{copy} has no clone");
     }
+
+    succeed("snapshot säved --id vm1");
+    assert_eq!(names(&saved).len(), 3);
 
     // The monitor itself gets the last one, while it replaces that snapshot.
     let mut saver = Process::spawn(site.bellows("snapshot säved --id vm1"));
@@ -232,7 +238,7 @@ fn a_signal_at_any_moment_of_a_save_or_a_fork_loses_nothing() {
     vm.signal(Signal::TERM);
     assert_eq!(vm.wait().signal(), Some(Signal::TERM.as_raw()));
     saver.wait();
-    assert_eq!(names(&saved), ["memory", "state"]);
+    assert!(is_tidy(), "{:?}", names(&saved));
     succeed("inspect säved");
     let _restored = Process::spawn(site.bellows("restore säved --api-sock api"));
     assert_eq!(Api::connect(&site.folder.path().join("api")).get("/")["state"], "Running");

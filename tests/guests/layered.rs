@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use bellows_layers::{Local, View};
+use bellows_tests::qemu_img;
 use tempfile::TempDir;
 
 use crate::lab::{MIB, bellows, scratch};
@@ -27,18 +28,14 @@ pub fn entries(folder: &Path, start: &str) -> Vec<PathBuf> {
 }
 
 #[track_caller]
-fn assert_works(program: &str, words: &str, last: &Path) {
-    let done = Command::new(program).args(words.split(' ')).arg(last).output().unwrap();
-    assert!(
-        done.status.success(),
-        "{program} {words} {last:?}: {}",
-        String::from_utf8_lossy(&[done.stdout, done.stderr].concat())
-    );
+fn assert_works(mut program: Command, words: &str, last: &Path) {
+    let done = program.args(words.split(' ')).arg(last).output().unwrap();
+    assert!(done.status.success(), "{program:?}: {}", String::from_utf8_lossy(&[done.stdout, done.stderr].concat()));
 }
 
 pub fn make_ext4(image: &Path, mib: u64) {
     fs::File::create(image).unwrap().set_len(mib * MIB).unwrap();
-    assert_works("/sbin/mke2fs", "-q -t ext4 -b 4096", image);
+    assert_works(Command::new("/sbin/mke2fs"), "-q -t ext4 -b 4096", image);
 }
 
 /// Converts it as a user would. Its file system may be mounted, so the journal is replayed first, and nothing else is mended.
@@ -46,10 +43,10 @@ pub fn make_ext4(image: &Path, mib: u64) {
 pub fn assert_clean_ext4(folder: &Path) {
     let (room, top) = (scratch(), folder.join("top.qcow2"));
     let raw = room.path().join("raw");
-    assert_works("qemu-img", "check -q", &top);
-    assert_works("qemu-img", &format!("convert -O raw {}", top.display()), &raw);
-    assert_works("/sbin/e2fsck", "-p -E journal_only", &raw);
-    assert_works("/sbin/e2fsck", "-fn", &raw);
+    assert_works(qemu_img(), "check -q", &top);
+    assert_works(qemu_img(), &format!("convert -O raw {}", top.display()), &raw);
+    assert_works(Command::new("/sbin/e2fsck"), "-p -E journal_only", &raw);
+    assert_works(Command::new("/sbin/e2fsck"), "-fn", &raw);
 }
 
 /// Runs a command to its end, and returns all that it has said.

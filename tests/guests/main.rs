@@ -117,6 +117,9 @@ fn main() -> ExitCode {
         // This fills the cache, which the emulated host cannot.
         lab::debian_disk(BELLOWS.as_ref(), &tempfile::tempdir().unwrap());
     }
+    if trials.iter().any(|trial| is_chosen(trial) && trial.name().starts_with("whole_vm::")) {
+        bellows_tests::qemu_img();
+    }
     arguments.test_threads.get_or_insert(std::thread::available_parallelism().unwrap().get().min(MAX_HOSTS));
     let conclusion = libtest_mimic::run(&arguments, trials);
     hosts::end();

@@ -114,7 +114,7 @@ fn i12_people_pause_resume_and_restore_with_copied_and_swapped_disks() {
     let at = |name: &str| folder.path().join(name);
     let state = || Api::connect(&at("vm1.sock")).get("/")["state"].take();
     let mut vm = run_tiny(&folder, folder.path());
-    for (words, after) in [("pause", "Paused"), ("snapshot saved", "Paused"), ("resume", "Running")] {
+    for (words, after) in [("pause", "Paused"), ("snapshot --no-disks saved", "Paused"), ("resume", "Running")] {
         expect(&folder, words, true, "");
         assert_eq!(state(), after, "after {words}");
     }
@@ -183,8 +183,10 @@ fn i13_a_fork_whose_copy_fails_or_whose_client_is_killed_leaves_nothing() {
                 // The fork can do without that call, such as one that spares a clone its pass.
                 stop_the_clone();
             } else {
-                assert!(reply.to_string().contains("Input/output error"), "{reply}");
-                spoiled.push(call);
+                // The broker makes sure of the runtime folder before it allows a clone there.
+                let is_refused = call == libc::SYS_mkdir && reply.to_string().contains("cannot start a clone");
+                assert!(is_refused || reply.to_string().contains("Input/output error"), "{reply}");
+                spoiled.extend((!is_refused).then_some(call));
             }
             assert_nothing_is_left(&reply.to_string());
         }

@@ -199,7 +199,7 @@ fn people_save_inspect_and_restore_with_a_working_set() {
     let (_terminal, mut shell) = Terminal::spawn(&run(&folder, "--disk disk --no-root -- sh"));
     shell.quieten_shell();
     shell.shell("pattern fill /tmp/kept 8");
-    expect("snapshot --live earlier", true, "does not hold the disk");
+    expect("snapshot --live --no-disks earlier", true, "does not hold the disk");
     shell.shell(&format!("{CHECK} && echo mark | dd of=/dev/vda conv=fsync"));
     expect("snapshot --stop saved", true, "saved ");
     assert_eq!(shell.wait().code(), Some(125));

@@ -12,6 +12,8 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
+use bellows_images::debian::Apt;
+
 pub use api::Api;
 pub use kernel::{GREETING, kernel_of, tiny_kernel};
 pub use process::{Process, Terminal};
@@ -46,4 +48,14 @@ pub fn default_guest(bellows: &Path) -> [PathBuf; 3] {
     assert!(done.status.success(), "the default guest cannot be prepared");
     let paths: serde_json::Value = serde_json::from_slice(&done.stdout).unwrap();
     ["kernel", "bzimage", "initrd"].map(|name| paths[name].as_str().unwrap().into())
+}
+
+/// Debian's `qemu-img`, which is downloaded into the cache the first time.
+pub fn qemu_img() -> Command {
+    let download = |into: &Path, scratch: &Path| Apt::new(scratch)?.unpack_program("qemu-img", &["qemu-utils"], into);
+    let root = bellows_confine::folders::cached("qemu-utils-1", download).expect("qemu-img cannot be downloaded");
+    let libraries = ["usr/lib/x86_64-linux-gnu", "lib/x86_64-linux-gnu"].map(|folder| root.join(folder));
+    let mut command = Command::new(root.join("usr/bin/qemu-img"));
+    command.env("LD_LIBRARY_PATH", std::env::join_paths(libraries).unwrap());
+    command
 }

@@ -7,11 +7,16 @@ use rustix::fs::{Advice as FileAdvice, fadvise};
 
 use super::{Backing, Backings};
 use crate::addr::BlockId;
+use crate::config::cores;
 use crate::error::host_call;
+use crate::helpers::{share_out, shares};
 use crate::host::{Advice, BLOCK, PAGE};
 use crate::mask::Mask;
 use crate::memory_file::Image;
-use crate::{Error, Layers, PageRange, Paging, source};
+use crate::{Error, Layers, PageRange, PageSet, Paging, source};
+
+/// The pages that Linux maps for one fault on a cached file.
+const FAULT_AROUND: u64 = 16;
 
 impl Backings {
     /// The memory file of a restore, unless it is an image that clones share.
@@ -63,18 +68,36 @@ impl Backings {
         })
     }
 
-    /// Reads these `runs` of a mapped file into the host's cache, and maps them.
-    pub(crate) fn map_cached(&self, image: &Image, runs: &[PageRange]) -> Result<(), Error> {
-        for run in runs {
+    /// Reads these `pages` of a mapped file into the host's cache, and maps them.
+    pub(crate) fn map_cached(&self, image: &Image, pages: &PageSet) -> Result<(), Error> {
+        let blocks = Vec::from_iter(pages.blocks());
+        let map_all = |blocks: &[(BlockId, Mask)]| {
+            let runs = Vec::from_iter(blocks.iter().flat_map(|&(block, mask)| self.fetch_ahead(image, block, mask)));
+            runs.into_iter().try_for_each(|run| match self.of(run.first()).span(run).advise(Advice::PopulateRead) {
+                // Older hosts lack the advice, and leave it to the touch.
+                Err(error) if error.raw_os_error() != Some(libc::EINVAL) => {
+                    Err(host_call("read the image of", run)(error))
+                }
+                _ => Ok(()),
+            })
+        };
+        share_out("prefetch", shares(&blocks, cores()).collect(), || (), map_all).into_iter().collect()
+    }
+
+    /// Starts the reads that the pages of `mask` need, and returns the runs to map. The host maps a cached page's neighbours
+    /// anyway, so a block that is cached and densely used is one run.
+    fn fetch_ahead(&self, image: &Image, block: BlockId, mask: Mask) -> Vec<PageRange> {
+        let hull = block.pages(mask.hull().expect("a set has no empty block"));
+        let is_cached = || self.of_block(block).span(hull).pages_in_core().is_ok_and(|count| count == hull.pages());
+        if mask.runs().count() as u64 * FAULT_AROUND >= hull.pages() && is_cached() {
+            return vec![hull];
+        }
+        let advise = |run: &PageRange| {
             let (offset, length) = (image.layout.offset(run.first()), run.size().bytes().try_into().ok());
             // Only advice: the reads then overlap.
             let _ = fadvise(&**image.file(), offset, length, FileAdvice::WillNeed);
-        }
-        runs.iter().try_for_each(|&run| match self.of(run.first()).span(run).advise(Advice::PopulateRead) {
-            // Older hosts lack the advice, and leave it to the touch.
-            Err(error) if error.raw_os_error() != Some(libc::EINVAL) => Err(host_call("read the image of", run)(error)),
-            _ => Ok(()),
-        })
+        };
+        mask.ranges(block).inspect(advise).collect()
     }
 }
 

@@ -4,20 +4,33 @@ use rustix::fs::{Advice, fadvise};
 
 use super::{Faults, Pager};
 use crate::addr::BlockId;
+use crate::config::cores;
 use crate::error::host_call;
+use crate::helpers::{share_out, shares};
 use crate::host::{BLOCK, PAGE};
 use crate::map::Origin;
 use crate::mask::Mask;
-use crate::memory_file::Image;
-use crate::{Error, PageRange, PageSet, WorkingSet};
+use crate::memory_file::{Image, Piece};
+use crate::{ArenaId, Error, PageRange, PageSet, WorkingSet};
 
-impl Pager<'_> {
+impl Faults {
     /// Pages that are no longer the `image`'s are left alone.
     pub(crate) fn prefetch(&self, image: &Image, set: &WorkingSet) -> Result<PageSet, Error> {
         // Only advice: the reads then overlap the fills.
         let _ = fadvise(&set.file, 0, None, Advice::Sequential);
+        let fill = |pieces| self.pager(ArenaId(0)).prefetch(image, set, pieces);
+        let (parts, mut filled) = (shares(&set.pieces, cores()).collect(), PageSet::default());
+        share_out("prefetch", parts, || (), fill)
+            .into_iter()
+            .try_for_each(|part| part.map(|part| filled.unite(&part)))?;
+        Ok(filled)
+    }
+}
+
+impl Pager<'_> {
+    fn prefetch(&self, image: &Image, set: &WorkingSet, pieces: &[Piece]) -> Result<PageSet, Error> {
         let (mut bytes, mut filled) = (vec![0; BLOCK], PageSet::default());
-        for piece in &set.pieces {
+        for piece in pieces {
             let packed = if set.is_trusted {
                 set.read(piece, &mut bytes).map_err(Error::WorkingSet)?
             } else {

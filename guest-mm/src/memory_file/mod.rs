@@ -19,6 +19,6 @@ pub(crate) use layers::{Entry, Layer};
 pub use manifest::Manifest;
 pub use restore::Restore;
 pub use verify::Damage;
-pub(crate) use working_set::Recording;
 pub use working_set::WorkingSet;
+pub(crate) use working_set::{Piece, Recording};
 pub(crate) use writer::{Writer, nonzero};

@@ -78,11 +78,11 @@ impl AddressSpace {
         let image = image.ok_or(Error::Unsupported("a working set is for a restore from a memory file"))?;
         set.check_against(image).map_err(Error::WorkingSet)?;
         if self.backings.image_for_pagers().is_some() {
-            return self.faults.pager(ArenaId(0)).prefetch(image, set);
+            return self.faults.prefetch(image, set);
         }
         let mut pages = PageSet::default();
         set.pieces.iter().for_each(|piece| pages.add(piece.block, piece.pages));
-        self.backings.map_cached(image, &Vec::from_iter(pages.ranges())).map(|()| pages)
+        self.backings.map_cached(image, &pages).map(|()| pages)
     }
 
     /// Goes on from `copy`, which must equal the memory file of the restore. That file may change or shrink

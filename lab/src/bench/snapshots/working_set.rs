@@ -83,5 +83,7 @@ pub(in crate::bench) fn rows(settings: &Settings, name: &str, index: Design) -> 
             .against([("a private file mapping", &samples[2])])
     };
     let managed = demand(settings, row("", &cold, 0), 3.0);
-    Ok(vec![managed, row("/warm", &warm, 0), row("/file", &cold, 1), row("/file-warm", &warm, 1)])
+    let [warm, file_warm] =
+        [("/warm", 0), ("/file-warm", 1)].map(|(name, ours)| demand(settings, row(name, &warm, ours), 0.9));
+    Ok(vec![managed, warm, row("/file", &cold, 1), file_warm])
 }

@@ -38,9 +38,8 @@ fn content(view: &View) -> Vec<u8> {
     view.read(0..view.bytes(), &mut &mut bytes[..]).map(|()| bytes).unwrap()
 }
 
-/// `PATH` must have `qemu-img`, from Debian's `qemu-utils`.
 fn qemu_img(words: &str, file: &Path) -> std::process::Output {
-    Command::new("qemu-img").args(words.split(' ')).arg(file).output().expect("qemu-img is installed")
+    bellows_tests::qemu_img().args(words.split(' ')).arg(file).output().unwrap()
 }
 
 /// Every layer passes its check, and the whole converts to `bytes`.
