@@ -88,8 +88,8 @@ struct Builder {
     below: Layers,
     layout: FileLayout,
     file: Arc<File>,
-    /// The only way to write to the file, which is sealed against any new one.
-    window: Mapping,
+    /// If the file is sealed against new writers, the only way to write to it.
+    window: Option<Mapping>,
     entries: BTreeMap<BlockId, Entry>,
     /// The blocks whose entries are not final.
     unwritten: BTreeSet<BlockId>,
@@ -120,13 +120,11 @@ impl Captures {
         let unwritten = BTreeSet::from_iter(capture.blocks());
         let create = || {
             let file = File::from(memfd_create("bellows image", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);
-            let size = Layer::file_size(&layout, entries.len() + unwritten.len());
-            file.set_len(size)?;
-            let window = Mapping::shared(&file, size as usize)?;
-            fcntl_add_seals(&file, SealFlags::FUTURE_WRITE | SealFlags::GROW | SealFlags::SHRINK)?;
-            io::Result::Ok((file.into(), window))
+            file.set_len(Layer::file_size(&layout, entries.len() + unwritten.len()))?;
+            fcntl_add_seals(&file, SealFlags::GROW | SealFlags::SHRINK)?;
+            io::Result::Ok(file.into())
         };
-        let (file, window) = create().map_err(Error::Output)?;
+        let (file, window) = (create().map_err(Error::Output)?, None);
         let builder =
             Builder { below, layout, file, window, entries, unwritten, clients: Vec::new(), stored: ByteSize::ZERO };
         Ok(NewLayer { capture, builder })
@@ -135,13 +133,15 @@ impl Captures {
 
 impl Builder {
     fn store(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
-        let span = self.window.all().part(offset as usize, bytes.len().next_multiple_of(PAGE));
+        let Some(window) = &self.window else { return self.file.write_all_at(bytes, offset) };
+        let span = window.all().part(offset as usize, bytes.len().next_multiple_of(PAGE));
         match span.advise(Advice::PopulateWrite) {
             // Older hosts lack the advice, and leave it to the touch.
             Err(error) if error.raw_os_error() != Some(libc::EINVAL) => return Err(error),
             _ => span.volatile().copy_from(bytes),
         }
-        Ok(())
+        // The pages stay in the file, and no longer count as this process's.
+        span.advise(Advice::DontNeed)
     }
 
     /// Takes the clones' questions, and answers those that it can. A clone that has gone, or that reads nothing, is dropped.
@@ -205,14 +205,6 @@ impl<A: FnMut(ByteSize) -> io::Result<()>> Sink for Copier<'_, A> {
         for run in data.runs() {
             builder.store(offset + (run.start * PAGE) as u64, &bytes[run.start * PAGE..run.end * PAGE])?;
         }
-        // The pages stay in the file, and no longer count as this process's.
-        if let Some(hull) = data.hull() {
-            builder
-                .window
-                .all()
-                .part(offset as usize + hull.start * PAGE, hull.len() * PAGE)
-                .advise(Advice::DontNeed)?;
-        }
         if (data | zeros).any() {
             let entry = builder.entries.entry(block).or_default();
             *entry = Entry { data, zeros: entry.zeros | zeros };
@@ -243,9 +235,18 @@ impl NewLayer<'_> {
         &self.builder.below
     }
 
-    /// What each clone needs for [`Layers::open`]. The last is its own.
-    pub fn files(&self) -> Vec<Arc<File>> {
-        self.builder.below.0.iter().map(|layer| &layer.file).chain([&self.builder.file]).cloned().collect()
+    /// What each clone needs for [`Layers::open`]. Call it once. None can be written to, so no clone can change what another sees.
+    ///
+    /// `reopen` opens a file anew for reading only. If it cannot, as without `/proc`, the copy takes twice as long: the layer is
+    /// then sealed at once, and written through a mapping from before the seal.
+    pub fn share(&mut self, reopen: impl FnOnce(&File) -> io::Result<File>) -> io::Result<Vec<Arc<File>>> {
+        let Builder { below, file, window, .. } = &mut self.builder;
+        let own = reopen(file).map(Arc::new).or_else(|_| {
+            *window = Some(Mapping::shared(file, file.metadata()?.len() as usize)?);
+            fcntl_add_seals(&**file, SealFlags::FUTURE_WRITE)?;
+            io::Result::Ok(file.clone())
+        })?;
+        Ok(below.0.iter().map(|layer| layer.file.clone()).chain([own]).collect())
     }
 
     /// The link that one clone needs beside them, to have a block copied next.

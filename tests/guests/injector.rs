@@ -27,6 +27,9 @@ const ON_NAMES: [c_long; 8] =
 /// Runs in the place of a call, and returns its error number, or `None` to let it go on.
 type Spoil = Box<dyn FnMut() -> Option<c_int> + Send>;
 
+/// Gets a call's number, the name of the file that it is on if it has one, and its third argument.
+type Matters = fn(c_long, &str, u64) -> bool;
+
 struct Plan {
     /// The calls to let pass first.
     spared: usize,
@@ -38,10 +41,11 @@ struct Plan {
 }
 
 #[derive(Clone, Default)]
-pub struct Injector(Arc<Mutex<Option<Plan>>>, Arc<OnceLock<&'static str>>);
+pub struct Injector(Arc<Mutex<Option<Plan>>>, Arc<OnceLock<Matters>>);
 
 /// For this thread and whatever it starts.
-fn intercept(calls: &[c_long]) -> OwnedFd {
+fn intercept() -> OwnedFd {
+    let calls = [&ON_DESCRIPTORS[..], &ON_NAMES].concat();
     let step = |code: u32, k: u32, jt: usize| sock_filter { code: code as u16, jt: jt as u8, jf: 0, k };
     let mut steps = vec![step(BPF_LD | BPF_W | BPF_ABS, 0, 0)];
     let left = (1..=calls.len()).rev();
@@ -56,18 +60,6 @@ fn intercept(calls: &[c_long]) -> OwnedFd {
 }
 
 fn changes_a_file(call: &seccomp_notif) -> bool {
-    // A fork writes its layer through a mapping, and is done with a block when it drops that part of it.
-    if c_long::from(call.data.nr) == SYS_madvise {
-        let maps = fs::read_to_string(format!("/proc/{}/maps", call.pid)).unwrap_or_default();
-        let holds_it = |line: &str| {
-            let (start, end) = line.split_once(' ')?.0.split_once('-')?;
-            Some(
-                (u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?).contains(&call.data.args[0]),
-            )
-        };
-        let mut layers = maps.lines().filter(|line| line.contains(" rw-s ") && line.contains("bellows image"));
-        return call.data.args[2] == MADV_DONTNEED as u64 && layers.any(|line| holds_it(line) == Some(true));
-    }
     let about = || fs::metadata(format!("/proc/{}/fd/{}", call.pid, call.data.args[0] as c_int));
     ON_NAMES.contains(&call.data.nr.into()) || about().is_ok_and(|about| about.is_file() || about.is_dir())
 }
@@ -75,19 +67,10 @@ fn changes_a_file(call: &seccomp_notif) -> bool {
 impl Injector {
     /// Has `start` start the processes.
     pub fn around<T: Send>(start: impl FnOnce() -> T + Send) -> (Self, T) {
-        Self::on(&[&ON_DESCRIPTORS[..], &ON_NAMES].concat(), start)
-    }
-
-    /// The same for one call with each block of memory that a fork copies, and no other.
-    pub fn around_copies<T: Send>(start: impl FnOnce() -> T + Send) -> (Self, T) {
-        Self::on(&[SYS_madvise], start)
-    }
-
-    fn on<T: Send>(calls: &[c_long], start: impl FnOnce() -> T + Send) -> (Self, T) {
         let (injector, (hand_over, handed)) = (Self::default(), mpsc::channel());
         let supervisor = injector.clone();
         thread::spawn(move || supervisor.supervise(&handed.recv().unwrap()));
-        let start = move || hand_over.send(intercept(calls)).map(|()| start()).unwrap();
+        let start = move || hand_over.send(intercept()).map(|()| start()).unwrap();
         (injector, thread::scope(|scope| scope.spawn(start).join().unwrap()))
     }
 
@@ -115,10 +98,9 @@ impl Injector {
     fn judge(&self, call: &seccomp_notif) -> Option<c_int> {
         let mut plan = self.0.lock().unwrap();
         let plan = plan.as_mut().filter(|plan| (plan.lasts || plan.hit.is_none()) && changes_a_file(call))?;
-        let is_passed_over = |ending: &&str| {
+        let is_passed_over = |matters: &Matters| {
             let file = fs::read_link(format!("/proc/{}/fd/{}", call.pid, call.data.args[0] as c_int));
-            c_long::from(call.data.nr) == SYS_pwrite64
-                && file.is_ok_and(|file| file.to_string_lossy().ends_with(ending))
+            !matters(call.data.nr.into(), &file.unwrap_or_default().to_string_lossy(), call.data.args[2])
         };
         if self.1.get().is_some_and(is_passed_over) {
             return None;
@@ -131,9 +113,9 @@ impl Injector {
         (plan.spoil)()
     }
 
-    /// Writes to a file whose name has this `ending` no longer count.
-    pub fn pass_over(&self, ending: &'static str) {
-        self.1.set(ending).unwrap();
+    /// From here on a call counts only if it `matters`.
+    pub fn narrow(&self, matters: Matters) {
+        self.1.get_or_init(|| matters);
     }
 
     /// Spoils the call after the next `spared` ones, and all later ones if that `lasts`.

@@ -228,7 +228,7 @@ fn i13_a_save_of_layers_loses_no_snapshot_and_no_flushed_write_at_any_step() {
     let start = || {
         let (victim, _) = (Victim::unstarted(&cache), fs::remove_dir_all(at("own")));
         // That takes hundreds of writes, which the other sweeps cover.
-        victim.injector.pass_over("memory.partial");
+        victim.injector.narrow(|call, file, _| call != libc::SYS_pwrite64 || !file.ends_with("memory.partial"));
         victim.guest.api.send("PUT /snapshot/load", base.load(json!({ "drive_copies": copy(at("own")) })));
         victim
     };

@@ -362,7 +362,8 @@ fn a_second_fork_copies_the_change_and_the_layers_go_with_the_last_clone() {
 fn i13_a_clone_runs_during_the_copy_and_ends_if_its_parent_is_killed_before_that_is_done() {
     let (folder, cgroup) = (scratch(), Cgroup::new("orphans"));
     let command = cgroup.holding(run(&folder, "-- sh"));
-    let (brake, mut parent) = Injector::around_copies(|| Process::spawn(command));
+    let (brake, mut parent) = Injector::around(|| Process::spawn(command));
+    brake.narrow(|call, file, bytes| call == libc::SYS_pwrite64 && file.contains("bellows image") && bytes >= MIB);
     parent.shell("pattern fill /tmp/kept 80");
     let is_copying = || {
         let progress = api(&folder, "vm1").get("/snapshot/progress");

@@ -18,14 +18,16 @@ mod request;
 mod rights;
 
 use std::ffi::OsString;
+use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 use std::sync::OnceLock;
 
 use bellows_layers::Operation;
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::{OFlags, SealFlags, fcntl_get_seals, fcntl_getfl};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::process::{Pid, WaitOptions, waitpid};
 use serde::{Deserialize, Serialize};
@@ -49,10 +51,12 @@ const TIMEOUT: Timespec = Timespec { tv_sec: 2, tv_nsec: 0 };
 
 #[derive(Deserialize, Serialize)]
 enum Message {
-    /// These three have an answer.
+    /// These four have an answer.
     Open(Request),
     Do(Action),
     InFolder(OsString, Operation),
+    /// The descriptor that comes with it.
+    Reopen,
     RemoveTemporary(OsString),
     /// Only the first counts, and a clone's second.
     Restrict(Rights),
@@ -96,7 +100,9 @@ pub(crate) fn start(ours_alone: &[BorrowedFd<'_>], flags: &[OsString]) -> io::Re
 fn serve(monitor: &Channel, flags: &[OsString]) -> io::Result<()> {
     let mut rights: Option<Rights> = None;
     loop {
-        match monitor.receive()?.0 {
+        let (message, descriptor) = monitor.receive()?;
+        match message {
+            Message::Reopen => give(monitor, descriptor.ok_or(Errno::MFILE.into()).and_then(reopen_memfd))?,
             Message::Open(request) => {
                 let is_allowed = rights.as_ref().is_none_or(|rights| rights.allow(&request));
                 let opened = match &request {
@@ -148,14 +154,36 @@ fn answer(result: io::Result<()>) -> Answer {
     result.map_err(|error| error.raw_os_error().ok_or_else(|| error.to_string()))
 }
 
+/// No other file, since the monitor may have a descriptor of one that it must not read.
+fn reopen_memfd(file: impl AsFd) -> io::Result<OwnedFd> {
+    let is_ours = fcntl_get_seals(&file)?.contains(SealFlags::SHRINK) && fcntl_getfl(&file)?.contains(OFlags::RDWR);
+    if is_ours {
+        File::open(format!("/proc/self/fd/{}", file.as_fd().as_raw_fd())).map(OwnedFd::from)
+    } else {
+        Err(refusal())
+    }
+}
+
+/// A sealed memfd, for reading only.
+pub fn reopen(file: &File) -> io::Result<File> {
+    let Some(broker) = BROKER.get() else { return reopen_memfd(file).map(File::from) };
+    let _turn = broker.turn.lock();
+    let reopened = await_answer(&broker.channel, broker.channel.send_with(&Message::Reopen, file.as_fd()))?;
+    reopened.map(File::from).ok_or(Errno::MFILE.into())
+}
+
 fn exchange(channel: &Channel, message: &Message) -> io::Result<Option<OwnedFd>> {
+    await_answer(channel, channel.send(message))
+}
+
+fn await_answer(channel: &Channel, asked: io::Result<()>) -> io::Result<Option<OwnedFd>> {
     let explain = |error: io::Error| match error.kind() {
         io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => {
             io::Error::other("the monitor's broker has been killed")
         }
         _ => error,
     };
-    let (answer, descriptor) = channel.send(message).and_then(|()| channel.receive::<Answer>()).map_err(explain)?;
+    let (answer, descriptor) = asked.and_then(|()| channel.receive::<Answer>()).map_err(explain)?;
     answer.map(|()| descriptor).map_err(|error| error.map_or_else(io::Error::other, io::Error::from_raw_os_error))
 }
 

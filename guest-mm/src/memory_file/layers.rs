@@ -168,8 +168,7 @@ impl Layers {
     pub fn open(files: Vec<File>, mut link: Option<OwnedFd>, regions: &[Region]) -> io::Result<Self> {
         let (table_at, count) = (FileLayout::of(regions).size().bytes(), files.len());
         let open = |(place, file): (usize, File)| {
-            // No clone can then change what another sees.
-            let is_sealed = fcntl_get_seals(&file)?.contains(SealFlags::FUTURE_WRITE | SealFlags::SHRINK);
+            let is_sealed = fcntl_get_seals(&file)?.contains(SealFlags::SHRINK);
             if !is_sealed || file.metadata()?.len() <= table_at {
                 return Err(io::Error::other("a layer of the memory is not sealed, or has the wrong length"));
             }

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::mpsc;
 use std::thread::scope;
 
@@ -25,7 +27,16 @@ fn tracking() -> Config {
 }
 
 fn config_on(layer: &mut NewLayer<'_>, paging: Paging) -> (Config, Layers) {
-    let (mut config, files) = (tracking(), layer.files().iter().map(|file| file.try_clone().unwrap()).collect());
+    // Both ways of keeping a clone from writing take turns.
+    static COUNT: AtomicUsize = AtomicUsize::new(0);
+    let reopen = |file: &File| match COUNT.fetch_add(1, SeqCst) % 2 {
+        0 => File::open(format!("/proc/self/fd/{}", file.as_raw_fd())),
+        _ => Err(io::ErrorKind::NotFound.into()),
+    };
+    let (mut config, files) =
+        (tracking(), Vec::from_iter(layer.share(reopen).unwrap().iter().map(|it| it.try_clone().unwrap())));
+    let is_writable = |file: &File| file.write_all_at(&[1], 0).is_ok() || file.set_len(0).is_ok();
+    assert!(!files.iter().any(is_writable), "a clone could change its siblings' memory");
     let layers = Layers::open(files, Some(layer.add_clone().unwrap()), &config.regions).unwrap();
     (config.paging, config.restore) =
         (Some(paging), Some(Restore::on_layers(layer.manifest().clone().into(), layers.clone())));
@@ -133,11 +144,6 @@ fn a_clone_gets_the_block_that_it_waits_for_before_the_rest_is_copied() {
     let parent = Vm::new(64);
     let mut layer = parent.space.capture_layer(Pace::Live, &Layers::default(), &PageSet::default()).unwrap();
     let clone = build(&config_on(&mut layer, Paging::SharedImage).0);
-    let file: File = layer.files()[0].try_clone().unwrap();
-    assert!(
-        file.write_all_at(&[1], 0).is_err() && file.set_len(0).is_err(),
-        "a clone could change its siblings' memory"
-    );
     scope(|scope| {
         let reader = scope.spawn(|| check(&clone, mib(62, 2).iter(), 1));
         let mut left = ByteSize::ZERO;

@@ -200,7 +200,8 @@ impl Forking<'_> {
         let frozen = vm.freeze_for_fork(history, lineage, || Ok(disks.finish()?));
         let Frozen { mut moment, sealed, capture: mut layer, hold } = frozen?;
         let suppliers = links.iter().map(|_| layer.add_clone()).collect::<io::Result<_>>().context(UNMADE)?;
-        let (files, manifest, to_copy) = (layer.files(), layer.manifest().clone(), layer.size());
+        let files = layer.share(broker::reopen).context(UNMADE)?;
+        let (manifest, to_copy) = (layer.manifest().clone(), layer.size());
         let (below, live, pause) = (layer.below().size(), layer.is_live(), hold.pause());
         let reply = |clones, copied: ByteSize, pause: std::time::Duration| Forked {
             clones,

@@ -40,7 +40,11 @@ impl Parent {
 
     /// What a clone's process would get for `layer`.
     fn restore_on(&self, layer: &mut NewLayer<'_>) -> Result<Restore> {
-        let files = layer.files().iter().map(|file| file.try_clone()).collect::<Result<_, _>>()?;
+        let files = layer
+            .share(bellows_confine::broker::reopen)?
+            .iter()
+            .map(|file| file.try_clone())
+            .collect::<Result<_, _>>()?;
         let link = layer.add_clone()?;
         Ok(Restore::on_layers(layer.manifest().clone().into(), Layers::open(files, Some(link), &self.config.regions)?))
     }

@@ -77,7 +77,10 @@ impl<'a> Recorded<'a> {
 
 pub(in crate::bench) fn rows(settings: &Settings, name: &str, index: Design) -> Result<Vec<Row>> {
     let recorded = Recorded::new(settings, index)?;
-    let (cold, warm) = (recorded.contest(disk::evict)?, recorded.contest(disk::warm)?);
+    let cold = recorded.contest(disk::evict)?;
+    // What the last cold run has left would decide the size of the cache's pages, and with it the baseline's time.
+    disk::evict(&recorded.snapshot.file)?;
+    let warm = recorded.contest(disk::warm)?;
     let row = |variant: &str, samples: &[Vec<Sample>], ours: usize| {
         Row::new(&format!("{name}{variant}"), settings.host_kind, 1, ("ms", Better::Lower), &samples[ours])
             .against([("a private file mapping", &samples[2])])
