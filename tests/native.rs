@@ -151,6 +151,19 @@ fn the_snapshot_rows_run_beside_their_baselines_and_leave_no_file() {
 }
 
 #[test]
+fn the_rows_of_layers_run_beside_their_baselines_and_store_only_the_change() {
+    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let mut command = bellows(&format!("bench fork-ready fork-again save-again fork-disk disk/layered {BRIEFLY}"));
+    let rows = Rows::new(&json_of(command.args(["--quick", "--scratch"]).arg(folder.path())));
+    assert_eq!(rows.0.len(), 10);
+    assert!(rows.0.iter().all(|row| row["kind"] == "native" && row["ratio"].is_number() && row["met"].is_null()));
+    for (name, figure) in [("fork-again", "copied_mib"), ("save-again", "disk_mib")] {
+        assert!(rows.figure(name, figure) * 50.0 < rows.figure(name, &format!("baseline_{figure}")), "{name}");
+    }
+    assert_eq!(std::fs::read_dir(&folder).unwrap().count(), 0);
+}
+
+#[test]
 fn a_cold_row_refuses_a_folder_in_memory() {
     let (status, document) = json_of(&mut bellows("bench restore-working-set --quick --scratch /dev/shm --json"));
     assert!(status == 1 && document["errors"][0].as_str().unwrap().contains("needs a disk"), "{document}");

@@ -244,6 +244,14 @@ impl<'s> Capture<'s> {
         });
     }
 
+    /// Leaves out the pages that are still the memory file's.
+    pub(crate) fn leave_out_image(&mut self) {
+        self.unread.retain(|_, places| {
+            places.image = Mask::NONE;
+            places.pages().any()
+        });
+    }
+
     /// A block that the guest waits for.
     fn urgent(&self) -> Option<BlockId> {
         std::iter::from_fn(|| self.of.copy.pop_urgent()).find(|block| self.unread.contains_key(block))

@@ -18,14 +18,9 @@ use crate::addr::BlockId;
 use crate::capture::{Capture, Captures};
 use crate::host::{Advice, BLOCK, Mapping, PAGE};
 use crate::mask::Mask;
-use crate::memory_file::{Entry, FileLayout, Layer, nonzero};
+use crate::memory_file::{Entry, FileLayout, Layer, differing, nonzero, room_above};
 use crate::{BlockPages, ByteSize, Error, Gfn, Layers, Manifest, Pace, PageRange, PageSet, Sink};
 
-/// Clones share only the lowest layer. So a fork starts a new stack once the others would hold more than this part of that,
-/// and a fork never costs more than nine times its change.
-const UPPER_SHARE: u64 = 8;
-/// So much may lie above a small one too.
-const UPPER_FLOOR: ByteSize = ByteSize::from_mib(16);
 const SAMPLES: u64 = 64;
 
 /// Reads the data among the pages of `mask` to their places in a block's worth of bytes.
@@ -67,9 +62,9 @@ pub(crate) fn layers_to_keep(
     if below.depth() == 0 {
         return 0;
     }
-    let lowest = below.lowest(1).size().bytes();
-    let room = (lowest / UPPER_SHARE).max(UPPER_FLOOR.bytes()).saturating_sub(below.size().bytes() - lowest);
-    if dirty.size().bytes() > room && estimate(below, layout, dirty, read).bytes() > room {
+    let lowest = below.lowest(1).size();
+    let room = room_above(lowest).saturating_sub(below.size().saturating_sub(lowest));
+    if dirty.size() > room && estimate(below, layout, dirty, read) > room {
         0
     } else if below.depth() == Layers::MOST {
         1
@@ -191,14 +186,10 @@ impl<A: FnMut(ByteSize) -> io::Result<()>> Sink for Copier<'_, A> {
 
     fn take(&mut self, BlockPages { block, mask }: BlockPages, bytes: &mut [u8]) -> io::Result<()> {
         let builder = &mut *self.builder;
-        let (before, mut data) = (builder.below.data_of(block), nonzero(bytes, mask));
+        let (before, data) = (builder.below.data_of(block), nonzero(bytes, mask));
         let zeros = before & mask & !data;
         read_below(&builder.below, &builder.layout, block, data, &mut self.earlier)?;
-        for place in (data & before).runs().flatten() {
-            if bytes[place * PAGE..][..PAGE] == self.earlier[place * PAGE..][..PAGE] {
-                data &= !Mask::span(place..place + 1);
-            }
-        }
+        let data = data & !before | differing(bytes, &self.earlier, data & before);
         builder.stored = builder.stored.saturating_add(ByteSize::from_pages(data.count()));
         (self.admit)(builder.stored)?;
         let offset = builder.layout.offset(block.range().first());

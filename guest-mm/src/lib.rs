@@ -104,6 +104,7 @@ mod live_copy;
 mod capture;
 mod evict;
 mod fault;
+mod increment;
 mod layering;
 mod reclaim;
 
@@ -122,6 +123,7 @@ pub use cold::COLD_STORE_MAGIC;
 pub use config::{Config, Mechanisms, PageSize, Paging};
 pub use error::Error;
 pub use host::{FaultScope, Features, HostRegion, prepare_for_confinement, probe_userfaultfd};
+pub use increment::{Changed, Changes, Increment};
 pub use layering::NewLayer;
 pub use memory_file::{Damage, Frame, Layers, Manifest, Restore, WorkingSet};
 pub use page_set::PageSet;

@@ -24,6 +24,7 @@ crate::tests![
     i13_a_save_into_mount_points_loses_nothing_at_any_step,
     i13_a_fork_loses_nothing_at_any_step,
     i13_a_save_of_layers_loses_no_snapshot_and_no_flushed_write_at_any_step,
+    i13_an_incremental_save_loses_nothing_at_any_step,
     i13_a_guest_that_is_to_stop_runs_on_if_the_command_is_killed,
 ];
 
@@ -275,6 +276,56 @@ fn i13_a_save_of_layers_loses_no_snapshot_and_no_flushed_write_at_any_step() {
             hits.push(hit);
         }
         assert_covered(&hits, &[libc::SYS_mkdir, libc::SYS_linkat, libc::SYS_fdatasync, libc::SYS_rename]);
+    }
+}
+
+/// It replaces an earlier one, whose base it shares or does not.
+fn i13_an_incremental_save_loses_nothing_at_any_step() {
+    let (cache, folder) = (scratch(), scratch());
+    let ([saved, flat], mut numbers) = (two_in(&folder), 0..);
+    let mut save = || {
+        let base = folder.path().join(format!("base{}", numbers.next().unwrap()));
+        (saved.create(json!({ "pause": true, "mem_base_path": base })), base)
+    };
+    let mut victim = Victim::unstarted(&cache);
+    victim.guest = victim.guest.start_counter(&[]);
+    let (request, mut held) = save();
+    victim.guest.api.send("PUT /snapshot/create", request);
+    let load = |from: &Saved| {
+        let victim = Victim::unstarted(&cache);
+        victim.guest.api.send("PUT /snapshot/load", from.load(json!({})));
+        victim
+    };
+    for (shares, call) in [(true, libc::SYS_linkat), (false, libc::SYS_pwrite64)] {
+        for pass in passes(&[Mishap::Error, Mishap::Kill, Mishap::Crash]) {
+            let mut hits = Vec::new();
+            for mishap in pass {
+                if !shares {
+                    victim.guest.api.send("PUT /snapshot/create", flat.create(json!({ "pause": true })));
+                    victim = load(&flat);
+                }
+                let (new, (request, base)) = (victim.guest.count_up(), save());
+                let (hit, has_succeeded) = victim.suffer(mishap, hits.len(), "PUT /snapshot/create", request);
+                let step = format!("{mishap:?} at step {}, system call {hit:?}", hits.len());
+                if mishap == Mishap::Error {
+                    assert_eq!(victim.guest.count(), new, "{step}");
+                }
+                victim = load(&saved);
+                let is_new = victim.guest.count() == new;
+                assert!(is_new || victim.guest.count() == new - 1 && !has_succeeded, "{step}");
+                // Only a crash leaves a base that no snapshot has named.
+                assert!(mishap == Mishap::Crash || base.exists() == is_new, "{step}");
+                if hit.is_none() {
+                    assert_eq!(entries(&base, "")[0].file_name() == entries(&held, "")[0].file_name(), shares);
+                }
+                held = if is_new { base } else { held };
+                let spare = entries(folder.path(), "base").into_iter().filter(|it| *it != held);
+                spare.for_each(|it| fs::remove_dir_all(it).unwrap());
+                let Some(hit) = hit else { break };
+                hits.push(hit);
+            }
+            assert_covered(&hits, &[libc::SYS_mkdir, call, libc::SYS_fsync, libc::SYS_rename]);
+        }
     }
 }
 

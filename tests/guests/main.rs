@@ -19,6 +19,7 @@ mod host_faults;
 mod hosts;
 mod hotplug;
 mod huge_pages;
+mod incremental;
 mod indexes;
 mod injector;
 mod interruptions;
@@ -89,6 +90,7 @@ fn main() -> ExitCode {
         host_faults::TESTS,
         hotplug::TESTS,
         huge_pages::TESTS,
+        incremental::TESTS,
         indexes::TESTS,
         interruptions::TESTS,
         jail::TESTS,

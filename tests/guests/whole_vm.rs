@@ -224,7 +224,8 @@ fn i12_random_saves_forks_and_rollbacks_under_writes_leave_ext4_clean() {
         match step {
             "save" => {
                 // Three names take turns, so snapshots are also replaced.
-                let (place, flags) = (saved.len() % 3, ["", " --live", " --live --compress"][dice.usize(..3)]);
+                let kinds = [" --incremental", " --live --incremental", " --live --compress", " --live", ""];
+                let (place, flags) = (saved.len() % 3, kinds[saved.len() % kinds.len()]);
                 expect(&folder, &format!("snapshot --id vm1 s{place}{flags}"), true, "");
                 saved.push((place, round));
                 let [disk] = &entries(&folder.path().join(format!("s{place}")), "disk")[..] else {

@@ -32,10 +32,10 @@ pub fn seal(body: &[u8]) -> Vec<u8> {
 
 /// Reads a state file as a restore does before it needs KVM, and writes it anew.
 pub fn state(file: &[u8]) -> Result<Vec<u8>, String> {
-    let State { moment, snapshot_type, manifest, disk_folders, .. } = State::decode(file)?;
+    let State { moment, snapshot_type, manifest, base, disk_folders, .. } = State::decode(file)?;
     assert!(!moment.machine.summary().is_empty());
     moment.machine.check_fit(&moment.config).map_err(|error| one_line(&error))?;
-    Ok(State::encode(&moment, snapshot_type, &manifest, disk_folders))
+    Ok(State::encode(&moment, snapshot_type, (&manifest, base.as_ref()), disk_folders))
 }
 
 /// The API of a monitor whose VM cannot start.

@@ -134,13 +134,15 @@ impl Version {
 
 const MEMORY: &str = "memory";
 
-/// Notes that a memory file, as it is now, has this content. That is only sure under a lease.
-pub fn remember_content(file: &File, content: ContentId) {
-    Version::of(file).inspect(|version| version.remember(MEMORY, &content.0.to_le_bytes()));
-}
+impl Version {
+    /// Notes that a memory file has this content. That is only sure under a lease.
+    pub fn remember_content(self, content: ContentId) {
+        self.remember(MEMORY, &content.0.to_le_bytes());
+    }
 
-pub fn is_known_to_hold(file: &File, content: ContentId) -> bool {
-    Version::of(file).and_then(|version| version.recall(MEMORY)).is_some_and(|known| known == content.0.to_le_bytes())
+    pub fn is_known_to_hold(self, content: ContentId) -> bool {
+        self.recall(MEMORY).is_some_and(|known| known == content.0.to_le_bytes())
+    }
 }
 
 #[cfg(test)]

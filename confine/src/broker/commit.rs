@@ -81,7 +81,7 @@ pub(super) fn commit(paths: &[OsString], content: Option<ContentId>) -> io::Resu
     }
     if let Some(content) = content.filter(|_| Lease::is_on(&first.file) && Lease::is_on(result)) {
         checked::watch_accesses(result);
-        checked::remember_content(result, content);
+        checked::Version::of(result).inspect(|version| version.remember_content(content));
     }
     Ok(())
 }

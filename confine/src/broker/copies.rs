@@ -1,4 +1,4 @@
-//! The layered disks that a save, a fork or a restore makes. They stay only if that succeeds as a whole.
+//! The folders of layers that a save, a fork or a restore makes, which are mostly disks. They stay only if that succeeds as a whole.
 //!
 //! A clone opens its disk by name, and may fail afterwards. So unlike a draft, a disk has its name from the start, can be
 //! removed again, and never replaces anything. There is one such operation at a time.
@@ -82,6 +82,15 @@ pub(super) fn is_undecided(path: &Path) -> bool {
 
 pub(super) fn is_lender(path: &Path) -> bool {
     MADE.lock().kept.iter().any(|made| made == path)
+}
+
+/// Lets later saves link the sealed layers of a folder that another process has made. It must come before the guest runs.
+pub fn borrow(path: &Path) -> io::Result<()> {
+    super::act(Action::Borrow(path.into()))
+}
+
+pub(super) fn add_lender(path: &Path) {
+    MADE.lock().kept.push_back(path.into());
 }
 
 pub(super) fn decide(decision: &Decision) {

@@ -1,4 +1,4 @@
-//! A layered disk's folder, as a confined monitor reaches it.
+//! A folder of layers, as a confined monitor reaches it.
 
 use std::fs::{self, File};
 use std::io;
@@ -8,7 +8,7 @@ use bellows_layers::{Folder, Local, Operation};
 use parking_lot::Mutex;
 
 use super::commit::flush_folder;
-use super::{Action, Message};
+use super::{Action, Message, Request};
 use crate::files::FileSystem;
 
 pub struct DiskFolder(Mutex<PathBuf>);
@@ -16,6 +16,16 @@ pub struct DiskFolder(Mutex<PathBuf>);
 impl DiskFolder {
     pub fn new(path: &Path) -> Self {
         Self(Mutex::new(path.into()))
+    }
+
+    /// One that a snapshot holds, and that must therefore be no link.
+    pub fn held(path: &Path) -> io::Result<Self> {
+        super::open::<File>(Request::HeldDisk(path.into())).map_err(|error| match error.raw_os_error() {
+            Some(libc::ENOENT) => io::Error::other("it is missing: copy or move a snapshot's folder as a whole"),
+            Some(libc::ELOOP | libc::ENOTDIR) => io::Error::other("it is a link or a file, and no folder"),
+            _ => error,
+        })?;
+        Ok(Self::new(path))
     }
 
     /// Has it removed when the process ends, also by a kill.

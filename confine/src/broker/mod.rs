@@ -38,7 +38,7 @@ use request::Action;
 
 pub use channel::Channel;
 pub use clones::{CloneRequest, SuccessorRequest};
-pub use copies::Copies;
+pub use copies::{Copies, borrow};
 pub use disk_folder::DiskFolder;
 pub use drafts::{Draft, MemoryDraft};
 pub use in_place::list_pages;

@@ -43,7 +43,7 @@ pub enum Request {
         path: OsString,
         writable: bool,
     },
-    /// The folder of a disk that a snapshot holds. A link there could lead out of the snapshot.
+    /// A folder of layers that a snapshot holds. A link there could lead out of the snapshot.
     HeldDisk(OsString),
     /// A file or a FIFO for the log, the metrics or the console.
     Sink(OsString),
@@ -83,6 +83,7 @@ pub(super) enum Action {
     Abandon(OsString),
     MakeDisk(OsString),
     Copies(copies::Decision),
+    Borrow(OsString),
     ReplaceDisk { new: OsString, old: OsString },
     RemoveDiskAtTheEnd(OsString),
     Settle { state: OsString, memory: OsString, stamp: Option<Stamp> },
@@ -97,6 +98,7 @@ impl Action {
             Self::ReplaceDisk { new, old } => return disk_folder::replace(new.as_ref(), old.as_ref()),
             Self::RemoveDiskAtTheEnd(path) => return process::expect_scratch_disk(path.into()),
             Self::Copies(decision) => copies::decide(decision),
+            Self::Borrow(path) => copies::add_lender(path.as_ref()),
             Self::Abandon(path) => drafts::abandon(path),
         }
         Ok(())

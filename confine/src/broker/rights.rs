@@ -75,7 +75,10 @@ impl Rights {
                 self.derives_from_a_disk(path) || drafts::is_invited(state.as_ref())
             }
             (Action::RemoveDiskAtTheEnd(path), Reach::Parent) => self.derives_from_a_disk(path),
-            (Action::MakeDisk(_) | Action::RemoveDiskAtTheEnd(_) | Action::ReplaceDisk { .. }, _) => false,
+            (
+                Action::MakeDisk(_) | Action::Borrow(_) | Action::RemoveDiskAtTheEnd(_) | Action::ReplaceDisk { .. },
+                _,
+            ) => false,
             _ => true,
         }
     }

@@ -12,7 +12,7 @@ use crate::error::host_call;
 use crate::helpers::{share_out, shares};
 use crate::host::{Advice, BLOCK, PAGE};
 use crate::mask::Mask;
-use crate::memory_file::Image;
+use crate::memory_file::{Image, differing};
 use crate::{Error, Layers, PageRange, PageSet, Paging, source};
 
 /// The pages that Linux maps for one fault on a cached file.
@@ -112,12 +112,9 @@ fn remap(backing: &Backing, image: &Image, block: BlockId, [held, saved]: &mut [
     image.layout.read_block(&file, block, touched, saved).map_err(host_call("read the image of", pages))?;
     span.map_file(&file, image.layout.offset(pages.first())).map_err(host_call("map", pages))?;
     // As for the mapping that this replaces, with whose other blocks it must merge again.
-    let _ = span.advise(Advice::SmallPages);
+    backing.mode.advice.inspect(|&advice| _ = span.advise(advice));
 
-    let mut written = Mask::NONE;
-    let differs = |&page: &usize| held[page * PAGE..][..PAGE] != saved[page * PAGE..][..PAGE];
-    touched.runs().flatten().filter(differs).for_each(|page| written.insert(page));
-    for run in written.runs() {
+    for run in differing(held, saved, touched).runs() {
         span.after(run.start * PAGE).volatile().copy_from(&held[run.start * PAGE..run.end * PAGE]);
     }
     Ok(())

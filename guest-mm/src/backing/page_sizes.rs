@@ -26,6 +26,8 @@ impl Sizing {
             (PageSize::Hugetlb, _) => return Self { page_size: wanted, transparent: false, advice: None },
             (_, Paging::SharedImage) => (PageSize::Adaptive, Some(Advice::SmallPages)),
             (PageSize::Transparent, Paging::File) => (PageSize::Adaptive, Some(Advice::HugePages)),
+            // The host then maps a huge page of its cache at once. What the guest writes is copied in small pages.
+            (_, Paging::File) => (wanted, None),
             (PageSize::Transparent, _) => (wanted, Some(Advice::HugePages)),
             (_, Paging::Managed) if features.huge_frames() => (wanted, Some(Advice::HugePages)),
             // A pager that cannot move a huge frame in copies the block and collapses it. A mapped memory file would

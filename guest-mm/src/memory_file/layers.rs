@@ -25,6 +25,12 @@ use crate::host::PAGE;
 use crate::mask::Mask;
 use crate::{ByteSize, PageRange, PageSet, Region};
 
+/// How much may lie above a `lowest` layer, which is all that guests share. A fork or a save that would pass this starts anew,
+/// and so never costs more than nine times the change.
+pub(crate) fn room_above(lowest: ByteSize) -> ByteSize {
+    ByteSize::new(lowest.bytes() / 8).max(ByteSize::from_mib(16))
+}
+
 /// What a layer has of one block. The layers below have the other pages.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Entry {

@@ -65,6 +65,11 @@ impl Manifest {
         Self { frames: None, ..self.clone() }
     }
 
+    /// Only the extents and the balloon.
+    pub(crate) fn without_contents(&self) -> Self {
+        Self { extents: self.extents.clone(), ballooned: self.ballooned.clone(), ..Self::default() }
+    }
+
     pub(super) fn frames_by_block(&self) -> Option<Frames> {
         self.frames.as_ref().map(|frames| Frames::new(frames, &self.data))
     }

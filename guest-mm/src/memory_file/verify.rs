@@ -40,7 +40,7 @@ pub enum Damage {
     /// The host's reason.
     #[error(transparent)]
     Unreadable(#[from] io::Error),
-    /// Nothing need be wrong with the file: [`Manifest::copy`] cannot write.
+    /// Nothing need be wrong with the file: what was read of it cannot be written elsewhere.
     #[error(transparent)]
     Uncopied(io::Error),
 }
@@ -121,7 +121,7 @@ impl Manifest {
     }
 
     /// Gives `take` each block of data that has its checksum.
-    fn read_data(
+    pub(crate) fn read_data(
         &self,
         file: &File,
         layout: &FileLayout,

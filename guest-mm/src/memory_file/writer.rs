@@ -27,11 +27,26 @@ pub(crate) fn nonzero(bytes: &[u8], mask: Mask) -> Mask {
     found
 }
 
+/// Those in which two blocks' worth of bytes differ.
+pub(crate) fn differing(one: &[u8], other: &[u8], mask: Mask) -> Mask {
+    let (mut found, differs) = (Mask::NONE, |&offset: &usize| page_of(one, offset) != page_of(other, offset));
+    mask.runs().flatten().filter(differs).for_each(|offset| found.insert(offset));
+    found
+}
+
+/// How pages reach the file.
+enum Output {
+    Raw,
+    Compressed(Compressor),
+    /// They are there already.
+    None,
+}
+
 /// Writes what differs from an earlier save, which for a full file is one of nothing.
 pub(crate) struct Writer<'a> {
     file: &'a File,
     layout: FileLayout,
-    compressor: Option<Compressor>,
+    output: Output,
     /// What may have changed since that save. `None` for all.
     dirty: Option<&'a PageSet>,
     /// Each block's data, and its checksum.
@@ -56,9 +71,10 @@ impl Sink for Writer<'_> {
         let (before, _) = self.blocks.remove(&block).unwrap_or_default();
         (before & !mask).runs().for_each(|run| bytes[run.start * PAGE..run.end * PAGE].fill(0));
         let changed = to_write(before, data, self.dirty_in(block));
-        match &mut self.compressor {
-            Some(compressor) => compressor.write(self.file, block, changed, bytes)?,
-            None => self.layout.write_block(self.file, block, changed, bytes)?,
+        match &mut self.output {
+            Output::Raw => self.layout.write_block(self.file, block, changed, bytes)?,
+            Output::Compressed(compressor) => compressor.write(self.file, block, changed, bytes)?,
+            Output::None => {}
         }
         let sum = |page: Gfn| crc32fast::hash(page_of(bytes, page.offset()));
         let outdated =
@@ -76,7 +92,7 @@ impl<'a> Writer<'a> {
         Self {
             file,
             layout,
-            compressor: None,
+            output: Output::Raw,
             dirty,
             blocks: blocks.collect(),
             emptied: base.data.blocks().map(|(block, _)| block).collect(),
@@ -87,7 +103,12 @@ impl<'a> Writer<'a> {
 
     /// For a full file.
     pub(crate) fn compressing(self) -> Self {
-        Self { compressor: Some(Compressor::new()), ..self }
+        Self { output: Output::Compressed(Compressor::new()), ..self }
+    }
+
+    /// For a file that is whole, and lacks only its manifest.
+    pub(crate) fn only_describing(self) -> Self {
+        Self { output: Output::None, ..self }
     }
 
     fn dirty_in(&self, block: BlockId) -> Mask {
@@ -110,7 +131,9 @@ impl<'a> Writer<'a> {
             manifest.data.add(block, data);
             manifest.checksums.push(sum);
         }
-        manifest.frames = self.compressor.map(|compressor| compressor.finish(self.file)).transpose()?;
+        if let Output::Compressed(compressor) = self.output {
+            manifest.frames = Some(compressor.finish(self.file)?);
+        }
         Ok(manifest)
     }
 }

@@ -1,6 +1,7 @@
 //! Saving an address space, and starting one from a save.
 
 use std::fs::File;
+use std::io;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
@@ -10,7 +11,7 @@ use crate::backing::MappedRegion;
 use crate::layering::layers_to_keep;
 use crate::memory_file::FileLayout;
 use crate::{AddressSpace, ArenaId, ByteSize, Capture, Error, Extent, Gfn, Layers, Manifest, NewLayer, Pace};
-use crate::{PageRange, PageSet, WorkingSet};
+use crate::{Changed, Changes, Damage, Increment, PageRange, PageSet, WorkingSet};
 
 impl AddressSpace {
     /// Does every pending discard, and fixes what memory holds. Nobody may touch or change guest
@@ -22,7 +23,26 @@ impl AddressSpace {
         self.captures.begin(pace, |_| {})
     }
 
-    /// The same for a fork. The capture has only what differs from the layers `below`, which an earlier one has made or the space
+    /// The same for an [`Increment`] over the memory file that `base` describes.
+    pub fn capture_changes(&self, pace: Pace, base: Arc<Manifest>, changed: Changed<'_>) -> Result<Changes<'_>, Error> {
+        self.captures.begin_changes(pace, base, changed)
+    }
+
+    /// Writes `increment` from its `file` into a space that has begun with [`Increment::start`], and whose guest has yet to run.
+    ///
+    /// # Errors
+    /// After any, the guest must not run.
+    pub fn apply(&self, increment: &Increment, file: &File) -> Result<(), Damage> {
+        let write = |first: Gfn, bytes: &[u8]| {
+            self.host_memory().write_slice(bytes, first.gpa().into()).map_err(io::Error::other)
+        };
+        increment.replay(file, &FileLayout::of(&self.map.layout.regions), write)?;
+        let mut read_only = increment.manifest.extents.iter().filter(|extent| extent.1 == Extent::ReadOnly);
+        let protected = read_only.try_for_each(|&(range, _)| self.arena(ArenaId(0)).lock(range)?.protect(range));
+        protected.map_err(|error| Damage::Uncopied(io::Error::other(error)))
+    }
+
+    /// As [`Self::capture`], for a fork. The capture has only what differs from the layers `below`, which an earlier one has made or the space
     /// has started from. `dirty` is all that [`Self::take_dirty`] has given since then. Without layers, all of the memory counts.
     pub fn capture_layer(&self, pace: Pace, below: &Layers, dirty: &PageSet) -> Result<NewLayer<'_>, Error> {
         self.backings.await_image()?;

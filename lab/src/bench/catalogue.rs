@@ -154,6 +154,11 @@ pub const CATALOGUE: &[Benchmark] = &[
         working_set::rows,
     ),
     fixed("save-sparse", "A full save of 4 GiB with 512 MiB in use, until it is on the disk", save::rows),
+    fixed(
+        "save-again",
+        "An incremental save of 2 GiB after a random 1% has changed, until it is on the disk",
+        save::again,
+    ),
     fixed("fork-pause", "The pause for a live copy of 2 GiB in use, in huge pages or in /small-pages", fork::rows),
     fixed(
         "fork-ready",

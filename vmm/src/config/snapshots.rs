@@ -37,6 +37,10 @@ pub struct SnapshotCreate {
     #[serde(default, deserialize_with = "or_default", skip_serializing_if = "std::ops::Not::not")]
     #[schemars(with = "Option<bool>")]
     pub compress: bool,
+    /// Makes the save incremental. This new folder beside the state file gets a base layer, which earlier snapshots may share, and
+    /// the memory file only what differs from that. Only Bellows reads the two.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mem_base_path: Option<PathBuf>,
     /// The disks that the snapshot is to hold. Each becomes a new folder beside the state file.
     #[serde(default, deserialize_with = "or_default", skip_serializing_if = "Vec::is_empty")]
     #[schemars(with = "Option<Vec<DriveCopy>>")]

@@ -1,11 +1,10 @@
 //! A disk that a snapshot holds. It is only ever read.
 
-use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use bellows_confine::broker::{self, DiskFolder, Request};
+use bellows_confine::broker::DiskFolder;
 use bellows_layers::View;
 
 use super::Digest;
@@ -24,14 +23,7 @@ pub(crate) struct HeldDisk {
 impl HeldDisk {
     /// It reads the layers' tables, and none of their data.
     pub(crate) fn open(path: &Path, saved: Digest) -> Result<Self, SnapshotError> {
-        let open = || {
-            broker::open::<File>(Request::HeldDisk(path.into())).map_err(|error| match error.raw_os_error() {
-                Some(libc::ENOENT) => io::Error::other("it is missing: copy or move a snapshot's folder as a whole"),
-                Some(libc::ELOOP | libc::ENOTDIR) => io::Error::other("it is a link or a file, and no folder"),
-                _ => error,
-            })?;
-            View::open(&DiskFolder::new(path))
-        };
+        let open = || View::open(&DiskFolder::held(path)?);
         Ok(Self { path: path.into(), view: open().map_err(|flaw| unusable(ROLE, path, flaw))?.into(), saved })
     }
 

@@ -142,7 +142,7 @@ fn ask_all(links: &[Link<'_>], mut step: impl FnMut(&Channel) -> io::Result<()>)
 /// No clone can change what another reads of it.
 fn state_file(moment: &Moment, manifest: &Manifest) -> io::Result<File> {
     let mut file = File::from(memfd_create("bellows state", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);
-    file.write_all(&State::encode(moment, SnapshotType::Full, manifest, Default::default()))?;
+    file.write_all(&State::encode(moment, SnapshotType::Full, (manifest, None), Default::default()))?;
     fcntl_add_seals(&file, SealFlags::WRITE | SealFlags::GROW | SealFlags::SHRINK | SealFlags::SEAL)?;
     Ok(file)
 }

@@ -104,7 +104,7 @@ impl Handler {
     }
 
     fn refuse_memory(&self, state: &State, damage: &Damage, found: Option<Stamp>) -> Error {
-        self.refuse(format!("its memory file is wrong: {}", state.cause_of(damage, found)))
+        self.refuse(format!("its memory file is wrong: {}", state.content().cause_of(damage, found)))
     }
 
     fn send_regions(&self, space: &AddressSpace) -> Result<(), SnapshotError> {
@@ -155,7 +155,10 @@ impl Handler {
             let arrival = arrivals.recv_timeout(TICK);
             self.listen();
             if let Some(file) = self.file.take() {
-                state.check_file(&file).map_err(|damage| self.refuse_memory(state, &damage, Stamp::of(&file).ok()))?;
+                state
+                    .content()
+                    .check(&file)
+                    .map_err(|damage| self.refuse_memory(state, &damage, Stamp::of(&file).ok()))?;
             }
             match arrival {
                 Ok(page) => return Ok(page),

@@ -1,26 +1,52 @@
 //! From a snapshot's files to a paused VM.
 
+use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 
 use bellows_confine::broker::{self, Request};
 use guest_mm::{AddressSpace, Extent, Layers, PageSet, Restore, WorkingSet};
 
-use super::State;
 use super::handler::Handler;
 use super::held_disks::NewDisks;
 use super::protection::{Leased, MemoryFile};
+use super::{State, memory_file};
 use crate::config::*;
 use crate::error::{file_call, host_call, unusable};
-use crate::vm::Base;
 use crate::vm::job::{JobState, Pipes, Ports};
+use crate::vm::{Base, Footing};
 use crate::{Error, Options, SnapshotError, Vm};
 
 enum Memory {
-    File(MemoryFile),
+    /// A flat file, or a base layer.
+    File(MemoryFile, Option<IncrementFile>),
     /// A fork's.
     Layers(Layers),
     Handler(PathBuf),
+}
+
+/// The memory file of an incremental snapshot.
+struct IncrementFile {
+    file: File,
+    path: PathBuf,
+    /// That of its base.
+    folder: PathBuf,
+}
+
+impl Memory {
+    fn open(state: &State, state_path: &Path, path: PathBuf) -> Result<Self, Error> {
+        let (file, content) = (memory_file::open(&path)?, state.content());
+        let Some((base, folder)) = state.open_base(state_path)?.zip(state.base_folder(state_path)) else {
+            return Ok(Self::File(MemoryFile::new(file, &path, content)?, None));
+        };
+        // It needs no lease, since the restore checks it again while it copies it.
+        content.check(&file).map_err(content.explain(&file, &path))?;
+        broker::borrow(&folder).map_err(file_call("read", &folder))?;
+        Ok(Self::File(
+            MemoryFile::new(base.file, &base.path, base.content)?,
+            Some(IncrementFile { file, path, folder }),
+        ))
+    }
 }
 
 /// A restore whose files are open and checked.
@@ -76,13 +102,16 @@ impl Load {
             BackendType::File => {
                 // A wrong state file says more than the memory file that it would explain.
                 let state = State::read_for(state_path, &path)?;
-                let file = MemoryFile::open(&path, &state)?;
-                (state, Memory::File(file))
+                let memory = Memory::open(&state, state_path, path)?;
+                (state, memory)
             }
         };
-        if state.manifest.frames.is_some() && backend_type == BackendType::Uffd {
-            let flaw = "the memory file is compressed, which no page-fault handler can serve: use the File back end";
-            return Err(SnapshotError::Refused(flaw.into()).into());
+        let packing =
+            state.manifest.frames.as_ref().map(|_| "compressed").or(state.base.as_ref().map(|_| "incremental"));
+        if let Some(packing) = packing.filter(|_| backend_type == BackendType::Uffd) {
+            let flaw =
+                format!("the memory file is {packing}, which no page-fault handler can serve: use the File back end");
+            return Err(SnapshotError::Refused(flaw).into());
         }
         let is_overridden = |copy: &&DriveCopy| request.drive_overrides.iter().any(|it| it.drive_id == copy.drive_id);
         if let Some(DriveCopy { drive_id, .. }) = request.drive_copies.iter().find(is_overridden) {
@@ -131,7 +160,7 @@ impl Load {
         let file = broker::open(Request::Image(path.into())).map_err(file_call("read the working set", path))?;
         let set = WorkingSet::open_as_list(file).map_err(|flaw| unusable("working set", path, flaw))?;
         // A set that has only the stamp was recorded from a file that nobody had checked.
-        let content = self.state.content_id().0;
+        let content = self.state.content().id().0;
         if ![content, self.state.moment.stamp.number()].contains(&set.tag()) {
             return Err(unusable("working set", path, "it was recorded from another snapshot"));
         }
@@ -218,11 +247,16 @@ impl Load {
         let state = &self.state;
         let State { moment, manifest, .. } = state;
         let is_clone = matches!(self.memory, Memory::Layers(_));
+        let (increment, mut own_file) = (state.increment(), None);
         let (mut restore, lease, mut handler) = match self.memory {
-            Memory::File(file) => match file.secure(state, paging != guest_mm::Paging::Managed)? {
-                (copy, None) => (Restore::new(manifest.of_copy().into(), Some(copy)), None, None),
-                (file, lease) => (Restore::new(manifest.clone(), Some(file)), lease, None),
-            },
+            Memory::File(file, own) => {
+                own_file = own;
+                let start = increment.as_ref().map_or(manifest.clone(), |(it, base)| it.start(&base.manifest).into());
+                match file.secure(paging != guest_mm::Paging::Managed)? {
+                    (copy, None) => (Restore::new(start.of_copy().into(), Some(copy)), None, None),
+                    (file, lease) => (Restore::new(start, Some(file)), lease, None),
+                }
+            }
             Memory::Layers(layers) => {
                 options.layers = layers.clone();
                 (Restore::on_layers(manifest.clone(), layers), None, None)
@@ -241,24 +275,33 @@ impl Load {
         }
         let prepare = |space: &AddressSpace| {
             handler.iter_mut().try_for_each(|handler| handler.take_on(space, state))?;
-            match self.working_set.as_ref().map(|(path, set)| (path, space.prefetch(set))) {
+            let prefetched = match self.working_set.as_ref().map(|(path, set)| (path, space.prefetch(set))) {
                 Some((path, Err(guest_mm::Error::WorkingSet(flaw)))) => {
                     tracing::warn!("{}; the guest faults on the rest of it", unusable("working set", path, flaw));
-                    Ok(PageSet::default())
+                    PageSet::default()
                 }
-                other => Ok(other.map(|(_, result)| result).transpose()?.unwrap_or_default()),
+                other => other.map(|(_, result)| result).transpose()?.unwrap_or_default(),
+            };
+            if let Some(((increment, _), IncrementFile { file, path, .. })) = increment.as_ref().zip(own_file.as_ref())
+            {
+                space.apply(increment, file).map_err(state.content().explain(file, path))?;
             }
+            Ok(prefetched)
         };
         let mut vm = Vm::from_saved(&moment.config, options, &moment.machine, self.clock_realtime, prepare)?;
-        vm.recorded_from = self.records.then(|| state.content_id());
+        vm.recorded_from = self.records.then(|| state.content().id());
         if let Some(Leased { lease, copy_plan }) = lease {
             vm.watch_memory_file(lease, copy_plan.path.clone(), |space| copy_plan.perform(space))?;
         }
         if let Some(mut handler) = handler {
             vm.watch_handler(move |space, stop| handler.watch(space, stop))?;
         }
-        // No file holds a fork's image, so a clone's first diff is a full snapshot.
-        if !is_clone {
+        if let Some(((_, layer), IncrementFile { file, folder, .. })) = increment.zip(own_file) {
+            // A broker that was forked meanwhile has the descriptor too.
+            let _ = file.unlock();
+            vm.history()?.stand_on(Footing::of_restore(layer.clone(), folder));
+        } else if !is_clone {
+            // No file holds a fork's image, so a clone's first diff is a full snapshot.
             vm.history()?.begin_at(Base { stamp: moment.stamp, manifest: manifest.clone(), alone: None });
         }
         for path in self.scratch_disks {

@@ -1,4 +1,4 @@
-//! Telling whether a memory file is a snapshot's (I12).
+//! A snapshot's memory file: opening it, and finding the state that it belongs to.
 
 use std::fs::{File, TryLockError};
 use std::io;
@@ -6,37 +6,15 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use bellows_arch::layout::SNAPSHOT_STAMP;
-use bellows_confine::broker::{self, Draft, Request, checked};
-use bellows_confine::content::{ContentId, Stamp};
-use bellows_confine::files::Lease;
-use guest_mm::{ByteSize, Damage, Manifest, Region};
+use bellows_confine::broker::{self, Draft, Request};
+use bellows_confine::content::Stamp;
+use guest_mm::{ByteSize, Region};
 
 use super::State;
+use super::content::{Content, Kind};
 use crate::config::SnapshotType;
 use crate::error::{file_call, unusable};
 use crate::{SnapshotError, vm};
-
-/// Checks every byte of `file`. That takes a pass, unless the file is known.
-pub(super) fn check(file: &File, content: ContentId, manifest: &Manifest, regions: &[Region]) -> Result<(), Damage> {
-    if checked::is_known_to_hold(file, content) { Ok(()) } else { verify(file, content, manifest, regions, drop) }
-}
-
-/// Reads all of `file`, and remembers it if it is right.
-fn verify(
-    file: &File,
-    content: ContentId,
-    manifest: &Manifest,
-    regions: &[Region],
-    progress: impl FnMut(ByteSize),
-) -> Result<(), Damage> {
-    // A writer that has the file mapped already moves none of its times.
-    let _lease = (!Lease::is_on(file)).then(|| file.try_clone().and_then(|file| Lease::take(&file.into())));
-    manifest.verify(file, regions, progress)?;
-    if Lease::is_on(file) {
-        checked::remember_content(file, content);
-    }
-    Ok(())
-}
 
 /// Opens it, and keeps every diff from being merged into it while it is open.
 pub(crate) fn open(path: &Path) -> Result<File, SnapshotError> {
@@ -77,58 +55,25 @@ impl State {
         states.find(|state| state.check_memory(memory).is_ok()).ok_or(unsettled)
     }
 
-    pub(super) fn content_id(&self) -> ContentId {
-        ContentId::new(self.moment.stamp, &self.manifest)
-    }
-
     pub(super) fn regions(&self) -> Vec<Region> {
         vm::regions(&self.moment.config)
     }
 
-    /// Checks that every byte of `file` is this snapshot's.
-    pub(super) fn check_file(&self, file: &File) -> Result<(), Damage> {
-        check(file, self.content_id(), &self.manifest, &self.regions())
+    /// That of its memory file.
+    pub(super) fn content(&self) -> Content {
+        let kind = if self.snapshot_type == SnapshotType::Diff { Kind::Merged } else { Kind::Written };
+        Content { kind, stamp: self.moment.stamp, manifest: self.manifest.clone(), regions: self.regions() }
     }
 
-    /// The same for a file that is not open yet.
+    /// Checks that every byte of the file at `path` is this snapshot's.
     pub(crate) fn check_memory(&self, path: &Path) -> Result<(), SnapshotError> {
-        let file = open(path)?;
-        self.check_file(&file).map_err(self.explain(&file, path))
+        let (file, content) = (open(path)?, self.content());
+        content.check(&file).map_err(content.explain(&file, path))
     }
 
-    /// The same, and it reads a known file too, which its disk may have damaged since.
+    /// The same, and it reads a known file too.
     pub(crate) fn verify_memory(&self, path: &Path, progress: impl FnMut(ByteSize)) -> Result<(), SnapshotError> {
-        let file = open(path)?;
-        let verified = verify(&file, self.content_id(), &self.manifest, &self.regions(), progress);
-        // The record of a file that has proved wrong must not let a later load pass it.
-        verified.inspect_err(|_| checked::remember_content(&file, ContentId(0))).map_err(self.explain(&file, path))
-    }
-
-    /// Says what a user may have done to bring the damage about.
-    pub(super) fn cause_of(&self, damage: &Damage, found: Option<Stamp>) -> String {
-        let is_diff = self.snapshot_type == SnapshotType::Diff;
-        match damage {
-            Damage::Size { found, expected } if *found == expected.saturating_add(ByteSize::PAGE) => {
-                "an earlier release was merging a diff into it, and that did not finish: use a copy from before".into()
-            }
-            Damage::Size { .. } => format!("it is truncated, or another snapshot's: {damage}"),
-            Damage::Unreadable(cause) => format!("it cannot be read: {cause}"),
-            Damage::Uncopied(cause) => format!("it needs a private copy, which cannot be made: {cause}"),
-            _ if found != Some(self.moment.stamp) && is_diff => {
-                "it belongs to another snapshot, or this diff has not been merged into it".into()
-            }
-            _ if found != Some(self.moment.stamp) => "it belongs to another snapshot".into(),
-            Damage::NotZeros(_) if is_diff => {
-                format!("it is damaged, or a diff is missing, or a copy has turned a diff's zeros into holes: {damage}")
-            }
-            _ if is_diff => {
-                format!("it is damaged, a diff alone, or half merged, or an earlier diff is missing: {damage}")
-            }
-            _ => format!("it is damaged: {damage}"),
-        }
-    }
-
-    pub(super) fn explain(&self, file: &File, path: &Path) -> impl FnOnce(Damage) -> SnapshotError {
-        move |damage| unusable("memory file", path, self.cause_of(&damage, Stamp::of(file).ok()))
+        let (file, content) = (open(path)?, self.content());
+        content.verify(&file, progress).map_err(content.explain(&file, path))
     }
 }

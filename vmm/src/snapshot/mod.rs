@@ -1,7 +1,9 @@
 //! Saving, restoring and forking a VM. `docs/snapshots.md` has the formats.
 
 mod admission;
+mod base_layer;
 mod clone;
+mod content;
 mod disk_copies;
 mod fork;
 mod format;

@@ -10,9 +10,9 @@ use std::sync::Arc;
 
 use bellows_confine::broker::PrivateCopy;
 use bellows_confine::files::Lease;
-use guest_mm::{AddressSpace, Damage, Manifest, Region};
+use guest_mm::{AddressSpace, Damage};
 
-use super::{State, memory_file};
+use super::content::Content;
 use crate::error::unusable;
 use crate::{Error, SnapshotError};
 
@@ -20,39 +20,39 @@ use crate::{Error, SnapshotError};
 pub(super) struct MemoryFile {
     path: PathBuf,
     file: Arc<File>,
+    content: Content,
     lease: io::Result<Lease>,
 }
 
 impl MemoryFile {
-    pub(super) fn open(path: &Path, state: &State) -> Result<Self, SnapshotError> {
-        let file = Arc::new(memory_file::open(path)?);
+    pub(super) fn new(file: File, path: &Path, content: Content) -> Result<Self, SnapshotError> {
+        let file = Arc::new(file);
         let lease = Lease::take(&file);
         // Without a lease a pass would prove nothing, so it is left to the copy.
         let checked =
-            if lease.is_ok() { state.check_file(&file) } else { state.manifest.spot_check(&file, &state.regions()) };
-        checked.map_err(state.explain(&file, path))?;
-        Ok(Self { path: path.into(), file, lease })
+            if lease.is_ok() { content.check(&file) } else { content.manifest.spot_check(&file, &content.regions) };
+        checked.map_err(content.explain(&file, path))?;
+        Ok(Self { path: path.into(), file, content, lease })
     }
 
     /// The file to run from, and unless that is a private copy, its lease with the way out of it. A copy is raw, which a
     /// guest needs that `maps_it`.
-    pub(super) fn secure(self, state: &State, maps_it: bool) -> Result<(Arc<File>, Option<Leased>), SnapshotError> {
-        let Self { path, file, mut lease } = self;
-        if maps_it && state.manifest.frames.is_some() {
+    pub(super) fn secure(self, maps_it: bool) -> Result<(Arc<File>, Option<Leased>), SnapshotError> {
+        let Self { path, file, content, mut lease } = self;
+        if maps_it && content.manifest.frames.is_some() {
             lease = Err(io::Error::other("it is compressed, and the guest has no managed paging"));
         }
         let copy_plan = CopyPlan {
             room: PrivateCopy::beside(&path),
             file: file.clone(),
-            manifest: state.manifest.clone(),
-            regions: state.regions(),
+            content: content.clone(),
             path: path.clone(),
         };
         match lease {
             Ok(lease) => Ok((file, Some(Leased { lease, copy_plan }))),
             Err(reason) => {
                 tracing::info!("the guest runs from a private copy of the memory file {path:?}, since {reason}");
-                let copy = copy_plan.copy().map_err(state.explain(&file, &path))?;
+                let copy = copy_plan.copy().map_err(content.explain(&file, &path))?;
                 // A broker that was forked meanwhile has the descriptor too.
                 let _ = file.unlock();
                 Ok((copy, None))
@@ -71,13 +71,12 @@ pub(super) struct CopyPlan {
     pub(super) path: PathBuf,
     file: Arc<File>,
     room: PrivateCopy,
-    manifest: Arc<Manifest>,
-    regions: Vec<Region>,
+    content: Content,
 }
 
 impl CopyPlan {
     fn copy(self) -> Result<Arc<File>, Damage> {
-        self.room.fill(|copy| self.manifest.copy(&self.file, copy, &self.regions))
+        self.room.fill(|copy| self.content.manifest.copy(&self.file, copy, &self.content.regions))
     }
 
     /// For a VM at rest, which must not run again after an error.

@@ -10,15 +10,16 @@ use bellows_confine::broker::{self, Draft, MemoryDraft, Request};
 use bellows_confine::content::ContentId;
 use bellows_confine::files::FileId;
 use bellows_layers::DEEP;
-use guest_mm::{ByteSize, Pace};
+use guest_mm::{ByteSize, Increment, Manifest, Pace};
 
+use super::base_layer::{Captured, HeldBase, Incremental, Written};
 use super::disk_copies::DiskCopies;
 use super::state::DiskFolders;
 use super::target::Target;
 use super::{State, memory_file};
 use crate::config::{DriveCopy, SnapshotCreate, SnapshotType};
 use crate::error::{file_call, unusable};
-use crate::vm::{self, Base, Frozen};
+use crate::vm::{self, Base, Footing, Frozen, History};
 use crate::{Error, SnapshotError, Vm};
 
 fn output_failed(path: &Path) -> impl Fn(guest_mm::Error) -> Error {
@@ -42,26 +43,35 @@ impl SnapshotCreate {
             "a guest that is to stop cannot run during its save: leave live or stop out"
         } else if self.compress && self.snapshot_type == SnapshotType::Diff {
             "a diff cannot be compressed, since nothing could be merged with it: leave compress out"
+        } else if self.mem_base_path.is_some() && (self.compress || self.snapshot_type == SnapshotType::Diff) {
+            "an incremental save can be neither compressed nor a diff: leave mem_base_path out, or the other"
         } else {
             return Ok(());
         };
         Err(SnapshotError::Refused(flaw.into()))
     }
 
+    fn name_of_folder(&self, path: &Path) -> Result<String, SnapshotError> {
+        let name = path.file_name().and_then(OsStr::to_str).filter(|_| path.parent() == self.snapshot_path.parent());
+        let flaw = "a snapshot's folders lie beside its state file, so that they can be moved together";
+        name.map(String::from).ok_or_else(|| unusable("path", path, flaw))
+    }
+
     fn disk_folders(&self) -> Result<DiskFolders, SnapshotError> {
         let mut folders = DiskFolders::new();
         for DriveCopy { drive_id, path_on_host: path } in &self.drive_copies {
-            let name =
-                path.file_name().and_then(OsStr::to_str).filter(|_| path.parent() == self.snapshot_path.parent());
-            let flaw = match name.map(|name| folders.insert(drive_id.clone(), name.into())) {
-                None => "a snapshot's disks lie beside its state file, so that they can be moved together",
-                Some(Some(_)) => "its drive has another copy already",
-                Some(None) => continue,
-            };
-            return Err(unusable("path", path, flaw));
+            if folders.insert(drive_id.clone(), self.name_of_folder(path)?).is_some() {
+                return Err(unusable("path", path, "its drive has another copy already"));
+            }
         }
         Ok(folders)
     }
+}
+
+/// The memory of a save, once the guest need no longer wait for it.
+enum Memory<'i> {
+    Flat(Manifest),
+    Layered(&'i Incremental, Written<'i>),
 }
 
 impl Vm {
@@ -73,6 +83,7 @@ impl Vm {
     /// The same. A VM stops only for a caller that `is_waiting` still, and so can learn of it.
     pub(crate) fn save_for(&self, request: &SnapshotCreate, is_waiting: impl Fn() -> bool + Sync) -> Result<(), Error> {
         let disk_folders = request.check().and_then(|()| request.disk_folders())?;
+        let base_folder = request.mem_base_path.as_deref().map(|path| request.name_of_folder(path)).transpose()?;
         if !request.live && !request.pause && !request.stop && !self.is_paused() {
             return Err(Error::NotPaused);
         }
@@ -90,17 +101,38 @@ impl Vm {
 
         let pace = if request.live { Pace::Live } else { Pace::Paused };
         let mut disks = DiskCopies::begin(self, &request.drive_copies, &|| true)?;
+        let begin = |path| Incremental::begin(self, &mut history, &mut disks.made, path);
+        let incremental = request.mem_base_path.as_deref().map(begin).transpose()?;
+        let capture = |history: &History| match &incremental {
+            Some(incremental) => incremental.capture(self.space(), pace, history),
+            None => self.space().capture(pace).map(Captured::All),
+        };
         let Frozen { mut moment, sealed, capture, hold } =
-            self.freeze_for_save(&mut history, pace, || Ok(disks.finish()?))?;
+            self.freeze_for_save(&mut history, pace, || Ok(disks.finish()?), capture)?;
         let progress = self.report_progress(capture.size());
-        let written = match &base {
-            Some(base) => capture.write_diff(&memory.file, &base.manifest, history.dirty.as_ref(), progress),
-            None if request.compress => capture.write_compressed(&memory.file, progress),
-            None => capture.write(&memory.file, progress),
+        let written = match (&incremental, capture) {
+            (Some(it), capture) => {
+                it.write(capture, self.memory_file_size(), progress).map(|written| Memory::Layered(it, written))
+            }
+            (None, Captured::All(capture)) => match &base {
+                Some(base) => capture.write_diff(&memory.file, &base.manifest, history.dirty.as_ref(), progress),
+                None if request.compress => capture.write_compressed(&memory.file, progress),
+                None => capture.write(&memory.file, progress),
+            }
+            .map(Memory::Flat),
+            (None, Captured::Changes(..)) => unreachable!("only an incremental save has a base"),
         };
         self.check_memory_file()?;
         let hold = request.stop.then_some(hold);
-        let manifest = written.map_err(output_failed(memory_path))?;
+        let (manifest, held) = match written
+            .map_err(output_failed(request.mem_base_path.as_ref().unwrap_or(memory_path)))?
+        {
+            Memory::Flat(manifest) => (manifest.into(), None),
+            Memory::Layered(incremental, written) => {
+                let (Increment { manifest, zeros }, layer) = incremental.finish(written, moment.stamp, &memory.file)?;
+                (manifest, base_folder.map(|folder| HeldBase { folder, layer, zeros }))
+            }
+        };
         if request.compress {
             memory_file::mark_compressed(&memory.file, moment.stamp).map_err(file_call("write", memory_path))?;
         }
@@ -119,7 +151,7 @@ impl Vm {
         };
         let draft = finish_memory().map_err(file_call("write", memory_path))?;
         let kind = if base.is_some() { SnapshotType::Diff } else { SnapshotType::Full };
-        let written = (&state.file).write_all(&State::encode(&moment, kind, &manifest, disk_folders));
+        let written = (&state.file).write_all(&State::encode(&moment, kind, (&manifest, held.as_ref()), disk_folders));
         written.and_then(|()| state.file.sync_all()).map_err(file_call("write", state_path))?;
         if request.stop && !is_waiting() {
             return Err(SnapshotError::Refused(
@@ -131,7 +163,12 @@ impl Vm {
         Draft::commit_as(vec![memory, state], content).map_err(file_call("finish", state_path))?;
 
         let alone = Some(draft).filter(|_| !target.is_whole()).and_then(|draft| committed(&draft, memory_path));
-        history.begin_at(Base { stamp: moment.stamp, manifest: manifest.into(), alone });
+        if let Some((HeldBase { layer, zeros, .. }, folder)) = held.zip(request.mem_base_path.clone()) {
+            let footing = Footing::after(history.footing.take(), layer, folder, Increment { manifest, zeros }.pages());
+            history.stand_on(footing);
+        } else {
+            history.begin_at(Base { stamp: moment.stamp, manifest, alone });
+        }
         if let Some(hold) = hold.filter(|_| is_waiting()) {
             hold.stop();
         } else {

@@ -9,16 +9,18 @@ use std::time::{Duration, SystemTime};
 use bellows_confine::broker::{self, Request};
 use bellows_confine::content::Stamp;
 use bellows_confine::process::one_line;
+use bellows_layers::Name;
 use guest_mm::{ByteSize, Extent, Frame, Gpa, Manifest, PageRange, PageSet};
 use serde::{Deserialize, Serialize};
 
+use super::base_layer::HeldBase;
 use super::format;
 use crate::SnapshotError;
 use crate::config::{SnapshotType, VmConfig};
 use crate::disk::{Digest, SavedDisk, SavedDisks, Traces};
 use crate::error::{file_call, unusable};
 use crate::vm::job::JobState;
-use crate::vm::{self, MachineState, Moment};
+use crate::vm::{self, BaseLayer, MachineState, Moment};
 
 /// A frame's offset and length.
 const FRAME_BYTES: usize = 12;
@@ -57,6 +59,41 @@ struct Memory {
     witnesses: Vec<Witness>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     compression: Option<Compression>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    base: Option<Box<SavedBase>>,
+}
+
+#[derive(Deserialize, Serialize)]
+struct SavedBase {
+    folder: String,
+    layer: String,
+    stamp: Stamp,
+    #[serde(with = "hex")]
+    zeros: Vec<u8>,
+    memory: Memory,
+}
+
+impl SavedBase {
+    fn of(HeldBase { folder, layer, zeros }: &HeldBase) -> Self {
+        let (name, memory) = (Name::Raw(layer.id).to_string(), Memory::of(&layer.manifest));
+        Self { folder: folder.clone(), layer: name, stamp: layer.stamp, zeros: zeros.to_bytes(), memory }
+    }
+
+    fn into_held(self) -> Option<HeldBase> {
+        let Ok(Name::Raw(id)) = self.layer.parse() else { return None };
+        let is_flat = self.memory.compression.is_none() && self.memory.base.is_none();
+        let layer = BaseLayer { id, stamp: self.stamp, manifest: self.memory.into_manifest()?.into() };
+        (is_flat && is_plain(&self.folder)).then_some(HeldBase {
+            folder: self.folder,
+            layer,
+            zeros: PageSet::from_bytes(&self.zeros)?,
+        })
+    }
+}
+
+/// Whether it is the name of something beside the state file.
+fn is_plain(name: &str) -> bool {
+    Path::new(name).file_name().is_some_and(|last| last == name)
 }
 
 #[derive(Deserialize, Serialize)]
@@ -116,6 +153,7 @@ impl Memory {
                 .map(|&(page, checksum)| Witness { address: page.gpa().get(), checksum })
                 .collect(),
             compression: manifest.frames.as_deref().map(Compression::of),
+            base: None,
         }
     }
 
@@ -158,7 +196,9 @@ pub(crate) struct State {
     pub(crate) bellows_version: String,
     pub(crate) snapshot_type: SnapshotType,
     pub(crate) moment: Moment,
+    /// With a `base`, its data are only the pages that differ from that.
     pub(crate) manifest: Arc<Manifest>,
+    pub(crate) base: Option<HeldBase>,
     /// Each has a digest.
     pub(crate) disk_folders: DiskFolders,
 }
@@ -168,7 +208,7 @@ impl State {
     pub(crate) fn encode(
         moment: &Moment,
         snapshot_type: SnapshotType,
-        manifest: &Manifest,
+        (manifest, base): (&Manifest, Option<&HeldBase>),
         disk_folders: DiskFolders,
     ) -> Vec<u8> {
         // These belong to the process.
@@ -184,7 +224,7 @@ impl State {
             disks_modified_ns: BTreeMap::new(),
             job: moment.job.clone(),
             machine: &moment.machine,
-            memory: Memory::of(manifest),
+            memory: Memory { base: base.map(|base| SavedBase::of(base).into()), ..Memory::of(manifest) },
         };
         format::seal(&serde_json::to_vec(&body).expect("every key is a string"))
     }
@@ -198,25 +238,33 @@ impl State {
         let (format, body) = format::open(file).map_err(|flaw| flaw.to_string())?;
         let invalid =
             |cause: &(dyn std::error::Error + 'static)| format!("its contents are invalid: {}", one_line(cause));
-        let body: Body<MachineState> = serde_json::from_slice(&body).map_err(|error| invalid(&error))?;
+        let mut body: Body<MachineState> = serde_json::from_slice(&body).map_err(|error| invalid(&error))?;
         let config = VmConfig::parse(body.config.to_string().as_bytes()).map_err(|error| invalid(&error))?;
         let time = SystemTime::UNIX_EPOCH + Duration::from_millis(body.saved_at_ms);
         let disks = body.disks(&config, time);
-        let is_plain = |name: &str| Path::new(name).file_name().is_some_and(|last| last == name);
         let digests = disks.digests();
         if let Some((_, name)) =
             body.disk_folders.iter().find(|(id, name)| !digests.contains_key(*id) || !is_plain(name))
         {
             return Err(format!("it names the disk {name:?}, which is none of its own beside it"));
         }
+        let base = body
+            .memory
+            .base
+            .take()
+            .map(|base| base.into_held().ok_or("its base layer is invalid, or none of its own beside it"))
+            .transpose()?;
         let manifest = body.memory.into_manifest().ok_or("its map of the memory is invalid")?;
-        manifest.check(&vm::regions(&config)).map_err(|error| invalid(&error))?;
+        for manifest in base.iter().map(|base| &*base.layer.manifest).chain([&manifest]) {
+            manifest.check(&vm::regions(&config)).map_err(|error| invalid(&error))?;
+        }
         Ok(Self {
             format,
             bellows_version: body.bellows_version,
             snapshot_type: body.snapshot_type,
             moment: Moment { time, stamp: body.stamp, config, disks, job: body.job, machine: body.machine },
             manifest: manifest.into(),
+            base,
             disk_folders: body.disk_folders,
         })
     }

@@ -6,12 +6,12 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use bellows_confine::broker::{self, Request};
-use bellows_confine::content::{ContentId, Stamp};
+use bellows_confine::content::Stamp;
 use bellows_confine::files::{FileId, FileTimes};
 use bellows_confine::relay;
 use guest_mm::{ByteSize, Region};
 
-use super::memory_file;
+use super::content::{Content, Kind};
 use crate::SnapshotError;
 use crate::error::{file_call, unusable};
 use crate::vm::Base;
@@ -51,7 +51,8 @@ impl Target {
         if matches!(earlier.try_lock(), Err(TryLockError::WouldBlock)) || relay::hides_locks(&earlier) {
             return Ok(Self::Full);
         }
-        let checked = memory_file::check(&earlier, ContentId::new(base.stamp, &base.manifest), &base.manifest, regions);
+        let Base { stamp, manifest, .. } = base.clone();
+        let checked = Content { kind: Kind::Merged, stamp, manifest, regions: regions.into() }.check(&earlier);
         // The broker may have the descriptor for another moment.
         let _ = earlier.unlock();
         Ok(checked.map_or_else(

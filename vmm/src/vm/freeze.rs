@@ -9,12 +9,12 @@ use std::time::{Duration, Instant, SystemTime};
 use bellows_arch::layout::SNAPSHOT_STAMP;
 use bellows_confine::content::Stamp;
 use bellows_confine::files::FileId;
-use guest_mm::{ArenaId, ByteSize, Capture, Gpa, Manifest, NewLayer, Pace, PageSet};
+use guest_mm::{ArenaId, ByteSize, Gpa, Manifest, NewLayer, Pace, PageSet};
 use parking_lot::MutexGuard;
 use vm_memory::{Bytes, GuestMemoryBackend};
 
 use super::job::JobState;
-use super::{Lineage, MachineState, SealedDisks, Vm, slots};
+use super::{Footing, Lineage, MachineState, SealedDisks, Vm, slots};
 use crate::config::VmConfig;
 use crate::disk::SavedDisks;
 use crate::error::host_call;
@@ -39,6 +39,7 @@ pub(crate) struct History {
     pub(crate) base: Option<Base>,
     /// What has changed since that, as of the last try at a save. `None` if that is not tracked.
     pub(crate) dirty: Option<PageSet>,
+    pub(crate) footing: Option<Footing>,
     /// The stamp in guest memory, and how often the VM had been resumed when it got that.
     stamp: Option<(Stamp, u64)>,
 }
@@ -47,6 +48,16 @@ impl History {
     /// No diff can be laid over a compressed file, so the next one is then a full snapshot.
     pub(crate) fn begin_at(&mut self, base: Base) {
         (self.base, self.dirty) = (Some(base).filter(|base| base.manifest.frames.is_none()), None);
+    }
+
+    /// Nor over an increment.
+    pub(crate) fn stand_on(&mut self, footing: Footing) {
+        (self.base, self.dirty, self.footing) = (None, None, Some(footing));
+    }
+
+    /// Has the next save stamp the memory anew, also in the same pause.
+    pub(crate) fn forget_stamp(&mut self) {
+        self.stamp = None;
     }
 }
 
@@ -133,18 +144,19 @@ impl Vm {
 
     /// Pauses a running VM until the hold ends. If the capture is live, that is now. It does `in_the_pause` while the disks are
     /// as their digests say.
-    pub(crate) fn freeze_for_save(
+    pub(crate) fn freeze_for_save<C>(
         &self,
         history: &mut History,
         pace: Pace,
         in_the_pause: impl FnOnce() -> Result<(), Error>,
-    ) -> Result<Frozen<'_, Capture<'_>>, Error> {
+        capture: impl FnOnce(&History) -> Result<C, guest_mm::Error>,
+    ) -> Result<Frozen<'_, C>, Error> {
         // Even at rest, the stamp and KVM may have to write to a page that is cold.
         self.check_not_stalled().and_then(|()| self.bring_in(SNAPSHOT_STAMP.into()))?;
         let mut lineage = self.lineage();
         let Frozen { moment, sealed, mut hold, .. } = self.freeze(history, &mut lineage, pace, true, in_the_pause)?;
-        let capture = self.space.capture(pace)?;
-        if capture.is_live() {
+        let capture = capture(history)?;
+        if pace == Pace::Live && self.space.why_not_live().is_none() {
             hold.release();
         }
         Ok(Frozen { moment, sealed, capture, hold })
@@ -202,9 +214,9 @@ impl Vm {
         Ok(Frozen { moment, sealed, capture: (), hold })
     }
 
-    /// Adds what has been written since the last call to what the next diff and the next fork must hold.
+    /// Adds what has been written since the last call to what the next diff, increment and fork must hold.
     fn read_dirty_logs(&self, history: &mut History, lineage: &mut Lineage, tracks_diffs: bool) -> Result<(), Error> {
-        if !tracks_diffs && !lineage.is_tracked {
+        if !tracks_diffs && !lineage.has_log() {
             return Ok(());
         }
         let read = slots::take_dirty_log(&self.machine, &self.space, |range| self.space.mark_dirty(range));
@@ -213,6 +225,7 @@ impl Vm {
         if tracks_diffs {
             history.dirty.get_or_insert_default().unite(&dirty);
         }
+        history.footing.iter_mut().filter_map(|it| it.changed.as_mut()).for_each(|changed| changed.unite(&dirty));
         if lineage.latest.depth() > 0 {
             lineage.dirty.unite(&dirty);
         }

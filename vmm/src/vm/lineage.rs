@@ -29,7 +29,9 @@ pub(crate) struct Lineage {
     /// What may have changed since the latest, as of the last reading of the log.
     pub(super) dirty: PageSet,
     /// Whether writes are logged for its sake.
-    pub(super) is_tracked: bool,
+    is_tracked: bool,
+    /// Or for that of incremental saves, which never ends.
+    serves_saves: bool,
     /// Each is closed when its clone ends.
     clones: VecDeque<Arc<Channel>>,
     is_watched: bool,
@@ -38,6 +40,10 @@ pub(crate) struct Lineage {
 impl Lineage {
     pub(super) fn starting_from(own: Layers) -> Self {
         Self { latest: own.clone(), is_tracked: own.depth() > 0, own, ..Self::default() }
+    }
+
+    pub(super) fn has_log(&self) -> bool {
+        self.is_tracked || self.serves_saves
     }
 
     /// Takes in a fork that has succeeded.
@@ -72,8 +78,8 @@ impl Vm {
         self.lineage.lock()
     }
 
-    fn log_writes(&self, on: bool) -> Result<(), Error> {
-        if self.config.lock().machine.track_dirty_pages {
+    fn log_writes(&self, lineage: &Lineage, on: bool) -> Result<(), Error> {
+        if self.config.lock().machine.track_dirty_pages || lineage.has_log() {
             return Ok(());
         }
         slots::map_all(&self.machine, &self.space, on).map_err(host_call("have KVM log the guest's writes"))?;
@@ -83,10 +89,13 @@ impl Vm {
 
     /// Before a fork's pause, since KVM then splits the EPT's huge pages. The log counts only from that pause on.
     pub(super) fn track_lineage(&self, lineage: &mut Lineage) -> Result<(), Error> {
-        if !std::mem::replace(&mut lineage.is_tracked, true) {
-            self.log_writes(true)?;
-        }
-        Ok(())
+        self.log_writes(lineage, true).map(|()| lineage.is_tracked = true)
+    }
+
+    /// The same before an incremental save.
+    pub(crate) fn track_for_saves(&self) -> Result<(), Error> {
+        let mut lineage = self.lineage();
+        self.log_writes(&lineage, true).map(|()| lineage.serves_saves = true)
     }
 
     /// Goes back to those that it needs itself.
@@ -94,9 +103,9 @@ impl Vm {
         let kept = lineage.latest.shared_with(&lineage.own);
         lineage.dirty.unite(&lineage.latest.changes_above(kept.depth()));
         if kept.depth() == 0 {
-            // A log that stays on only costs time.
-            let _ = self.log_writes(false);
             (lineage.dirty, lineage.is_tracked) = (PageSet::default(), false);
+            // A log that stays on only costs time.
+            let _ = self.log_writes(lineage, false);
         }
         lineage.latest = kept;
     }

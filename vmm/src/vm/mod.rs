@@ -6,6 +6,7 @@ mod control;
 mod devices;
 mod disks;
 mod elastic;
+mod footing;
 mod freeze;
 mod generation;
 mod host_cpu;
@@ -55,6 +56,7 @@ use job::Ports;
 
 pub(crate) use backends::Backends;
 pub(crate) use disks::SealedDisks;
+pub(crate) use footing::{BaseLayer, Footing};
 pub(crate) use freeze::{Base, Frozen, History, Moment};
 pub(crate) use identity::IdentityStatus;
 pub(crate) use lineage::Lineage;

@@ -90,11 +90,6 @@ impl Parent {
         self.space.track_dirty(true);
         let (first, layers, _) = self.fork(&Layers::default())?;
         let changed = scattered(self.ram, 1, self.ram.pages / 100);
-        // As a device does, whose writes are logged without KVM.
-        let flip = |space: &AddressSpace, page: &Span| {
-            let word = space.words(page.start)[0].load(Relaxed);
-            space.arena(ArenaId(0)).access().write_obj(!word, GuestAddress(page.start))
-        };
         changed.iter().try_for_each(|page| flip(&self.space, page))?;
         let (second, layers, restore) = self.fork(&layers)?;
         ensure!(layers.depth() == 2, "the second fork has not built on the first");
@@ -104,8 +99,14 @@ impl Parent {
     }
 }
 
+/// Inverts the first word of `page`. It writes as a device does, whose writes are logged without KVM.
+pub(super) fn flip(space: &AddressSpace, page: &Span) -> Result<()> {
+    let word = space.words(page.start)[0].load(Relaxed);
+    Ok(space.arena(ArenaId(0)).access().write_obj(!word, GuestAddress(page.start))?)
+}
+
 /// So many random pieces of `ram`, of so many `pages` each.
-fn scattered(ram: Span, pages: u64, count: u64) -> Vec<Span> {
+pub(super) fn scattered(ram: Span, pages: u64, count: u64) -> Vec<Span> {
     let mut pieces = Vec::from_iter((0..ram.pages / pages).map(|piece| ram.part(piece * pages, pages)));
     fastrand::Rng::with_seed(0).shuffle(&mut pieces);
     pieces.truncate(count as usize);

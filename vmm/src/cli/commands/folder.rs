@@ -42,6 +42,15 @@ impl Saved {
     }
 }
 
+/// What is added to the description of a memory file.
+pub(super) fn packing(is_compressed: bool, is_incremental: bool) -> &'static str {
+    match (is_compressed, is_incremental) {
+        (true, _) => ", compressed",
+        (_, true) => ", incremental",
+        _ => "",
+    }
+}
+
 /// Lets a monitor write `path` although its broker creates no files. It is undone when this process ends.
 pub(super) fn invite(path: &Path) -> Result<()> {
     match process::create_temporary(Draft::name(path), || Draft::invite(path)) {

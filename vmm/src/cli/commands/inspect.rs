@@ -11,7 +11,7 @@ use guest_mm::ByteSize;
 use indicatif::HumanDuration;
 use serde_json::{Value, json};
 
-use super::folder::{Files, Saved};
+use super::folder::{self, Files, Saved};
 use super::print;
 use crate::config::DriveConfig;
 use crate::disk::HeldDisk;
@@ -30,14 +30,21 @@ pub(in crate::cli) struct Flags {
     json: bool,
 }
 
-fn verify_memory(state: &State, memory: &Path) -> Result<()> {
-    let (progress, total) = (Progress::new("verifying"), state.manifest.data.size().bytes().max(1));
-    Ok(state.verify_memory(memory, |done| progress.set(done.bytes() as f64 / total as f64))?)
+fn verify_memory(state: &State, files: &Files) -> Result<()> {
+    let (progress, total) = (Progress::new("verifying"), state.data_size().bytes().max(1));
+    let report = |done: ByteSize| progress.set((done.bytes() as f64 / total as f64).min(1.0));
+    state.verify_memory(&files.memory, report)?;
+    Ok(state.open_base(&files.state)?.map_or(Ok(()), |base| base.verify(report))?)
+}
+
+fn check_memory(state: &State, files: &Files) -> Result<()> {
+    state.check_memory(&files.memory)?;
+    Ok(state.open_base(&files.state)?.map_or(Ok(()), |base| base.check())?)
 }
 
 /// Reads the memory file and the disks, whatever is known of them.
 pub(super) fn verify(state: &State, files: &Files) -> Result<()> {
-    verify_memory(state, &files.memory)?;
+    verify_memory(state, files)?;
     state.disk_paths(&files.state).iter().try_for_each(|(id, folder)| Ok(state.open_disk(id, folder)?.verify()?))
 }
 
@@ -60,7 +67,7 @@ pub(super) fn inspect(flags: &Flags) -> Result<u8> {
     // A state file that is named alone is looked at alone.
     let memory = Some(&files.memory).filter(|path| flags.verify || !flags.saved.is_state_alone() || path.exists());
     let checked =
-        memory.map(|path| if flags.verify { verify_memory(&state, path) } else { Ok(state.check_memory(path)?) });
+        memory.map(|_| if flags.verify { verify_memory(&state, &files) } else { check_memory(&state, &files) });
     let held = state.disk_paths(&files.state);
     let check = if flags.verify { HeldDisk::verify } else { HeldDisk::check };
     let check_disk =
@@ -76,9 +83,10 @@ pub(super) fn inspect(flags: &Flags) -> Result<u8> {
             "snapshot_type": state.snapshot_type,
             "plugged_bytes": plugged.bytes(),
             "ballooned_bytes": manifest.ballooned.size().bytes(),
-            "data_bytes": manifest.data.size().bytes(),
+            "data_bytes": state.data_size().bytes(),
             "memory_file": verdict,
             "compressed": manifest.frames.is_some(),
+            "incremental": state.base.is_some(),
             "disks": Value::from_iter(held.iter().map(|(id, folder)| {
                 json!({ "drive_id": id, "folder": folder.to_string_lossy(), "layers": disk_verdict(id) })
             })),
@@ -98,7 +106,7 @@ pub(super) fn inspect(flags: &Flags) -> Result<u8> {
             ("vCPUs", config.machine.vcpu_count.to_string()),
             ("memory", format!("{plugged} plugged (boots with {}, at most {})", config.boot_size(), config.max_size())),
             ("balloon", manifest.ballooned.size().to_string()),
-            ("data", manifest.data.size().to_string()),
+            ("data", state.data_size().to_string()),
         ];
         rows.extend(moment.machine.summary());
         let access = |is_read_only| if is_read_only { "read-only" } else { "writable" };
@@ -108,7 +116,7 @@ pub(super) fn inspect(flags: &Flags) -> Result<u8> {
         }));
         rows.extend(config.network_interfaces.iter().map(|it| ("tap", it.host_dev_name.clone())));
         rows.extend(config.vsock.iter().map(|it| ("vsock", it.uds_path.display().to_string())));
-        let packing = if manifest.frames.is_some() { ", compressed" } else { "" };
+        let packing = folder::packing(manifest.frames.is_some(), state.base.is_some());
         rows.push((
             "memory file",
             format!("{verdict}{packing}{}", on_disk(&files.memory).map(space).unwrap_or_default()),

@@ -126,9 +126,10 @@ pub(super) fn restore(flags: Flags, host: Host) -> Result<u8> {
     let mut load = flags.load(&files)?;
     let lasting = load.lasting_disks();
     if let Some(reason) = placement::reason_to_move(host) {
-        let crate::snapshot::State { moment, manifest, .. } = load.into_state();
+        let state = load.into_state();
+        let moment = &state.moment;
         // That host cannot keep this machine's writers off the memory file, so it also holds a copy of that.
-        let memory = moment.config.max_size().saturating_add(manifest.data.size());
+        let memory = moment.config.max_size().saturating_add(state.data_size());
         // A refusal need not wait for the emulated host.
         moment.disks.open(&moment.config.drives)?;
         let paths = [&*files.state, &files.memory].into_iter().chain(moment.config.cold_path.as_deref());

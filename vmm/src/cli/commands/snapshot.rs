@@ -31,6 +31,9 @@ pub(in crate::cli) struct Flags {
     /// Compress the memory. A restore expands only what the guest touches
     #[arg(long)]
     compress: bool,
+    /// Write only the memory that has changed, and share the rest with the guest's earlier snapshots of this kind
+    #[arg(long, conflicts_with = "compress")]
+    incremental: bool,
     /// Leave the disks out. A restore then needs their images as they are now
     #[arg(long)]
     no_disks: bool,
@@ -38,11 +41,12 @@ pub(in crate::cli) struct Flags {
     vm: Selector,
 }
 
-/// The disks in a snapshot's `folder`, with any that a crash has left. A save names each `diskN.XXXXXXXX`.
-fn disk_folders(folder: &Path) -> Vec<PathBuf> {
+/// The layers in a snapshot's `folder`, with any that a crash has left. A save names each `diskN.XXXXXXXX` or `memory.XXXXXXXX`.
+fn layer_folders(folder: &Path) -> Vec<PathBuf> {
     let is_ours = |name: &str| {
-        let (place, suffix) = name.strip_prefix("disk")?.split_once('.')?;
-        (place.parse::<usize>().is_ok() && suffix.len() == 8 && hex::decode(suffix).is_ok()).then_some(())
+        let (stem, suffix) = name.split_once('.')?;
+        let is_disk = stem.strip_prefix("disk").is_some_and(|place| place.parse::<usize>().is_ok());
+        ((is_disk || stem == "memory") && suffix.len() == 8 && hex::decode(suffix).is_ok()).then_some(())
     };
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
     let folders = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
@@ -66,13 +70,14 @@ pub(super) fn snapshot(flags: &Flags) -> Result<u8> {
         .with_context(|| format!("cannot create {folder:?}"))?;
     [&files.state, &files.memory].into_iter().try_for_each(|path| folder::invite(path))?;
 
-    let (drives, earlier) = (registry::config(&api)?.drives, disk_folders(&folder));
+    let (drives, earlier) = (registry::config(&api)?.drives, layer_folders(&folder));
     let copy = |(place, drive): (usize, &DriveConfig)| {
         Ok(DriveCopy::new(&drive.drive_id, folder.join(format!("disk{place}.{}", suffix()?))))
     };
     let request = SnapshotCreate {
         drive_copies: drives.iter().enumerate().filter(|_| !flags.no_disks).map(copy).collect::<Result<_>>()?,
         compress: flags.compress,
+        mem_base_path: flags.incremental.then(suffix).transpose()?.map(|it| files.memory.with_added_extension(it)),
         live: flags.live,
         pause: true,
         stop: flags.stop,
@@ -91,15 +96,22 @@ pub(super) fn snapshot(flags: &Flags) -> Result<u8> {
 
     let state = State::read(&files.state)?;
     let held = state.disk_paths(&files.state);
-    // A disk that shares their layers keeps those.
-    for path in earlier.into_iter().filter(|path| held.values().all(|kept| kept != path)) {
+    let base = state.base_folder(&files.state);
+    // Whoever shares their layers keeps those.
+    for path in earlier.into_iter().filter(|path| held.values().chain(&base).all(|kept| kept != path)) {
         let removed = Local(path.clone()).remove();
-        removed
-            .unwrap_or_else(|error| process::notice(format_args!("cannot remove the earlier disk {path:?}: {error}")));
+        removed.unwrap_or_else(|error| {
+            process::notice(format_args!("cannot remove the earlier layers in {path:?}: {error}"))
+        });
     }
     print(format_args!(
-        "saved {}{} to {} in {:.1?}",
-        state.manifest.data.size(),
+        "saved {}{}{} to {} in {:.1?}",
+        state.data_size(),
+        match &state.base {
+            Some(base) if base.layer.stamp != state.moment.stamp =>
+                format!(" ({} changed)", state.manifest.data.size()),
+            _ => String::new(),
+        },
         match held.len() {
             0 => String::new(),
             1 => " and the disk".into(),

@@ -13,7 +13,7 @@ use guest_mm::ByteSize;
 use indicatif::HumanDuration;
 use serde::Serialize;
 
-use super::folder::Files;
+use super::folder::{self, Files};
 use super::{FAILED, print};
 use crate::snapshot::{self, State};
 
@@ -44,6 +44,7 @@ struct Listing {
     /// Of the pages that are not zeros.
     memory_bytes: u64,
     compressed: bool,
+    incremental: bool,
     disks: Vec<Disk>,
     /// What a restore must find or be given: `disk`, `tap` or `vsock`, with its name at the save.
     needs: Vec<(&'static str, String)>,
@@ -79,14 +80,22 @@ fn describe(folder: &Path) -> Result<Listing> {
     let images = config.drives.iter().filter(|drive| !held.contains_key(&drive.drive_id));
     let needs = images.map(|drive| ("disk", drive.path_on_host.display().to_string()));
     let needs = needs.chain(config.network_interfaces.iter().map(|it| ("tap", it.host_dev_name.clone())));
-    let layers = held.values().filter_map(|folder| fs::read_dir(folder).ok()).flatten().flatten().map(|it| it.path());
+    let base = state.open_base(&files.state)?.and(state.base_folder(&files.state));
+    let layers = held
+        .values()
+        .chain(&base)
+        .filter_map(|folder| fs::read_dir(folder).ok())
+        .flatten()
+        .flatten()
+        .map(|it| it.path());
     let [own_bytes, shared_bytes] = costs(layers.chain([files.state.clone(), files.memory, files.working_set]));
     Ok(Listing {
         folder: folder.strip_prefix(".").ok().filter(|rest| *rest != "").unwrap_or(folder).display().to_string(),
         saved_at_ms: state.moment.time.duration_since(SystemTime::UNIX_EPOCH)?.as_millis() as u64,
         vcpus: config.machine.vcpu_count,
-        memory_bytes: state.manifest.data.size().bytes(),
+        memory_bytes: state.data_size().bytes(),
         compressed: state.manifest.frames.is_some(),
+        incremental: state.base.is_some(),
         disks: held.iter().map(disk).collect::<Result<_>>()?,
         needs: needs.chain(config.vsock.iter().map(|it| ("vsock", it.uds_path.display().to_string()))).collect(),
         own_bytes,
@@ -112,7 +121,7 @@ fn show(listing: &Listing) {
         HumanDuration(saved_at.elapsed().unwrap_or_default())
     ));
     let count = |count: usize, noun| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
-    let packing = if listing.compressed { ", compressed" } else { "" };
+    let packing = folder::packing(listing.compressed, listing.incremental);
     let machine = [count(*vcpus as usize, "vCPU"), format!("{} of memory{packing}", size(listing.memory_bytes))];
     let disks =
         disks.iter().map(|it| format!("{} of {} in {}", it.drive_id, size(it.bytes), count(it.layers, "layer")));
