@@ -52,7 +52,7 @@ fn a_wrong_snapshot_is_refused_with_its_cause() {
     refused(&FIRST[..FIRST.len() - 1], "truncated");
     refused(&[], "truncated");
     refused(&with_byte(5000, 0), "checksum is wrong");
-    refused(&with_byte(8, 3), "format 3");
+    refused(&with_byte(8, 4), "format 4");
     refused(b"{\"boot-source\": {}}", "no state file");
     // How one of Firecracker 1.17 begins.
     refused(b"\0\0\0\x64\x86\x84\x19\x10\x07\x0611.0.0\x06\x80\0\x03\x06kernel", "one of Firecracker's");

@@ -28,6 +28,8 @@ pub enum Operation {
     },
     /// From the first name to the second. A file that gets a sealed layer's becomes read-only.
     Rename(Name, Name),
+    /// Makes the private layer read-only, for a disk that a snapshot holds. No [`Stack`](crate::Stack) opens it then.
+    Protect,
     /// Removes a file.
     Remove(Name),
     /// Removes each file that has a [`Name`], but for these.
@@ -43,6 +45,20 @@ fn open(path: &Path) -> io::Result<File> {
         Err(error) if Errno::from_io_error(&error) == Some(Errno::LOOP) => Err(invalid("it is a symbolic link")),
         Ok(file) if !file.metadata()?.is_file() => Err(invalid("it is not a regular file")),
         opened => opened,
+    }
+}
+
+fn protect(path: &Path) -> io::Result<()> {
+    // Some file systems keep no modes.
+    open(path).map(|file| _ = file.set_permissions(Permissions::from_mode(0o400)))
+}
+
+/// Does an [`Operation::Flush`] of a folder that is open.
+pub fn flush_folder(folder: &File) -> io::Result<()> {
+    match folder.sync_all() {
+        // Not every file system can flush a folder.
+        Err(error) if matches!(Errno::from_io_error(&error), Some(Errno::INVAL | Errno::OPNOTSUPP)) => Ok(()),
+        flushed => flushed,
     }
 }
 
@@ -64,21 +80,17 @@ impl Operation {
             Self::Link { from, name } => fs::hard_link(Path::new(from).join(name.to_string()), path(name))?,
             Self::Rename(from, to) => {
                 if to.is_sealed() {
-                    // Some file systems keep no modes.
-                    let _ = open(&path(from))?.set_permissions(Permissions::from_mode(0o400));
+                    protect(&path(from))?;
                 }
                 fs::rename(path(from), path(to))?;
             }
+            Self::Protect => protect(&path(&Name::Top))?,
             Self::Remove(name) => fs::remove_file(path(name))?,
             Self::KeepOnly(kept) => {
                 let spare = names_in(folder)?.into_iter().filter(|name| !kept.contains(name));
                 spare.map(|name| path(&name)).try_for_each(fs::remove_file)?
             }
-            Self::Flush => match File::open(folder)?.sync_all() {
-                // Not every file system can flush a folder.
-                Err(error) if matches!(Errno::from_io_error(&error), Some(Errno::INVAL | Errno::OPNOTSUPP)) => {}
-                flushed => flushed?,
-            },
+            Self::Flush => flush_folder(&File::open(folder)?)?,
         }
         Ok(None)
     }

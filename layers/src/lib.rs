@@ -23,13 +23,14 @@ mod overlay;
 mod qcow;
 mod stack;
 mod view;
+mod writeback;
 
 use std::io;
 use std::ops::Range;
 
 pub use buffers::{Destination, Origin};
 pub use export::write_sparsely;
-pub use folder::{Folder, Local, Operation};
+pub use folder::{Folder, Local, Operation, flush_folder};
 pub use layer::{Layer, Stamp};
 pub use merge::{DEEP, TOO_DEEP};
 pub use name::{LayerId, Name};
@@ -49,7 +50,12 @@ type Pages = Range<u32>;
 
 /// Fails if a disk of so many bytes cannot have layers.
 pub fn check_size(bytes: u64) -> io::Result<()> {
-    let flaw = || invalid(format!("a disk of more than {} TiB cannot have layers", LARGEST_DISK >> 40));
+    let flaw = || {
+        invalid(format!(
+            "a disk of more than {} TiB cannot have layers: leave it out, or copy it yourself",
+            LARGEST_DISK >> 40
+        ))
+    };
     if bytes <= LARGEST_DISK { Ok(()) } else { Err(flaw()) }
 }
 

@@ -15,7 +15,7 @@ use rustix::fs::{FallocateFlags, fallocate};
 use crate::layer::{Content, Extents, place_of};
 use crate::qcow::{self, Ordering, Tables};
 use crate::{Destination, Folder, Layer, LayerId, Name, Operation, Origin, View};
-use crate::{PAGE, Pages, bytes_of, is_zeros, length, pages_covering};
+use crate::{PAGE, Pages, bytes_of, is_zeros, length, pages_covering, writeback};
 
 /// A qcow2 file that has only what has been written through this.
 pub(crate) struct Top {
@@ -23,6 +23,8 @@ pub(crate) struct Top {
     tables: Tables,
     ordering: Arc<Ordering>,
     pub(crate) extents: Extents,
+    /// The host has been asked to write the file up to here.
+    written_back: u64,
 }
 
 impl Top {
@@ -30,7 +32,7 @@ impl Top {
     pub(crate) fn create(file: File, bytes: u64, below: Option<Name>) -> io::Result<Self> {
         let file = Arc::new(file);
         let (tables, ordering) = qcow::create(file.clone(), bytes, below)?;
-        let top = Self { file, tables, ordering, extents: Extents::new() };
+        let top = Self { file, tables, ordering, extents: Extents::new(), written_back: 0 };
         top.trim().map(|()| top)
     }
 
@@ -47,6 +49,12 @@ impl Top {
     /// After this the file is whole, for as long as the host's cache lasts.
     pub(crate) fn write_tables(&self) -> io::Result<()> {
         self.tables.flush()
+    }
+
+    /// What it has grown by since the last call that gave something, once that is worth a call to the host.
+    pub(crate) fn take_growth(&mut self) -> Option<Range<u64>> {
+        let (start, end) = (self.written_back, self.ordering.end.load(Relaxed));
+        (end - start >= writeback::STRIDE).then(|| std::mem::replace(&mut self.written_back, end)..end)
     }
 
     /// Gives whole pages their clusters, of which those that have one keep it.

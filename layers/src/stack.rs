@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 
 use crate::layer::{Stamp, is_same_file};
 use crate::overlay::Top;
-use crate::{DEEP, Destination, Folder, Layer, LayerId, Name, Operation, Origin, Overlay, View};
+use crate::{DEEP, Destination, Folder, Layer, LayerId, Name, Operation, Origin, Overlay, View, writeback};
 
 struct State {
     disk: Overlay,
@@ -72,9 +72,17 @@ impl Stack {
     /// It seals the private layer that it finds, and starts another. So it never relies on that one's counts of references,
     /// which a crash of the host may have left behind its tables.
     pub fn open(folder: Arc<dyn Folder>) -> io::Result<Self> {
-        if folder.get(Operation::Open(Name::Top)).is_err_and(|error| error.kind() == io::ErrorKind::NotFound) {
+        match folder.get(Operation::Open(Name::Top)).and_then(|top| top.metadata()) {
+            Ok(about) if about.permissions().readonly() => {
+                return Err(io::Error::other(
+                    "its top.qcow2 is read-only, as in a snapshot, which a write would ruin: restore that, or copy the folder and make the file writable",
+                ));
+            }
             // The view says what is missing.
-            let _ = folder.apply(Operation::Rename(Name::NextTop, Name::Top));
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                _ = folder.apply(Operation::Rename(Name::NextTop, Name::Top))
+            }
+            _ => {}
         }
         let mut below = View::open(&*folder)?;
         let found = below.layers().last().filter(|layer| layer.name == Name::Top).cloned();
@@ -124,6 +132,14 @@ impl Stack {
     /// Has every finished write last as long as the host's cache does.
     pub fn write_tables(&self) -> io::Result<()> {
         self.state.lock().disk.top.write_tables()
+    }
+
+    /// For a guest that is going to flush: has the host begin with what the private layer has gained.
+    pub fn start_writeback(&self) {
+        let mut state = self.state.lock();
+        let growth = state.disk.top.take_growth().map(|bytes| (state.disk.top.file.clone(), bytes));
+        drop(state);
+        growth.into_iter().for_each(|(file, bytes)| writeback::start(&file, bytes));
     }
 
     fn name_top(&self, state: &mut State) -> io::Result<()> {

@@ -110,6 +110,17 @@ fn i12_a_wrong_base_is_refused_and_never_built_on() {
     }
     guest.api.send("PUT /snapshot/create", request(&one));
     assert_refused(&guest, "PUT /snapshot/create", request(&one), "File exists");
+    // An interrupted save is settled by its stamp, so no two files that differ may have the same.
+    guest.set_state("Paused");
+    let kinds = [json!({}), json!({ "compress": true }), json!({}), json!({ "mem_base_path": at("base") }), json!({})];
+    let stamps = kinds.map(|kind| {
+        let saved = Saved::at(&folder, "same");
+        guest.api.send("PUT /snapshot/create", saved.create(kind));
+        state_file::body(&fs::read(saved.state).unwrap())["stamp"].to_string()
+    });
+    assert!(stamps.windows(2).all(|pair| pair[0] != pair[1]), "{stamps:?}");
+    guest.set_state("Resumed");
+    fs::remove_dir_all(at("base")).unwrap();
     let fresh = Guest::unstarted(|command| command);
     assert_refused(&fresh, "PUT /snapshot/load", one.through_handler(&folder, json!({})), "is incremental");
 

@@ -192,10 +192,10 @@ fn i13_a_fork_whose_copy_fails_or_whose_client_is_killed_leaves_nothing() {
         }
         stop_the_clone();
         let count = |calls: &[i64]| spoiled.iter().filter(|call| calls.contains(call)).count();
-        // Each clone's disk is made, gets its base, and has its top flushed and renamed by the clone.
+        // Each clone's disk is made and its name flushed, and has its top flushed and renamed by the clone. The base is sealed once.
         assert_eq!(
             [libc::SYS_mkdir, libc::SYS_fsync, libc::SYS_rename].map(|call| count(&[call])),
-            [2, 2, 4],
+            [2, 4, 3],
             "{spoiled:?}"
         );
     }

@@ -19,6 +19,7 @@ use crate::layered::*;
 crate::tests![
     i12_a_snapshot_restores_side_by_side_after_its_image_has_gone_and_it_has_moved,
     i13_a_rollback_keeps_the_name_the_console_and_the_sockets_and_one_that_fails_keeps_the_guest,
+    i13_a_rollback_replaces_no_disk_but_the_guests_own,
     i12_random_saves_forks_and_rollbacks_under_writes_leave_ext4_clean,
     i12_generations_of_clones_stay_bounded,
     a_second_fork_copies_the_change_and_the_layers_go_with_the_last_clone,
@@ -178,8 +179,11 @@ fn i13_a_rollback_keeps_the_name_the_console_and_the_sockets_and_one_that_fails_
     expect(&folder, "fork --tap back1 --rm", true, "");
     let mut clone = attach(&folder, "vm2");
     clone.shell(&set("own"));
+    let names = |clone: &mut Process| clone.shell("echo $(hostname) $(cat /sys/class/net/eth0/address)");
+    let own = names(&mut clone);
     expect(&folder, "restore --into vm2 third", true, "");
-    assert_eq!(get(&mut clone), "third third");
+    assert_eq!((get(&mut clone), names(&mut clone)), ("third third".into(), own.clone()));
+    assert!(own.starts_with("vm2 02:"), "{own}");
     expect(&folder, "stop --id vm2", true, "");
     assert!(clone.wait().success());
     vm.send("echo last words; umount /data; exit 7\n");
@@ -196,6 +200,65 @@ fn i13_a_rollback_keeps_the_name_the_console_and_the_sockets_and_one_that_fails_
     vm.signal(Signal::KILL);
     eventually("all processes have ended", || cgroup.is_empty());
     assert!(entries(folder.path(), "first.").is_empty());
+}
+
+fn i13_a_rollback_replaces_no_disk_but_the_guests_own() {
+    let folder = scratch();
+    let at = |name: &str| folder.path().join(name);
+    fs::create_dir(at("fixed")).and_then(|()| fs::write(at("fixed/image"), noise(MIB))).unwrap();
+    make_ext4(&at("image"), 24);
+    let (device, fixed) = ("/dev/loop2", at("fixed").display().to_string());
+    [
+        format!("losetup {device} {}", at("image").display()),
+        format!("mount --bind {fixed} {fixed}"),
+        format!("mount -o remount,bind,ro {fixed}"),
+    ]
+    .iter()
+    .for_each(|words| busybox(words));
+    let mut vm =
+        Process::spawn(run(&folder, &format!("--disk {device} --disk fixed/image:ro --no-root --api-sock api -- sh")));
+    vm.shell(&format!("{MOUNT} && echo saved >/data/word"));
+    expect(&folder, "snapshot good", true, "");
+    expect(&folder, "fork", false, "would lie in /dev");
+    let held = entries(&at("good"), "disk0").remove(0);
+    expect(&folder, &format!("restore good --disk {}", held.display()), false, "as in a snapshot");
+    let roll_back = |vm: &mut Process| {
+        expect(&folder, "restore --into vm1 good", true, "");
+        assert_eq!(vm.shell(&format!("{FORGET}; cat /data/word")), "saved");
+        vm.shell("echo later >/data/word && sync");
+        disk_of(&folder, "vm1")
+    };
+    // Neither image has a folder that could take a disk.
+    let own = roll_back(&mut vm);
+    assert_eq!(entries(folder.path(), "good."), [own.clone(), at("good.disk1.vm1")]);
+    [format!("losetup -d {device}"), format!("umount {fixed}")].iter().for_each(|words| busybox(words));
+
+    // Another disk has taken its name.
+    fs::rename(&own, at("moved")).unwrap();
+    busybox(&format!("cp -a {} {}", at("moved").display(), own.display()));
+    let before = inventory(&own);
+    let second = roll_back(&mut vm);
+    assert!(second != own && inventory(&own) == before);
+    // The drive has been patched, and to a link.
+    std::os::unix::fs::symlink(&own, at("link")).unwrap();
+    vm.shell("umount /data");
+    let kept = [content(&second), content(&own)];
+    api(&folder, "vm1").send("PATCH /drives/disk0", json!({ "drive_id": "disk0", "path_on_host": at("link") }));
+    assert_eq!(roll_back(&mut vm), at("link.vm1"));
+    assert!([content(&second), content(&own)] == kept && at("link").is_symlink());
+
+    expect(&folder, "snapshot last", true, "");
+    expect(&folder, "stop", true, "");
+    assert_eq!(vm.wait().code(), Some(125), "the command has not ended");
+
+    // A flush needs no broker, also the first one after a seal.
+    let mut vm = Process::spawn(bellows(&folder, "restore last --rm"));
+    vm.shell("echo sealed >/data/word && sync");
+    expect(&folder, "snapshot last", true, "");
+    let broker = only_child(&vm);
+    kill_process(Pid::from_raw(broker.parse().unwrap()).unwrap(), Signal::KILL).unwrap();
+    eventually("the broker has ended", || descriptors(&broker).is_empty());
+    vm.shell("echo flushed | dd of=/data/word conv=fsync && umount /data");
 }
 
 /// Each file has its own content, and is read back from the disk two files later.
@@ -386,9 +449,13 @@ fn i13_a_clone_runs_during_the_copy_and_ends_if_its_parent_is_killed_before_that
         attach(&folder, id)
     };
     let mut first = fork("first");
+    // A save waits for it, since its client could not.
+    let mut save = Process::spawn(bellows(&folder, "snapshot --id vm1 later"));
+    eventually("the save has begun", || folder.path().join("later/memory.partial").exists());
+    std::thread::sleep(Duration::from_secs(1));
     brake.disarm();
     first.shell("pattern check /tmp/kept 80");
-    eventually("the fork is over", || !is_copying());
+    assert!(save.wait().success() && !is_copying());
 
     parent.shell("rm /tmp/kept && pattern fill /tmp/other 80");
     let mut second = fork("second");

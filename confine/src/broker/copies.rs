@@ -73,7 +73,8 @@ static MADE: Mutex<Made> = Mutex::new(Made { undecided: Vec::new(), are_handed_o
 pub(super) fn make(path: &Path) -> io::Result<()> {
     DirBuilder::new().mode(0o700).create(path)?;
     MADE.lock().undecided.push(path.into());
-    Ok(())
+    // Whoever flushes the folder later may not reach the one above.
+    super::commit::flush_folder(path)
 }
 
 pub(super) fn is_undecided(path: &Path) -> bool {

@@ -124,7 +124,7 @@ fn serve(monitor: &Channel, flags: &[OsString]) -> io::Result<()> {
             }
             Message::InFolder(folder, operation) => {
                 let is_allowed = rights.as_ref().is_none_or(|rights| rights.allow_in_folder(&folder, &operation));
-                match if is_allowed { disk_folder::perform(folder.as_ref(), &operation) } else { Err(refusal()) } {
+                match if is_allowed { operation.perform(folder.as_ref()) } else { Err(refusal()) } {
                     Ok(Some(file)) => give(monitor, Ok(file.into()))?,
                     other => monitor.send(&answer(other.map(drop)))?,
                 }

@@ -84,7 +84,7 @@ pub(super) enum Action {
     MakeDisk(OsString),
     Copies(copies::Decision),
     Borrow(OsString),
-    ReplaceDisk { new: OsString, old: OsString },
+    ReplaceDisk { new: OsString, path: OsString, old: FileId },
     RemoveDiskAtTheEnd(OsString),
     Settle { state: OsString, memory: OsString, stamp: Option<Stamp> },
 }
@@ -95,7 +95,7 @@ impl Action {
             Self::Commit(paths, content) => return commit::commit(paths, *content),
             Self::Settle { state, memory, stamp } => return commit::settle(state.as_ref(), memory.as_ref(), *stamp),
             Self::MakeDisk(path) => return copies::make(path.as_ref()),
-            Self::ReplaceDisk { new, old } => return disk_folder::replace(new.as_ref(), old.as_ref()),
+            Self::ReplaceDisk { new, path, old } => return disk_folder::replace(new.as_ref(), path.as_ref(), *old),
             Self::RemoveDiskAtTheEnd(path) => return process::expect_scratch_disk(path.into()),
             Self::Copies(decision) => copies::decide(decision),
             Self::Borrow(path) => copies::add_lender(path.as_ref()),

@@ -40,6 +40,8 @@ fn install<W: Write + 'static>(
     sink: fn() -> W,
     prefix: impl Fn(&Metadata<'_>) -> Option<String> + Send + Sync + 'static,
 ) {
+    // That crate's messages repeat errors that it also returns, without bounds and in its own terms.
+    let prefix = move |about: &Metadata<'_>| prefix(about).filter(|_| !about.target().starts_with("imago"));
     let format = tracing_subscriber::fmt().log_internal_errors(false).event_format(Prefixed(prefix));
     format.with_max_level(level).with_writer(sink).init();
 }

@@ -217,8 +217,8 @@ impl Role {
             Self::Evict => vec![paging(), evicting(), starting_threads()],
             Self::Governor => vec![any(&[SYS_mincore])],
             Self::Disk => {
-                // The last is for a flush of layers, whose folder the broker flushes.
-                let others = [SYS_fdatasync, SYS_io_uring_enter, SYS_fstat, SYS_lseek, SYS_recvmsg];
+                // The last two are for layers: their folder, and their growth.
+                let others = [SYS_fdatasync, SYS_io_uring_enter, SYS_fstat, SYS_lseek, SYS_fsync, SYS_sync_file_range];
                 vec![moves_data(), zeroing(), any(&others)]
             }
             Self::Digest => {

@@ -115,6 +115,12 @@ impl Disk {
         if let Medium::Stack(stack) = &self.medium { stack.write_tables() } else { Ok(()) }
     }
 
+    pub(super) fn start_writeback(&self) {
+        if let Medium::Stack(stack) = &self.medium {
+            stack.start_writeback();
+        }
+    }
+
     pub(super) fn zero(&self, zeroing: Zeroing, bytes: Range<u64>) -> io::Result<()> {
         let _writing = Writing::begin(self, bytes.clone(), |watcher, bytes| watcher.end_zeroing(bytes))?;
         match &self.medium {

@@ -38,7 +38,10 @@ impl Durability {
     /// Gives it to any other change.
     pub(super) fn settle(self, disk: &Disk) -> io::Result<()> {
         match self {
-            Self::UntilFlushed => Ok(()),
+            Self::UntilFlushed => {
+                disk.start_writeback();
+                Ok(())
+            }
             Self::Cached => disk.write_tables(),
             Self::Durable => disk.flush(),
         }

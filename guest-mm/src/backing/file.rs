@@ -17,6 +17,8 @@ use crate::{Error, Layers, PageRange, PageSet, Paging, source};
 
 /// The pages that Linux maps for one fault on a cached file.
 const FAULT_AROUND: u64 = 16;
+/// A block counts as cached if so many of its first pages are.
+const SAMPLE_PAGES: u64 = 32;
 
 impl Backings {
     /// The memory file of a restore, unless it is an image that clones share.
@@ -88,8 +90,10 @@ impl Backings {
     /// anyway, so a block that is cached and densely used is one run.
     fn fetch_ahead(&self, image: &Image, block: BlockId, mask: Mask) -> Vec<PageRange> {
         let hull = block.pages(mask.hull().expect("a set has no empty block"));
-        let is_cached = || self.of_block(block).span(hull).pages_in_core().is_ok_and(|count| count == hull.pages());
-        if mask.runs().count() as u64 * FAULT_AROUND >= hull.pages() && is_cached() {
+        // Asking about each page would take longer than mapping it. A wrong guess only costs a slower read.
+        let sample = hull.chunks(SAMPLE_PAGES).next().expect("it is not empty");
+        let is_cached = || self.of_block(block).span(sample).pages_in_core().is_ok_and(|count| count == sample.pages());
+        if mask.run_count() * FAULT_AROUND >= hull.pages() && is_cached() {
             return vec![hull];
         }
         let advise = |run: &PageRange| {

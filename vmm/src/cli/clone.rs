@@ -16,7 +16,7 @@ use bellows_devices::Overflow;
 
 use super::console_socket::{Console, Protocol, Stream, attach_socket};
 use super::seat::Seat;
-use super::vm_process::{self, Ending, Hosting, VmProcess};
+use super::vm_process::{self, Ending, Hosting, Traits, VmProcess};
 use super::{FAILED, confinement};
 use crate::api::Listener;
 use crate::config::CloneConfig;
@@ -70,7 +70,7 @@ pub(super) fn serve(flags: Flags, host: Host) -> Result<u8> {
     let here = move |vm: &Vm| {
         // After a rollback it is dropped unused, since the parent's layers are then of no use.
         let _parent = parent;
-        vm_process::finish(vm, ending)
+        vm_process::finish(vm, ending, Traits::default())
     };
     report(&console, hosting.finish(vm, outputs(&console), here))
 }
@@ -124,7 +124,8 @@ fn start(flags: Flags, host: Host, parent: &Arc<Parent>, console: &Console) -> R
         console.serve(listeners, on_pipes, move |bytes| seat.offer(bytes, Duration::ZERO))?;
     }
     parent.confirm()?;
-    let hosting = VmProcess { id, listeners: vec![api], reach }.open(&seat, parent.await_start()?)?;
+    let traits = Traits { has_own_identity: !clone.keep_identity, ..Traits::default() };
+    let hosting = VmProcess { id, listeners: vec![api], reach, traits }.open(&seat, parent.await_start()?)?;
     let _ = parent.confirm();
     let _ = parent.report(vm.await_identity());
     let (listened, console) = (parent.clone(), console.clone());

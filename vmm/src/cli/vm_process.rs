@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use bellows_confine::broker::{Channel, Reach};
 use bellows_confine::process::{self, terminal};
+use serde::{Deserialize, Serialize};
 
 use super::confinement;
 use super::rollback::{Line, Retired, Succession};
@@ -27,6 +28,23 @@ pub(super) struct VmProcess {
     pub(super) id: String,
     pub(super) listeners: Vec<Listener>,
     pub(super) reach: Reach,
+    pub(super) traits: Traits,
+}
+
+/// What stays true of a VM through its rollbacks.
+#[derive(Clone, Copy, Default, Deserialize, Serialize)]
+pub(super) struct Traits {
+    /// Its user waits for the status of a command, so a guest that ends without one has failed.
+    pub(super) owes_a_status: bool,
+    /// It is a clone that has been given names of its own.
+    pub(super) has_own_identity: bool,
+}
+
+impl Traits {
+    /// For [`conclude`].
+    pub(super) fn too_early(self) -> Option<&'static str> {
+        self.owes_a_status.then_some("before the command ended")
+    }
 }
 
 /// A process whose API is served.
@@ -50,7 +68,7 @@ impl VmProcess {
         last: impl FnOnce(&Hosting) -> io::Result<()>,
     ) -> io::Result<Hosting> {
         let Occupant::Vm(vm) = seat.occupant() else { unreachable!("only the API can give a seat away") };
-        let succession = Arc::new(Succession::new(self.id.clone(), seat.clone(), &self.listeners, line)?);
+        let succession = Arc::new(Succession::new(self.id.clone(), self.traits, seat.clone(), &self.listeners, line)?);
         let theirs = succession.clone();
         let monitor = Monitor::of(self.id, vm.clone(), Box::new(move |request| theirs.roll_back(request)));
         // The API waits for the channel to close, so that no client finds the VM paused.
@@ -149,10 +167,10 @@ pub(super) fn restore_paused(
 }
 
 /// Returns the exit status.
-pub(super) fn finish(vm: &Vm, ending: Ending) -> Result<u8> {
+pub(super) fn finish(vm: &Vm, ending: Ending, traits: Traits) -> Result<u8> {
     vm.finish_output();
     match ending {
         Ending::Status(status) => Ok(status),
-        Ending::Guest { exit, .. } => conclude(vm, exit, None),
+        Ending::Guest { exit, .. } => conclude(vm, exit, traits.too_early()),
     }
 }

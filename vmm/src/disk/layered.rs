@@ -49,7 +49,8 @@ fn merge(stack: &Stack, sums: &LayerSums, go_on: &dyn Fn() -> io::Result<()>) ->
 impl LayeredImage {
     pub(super) fn start(drive: &DriveConfig, handle: File) -> Result<Arc<Self>, Error> {
         let (lock, path) = (Lock::take(drive, &handle)?, &drive.path_on_host);
-        let (folder, sums) = (Arc::new(DiskFolder::new(path)), Arc::default());
+        let (handle, sums) = (Arc::new(handle), Arc::default());
+        let folder = Arc::new(DiskFolder::opened(path, handle.clone()));
         let layers = if drive.is_read_only {
             View::open(&*folder).map(|view| Layers::ReadOnly(view.into()))
         } else {
@@ -57,7 +58,7 @@ impl LayeredImage {
         };
         let layers = layers.map_err(|flaw| unusable("disk", path, flaw))?;
         let (merger, is_merge_cancelled) = Default::default();
-        let image = Self { folder, handle: handle.into(), layers, sums, merger, is_merge_cancelled, _lock: lock };
+        let image = Self { folder, handle, layers, sums, merger, is_merge_cancelled, _lock: lock };
         image.make_room().map_err(|flaw| unusable("disk", path, flaw))?;
         Ok(image.into())
     }

@@ -44,7 +44,9 @@ impl OpenBase {
     fn new(folder: &DiskFolder, layer: &BaseLayer, regions: Vec<Region>) -> Result<Self, SnapshotError> {
         let (name, content) = (Name::Raw(layer.id), content(layer, regions));
         let path = folder.path().join(name.to_string());
-        Ok(Self { file: folder.get(Operation::Open(name)).map_err(|flaw| unusable(BASE, &path, flaw))?, path, content })
+        let file =
+            folder.get(Operation::Open(name)).map_err(|flaw| unusable(BASE, &path, DiskFolder::explain(flaw)))?;
+        Ok(Self { file, path, content })
     }
 
     pub(crate) fn check(&self) -> Result<(), SnapshotError> {
@@ -108,7 +110,7 @@ impl Captured<'_, '_> {
 
 impl Incremental {
     /// Does all that it can while the VM runs. The folder at `path` stays or goes with the others that are `made`.
-    pub(super) fn begin(vm: &Vm, history: &mut History, made: &mut Copies, path: &Path) -> Result<Self, Error> {
+    pub(super) fn begin(vm: &Vm, history: &History, made: &mut Copies, path: &Path) -> Result<Self, Error> {
         let folder = made.add(path).map_err(file_call("create the folder", path))?;
         let regions = vm::regions(&vm.config());
         let link = |Footing { layer, folders, .. }: &Footing| {
@@ -119,7 +121,6 @@ impl Incremental {
             Some((layer.clone(), whole.ok()?))
         };
         let below = history.footing.as_ref().and_then(link);
-        history.forget_stamp();
         vm.track_for_saves().map(|()| Self { folder, regions, below })
     }
 

@@ -76,8 +76,9 @@ impl<'a> DiskCopies<'a> {
         })
     }
 
-    /// Makes a disk of each folder, and perhaps makes that `durable`. Otherwise its guest's first flush does.
-    pub(super) fn publish(&mut self, sealed: &SealedDisks, durable: bool) -> Result<(), SnapshotError> {
+    /// Makes a disk of each folder, and protects it and makes it durable if it `is_held` by a snapshot. Otherwise its guest's
+    /// first flush makes it durable.
+    pub(super) fn publish(&mut self, sealed: &SealedDisks, is_held: bool) -> Result<(), SnapshotError> {
         let go_on = || check(self.is_awaited);
         let publish = |Drive { id, path, folders, mirror }: &mut Drive| {
             let (first, others) = folders.split_first().expect("it has one");
@@ -88,7 +89,8 @@ impl<'a> DiskCopies<'a> {
             for (place, folder) in folders.iter().enumerate() {
                 let view = if place == 0 { view.clone() } else { view.share(&first.path(), folder, &go_on)? };
                 let top = view.add_top(folder)?;
-                if durable {
+                if is_held {
+                    folder.apply(Operation::Protect)?;
                     view.flush().and_then(|()| top.sync_all()).and_then(|()| folder.apply(Operation::Flush))?;
                 }
             }

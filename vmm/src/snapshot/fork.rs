@@ -283,7 +283,10 @@ impl Fork {
         let (answer, answered) = mpsc::channel();
         let body = move || {
             let has_answered = AtomicBool::new(false);
-            let early = |forked| has_answered.store(answer.send(Ok(forked)).is_ok(), Relaxed);
+            let early = |forked| {
+                vm.set_finishing_a_fork(true);
+                has_answered.store(answer.send(Ok(forked)).is_ok(), Relaxed);
+            };
             match self.run(&vm, &parent, &is_awaited, Some(&early)) {
                 Err(error) if has_answered.load(Relaxed) => {
                     tracing::warn!("the clones have ended: {}", one_line(&*error))
@@ -331,6 +334,8 @@ impl Fork {
         };
         vm.settle_lineage(&mut lineage);
         vm.merge_disks_deeper_than(DEEP);
+        drop((disks, lineage, history));
+        vm.set_finishing_a_fork(false);
         forked
     }
 }

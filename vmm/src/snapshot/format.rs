@@ -3,7 +3,7 @@
 use std::io::{self, Read};
 
 /// A release reads every earlier version.
-pub(crate) const VERSION: u32 = 2;
+pub(crate) const VERSION: u32 = 3;
 const MAGIC: [u8; 8] = *b"BELLSTAT";
 const HEADER: usize = 24;
 /// Firecracker's, for x86_64. Its encoding has put it at several offsets.

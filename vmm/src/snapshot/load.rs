@@ -14,7 +14,7 @@ use super::{State, memory_file};
 use crate::config::*;
 use crate::error::{file_call, host_call, unusable};
 use crate::vm::job::{JobState, Pipes, Ports};
-use crate::vm::{Base, Footing};
+use crate::vm::{Base, Footing, Moment};
 use crate::{Error, Options, SnapshotError, Vm};
 
 enum Memory {
@@ -144,15 +144,24 @@ impl Load {
         (config.memory.limit_mib, config.cold_path) =
             (clone.limit_mib.or(config.memory.limit_mib), clone.cold_path.clone());
         config.redirect(&clone.network_overrides, clone.vsock_override.as_ref(), &clone.drive_overrides)?;
-        if let Some(agent) = &mut state.moment.machine.agent {
-            let host_name = clone.id.as_deref().filter(|_| !clone.keep_identity);
-            agent.renew(host_name, config).map_err(host_call("make an identity"))?;
-        }
         state.moment.disks.redirect(&clone.drive_overrides);
         let is_made = |drive: &DriveConfig| clone.copies.iter().any(|copy| copy.drive_id == drive.drive_id);
         let scratch_disks = scratch_disks(&state.moment.config, clone.remove_disks, is_made);
         let (memory, new_disks) = (Memory::Layers(layers), NewDisks::default());
-        Ok(Self { state, memory, working_set: None, records: false, clock_realtime: false, new_disks, scratch_disks })
+        let mut load =
+            Self { state, memory, working_set: None, records: false, clock_realtime: false, new_disks, scratch_disks };
+        load.renew_identity(clone.id.as_deref().filter(|_| !clone.keep_identity), None).map(|()| load)
+    }
+
+    /// Has the guest take the time and random numbers, and with a `host_name` names of its own. Its addresses start at `first_mac`,
+    /// or else at a random one.
+    pub(crate) fn renew_identity(&mut self, host_name: Option<&str>, first_mac: Option<[u8; 6]>) -> Result<(), Error> {
+        let Moment { machine, config, .. } = &mut self.state.moment;
+        machine
+            .agent
+            .iter_mut()
+            .try_for_each(|agent| agent.renew(host_name, first_mac, config))
+            .map_err(host_call("make an identity"))
     }
 
     /// Has a working set brought in before the guest runs.

@@ -101,14 +101,18 @@ impl Vm {
 
         let pace = if request.live { Pace::Live } else { Pace::Paused };
         let mut disks = DiskCopies::begin(self, &request.drive_copies, &|| true)?;
-        let begin = |path| Incremental::begin(self, &mut history, &mut disks.made, path);
+        let begin = |path| Incremental::begin(self, &history, &mut disks.made, path);
         let incremental = request.mem_base_path.as_deref().map(begin).transpose()?;
         let capture = |history: &History| match &incremental {
             Some(incremental) => incremental.capture(self.space(), pace, history),
             None => self.space().capture(pace).map(Captured::All),
         };
-        let Frozen { mut moment, sealed, capture, hold } =
-            self.freeze_for_save(&mut history, pace, || Ok(disks.finish()?), capture)?;
+        let is_raw = incremental.is_none() && !request.compress;
+        let keep_apart = |history: &mut History| (!is_raw).then(|| history.forget_stamp());
+        keep_apart(&mut history);
+        let frozen = self.freeze_for_save(&mut history, pace, || Ok(disks.finish()?), capture);
+        keep_apart(&mut history);
+        let Frozen { mut moment, sealed, capture, hold } = frozen?;
         let progress = self.report_progress(capture.size());
         let written = match (&incremental, capture) {
             (Some(it), capture) => {

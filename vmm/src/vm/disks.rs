@@ -192,10 +192,10 @@ impl Vm {
         self.images.scratch.lock().clone()
     }
 
-    /// Has a drive's layered disk take the place of the one at `path`.
-    pub(crate) fn replace_folder(&self, id: &str, path: &Path) -> Result<(), Error> {
+    /// Has a drive's layered disk take the place of the `old` one at `path`.
+    pub(crate) fn replace_folder(&self, id: &str, path: &Path, old: FileId) -> Result<(), Error> {
         let image = self.images()[id].layered().cloned().expect("the VM has made it");
-        image.folder.replace(path).map_err(self.disk_failed("rename the disk", id))?;
+        image.folder.replace(path, old).map_err(self.disk_failed("rename the disk", id))?;
         self.config
             .lock()
             .drives
@@ -223,14 +223,15 @@ impl Vm {
 
     /// For a guest that has ended: flushes the `Writeback` disks. A failure is logged.
     pub(super) fn finish_disks(&self) {
-        for (id, image) in self.layered_images() {
-            image
-                .finish()
-                .unwrap_or_else(|error| tracing::warn!("disk {id}: cannot write its layer's tables: {error}"));
-        }
-        for (id, disk) in &self.devices.disks {
-            disk.flush().unwrap_or_else(|error| tracing::warn!("disk {id}: cannot flush its image: {error}"));
-        }
+        let report = |id: &str, action, done: io::Result<()>| match done {
+            // FUSE says so of a disk that a rollback has removed.
+            Err(error) if error.kind() != io::ErrorKind::NotFound => {
+                tracing::warn!("disk {id}: cannot {action}: {error}")
+            }
+            _ => {}
+        };
+        self.layered_images().for_each(|(id, image)| report(&id, "write its layer's tables", image.finish()));
+        self.devices.disks.iter().for_each(|(id, disk)| report(id, "flush its image", disk.flush()));
         self.images().values().filter_map(Image::raw).for_each(|image| image.remember_at_the_end());
     }
 }

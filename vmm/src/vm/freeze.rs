@@ -55,7 +55,8 @@ impl History {
         (self.base, self.dirty, self.footing) = (None, None, Some(footing));
     }
 
-    /// Has the next save stamp the memory anew, also in the same pause.
+    /// Has the next save stamp the memory anew, also in the same pause. Files with one stamp must be equal, since an
+    /// interrupted save is settled by it.
     pub(crate) fn forget_stamp(&mut self) {
         self.stamp = None;
     }
@@ -123,10 +124,19 @@ pub(crate) struct Frozen<'v, C> {
 }
 
 impl Vm {
+    /// Says whether a fork goes on that has had its answer. No client can tell when that ends, so the next one waits for it.
+    pub(crate) fn set_finishing_a_fork(&self, is_so: bool) {
+        self.is_finishing_a_fork.store(is_so, Relaxed);
+    }
+
     /// Whoever has it is the only one to save or fork.
     pub(crate) fn history(&self) -> Result<MutexGuard<'_, History>, Error> {
         let refusal = || SnapshotError::Refused("the VM is being saved or forked already: wait for that".into()).into();
-        self.history.try_lock().ok_or_else(refusal)
+        if self.is_finishing_a_fork.load(Relaxed) {
+            Ok(self.history.lock())
+        } else {
+            self.history.try_lock().ok_or_else(refusal)
+        }
     }
 
     /// Waits for a save or a fork that is under way, for as long as it gets on.

@@ -41,12 +41,18 @@ struct Renewal {
 
 impl AgentState {
     /// For a clone, which keeps its parent's names unless it gets a `host_name`. Its new addresses go into `config`.
-    pub(crate) fn renew(&mut self, host_name: Option<&str>, config: &mut VmConfig) -> io::Result<()> {
+    pub(crate) fn renew(
+        &mut self,
+        host_name: Option<&str>,
+        first_mac: Option<[u8; 6]>,
+        config: &mut VmConfig,
+    ) -> io::Result<()> {
         let renewal = self.renewal.get_or_insert_default();
         let Some(host_name) = host_name else { return Ok(()) };
         const LOCAL_UNICAST: u8 = 0x02;
-        *renewal = Renewal { host_name: host_name.into(), first_mac: random()? };
-        renewal.first_mac[0] = LOCAL_UNICAST;
+        let mut fresh: [u8; 6] = random()?;
+        fresh[0] = LOCAL_UNICAST;
+        *renewal = Renewal { host_name: host_name.into(), first_mac: first_mac.unwrap_or(fresh) };
         for (place, interface) in config.network_interfaces.iter_mut().enumerate() {
             interface.guest_mac = Some(MacAddress(mac_of_interface(renewal.first_mac, place)));
         }
@@ -203,7 +209,7 @@ mod tests {
 
     fn cloned(parent: &Identity, host_name: Option<&str>) -> Identity {
         let mut saved = parent.save().unwrap();
-        saved.renew(host_name, &mut VmConfig::default()).unwrap();
+        saved.renew(host_name, None, &mut VmConfig::default()).unwrap();
         device(Some(&saved))
     }
 

@@ -34,7 +34,7 @@ mod unfinished;
 mod vcpu;
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
@@ -79,6 +79,8 @@ pub struct Vm {
     /// How often it has gone on. Relaxed: `run_state` orders it.
     resumes: AtomicU64,
     history: Mutex<History>,
+    /// Relaxed: the fork's answer orders it before the next call.
+    is_finishing_a_fork: AtomicBool,
     lineage: Mutex<Lineage>,
     /// Of the latest save or fork.
     progress: progress::Progress,

@@ -183,6 +183,7 @@ impl Vm {
             run_state: Arc::default(),
             resumes: 0.into(),
             history: Mutex::default(),
+            is_finishing_a_fork: false.into(),
             lineage: Lineage::starting_from(options.layers).into(),
             progress: Default::default(),
             recorded_from: None,

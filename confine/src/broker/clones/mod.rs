@@ -76,6 +76,8 @@ impl SuccessorRequest {
     /// It learns of the VM's disks and socket from these `rights`, and not from a monitor that may have been taken over.
     pub(super) fn spawn(&self, flags: &[OsString], rights: Option<&Rights>) -> io::Result<OwnedFd> {
         let rights = rights.ok_or_else(|| io::Error::other("the VM is still starting"))?;
+        // It is good for one rollback, also if its command has been killed.
+        let _ = self.invitation().ok().filter(|_| self.is_invited()).map(std::fs::remove_file);
         let arguments = [serde_json::to_string(self)?, serde_json::to_string(rights)?];
         start("successor", flags, |command| _ = command.args(arguments))
     }

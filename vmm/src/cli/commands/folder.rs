@@ -1,11 +1,15 @@
 //! A snapshot as people keep it: a folder with its files.
 
-use std::io;
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use anyhow::{Context, Result};
 use bellows_confine::broker::Draft;
-use bellows_confine::process;
+use bellows_confine::{files, process};
+use bellows_layers::Name;
+
+use crate::snapshot::State;
 
 #[derive(clap::Args)]
 pub(super) struct Saved {
@@ -25,6 +29,24 @@ pub(super) struct Files {
 impl Files {
     pub(super) fn in_folder(folder: &Path) -> Self {
         Self { state: folder.join("state"), memory: folder.join("memory"), working_set: folder.join("working-set") }
+    }
+
+    /// Those that its state names, and any that a kill or a crash has left. A save names each `diskN.XXXXXXXX` or `memory.XXXXXXXX`.
+    pub(super) fn layer_folders(&self) -> BTreeSet<PathBuf> {
+        let is_ours = |name: &str| {
+            let (stem, suffix) = name.split_once('.')?;
+            let is_disk = stem.strip_prefix("disk").is_some_and(|place| place.parse::<usize>().is_ok());
+            ((is_disk || stem == "memory") && suffix.len() == 8 && hex::decode(suffix).is_ok()).then_some(())
+        };
+        let named = State::read(&self.state).map(|state| state.disk_paths(&self.state)).unwrap_or_default();
+        // A guest's own disk may have such a name too.
+        let is_writable =
+            |path: &Path| path.join(Name::Top.to_string()).metadata().is_ok_and(|it| !it.permissions().readonly());
+        let entries = fs::read_dir(files::folder(&self.state)).into_iter().flatten().flatten();
+        let folders = entries.filter(|it| {
+            it.file_type().is_ok_and(|kind| kind.is_dir()) && it.file_name().to_str().and_then(is_ours).is_some()
+        });
+        folders.map(|it| it.path()).filter(|path| named.values().any(|it| it == path) || !is_writable(path)).collect()
     }
 }
 

@@ -1,5 +1,6 @@
 //! `bellows fork`.
 
+use std::os::unix::fs::FileTypeExt;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -51,6 +52,14 @@ fn plan(config: &VmConfig, id: String, flags: &Flags, taps: &mut impl Iterator<I
         ensure!(
             path.is_absolute(),
             "the guest's disk {path:?} has a relative path, so it cannot be copied: use PUT /fork"
+        );
+        ensure!(
+            path.exists() || !path.to_string_lossy().contains(char::REPLACEMENT_CHARACTER),
+            "the guest's disk {path:?} has a path that is not UTF-8, which the API cannot name"
+        );
+        ensure!(
+            !path.starts_with("/dev") || !path.metadata().is_ok_and(|about| about.file_type().is_block_device()),
+            "a copy of the disk {path:?} would lie in /dev, which is memory: give the guest a link to it from another folder"
         );
         Ok(DriveOverride::new(&drive.drive_id, derived_name(path, &id)))
     };

@@ -51,6 +51,6 @@ impl Flags {
         let listeners = Vec::from_iter(chosen.into_iter().chain([named]));
         let ours: Vec<BorrowedFd<'_>> = listeners.iter().map(AsFd::as_fd).collect();
         self.confinement.confine(host, Role::Starter, &ours)?;
-        Ok(VmProcess { id, listeners, reach })
+        Ok(VmProcess { id, listeners, reach, traits: Default::default() })
     }
 }

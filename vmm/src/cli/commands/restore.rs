@@ -161,6 +161,7 @@ pub(super) fn restore(flags: Flags, host: Host) -> Result<u8> {
     }
     let seat = Seat::of(&vm);
     if on_pipes { console::feed(seat.clone()) } else { console::attach(seat.clone()) }?;
+    let traits = vm_process.traits;
     let hosting = vm_process.open(&seat, true)?;
 
     let early = flags.record.and_then(|time| ending.recv_timeout(time).ok());
@@ -171,5 +172,5 @@ pub(super) fn restore(flags: Flags, host: Host) -> Result<u8> {
         }
     }
     let ending = early.or_else(|| ending.recv().ok()).ok_or(anyhow!("the VM has gone"))?;
-    hosting.finish(vm, standard_outputs(), |vm| finish(vm, ending))
+    hosting.finish(vm, standard_outputs(), |vm| finish(vm, ending, traits))
 }

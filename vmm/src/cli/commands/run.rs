@@ -120,8 +120,10 @@ fn run_own_init(config: &VmConfig, host: Host, vm_process: VmProcess) -> Result<
     })
 }
 
-fn run_job(config: &VmConfig, host: Host, command: Vec<OsString>, vm_process: VmProcess) -> Result<u8> {
+fn run_job(config: &VmConfig, host: Host, command: Vec<OsString>, mut vm_process: VmProcess) -> Result<u8> {
     let is_shell = command.is_empty();
+    vm_process.traits.owes_a_status = !is_shell;
+    let too_early = vm_process.traits.too_early();
     let command = if is_shell { vec!["sh".into()] } else { command };
     let on_terminal = terminal::is_interactive() && (is_shell || io::stderr().is_terminal());
     let (session, ending) = if on_terminal {
@@ -148,7 +150,7 @@ fn run_job(config: &VmConfig, host: Host, command: Vec<OsString>, vm_process: Vm
             Ending::Guest { exit, command_started: false } => {
                 conclude(vm, exit, Some("before the command could start"))
             }
-            Ending::Guest { exit, .. } => conclude(vm, exit, (!is_shell).then_some("before the command ended")),
+            Ending::Guest { exit, .. } => conclude(vm, exit, too_early),
         }
     })
 }

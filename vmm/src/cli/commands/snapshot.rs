@@ -1,8 +1,9 @@
 //! `bellows snapshot`.
 
-use std::fs::{self, DirBuilder};
+use std::fs::{self, DirBuilder, File, TryLockError};
+use std::io;
 use std::os::unix::fs::DirBuilderExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
@@ -41,18 +42,6 @@ pub(in crate::cli) struct Flags {
     vm: Selector,
 }
 
-/// The layers in a snapshot's `folder`, with any that a crash has left. A save names each `diskN.XXXXXXXX` or `memory.XXXXXXXX`.
-fn layer_folders(folder: &Path) -> Vec<PathBuf> {
-    let is_ours = |name: &str| {
-        let (stem, suffix) = name.split_once('.')?;
-        let is_disk = stem.strip_prefix("disk").is_some_and(|place| place.parse::<usize>().is_ok());
-        ((is_disk || stem == "memory") && suffix.len() == 8 && hex::decode(suffix).is_ok()).then_some(())
-    };
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    let folders = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
-    folders.filter(|entry| entry.file_name().to_str().and_then(is_ours).is_some()).map(|entry| entry.path()).collect()
-}
-
 pub(super) fn snapshot(flags: &Flags) -> Result<u8> {
     let (api, start) = (flags.vm.find()?, Instant::now());
     let folder = std::path::absolute(&flags.folder).context("the folder has no name")?;
@@ -70,7 +59,7 @@ pub(super) fn snapshot(flags: &Flags) -> Result<u8> {
         .with_context(|| format!("cannot create {folder:?}"))?;
     [&files.state, &files.memory].into_iter().try_for_each(|path| folder::invite(path))?;
 
-    let (drives, earlier) = (registry::config(&api)?.drives, layer_folders(&folder));
+    let (drives, earlier) = (registry::config(&api)?.drives, files.layer_folders());
     let copy = |(place, drive): (usize, &DriveConfig)| {
         Ok(DriveCopy::new(&drive.drive_id, folder.join(format!("disk{place}.{}", suffix()?))))
     };
@@ -99,7 +88,9 @@ pub(super) fn snapshot(flags: &Flags) -> Result<u8> {
     let base = state.base_folder(&files.state);
     // Whoever shares their layers keeps those.
     for path in earlier.into_iter().filter(|path| held.values().chain(&base).all(|kept| kept != path)) {
-        let removed = Local(path.clone()).remove();
+        let is_in_use = File::open(&path).is_ok_and(|it| matches!(it.try_lock(), Err(TryLockError::WouldBlock)));
+        let removed =
+            if is_in_use { Err(io::Error::other("a guest runs from them")) } else { Local(path.clone()).remove() };
         removed.unwrap_or_else(|error| {
             process::notice(format_args!("cannot remove the earlier layers in {path:?}: {error}"))
         });
@@ -110,7 +101,8 @@ pub(super) fn snapshot(flags: &Flags) -> Result<u8> {
         match &state.base {
             Some(base) if base.layer.stamp != state.moment.stamp =>
                 format!(" ({} changed)", state.manifest.data.size()),
-            _ => String::new(),
+            Some(_) => " (as a new base)".into(),
+            None => String::new(),
         },
         match held.len() {
             0 => String::new(),

@@ -81,13 +81,9 @@ fn describe(folder: &Path) -> Result<Listing> {
     let needs = images.map(|drive| ("disk", drive.path_on_host.display().to_string()));
     let needs = needs.chain(config.network_interfaces.iter().map(|it| ("tap", it.host_dev_name.clone())));
     let base = state.open_base(&files.state)?.and(state.base_folder(&files.state));
-    let layers = held
-        .values()
-        .chain(&base)
-        .filter_map(|folder| fs::read_dir(folder).ok())
-        .flatten()
-        .flatten()
-        .map(|it| it.path());
+    let mut folders = files.layer_folders();
+    folders.extend(held.values().cloned().chain(base));
+    let layers = folders.iter().filter_map(|folder| fs::read_dir(folder).ok()).flatten().flatten().map(|it| it.path());
     let [own_bytes, shared_bytes] = costs(layers.chain([files.state.clone(), files.memory, files.working_set]));
     Ok(Listing {
         folder: folder.strip_prefix(".").ok().filter(|rest| *rest != "").unwrap_or(folder).display().to_string(),

@@ -1,12 +1,13 @@
 //! A rollback, from the side of the VM that is replaced.
 
+use std::ffi::OsString;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, anyhow, bail};
 use bellows_confine::broker::{self, Channel, Request, SuccessorRequest};
+use bellows_confine::files::FileId;
 use guest_mm::Paging;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -15,7 +16,8 @@ use super::Line;
 use crate::Vm;
 use crate::api::{Acceptors, Listener};
 use crate::cli::seat::{Occupant, Seat};
-use crate::config::SnapshotRollback;
+use crate::cli::vm_process::Traits;
+use crate::config::{DriveConfig, SnapshotRollback};
 use crate::vm::Backends;
 
 /// Why the successor gives up, if it does.
@@ -26,12 +28,22 @@ pub(super) type Answer = Result<(), String>;
 pub(super) struct Estate {
     pub(super) listeners: usize,
     pub(super) taps: Vec<String>,
-    /// The ids, in the order of the disks in the broker's rights.
-    pub(super) drives: Vec<String>,
+    /// In the order of the disks in the broker's rights.
+    pub(super) drives: Vec<Drive>,
     /// The disks that go with the VM.
-    pub(super) scratch_disks: Vec<PathBuf>,
+    pub(super) scratch_disks: Vec<OsString>,
     pub(super) limit_mib: Option<u64>,
     pub(super) has_pagers: bool,
+    pub(super) traits: Traits,
+    pub(super) first_mac: Option<[u8; 6]>,
+}
+
+/// One of the VM's, as it is now.
+#[derive(Deserialize, Serialize)]
+pub(super) struct Drive {
+    pub(super) id: String,
+    pub(super) path: OsString,
+    pub(super) file: Option<FileId>,
 }
 
 /// What is left of a process that has been succeeded.
@@ -44,6 +56,7 @@ pub(in crate::cli) enum Retired {
 /// What a process needs to hand its VM's place on.
 pub(in crate::cli) struct Succession {
     id: String,
+    traits: Traits,
     seat: Seat,
     listeners: Vec<Listener>,
     /// That of a process which is a successor itself.
@@ -61,23 +74,31 @@ fn hear(link: &Channel) -> Result<()> {
 impl Succession {
     pub(in crate::cli) fn new(
         id: String,
+        traits: Traits,
         seat: Seat,
         listeners: &[Listener],
         line: Option<Arc<Line>>,
     ) -> io::Result<Self> {
         let listeners = listeners.iter().map(Listener::try_clone).collect::<io::Result<_>>()?;
-        Ok(Self { id, seat, listeners, line, acceptors: OnceLock::new(), outcome: Mutex::default() })
+        Ok(Self { id, traits, seat, listeners, line, acceptors: OnceLock::new(), outcome: Mutex::default() })
     }
 
     fn bequeath(&self, vm: &Vm, link: &Channel, line: &Line) -> io::Result<()> {
-        let config = vm.config();
+        let (config, files) = (vm.config(), vm.disk_files());
+        let drive = |DriveConfig { drive_id, path_on_host, .. }: &DriveConfig| Drive {
+            id: drive_id.clone(),
+            path: path_on_host.into(),
+            file: files.get(&**drive_id).copied(),
+        };
         let estate = Estate {
             listeners: self.listeners.len(),
             taps: config.network_interfaces.iter().map(|it| it.host_dev_name.clone()).collect(),
-            drives: config.drives.iter().map(|drive| drive.drive_id.clone()).collect(),
-            scratch_disks: vm.scratch_disks(),
+            drives: config.drives.iter().map(drive).collect(),
+            scratch_disks: vm.scratch_disks().into_iter().map(Into::into).collect(),
             limit_mib: config.memory.limit_mib,
             has_pagers: matches!(vm.space().paging(), Paging::Managed | Paging::SharedImage),
+            traits: self.traits,
+            first_mac: config.network_interfaces.first().and_then(|it| it.guest_mac).map(|mac| mac.0),
         };
         link.send_with(&estate, line.0.as_fd())?;
         let mut others = self.listeners.iter().map(AsFd::as_fd).chain(vm.backends.descriptors(&estate.taps));
@@ -117,9 +138,9 @@ impl Succession {
         }
         self.acceptors.wait().stop();
         *outcome = Some(keepers_end.map_or(Retired::Successor, |line| Retired::Keeper(line, vm.backends.clone())));
-        // It closes the channel once its disks have their names, and its guest runs.
-        while link.receive::<Answer>().is_ok() {}
+        // It says so once its disks have their names, and its guest runs.
+        let runs = link.receive::<Answer>();
         vm.stop();
-        Ok(())
+        runs.map(drop).context("the guest has been rolled back, and its new monitor has been killed at once")
     }
 }

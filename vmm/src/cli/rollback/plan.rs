@@ -4,7 +4,8 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
-use bellows_confine::broker::{self, Request, Rights, derived_name};
+use bellows_confine::broker::{self, Reach, Request, Rights, derived_name};
+use bellows_confine::files::FileId;
 
 use super::handover::Estate;
 use crate::config::*;
@@ -15,6 +16,7 @@ use crate::snapshot::{Load, State};
 pub(super) struct Replacement {
     pub(super) drive_id: String,
     pub(super) path: PathBuf,
+    pub(super) old: FileId,
 }
 
 pub(super) struct Plan {
@@ -28,6 +30,22 @@ fn open(path: &Path) -> std::io::Result<File> {
     broker::open(Request::Disk { path: path.into(), writable: false })
 }
 
+/// Which folder has this very name. A link is its user's, and so is what it leads to.
+fn folder_at(path: &Path) -> Option<FileId> {
+    broker::open::<File>(Request::HeldDisk(path.into())).and_then(|it| it.metadata()).ok().as_ref().map(FileId::from)
+}
+
+/// A free name for the layers of a drive that goes on without its `image`. It lies beside that, or else beside the snapshot.
+fn new_disk(id: &str, drive_id: &str, image: &Path, state: &Path) -> Result<PathBuf> {
+    // A device's folder lies in memory.
+    let is_device = open(image).and_then(|it| it.metadata()).is_ok_and(|it| !it.is_file() && !it.is_dir());
+    let snapshot = state.parent().filter(|_| state.ends_with("state")).unwrap_or(state);
+    let has_room = !is_device && broker::open::<File>(Request::Unnamed(derived_name(image, id).into())).is_ok();
+    let stem = if has_room { image.into() } else { snapshot.with_added_extension(drive_id) };
+    let is_free = open(&derived_name(&stem, id)).is_err_and(|error| error.kind() == std::io::ErrorKind::NotFound);
+    Ok(derived_name(&stem, &if is_free { id.into() } else { suffix()? }))
+}
+
 /// A layered disk of the VM's own is rolled back under its name. A raw image is its user's, and stays as it is: the guest goes on
 /// with layers beside it.
 pub(super) fn plan(id: &str, request: &SnapshotRollback, estate: &Estate, rights: &Rights) -> Result<Plan> {
@@ -37,25 +55,26 @@ pub(super) fn plan(id: &str, request: &SnapshotRollback, estate: &Estate, rights
     let (mut load, mut replacements, mut scratch) =
         (SnapshotLoad::new(state_path, memory_path), Vec::new(), Vec::new());
     for DriveConfig { drive_id, is_read_only, .. } in &saved.drives {
-        let present = estate.drives.iter().zip(&rights.disks).find(|(id, _)| *id == drive_id);
-        let (path, is_writable) = match present {
+        let present = estate.drives.iter().zip(&rights.disks).find(|(drive, _)| drive.id == *drive_id);
+        let (path, file, is_writable) = match present {
             _ if !held.contains_key(drive_id) && *is_read_only => continue,
             _ if !held.contains_key(drive_id) => bail!("the snapshot does not hold the disk of the drive {drive_id}"),
-            Some((_, (path, is_writable))) => (PathBuf::from(path), *is_writable),
+            // Only a monitor that may name any file can have had its drive patched, and only its word counts.
+            Some((drive, (first, is_writable))) => (
+                PathBuf::from(if rights.reach == Reach::Clients { &drive.path } else { first }),
+                drive.file,
+                *is_writable,
+            ),
             None => {
                 bail!("the saved guest has a drive {drive_id}, and this VM has none: use `bellows restore` by itself")
             }
         };
-        let is_scratch = estate.scratch_disks.contains(&path);
-        let is_own =
-            (is_writable || is_scratch) && open(&path).and_then(|it| it.metadata()).is_ok_and(|it| it.is_dir());
-        let beside = derived_name(&path, id);
-        let is_free = || open(&beside).is_err_and(|error| error.kind() == std::io::ErrorKind::NotFound);
-        load.drive_copies.push(DriveCopy::new(
-            drive_id,
-            if !is_own && is_free() { beside } else { derived_name(&path, &suffix()?) },
-        ));
-        replacements.extend(is_own.then(|| Replacement { drive_id: drive_id.clone(), path }));
+        let is_scratch = estate.scratch_disks.iter().any(|it| *it == path);
+        let own = file.filter(|&file| (is_writable || is_scratch) && folder_at(&path) == Some(file));
+        let copy =
+            if own.is_some() { derived_name(&path, &suffix()?) } else { new_disk(id, drive_id, &path, state_path)? };
+        load.drive_copies.push(DriveCopy::new(drive_id, copy));
+        replacements.extend(own.map(|old| Replacement { drive_id: drive_id.clone(), path, old }));
         scratch.extend((is_scratch || *is_read_only).then(|| drive_id.clone()));
     }
 
@@ -80,5 +99,8 @@ pub(super) fn plan(id: &str, request: &SnapshotRollback, estate: &Estate, rights
     settings.memory.paging = if estate.has_pagers { Paging::Managed } else { Paging::Auto };
     let mut load = Load::open(&load, &settings)?;
     load.take_scratch_disks();
+    if estate.traits.has_own_identity {
+        load.renew_identity(Some(id), estate.first_mac)?;
+    }
     Ok(Plan { load, replacements, scratch })
 }

@@ -65,7 +65,7 @@ fn build(Flags { request, rights, confinement }: Flags, host: Host, link: &Chann
     };
     let pipes = [Stream::Stdout, Stream::Stderr].map(|stream| Box::new(line.writer(stream)) as _);
     let (vm, ending) = vm_process::restore_paused(load, options, pipes)?;
-    let process = VmProcess { id: request.id, listeners, reach: rights.reach };
+    let process = VmProcess { id: request.id, listeners, reach: rights.reach, traits: estate.traits };
     Ok(Heir { vm, ending, process, line, replacements, scratch, resumes: rollback.resume_vm.unwrap_or(true) })
 }
 
@@ -89,48 +89,52 @@ fn follow_keeper(line: &Arc<Line>, seat: Seat, hosting: &Hosting, has_input_ende
     roles::spawn(Role::Vsock, "input", feed).map(drop)
 }
 
-/// The earlier VM is paused for good.
-fn take_over(heir: Heir, link: Channel, has_input_ended: bool) -> Result<Option<u8>> {
+/// Does all that can fail before it tells the earlier VM to go, and removes that one's disks only afterwards (I13).
+fn take_over(heir: Heir, link: &Channel) -> Result<impl FnOnce() + use<>> {
     let Heir { vm, ending, process, line, replacements, scratch, resumes } = heir;
-    for Replacement { drive_id, path } in replacements {
-        vm.replace_folder(&drive_id, &path).unwrap_or_else(|error| tracing::warn!("{error}; it keeps its new name"));
-    }
-    for drive in vm.config().drives.into_iter().filter(|drive| scratch.contains(&drive.drive_id)) {
-        vm.remove_at_the_end(drive.path_on_host)?;
-    }
-    let seat = Seat::of(&vm);
-    let hosting = process.open_on(Some(line.clone()), &seat, resumes, |hosting| {
-        follow_keeper(&line, seat.clone(), hosting, has_input_ended)
-    })?;
-    drop(link);
-    let ending = ending.recv()?;
-    if hosting.is_retired() { Ok(None) } else { vm_process::finish(&vm, ending).map(Some) }
+    link.send(&Answer::Ok(()))?;
+    // The earlier VM is paused from here on.
+    let ((has_input_ended, _), seat, traits) = (link.receive()?, Seat::of(&vm), process.traits);
+    let commit = |hosting: &Hosting| {
+        follow_keeper(&line, seat.clone(), hosting, has_input_ended)?;
+        vm.keep_new_disks().map_err(std::io::Error::other)?;
+        link.send(&Answer::Ok(()))?;
+        for Replacement { drive_id, path, old } in replacements {
+            vm.replace_folder(&drive_id, &path, old)
+                .unwrap_or_else(|error| tracing::warn!("{error}; it keeps its new name"));
+        }
+        for drive in vm.config().drives.into_iter().filter(|drive| scratch.contains(&drive.drive_id)) {
+            vm.remove_at_the_end(drive.path_on_host).unwrap_or_else(|error| tracing::warn!("{error}"));
+        }
+        Ok(())
+    };
+    let hosting = process.open_on(Some(line.clone()), &seat, resumes, commit)?;
+    let _ = link.send(&Answer::Ok(()));
+    Ok(move || {
+        let ending = ending.recv();
+        if !hosting.is_retired() {
+            let status = ending.map_err(Into::into).and_then(|ending| vm_process::finish(&vm, ending, traits));
+            // The keeper then ends at once, and a client that has asked for this end is owed its answer.
+            crate::api::await_answers();
+            line.finish(status.map_err(|error| one_line(&*error)));
+        }
+    })
 }
 
 pub(in crate::cli) fn serve(flags: Flags, host: Host) -> Result<u8> {
     let link = vm_process::channel_on_stdin()?;
     process::log_for_people();
-    let agree = |heir: Heir| {
-        link.send(&Answer::Ok(()))?;
-        let (has_input_ended, _) = link.receive()?;
-        heir.vm.keep_new_disks()?;
-        link.send(&Answer::Ok(()))?;
-        anyhow::Ok((heir, has_input_ended))
-    };
-    let (heir, has_input_ended) = match build(flags, host, &link).and_then(agree) {
-        Ok(agreed) => agreed,
+    match build(flags, host, &link).and_then(|heir| take_over(heir, &link)) {
+        Ok(await_end) => {
+            drop(link);
+            await_end();
+            Ok(0)
+        }
         Err(error) => {
             let _ = link.send(&Answer::Err(one_line(&*error)));
             // The channel closes with the process, and so after its new disks have gone.
             std::mem::forget(link);
-            return Ok(FAILED);
+            Ok(FAILED)
         }
-    };
-    let line = heir.line.clone();
-    if let Some(ending) = take_over(heir, link, has_input_ended).transpose() {
-        // The keeper then ends at once, and a client that has asked for this end is owed its answer.
-        crate::api::await_answers();
-        line.finish(ending.map_err(|error| one_line(&*error)));
     }
-    Ok(0)
 }

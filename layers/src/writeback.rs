@@ -1,0 +1,19 @@
+//! Has the host's disk write a growing layer while the guest goes on, so that a flush has less to wait for.
+//!
+//! A write to a raw image finds its page and its block in place. One to a layer allocates both, and this overlap makes up for that.
+
+#![allow(unsafe_code)] // Neither rustix nor std has `sync_file_range`.
+
+use std::fs::File;
+use std::ops::Range;
+use std::os::fd::AsRawFd;
+
+/// A layer grows by so much between two calls.
+pub(crate) const STRIDE: u64 = 8 << 20;
+
+/// It does not wait for the disk, unless that one's queue is full. The next flush still reports any failure.
+pub(crate) fn start(file: &File, bytes: Range<u64>) {
+    let (offset, length) = (bytes.start as i64, (bytes.end - bytes.start) as i64);
+    // SAFETY: the descriptor is open, and the call takes no pointer.
+    unsafe { libc::sync_file_range(file.as_raw_fd(), offset, length, libc::SYNC_FILE_RANGE_WRITE) };
+}
