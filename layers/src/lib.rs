@@ -15,12 +15,14 @@
 
 mod buffers;
 mod export;
+mod extents;
 mod folder;
 mod layer;
 mod merge;
 mod name;
 mod overlay;
 mod qcow;
+mod runs;
 mod stack;
 mod view;
 mod writeback;

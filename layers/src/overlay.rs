@@ -12,7 +12,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::fs::{FallocateFlags, fallocate};
 
-use crate::layer::{Content, Extents, place_of};
+use crate::extents::{Content, Extents, place_of};
 use crate::qcow::{self, Ordering, Tables};
 use crate::{Destination, Folder, Layer, LayerId, Name, Operation, Origin, View};
 use crate::{PAGE, Pages, bytes_of, is_zeros, length, pages_covering, writeback};

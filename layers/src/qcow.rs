@@ -15,7 +15,7 @@ use imago::storage::drivers::CommonStorageHelper;
 use imago::{DenyImplicitOpenGate, FormatAccess, FormatCreateBuilder, Mapping, Storage};
 use rustix::fs::fstat;
 
-use crate::layer::{Content, Extents};
+use crate::extents::{Content, Extents};
 use crate::{Name, PAGE, check_size, invalid, pages_covering};
 
 /// Where the header has its method of encryption, which `imago` does not look at.

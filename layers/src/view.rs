@@ -5,20 +5,16 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
-use rangemap::{RangeMap, RangeSet};
+use rangemap::RangeSet;
 
-use crate::layer::{Content, Extents, about, place_of};
+use crate::extents::{Extents, place_of};
+use crate::layer::about;
+use crate::runs::Runs;
 use crate::{Destination, Folder, Layer, LayerId, Name, Operation};
 use crate::{Pages, bytes_of, invalid, length, pages_covering, pieces};
 
 /// A disk with more is refused. Bellows merges long before that.
 const MOST_LAYERS: usize = u64::BITS as usize;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct Place {
-    layer: u8,
-    shift: u32,
-}
 
 /// A disk as it was at one moment. It keeps its layers open, so it outlasts their names.
 #[derive(Clone, Debug)]
@@ -26,14 +22,13 @@ pub struct View {
     bytes: u64,
     /// The lowest is the first.
     layers: Vec<Arc<Layer>>,
-    /// The other pages are zeros.
-    data: RangeMap<u32, Place>,
+    data: Arc<Runs>,
 }
 
 impl View {
     /// Of a disk that is all zeros.
     pub(crate) fn blank(bytes: u64) -> Self {
-        Self { bytes, layers: Vec::new(), data: RangeMap::new() }
+        Self { bytes, layers: Vec::new(), data: Arc::default() }
     }
 
     /// Seals `file`, which is a raw image and the [`Name::Unfinished`] of `folder`.
@@ -88,13 +83,7 @@ impl View {
     }
 
     pub(crate) fn push(&mut self, layer: Arc<Layer>, extents: &Extents) {
-        let place = |shift| Place { layer: self.layers.len() as u8, shift };
-        for (pages, content) in extents.iter() {
-            match *content {
-                Content::Zeros => self.data.remove(pages.clone()),
-                Content::Data { shift } => self.data.insert(pages.clone(), place(shift)),
-            }
-        }
+        self.data = self.data.under(self.layers.len() as u8, extents).into();
         self.layers.push(layer);
     }
 
@@ -120,8 +109,9 @@ impl View {
 
     /// The parts of `pages` that are not known to be zeros.
     pub(crate) fn data_in(&self, pages: Pages) -> impl Iterator<Item = Pages> {
-        let clip = move |(run, _): (&Pages, _)| run.start.max(pages.start)..run.end.min(pages.end);
-        self.data.overlapping(pages.start..pages.end).map(clip)
+        self.data
+            .overlapping(pages.clone())
+            .map(move |run| run.pages.start.max(pages.start)..run.pages.end.min(pages.end))
     }
 
     /// Fills `to` with these bytes of the disk.
@@ -138,11 +128,11 @@ impl View {
         used: &mut u64,
     ) -> io::Result<()> {
         let mut at = bytes.start;
-        for (pages, place) in self.data.overlapping(pages_covering(&bytes)) {
-            let (part, layer) = (bytes_of(pages, &bytes), &self.layers[usize::from(place.layer)]);
+        for run in self.data.overlapping(pages_covering(&bytes)) {
+            let (part, layer) = (bytes_of(&run.pages, &bytes), &self.layers[usize::from(run.layer)]);
             to.fill_zeros(length(&(at..part.start)));
-            *used |= 1 << place.layer;
-            to.read_from(&layer.file, place_of(part.start, place.shift), length(&part)).map_err(about(layer.name))?;
+            *used |= 1 << run.layer;
+            to.read_from(&layer.file, place_of(part.start, run.shift), length(&part)).map_err(about(layer.name))?;
             at = part.end;
         }
         to.fill_zeros(length(&(at..bytes.end)));

@@ -95,7 +95,11 @@ fn a_guest_sizes_itself_up_and_down() {
     config["memory-hotplug"] = json!({ "total_size_mib": 1536, "block_size_mib": sized(16, 2) });
     config["balloon"] =
         json!({ "amount_mib": 0, "deflate_on_oom": true, "stats_polling_interval_s": 2, "free_page_reporting": true });
-    let mut guest = Guest::boot(&config);
+    // A failure then shows the readings that the governor went by.
+    let mut guest = Guest::boot_with(&config, |mut command| {
+        command.args(["--level", "trace", "--module", "bellows_vmm::vm::sizing"]);
+        command
+    });
     eventually("the drivers are up", || guest.api.get("/memory")["drivers_ready"] == true);
     assert_refused(&guest, "PATCH /hotplug/memory", json!({ "requested_size_mib": 128 }), "sizes itself");
     // At rest once the guest has reported what its boot has freed.

@@ -171,6 +171,8 @@ fn i13_a_fork_whose_copy_fails_or_whose_client_is_killed_leaves_nothing() {
                 fs::remove_dir_all(copy).unwrap();
             }
         };
+        // The memory is copied beside the disks, so its calls would shift the steps from run to run.
+        injector.narrow(|_, file, _| !file.contains("bellows image"));
         let mut spoiled = Vec::new();
         for spared in 0.. {
             injector.arm(spared, false, || Some(libc::EIO));
@@ -192,10 +194,10 @@ fn i13_a_fork_whose_copy_fails_or_whose_client_is_killed_leaves_nothing() {
         }
         stop_the_clone();
         let count = |calls: &[i64]| spoiled.iter().filter(|call| calls.contains(call)).count();
-        // Each clone's disk is made and its name flushed, and has its top flushed and renamed by the clone. The base is sealed once.
+        // Each disk is made, has its name flushed, gets its base, and has its top flushed and renamed by the clone.
         assert_eq!(
             [libc::SYS_mkdir, libc::SYS_fsync, libc::SYS_rename].map(|call| count(&[call])),
-            [2, 4, 3],
+            [2, 4, 4],
             "{spoiled:?}"
         );
     }

@@ -70,39 +70,62 @@ impl Backings {
         })
     }
 
-    /// Reads these `pages` of a mapped file into the host's cache, and maps them.
-    pub(crate) fn map_cached(&self, image: &Image, pages: &PageSet) -> Result<(), Error> {
+    /// Reads these `pages` of a mapped file into the host's cache, and maps them. `hold` gives what keeps a range plugged, if it is.
+    pub(crate) fn map_cached<G>(
+        &self,
+        image: &Image,
+        pages: &PageSet,
+        hold: impl Fn(PageRange) -> Option<G> + Sync,
+    ) -> Result<(), Error> {
         let blocks = Vec::from_iter(pages.blocks());
         let map_all = |blocks: &[(BlockId, Mask)]| {
-            let runs = Vec::from_iter(blocks.iter().flat_map(|&(block, mask)| self.fetch_ahead(image, block, mask)));
-            runs.into_iter().try_for_each(|run| match self.of(run.first()).span(run).advise(Advice::PopulateRead) {
-                // Older hosts lack the advice, and leave it to the touch.
-                Err(error) if error.raw_os_error() != Some(libc::EINVAL) => {
-                    Err(host_call("read the image of", run)(error))
-                }
-                _ => Ok(()),
-            })
+            let (cached, others): (Vec<_>, Vec<_>) =
+                blocks.iter().partition(|&&(block, mask)| self.is_cached(block, mask));
+            let runs = Vec::from_iter(others.into_iter().flat_map(|(block, mask)| mask.ranges(block)));
+            for run in &runs {
+                let (offset, length) = (image.layout.offset(run.first()), run.size().bytes().try_into().ok());
+                // Only advice: the reads then overlap.
+                let _ = fadvise(&**image.file(), offset, length, FileAdvice::WillNeed);
+            }
+            for (block, mask) in cached {
+                hold(hull(block, mask)).inspect(|_| self.touch(block, mask));
+            }
+            runs.into_iter().try_for_each(|run| self.map(run))
         };
         share_out("prefetch", shares(&blocks, cores()).collect(), || (), map_all).into_iter().collect()
     }
 
-    /// Starts the reads that the pages of `mask` need, and returns the runs to map. The host maps a cached page's neighbours
-    /// anyway, so a block that is cached and densely used is one run.
-    fn fetch_ahead(&self, image: &Image, block: BlockId, mask: Mask) -> Vec<PageRange> {
-        let hull = block.pages(mask.hull().expect("a set has no empty block"));
+    /// Whether the host has a block that is densely used, so that it would map all of that anyway.
+    fn is_cached(&self, block: BlockId, mask: Mask) -> bool {
+        let hull = hull(block, mask);
         // Asking about each page would take longer than mapping it. A wrong guess only costs a slower read.
         let sample = hull.chunks(SAMPLE_PAGES).next().expect("it is not empty");
-        let is_cached = || self.of_block(block).span(sample).pages_in_core().is_ok_and(|count| count == sample.pages());
-        if mask.run_count() * FAULT_AROUND >= hull.pages() && is_cached() {
-            return vec![hull];
-        }
-        let advise = |run: &PageRange| {
-            let (offset, length) = (image.layout.offset(run.first()), run.size().bytes().try_into().ok());
-            // Only advice: the reads then overlap.
-            let _ = fadvise(&**image.file(), offset, length, FileAdvice::WillNeed);
-        };
-        mask.ranges(block).inspect(advise).collect()
+        mask.run_count() * FAULT_AROUND >= hull.pages()
+            && self.of_block(block).span(sample).pages_in_core().is_ok_and(|count| count == sample.pages())
     }
+
+    /// Maps cached pages by their faults. Advice has the host go through each page afterwards, which takes three times as long.
+    fn touch(&self, block: BlockId, mask: Mask) {
+        let (backing, mut next) = (self.of_block(block), 0);
+        for page in mask.ranges(block).flat_map(PageRange::iter) {
+            if page.0 >= next {
+                backing.span(page.range()).volatile().copy_to(&mut [0u8]);
+                next = (page.0 + 1).next_multiple_of(FAULT_AROUND);
+            }
+        }
+    }
+
+    fn map(&self, run: PageRange) -> Result<(), Error> {
+        match self.of(run.first()).span(run).advise(Advice::PopulateRead) {
+            // Older hosts lack the advice, and leave it to the touch.
+            Err(error) if error.raw_os_error() != Some(libc::EINVAL) => Err(host_call("read the image of", run)(error)),
+            _ => Ok(()),
+        }
+    }
+}
+
+fn hull(block: BlockId, mask: Mask) -> PageRange {
+    block.pages(mask.hull().expect("a set has no empty block"))
 }
 
 /// A page that the guest has written must move too, since truncating a file also drops the private copies of its pages.

@@ -5,7 +5,7 @@ use std::io;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
-use vm_memory::Bytes;
+use vm_memory::{Bytes, GuestMemory, Permissions};
 
 use crate::backing::MappedRegion;
 use crate::layering::layers_to_keep;
@@ -102,7 +102,11 @@ impl AddressSpace {
         }
         let mut pages = PageSet::default();
         set.pieces.iter().for_each(|piece| pages.add(piece.block, piece.pages));
-        self.backings.map_cached(image, &pages).map(|()| pages)
+        let hold = |range: PageRange| {
+            let (access, bytes) = (self.arena(ArenaId(0)).access(), range.size().bytes() as usize);
+            access.check_range(range.start().into(), bytes, Permissions::Read).then_some(access)
+        };
+        self.backings.map_cached(image, &pages, hold).map(|()| pages)
     }
 
     /// Goes on from `copy`, which must equal the memory file of the restore. That file may change or shrink

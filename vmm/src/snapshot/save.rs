@@ -10,7 +10,7 @@ use bellows_confine::broker::{self, Draft, MemoryDraft, Request};
 use bellows_confine::content::ContentId;
 use bellows_confine::files::FileId;
 use bellows_layers::DEEP;
-use guest_mm::{ByteSize, Increment, Manifest, Pace};
+use guest_mm::{ByteSize, Increment, Manifest, Pace, PageSet};
 
 use super::base_layer::{Captured, HeldBase, Incremental, Written};
 use super::disk_copies::DiskCopies;
@@ -113,24 +113,11 @@ impl Vm {
         let frozen = self.freeze_for_save(&mut history, pace, || Ok(disks.finish()?), capture);
         keep_apart(&mut history);
         let Frozen { mut moment, sealed, capture, hold } = frozen?;
-        let progress = self.report_progress(capture.size());
-        let written = match (&incremental, capture) {
-            (Some(it), capture) => {
-                it.write(capture, self.memory_file_size(), progress).map(|written| Memory::Layered(it, written))
-            }
-            (None, Captured::All(capture)) => match &base {
-                Some(base) => capture.write_diff(&memory.file, &base.manifest, history.dirty.as_ref(), progress),
-                None if request.compress => capture.write_compressed(&memory.file, progress),
-                None => capture.write(&memory.file, progress),
-            }
-            .map(Memory::Flat),
-            (None, Captured::Changes(..)) => unreachable!("only an incremental save has a base"),
-        };
+        let diff = base.as_ref().map(|base| (&*base.manifest, history.dirty.as_ref()));
+        let written = self.write_memory(request, capture, incremental.as_ref(), diff, &memory.file);
         self.check_memory_file()?;
         let hold = request.stop.then_some(hold);
-        let (manifest, held) = match written
-            .map_err(output_failed(request.mem_base_path.as_ref().unwrap_or(memory_path)))?
-        {
+        let (manifest, held) = match written? {
             Memory::Flat(manifest) => (manifest.into(), None),
             Memory::Layered(incremental, written) => {
                 let (Increment { manifest, zeros }, layer) = incremental.finish(written, moment.stamp, &memory.file)?;
@@ -179,6 +166,32 @@ impl Vm {
             self.merge_disks_deeper_than(DEEP);
         }
         Ok(())
+    }
+
+    /// `diff` has what that builds on, and the pages that are dirty since.
+    fn write_memory<'i>(
+        &self,
+        request: &SnapshotCreate,
+        capture: Captured<'_, 'i>,
+        incremental: Option<&'i Incremental>,
+        diff: Option<(&Manifest, Option<&PageSet>)>,
+        file: &File,
+    ) -> Result<Memory<'i>, Error> {
+        let progress = self.report_progress(capture.size());
+        let written = match (incremental, capture, diff) {
+            (Some(it), capture, _) => {
+                it.write(capture, self.memory_file_size(), progress).map(|written| Memory::Layered(it, written))
+            }
+            (None, Captured::All(all), Some((base, dirty))) => {
+                all.write_diff(file, base, dirty, progress).map(Memory::Flat)
+            }
+            (None, Captured::All(all), None) if request.compress => {
+                all.write_compressed(file, progress).map(Memory::Flat)
+            }
+            (None, Captured::All(all), None) => all.write(file, progress).map(Memory::Flat),
+            (None, Captured::Changes(..), _) => unreachable!("only an incremental save has a base"),
+        };
+        written.map_err(output_failed(request.mem_base_path.as_ref().unwrap_or(&request.mem_file_path)))
     }
 
     /// Of the memory file and the state file.

@@ -135,7 +135,8 @@ impl Governor {
                 .stats()
                 .is_ok_and(|stats| stats.resident.saturating_add(stats.cold).bytes() > limit.bytes() / 4 * 3)
         });
-        let mut next = self.read(setting, is_pressed).map_or(setting, |reading| self.policy.decide(reading, means));
+        let reading = self.read(setting, is_pressed).inspect(|reading| tracing::trace!("{reading:?}"));
+        let mut next = reading.map_or(setting, |reading| self.policy.decide(reading, means));
         next.squeeze = next.squeeze.min(means.most_squeeze(next.plugged));
         // The second holds once the guest has taken pages back by itself.
         let target = owners.saturating_add(next.squeeze);
