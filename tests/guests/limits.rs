@@ -5,6 +5,7 @@ use std::io::{Read, Write};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::process::Command;
+use std::time::{Duration, Instant};
 
 use bellows_tests::{Api, GREETING, Process, Terminal, eventually, tiny_kernel};
 use rustix::process::Signal;
@@ -114,11 +115,18 @@ fn a_guest_sizes_itself_up_and_down() {
     // At full speed.
     let bulk = sized(384, 1024);
     guest.shell(&format!("pattern fill /tmp/first 16 && pattern fill /tmp/bulk {bulk} && pattern fill /tmp/last 16"));
-    let most = guest.api.figure("plugged_bytes");
+    // It acts on statistics a tick after it has asked for them, which on a quick host may be after the files have gone.
+    let (mut most, mut since) = (0, Instant::now());
+    eventually("the governor has answered all of that", || {
+        if std::mem::replace(&mut most, guest.api.figure("target_bytes")) != most {
+            since = Instant::now();
+        }
+        since.elapsed() > Duration::from_secs(2)
+    });
     guest.shell(
         "pattern check /tmp/first 16 && pattern check /tmp/last 16 && grep 'oom_kill 0' /proc/vmstat && rm /tmp/*",
     );
-    let mut size = u64::MAX;
+    let mut size = most;
     eventually("it is back at its boot size and near its idle memory", || {
         let before = std::mem::replace(&mut size, guest.api.figure("target_bytes"));
         assert!(size <= before, "it has grown again");
