@@ -21,12 +21,10 @@ use crate::files::{FileTimes, Lease};
 
 /// Makes a change of the name `path` durable.
 pub(super) fn flush_folder(path: &Path) -> io::Result<()> {
-    match File::open(crate::files::folder(path)).and_then(|folder| folder.sync_all()) {
-        // Not every folder can be flushed, and one that is not still holds a whole file.
-        Err(error) if matches!(Errno::from_io_error(&error), Some(Errno::INVAL | Errno::OPNOTSUPP | Errno::ACCESS)) => {
-            Ok(())
-        }
-        other => other,
+    match File::open(crate::files::folder(path)) {
+        // A folder that cannot be read still holds a whole file.
+        Err(error) if Errno::from_io_error(&error) == Some(Errno::ACCESS) => Ok(()),
+        folder => bellows_layers::flush_folder(&folder?),
     }
 }
 
@@ -116,9 +114,15 @@ pub(super) fn settle(state: &Path, memory: &Path, stamp: Option<Stamp>) -> io::R
     let waiting = open(&name).ok().inspect(|file| _ = file.lock()).filter(|file| drafts::has_name(file, &name));
     let homes = [drafts::resolve(memory), drafts::beside_state(state)];
     // Once the memory's draft is gone, nobody can decide for it.
-    let was_undecided = homes.iter().filter(|home| drafts::remove_stale(home)).count() > 0;
-    drafts::remove_stale(state);
-    let Some((waiting, stamp)) = waiting.zip(stamp) else { return Ok(()) };
+    // The file in place may have the draft's stamp too, if it is a diff of the same pause.
+    let give_up = |draft: &File| {
+        if waiting.is_some() && Stamp::of(draft).is_ok_and(|found| Some(found) == stamp) {
+            let _ = fs::remove_file(&name);
+        }
+    };
+    let was_undecided = homes.iter().filter(|home| drafts::remove_stale(home, give_up)).count() > 0;
+    drafts::remove_stale(state, |_| ());
+    let Some((waiting, stamp)) = waiting.filter(|file| drafts::has_name(file, &name)).zip(stamp) else { return Ok(()) };
 
     let found = || open(memory).and_then(|file| Stamp::of(&file)).unwrap_or_default();
     let open_in_place = |path: &Path| {
@@ -138,5 +142,29 @@ pub(super) fn settle(state: &Path, memory: &Path, stamp: Option<Stamp>) -> io::R
     } else {
         // It may belong to another memory file.
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::FileExt;
+
+    use bellows_arch::layout::SNAPSHOT_STAMP;
+
+    use super::*;
+
+    #[test]
+    fn i13_a_state_is_installed_only_if_its_own_memory_is_in_place() {
+        // The memory file has the stamp of the state that waits. A draft is that state's own, or another save's.
+        for (draft, state_afterwards) in [(None, "new"), (Some(1), "old"), (Some(2), "new")] {
+            let folder = tempfile::tempdir().unwrap();
+            let [state, memory] = ["state", "memory"].map(|name| folder.path().join(name));
+            let stamp = |path: &Path, byte| File::create(path)?.write_all_at(&[byte; 16], SNAPSHOT_STAMP.0);
+            fs::write(&state, "old").and_then(|()| fs::write(Draft::leftover(&state), "new")).unwrap();
+            stamp(&memory, 1).and(draft.map_or(Ok(()), |byte| stamp(&Draft::name(&memory), byte))).unwrap();
+            settle(&state, &memory, Some(Stamp([1; 16]))).unwrap();
+            assert_eq!(fs::read_to_string(&state).unwrap(), state_afterwards, "{draft:?}");
+            assert_eq!(fs::read_dir(&folder).unwrap().count(), 2);
+        }
     }
 }

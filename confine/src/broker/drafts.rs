@@ -226,8 +226,8 @@ pub(super) fn abandon_all() {
     OPEN.lock().drain(..).for_each(|draft| draft.remove());
 }
 
-/// Removes the draft at `home` if a crash has left it, and says whether it did.
-pub(super) fn remove_stale(home: &Path) -> bool {
+/// Removes the draft at `home` if a crash has left it, and says whether it did. `last_look` sees such a draft before it goes.
+pub(super) fn remove_stale(home: &Path, last_look: impl FnOnce(&File)) -> bool {
     let name = Draft::name(home);
     let is_wanted = |about: Metadata| {
         about.mode() & WANTED != 0
@@ -235,10 +235,8 @@ pub(super) fn remove_stale(home: &Path) -> bool {
     };
     let opened = File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(&name);
     opened.is_ok_and(|file| {
-        !file.metadata().is_ok_and(is_wanted)
-            && file.try_lock().is_ok()
-            && has_name(&file, &name)
-            && fs::remove_file(&name).is_ok()
+        let is_stale = !file.metadata().is_ok_and(is_wanted) && file.try_lock().is_ok() && has_name(&file, &name);
+        is_stale.then(|| last_look(&file)).is_some() && fs::remove_file(&name).is_ok()
     })
 }
 
@@ -276,6 +274,6 @@ mod tests {
         paths[1..3].iter().for_each(|path| Draft::invite(path).unwrap());
         File::open(Draft::name(&paths[2])).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
         fs::write(Draft::name(&paths[3]), "half").unwrap();
-        assert_eq!(paths.each_ref().map(|path| remove_stale(path)), [false, false, true, true]);
+        assert_eq!(paths.each_ref().map(|path| remove_stale(path, |_| ())), [false, false, true, true]);
     }
 }
