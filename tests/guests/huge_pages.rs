@@ -329,6 +329,7 @@ fn run_on_transparent_huge_pages(paging: &str) {
     let mut guest = Guest::boot(&machine("Transparent", paging));
     guest.shell("pattern fill /tmp/kept 8 && pattern fill /tmp/scratch 64 && rm /tmp/scratch");
     let (resident, before) = (guest.api.figure("resident_bytes"), huge_bytes());
+    println!("emulated: {} of {} MiB are in huge pages", before / MIB, resident / MIB);
     assert!(before >= resident / 16 * 15, "{} of {} MiB are in huge pages", before / MIB, resident / MIB);
     guest.ask_balloon(96);
     guest.settle();

@@ -1,5 +1,8 @@
 //! Reading faults, and putting pages in.
 
+use std::io::ErrorKind;
+use std::time::Duration;
+
 use super::{Backing, Backings};
 use crate::addr::BlockId;
 use crate::error::host_call;
@@ -125,7 +128,13 @@ impl Backing {
 
     /// Makes a huge page of a full block, and says whether it could. After a failure that is left to khugepaged.
     pub(crate) fn collapse(&self, block: BlockId) -> bool {
-        self.span(block.range()).advise(Advice::Collapse).is_ok()
+        let mut waits = [50, 200, 1000, 4000].map(Duration::from_micros).into_iter();
+        loop {
+            let Err(error) = self.span(block.range()).advise(Advice::Collapse) else { return true };
+            // The fault that has just been answered holds its page for a moment.
+            let Some(wait) = waits.next().filter(|_| error.kind() == ErrorKind::WouldBlock) else { return false };
+            std::thread::sleep(wait);
+        }
     }
 
     /// Has the host kernel back `pages`, as a write to each would.
