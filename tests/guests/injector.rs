@@ -3,7 +3,7 @@
 #![allow(unsafe_code)] // seccomp's user notifications.
 
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
-use std::sync::{Arc, Mutex, OnceLock, mpsc};
+use std::sync::{Arc, Mutex, mpsc};
 use std::{fs, io, thread};
 
 use libc::*;
@@ -28,7 +28,7 @@ const ON_NAMES: [c_long; 8] =
 type Spoil = Box<dyn FnMut() -> Option<c_int> + Send>;
 
 /// Gets a call's number, the name of the file that it is on if it has one, and its third argument.
-type Matters = fn(c_long, &str, u64) -> bool;
+pub type Matters = fn(c_long, &str, u64) -> bool;
 
 struct Plan {
     /// The calls to let pass first.
@@ -41,7 +41,7 @@ struct Plan {
 }
 
 #[derive(Clone, Default)]
-pub struct Injector(Arc<Mutex<Option<Plan>>>, Arc<OnceLock<Matters>>);
+pub struct Injector(Arc<Mutex<Option<Plan>>>, Arc<Mutex<Option<Matters>>>);
 
 /// For this thread and whatever it starts.
 fn intercept() -> OwnedFd {
@@ -98,11 +98,11 @@ impl Injector {
     fn judge(&self, call: &seccomp_notif) -> Option<c_int> {
         let mut plan = self.0.lock().unwrap();
         let plan = plan.as_mut().filter(|plan| (plan.lasts || plan.hit.is_none()) && changes_a_file(call))?;
-        let is_passed_over = |matters: &Matters| {
+        let is_passed_over = |matters: Matters| {
             let file = fs::read_link(format!("/proc/{}/fd/{}", call.pid, call.data.args[0] as c_int));
             !matters(call.data.nr.into(), &file.unwrap_or_default().to_string_lossy(), call.data.args[2])
         };
-        if self.1.get().is_some_and(is_passed_over) {
+        if self.1.lock().unwrap().is_some_and(is_passed_over) {
             return None;
         }
         if let Some(fewer) = plan.spared.checked_sub(1) {
@@ -115,7 +115,7 @@ impl Injector {
 
     /// From here on a call counts only if it `matters`.
     pub fn narrow(&self, matters: Matters) {
-        self.1.get_or_init(|| matters);
+        *self.1.lock().unwrap() = Some(matters);
     }
 
     /// Spoils the call after the next `spared` ones, and all later ones if that `lasts`.

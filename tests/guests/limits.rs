@@ -123,6 +123,7 @@ fn a_guest_sizes_itself_up_and_down() {
         }
         since.elapsed() > Duration::from_secs(2)
     });
+    assert!(guest.api.figure("plugged_bytes") > bulk * MIB);
     guest.shell(
         "pattern check /tmp/first 16 && pattern check /tmp/last 16 && grep 'oom_kill 0' /proc/vmstat && rm /tmp/*",
     );
@@ -138,7 +139,6 @@ fn a_guest_sizes_itself_up_and_down() {
         idle / MIB,
         guest.host_bytes() / MIB
     );
-    assert!(most > bulk * MIB);
 }
 
 fn a_program_that_outruns_auto_size_waits_and_is_not_killed() {
@@ -296,6 +296,16 @@ fn a_full_store_pauses_the_guest_and_loses_nothing() {
     guest.console.send("pattern fill /tmp/data 144; echo \"<filled>$?\"\n");
     for remedy in remedies {
         guest.console.expect_message("the guest is paused, since the cold store is full (No space left on device");
+        // The first stalls may end by themselves, when a pager gives up its stock or a segment falls empty. All of that is
+        // over within a second of the guest's last fault.
+        let (mut faults, mut since) = (0, Instant::now());
+        eventually("the stall lasts", || {
+            if std::mem::replace(&mut faults, guest.api.figure("faults")) != faults || stall(&guest).is_none() {
+                since = Instant::now();
+            }
+            since.elapsed() > Duration::from_secs(2)
+        });
+        guest.console.skip_messages();
         let (memory, evicted) = (guest.api.get("/memory"), guest.api.figure("evicted_bytes"));
         assert!(stall(&guest).unwrap().contains("is full") && guest.api.get("/")["state"] == "Paused");
         assert!(memory["resident_bytes"].as_u64().unwrap() + memory["staged_bytes"].as_u64().unwrap() <= 112 * MIB);

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::conditions::has_userfaultfd;
-use crate::injector::Injector;
+use crate::injector::{Injector, Matters};
 use crate::lab::*;
 use crate::layered::{content, expect};
 use crate::saved::{Saved, assert_refused};
@@ -171,34 +171,42 @@ fn i13_a_fork_whose_copy_fails_or_whose_client_is_killed_leaves_nothing() {
                 fs::remove_dir_all(copy).unwrap();
             }
         };
-        // The memory is copied beside the disks, so its calls would shift the steps from run to run.
-        injector.narrow(|_, file, _| !file.contains("bellows image"));
-        let mut spoiled = Vec::new();
-        for spared in 0.. {
-            injector.arm(spared, false, || Some(libc::EIO));
-            let (status, reply) = api.call("PUT /fork", &fork);
-            let Some(call) = injector.disarm() else {
-                assert_eq!(status, 200, "{reply}");
-                break;
-            };
-            if status == 200 {
-                // The fork can do without that call, such as one that spares a clone its pass.
-                stop_the_clone();
-            } else {
-                // The broker makes sure of the runtime folder before it allows a clone there.
-                let is_refused = call == libc::SYS_mkdir && reply.to_string().contains("cannot start a clone");
-                assert!(is_refused || reply.to_string().contains("Input/output error"), "{reply}");
-                spoiled.extend((!is_refused).then_some(call));
+        // A clone that has failed still removes its files while the next fork begins, and the memory is copied beside the
+        // disks. So each kind of call that is counted goes by itself, where no other can shift its steps.
+        const COUNTED: [i64; 3] = [libc::SYS_mkdir, libc::SYS_fsync, libc::SYS_rename];
+        let kinds: [Matters; 4] = [
+            |call, _, _| call == COUNTED[0],
+            |call, _, _| call == COUNTED[1],
+            |call, _, _| call == COUNTED[2],
+            |call, file, _| !COUNTED.contains(&call) && !file.contains("bellows image"),
+        ];
+        let count_failures = |kind| {
+            injector.narrow(kind);
+            let mut failures = 0;
+            for spared in 0.. {
+                injector.arm(spared, false, || Some(libc::EIO));
+                let (status, reply) = api.call("PUT /fork", &fork);
+                let Some(call) = injector.disarm() else {
+                    assert_eq!(status, 200, "{reply}");
+                    break;
+                };
+                if status == 200 {
+                    // The fork can do without that call, such as one that spares a clone its pass.
+                    stop_the_clone();
+                } else {
+                    // The broker makes sure of the runtime folder before it allows a clone there.
+                    let is_refused = call == libc::SYS_mkdir && reply.to_string().contains("cannot start a clone");
+                    assert!(is_refused || reply.to_string().contains("Input/output error"), "{reply}");
+                    failures += usize::from(!is_refused);
+                }
+                assert_nothing_is_left(&reply.to_string());
             }
-            assert_nothing_is_left(&reply.to_string());
-        }
-        stop_the_clone();
-        let count = |calls: &[i64]| spoiled.iter().filter(|call| calls.contains(call)).count();
+            stop_the_clone();
+            assert_nothing_is_left("a whole fork");
+            failures
+        };
         // Each disk is made, has its name flushed, gets its base, and has its top flushed and renamed by the clone.
-        assert_eq!(
-            [libc::SYS_mkdir, libc::SYS_fsync, libc::SYS_rename].map(|call| count(&[call])),
-            [2, 4, 4],
-            "{spoiled:?}"
-        );
+        let [made, flushed, renamed, others] = kinds.map(count_failures);
+        assert!([made, flushed, renamed] == [2, 4, 4] && others > 30, "{made}, {flushed}, {renamed}, {others}");
     }
 }

@@ -15,6 +15,7 @@ use crate::conditions::has_userfaultfd;
 use crate::injector::Injector;
 use crate::lab::*;
 use crate::layered::*;
+use crate::saved::Saved;
 
 crate::tests![
     i12_a_snapshot_restores_side_by_side_after_its_image_has_gone_and_it_has_moved,
@@ -425,7 +426,7 @@ fn a_second_fork_copies_the_change_and_the_layers_go_with_the_last_clone() {
 /// A brake slows each block of the copy down, so that it takes far longer than the clone's start.
 fn i13_a_clone_runs_during_the_copy_and_ends_if_its_parent_is_killed_before_that_is_done() {
     let (folder, cgroup) = (scratch(), Cgroup::new("orphans"));
-    let command = cgroup.holding(run(&folder, "-- sh"));
+    let command = cgroup.holding(run(&folder, "--api-sock api -- sh"));
     let (brake, mut parent) = Injector::around(|| Process::spawn(command));
     brake.narrow(|call, file, bytes| call == libc::SYS_pwrite64 && file.contains("bellows image") && bytes >= MIB);
     parent.shell("pattern fill /tmp/kept 80");
@@ -450,12 +451,15 @@ fn i13_a_clone_runs_during_the_copy_and_ends_if_its_parent_is_killed_before_that
     };
     let mut first = fork("first");
     // A save waits for it, since its client could not.
-    let mut save = Process::spawn(bellows(&folder, "snapshot --id vm1 later"));
-    eventually("the save has begun", || folder.path().join("later/memory.partial").exists());
-    std::thread::sleep(Duration::from_secs(1));
+    let (saver, request) = (api(&folder, "vm1"), Saved::at(&folder, "later").create(json!({ "live": true })));
+    let save = std::thread::spawn(move || saver.send("PUT /snapshot/create", request));
+    let done = || api(&folder, "vm1").get("/snapshot/progress")["done_bytes"].as_u64().unwrap();
+    let before = done();
+    eventually("the copy has gone on by four blocks", || done() >= before + 8 * MIB);
+    assert!(is_copying() && !save.is_finished());
     brake.disarm();
     first.shell("pattern check /tmp/kept 80");
-    assert!(save.wait().success() && !is_copying());
+    save.join().unwrap();
 
     parent.shell("rm /tmp/kept && pattern fill /tmp/other 80");
     let mut second = fork("second");
