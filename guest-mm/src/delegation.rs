@@ -76,9 +76,9 @@ impl Delegation {
         true
     }
 
-    /// Has a block's faults trapped again, if it is delegated. The caller holds no claim.
+    /// Has a block's faults trapped again, if it is delegated and not lent. The caller holds no claim.
     pub(crate) fn recall(&self, arena: ArenaId, block: BlockId) -> Result<(), Error> {
-        if !self.table.read(block).1.is_delegated {
+        if !matches!(self.table.read(block).1, Flags { is_delegated: true, is_lent: false, .. }) {
             return Ok(());
         }
         let is_ready = |pages: &Pages, flags: &Flags| !flags.is_delegated || !pages.busy().any();

@@ -122,6 +122,7 @@ pub use capture::{Capture, Pace};
 pub use cold::COLD_STORE_MAGIC;
 pub use config::{Config, Mechanisms, PageSize, Paging};
 pub use error::Error;
+pub use fault::Recall;
 pub use host::{FaultScope, Features, HostRegion, prepare_for_confinement, probe_userfaultfd};
 pub use increment::{Changed, Changes, Increment};
 pub use layering::NewLayer;

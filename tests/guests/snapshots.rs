@@ -223,6 +223,28 @@ fn people_save_inspect_and_restore_with_a_working_set() {
     expect("stop", true, "");
     assert!(aided.wait().success());
 
+    // Each of these needs the blocks back that the restore has lent to the host's cache.
+    let memory_file = folder.path().join("saved/memory");
+    for (words, says) in
+        [("snapshot --live later", "saved "), ("hibernate", ""), ("resize --limit 96M", "limit 96 MiB")]
+    {
+        let mut aided = Process::spawn(bellows(&folder, "restore saved --paging managed"));
+        aided.shell("pattern fill /tmp/new 4");
+        let pid = aided.id();
+        let is_mapped =
+            || fs::read_to_string(format!("/proc/{pid}/maps")).unwrap().contains(memory_file.to_str().unwrap());
+        assert!(is_mapped());
+        expect(words, true, says);
+        assert!(!is_mapped());
+        aided.shell(&format!("{CHECK} && pattern check /tmp/new 4"));
+        expect("stop", true, "");
+        assert!(aided.wait().success());
+    }
+    let mut later = Process::spawn(bellows(&folder, "restore later"));
+    later.shell(&format!("{CHECK} && pattern check /tmp/new 4"));
+    expect("stop", true, "");
+    assert!(later.wait().success());
+
     let inside = |name: &str| folder.path().join("saved").join(name);
     let tracked = json!({ "working_set_path": inside("working-set"), "track_dirty_pages": true, "resume_vm": false });
     let (guest, diff) = (

@@ -26,7 +26,7 @@ impl Reports {
             complain!("balloon: reported pages stay resident, because the guest poisons its free memory");
             return None;
         }
-        if self.poisons && memory.space().paging() == Paging::File {
+        if self.poisons && (memory.space().paging() == Paging::File || memory.space().has_loans()) {
             complain!(
                 "balloon: reported pages stay resident, because the guest expects zeros and would get the snapshot's bytes"
             );

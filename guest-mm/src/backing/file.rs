@@ -10,7 +10,7 @@ use crate::addr::BlockId;
 use crate::config::cores;
 use crate::error::host_call;
 use crate::helpers::{share_out, shares};
-use crate::host::{Advice, BLOCK, PAGE};
+use crate::host::{Advice, BLOCK, PAGE, Span};
 use crate::mask::Mask;
 use crate::memory_file::{Image, differing};
 use crate::{Error, Layers, PageRange, PageSet, Paging, source};
@@ -78,9 +78,12 @@ impl Backings {
         hold: impl Fn(PageRange) -> Option<G> + Sync,
     ) -> Result<(), Error> {
         let blocks = Vec::from_iter(pages.blocks());
+        let is_cached = |block, mask| {
+            let backing = self.of_block(block);
+            backing.is_cached(backing.span(backing.range()), block, mask)
+        };
         let map_all = |blocks: &[(BlockId, Mask)]| {
-            let (cached, others): (Vec<_>, Vec<_>) =
-                blocks.iter().partition(|&&(block, mask)| self.is_cached(block, mask));
+            let (cached, others): (Vec<_>, Vec<_>) = blocks.iter().partition(|&&(block, mask)| is_cached(block, mask));
             let runs = Vec::from_iter(others.into_iter().flat_map(|(block, mask)| mask.ranges(block)));
             for run in &runs {
                 let (offset, length) = (image.layout.offset(run.first()), run.size().bytes().try_into().ok());
@@ -95,17 +98,8 @@ impl Backings {
         share_out("prefetch", shares(&blocks, cores()).collect(), || (), map_all).into_iter().collect()
     }
 
-    /// Whether the host has a block that is densely used, so that it would map all of that anyway.
-    fn is_cached(&self, block: BlockId, mask: Mask) -> bool {
-        let hull = hull(block, mask);
-        // Asking about each page would take longer than mapping it. A wrong guess only costs a slower read.
-        let sample = hull.chunks(SAMPLE_PAGES).next().expect("it is not empty");
-        mask.run_count() * FAULT_AROUND >= hull.pages()
-            && self.of_block(block).span(sample).pages_in_core().is_ok_and(|count| count == sample.pages())
-    }
-
     /// Maps cached pages by their faults. Advice has the host go through each page afterwards, which takes three times as long.
-    fn touch(&self, block: BlockId, mask: Mask) {
+    pub(crate) fn touch(&self, block: BlockId, mask: Mask) {
         let (backing, mut next) = (self.of_block(block), 0);
         for page in mask.ranges(block).flat_map(PageRange::iter) {
             if page.0 >= next {
@@ -121,6 +115,17 @@ impl Backings {
             Err(error) if error.raw_os_error() != Some(libc::EINVAL) => Err(host_call("read the image of", run)(error)),
             _ => Ok(()),
         }
+    }
+}
+
+impl Backing {
+    /// Whether the host has a block that is densely used, so that it would map all of that anyway. `view` maps the region's part of the file.
+    pub(crate) fn is_cached(&self, view: Span<'_>, block: BlockId, mask: Mask) -> bool {
+        let hull = hull(block, mask);
+        // Asking about each page would take longer than mapping it. A wrong guess only costs a slower read.
+        let pages = hull.pages().min(SAMPLE_PAGES);
+        let sample = view.part((hull.start - self.range().start) as usize * PAGE, pages as usize * PAGE);
+        mask.run_count() * FAULT_AROUND >= hull.pages() && sample.pages_in_core().is_ok_and(|count| count == pages)
     }
 }
 

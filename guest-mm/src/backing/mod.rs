@@ -10,6 +10,7 @@
 //! | `residency` | knowing which pages the host holds |
 //! | `fill` | faults |
 //! | `delegate` | leaving a block's faults to the host kernel, and trapping them again |
+//! | `lend` | the same with a mapping of the memory file |
 //! | `discard` | drains and evictions |
 //! | `plug` | keeping a guest off memory that it does not have |
 //! | `holes`, `exhaustion` | kernel paging with huge pages |
@@ -22,6 +23,7 @@ mod external;
 mod file;
 mod fill;
 mod holes;
+mod lend;
 mod mode;
 mod page_sizes;
 mod plug;
@@ -38,6 +40,7 @@ pub(crate) use delegate::Delegable;
 pub(crate) use discard::FreedParts;
 pub use external::MappedRegion;
 pub(crate) use fill::{FillRules, FillUnit};
+pub(crate) use lend::SetAside;
 pub(crate) use region::Backing;
 
 use crate::addr::BlockId;

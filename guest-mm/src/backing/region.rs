@@ -82,25 +82,23 @@ impl Backing {
                 holes: Holes::new(mode, region.kind, total),
             };
             stripes += region.range.pages().div_ceil(stripe_pages) as usize;
-            backing.part_stripes();
-            backing.register()?;
+            backing.stripes(region.range).try_for_each(|stripe| backing.set_up_stripe(stripe))?;
             backing.seal_all_slots().map(|()| backing)
         };
         regions.iter().map(back).collect()
     }
 
-    /// Neighbouring mappings with the same flags get one `anon_vma`, under whose lock Linux splits each huge page. So every
-    /// other stripe gets a flag that changes nothing, since no child inherits guest memory. Only anonymous memory takes it.
-    fn part_stripes(&self) {
-        let others = self.range().chunks(self.stripe_pages).skip(1).step_by(2);
-        others.for_each(|stripe| _ = self.span(stripe).advise(Advice::WipeOnFork));
-    }
-
-    fn register(&self) -> Result<(), Error> {
-        self.range().chunks(self.stripe_pages).filter(|_| !self.shared.uffds.is_empty()).try_for_each(|stripe| {
-            let registered = self.uffd(stripe.first()).register(self.span(stripe), self.mode.traps());
-            registered.map_err(host_call("register", stripe))
-        })
+    /// Traps the faults on `pages` of one stripe.
+    pub(super) fn set_up_stripe(&self, pages: PageRange) -> Result<(), Error> {
+        // Neighbouring mappings with the same flags get one `anon_vma`, under whose lock Linux splits each huge page. So every
+        // other stripe gets a flag that changes nothing, since no child inherits guest memory. Only anonymous memory takes it.
+        if self.stripe_index(pages.first()) % 2 == 1 {
+            let _ = self.span(pages).advise(Advice::WipeOnFork);
+        }
+        if self.shared.uffds.is_empty() {
+            return Ok(());
+        }
+        self.uffd(pages.first()).register(self.span(pages), self.mode.traps()).map_err(host_call("register", pages))
     }
 
     #[inline]
@@ -126,6 +124,12 @@ impl Backing {
     pub(crate) fn stripe(&self, page: Gfn) -> PageRange {
         let start = self.range().start + self.stripe_index(page) * self.stripe_pages;
         PageRange::raw(start, self.range().end.min(start + self.stripe_pages))
+    }
+
+    /// `pages`, cut where a stripe ends.
+    pub(crate) fn stripes(&self, pages: PageRange) -> impl Iterator<Item = PageRange> + use<> {
+        let stripes = PageRange::raw(self.stripe(pages.first()).start, pages.end).chunks(self.stripe_pages);
+        stripes.filter_map(move |stripe| stripe.intersect(pages))
     }
 
     pub(crate) fn shard(&self, page: Gfn) -> usize {
@@ -157,8 +161,7 @@ impl Backing {
 
     /// Either way, the host drops the pages from the EPT.
     pub(crate) fn write_protect(&self, pages: PageRange, on: bool) -> Result<(), Error> {
-        let stripes = PageRange::raw(self.stripe(pages.first()).start, pages.end).chunks(self.stripe_pages);
-        stripes.filter_map(|stripe| stripe.intersect(pages)).try_for_each(|part| {
+        self.stripes(pages).try_for_each(|part| {
             let uffd = self.uffd(part.first());
             let result = across_mappings(part, &mut |pages| uffd.write_protect(self.span(pages), on));
             result.map_err(host_call("change the write protection of", part))

@@ -3,7 +3,7 @@
 use super::{Backing, Backings};
 use crate::addr::BlockId;
 use crate::error::host_call;
-use crate::host::Pagemap;
+use crate::host::{Pagemap, Wanted};
 use crate::mask::Mask;
 use crate::table::{Attachment, Flags, PageTable, Pages};
 use crate::{Error, PageRange, Paging};
@@ -12,7 +12,7 @@ impl Backing {
     /// Calls `found` with the index of each of `pages` that the host has in memory.
     fn for_each_in_core(&self, pages: PageRange, found: impl FnMut(usize)) -> Result<(), Error> {
         let result = match self.mode.maps_a_file().then(Pagemap::get).flatten() {
-            Some(pagemap) => pagemap.for_each(self.span(pages), false, found),
+            Some(pagemap) => pagemap.for_each(self.span(pages), Wanted::Mapped, found),
             None => self.span(pages).for_each_in_core(found),
         };
         result.map_err(host_call("inspect", pages))
@@ -46,7 +46,7 @@ impl Backing {
             _ if self.mode.is_hugetlb() => self.in_core(block).map(Some),
             _ if !self.knows_touched() => Ok(None),
             Some(pagemap) => {
-                let result = pagemap.for_each(self.span(pages), true, |page| mask.insert(page));
+                let result = pagemap.for_each(self.span(pages), Wanted::Touched, |page| mask.insert(page));
                 result.map(|()| Some(mask)).map_err(host_call("inspect", pages))
             }
             None => self.in_core(block).map(Some),
@@ -60,7 +60,12 @@ impl Backing {
 
     /// The resident pages of a block, of which the page table has `known`.
     pub(crate) fn resident(&self, block: BlockId, known: Mask, flags: &Flags) -> Result<Mask, Error> {
-        if self.is_trapped() && !flags.is_delegated { Ok(known) } else { self.in_core(block) }
+        match flags {
+            // `mincore` would tell of the host's cache.
+            Flags { is_lent: true, .. } => self.touched(block),
+            Flags { is_delegated: false, .. } if self.is_trapped() => Ok(known),
+            _ => self.in_core(block),
+        }
     }
 
     /// The same or more, without a system call.

@@ -3,7 +3,7 @@
 //! A fault goes through the files in this order. `thread` reads it, `serve` takes the block's lock, `plan` decides
 //! what to fill, `serve` claims that, and `fill` or `refault` has the backing put it in. After a scattered
 //! fault on zeros, `delegate` leaves the rest of the block to the host kernel. `dispatch` keeps the pager from waiting
-//! for a disk.
+//! for a disk. `lend` spares a restore the faults on what the host has cached.
 //!
 //! Threads: a stripe belongs to one shard, whose pager alone delegates and bars there. Readers, and a caller that
 //! populates a range, fill beside it under claims of their own.
@@ -16,6 +16,7 @@ mod delegate;
 mod dispatch;
 mod fill;
 mod huge_pool;
+mod lend;
 mod plan;
 mod populate;
 mod prefetch;
@@ -44,6 +45,8 @@ use crate::memory_file::Recording;
 use crate::sync::Mutex;
 use crate::{ArenaId, Gpa};
 use huge_pool::HugePagePool;
+use lend::Loans;
+pub use lend::Recall;
 use readers::Read;
 
 /// What all pagers share.
@@ -54,6 +57,7 @@ pub(crate) struct Faults {
     /// Once there is a file that suits them. Each pager takes one.
     pub(crate) rings: OnceLock<Mutex<Vec<Ring>>>,
     pub(crate) recording: Option<Recording>,
+    pub(crate) loans: Loans,
     /// See [`Mechanisms::lock_free_faults`](crate::Mechanisms::lock_free_faults).
     pub(crate) is_lock_free: bool,
     /// Whether a pager can run beside the vCPU that it serves.

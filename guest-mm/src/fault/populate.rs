@@ -37,6 +37,10 @@ impl Pager<'_> {
             let is_idle = |pages: &Pages, _: &Flags| !(pages.busy() & wanted).any();
             let mut left = wanted;
             let step = table.update_attached_when(self.arena, block, is_idle, |pages, flags, cold| {
+                if flags.is_lent {
+                    // The touch maps the host's cache, where a fill would copy it.
+                    return None;
+                }
                 if flags.is_delegated {
                     // The fill skips what is there.
                     let run = Mask::span(wanted.runs().next()?);

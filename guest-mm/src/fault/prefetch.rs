@@ -14,12 +14,13 @@ use crate::memory_file::{Image, Piece};
 use crate::{ArenaId, Error, PageRange, PageSet, WorkingSet};
 
 impl Faults {
-    /// Pages that are no longer the `image`'s are left alone.
+    /// Pages that are no longer the `image`'s are left alone, and so are lent blocks.
     pub(crate) fn prefetch(&self, image: &Image, set: &WorkingSet) -> Result<PageSet, Error> {
+        let pieces = Vec::from_iter(set.pieces.iter().filter(|piece| !self.table.read(piece.block).1.is_lent));
         // Only advice: the reads then overlap the fills.
         let _ = fadvise(&set.file, 0, None, Advice::Sequential);
         let fill = |pieces| self.pager(ArenaId(0)).prefetch(image, set, pieces);
-        let (parts, mut filled) = (shares(&set.pieces, cores()).collect(), PageSet::default());
+        let (parts, mut filled) = (shares(&pieces, cores()).collect(), PageSet::default());
         share_out("prefetch", parts, || (), fill)
             .into_iter()
             .try_for_each(|part| part.map(|part| filled.unite(&part)))?;
@@ -28,7 +29,7 @@ impl Faults {
 }
 
 impl Pager<'_> {
-    fn prefetch(&self, image: &Image, set: &WorkingSet, pieces: &[Piece]) -> Result<PageSet, Error> {
+    fn prefetch(&self, image: &Image, set: &WorkingSet, pieces: &[&Piece]) -> Result<PageSet, Error> {
         let (mut bytes, mut filled) = (vec![0; BLOCK], PageSet::default());
         for piece in pieces {
             let packed = if set.is_trusted {

@@ -1,6 +1,6 @@
 //! Private host memory, and the system calls that act on it.
 
-// Wraps mmap, madvise, mprotect, mincore, pread and pwrite.
+// Wraps mmap, mremap, madvise, mprotect, mincore, pread and pwrite.
 #![allow(unsafe_code)]
 
 use std::fs::File;
@@ -192,6 +192,28 @@ impl<'m> Span<'m> {
     /// Makes the span a copy-on-write view of `file` from `offset` on, whatever it held.
     pub(crate) fn map_file(self, file: &File, offset: u64) -> io::Result<()> {
         self.map(file, offset, libc::MAP_PRIVATE)
+    }
+
+    /// Makes it anonymous memory that cannot be touched yet, whatever it held.
+    pub(crate) fn map_closed(self) -> io::Result<()> {
+        let (at, flags) = (self.as_ptr().cast(), libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE);
+        // SAFETY: as in `protect`. The range stays mapped, and ours.
+        if unsafe { libc::mmap(at, self.len, libc::PROT_NONE, flags | libc::MAP_FIXED, -1, 0) } != at {
+            return Err(io::Error::last_os_error());
+        }
+        self.keep_private()
+    }
+
+    /// Moves its pages to a new mapping, and leaves it as if it had never been touched. For a file's, that takes Linux 5.13.
+    pub(crate) fn set_aside(self) -> io::Result<Mapping> {
+        let aside = Mapping::inaccessible(self.len, libc::MAP_NORESERVE)?;
+        let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED | libc::MREMAP_DONTUNMAP;
+        let to = aside.all().as_ptr().cast::<libc::c_void>();
+        // SAFETY: as in `advise`, for both ranges, which stay mapped and ours.
+        if unsafe { libc::mremap(self.as_ptr().cast(), self.len, self.len, flags, to) } != to {
+            return Err(io::Error::last_os_error());
+        }
+        Ok(aside)
     }
 
     fn map(self, file: &File, offset: u64, sharing: libc::c_int) -> io::Result<()> {

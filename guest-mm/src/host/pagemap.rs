@@ -10,6 +10,17 @@ use super::mapping::{PAGE, Span};
 
 const PRESENT: u64 = 1 << 63;
 const SWAPPED: u64 = 1 << 62;
+const OF_A_FILE: u64 = 1 << 61;
+
+/// The pages to look for.
+#[derive(Clone, Copy)]
+pub(crate) enum Wanted {
+    Mapped,
+    /// Those, and the ones in swap.
+    Touched,
+    /// Those of them that are no file's.
+    Private,
+}
 
 /// With the process that opened it, since a forked child would read its parent's.
 static PAGEMAP: LazyLock<Option<(u32, File)>> =
@@ -31,14 +42,18 @@ impl Pagemap {
         PAGEMAP.as_ref().filter(|(owner, _)| *owner == std::process::id()).map(|(_, file)| Self(file))
     }
 
-    /// Calls `found` with the index of each page that is mapped, or `swapped` out.
-    pub(crate) fn for_each(self, span: Span<'_>, swapped: bool, mut found: impl FnMut(usize)) -> io::Result<()> {
+    /// Calls `found` with the index of each `wanted` page.
+    pub(crate) fn for_each(self, span: Span<'_>, wanted: Wanted, mut found: impl FnMut(usize)) -> io::Result<()> {
         let (mut entries, pages) = ([[0u8; 8]; 4096], span.len() / PAGE);
-        let wanted = if swapped { PRESENT | SWAPPED } else { PRESENT };
+        let is_wanted = |entry: u64| match wanted {
+            Wanted::Mapped => entry & PRESENT != 0,
+            Wanted::Touched => entry & (PRESENT | SWAPPED) != 0,
+            Wanted::Private => entry & (PRESENT | SWAPPED) != 0 && entry & OF_A_FILE == 0,
+        };
         for first in (0..pages).step_by(entries.len()) {
             let entries = &mut entries[..4096.min(pages - first)];
             self.0.read_exact_at(entries.as_flattened_mut(), (span.address() / PAGE + first) as u64 * 8)?;
-            let pages = (first..).zip(entries).filter(|(_, entry)| u64::from_ne_bytes(**entry) & wanted != 0);
+            let pages = (first..).zip(entries).filter(|(_, entry)| is_wanted(u64::from_ne_bytes(**entry)));
             pages.for_each(|(page, _)| found(page));
         }
         Ok(())

@@ -109,6 +109,11 @@ impl Image {
         self.file.read().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Whether a mapping of the file shows all of it.
+    pub(crate) fn is_raw(&self) -> bool {
+        matches!(self.encoding, Encoding::Raw)
+    }
+
     pub(crate) fn layers(&self) -> Option<&Layers> {
         if let Encoding::Layered(layers) = &self.encoding { Some(layers) } else { None }
     }
@@ -126,9 +131,7 @@ impl Image {
     /// Says whether io_uring suits the file, and has [`Self::file_part`] answer if so.
     pub(crate) fn allow_async(&self) -> bool {
         let file = self.file();
-        matches!(self.encoding, Encoding::Raw)
-            && reads_async(&file)
-            && self.async_file.set(Arc::downgrade(&file)).is_ok()
+        self.is_raw() && reads_async(&file) && self.async_file.set(Arc::downgrade(&file)).is_ok()
     }
 
     /// Where `pages` lie, if all of them hold data. A read of that is not waited for when the file is replaced, so its bytes

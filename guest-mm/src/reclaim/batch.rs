@@ -37,7 +37,7 @@ impl Claim {
     }
 
     fn may_need_split(&self, backing: &Backing) -> bool {
-        backing.may_be_huge(self.flags.huge, self.resident) && !self.mask.is_full()
+        backing.may_be_huge(self.flags.huge, self.resident) && !self.mask.is_full() && !self.flags.is_lent
     }
 }
 
@@ -193,7 +193,7 @@ impl<'c> Batch<'c> {
                     _ => ranges.push(range),
                 }
             }
-            let may_span = self.backing.can_write_protect() && !claim.protected;
+            let may_span = self.backing.can_write_protect() && !claim.protected && !claim.flags.is_lent;
             // A split drops the whole block from the EPT anyway, so its small discards are then free.
             let (shootdowns, refaults) = if claim.needs_split() {
                 (1, 0)
@@ -216,7 +216,7 @@ impl<'c> Batch<'c> {
             return None;
         }
         let live = |block| match self.reclaim.table.read(block) {
-            (pages, _) if pages.protected.any() => None,
+            (pages, flags) if pages.protected.any() || flags.is_lent => None,
             (_, flags) if flags.huge => Some(1),
             (pages, flags) => self.backing.resident(block, pages.resident, &flags).ok().map(|it| it.count()),
         };

@@ -36,6 +36,9 @@ impl<'s> Arena<'s> {
     /// using it, and for overlapping transactions.
     pub fn lock(self, range: PageRange) -> Result<Cursor<'s>, Error> {
         self.check_bounds(range)?;
+        if self.space.has_loans() && range.blocks().any(|block| self.space.table.read(block).1.is_lent) {
+            self.space.faults.loans.require_none()?;
+        }
         let closure = self.space.map.gate.close(range, self.space.map.access_wait)?;
         let mode = self.space.map.two_level.local_write(self.id);
         Ok(Cursor::new(self, self.space.map.lock(self.id, range), mode, Some(closure)))

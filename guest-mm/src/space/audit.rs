@@ -107,7 +107,8 @@ fn compare(space: &AddressSpace) -> Result<Option<Flaw>, Error> {
 fn settled(space: &AddressSpace, block: BlockId) -> Result<(Pages, bool, Mask), Error> {
     let backoff = Backoff::default();
     loop {
-        let ((pages, flags), backed) = (space.table.read(block), space.backings.of_block(block).in_core(block)?);
+        let ((pages, flags), backing) = (space.table.read(block), space.backings.of_block(block));
+        let backed = if flags.is_lent { backing.touched(block)? } else { backing.in_core(block)? };
         if !pages.busy().any() && space.table.read(block).0 == pages {
             return Ok((pages, flags.is_delegated, backed));
         }

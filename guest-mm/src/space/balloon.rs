@@ -107,7 +107,7 @@ impl Arena<'_> {
 
     /// Discards pages before it returns, for memory that the guest may reuse without asking: free
     /// page reports, and a balloon without `MUST_TELL_HOST`. They stay RAM, and read as zeros, or
-    /// with [`Paging::File`](crate::Paging::File) as the file does.
+    /// as the file does with [`Paging::File`](crate::Paging::File) and in a [lent](crate::AddressSpace::has_loans) block.
     ///
     /// A hugetlb page keeps its contents unless these ranges and the balloon cover all of it. Parts
     /// from several calls do not add up, since the guest may be using the earlier ones again.

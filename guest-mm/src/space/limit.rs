@@ -23,13 +23,14 @@ impl AddressSpace {
     /// The faults concerned wait meanwhile. It must not wait for anything that touches guest memory.
     ///
     /// # Errors
-    /// [`Self::why_no_eviction`], that there is a store already, or that the file cannot be written.
+    /// [`Self::why_no_eviction`], that there is a store already, that [blocks are lent](Self::has_loans), or that the file cannot be written.
     pub fn attach_cold_store(
         &self,
         file: File,
         on_stall: impl Fn(Option<Stall>) + Send + Sync + 'static,
     ) -> Result<(), Error> {
         self.why_no_eviction().map_or(Ok(()), |reason| Err(Error::Unsupported(reason)))?;
+        self.faults.loans.require_none()?;
         let mut threads = self.threads.lock();
         if self.has_cold_store() {
             return Err(Error::Unsupported("there is a cold store already"));

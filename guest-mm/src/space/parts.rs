@@ -55,6 +55,7 @@ impl AddressSpace {
             last_refused: Mutex::default(),
             rings: OnceLock::new(),
             recording: config.restore.as_ref().filter(|restore| restore.record).map(|_| Recording::new()),
+            loans: Default::default(),
             is_lock_free: config.mechanisms.lock_free_faults,
             has_spare_core: cores().get() > 1,
             map: map.clone(),

@@ -8,10 +8,11 @@ use std::sync::Arc;
 use vm_memory::{Bytes, GuestMemory, Permissions};
 
 use crate::backing::MappedRegion;
+use crate::capture::Captures;
 use crate::layering::layers_to_keep;
-use crate::memory_file::FileLayout;
+use crate::memory_file::{FileLayout, Image};
 use crate::{AddressSpace, ArenaId, ByteSize, Capture, Error, Extent, Gfn, Layers, Manifest, NewLayer, Pace};
-use crate::{Changed, Changes, Damage, Increment, PageRange, PageSet, WorkingSet};
+use crate::{Changed, Changes, Damage, Increment, PageRange, PageSet, Recall, WorkingSet};
 
 impl AddressSpace {
     /// Does every pending discard, and fixes what memory holds. Nobody may touch or change guest
@@ -20,12 +21,12 @@ impl AddressSpace {
     /// It takes time in proportion to the number of host pages in use if it is live, and faults
     /// nothing in. Calling [`Self::reclaim`] before the guest is paused shortens it.
     pub fn capture(&self, pace: Pace) -> Result<Capture<'_>, Error> {
-        self.captures.begin(pace, |_| {})
+        self.captures()?.begin(pace, |_| {})
     }
 
     /// The same for an [`Increment`] over the memory file that `base` describes.
     pub fn capture_changes(&self, pace: Pace, base: Arc<Manifest>, changed: Changed<'_>) -> Result<Changes<'_>, Error> {
-        self.captures.begin_changes(pace, base, changed)
+        self.captures()?.begin_changes(pace, base, changed)
     }
 
     /// Writes `increment` from its `file` into a space that has begun with [`Increment::start`], and whose guest has yet to run.
@@ -54,7 +55,7 @@ impl AddressSpace {
         let kept = layers_to_keep(below, &FileLayout::of(&self.map.layout.regions), dirty, read);
         let mut changed = below.changes_above(kept);
         changed.unite(dirty);
-        self.captures.begin_layer(pace, below.lowest(kept), &changed)
+        self.captures()?.begin_layer(pace, below.lowest(kept), &changed)
     }
 
     /// Starts or ends what [`Config::track_dirty`](crate::Config::track_dirty) does. The log is complete from the next
@@ -94,9 +95,16 @@ impl AddressSpace {
     /// # Errors
     /// After [`Error::WorkingSet`] the guest is unharmed, and faults on the rest.
     pub fn prefetch(&self, set: &WorkingSet) -> Result<PageSet, Error> {
+        self.bring_in(self.image_of(set)?, set)
+    }
+
+    fn image_of(&self, set: &WorkingSet) -> Result<&Image, Error> {
         let image = self.backings.memory_file();
         let image = image.ok_or(Error::Unsupported("a working set is for a restore from a memory file"))?;
-        set.check_against(image).map_err(Error::WorkingSet)?;
+        set.check_against(image).map_err(Error::WorkingSet).map(|()| &**image)
+    }
+
+    fn bring_in(&self, image: &Image, set: &WorkingSet) -> Result<PageSet, Error> {
         if self.backings.image_for_pagers().is_some() {
             return self.faults.prefetch(image, set);
         }
@@ -109,12 +117,50 @@ impl AddressSpace {
         self.backings.map_cached(image, &pages, hold).map(|()| pages)
     }
 
+    /// As [`Self::prefetch`], for a guest that has yet to run. With managed paging it *lends* a block of RAM to the host's cache where
+    /// that holds a dense part of the set: the block becomes a private mapping of the memory file, and nothing is copied.
+    ///
+    /// What is discarded in a lent block reads as the file. While there are any, the space takes no cold store and no transaction
+    /// on them. A capture or a change of the file [recalls](Self::recall_loans) them.
+    ///
+    /// # Errors
+    /// After [`Error::Host`] the guest must not run.
+    pub fn prefetch_by_lending(&self, set: &WorkingSet) -> Result<PageSet, Error> {
+        let image = self.image_of(set)?;
+        let mut pages = if self.has_cold_store() { PageSet::default() } else { self.faults.lend(image, set)? };
+        pages.unite(&self.bring_in(image, set)?);
+        Ok(pages)
+    }
+
+    /// Whether any block is [lent](Self::prefetch_by_lending).
+    pub fn has_loans(&self) -> bool {
+        self.faults.loans.any()
+    }
+
+    /// Gives lent blocks back to the pagers. Nobody may touch or change guest memory during the call, which copies nothing. The
+    /// guest may run while the result is dropped, which takes time in proportion to what it has written there. If the host fails
+    /// either, `on_failure` hears of it, and the blocks stay out of the guest's reach.
+    pub fn recall_loans(&self) -> Recall<'_> {
+        self.faults.recall_loans(&self.reclaim, &self.on_failure)
+    }
+
+    /// For a caller that has the guest at rest.
+    fn end_loans(&self) -> Result<(), Error> {
+        drop(self.recall_loans());
+        self.faults.loans.require_none()
+    }
+
+    fn captures(&self) -> Result<&Captures, Error> {
+        self.end_loans().map(|()| &self.captures)
+    }
+
     /// Goes on from `copy`, which must equal the memory file of the restore. That file may change or shrink
     /// afterwards. Nobody may touch guest memory during the call, and the contents stay as they are.
     ///
     /// # Errors
     /// After [`Error::Host`] memory may have been lost, and the guest must not run again.
     pub fn replace_memory_file(&self, copy: Arc<File>) -> Result<(), Error> {
+        self.end_loans()?;
         self.backings.replace_memory_file(copy, || (self.map.two_level.global_write(), self.reclaim.hold_drains()))
     }
 

@@ -110,7 +110,7 @@ impl AddressSpace {
             self.evictor.get().map_or(ByteSize::ZERO, |evictor| figure(&evictor.store))
         };
         let (delegated, untouched) = self.delegation.census()?;
-        let known = self.table.resident.sum().saturating_sub(untouched);
+        let known = self.table.resident.sum().saturating_sub(untouched + self.faults.untouched_loans()?);
         Ok(Stats {
             plugged: size(&self.map.plugged),
             ballooned: size(&self.table.ballooned),

@@ -68,6 +68,8 @@ pub(crate) struct Flags {
     pub(crate) copy: CopyState,
     /// The host kernel fills it. See [`crate::delegation`].
     pub(crate) is_delegated: bool,
+    /// And from a private mapping of the memory file, which no userfaultfd knows.
+    pub(crate) is_lent: bool,
     /// One huge page backs it.
     pub(crate) huge: bool,
     /// The host has a last-level page table here, which would split a huge frame moved in.

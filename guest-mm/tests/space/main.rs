@@ -9,6 +9,7 @@ mod increments;
 mod layers;
 mod limit;
 mod live;
+mod loans;
 mod page_sizes;
 mod paging;
 mod populate;

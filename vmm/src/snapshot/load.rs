@@ -284,7 +284,7 @@ impl Load {
         }
         let prepare = |space: &AddressSpace| {
             handler.iter_mut().try_for_each(|handler| handler.take_on(space, state))?;
-            let prefetched = match self.working_set.as_ref().map(|(path, set)| (path, space.prefetch(set))) {
+            let prefetched = match self.working_set.as_ref().map(|(path, set)| (path, space.prefetch_by_lending(set))) {
                 Some((path, Err(guest_mm::Error::WorkingSet(flaw)))) => {
                     tracing::warn!("{}; the guest faults on the rest of it", unusable("working set", path, flaw));
                     PageSet::default()

@@ -133,7 +133,8 @@ impl Vm {
     pub(crate) fn history(&self) -> Result<MutexGuard<'_, History>, Error> {
         let refusal = || SnapshotError::Refused("the VM is being saved or forked already: wait for that".into()).into();
         if self.is_finishing_a_fork.load(Relaxed) {
-            Ok(self.history.lock())
+            let history = self.progress.wait(COPY_TIMEOUT, |end| self.history.try_lock_until(end));
+            history.ok_or_else(|| Error::Stuck("an earlier fork".into()))
         } else {
             self.history.try_lock().ok_or_else(refusal)
         }
@@ -201,6 +202,7 @@ impl Vm {
             tracing::info!("the VM pauses while its memory is copied, since {reason}");
         }
         lineage.latest.await_whole().map_err(guest_mm::Error::Orphaned)?;
+        self.recall_loans()?;
         let images = self.images();
         let disks = self.prepare_disks(&images)?;
         // What is pending now need not be discarded in the pause.

@@ -93,6 +93,7 @@ impl Vm {
         };
         let wanted = apply(&self.config())?;
         if wanted.memory.limit().is_some() {
+            self.recall_loans()?;
             self.cold_store.attach(&self.space, &self.control)?;
         }
         self.govern(&wanted)?;
@@ -108,6 +109,7 @@ impl Vm {
     /// Moves all of the guest's memory to the cold store, and returns how much that was. The guest runs on,
     /// and each page comes back when it is touched.
     pub fn hibernate(&self) -> Result<ByteSize, Error> {
+        self.recall_loans()?;
         self.cold_store.attach(&self.space, &self.control)?;
         // A long pass leaves the guest time to touch much again, so a short one follows. A busy guest never gives one.
         let mut evicted = ByteSize::ZERO;

@@ -64,8 +64,8 @@ impl Vm {
             let _order = run_state.lock();
             let (path, was_running) = (watched, !control.is_paused());
             // Pagers can change files under a guest that will not come to rest, as a mapping cannot.
-            let is_ready =
-                || control.pause().and_then(|()| pause_devices(&devices)).is_ok() || space.paging() != Paging::File;
+            let is_mapped = || space.paging() == Paging::File || space.has_loans();
+            let is_ready = || control.pause().and_then(|()| pause_devices(&devices)).is_ok() || !is_mapped();
             while lease.has_held() && !is_ready() {}
             let moved = if lease.has_held() { move_to_copy(&space) } else { Err(changed_under_guest(&path)) };
             if let Err(error) = moved.and_then(|()| lease.end().then_some(()).ok_or_else(|| changed_under_guest(&path)))
@@ -99,6 +99,22 @@ impl Vm {
         {
             self.control.end(Exit::Failed(host_call("watch the memory file")(error)));
         }
+    }
+
+    /// Has the pagers trap every fault from here on, as a live copy and an eviction need. The VM pauses only to begin that.
+    pub(super) fn recall_loans(&self) -> Result<(), Error> {
+        if !self.space.has_loans() {
+            return Ok(());
+        }
+        let order = self.lock_run_state()?;
+        let was_running = !self.is_paused();
+        self.halt()?;
+        let recall = self.space.recall_loans();
+        if was_running {
+            self.proceed();
+        }
+        drop((order, recall));
+        self.check_memory_file()
     }
 
     /// For whoever has copied guest memory, and so kept the guest from moving. An error has ended the VM.

@@ -54,7 +54,7 @@ impl<'a> Recorded<'a> {
     fn prefetched(&self, paging: Paging) -> Result<Sample> {
         let (config, start) = (self.snapshot.config(paging), Instant::now());
         let space = native::space(&config)?;
-        space.prefetch(&WorkingSet::open(self.set.try_clone()?, TAG)?)?;
+        space.prefetch_by_lending(&WorkingSet::open(self.set.try_clone()?, TAG)?)?;
         self.touch(&*space, start)
     }
 

@@ -1,0 +1,178 @@
+//! Blocks of managed memory that are a private mapping of the memory file.
+//!
+//! A restore *lends* a block to the host's cache where that holds a dense part of its working set, which saves copying it. The block
+//! counts as delegated. But no userfaultfd can trap or write-protect a file's mapping, so only a guest at rest can have it
+//! recalled. That sets the mapping aside and claims the block. The written pages then come back while the guest runs.
+//!
+//! Threads: whoever holds a [`Recall`] copies. It waits for nothing but the host.
+//! Lock order: the list of lent runs, and then the two-level lock.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use super::Faults;
+use crate::addr::BlockId;
+use crate::backing::SetAside;
+use crate::config::cores;
+use crate::error::OnFailure;
+use crate::helpers::{share_out, shares};
+use crate::map::Entry;
+use crate::mask::Mask;
+use crate::memory_file::{Image, Piece};
+use crate::reclaim::Reclaim;
+use crate::table::Pages;
+use crate::{ArenaId, Error, Extent, PageRange, PageSet, WorkingSet};
+
+/// A restore and a recall have none of their own.
+const ARENA: ArenaId = ArenaId(0);
+/// Each may add two host mappings, and two more during its recall.
+const MAX_BLOCKS: usize = 8192;
+
+/// Not modelled, since no model has a memory file.
+#[derive(Default)]
+pub(crate) struct Loans {
+    /// A recall holds it to its end.
+    runs: Mutex<Vec<PageRange>>,
+    /// Those that are lent or on their way back. Relaxed: whoever relies on there being none has held `runs` since.
+    blocks: AtomicUsize,
+}
+
+impl Loans {
+    pub(crate) fn any(&self) -> bool {
+        self.blocks.load(Relaxed) > 0
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Vec<PageRange>> {
+        self.runs.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// For what needs every fault trapped.
+    pub(crate) fn require_none(&self) -> Result<(), Error> {
+        if self.any() {
+            Err(Error::Unsupported("blocks are lent to the host's cache: recall them first"))
+        } else {
+            Ok(())
+        }
+    }
+}
+
+impl Faults {
+    /// Lends the blocks that suit it, and maps their pages of the `set`, which it returns.
+    pub(crate) fn lend(&self, image: &Image, set: &WorkingSet) -> Result<PageSet, Error> {
+        let (mut runs, mut pages) = (self.loans.lock(), PageSet::default());
+        for backing in self.backings.iter() {
+            let Some(view) = backing.lendable_view(image) else { continue };
+            let lend_all = |pieces: &[&Piece]| {
+                let suits =
+                    |it: &&Piece| backing.is_cached(view.all(), it.block, it.pages) && self.claim_loan(it.block);
+                let lent = Vec::from_iter(pieces.iter().copied().filter(suits).map(|it| (it.block, it.pages)));
+                let run_of =
+                    |run: &[(BlockId, Mask)]| PageRange::raw(run[0].0.range().start, run[run.len() - 1].0.range().end);
+                let runs = Vec::from_iter(lent.chunk_by(|one, next| one.0.0 + 1 == next.0.0).map(run_of));
+                runs.iter().try_for_each(|&run| backing.lend(image, run))?;
+                lent.iter().for_each(|&(block, mask)| self.backings.touch(block, mask));
+                Ok::<_, Error>((runs, lent))
+            };
+            let inside = set.pieces.iter().filter(|piece| backing.range().covers(piece.block.range()));
+            let pieces = Vec::from_iter(inside.take(MAX_BLOCKS - self.loans.blocks.load(Relaxed)));
+            for share in share_out("prefetch", shares(&pieces, cores()).collect(), || (), lend_all) {
+                let (more, lent) = share?;
+                runs.extend(more);
+                self.loans.blocks.fetch_add(lent.len(), Relaxed);
+                lent.into_iter().for_each(|(block, mask)| pages.add(block, mask));
+            }
+        }
+        Ok(pages)
+    }
+
+    /// Marks a block as lent, if all of it is untouched RAM of the memory file's.
+    fn claim_loan(&self, block: BlockId) -> bool {
+        let of_the_file = Entry { extent: Extent::Ram, source: self.map.image };
+        self.table.update(ARENA, block, |pages, flags| {
+            let extent = self.map.query(ARENA, block.range().first(), block.range());
+            let fits = *pages == Pages::default()
+                && extent.is_some_and(|(range, entry)| range.covers(block.range()) && entry == of_the_file)
+                && self.budget.try_charge(ARENA, Mask::ALL.count());
+            if fits {
+                (pages.resident, flags.is_delegated, flags.is_lent) = (Mask::ALL, true, true);
+            }
+            fits
+        })
+    }
+
+    /// The pages of lent blocks that the host has not mapped.
+    pub(crate) fn untouched_loans(&self) -> Result<u64, Error> {
+        let absent = |(block, _)| {
+            let (pages, flags) = self.table.read(block);
+            let backed = || self.backings.of_block(block).resident(block, pages.resident, &flags);
+            Ok(if flags.is_lent { (!backed()?).count() } else { 0 })
+        };
+        if self.loans.any() { self.table.existing(self.map.layout.extent()).map(absent).sum() } else { Ok(0) }
+    }
+
+    /// The guest is at rest. It first waits for the end of an earlier recall.
+    pub(crate) fn recall_loans<'s>(&'s self, reclaim: &Reclaim, on_failure: &'s OnFailure) -> Recall<'s> {
+        let mut recall =
+            Recall { faults: self, runs: self.loans.lock(), aside: Vec::new(), blocks: BTreeMap::new(), on_failure };
+        if !recall.runs.is_empty() {
+            let _at_rest = (self.map.two_level.global_write(), reclaim.hold_drains());
+            let stripes = |run: PageRange| self.backings.of(run.first()).stripes(run);
+            for run in std::mem::take(&mut *recall.runs).into_iter().flat_map(stripes) {
+                recall.set_aside(run).unwrap_or_else(&**on_failure);
+            }
+        }
+        recall
+    }
+}
+
+/// The pages that the guest has written in lent blocks, on their way back. Dropping it moves them, and until then a touch of
+/// such a block waits.
+#[must_use = "the guest can go on before this is dropped"]
+pub struct Recall<'s> {
+    faults: &'s Faults,
+    runs: MutexGuard<'s, Vec<PageRange>>,
+    aside: Vec<SetAside>,
+    /// Those that are claimed, each with its place in `aside`.
+    blocks: BTreeMap<BlockId, usize>,
+    on_failure: &'s OnFailure,
+}
+
+impl Recall<'_> {
+    /// After an error the blocks stay claimed, so that the guest never reads the file's bytes in the place of its own (I12).
+    fn set_aside(&mut self, run: PageRange) -> Result<(), Error> {
+        let Faults { map, table, backings, .. } = self.faults;
+        for block in run.blocks() {
+            table.update(ARENA, block, |pages, flags| {
+                (pages.filling, flags.is_delegated, flags.is_lent) = (Mask::ALL, false, false);
+            });
+        }
+        // What the guest has given back and taken again has read as the file since, and must go on doing so (I1).
+        let of_the_file =
+            |entry: Entry| if entry.extent == Extent::Ram { Entry { source: map.image, ..entry } } else { entry };
+        map.lock(ARENA, run).rewrite(run, of_the_file);
+        self.aside.push(backings.of(run.first()).set_aside(run)?);
+        self.blocks.extend(run.blocks().map(|block| (block, self.aside.len() - 1)));
+        Ok(())
+    }
+
+    /// One that the guest waits for, or else the lowest.
+    fn next_block(&mut self) -> Option<(BlockId, usize)> {
+        let is_awaited = |block: &&BlockId| self.faults.table.read(**block).1.parked;
+        let block = *self.blocks.keys().find(is_awaited).or(self.blocks.keys().next())?;
+        self.blocks.remove_entry(&block)
+    }
+}
+
+impl Drop for Recall<'_> {
+    fn drop(&mut self) {
+        let pager = self.faults.pager(ARENA);
+        while let Some((block, place)) = self.next_block() {
+            let written = self.faults.backings.of_block(block).bring_back(&self.aside[place], block);
+            let release =
+                |written: Mask| pager.release(block, Mask::ALL, !written, |it| it.has_host_table = written.any());
+            let count = |()| _ = self.faults.loans.blocks.fetch_sub(1, Relaxed);
+            written.and_then(release).map_or_else(&**self.on_failure, count);
+        }
+    }
+}
