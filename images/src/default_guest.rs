@@ -25,15 +25,20 @@ pub const BOOT_ARGS: &str = concat!(
 );
 
 /// The cache's entry. Its number changes with its contents.
-const ENTRY: &str = "guest-2";
+const ENTRY: &str = "guest-3";
 /// In the order in which they load.
 const MODULES: [&str; 3] = ["virtio_mmio", "virtio_balloon", "virtio_mem"];
 /// What the agent loads only if it finds a device with this virtio ID. ext4 is built in.
-const DRIVERS: [(u32, &[&str]); 4] = [
-    (1, &["failover", "net_failover", "virtio_net"]),
-    (2, &["virtio_blk"]),
-    (4, &["virtio-rng"]),
-    (19, &["vsock", "vmw_vsock_virtio_transport_common", "vmw_vsock_virtio_transport"]),
+const DRIVERS: [(u32, Form, &[&str]); 5] = [
+    (1, Form::Packed, &["failover", "net_failover", "virtio_net"]),
+    (2, Form::Packed, &["virtio_blk"]),
+    (4, Form::Packed, &["virtio-rng"]),
+    (19, Form::Plain, &["vsock", "vmw_vsock_virtio_transport_common", "vmw_vsock_virtio_transport"]),
+    (
+        27,
+        Form::Packed,
+        &["libnvdimm", "nd_btt", "nd_pmem", "nd_virtio", "virtio_pmem", "libcrc32c", "erofs", "overlay"],
+    ),
 ];
 
 pub struct Images {
@@ -93,8 +98,8 @@ fn base_initrd(system: &System) -> Result<Vec<u8>> {
     archive.file("/etc/group", b"root::0:\n");
     archive.folder("root");
     add_modules(&mut archive, system, MODULE_LIST, &MODULES, Form::Plain)?;
-    for (device, modules) in DRIVERS {
-        add_modules(&mut archive, system, &format!("{MODULE_LIST}.{device}"), modules, Form::Packed)?;
+    for (device, form, modules) in DRIVERS {
+        add_modules(&mut archive, system, &format!("{MODULE_LIST}.{device}"), modules, form)?;
     }
     Ok(archive.finish())
 }
