@@ -11,7 +11,7 @@ use bellows_agent::protocol::{MODULE_LIST, TOOLS};
 use bellows_arch::Kernel;
 use bellows_confine::{folders, process};
 
-use crate::debian::{Apt, System};
+use crate::debian::{Origin, System};
 use crate::{AGENT_PATH, Archive};
 
 pub const BOOT_ARGS: &str = concat!(
@@ -75,9 +75,9 @@ impl Images {
 }
 
 fn download(folder: &Path, scratch: &Path) -> Result<()> {
-    let apt = Apt::new(scratch)?;
+    let origin = Origin::detect()?;
     process::notice("preparing the default guest, which is done once");
-    let system = apt.unpack_system("cloud-amd64")?;
+    let system = origin.unpack_system("cloud-amd64", scratch)?;
     fs::copy(system.bzimage()?, folder.join("bzImage"))?;
     let packed = Kernel::new(File::open(system.bzimage()?)?)?.payload()?.context("the kernel is no bzImage")?;
     let mut elf =

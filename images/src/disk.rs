@@ -36,7 +36,7 @@ impl Images {
 }
 
 fn download(folder: &Path, scratch: &Path) -> Result<()> {
-    let apt = Apt::new(scratch)?;
+    let apt = Apt::new(scratch).context("it is made with Debian's apt")?;
     process::notice("preparing Debian's disk, which is done once");
     let image = scratch.join("image");
     Tree::download(&apt, scratch.join("tree"))?.write_ext4(&image, DISK_BYTES)?;

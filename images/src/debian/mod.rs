@@ -1,7 +1,9 @@
 //! Unpacks Debian's packages into a folder, without root and without touching the system's apt state.
-//! apt checks their signatures as usual.
+//! apt checks their signatures as usual. A kernel and busybox can also come from a [`Mirror`], which needs no apt.
 
 mod ext4;
+mod mirror;
+mod origin;
 mod system;
 mod tree;
 
@@ -14,6 +16,8 @@ use std::str::FromStr;
 use anyhow::{Context, Result, bail, ensure};
 use bellows_confine::process::{self, Progress};
 
+pub use mirror::{Keyring, MIRROR_VARIABLE, Mirror};
+pub use origin::Origin;
 pub use system::System;
 pub use tree::Tree;
 
@@ -68,6 +72,15 @@ fn source(mirror: &str, suite: &str) -> String {
     format!("deb [arch=amd64] {mirror} {suite} main\n")
 }
 
+/// The name of this machine's release, if that is Debian 12 or later.
+fn host_codename() -> Option<String> {
+    let about = fs::read_to_string("/etc/os-release").ok()?;
+    let field = |name: &str| about.lines().find_map(|line| Some(line.strip_prefix(name)?.trim_matches('"')));
+    let too_old =
+        field("VERSION_ID=").and_then(|version| version.parse().ok()).is_some_and(|version: u32| version < 12);
+    field("VERSION_CODENAME=").filter(|_| field("ID=") == Some("debian") && !too_old).map(String::from)
+}
+
 /// This machine's Debian release, and where apt gets it.
 pub struct Release {
     mirror: String,
@@ -78,15 +91,9 @@ pub struct Release {
 
 impl Release {
     pub fn detect() -> Result<Self> {
-        let about = fs::read_to_string("/etc/os-release").unwrap_or_default();
-        let field = |name: &str| about.lines().find_map(|line| Some(line.strip_prefix(name)?.trim_matches('"')));
+        let name = &*host_codename().context("this machine does not run Debian 12 or later")?;
         let listed =
             output(Command::new("apt-get").args(["update", "--print-uris"])).ok().context("there is no apt here")?;
-        let too_old =
-            field("VERSION_ID=").and_then(|version| version.parse().ok()).is_some_and(|version: u32| version < 12);
-        let (Some("debian"), Some(name), false) = (field("ID="), field("VERSION_CODENAME="), too_old) else {
-            bail!("this machine does not run Debian 12 or later");
-        };
         let listed = String::from_utf8_lossy(&listed);
         let mirror = |suite: &str| {
             let index = format!("/dists/{suite}/InRelease'");

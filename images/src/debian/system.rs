@@ -9,6 +9,15 @@ use bellows_confine::process::Progress;
 
 use super::{Apt, output};
 
+/// What has Debian's packages, and checks them.
+pub(super) trait Source {
+    /// The names of what `package` needs.
+    fn depends(&self, package: &str) -> Result<Vec<String>>;
+
+    /// Downloads just these packages, and unpacks them into a new folder.
+    fn unpack(&self, title: &str, packages: &[&str], into: &Path) -> Result<()>;
+}
+
 /// The packages of one build of Linux.
 #[derive(Debug, PartialEq, Eq)]
 struct KernelPackages {
@@ -17,17 +26,11 @@ struct KernelPackages {
 }
 
 impl KernelPackages {
-    /// Those behind the package `meta`. `depends` says what `apt-cache depends` does. From Debian 14 on
-    /// `linux-image-RELEASE` is empty, and depends on the packages that have the files.
-    fn resolve(meta: &str, depends: impl Fn(&str) -> Result<String>) -> Result<Self> {
-        let needs = |package: &str| {
-            let table = depends(package)?;
-            anyhow::Ok(Vec::from_iter(
-                table.lines().filter_map(|line| line.trim().strip_prefix("Depends: ")).map(String::from),
-            ))
-        };
+    /// Those behind the package `meta`. From Debian 14 on `linux-image-RELEASE` is empty, and depends on the packages
+    /// that have the files.
+    fn resolve(meta: &str, needs: impl Fn(&str) -> Result<Vec<String>>) -> Result<Self> {
         let release = needs(meta)?.iter().find_map(|name| name.strip_prefix("linux-image-").map(String::from));
-        let release = release.with_context(|| format!("apt does not know {meta}"))?;
+        let release = release.with_context(|| format!("Debian has no kernel {meta}"))?;
         let image = format!("linux-image-{release}");
         let parts = needs(&image)?.into_iter().filter(|name| name.ends_with(&release));
         Ok(Self { names: [image].into_iter().chain(parts).collect(), release })
@@ -38,14 +41,24 @@ impl Apt {
     /// Unpacks a kernel of a `flavour` such as `cloud-amd64`, and a static busybox.
     pub fn unpack_system(&self, flavour: &str) -> Result<System> {
         let meta = format!("linux-image-{}{flavour}", if self.release.bookworm { "6.12-" } else { "" });
-        let depends = |name: &str| Ok(String::from_utf8(output(self.command("apt-cache").args(["depends", name]))?)?);
-        let KernelPackages { release, names } = KernelPackages::resolve(&meta, depends)?;
-        let arguments = ["download", "busybox-static"].into_iter().chain(names.iter().map(String::as_str));
-        self.fetch(&format!("downloading Linux {release} and busybox"), &Vec::from_iter(arguments))?;
-        let system = System { root: self.folder.with_file_name("system"), release };
+        System::unpack(self, &meta, self.folder.with_file_name("system"))
+    }
+}
+
+/// Reads what `apt-cache depends` prints.
+fn needs_in(table: &str) -> Vec<String> {
+    table.lines().filter_map(|line| line.trim().strip_prefix("Depends: ")).map(String::from).collect()
+}
+
+impl Source for Apt {
+    fn depends(&self, package: &str) -> Result<Vec<String>> {
+        Ok(needs_in(&String::from_utf8(output(self.command("apt-cache").args(["depends", package]))?)?))
+    }
+
+    fn unpack(&self, title: &str, packages: &[&str], into: &Path) -> Result<()> {
+        self.fetch(title, &[&["download"], packages].concat())?;
         let _progress = Progress::new("unpacking");
-        self.unpack_downloads(&system.root)?;
-        Ok(system)
+        self.unpack_downloads(into)
     }
 }
 
@@ -71,6 +84,14 @@ fn dependencies(module: &[u8]) -> Vec<String> {
 }
 
 impl System {
+    /// Gets the kernel behind the package `meta`.
+    pub(super) fn unpack(source: &impl Source, meta: &str, root: PathBuf) -> Result<Self> {
+        let KernelPackages { release, names } = KernelPackages::resolve(meta, |name| source.depends(name))?;
+        let packages = Vec::from_iter(["busybox-static"].into_iter().chain(names.iter().map(String::as_str)));
+        source.unpack(&format!("downloading Linux {release} and busybox"), &packages, &root)?;
+        Ok(Self { root, release })
+    }
+
     pub fn bzimage(&self) -> Result<PathBuf> {
         let places = [format!("boot/vmlinuz-{}", self.release), format!("usr/lib/modules/{}/vmlinuz", self.release)];
         let found = places.into_iter().map(|place| self.root.join(place)).find(|path| path.exists());
@@ -145,7 +166,7 @@ linux-image-7.2.12+deb14-cloud-amd64
 
     fn resolve(meta: &str) -> Result<KernelPackages> {
         let table = |name: &str| TABLES.split("\n\n").find(|table| table.lines().next() == Some(name));
-        KernelPackages::resolve(meta, |name| Ok(table(name).unwrap_or_default().into()))
+        KernelPackages::resolve(meta, |name| Ok(needs_in(table(name).unwrap_or_default())))
     }
 
     #[test]
@@ -154,7 +175,7 @@ linux-image-7.2.12+deb14-cloud-amd64
         let release = "7.2.12+deb14-cloud-amd64";
         let names = ["image", "base", "binary", "modules"].map(|part| format!("linux-{part}-{release}")).into();
         assert_eq!(resolve("linux-image-cloud-amd64").unwrap(), KernelPackages { release: release.into(), names });
-        assert_eq!(resolve("linux-image-none").unwrap_err().to_string(), "apt does not know linux-image-none");
+        assert_eq!(resolve("linux-image-none").unwrap_err().to_string(), "Debian has no kernel linux-image-none");
     }
 
     #[test]
