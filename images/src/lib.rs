@@ -9,6 +9,7 @@ pub mod debian;
 mod default_guest;
 mod disk;
 mod overlay;
+pub mod roots;
 
 pub use archive::Archive;
 pub use default_guest::{BOOT_ARGS, Images};
