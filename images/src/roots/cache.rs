@@ -6,9 +6,9 @@
 //! or an image without a name, and the next change sweeps those away.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{self, File, Permissions, TryLockError};
+use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
 use std::io::{self, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
@@ -43,7 +43,7 @@ pub struct Source {
 #[derive(Serialize, Deserialize)]
 pub struct Record {
     pub source: Source,
-    id: String,
+    pub id: String,
     process: Process,
     made: u64,
 }
@@ -191,12 +191,18 @@ impl Cache {
             let path = self.image_path(id);
             // One that came under another name meanwhile may be in use, and its guests share its pages.
             if !path.exists() {
-                work.0.persist(&path)?.set_permissions(Permissions::from_mode(0o444))?;
+                work.file().set_permissions(Permissions::from_mode(0o444))?;
+                work.0.persist(&path)?;
             }
             locked.put(&record)
         };
         attempt().with_context(|| self.unwritable())?;
         Ok(self.root(record))
+    }
+
+    /// Has no name, and so needs no sweeping.
+    pub fn scratch_file(&self) -> Result<File> {
+        self.lock().and_then(|_locked| tempfile::tempfile_in(&self.folder)).with_context(|| self.unwritable())
     }
 
     fn unwritable(&self) -> String {
@@ -206,7 +212,7 @@ impl Cache {
     fn lock(&self) -> io::Result<Locked<'_>> {
         fs::create_dir_all(self.folder.parent().expect("it lies in the cache"))?;
         // An image is readable by all, and may hold what its source kept private.
-        std::os::unix::fs::DirBuilderExt::mode(fs::DirBuilder::new().recursive(true), 0o700).create(&self.folder)?;
+        DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)?;
         let lock = File::create(self.folder.join("lock"))?;
         lock.lock()?;
         Ok(Locked { cache: self, _lock: lock })
@@ -236,7 +242,7 @@ impl Locked<'_> {
 
     fn sweep(&self) -> io::Result<()> {
         let mut useless = self.cache.files("part")?;
-        useless.retain(|path| open_part(path).is_ok_and(|it| !matches!(it.try_lock(), Err(TryLockError::WouldBlock))));
+        useless.retain(|path| !open_part(path).is_ok_and(|it| matches!(it.try_lock(), Err(TryLockError::WouldBlock))));
         let mut images = BTreeSet::from_iter(self.cache.files("erofs")?);
         let present = images.clone();
         for path in self.cache.files("json")? {

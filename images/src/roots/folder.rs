@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs::{self, File, Metadata};
+use std::mem::MaybeUninit;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
@@ -188,15 +189,12 @@ impl Entry {
 
 /// Without the label of the host's own security policy.
 fn xattrs(path: &Path) -> rustix::io::Result<BTreeMap<Name, Box<[u8]>>> {
-    let whole = |read: &dyn Fn(&mut [u8]) -> rustix::io::Result<usize>| {
-        let mut bytes = vec![0; read(&mut [])?];
-        let length = if bytes.is_empty() { 0 } else { read(&mut bytes)? };
-        Ok(Box::<[u8]>::from(&bytes[..length]))
-    };
-    let names = match whole(&|into| llistxattr(path, into)) {
-        Err(Errno::NOTSUP) => Box::default(),
-        names => names?,
+    // The most that Linux allows for the list, and for a value.
+    let mut buffer = [MaybeUninit::uninit(); 64 << 10];
+    let names = match llistxattr(path, &mut buffer) {
+        Err(Errno::NOTSUP) => Vec::new(),
+        listed => listed?.0.to_vec(),
     };
     let wanted = names.split(|&byte| byte == 0).filter(|&name| !name.is_empty() && name != b"security.selinux");
-    wanted.map(|name| Ok((name.into(), whole(&|into| lgetxattr(path, name, into))?))).collect()
+    wanted.map(|name| Ok((name.into(), Box::from(&*lgetxattr(path, name, &mut buffer)?.0)))).collect()
 }

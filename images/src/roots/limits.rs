@@ -11,12 +11,28 @@ pub const NAME: usize = 255;
 pub const PATH: usize = 4095;
 /// Of one file.
 pub const XATTRS: usize = 64 << 10;
+/// Of the headers that describe one entry of an archive.
+pub const HEADERS: u64 = 1 << 20;
+/// The names that are looked up to find one entry, and the symbolic links among them.
+pub const STEPS: usize = 4096;
+pub const SYMLINKS: usize = 40;
+/// Of an index, a manifest or a configuration.
+pub const JSON: u64 = 4 << 20;
+pub const LAYERS: usize = 500;
+pub const NESTED_INDEXES: usize = 4;
 
 #[derive(Default)]
 pub struct Budget {
     bytes: u64,
     entries: u64,
+    headers: u64,
     metadata: u64,
+}
+
+fn count(entries: &mut u64) -> Result<()> {
+    *entries += 1;
+    ensure!(*entries <= ENTRIES, "there are more entries than the limit of {ENTRIES}");
+    Ok(())
 }
 
 impl Budget {
@@ -26,10 +42,14 @@ impl Budget {
         Ok(())
     }
 
+    /// Of a directory, whether an archive names it or only implies it.
     pub fn add_entry(&mut self) -> Result<()> {
-        self.entries += 1;
-        ensure!(self.entries <= ENTRIES, "there are more entries than the limit of {ENTRIES}");
-        Ok(())
+        count(&mut self.entries)
+    }
+
+    /// Of an archive, even if it adds nothing to the tree.
+    pub fn add_header(&mut self) -> Result<()> {
+        count(&mut self.headers)
     }
 
     pub fn add_metadata(&mut self, bytes: usize) -> Result<()> {

@@ -5,7 +5,9 @@
 mod cache;
 mod erofs;
 mod folder;
+mod layers;
 mod limits;
+mod oci;
 mod stamp;
 mod tree;
 
@@ -50,7 +52,7 @@ pub enum Pull {
 impl Root {
     /// `name` is an OCI layout or an archive, either perhaps with `:TAG`, or else a reference.
     pub fn of_image(name: &OsStr, pull: Pull) -> Result<Self> {
-        anyhow::bail!("cannot read {name:?} ({pull:?}): only folders are supported")
+        oci::root(&Cache::of_user()?, name, pull)
     }
 
     pub fn of_folder(path: &Path) -> Result<Self> {
@@ -65,5 +67,5 @@ pub fn list() -> Result<Vec<Cached>> {
 
 /// Removes an image with all of its names.
 pub fn remove(name_or_id_prefix: &str) -> Result<Cached> {
-    Cache::of_user()?.remove(&[name_or_id_prefix.into()], name_or_id_prefix)
+    Cache::of_user()?.remove(&oci::whole_names(name_or_id_prefix), name_or_id_prefix)
 }

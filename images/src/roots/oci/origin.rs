@@ -1,0 +1,58 @@
+//! What the name of an image stands for.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use bellows_confine::folders;
+use oci_client::Reference;
+
+use super::local::Local;
+
+pub enum Origin {
+    Registry(Reference),
+    Local { path: PathBuf, tag: Option<String> },
+}
+
+impl Origin {
+    pub fn of(name: &OsStr) -> Result<Self> {
+        let bytes = name.as_bytes();
+        let is_path = matches!(bytes.first(), Some(b'.' | b'/'));
+        if let Ok(path) = Path::new(name).canonicalize() {
+            return Ok(Self::Local { path, tag: None });
+        }
+        for colon in (0..bytes.len()).rev().filter(|&at| bytes[at] == b':') {
+            let Ok(path) = Path::new(OsStr::from_bytes(&bytes[..colon])).canonicalize() else { continue };
+            // A project's folder often has the name of an image that it uses.
+            if is_path || path.is_file() || Local::is_layout(&path) {
+                return Ok(Self::Local { path, tag: Some(String::from_utf8_lossy(&bytes[colon + 1..]).into()) });
+            }
+        }
+        if is_path {
+            ensure!(
+                Path::new(name).try_exists().with_context(|| format!("cannot read {name:?}"))?,
+                "{name:?} does not exist"
+            );
+        }
+        let reference = name.to_string_lossy().parse();
+        reference.map(Self::Registry).with_context(|| format!("{name:?} is neither a file nor a reference to an image"))
+    }
+
+    /// As the cache lists it.
+    pub fn whole_name(&self) -> String {
+        match self {
+            Self::Registry(reference) => reference.whole(),
+            Self::Local { path, tag: None } => path.to_string_lossy().into(),
+            Self::Local { path, tag: Some(tag) } => format!("{}:{tag}", path.display()),
+        }
+    }
+}
+
+/// What the cache may call an image or a folder, even one that is gone, with the likeliest first.
+pub fn whole_names(name: &str) -> Vec<String> {
+    let present = Origin::of(name.as_ref()).ok().map(|origin| origin.whole_name());
+    let reference = name.parse().ok().map(|reference| Origin::Registry(reference).whole_name());
+    let path = folders::absolute(name.trim_end_matches('/').as_ref()).to_string_lossy().into();
+    [Some(name.into()), present, reference, Some(path)].into_iter().flatten().collect()
+}
