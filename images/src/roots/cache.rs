@@ -43,17 +43,34 @@ pub struct Source {
 #[derive(Serialize, Deserialize)]
 pub struct Record {
     pub source: Source,
-    pub id: String,
+    id: String,
     process: Process,
     made: u64,
 }
 
 /// An image in the making. Nobody else works on its name meanwhile.
-pub struct Work(NamedTempFile);
+pub struct Work {
+    part: NamedTempFile,
+    _leftover: Leftover,
+}
+
+/// Has the part removed also when a signal ends the process, which drops nothing.
+struct Leftover(PathBuf);
+
+impl Drop for Leftover {
+    fn drop(&mut self) {
+        process::remove_temporary(&self.0);
+    }
+}
 
 impl Work {
+    fn new(part: NamedTempFile) -> Self {
+        process::expect_temporary(part.path().into());
+        Self { _leftover: Leftover(part.path().into()), part }
+    }
+
     pub fn file(&self) -> &File {
-        self.0.as_file()
+        self.part.as_file()
     }
 }
 
@@ -69,10 +86,6 @@ struct Locked<'c> {
 
 fn key(name: &str) -> String {
     hex::encode(digest(&SHA256, name.as_bytes()))
-}
-
-fn read_record(path: &Path) -> Option<Record> {
-    serde_json::from_slice(&fs::read(path).ok()?).ok()
 }
 
 impl Cache {
@@ -103,7 +116,8 @@ impl Cache {
     }
 
     fn usable_record(&self, path: &Path) -> Option<Record> {
-        read_record(path).filter(|record| self.image_path(&record.id).is_file())
+        let record: Record = serde_json::from_slice(&fs::read(path).ok()?).ok()?;
+        self.image_path(&record.id).is_file().then_some(record)
     }
 
     pub fn records(&self) -> Result<Vec<Record>> {
@@ -162,7 +176,7 @@ impl Cache {
             let is_rival = |path: &PathBuf| path.file_name().is_some_and(|it| it.to_string_lossy().starts_with(&key));
             let Some(rival) = self.files("part")?.into_iter().filter(is_rival).find_map(|it| open_part(&it).ok())
             else {
-                return locked.new_part(&key).map(Work);
+                return locked.new_part(&key).map(Work::new);
             };
             drop(locked);
             process::notice(format_args!("waiting for another process that works on {name:?}"));
@@ -192,7 +206,7 @@ impl Cache {
             // One that came under another name meanwhile may be in use, and its guests share its pages.
             if !path.exists() {
                 work.file().set_permissions(Permissions::from_mode(0o444))?;
-                work.0.persist(&path)?;
+                work.part.persist(&path)?;
             }
             locked.put(&record)
         };

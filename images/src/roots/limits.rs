@@ -13,8 +13,9 @@ pub const PATH: usize = 4095;
 pub const XATTRS: usize = 64 << 10;
 /// Of the headers that describe one entry of an archive.
 pub const HEADERS: u64 = 1 << 20;
-/// The names that are looked up to find one entry, and the symbolic links among them.
-pub const STEPS: usize = 4096;
+/// The names that are looked up to find all entries. Symbolic links let a short path take thousands.
+pub const LOOKUPS: usize = 32_000_000;
+/// In one path.
 pub const SYMLINKS: usize = 40;
 /// Of an index, a manifest or a configuration.
 pub const JSON: u64 = 4 << 20;
@@ -26,6 +27,7 @@ pub struct Budget {
     bytes: u64,
     entries: u64,
     headers: u64,
+    lookups: usize,
     metadata: u64,
 }
 
@@ -50,6 +52,12 @@ impl Budget {
     /// Of an archive, even if it adds nothing to the tree.
     pub fn add_header(&mut self) -> Result<()> {
         count(&mut self.headers)
+    }
+
+    pub fn add_lookups(&mut self, names: usize) -> Result<()> {
+        self.lookups += names;
+        ensure!(self.lookups <= LOOKUPS, "the paths pass through more names than the limit of {LOOKUPS}");
+        Ok(())
     }
 
     pub fn add_metadata(&mut self, bytes: usize) -> Result<()> {

@@ -71,9 +71,9 @@ pub fn next(archive: &mut impl Read, budget: &mut Budget) -> Result<Option<Entry
             }
         };
         let bytes = header.entry_size()?;
-        used = used.saturating_add(bytes).saturating_add(RECORD);
+        let padded = bytes.min(limits::HEADERS).next_multiple_of(RECORD);
+        used += RECORD + padded;
         ensure!(used <= limits::HEADERS, "an entry's headers exceed the limit of {} MiB", limits::HEADERS >> 20);
-        let padded = bytes.next_multiple_of(RECORD);
         budget.add_bytes(RECORD + padded)?;
         let data = read_up_to(archive, padded)?;
         take_in(&mut extensions, data.get(..bytes as usize).context("the archive ends early")?)?;

@@ -81,7 +81,8 @@ impl Stack {
     fn walk(&mut self, names: &[&[u8]], purpose: Purpose) -> Result<Option<NodeId>> {
         let mut ahead = Vec::from_iter(names.iter().rev().map(|&name| Name::from(name)));
         let (mut here, mut above) = (NodeId::ROOT, Vec::new());
-        let (mut steps, mut symlinks) = (ahead.len(), 0);
+        let mut symlinks = 0;
+        self.tree.budget.add_lookups(names.len())?;
         while let Some(name) = ahead.pop() {
             if *name == *b".." {
                 here = above.pop().unwrap_or(NodeId::ROOT);
@@ -105,14 +106,14 @@ impl Stack {
                 Kind::Symlink(_) if purpose == Purpose::Hide && self.is_own(here, &name) => return Ok(None),
                 Kind::Symlink(target) => {
                     symlinks += 1;
-                    steps += target.split(|&byte| byte == b'/').count();
-                    let is_short = symlinks <= limits::SYMLINKS && steps <= limits::STEPS;
-                    ensure!(is_short, "its path passes the limit on symbolic links");
+                    ensure!(symlinks <= limits::SYMLINKS, "its path passes the limit on symbolic links");
+                    let lookups = target.split(|&byte| byte == b'/').count();
                     ahead.extend(split(target).rev().map(Name::from));
                     if target.starts_with(b"/") {
                         here = NodeId::ROOT;
                         above.clear();
                     }
+                    self.tree.budget.add_lookups(lookups)?;
                 }
                 _ if purpose == Purpose::Put => bail!("{:?} is not a directory", String::from_utf8_lossy(&name)),
                 _ => return Ok(None),

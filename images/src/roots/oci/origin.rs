@@ -1,6 +1,7 @@
 //! What the name of an image stands for.
 
 use std::ffi::OsStr;
+use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -19,9 +20,10 @@ impl Origin {
     pub fn of(name: &OsStr) -> Result<Self> {
         let bytes = name.as_bytes();
         let is_path = matches!(bytes.first(), Some(b'.' | b'/'));
-        if let Ok(path) = Path::new(name).canonicalize() {
-            return Ok(Self::Local { path, tag: None });
-        }
+        let error = match Path::new(name).canonicalize() {
+            Ok(path) => return Ok(Self::Local { path, tag: None }),
+            Err(error) => error,
+        };
         for colon in (0..bytes.len()).rev().filter(|&at| bytes[at] == b':') {
             let Ok(path) = Path::new(OsStr::from_bytes(&bytes[..colon])).canonicalize() else { continue };
             // A project's folder often has the name of an image that it uses.
@@ -29,12 +31,8 @@ impl Origin {
                 return Ok(Self::Local { path, tag: Some(String::from_utf8_lossy(&bytes[colon + 1..]).into()) });
             }
         }
-        if is_path {
-            ensure!(
-                Path::new(name).try_exists().with_context(|| format!("cannot read {name:?}"))?,
-                "{name:?} does not exist"
-            );
-        }
+        ensure!(!is_path || error.kind() != ErrorKind::NotFound, "{name:?} does not exist");
+        ensure!(!is_path, "cannot read {name:?}: {error}");
         let reference = name.to_string_lossy().parse();
         reference.map(Self::Registry).with_context(|| format!("{name:?} is neither a file nor a reference to an image"))
     }

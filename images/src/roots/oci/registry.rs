@@ -4,29 +4,36 @@ use std::io::{self, Cursor, Read};
 use std::net::IpAddr;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use futures_util::StreamExt;
 use oci_client::client::{ClientConfig, ClientProtocol, SizedStream};
-use oci_client::errors::{OciDistributionError as Error, OciErrorCode};
+use oci_client::errors::OciDistributionError as Error;
 use oci_client::manifest::{
     IMAGE_MANIFEST_LIST_MEDIA_TYPE, IMAGE_MANIFEST_MEDIA_TYPE, OCI_IMAGE_INDEX_MEDIA_TYPE, OCI_IMAGE_MEDIA_TYPE,
 };
 use oci_client::secrets::RegistryAuth;
 use oci_client::{Client, Reference, RegistryOperation};
+use reqwest::StatusCode;
+use reqwest::header::ACCEPT;
 use tokio::runtime::{Builder, Runtime};
 
-use super::credentials;
 use super::digest::Digest;
 use super::image::Store;
+use super::{credentials, documents};
 
 const MANIFESTS: [&str; 4] =
     [OCI_IMAGE_INDEX_MEDIA_TYPE, OCI_IMAGE_MEDIA_TYPE, IMAGE_MANIFEST_LIST_MEDIA_TYPE, IMAGE_MANIFEST_MEDIA_TYPE];
 /// For a whole request, or for the next bytes of a blob.
 const TIMEOUT: Duration = Duration::from_secs(60);
+const USER_AGENT: &str = concat!("bellows/", env!("CARGO_PKG_VERSION"));
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 
 pub struct Registry {
     client: Client,
+    /// For manifests, which the other would hold in memory at any size.
+    http: reqwest::Client,
+    scheme: &'static str,
+    token: Option<String>,
     reference: Reference,
     credentials: Result<RegistryAuth, String>,
     runtime: Runtime,
@@ -41,7 +48,7 @@ fn client(registry: &str, protocol: ClientProtocol) -> Result<Client> {
     let mut config = ClientConfig {
         protocol,
         connect_timeout: Some(CONNECT_TIMEOUT),
-        user_agent: concat!("bellows/", env!("CARGO_PKG_VERSION")),
+        user_agent: USER_AGENT,
         ..ClientConfig::default()
     };
     if is_loopback(registry) {
@@ -61,8 +68,12 @@ fn client(registry: &str, protocol: ClientProtocol) -> Result<Client> {
 impl Registry {
     pub fn connect(reference: &Reference) -> Result<Self> {
         let host = reference.resolve_registry();
+        let http = reqwest::Client::builder().connect_timeout(CONNECT_TIMEOUT).user_agent(USER_AGENT);
         let mut registry = Self {
             client: client(host, ClientProtocol::Https)?,
+            http: if is_loopback(host) { http.no_proxy() } else { http }.build()?,
+            scheme: "https",
+            token: None,
             reference: reference.clone(),
             credentials: credentials::of(reference),
             runtime: Builder::new_current_thread().enable_all().build()?,
@@ -71,9 +82,10 @@ impl Registry {
         let mut answer = log_in(&registry)?;
         if is_loopback(host) && matches!(&answer, Err(Error::RequestError(error)) if error.is_connect()) {
             registry.client = client(host, ClientProtocol::HttpsExcept(vec![host.into()]))?;
+            registry.scheme = "http";
             answer = log_in(&registry)?;
         }
-        answer.map_err(|error| registry.explain(error))?;
+        registry.token = answer.map_err(|error| registry.explain(error))?;
         Ok(registry)
     }
 
@@ -86,38 +98,52 @@ impl Registry {
         self.runtime.block_on(async { tokio::time::timeout(TIMEOUT, work).await }).map_err(silent)
     }
 
-    fn explain(&self, error: Error) -> anyhow::Error {
-        let has = |wanted: &[OciErrorCode]| match &error {
-            Error::RegistryError { envelope, .. } => envelope.errors.iter().any(|it| wanted.contains(&it.code)),
-            _ => false,
-        };
+    fn denial(&self) -> anyhow::Error {
         let host = self.reference.registry();
-        if has(&[OciErrorCode::ManifestUnknown, OciErrorCode::NameUnknown]) {
-            anyhow!("{host} has no such image")
-        } else if has(&[OciErrorCode::Denied])
-            || matches!(error, Error::UnauthorizedError { .. } | Error::AuthenticationFailure(_))
-        {
-            let reason = self.credentials.as_ref().err().map_or("Docker's credentials were sent", String::as_str);
-            anyhow!("{host} denies access, or has no such image ({reason}); check the name, or `docker login`")
-        } else {
-            error.into()
+        let reason = self.credentials.as_ref().err().map_or("Docker's credentials were sent", String::as_str);
+        anyhow!("{host} denies access, or has no such image ({reason}); check the name, or `docker login`")
+    }
+
+    fn explain(&self, error: Error) -> anyhow::Error {
+        match error {
+            Error::UnauthorizedError { .. } | Error::AuthenticationFailure(_) => self.denial(),
+            _ => error.into(),
         }
     }
 
-    fn fetch_manifest(&self, reference: &Reference) -> Result<Vec<u8>> {
-        let answer = self.wait(self.client.pull_manifest_raw(reference, self.auth(), &MANIFESTS))?;
-        Ok(answer.map_err(|error| self.explain(error))?.0.into())
+    async fn fetch_manifest(&self, tag_or_digest: &str) -> Result<Vec<u8>> {
+        let (host, repository) = (self.reference.resolve_registry(), self.reference.repository());
+        let url = format!("{}://{host}/v2/{repository}/manifests/{tag_or_digest}", self.scheme);
+        let request = self.http.get(url).header(ACCEPT, MANIFESTS.join(", "));
+        let request = match (&self.token, self.auth()) {
+            (Some(token), _) => request.bearer_auth(token),
+            (None, RegistryAuth::Basic(user, password)) => request.basic_auth(user, Some(password)),
+            (None, _) => request,
+        };
+        let mut response = request.send().await?;
+        match response.status() {
+            StatusCode::OK => {}
+            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => return Err(self.denial()),
+            StatusCode::NOT_FOUND => bail!("{} has no such image", self.reference.registry()),
+            status => bail!("{host} answers {status}"),
+        }
+        let mut bytes = Vec::new();
+        while let Some(chunk) = response.chunk().await? {
+            bytes.extend_from_slice(&chunk);
+            documents::check_size(bytes.len() as u64).context("its manifest")?;
+        }
+        Ok(bytes)
     }
 
     /// The one that the reference names.
     pub fn top_manifest(&self) -> Result<Vec<u8>> {
-        self.fetch_manifest(&self.reference)
+        self.wait(self.fetch_manifest(self.reference.digest().or(self.reference.tag()).unwrap_or("latest")))?
     }
 }
 
 impl Store for Registry {
     fn manifest(&self, digest: &Digest) -> Result<Vec<u8>> {
-        self.fetch_manifest(&self.reference.clone_with_digest(digest.to_string()))
+        self.wait(self.fetch_manifest(&digest.to_string()))?
     }
 
     fn locate(&self, digest: &Digest) -> String {
