@@ -78,9 +78,11 @@ impl Backings {
         hold: impl Fn(PageRange) -> Option<G> + Sync,
     ) -> Result<(), Error> {
         let blocks = Vec::from_iter(pages.blocks());
-        let is_cached = |block, mask| {
+        let is_cached = |block, mask: Mask| {
             let backing = self.of_block(block);
-            backing.is_cached(backing.span(backing.range()), block, mask)
+            // Faults bring in what lies between many short runs anyway, and a few long ones take few calls.
+            let is_scattered = mask.run_count() * FAULT_AROUND >= hull(block, mask).pages();
+            is_scattered && backing.is_cached(backing.span(backing.range()), block, mask)
         };
         let map_all = |blocks: &[(BlockId, Mask)]| {
             let (cached, others): (Vec<_>, Vec<_>) = blocks.iter().partition(|&&(block, mask)| is_cached(block, mask));
@@ -119,13 +121,13 @@ impl Backings {
 }
 
 impl Backing {
-    /// Whether the host has a block that is densely used, so that it would map all of that anyway. `view` maps the region's part of the file.
+    /// Whether the host has the pages of `mask` in its cache. `view` maps the region's part of the file.
     pub(crate) fn is_cached(&self, view: Span<'_>, block: BlockId, mask: Mask) -> bool {
         let hull = hull(block, mask);
         // Asking about each page would take longer than mapping it. A wrong guess only costs a slower read.
         let pages = hull.pages().min(SAMPLE_PAGES);
         let sample = view.part((hull.start - self.range().start) as usize * PAGE, pages as usize * PAGE);
-        mask.run_count() * FAULT_AROUND >= hull.pages() && sample.pages_in_core().is_ok_and(|count| count == pages)
+        sample.pages_in_core().is_ok_and(|count| count == pages)
     }
 }
 

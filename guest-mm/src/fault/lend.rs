@@ -1,6 +1,6 @@
 //! Blocks of managed memory that are a private mapping of the memory file.
 //!
-//! A restore *lends* a block to the host's cache where that holds a dense part of its working set, which saves copying it. The block
+//! A restore *lends* a block to the host's cache where that holds a good part of its working set, which saves copying it. The block
 //! counts as delegated. But no userfaultfd can trap or write-protect a file's mapping, so only a guest at rest can have it
 //! recalled. That sets the mapping aside and claims the block. The written pages then come back while the guest runs.
 //!
@@ -10,6 +10,8 @@
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use rustix::fs::fstatfs;
 
 use super::Faults;
 use crate::addr::BlockId;
@@ -28,6 +30,8 @@ use crate::{ArenaId, Error, Extent, PageRange, PageSet, WorkingSet};
 const ARENA: ArenaId = ArenaId(0);
 /// Each may add two host mappings, and two more during its recall.
 const MAX_BLOCKS: usize = 8192;
+/// Fewer of a block's pages are copied sooner than mapped.
+const LEAST_PAGES: u64 = 16;
 
 /// Not modelled, since no model has a memory file.
 #[derive(Default)]
@@ -41,6 +45,11 @@ pub(crate) struct Loans {
 impl Loans {
     pub(crate) fn any(&self) -> bool {
         self.blocks.load(Relaxed) > 0
+    }
+
+    /// Waits for a recall that is under way, and says whether another is needed.
+    pub(crate) fn await_recall(&self) -> bool {
+        !self.lock().is_empty()
     }
 
     fn lock(&self) -> MutexGuard<'_, Vec<PageRange>> {
@@ -61,11 +70,15 @@ impl Faults {
     /// Lends the blocks that suit it, and maps their pages of the `set`, which it returns.
     pub(crate) fn lend(&self, image: &Image, set: &WorkingSet) -> Result<PageSet, Error> {
         let (mut runs, mut pages) = (self.loans.lock(), PageSet::default());
+        // A tmpfs fills a hole that is touched, and may have no room for that.
+        let maps_holes = fstatfs(&**image.file()).is_ok_and(|about| about.f_type != libc::TMPFS_MAGIC);
         for backing in self.backings.iter() {
             let Some(view) = backing.lendable_view(image) else { continue };
             let lend_all = |pieces: &[&Piece]| {
-                let suits =
-                    |it: &&Piece| backing.is_cached(view.all(), it.block, it.pages) && self.claim_loan(it.block);
+                let suits = |&&Piece { block, pages, .. }: &&Piece| {
+                    let is_safe = maps_holes || image.data_of(block).is_full();
+                    is_safe && pages.count() >= LEAST_PAGES && backing.is_cached(view.all(), block, pages) && self.claim_loan(block)
+                };
                 let lent = Vec::from_iter(pieces.iter().copied().filter(suits).map(|it| (it.block, it.pages)));
                 let run_of =
                     |run: &[(BlockId, Mask)]| PageRange::raw(run[0].0.range().start, run[run.len() - 1].0.range().end);
@@ -139,7 +152,7 @@ pub struct Recall<'s> {
 }
 
 impl Recall<'_> {
-    /// After an error the blocks stay claimed, so that the guest never reads the file's bytes in the place of its own (I12).
+    /// After an error the guest's own bytes may be gone.
     fn set_aside(&mut self, run: PageRange) -> Result<(), Error> {
         let Faults { map, table, backings, .. } = self.faults;
         for block in run.blocks() {

@@ -118,7 +118,7 @@ impl AddressSpace {
     }
 
     /// As [`Self::prefetch`], for a guest that has yet to run. With managed paging it *lends* a block of RAM to the host's cache where
-    /// that holds a dense part of the set: the block becomes a private mapping of the memory file, and nothing is copied.
+    /// that holds 16 or more of the set's pages: the block becomes a private mapping of the memory file, and nothing is copied.
     ///
     /// What is discarded in a lent block reads as the file. While there are any, the space takes no cold store and no transaction
     /// on them. A capture or a change of the file [recalls](Self::recall_loans) them.
@@ -137,9 +137,14 @@ impl AddressSpace {
         self.faults.loans.any()
     }
 
+    /// Waits for a recall that is under way, and says whether blocks are lent still.
+    pub fn await_recall(&self) -> bool {
+        self.faults.loans.await_recall()
+    }
+
     /// Gives lent blocks back to the pagers. Nobody may touch or change guest memory during the call, which copies nothing. The
     /// guest may run while the result is dropped, which takes time in proportion to what it has written there. If the host fails
-    /// either, `on_failure` hears of it, and the blocks stay out of the guest's reach.
+    /// either, `on_failure` hears of it, and the guest must not run again.
     pub fn recall_loans(&self) -> Recall<'_> {
         self.faults.recall_loans(&self.reclaim, &self.on_failure)
     }

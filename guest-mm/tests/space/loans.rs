@@ -19,8 +19,13 @@ fn sparse() -> PageRange {
     mib(64, 2)
 }
 
-fn all() -> impl Iterator<Item = Gfn> + Clone {
-    Vec::from_iter([dense(), sparse(), mib(HOTPLUG, 2)].into_iter().flat_map(PageRange::iter)).into_iter()
+/// All of its pages are in the working set, and one is a hole of the file.
+fn holed() -> PageRange {
+    mib(80, 2)
+}
+
+fn all() -> impl Iterator<Item = Gfn> {
+    [dense(), sparse(), mib(HOTPLUG, 2)].into_iter().flat_map(PageRange::iter).chain(holed().iter().skip(1))
 }
 
 fn recorded() -> (Saved, File) {
@@ -31,7 +36,9 @@ fn recorded() -> (Saved, File) {
     let mut config = saved.config(Paging::Managed);
     config.restore.as_mut().unwrap().record = true;
     let space = build(&config);
-    let touched = dense().iter().step_by(4).chain(sparse().iter().step_by(400)).chain(mib(HOTPLUG, 2).iter());
+    // The last block of `dense` is touched in one run, and the others here and there.
+    let touched = mib(16, 30).iter().step_by(4).chain(mib(46, 2).iter()).chain(holed().iter().skip(1));
+    let touched = touched.chain(sparse().iter().step_by(400)).chain(mib(HOTPLUG, 2).iter());
     check(&space, touched, 1);
     space.finish_recording(&set, 7).unwrap();
     (saved, set)
@@ -40,15 +47,15 @@ fn recorded() -> (Saved, File) {
 fn lent((saved, set): &(Saved, File)) -> Checked {
     let space = saved.restore(Paging::Managed);
     let brought = space.prefetch_by_lending(&WorkingSet::open(set.try_clone().unwrap(), 7).unwrap()).unwrap();
-    assert_eq!((space.has_loans(), brought.size().pages()), (true, dense().pages() / 4 + 2 + 512));
+    assert_eq!((space.has_loans(), brought.size().pages()), (true, 15 * 128 + 512 + 2 + 511 + 512));
     space
 }
 
 #[test]
-fn only_dense_ram_is_lent_and_a_recall_keeps_just_what_was_written() {
+fn only_well_used_ram_that_is_safe_to_map_is_lent_and_a_recall_keeps_just_what_was_written() {
     let space = lent(&recorded());
     check(&space, dense().iter().chain(mib(HOTPLUG, 2).iter()), 1);
-    let (written, copied) = (|| dense().iter().step_by(7), 2 + 512);
+    let (written, copied) = (|| dense().iter().step_by(7), 2 + 511 + 512);
     write(&space, written(), 2);
     let stats = space.stats().unwrap();
     assert_eq!((stats.faults, stats.resident.pages()), (0, dense().pages() + copied));
@@ -58,7 +65,7 @@ fn only_dense_ram_is_lent_and_a_recall_keeps_just_what_was_written() {
     space.arena(A).unplug(mib(HOTPLUG, 2)).and_then(|()| space.reclaim()).unwrap();
 
     drop(space.recall_loans());
-    assert_eq!((space.has_loans(), space.host_resident().unwrap().pages()), (false, written().count() as u64 + 2));
+    assert_eq!((space.has_loans(), space.host_resident().unwrap().pages()), (false, written().count() as u64 + 2 + 511));
     assert!(space.audit().unwrap().is_none());
     space.attach_cold_store(tempfile::tempfile().unwrap(), drop).and_then(|()| space.evict_all(drop)).unwrap();
     check(&space, written(), 2);

@@ -103,7 +103,7 @@ impl Vm {
 
     /// Has the pagers trap every fault from here on, as a live copy and an eviction need. The VM pauses only to begin that.
     pub(super) fn recall_loans(&self) -> Result<(), Error> {
-        if !self.space.has_loans() {
+        if !self.space.await_recall() {
             return Ok(());
         }
         let order = self.lock_run_state()?;
