@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use crate::addr::BLOCK_PAGES;
 use crate::index::Design;
-use crate::{ByteSize, Error, FaultScope, Features, Region, RegionKind, Restore};
+use crate::{ByteSize, Error, FaultScope, Features, FileRegion, Region, RegionKind, Restore};
 
 /// The page table's directory is flat, which costs 128 KiB per TiB below the highest region.
 const ADDRESS_LIMIT: u64 = 1 << 46;
@@ -103,6 +103,8 @@ impl Mechanisms {
 pub struct Config {
     /// At least one; ascending and disjoint.
     pub regions: Vec<Region>,
+    /// Ascending and disjoint.
+    pub files: Vec<FileRegion>,
     /// One for each vCPU, and for each other thread that changes the map.
     pub arenas: NonZeroUsize,
     /// `None` takes managed paging where the host allows it, and kernel paging elsewhere. With a
@@ -148,6 +150,7 @@ impl Config {
     pub fn new(regions: Vec<Region>, arenas: NonZeroUsize) -> Self {
         Self {
             regions,
+            files: Vec::new(),
             arenas,
             paging: None,
             restore: None,
@@ -183,7 +186,8 @@ impl Config {
         if self.regions.is_empty() {
             return refuse("there is no region".into());
         }
-        if !self.regions.is_sorted_by(|a, b| a.range.end <= b.range.start) {
+        let ranges = self.regions.iter().map(|region| region.range).chain(self.files.iter().map(|file| file.range));
+        if !ranges.is_sorted_by(|a, b| a.end <= b.start) {
             return refuse("the regions overlap or are not in ascending order".into());
         }
         if self.regions.iter().filter(|region| region.kind == RegionKind::Pool).count() > 1 {

@@ -128,7 +128,7 @@ pub use increment::{Changed, Changes, Increment};
 pub use layering::NewLayer;
 pub use memory_file::{Damage, Frame, Layers, Manifest, Restore, WorkingSet};
 pub use page_set::PageSet;
-pub use region::{Extent, Region, RegionKind};
+pub use region::{Extent, FileRegion, Region, RegionKind};
 pub use sink::{BlockPages, Sink};
 pub use source::{Source, SourceHandle};
 pub use space::{Access, AddressSpace, Arena, ArenaStats, Cursor, Flaw, Occupancy, Stats, Worker};

@@ -1,5 +1,8 @@
 //! The parts of the guest-physical address space, and what their ranges can be.
 
+use std::fs::File;
+use std::sync::Arc;
+
 use crate::{ByteSize, PageRange};
 
 /// What a region is for.
@@ -26,6 +29,18 @@ pub struct Region {
     pub range: PageRange,
     /// What it is for.
     pub kind: RegionKind,
+}
+
+/// A file that the guest has in its address space, as virtio-pmem gives it. Its pages are those of the host's cache, and so are
+/// shared with all who map the file. They count towards no limit, and no capture holds them.
+#[derive(Clone, Debug)]
+pub struct FileRegion {
+    /// Above all regions of memory. What lies past the file's end reads as zeros at first, and is not kept.
+    pub range: PageRange,
+    /// It must not be empty, nor become shorter.
+    pub file: Arc<File>,
+    /// Whether writes are allowed. They reach the file.
+    pub is_writable: bool,
 }
 
 /// What a plugged range is. An unplugged range has no extent.

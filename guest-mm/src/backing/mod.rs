@@ -21,6 +21,7 @@ mod discard;
 mod exhaustion;
 mod external;
 mod file;
+mod file_regions;
 mod fill;
 mod holes;
 mod lend;
@@ -48,6 +49,7 @@ use crate::host::{Mapping, Pagemap, SplitProbe, own_pidfd};
 use crate::memory_file::Image;
 use crate::{Config, Error, Features, Gfn, HostRegion, PageRange, PageSet, Paging};
 use exhaustion::HugetlbExhaustion;
+use file_regions::FileRegions;
 use mode::{Choice, Mode};
 use region::Shared;
 
@@ -56,6 +58,7 @@ pub(crate) struct Backings {
     /// Ascending.
     regions: Box<[Backing]>,
     pub(crate) memory: GuestRegionCollection<HostRegion>,
+    pub(crate) files: FileRegions,
     mode: Mode,
     shared: Arc<Shared>,
     /// Why the host kernel does the paging when nobody asked for that.
@@ -85,6 +88,7 @@ impl Backings {
         let hosts = regions.iter().map(|backing| backing.host.clone()).collect();
         Ok(Self {
             memory: GuestRegionCollection::from_arc_regions(hosts).expect("the regions were validated"),
+            files: FileRegions::new(&config.files)?,
             exhaustion: mode.hides_exhaustion().then(HugetlbExhaustion::default),
             regions,
             mode,

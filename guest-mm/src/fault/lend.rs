@@ -77,7 +77,10 @@ impl Faults {
             let lend_all = |pieces: &[&Piece]| {
                 let suits = |&&Piece { block, pages, .. }: &&Piece| {
                     let is_safe = maps_holes || image.data_of(block).is_full();
-                    is_safe && pages.count() >= LEAST_PAGES && backing.is_cached(view.all(), block, pages) && self.claim_loan(block)
+                    is_safe
+                        && pages.count() >= LEAST_PAGES
+                        && backing.is_cached(view.all(), block, pages)
+                        && self.claim_loan(block)
                 };
                 let lent = Vec::from_iter(pieces.iter().copied().filter(suits).map(|it| (it.block, it.pages)));
                 let run_of =

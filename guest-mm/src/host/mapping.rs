@@ -68,7 +68,7 @@ impl Mapping {
     /// All of `file`, for writing to it.
     pub(crate) fn shared(file: &File, len: usize) -> io::Result<Self> {
         let mapping = Self::inaccessible(len, libc::MAP_NORESERVE)?;
-        mapping.all().map(file, 0, libc::MAP_SHARED).map(|()| mapping)
+        mapping.all().share_file(file, Protection::ReadWrite).map(|()| mapping)
     }
 
     fn accessible(len: usize, flags: libc::c_int) -> io::Result<Self> {
@@ -191,7 +191,12 @@ impl<'m> Span<'m> {
 
     /// Makes the span a copy-on-write view of `file` from `offset` on, whatever it held.
     pub(crate) fn map_file(self, file: &File, offset: u64) -> io::Result<()> {
-        self.map(file, offset, libc::MAP_PRIVATE)
+        self.map(file, offset, libc::MAP_PRIVATE, Protection::ReadWrite)
+    }
+
+    /// Makes it the start of `file` itself.
+    pub(crate) fn share_file(self, file: &File, protection: Protection) -> io::Result<()> {
+        self.map(file, 0, libc::MAP_SHARED, protection)
     }
 
     /// Makes it anonymous memory that cannot be touched yet, whatever it held.
@@ -216,8 +221,8 @@ impl<'m> Span<'m> {
         Ok(aside)
     }
 
-    fn map(self, file: &File, offset: u64, sharing: libc::c_int) -> io::Result<()> {
-        let (at, protection) = (self.as_ptr().cast(), Protection::ReadWrite as i32);
+    fn map(self, file: &File, offset: u64, sharing: libc::c_int, protection: Protection) -> io::Result<()> {
+        let (at, protection) = (self.as_ptr().cast(), protection as i32);
         let flags = sharing | libc::MAP_NORESERVE | libc::MAP_FIXED;
         // SAFETY: as in `advise`. The range stays mapped, and ours.
         if unsafe { libc::mmap(at, self.len, protection, flags, file.as_raw_fd(), offset as libc::off_t) } != at {

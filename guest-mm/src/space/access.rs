@@ -47,6 +47,9 @@ impl<'s> Access<'s> {
             return Some(());
         }
         let pages = PageRange::covering(at.into(), ByteSize::new(count as u64)).ok()?;
+        if let Some(is_writable) = self.space.backings.files.is_writable(pages) {
+            return (is_writable || !access.has_write()).then_some(());
+        }
         let mut held = self.held.borrow_mut();
         if held.iter().any(|(hold, writable)| hold.range().covers(pages) && (*writable || !access.has_write())) {
             return Some(());
@@ -102,6 +105,10 @@ impl GuestMemory for Access<'_> {
         access: Permissions,
     ) -> GuestMemoryResult<impl GuestMemorySliceIterator<'a, ()>> {
         self.hold(at, count, access).ok_or(GuestMemoryError::InvalidGuestAddress(at))?;
+        let files = &self.space.backings.files.memory;
+        if files.address_in_range(at) {
+            return Ok(GuestMemoryBackend::get_slices(files, at, count));
+        }
         if access.has_write() && self.space.dirty.is_on() {
             PageRange::covering(at.into(), ByteSize::new(count as u64))
                 .into_iter()

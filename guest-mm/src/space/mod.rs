@@ -132,6 +132,11 @@ impl AddressSpace {
         &self.backings.memory
     }
 
+    /// The mappings of [`Config::files`], each with whether it is writable.
+    pub fn file_regions(&self) -> impl Iterator<Item = (&HostRegion, bool)> {
+        self.backings.files.iter()
+    }
+
     /// The guest address behind a host address, such as that of a `SIGBUS`. Takes no lock.
     pub fn guest_address(&self, host_address: usize) -> Option<Gpa> {
         let page = self.backings.page_at(host_address)?;

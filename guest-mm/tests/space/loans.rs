@@ -65,7 +65,10 @@ fn only_well_used_ram_that_is_safe_to_map_is_lent_and_a_recall_keeps_just_what_w
     space.arena(A).unplug(mib(HOTPLUG, 2)).and_then(|()| space.reclaim()).unwrap();
 
     drop(space.recall_loans());
-    assert_eq!((space.has_loans(), space.host_resident().unwrap().pages()), (false, written().count() as u64 + 2 + 511));
+    assert_eq!(
+        (space.has_loans(), space.host_resident().unwrap().pages()),
+        (false, written().count() as u64 + 2 + 511)
+    );
     assert!(space.audit().unwrap().is_none());
     space.attach_cold_store(tempfile::tempfile().unwrap(), drop).and_then(|()| space.evict_all(drop)).unwrap();
     check(&space, written(), 2);
