@@ -1,5 +1,6 @@
 //! Process 1: mounts, drivers, the root file system, one command, and the end of the guest.
 
+use rustix::event::PollFlags;
 use rustix::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::fs::{FallocateFlags, MemfdFlags, OFlags, fallocate, memfd_create};
 use rustix::process::{Pid, Signal, WaitOptions, kill_process_group, setsid, wait};
@@ -10,10 +11,11 @@ use crate::boot_args::BootArgs;
 use crate::identity::{self, Identity};
 use crate::job::Job;
 use crate::pipes::{self, Outputs};
+use crate::service::Service;
 use crate::sys::{self, Ports, SignalSet};
 use crate::text::{Text, complain, shown, text};
 use crate::throttle::Throttle;
-use crate::{disks, drivers, mounts, protocol, root, switch, terminal};
+use crate::{disks, drivers, mounts, network, overlay, protocol, root, switch, terminal};
 
 /// Files keep their memory through an OOM kill, so this much is held back for the next shell,
 /// or for unmounting disks.
@@ -35,7 +37,8 @@ pub fn run() -> ! {
     let _ = sethostname(b"bellows");
     let given = Job::given();
     let terminal = sys::open(c"/dev/ttyS0", OFlags::RDWR | OFlags::NOCTTY);
-    settle_root(given.is_some());
+    let is_on_a_disk = settle_root(given);
+    given.filter(|job| job.settings.has("network")).inspect(|_| network::set_up(is_on_a_disk));
     let identity = Identity::listen();
     let claim = |_| Ports::claim(protocol::PORTS).expect("the kernel must allow ioperm (CONFIG_X86_IOPL_IOPERM)");
     let (ports, job) = (given.as_ref().map(claim), given.unwrap_or_default());
@@ -43,13 +46,14 @@ pub fn run() -> ! {
     // The session is ours and not the command's, whose end would hang up on its last output.
     let _ = setsid();
     let terminal = terminal.expect("the kernel must have a serial port");
-    let (mut pipes, mut outputs) = (None, Outputs::default());
-    if let Some(ports) = ports.filter(|_| job.on_pipes) {
-        let (theirs, ours) = pipes::start(ports, &terminal).expect("the kernel must have pipes");
-        (pipes, outputs) = (Some(theirs), ours);
-    } else {
-        let _ = terminal::take_control(&terminal, job.rows, job.columns);
+    let (mut pipes, mut outputs) = (None, None);
+    match (job.terminal(), ports) {
+        (None, Some(ports)) => {
+            (pipes, outputs) = pipes::start(ports, &terminal).map(Some).expect("the kernel must have pipes").unzip()
+        }
+        (size, _) => size.into_iter().for_each(|(rows, columns)| _ = terminal::take_control(&terminal, rows, columns)),
     }
+    let mut service = Service::start(job);
     ports.inspect(|ports| ports.write(protocol::STARTED, &[1]));
     let (has_disks, mut out_of_memory) = (disks::are_present(), false);
     let mut reserve = (job.is_interactive_shell() || has_disks).then(|| hold_back(RESERVE).ok()).flatten();
@@ -58,10 +62,10 @@ pub fn run() -> ! {
         let kills = oom_kills();
         let Some(child) = sys::fork().expect("there must be memory for one process") else {
             throttle.enter();
-            job.become_command(pipes.as_ref().map_or([&terminal; 3], |pipes| pipes.each_ref()).map(AsFd::as_fd))
+            service.launch(pipes.as_ref().map_or([&terminal; 3], |pipes| pipes.each_ref()).map(AsFd::as_fd))
         };
-        pipes = None;
-        let end = supervise(child, signals.as_fd(), &mut outputs, &mut throttle, &identity);
+        (pipes, service.launching) = (None, None);
+        let end = supervise(child, signals.as_fd(), &mut outputs, &mut throttle, &identity, &service);
         if !matches!(end, End::Exited(KILLED)) {
             break end;
         }
@@ -83,7 +87,8 @@ pub fn run() -> ! {
     };
     // Group 1 stands for every process but this one.
     let _ = kill_process_group(Pid::INIT, Signal::KILL);
-    outputs.finish();
+    drop(service);
+    outputs.iter_mut().for_each(Outputs::finish);
     drop(reserve);
     rustix::fs::sync();
     // With no reserve to draw on, even looking for mounts could make the kernel panic.
@@ -113,19 +118,27 @@ fn hold_back(bytes: u64) -> sys::Result<OwnedFd> {
     Ok(file)
 }
 
-/// Switches to the root file system, if there is one. Without a job, its init then takes over.
-fn settle_root(has_job: bool) {
-    let mut line = [0; 4096];
+/// Switches to the root file system, if there is one, and says whether that is a disk's. Without a job, its init then takes over.
+fn settle_root(job: Option<Job>) -> bool {
+    let (mut line, has_job) = ([0; 4096], job.is_some());
     let args = BootArgs::parse(sys::read_file(c"/proc/cmdline", &mut line).unwrap_or_default());
-    let Some(root) = root::mount(&args).unwrap_or_else(|message| give_up(&message)) else { return };
+    let has_image = job.is_some_and(|job| job.settings.has("image"));
+    let root = if has_image {
+        overlay::mount_root().map(|()| Some(root::Mounted { read_only: false }))
+    } else {
+        root::mount(&args)
+    };
+    let Some(root) = root.unwrap_or_else(|message| give_up(&message)) else { return false };
     if let Err(error) = switch::enter(&root, has_job) {
         give_up(&text!("cannot switch to the root file system: {error}"));
     }
+    has_image.then(overlay::furnish);
     if !has_job {
         let _ = reboot(RebootCommand::CadOn);
         sys::set_signal_mask(SignalSet::NONE);
         give_up(&switch::become_init(args.init));
     }
+    !has_image
 }
 
 /// Reboots, since that ends a guest of Firecracker too, where powering off only halts it.
@@ -145,12 +158,21 @@ fn oom_kills() -> Option<u64> {
 fn supervise(
     child: Pid,
     signals: BorrowedFd<'_>,
-    outputs: &mut Outputs,
+    outputs: &mut Option<Outputs>,
     throttle: &mut Throttle,
     identity: &Identity,
+    service: &Service,
 ) -> End {
     loop {
-        outputs.forward_until(signals);
+        let [one, other] = outputs.as_ref().map_or([(None, PollFlags::IN); 2], Outputs::wanted);
+        let wanted = [(Some(signals), PollFlags::IN), (service.listener(), PollFlags::IN), one, other];
+        let [has_signal, has_client, ready @ ..] = sys::wait_for(wanted, None);
+        outputs.iter_mut().for_each(|outputs| outputs.advance(ready));
+        // A clone takes its identity before it runs anything.
+        if !has_signal {
+            has_client.then(|| service.accept(throttle));
+            continue;
+        }
         let mut record = [0; 128];
         let _ = rustix::io::read(signals, &mut record);
         // These are how busybox's halt, poweroff and reboot ask, and the kernel for Ctrl-Alt-Del.
@@ -162,9 +184,9 @@ fn supervise(
             _ => {}
         }
         while let Ok(Some((id, status))) = wait(WaitOptions::NOHANG | WaitOptions::UNTRACED) {
-            match status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal)) {
+            match sys::shell_status(status) {
                 _ if id != child => {}
-                Some(status) => return End::Exited(status as u8),
+                Some(status) => return End::Exited(status),
                 None => _ = kill_process_group(child, Signal::CONT),
             }
         }

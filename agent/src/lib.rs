@@ -1,5 +1,5 @@
-//! The program that Bellows puts into a guest. As process 1 it sets the system up and runs the
-//! user's command; under any other id it is `pattern`, which fills and checks memory, or, if that is
+//! The program that Bellows puts into a guest. As process 1 it sets the system up, runs the
+//! user's command, and serves requests for further commands and for files. Under any other id it is `pattern`, which fills and checks memory, or, if that is
 //! its name, `wire`, which moves bytes over a socket.
 //!
 //! It uses no C library, so it builds wherever Rust does and runs in any initrd. This package serves the `bellows`
@@ -7,30 +7,36 @@
 
 #![cfg_attr(not(test), no_std)]
 
+mod account;
 mod boot_args;
 mod churn;
 mod disks;
 mod drivers;
+pub mod frame;
 mod identity;
 mod init;
 mod job;
 mod mounts;
+mod network;
+mod overlay;
 mod pace;
 mod partitions;
 mod pattern;
 mod pipes;
 pub mod protocol;
 mod root;
+mod service;
 mod switch;
 mod sys;
 mod terminal;
 mod text;
 mod throttle;
+pub mod tree;
 mod wire;
 
 use core::ffi::CStr;
 
-pub use sys::exit;
+pub use sys::{Error, Owner, exit};
 pub use text::complain;
 
 /// The static executable.

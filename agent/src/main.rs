@@ -38,6 +38,16 @@ unsafe extern "C" fn memcpy(to: *mut u8, from: *const u8, len: usize) -> *mut u8
 }
 
 #[unsafe(no_mangle)]
+unsafe extern "C" fn memmove(to: *mut u8, from: *const u8, len: usize) -> *mut u8 {
+    for step in 0..len {
+        let at = if to.cast_const() < from { step } else { len - 1 - step };
+        // SAFETY: the caller vouches for both ranges.
+        unsafe { to.add(at).write_volatile(from.add(at).read_volatile()) };
+    }
+    to
+}
+
+#[unsafe(no_mangle)]
 unsafe extern "C" fn memset(to: *mut u8, byte: i32, len: usize) -> *mut u8 {
     // SAFETY: the caller vouches for the range.
     unsafe { asm!("rep stosb", inout("rdi") to => _, in("eax") byte, inout("rcx") len => _) };

@@ -71,11 +71,7 @@ pub fn become_init(chosen: Option<&str>) -> Text {
     let (mut words, mut environment) = ([0; 4096], [0; 4096]);
     let words = sys::read_file(c"/proc/self/cmdline", &mut words).unwrap_or(b"init\0");
     let environment = sys::read_file(c"/proc/self/environ", &mut environment).unwrap_or_default();
-    let [words, environment] = [words, environment].map(|list| {
-        let pointers = sys::pointers(strings(list).count() + 1).expect("there must be memory for init");
-        pointers.iter_mut().zip(strings(list)).for_each(|(pointer, string)| *pointer = string.as_ptr());
-        pointers
-    });
+    let [words, environment] = [words, environment].map(|list| sys::pointers_to(|| strings(list)));
     let usual = ["/sbin/init", "/etc/init", "/bin/init", "/bin/sh"].into_iter().filter(|_| chosen.is_none());
     let mut failure = None;
     for name in chosen.into_iter().chain(usual) {

@@ -1,10 +1,20 @@
-//! The serial port as a terminal.
+//! Terminals: the serial port, and those of further commands.
 
-use rustix::fd::AsFd;
+use rustix::fd::{AsFd, OwnedFd};
+use rustix::fs::OFlags;
 use rustix::process::{getpid, ioctl_tiocsctty};
+use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, unlockpt};
 use rustix::termios::{LocalModes, OptionalActions, Winsize, tcgetattr, tcsetattr, tcsetpgrp, tcsetwinsize};
 
-use crate::sys::Result;
+use crate::sys::{self, Result};
+
+/// A new pseudo-terminal: our end, and the command's.
+pub fn open_pair() -> Result<(OwnedFd, OwnedFd)> {
+    let ours = sys::open(c"/dev/ptmx", OFlags::RDWR | OFlags::NOCTTY)?;
+    unlockpt(&ours)?;
+    let theirs = ioctl_tiocgptpeer(&ours, OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC)?;
+    Ok((ours, theirs))
+}
 
 fn change_local_modes(terminal: impl AsFd, change: impl FnOnce(&mut LocalModes)) -> Result {
     let mut settings = tcgetattr(&terminal)?;
@@ -22,6 +32,10 @@ pub fn make_raw(terminal: impl AsFd) -> Result {
 pub fn take_control(terminal: impl AsFd, rows: u16, columns: u16) -> Result {
     change_local_modes(&terminal, |modes| modes.remove(LocalModes::ISIG))?;
     ioctl_tiocsctty(&terminal)?;
+    resize(terminal, rows, columns)
+}
+
+pub fn resize(terminal: impl AsFd, rows: u16, columns: u16) -> Result {
     Ok(tcsetwinsize(terminal, Winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 })?)
 }
 

@@ -29,6 +29,11 @@ impl Text {
         self.bytes[self.len..][..fits].copy_from_slice(&bytes[..fits]);
         self.len += fits;
     }
+
+    pub fn truncate(&mut self, len: usize) {
+        self.bytes[len..self.len].fill(0);
+        self.len = len;
+    }
 }
 
 impl core::ops::Deref for Text {

@@ -10,14 +10,12 @@ use rustix::io::{Errno, read};
 use rustix::net::{self, AddressFamily, Shutdown, SocketAddrAny, SocketFlags, sockopt};
 use rustix::process::Signal;
 
-use crate::sys::{self, Error, SignalSet};
+use crate::sys::{self, ANY_CID, Error, HOST_CID, SignalSet};
 use crate::text::{complain, shown};
 
 const USAGE: &str = "usage: wire tcp listen PORT | tcp connect IPV4 PORT | vsock listen PORT | vsock connect PORT\n\
     and then: send FILE | receive FILE | echo";
 const CHUNK: usize = 128 << 10;
-const HOST_CID: u32 = 2;
-const ANY_CID: u32 = u32::MAX;
 const LINGER_SECONDS: u32 = 60;
 
 enum Task {

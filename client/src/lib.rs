@@ -66,24 +66,36 @@ impl Client {
         self.call_within(Wait::Forever, "PUT", path, body)
     }
 
+    /// Makes a `PUT` after which the connection speaks `protocol`, in which the client has the first word.
+    pub fn upgrade(&self, path: &str, protocol: &str) -> Result<UnixStream> {
+        let request =
+            format!("PUT {path} HTTP/1.1\r\nHost: localhost\r\nConnection: upgrade\r\nUpgrade: {protocol}\r\n\r\n");
+        let (stream, _) = self.ask(&request, Wait::Forever)?;
+        Ok(stream.set_read_timeout(None).map(|()| stream)?)
+    }
+
     fn call_within(&self, wait: Wait, method: &str, path: &str, body: &Value) -> Result<Value> {
         let body = if body.is_null() { String::new() } else { body.to_string() };
         let request = format!(
             "{method} {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Length: {}\r\n\r\n{body}",
             body.len()
         );
-        let reply = self.exchange(&request, wait).with_context(|| format!("no VM answers at {:?}", self.0))?;
-        let Some((code, body)) = reply else {
+        self.ask(&request, wait).map(|(_, body)| body)
+    }
+
+    fn ask(&self, request: &str, wait: Wait) -> Result<(UnixStream, Value)> {
+        let reply = self.exchange(request, wait).with_context(|| format!("no VM answers at {:?}", self.0))?;
+        let Some((stream, code, body)) = reply else {
             bail!("no VM answers at {:?}: it has ended, or this is no API socket", self.0)
         };
         match code {
-            200 | 204 => Ok(body),
+            101 | 200 | 204 => Ok((stream, body)),
             _ => bail!("{}", body["fault_message"].as_str().unwrap_or("the call was refused")),
         }
     }
 
     /// Reads no further than the reply, since Firecracker leaves the connection open.
-    fn exchange(&self, request: &str, wait: Wait) -> Result<Option<(u16, Value)>> {
+    fn exchange(&self, request: &str, wait: Wait) -> Result<Option<(UnixStream, u16, Value)>> {
         let mut stream = match socket::connect(&self.0) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => bail!(Silent::Full),
             connected => connected?,
@@ -100,7 +112,7 @@ impl Client {
             let length = head.headers.iter().find(|header| header.name.eq_ignore_ascii_case("content-length"));
             let length = length.and_then(|header| str::from_utf8(header.value).ok()?.parse().ok()).unwrap_or(0);
             if let Some(body) = reply[start..].get(..length) {
-                return Ok(head.code.map(|code| (code, serde_json::from_slice(body).unwrap_or(Value::Null))));
+                return Ok(head.code.map(|code| (stream, code, serde_json::from_slice(body).unwrap_or(Value::Null))));
             }
         }
         Ok(None)

@@ -21,6 +21,7 @@ mod memory;
 pub mod net;
 mod observer;
 mod output;
+pub mod pmem;
 pub mod saved;
 mod serial;
 pub mod threads;

@@ -10,8 +10,9 @@ use crate::threads::{self, Kind};
 
 /// The most that waits for the host.
 const CAPACITY: usize = 64 << 10;
-/// The pause after each write, so that a stream does not wake the thread for every byte.
+/// The pause after a write of less than `LARGE`, so that a stream does not wake the thread for every byte.
 const GATHER: Duration = Duration::from_millis(5);
+const LARGE: usize = 16 << 10;
 /// How long a flush waits where output may be dropped.
 const LAST_CHANCE: Duration = Duration::from_secs(1);
 
@@ -76,6 +77,15 @@ impl Output {
         takes
     }
 
+    /// Appends `bytes` without waiting, for a writer that has waited for room before.
+    pub fn push_at_once(&self, bytes: &[u8]) {
+        let mut state = self.0.state.lock();
+        if !state.closed {
+            state.waiting.extend_from_slice(bytes);
+            self.0.changed.notify_all();
+        }
+    }
+
     /// Waits until the sink has taken everything so far, or only briefly if output may be dropped.
     pub fn flush(&self) {
         let (mut state, is_busy) =
@@ -116,7 +126,7 @@ impl Shared {
             sink.write_all(&batch).and_then(|()| sink.flush())?;
             self.state.lock().writing = false;
             self.changed.notify_all();
-            std::thread::sleep(GATHER);
+            (batch.len() < LARGE).then(|| std::thread::sleep(GATHER));
         }
     }
 }

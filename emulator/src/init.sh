@@ -29,5 +29,8 @@ ln -s fd/2 /dev/stderr
 ip link set lo up
 
 until [ -e /dev/vport0p1 ] || [ -e /dev/vport1p1 ]; do usleep 10000; done
-chroot /new "$(cat /relay)" emulated-relay /dev/vport?p1
+# Linux refuses user namespaces to a process whose root is not that of its mounts, and passt needs one.
+cd /new
+mount -o move . /
+chroot . "$(cat /relay)" emulated-relay /dev/vport?p1
 exit

@@ -107,7 +107,7 @@ const BEFORE_BOOT: &[(&str, &str, &str)] = &[
     ("PUT /actions", r#"{"action_type": "FlushMetrics"}"#, "before the VM starts"),
     ("PUT /mmds/config", "{}", "support MMDS"),
     ("GET /mmds", "", "support MMDS"),
-    ("PUT /pmem/a", "{}", "support pmem"),
+    ("PATCH /pmem/a", r#"{"id": "b"}"#, "make them the same"),
     ("PUT /cpu-config", "{}", "support CPU templates"),
     ("PATCH /machine-config", r#"{"cpu_template": "T2"}"#, "support CPU templates"),
     ("PATCH /balloon/hinting/start", "", "support free page hinting"),

@@ -51,6 +51,9 @@ pub enum Error {
     /// The request needs the guest's help.
     #[error("the guest has not started its {0} driver: wait for it to boot, or load the driver")]
     NoDriver(&'static str),
+    /// The request needs Bellows' agent in the guest.
+    #[error("the guest takes no commands or files, since {0}")]
+    NoAgent(&'static str),
     /// A vCPU did not come to a halt.
     #[error(
         "a vCPU cannot pause, most likely because nothing reads the console, or a page or an unplug is held up: the VM runs on"

@@ -29,6 +29,7 @@
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
 compile_error!("Bellows runs on x86_64 Linux only");
 
+mod agent;
 mod api;
 pub mod cli;
 pub mod config;

@@ -4,6 +4,7 @@ use core::fmt;
 
 use rustix::io::Errno;
 
+/// One of the kernel's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Error(pub Errno);
 pub type Result<T = ()> = core::result::Result<T, Error>;
@@ -13,6 +14,8 @@ impl From<Errno> for Error {
         Self(errno)
     }
 }
+
+impl core::error::Error for Error {}
 
 impl fmt::Display for Error {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -31,6 +34,15 @@ impl fmt::Display for Error {
             Errno::INVAL => "invalid argument",
             Errno::NOSPC => "no space left on device",
             Errno::ROFS => "read-only file system",
+            Errno::DQUOT => "disk quota exceeded",
+            Errno::FBIG => "file too large",
+            Errno::EXIST => "file exists",
+            Errno::LOOP => "too many levels of symbolic links",
+            Errno::NAMETOOLONG => "file name too long",
+            Errno::TOOBIG => "argument list too long",
+            Errno::AGAIN => "resource temporarily unavailable",
+            Errno::MFILE => "too many open files",
+            Errno::PROTO => "protocol error",
             Errno::PIPE => "broken pipe",
             Errno::BADMSG | Errno::UCLEAN => "the file system is damaged",
             Errno::AFNOSUPPORT => "address family not supported",

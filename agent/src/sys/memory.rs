@@ -25,11 +25,20 @@ pub fn map_file(path: &CStr) -> Result<&'static [u8]> {
     }
 }
 
-/// So many null pointers, for good.
-pub fn pointers(count: usize) -> Result<&'static mut [*const c_char]> {
-    let start = zeros(count * size_of::<usize>())?;
+/// So many zeros, for good. They take memory only once they are touched.
+pub fn bytes(count: usize) -> Result<&'static mut [u8]> {
     // SAFETY: the mapping is new, zeroed, large enough and never undone.
-    Ok(unsafe { core::slice::from_raw_parts_mut(start.cast(), count) })
+    zeros(count).map(|start| unsafe { core::slice::from_raw_parts_mut(start.cast(), count) })
+}
+
+/// A list as `execve` takes it, for good.
+pub fn pointers_to<'a, I: Iterator<Item = &'a CStr>>(strings: impl Fn() -> I) -> &'static mut [*const c_char] {
+    let count = strings().count() + 1;
+    let start = zeros(count * size_of::<usize>()).expect("there must be memory for a command");
+    // SAFETY: as for `bytes`.
+    let pointers = unsafe { core::slice::from_raw_parts_mut(start.cast(), count) };
+    pointers.iter_mut().zip(strings()).for_each(|(pointer, string)| *pointer = string.as_ptr());
+    pointers
 }
 
 /// Anonymous memory, which goes back to the kernel when this is dropped.

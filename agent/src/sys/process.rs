@@ -3,9 +3,9 @@
 use core::ffi::{CStr, c_char};
 
 use linux_raw_sys::general::*;
-use rustix::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+use rustix::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use rustix::io::Errno;
-use rustix::process::{Pid, Signal};
+use rustix::process::{Pid, Signal, WaitStatus};
 
 use super::{Error, Result, syscall};
 
@@ -49,6 +49,23 @@ pub fn fork() -> Result<Option<Pid>> {
 pub fn redirect(number: usize, stream: impl AsFd) {
     // SAFETY: it takes no pointer, and a standard descriptor stays open.
     let _ = unsafe { syscall(__NR_dup2, [stream.as_fd().as_raw_fd() as _, number, 0, 0]) };
+}
+
+/// For a child that never drops what its parent had open. The standard descriptors stay too. Before Linux 5.9 all do.
+pub fn close_all_but<const N: usize>(kept: [BorrowedFd<'_>; N]) {
+    let kept = kept.map(|it| it.as_raw_fd() as usize);
+    let mut first = 3;
+    while first < u32::MAX as usize {
+        let next = kept.into_iter().filter(|&number| number >= first).min().unwrap_or(u32::MAX as usize);
+        // SAFETY: it takes no pointer, and the owners of these descriptors are never used again. An empty range fails.
+        let _ = unsafe { syscall(__NR_close_range, [first, next - 1, 0, 0]) };
+        first = next + 1;
+    }
+}
+
+/// What a shell makes of a process's end. `None` if it has only been stopped.
+pub fn shell_status(status: WaitStatus) -> Option<u8> {
+    status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal)).map(|status| status as u8)
 }
 
 /// Both lists end in a null pointer. It returns only after a failure.

@@ -11,7 +11,9 @@ mod commit;
 mod copies;
 mod disk_folder;
 mod drafts;
+pub mod held_image;
 mod in_place;
+pub mod passt;
 mod private_copy;
 mod records;
 mod request;
@@ -51,12 +53,14 @@ const TIMEOUT: Timespec = Timespec { tv_sec: 2, tv_nsec: 0 };
 
 #[derive(Deserialize, Serialize)]
 enum Message {
-    /// These four have an answer.
+    /// These five have an answer.
     Open(Request),
     Do(Action),
     InFolder(OsString, Operation),
     /// The descriptor that comes with it.
     Reopen,
+    /// The same.
+    HoldImage(OsString),
     RemoveTemporary(OsString),
     /// Only the first counts, and a clone's second.
     Restrict(Rights),
@@ -103,6 +107,13 @@ fn serve(monitor: &Channel, flags: &[OsString]) -> io::Result<()> {
         let (message, descriptor) = monitor.receive()?;
         match message {
             Message::Reopen => give(monitor, descriptor.ok_or(Errno::MFILE.into()).and_then(reopen_memfd))?,
+            Message::HoldImage(path) => {
+                let image =
+                    descriptor.filter(|_| rights.as_ref().is_none_or(|rights| rights.allow_beside_a_state(&path)));
+                monitor.send(&answer(
+                    image.ok_or_else(refusal).and_then(|it| held_image::hold(&it.into(), path.as_ref())),
+                ))?
+            }
             Message::Open(request) => {
                 let is_allowed = rights.as_ref().is_none_or(|rights| rights.allow(&request));
                 let opened = match &request {
@@ -170,6 +181,13 @@ pub fn reopen(file: &File) -> io::Result<File> {
     let _turn = broker.turn.lock();
     let reopened = await_answer(&broker.channel, broker.channel.send_with(&Message::Reopen, file.as_fd()))?;
     reopened.map(File::from).ok_or(Errno::MFILE.into())
+}
+
+/// Has `path`, which lies beside a state file that is being written, hold what `image` does.
+pub fn hold_image(image: &File, path: &Path) -> io::Result<()> {
+    let Some(broker) = BROKER.get() else { return held_image::hold(image, path) };
+    let _turn = broker.turn.lock();
+    await_answer(&broker.channel, broker.channel.send_with(&Message::HoldImage(path.into()), image.as_fd())).map(drop)
 }
 
 fn exchange(channel: &Channel, message: &Message) -> io::Result<Option<OwnedFd>> {
@@ -273,6 +291,7 @@ mod tests {
             vsock: Some(at("vsock")),
             disks: vec![(at("disk"), is_writable)],
             has_taps: false,
+            has_passt: false,
             cold_path: None,
         };
         // The second try at wider rights must change nothing.
@@ -286,6 +305,9 @@ mod tests {
         let of_a_clone = rights(Reach::Commands, true).of_clones().unwrap();
         let may_write = |name| of_a_clone.allow(&Request::Disk { path: at(name), writable: true });
         assert_eq!(["disk.vm2", "disk", "disk./../other", "other"].map(may_write), [true, false, false, false]);
+        let with_passt = Rights { has_passt: true, ..of_a_clone.clone() };
+        assert!(with_passt.allow(&Request::Passt(Vec::new())) && !with_passt.allow(&Request::Passt(vec![(80, 80)])));
+        assert!(!of_a_clone.allow(&Request::Passt(Vec::new())));
         drop(ours);
         assert!(broker.join().unwrap().is_err());
     }

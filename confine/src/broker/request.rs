@@ -48,6 +48,8 @@ pub enum Request {
     /// A file or a FIFO for the log, the metrics or the console.
     Sink(OsString),
     Tap(String),
+    /// The socket of a new passt, which forwards these TCP ports of the host's loopback to the guest's.
+    Passt(Vec<(u16, u16)>),
     /// vsock's socket.
     Listen(OsString, Purpose),
     /// The host's program for a port, beside that socket.
@@ -173,6 +175,7 @@ impl Request {
                 return Err(io::Error::other("only the `bellows` command can do that"));
             }
             Self::Tap(name) => open_tap(name)?.into(),
+            Self::Passt(published) => super::passt::start(published)?,
             Self::Listen(path, purpose) => relay::listen(path.as_ref(), *purpose)?.into(),
             Self::Connect { socket, port } => {
                 let mut path = socket.clone();

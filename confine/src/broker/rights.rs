@@ -27,6 +27,7 @@ pub struct Rights {
     /// Each with whether it is writable.
     pub disks: Vec<(OsString, bool)>,
     pub has_taps: bool,
+    pub has_passt: bool,
     pub cold_path: Option<OsString>,
 }
 
@@ -63,6 +64,12 @@ impl Rights {
         self.reach == Reach::Clients
     }
 
+    /// Whether a save may make `path`.
+    pub(super) fn allow_beside_a_state(&self, path: &OsStr) -> bool {
+        let is_invited = || drafts::is_invited(Path::new(path).with_file_name("state").as_ref());
+        self.reach == Reach::Clients || self.reach == Reach::Commands && is_invited()
+    }
+
     fn derives_from_a_disk(&self, path: &OsStr) -> bool {
         self.disks.iter().any(|(own, _)| is_derived(path, own))
     }
@@ -71,8 +78,7 @@ impl Rights {
         match (action, self.reach) {
             (_, Reach::Clients) => true,
             (Action::MakeDisk(path), Reach::Commands) => {
-                let state = Path::new(path).with_file_name("state");
-                self.derives_from_a_disk(path) || drafts::is_invited(state.as_ref())
+                self.derives_from_a_disk(path) || self.allow_beside_a_state(path)
             }
             (Action::RemoveDiskAtTheEnd(path), Reach::Parent) => self.derives_from_a_disk(path),
             (
@@ -115,6 +121,7 @@ impl Rights {
                 self.vsock.as_ref().is_some_and(|own| is_derived(socket, own))
             }
             (Request::Tap(_), Reach::Parent) => self.has_taps,
+            (Request::Passt(published), Reach::Parent) => self.has_passt && published.is_empty(),
             (_, Reach::Parent) => false,
             (Request::Connect { socket, .. }, _) => self.vsock.as_ref() == Some(socket),
             (Request::Disk { .. } | Request::Memory(_) | Request::Draft { .. } | Request::Clone(_), Reach::Clients) => {

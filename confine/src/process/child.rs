@@ -49,6 +49,21 @@ pub fn detach(command: &mut Command) -> &mut Command {
     unsafe { command.pre_exec(detach) }
 }
 
+/// The program has `socket` as descriptor 3, and outlives the readers of its output. The socket must stay open until it has started.
+pub fn give_socket<'c>(command: &'c mut Command, socket: BorrowedFd<'_>) -> &'c mut Command {
+    let number = socket.as_raw_fd();
+    let give = move || {
+        // SAFETY: these calls are async-signal-safe, and take no pointer.
+        let failed = unsafe {
+            libc::signal(libc::SIGPIPE, libc::SIG_IGN);
+            libc::dup2(number, 3) < 0 || libc::fcntl(3, libc::F_SETFD, 0) < 0
+        };
+        if failed { Err(io::Error::last_os_error()) } else { Ok(()) }
+    };
+    // SAFETY: the closure neither allocates nor locks.
+    unsafe { command.pre_exec(give) }
+}
+
 /// Where memory runs out, the program is killed first.
 pub fn sacrifice_first(command: &mut Command) -> &mut Command {
     let rank = || {

@@ -138,8 +138,6 @@ fn saving() -> Vec<Permit> {
         any(&[SYS_ftruncate, SYS_fsync]),
         with_one_of(SYS_ioctl, 1, &[KVM_SET_USER_MEMORY_REGION]),
         ioctls(&[FICLONE]),
-        // A pair of this kind reaches no other socket.
-        with_bits(SYS_socketpair, 1, 0xf, SOCK_SEQPACKET as u32),
         zeroing(),
         any(&[SYS_flock, SYS_sendmsg, SYS_memfd_create]),
         with_one_of(SYS_fcntl, 1, &[F_ADD_SEALS as u32]),
@@ -147,9 +145,10 @@ fn saving() -> Vec<Permit> {
     .concat()
 }
 
-/// Taking connections on a listener, and descriptors from the broker.
+/// Taking connections on a listener, and descriptors from the broker, and making pairs of the kinds that reach no other socket.
 fn sockets() -> Vec<Permit> {
-    [any(&[SYS_accept4, SYS_recvmsg, SYS_shutdown]), ioctls(&[FIONBIO])].concat()
+    let pairs = [SOCK_SEQPACKET, SOCK_STREAM].map(|kind| with_bits(SYS_socketpair, 1, 0xf, kind as u32)).concat();
+    [any(&[SYS_accept4, SYS_recvmsg, SYS_shutdown]), ioctls(&[FIONBIO]), pairs].concat()
 }
 
 /// Asking whether the lease on a memory file has held.
@@ -215,7 +214,7 @@ impl Role {
             Self::Paging => vec![paging(), starting_threads(), any(&[SYS_getrusage, SYS_io_uring_enter])],
             Self::Memory => vec![paging()],
             Self::Evict => vec![paging(), evicting(), starting_threads()],
-            Self::Governor => vec![any(&[SYS_mincore])],
+            Self::Governor => vec![any(&[SYS_mincore, SYS_pread64])],
             Self::Disk => {
                 // The last two are for layers: their folder, and their growth.
                 let others = [SYS_fdatasync, SYS_io_uring_enter, SYS_fstat, SYS_lseek, SYS_fsync, SYS_sync_file_range];
@@ -228,7 +227,7 @@ impl Role {
                     checking_a_lease(),
                 ]
             }
-            Self::Network => vec![moves_data(), ioctls(&[TUNSETOFFLOAD])],
+            Self::Network => vec![moves_data(), ioctls(&[TUNSETOFFLOAD, FIONREAD])],
             Self::Vsock => vec![moves_data(), sockets()],
             Self::Plain => Vec::new(),
         };

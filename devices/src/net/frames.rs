@@ -1,14 +1,16 @@
 //! Moves frames between the queues and the tap.
 
 use std::io::{self, Read};
+use std::net::Ipv4Addr;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
 
 use guest_mm::ByteSize;
 use virtio_bindings::virtio_net::VIRTIO_NET_F_MRG_RXBUF;
 
-use super::{HEADER_BYTES, Shared};
+use super::{HEADER_BYTES, Shared, passt};
 use crate::Count;
 use crate::complaint::complain;
 use crate::virtio::{BadRequest, Fault, Features, Job, Memory, Progress, Request, Ring, Side, Spans, Virtqueue};
@@ -22,11 +24,16 @@ const LARGE: usize = 16 << 10;
 /// Where the header says how many buffers the frame takes.
 const BUFFER_COUNT_AT: usize = 10;
 
+/// How long the guest's frames wait while passt is behind.
+const RETRY: Duration = Duration::from_millis(1);
+
 pub(super) struct Frames {
     shared: Arc<Shared>,
     features: Features,
-    has_set_offloads: bool,
+    has_begun: bool,
     frame: Vec<u8>,
+    /// The guest's frame for passt, where the guest cannot change it after its check.
+    outgoing: Vec<u8>,
     /// The length of the frame that waits in `frame`, if one does.
     waiting: Option<usize>,
     /// Of the last one from the tap.
@@ -35,7 +42,25 @@ pub(super) struct Frames {
 
 impl Frames {
     pub(super) fn new(shared: Arc<Shared>, features: Features) -> Self {
-        Self { shared, features, has_set_offloads: false, frame: vec![0; LONGEST], waiting: None, last_len: 0 }
+        Self {
+            shared,
+            features,
+            has_begun: false,
+            frame: vec![0; LONGEST],
+            outgoing: Vec::new(),
+            waiting: None,
+            last_len: 0,
+        }
+    }
+
+    fn begin(&self) {
+        let Shared { name, tap, options, .. } = &*self.shared;
+        if options.is_on_passt {
+            // It could not deliver a connection to a published port before the guest's first frame.
+            options.mac.inspect(|&mac| _ = passt::send(&tap.file, &mut passt::greeting(mac, Ipv4Addr::UNSPECIFIED)));
+        } else if let Err(error) = tap.set_offloads(self.features) {
+            complain!("{name}: the guest receives without offloads, which its tap refuses: {error}");
+        }
     }
 
     /// The frame is lost, as on a cable. A tap that was deleted takes the guest's link down.
@@ -43,6 +68,12 @@ impl Frames {
         let Shared { name, is_linked, interrupt, .. } = &*self.shared;
         count.add(1);
         match error.raw_os_error() {
+            _ if self.shared.options.is_on_passt => {
+                if is_linked.swap(false, SeqCst) {
+                    tracing::warn!("{name}: passt has gone ({error}), so the guest's link is down for good");
+                    interrupt.config_changed();
+                }
+            }
             Some(libc::EBADFD) if is_linked.swap(false, SeqCst) => {
                 tracing::warn!("{name}: its tap has been deleted, so the guest's link is down for good");
                 interrupt.config_changed();
@@ -53,21 +84,33 @@ impl Frames {
         }
     }
 
-    fn send(&self, ring: &mut Ring<'_, '_>, memory: &Memory) -> Result<Progress, Fault> {
-        let Shared { name, tap, send_limiter, tally, .. } = &*self.shared;
+    fn send(&mut self, ring: &mut Ring<'_, '_>, memory: &Memory) -> Result<Progress, Fault> {
+        let Shared { name, tap, options, is_linked, send_limiter, tally, .. } = &*self.shared;
         let Some(request) = ring.pop()? else { return Ok(Progress::Idle(None)) };
+        if options.is_on_passt && is_linked.load(SeqCst) && !passt::takes_more(&tap.file) {
+            ring.put_back([request]);
+            return Ok(Progress::Idle(Some(Instant::now() + RETRY)));
+        }
         let len = request.len(Side::FromGuest);
         if let Err(then) = send_limiter.admit(len.min(LONGEST)) {
             tally.tx_rate_limiter_throttled.add(1);
             ring.put_back([request]);
             return Ok(Progress::Idle(Some(then)));
         }
-        let frame = match len {
-            ..=LONGEST => Spans::of(memory.arena(), &request, Side::FromGuest, 0..len.max(HEADER_BYTES + 1)),
+        let sent = match len.max(HEADER_BYTES + 1) {
+            len @ ..=LONGEST if options.is_on_passt => {
+                self.outgoing.resize(len, 0);
+                request.read_at(&memory.arena().access(), 0, &mut self.outgoing).map(|()| {
+                    let goes = is_linked.load(SeqCst) && passt::is_allowed(&self.outgoing[HEADER_BYTES..]);
+                    if goes { passt::send(&tap.file, &mut self.outgoing) } else { Ok(()) }
+                })
+            }
+            len @ ..=LONGEST => Spans::of(memory.arena(), &request, Side::FromGuest, 0..len)
+                .map(|it| it.transfer(tap.file.as_fd()).map(drop)),
             _ => Err(BadRequest::TooLong(ByteSize::new(len as u64))),
         };
-        match frame.map(|frame| frame.transfer(tap.file.as_fd())) {
-            Ok(Ok(_)) => {
+        match sent {
+            Ok(Ok(())) => {
                 tally.tx_packets_count.add(1);
                 tally.tx_bytes_count.add(len as u64);
             }
@@ -83,7 +126,12 @@ impl Frames {
     /// The length of the next frame for the guest.
     fn next_frame(&mut self) -> Option<usize> {
         while self.waiting.is_none() && self.shared.is_linked.load(SeqCst) {
-            match (&self.shared.tap.file).read(&mut self.frame) {
+            let mut file = &self.shared.tap.file;
+            match if self.shared.options.is_on_passt {
+                passt::receive(file, &mut self.frame)
+            } else {
+                file.read(&mut self.frame)
+            } {
                 Ok(0) => break,
                 Ok(len) => self.waiting = Some(len),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
@@ -153,6 +201,7 @@ impl Frames {
     fn receive(&mut self, ring: &mut Ring<'_, '_>, memory: &Memory) -> Result<Progress, Fault> {
         if self.waiting.is_none()
             && self.last_len >= LARGE
+            && !self.shared.options.is_on_passt
             && self.shared.receive_limiter.is_off()
             && let Some(progress) = self.receive_in_place(ring, memory)?
         {
@@ -203,10 +252,8 @@ fn spread(mut frame: &[u8], buffers: &[Request], memory: &Memory) -> Result<Vec<
 
 impl Job for Frames {
     fn step(&mut self, memory: &Memory, queues: &mut [Virtqueue]) -> Result<Progress, Fault> {
-        if !std::mem::replace(&mut self.has_set_offloads, true)
-            && let Err(error) = self.shared.tap.set_offloads(self.features)
-        {
-            complain!("{}: the guest receives without offloads, which its tap refuses: {error}", self.shared.name);
+        if !std::mem::replace(&mut self.has_begun, true) {
+            self.begin();
         }
         // Sending comes first, since the host often answers at once.
         let sent = queues[1].serve(memory.arena(), BATCH, |ring| self.send(ring, memory))?;

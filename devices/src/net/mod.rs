@@ -1,10 +1,11 @@
-//! virtio-net on a tap, with checksum and segmentation offloads.
+//! virtio-net on a tap, with checksum and segmentation offloads, or on passt's socket.
 //!
 //! Threads: one per interface. A frame from the guest goes to the tap with no copy, and so does a stream
 //! of large ones the other way. Any other passes through a buffer, where it waits until the guest and
 //! the rate limit have room.
 
 mod frames;
+pub mod passt;
 mod tap;
 
 use std::io;
@@ -49,6 +50,8 @@ pub struct Options {
     pub mac: Option<[u8; 6]>,
     /// The same.
     pub mtu: Option<u16>,
+    /// The tap is really [`passt`]'s socket.
+    pub is_on_passt: bool,
     /// On what the guest receives.
     pub receive_limits: Limits,
     /// On what it sends.
@@ -59,6 +62,7 @@ pub struct Options {
 struct Shared {
     name: String,
     tap: Tap,
+    options: Options,
     /// Cleared for good when the tap is deleted, and before the interrupt that says so.
     is_linked: AtomicBool,
     interrupt: Arc<Interrupt>,
@@ -69,7 +73,6 @@ struct Shared {
 
 /// A network interface.
 pub struct Net {
-    options: Options,
     shared: Arc<Shared>,
     worker: Worker,
 }
@@ -82,8 +85,9 @@ impl Net {
         worker.watch(&tap.file)?;
         let (receive_limiter, send_limiter) = (Limiter::new(options.receive_limits), Limiter::new(options.send_limits));
         let (is_linked, tally) = (true.into(), Tally::default());
-        let shared = Arc::new(Shared { name, tap, is_linked, interrupt, receive_limiter, send_limiter, tally });
-        Ok(Self { options, shared, worker })
+        let shared =
+            Arc::new(Shared { name, tap, options, is_linked, interrupt, receive_limiter, send_limiter, tally });
+        Ok(Self { shared, worker })
     }
 
     /// Changes its rate limits.
@@ -102,8 +106,11 @@ impl Device for Net {
     fn features(&self) -> Features {
         let always = [VIRTIO_RING_F_EVENT_IDX, VIRTIO_NET_F_STATUS, VIRTIO_NET_F_MRG_RXBUF];
         let offloads = tap::OFFLOADS.iter().flat_map(|offload| [offload.from_guest, offload.to_guest]);
+        let offloads = offloads.filter(|_| !self.shared.options.is_on_passt);
         let features = always.into_iter().chain(offloads).fold(Features::default(), |all, bit| all.with(bit, true));
-        features.with(VIRTIO_NET_F_MAC, self.options.mac.is_some()).with(VIRTIO_NET_F_MTU, self.options.mtu.is_some())
+        features
+            .with(VIRTIO_NET_F_MAC, self.shared.options.mac.is_some())
+            .with(VIRTIO_NET_F_MTU, self.shared.options.mtu.is_some())
     }
 
     fn queue_count(&self, _: Features) -> usize {
@@ -112,9 +119,12 @@ impl Device for Net {
 
     fn config(&self) -> Vec<u8> {
         let status = if self.shared.is_linked.load(SeqCst) { VIRTIO_NET_S_LINK_UP as u16 } else { 0 };
-        let (queue_pairs, mtu) = (1, self.options.mtu.unwrap_or(0));
-        [&self.options.mac.unwrap_or_default()[..], [status, queue_pairs, mtu].map(u16::to_le_bytes).as_flattened()]
-            .concat()
+        let (queue_pairs, mtu) = (1, self.shared.options.mtu.unwrap_or(0));
+        [
+            &self.shared.options.mac.unwrap_or_default()[..],
+            [status, queue_pairs, mtu].map(u16::to_le_bytes).as_flattened(),
+        ]
+        .concat()
     }
 
     fn start(&self, features: Features, queues: Vec<Virtqueue>) {

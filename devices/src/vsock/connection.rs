@@ -9,6 +9,7 @@ use std::os::unix::net::UnixStream;
 
 use guest_mm::Arena;
 
+use super::FIRST_OWN_PORT;
 use super::packet::*;
 use crate::virtio::{Request, Side, Spans};
 
@@ -138,7 +139,8 @@ impl Connection {
             (Stage::Calling, RESPONSE) if self.owed.is_none() => {
                 self.stage = Stage::Open;
                 // The socket is empty, so it takes this at once, unless its reader has left.
-                if self.socket.write_all(format!("OK {}\n", self.ports.host).as_bytes()).is_err() {
+                let is_own = self.ports.host >= FIRST_OWN_PORT;
+                if !is_own && self.socket.write_all(format!("OK {}\n", self.ports.host).as_bytes()).is_err() {
                     self.host_closed |= RECEIVES_NO_MORE;
                 }
             }

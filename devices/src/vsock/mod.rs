@@ -2,7 +2,7 @@
 //!
 //! A host program connects to the listener, sends `CONNECT <port>\n`, and gets `OK <its port>\n` once
 //! the guest has accepted. A guest that connects to a port of the host is joined to the socket that
-//! the owner's `connect` returns.
+//! the owner's `connect` returns. The owner can also [call](Vsock::call) the guest itself.
 //!
 //! Threads: one. It waits for no socket, only for `connect`. A side that does not read stops the other through
 //! vsock's credit, and what is buffered meanwhile is bounded by the windows (I9).
@@ -34,6 +34,8 @@ use connection::Connection;
 
 /// The most connections at a time. Further ones are refused.
 pub const MAX_CONNECTIONS: usize = 1023;
+/// See [`Vsock::call`].
+pub const FIRST_OWN_PORT: u32 = 1 << 31;
 /// What `sockets` reports for the listener. Connections are numbered from 1.
 const LISTENER: u64 = 0;
 
@@ -54,7 +56,9 @@ type Connect = Box<dyn Fn(u32) -> io::Result<UnixStream> + Send + Sync>;
 /// What outlives a reset.
 struct Shared {
     guest_cid: u64,
-    listener: UnixListener,
+    listener: Option<UnixListener>,
+    /// The owner's calls that the thread has yet to see, each with the guest's port.
+    dialled: Mutex<Vec<(UnixStream, u32)>>,
     connect: Connect,
     /// Edge-triggered on the listener and every connection.
     sockets: Epoll,
@@ -100,15 +104,17 @@ impl Vsock {
     /// Starts the thread. `connect` gets the port that the guest calls, and must not wait for a listener.
     pub fn new(
         guest_cid: u32,
-        listener: UnixListener,
+        listener: impl Into<Option<UnixListener>>,
         connect: impl Fn(u32) -> io::Result<UnixStream> + Send + Sync + 'static,
         memory: Memory,
     ) -> io::Result<Self> {
-        listener.set_nonblocking(true)?;
+        let listener = listener.into();
+        listener.iter().try_for_each(|listener| listener.set_nonblocking(true))?;
         let (guest_cid, connect, tally) = (guest_cid.into(), Box::new(connect), Tally::default());
         let shared = Arc::new(Shared {
             guest_cid,
             listener,
+            dialled: Mutex::default(),
             connect,
             sockets: Epoll::new()?,
             last_token: Mutex::new(LISTENER),
@@ -118,11 +124,25 @@ impl Vsock {
             is_restored: false.into(),
             tally,
         });
-        shared.watch(ControlOperation::Add, &shared.listener, LISTENER, false)?;
+        shared
+            .listener
+            .iter()
+            .try_for_each(|listener| shared.watch(ControlOperation::Add, listener, LISTENER, false))?;
         let theirs = shared.clone();
         let worker = Worker::with_chore(Kind::Vsock, "vsock".into(), memory, move || theirs.drain_orphans())?;
         worker.watch(&shared.sockets)?;
         Ok(Self { shared, worker })
+    }
+
+    /// Joins `socket` to a `port` of the guest's, with no greeting either way, or else closes it. The guest sees a port from
+    /// [`FIRST_OWN_PORT`] on, which no caller of the listener gets.
+    pub fn call(&self, socket: UnixStream, port: u32) {
+        let mut dialled = self.shared.dialled.lock();
+        if dialled.len() < MAX_CONNECTIONS {
+            dialled.push((socket, port));
+        }
+        drop(dialled);
+        self.worker.wake();
     }
 
     /// Takes what the guest has sent so far, and returns how much of that no socket has taken yet.

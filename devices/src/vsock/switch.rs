@@ -13,7 +13,7 @@ use vmm_sys_util::epoll::{ControlOperation, EpollEvent, EventSet};
 use super::connection::{Connection, Stage};
 use super::packet::*;
 use super::severance::Severance;
-use super::{LISTENER, MAX_CONNECTIONS, Shared};
+use super::{FIRST_OWN_PORT, LISTENER, MAX_CONNECTIONS, Shared};
 use crate::complaint::complain;
 use crate::virtio::{Progress, Request};
 
@@ -124,31 +124,45 @@ impl Switch {
             self.may_accept |= event.data() == LISTENER;
             self.attend(event.data(), event.event_set().contains(EventSet::HANG_UP));
         }
+        self.make_own_calls();
         self.accept().and(if count == BATCH { Progress::Busy } else { Progress::Idle(None) })
     }
 
     fn attend(&mut self, token: Token, hung_up: bool) {
         let Some(connection) = self.connections.get_mut(&token) else { return };
         connection.notice(hung_up);
-        let greeted = connection.greet().map(|port| {
-            let Some(guest) = port else { return };
-            let mut candidates = std::iter::repeat_with(|| {
-                let call = self.shared.calls.fetch_add(1, Relaxed).wrapping_add(1);
-                Ports { host: FIRST_PORT + call % FIRST_PORT, guest }
-            });
-            let ports = candidates.find(|ports| !self.by_ports.contains_key(ports)).expect("the search has no end");
-            connection.call(ports);
-            self.by_ports.insert(ports, token);
-        });
+        let greeted =
+            connection.greet().map(|port| port.into_iter().for_each(|port| self.call(token, FIRST_PORT, port)));
         self.review(token, greeted);
+    }
+
+    /// Asks the guest to take a connection, from a port of the host's from `first` on.
+    fn call(&mut self, token: Token, first: u32, guest: u32) {
+        let mut candidates = std::iter::repeat_with(|| {
+            let call = self.shared.calls.fetch_add(1, Relaxed).wrapping_add(1);
+            Ports { host: first + call % FIRST_PORT, guest }
+        });
+        let ports = candidates.find(|ports| !self.by_ports.contains_key(ports)).expect("the search has no end");
+        self.connection(token).call(ports);
+        self.by_ports.insert(ports, token);
+    }
+
+    fn make_own_calls(&mut self) {
+        let dialled = std::mem::take(&mut *self.shared.dialled.lock());
+        for (socket, port) in dialled {
+            if let Ok(token) = self.check_room().and_then(|()| self.add(socket, Connection::from_host)) {
+                self.call(token, FIRST_OWN_PORT, port);
+                self.review(token, Ok(()));
+            }
+        }
     }
 
     fn accept(&mut self) -> Progress {
         for _ in 0..BATCH {
-            if !self.may_accept {
+            let Some(listener) = self.shared.listener.as_ref().filter(|_| self.may_accept) else {
                 return Progress::Idle(None);
-            }
-            match self.shared.listener.accept() {
+            };
+            match listener.accept() {
                 // One that is refused is closed, which is all that its program can be told.
                 Ok((socket, _)) => _ = self.check_room().and_then(|()| self.add(socket, Connection::from_host)),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => self.may_accept = false,

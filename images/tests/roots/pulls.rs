@@ -74,7 +74,7 @@ fn the_policy_decides_when_the_registry_is_asked() {
     let [first, second] = ["a=1", "a=2"].map(|entry| Image::of([Tar::of(&[entry])]));
     let (user, mock) = (User::new(), Mock::start(first.layout()));
     let reference = mock.reference(":1");
-    user.refuses("never", &reference, "the cache does not have");
+    user.refuses("never", &reference, "the cache does not have it");
     assert_eq!(mock.state().requests, [""; 0]);
     let root = user.root("missing", &reference);
     mock.state().requests.clear();

@@ -1,6 +1,7 @@
 //! A client's connection, which may idle between requests, but not in the middle of one.
 
 use std::io;
+use std::os::fd::AsFd;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -28,6 +29,11 @@ impl Connection {
     pub(super) fn new(stream: UnixStream, progress: Arc<Progress>, timeout: Duration) -> Self {
         let silence = Box::pin(sleep(timeout));
         Self { stream, progress, held_back: Vec::new(), timeout, silence, is_dismissed: false }
+    }
+
+    /// For another reader, unless the client has sent more than its request.
+    pub(super) fn socket(&self) -> Option<std::os::unix::net::UnixStream> {
+        self.stream.as_fd().try_clone_to_owned().ok().filter(|_| self.held_back.is_empty()).map(Into::into)
     }
 
     /// Answers by itself, since hyper has no answer for half of a request's head.

@@ -14,8 +14,9 @@ use bellows_confine::process::{self, one_line};
 use bellows_confine::roles::{self, Role};
 use http_body_util::{BodyExt, Full};
 use hyper::body::{Body, Bytes, Incoming};
-use hyper::header::{CONTENT_TYPE, HeaderValue};
+use hyper::header::{CONNECTION, CONTENT_TYPE, HeaderValue, UPGRADE};
 use hyper::server::conn::http1;
+use hyper::upgrade::OnUpgrade;
 use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -29,10 +30,12 @@ use super::connection::Connection;
 use super::content::{Answer, Content, Json};
 use super::routes::{self, Kind, Reply};
 use super::threads::Threads;
-use super::{Listener, Monitor, stop};
+use super::{Listener, Monitor, guest, stop};
 
 /// Firecracker's default limit.
 pub(crate) const LONGEST_BODY: usize = 51_200;
+/// What a client names in `Upgrade` to talk to the guest's agent.
+pub(crate) const AGENT_PROTOCOL: &str = "bellows-agent";
 /// A request's line and headers.
 const LONGEST_HEAD: usize = 16 << 10;
 /// How long a client may be silent in the middle of a request. A person may be typing it.
@@ -161,7 +164,9 @@ fn admit(stream: UnixStream, server: &Arc<Server>) {
     let service = hyper::service::service_fn(move |request| respond(serving.clone(), watched.clone(), request));
     let mut http = http1::Builder::new();
     http.half_close(true).title_case_headers(true).max_buf_size(LONGEST_HEAD);
-    server.clients.add(&progress, tokio::spawn(http.serve_connection(connection, service)).abort_handle());
+    server
+        .clients
+        .add(&progress, tokio::spawn(http.serve_connection(connection, service).with_upgrades()).abort_handle());
 }
 
 /// Copies each piece, since a piece keeps the whole buffer that it came in.
@@ -179,7 +184,8 @@ async fn read_body(mut body: Incoming, longest: usize) -> Result<Vec<u8>> {
 
 async fn call(server: Arc<Server>, progress: &Progress, request: Request<Incoming>) -> Result<Reply> {
     let (head, body) = request.into_parts();
-    let body = read_body(body, server.longest_body).await;
+    let least = if routes::is_of_the_guest(head.uri.path()) { guest::LONGEST_BODY } else { 0 };
+    let body = read_body(body, server.longest_body.max(least)).await;
     progress.enter(Phase::Working);
     let body = body?;
     let kind = routes::kind(head.method.as_str(), head.uri.path(), &body);
@@ -204,19 +210,36 @@ async fn call(server: Arc<Server>, progress: &Progress, request: Request<Incomin
             server.threads.read(work).await
         }
         Kind::Call => server.threads.call(work).await,
+        Kind::OfTheGuest => server.threads.ask_the_guest(work).await,
     }
+}
+
+/// The device serves the client's own socket from here on, so no byte passes through the API.
+async fn join_to_the_agent(upgrade: OnUpgrade, monitor: Arc<Monitor>) -> Option<()> {
+    let parts = upgrade.await.ok()?.downcast::<TokioIo<Connection>>().ok()?;
+    let socket = parts.io.inner().socket().filter(|_| parts.read_buf.is_empty())?;
+    monitor.vm().ok().map(|vm| vm.call_agent(socket))
 }
 
 async fn respond(
     server: Arc<Server>,
     progress: Arc<Progress>,
-    request: Request<Incoming>,
+    mut request: Request<Incoming>,
 ) -> Result<Response<Full<Bytes>>, Infallible> {
     let name = format!("{} {}", request.method(), request.uri().path());
+    let wants_the_agent = name == "PUT /agent" && request.headers().get(UPGRADE).is_some_and(|it| it == AGENT_PROTOCOL);
+    let upgrade = wants_the_agent.then(|| join_to_the_agent(hyper::upgrade::on(&mut request), server.monitor.clone()));
     let reply =
         call(server, &progress, request).await.unwrap_or_else(|error| Reply { body: Err(error), is_deprecated: false });
     progress.enter(Phase::Answering);
+    let mut response = Response::default();
     let (status, body) = match reply.body {
+        Ok(None) if let Some(upgrade) = upgrade => {
+            tokio::spawn(upgrade);
+            let headers = [(CONNECTION, "upgrade"), (UPGRADE, AGENT_PROTOCOL)];
+            response.headers_mut().extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
+            (StatusCode::SWITCHING_PROTOCOLS, None)
+        }
         Ok(None) => (StatusCode::NO_CONTENT, None),
         Ok(body) => (StatusCode::OK, body),
         Err(error) => {
@@ -226,7 +249,6 @@ async fn respond(
         }
     };
     tracing::debug!("{name}: {status}");
-    let mut response = Response::default();
     *response.status_mut() = status;
     if reply.is_deprecated {
         response.headers_mut().insert("deprecation", HeaderValue::from_static("true"));

@@ -16,12 +16,13 @@ use crate::config::MetricsConfig;
 type Table = BTreeMap<(String, String), u64>;
 
 /// The routes that are counted: how the path starts, their name, and the methods.
-const COUNTED: [(&str, &str, &[&str]); 14] = [
+const COUNTED: [(&str, &str, &[&str]); 15] = [
     ("", "instance_info", &["get"]),
     ("version", "vmm_version", &["get"]),
     ("actions", "actions", &["put"]),
     ("boot-source", "boot_source", &["put"]),
     ("drives", "drive", &["put", "patch"]),
+    ("pmem", "pmem", &["put", "patch"]),
     ("logger", "logger", &["put"]),
     ("machine-config", "machine_cfg", &["get", "put", "patch"]),
     ("cpu-config", "cpu_cfg", &["put"]),

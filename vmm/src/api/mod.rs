@@ -6,6 +6,7 @@ mod clients;
 mod connection;
 mod content;
 mod controls;
+mod guest;
 mod http;
 mod listener;
 mod metrics;
@@ -22,7 +23,7 @@ mod table;
 mod threads;
 
 pub(crate) use answers::await_answers;
-pub(crate) use http::{Acceptors, LONGEST_BODY, Serving, serve};
+pub(crate) use http::{AGENT_PROTOCOL, Acceptors, LONGEST_BODY, Serving, serve};
 pub(crate) use listener::{Listener, Refusal};
 pub(crate) use monitor::{Monitor, Plan};
 pub(crate) use openapi::openapi;

@@ -6,12 +6,12 @@ use serde_json::Value;
 use super::caller::Caller;
 use super::content::Content;
 use super::table::ROUTES;
-use super::{Monitor, controls, settings};
+use super::{Monitor, controls, guest, settings};
 use crate::config::from_json;
 
 /// Firecracker's other routes, by how their path starts, and the feature behind each.
-const ABSENT: [(&str, &str); 4] =
-    [("/balloon/hinting", "free page hinting"), ("/cpu-config", "CPU templates"), ("/mmds", "MMDS"), ("/pmem", "pmem")];
+const ABSENT: [(&str, &str); 3] =
+    [("/balloon/hinting", "free page hinting"), ("/cpu-config", "CPU templates"), ("/mmds", "MMDS")];
 /// The fields that Firecracker has deprecated, by their route.
 pub(super) const DEPRECATED: [(&str, &str); 4] = [
     ("/machine-config", "cpu_template"),
@@ -36,6 +36,12 @@ pub(super) enum Kind {
     LongRead,
     /// Any time.
     Call,
+    /// As long as the guest likes.
+    OfTheGuest,
+}
+
+pub(super) fn is_of_the_guest(path: &str) -> bool {
+    guest::PATHS.iter().any(|start| path.trim_matches('/').split('/').next() == start.get(1..))
 }
 
 pub(super) fn kind(method: &str, path: &str, body: &[u8]) -> Kind {
@@ -43,6 +49,7 @@ pub(super) fn kind(method: &str, path: &str, body: &[u8]) -> Kind {
         ("GET", path) if path.starts_with("memory") => Kind::LongRead,
         ("GET", _) => Kind::QuickRead,
         ("PUT", "actions") if controls::is_stop(body) => Kind::Stop,
+        ("PUT", path) if is_of_the_guest(path) => Kind::OfTheGuest,
         _ => Kind::Call,
     }
 }
@@ -56,7 +63,7 @@ pub(super) fn call(monitor: &Monitor, method: &str, path: &str, body: &[u8]) -> 
 /// Makes a call, and counts it.
 pub(super) fn call_for(caller: &Caller, monitor: &Monitor, method: &str, path: &str, body: &[u8]) -> Reply {
     let path = format!("/{}", path.trim_matches('/'));
-    if kind(method, &path, body) == Kind::Call {
+    if matches!(kind(method, &path, body), Kind::Call | Kind::OfTheGuest) {
         monitor.await_setup();
     }
     let has = |field: &str| from_json::<Value>(body).is_ok_and(|fields| !fields[field].is_null());

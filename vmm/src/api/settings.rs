@@ -56,6 +56,23 @@ pub(super) fn patch_drive(call: Call<DriveUpdate>) -> Result<()> {
     Ok(call.monitor.vm()?.update_drive(&update)?)
 }
 
+pub(super) fn put_pmem(call: Call<PmemConfig>) -> Result<()> {
+    ensure!(call.monitor.vm().is_err(), NO_PCI);
+    call.monitor.configure(|config| {
+        let section = call.body()?;
+        check_id(call.id, &section.id)?;
+        replace(&mut config.pmem, section.clone(), |old| old.id == call.id);
+        config.check()?;
+        Ok(section.open_file().map(drop)?)
+    })
+}
+
+pub(super) fn patch_pmem(call: Call<PmemUpdate>) -> Result<()> {
+    let update = call.body()?;
+    check_id(call.id, &update.id)?;
+    Ok(call.monitor.vm()?.update_pmem(&update)?)
+}
+
 pub(super) fn put_interface(call: Call<NetworkConfig>) -> Result<()> {
     ensure!(call.monitor.vm().is_err(), NO_PCI);
     call.monitor.configure(|config| {

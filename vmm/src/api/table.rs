@@ -4,15 +4,24 @@ use std::sync::LazyLock;
 
 use super::content::Json;
 use super::route::Route;
-use super::{controls, queries, settings};
+use super::{controls, guest, queries, settings};
 use crate::config::MemorySection;
 
 const BEFORE_BOOT: &str = "Before boot.";
 const AFTER_BOOT: &str = "After boot.";
+const WITH_THE_AGENT: &str = "On a running guest that has vsock, and Bellows' agent as its init.";
 
 /// How the paths start that Firecracker does not have.
-pub(super) const OWN: [&str; 5] =
-    ["/memory", "/fork", "/snapshot/rollback", "/snapshot/working-set", "/snapshot/progress"];
+pub(super) const OWN: [&str; 8] = [
+    "/memory",
+    "/agent",
+    "/exec",
+    "/files",
+    "/fork",
+    "/snapshot/rollback",
+    "/snapshot/working-set",
+    "/snapshot/progress",
+];
 
 pub(super) static ROUTES: LazyLock<Vec<Route>> = LazyLock::new(|| {
     vec![
@@ -49,6 +58,14 @@ pub(super) static ROUTES: LazyLock<Vec<Route>> = LazyLock::new(|| {
             .named("patchDrive", "Change a disk's image or limits")
             .when(AFTER_BOOT)
             .example(r#"{"drive_id": "data", "path_on_host": "larger.img"}"#),
+        Route::put("/pmem/{id}", settings::put_pmem)
+            .named("putPmem", "Put a file into the guest's address space")
+            .when(BEFORE_BOOT)
+            .example(r#"{"id": "root", "path_on_host": "root.erofs", "root_device": true, "read_only": true}"#),
+        Route::patch("/pmem/{id}", settings::patch_pmem)
+            .named("patchPmem", "Change a pmem device's limits")
+            .when(AFTER_BOOT)
+            .example(r#"{"id": "data", "rate_limiter": {"ops": {"size": 10, "refill_time": 1000}}}"#),
         Route::put("/network-interfaces/{iface_id}", settings::put_interface)
             .named("putInterface", "Add a network interface, or replace one")
             .when(BEFORE_BOOT)
@@ -150,6 +167,21 @@ pub(super) static ROUTES: LazyLock<Vec<Route>> = LazyLock::new(|| {
         Route::get("/snapshot/progress", queries::copy_progress)
             .named("getProgress", "Show how far a save or a fork has come")
             .when(AFTER_BOOT),
+        Route::put_nothing("/agent", guest::await_agent)
+            .named("awaitAgent", "Wait until the guest takes commands and files")
+            .when("After boot. With `Upgrade: bellows-agent`, the connection then leads to the agent."),
+        Route::put("/exec", guest::exec)
+            .named("exec", "Run a command in the guest, and wait for its end")
+            .when(WITH_THE_AGENT)
+            .example(r#"{"command": ["sh", "-c", "echo $N"], "env": {"N": "3"}, "timeout_ms": 10000}"#),
+        Route::put("/files/read", guest::read_file)
+            .named("readFile", "Read a file of the guest's")
+            .when(WITH_THE_AGENT)
+            .example(r#"{"path": "/etc/passwd"}"#),
+        Route::put("/files/write", guest::write_file)
+            .named("writeFile", "Write a file of the guest's")
+            .when(WITH_THE_AGENT)
+            .example(r#"{"path": "/src/hello.txt", "data": "hello"}"#),
         Route::put("/fork", controls::fork)
             .named("fork", "Clone the VM into new processes that share its memory")
             .when("After boot. If one clone cannot start, none does.")

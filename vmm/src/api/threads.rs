@@ -5,7 +5,7 @@ use std::sync::{Arc, mpsc};
 use std::thread::Builder;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use bellows_confine::roles::{self, Role};
 use tokio::sync::{Semaphore, oneshot};
 
@@ -15,6 +15,8 @@ pub(super) const MOST_RUNNING: usize = 16;
 pub(super) const MOST_CALLS: usize = 128;
 /// For the reads that walk the guest's memory. No call takes one of these.
 const MOST_READERS: usize = 4;
+/// For the calls that wait for the guest, which so hold up no other.
+const MOST_IN_THE_GUEST: usize = 64;
 /// How long a read waits for a VM that is being started without being asked for.
 const START_TIMEOUT: Duration = Duration::from_secs(15);
 
@@ -24,6 +26,7 @@ pub(super) struct Threads {
     admitted: Semaphore,
     running: Arc<Semaphore>,
     readers: Arc<Semaphore>,
+    in_the_guest: Arc<Semaphore>,
     /// Has no permits, and is closed once the first job is done.
     starting: Arc<Semaphore>,
     /// A thread that is there already when the host refuses another.
@@ -45,6 +48,7 @@ impl Threads {
             admitted: Semaphore::new(MOST_CALLS),
             running: Arc::new(Semaphore::new(MOST_RUNNING)),
             readers: Arc::new(Semaphore::new(MOST_READERS)),
+            in_the_guest: Arc::new(Semaphore::new(MOST_IN_THE_GUEST)),
             starting,
             standby,
         })
@@ -61,6 +65,20 @@ impl Threads {
         let _place = self.admitted.try_acquire().map_err(refusal)?;
         let _ = self.starting.acquire().await;
         run(&self.running, work, |job| _ = self.standby.send(job)).await
+    }
+
+    /// For `work` that waits for the guest.
+    pub(super) async fn ask_the_guest<T: Send + 'static>(
+        &self,
+        work: impl Fn() -> T + Send + Sync + 'static,
+    ) -> Result<T> {
+        let _ = self.starting.acquire().await;
+        let has_room = self.in_the_guest.available_permits() > 0;
+        ensure!(
+            has_room,
+            "{MOST_IN_THE_GUEST} calls wait for the guest already, which is the most: wait for their answers"
+        );
+        run(&self.in_the_guest, work, drop).await.context("the host has refused a thread")
     }
 
     /// For `work` that takes time, and waits for nothing.

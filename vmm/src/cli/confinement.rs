@@ -47,11 +47,14 @@ impl Flags {
 /// Gives up what only building a VM needs. For the first thread, before the guest runs.
 pub(super) fn tighten(vm: &Vm, reach: Reach) {
     let config = vm.config();
+    let (has_taps, has_passt) =
+        (config.taps().next().is_some(), config.network_interfaces.iter().any(|it| it.is_on_passt()));
     broker::restrict(Rights {
         reach,
         vsock: config.vsock.map(|vsock| vsock.uds_path.into()),
         disks: config.drives.into_iter().map(|drive| (drive.path_on_host.into(), !drive.is_read_only)).collect(),
-        has_taps: !config.network_interfaces.is_empty(),
+        has_taps,
+        has_passt,
         cold_path: config.cold_path.map(Into::into),
     });
     roles::assume(Role::Control);

@@ -21,7 +21,7 @@ use crate::vm::job::Pipes;
 use crate::{Exit, Options, Vm};
 
 /// The exit status when the guest ends without one from its command.
-const NO_STATUS: u8 = 125;
+pub(super) const NO_STATUS: u8 = 125;
 
 /// A confined process whose sockets wait for its VM.
 pub(super) struct VmProcess {

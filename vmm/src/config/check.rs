@@ -1,5 +1,6 @@
 //! The rules for values.
 
+use std::collections::HashSet;
 use std::num::NonZeroUsize;
 
 use bellows_arch::Topology;
@@ -7,7 +8,7 @@ use bellows_arch::layout::VirtioSlot;
 use bellows_devices::net::Tap;
 use guest_mm::{AddressSpace, ByteSize};
 
-use super::{ConfigError, HotplugConfig, HugePages, Paging, VmConfig};
+use super::{ConfigError, HotplugConfig, HugePages, Paging, PmemConfig, VmConfig};
 
 /// For boot memory, hotplug memory and the pool, each. One KVM memory slot holds less than twice this.
 pub(crate) const MAX_MIB: u64 = 4 << 20;
@@ -95,7 +96,7 @@ impl VmConfig {
                 u32::MAX - 1
             );
         }
-        self.check_drives().and_then(|()| self.check_interfaces())
+        self.check_drives().and_then(|()| self.check_pmem()).and_then(|()| self.check_interfaces())
     }
 
     /// For a clone, which chooses its own paging, before anything is copied for it.
@@ -164,6 +165,20 @@ impl VmConfig {
         Ok(())
     }
 
+    fn check_pmem(&self) -> Result<(), ConfigError> {
+        let mut has_root = self.drives.iter().any(|drive| drive.is_root_device);
+        for (place, PmemConfig { id, path_on_host, root_device, .. }) in self.pmem.iter().enumerate() {
+            check_id("id", id, self.pmem[..place].iter().map(|other| &other.id))?;
+            require!(!path_on_host.as_os_str().is_empty(), "the pmem device {id} has no path_on_host: name its image");
+            require!(
+                !(*root_device && has_root),
+                "the pmem device {id} would be a second root device: leave root_device out"
+            );
+            has_root |= root_device;
+        }
+        Ok(())
+    }
+
     fn check_interfaces(&self) -> Result<(), ConfigError> {
         for (place, interface) in self.network_interfaces.iter().enumerate() {
             let (id, tap, earlier) = (&interface.iface_id, &interface.host_dev_name, &self.network_interfaces[..place]);
@@ -177,6 +192,14 @@ impl VmConfig {
                 earlier.iter().all(|other| other.host_dev_name != *tap),
                 "two interfaces use the tap {tap}: give each its own"
             );
+            require!(
+                interface.publish.is_empty() || interface.is_on_passt(),
+                "the interface {id} is on a tap, and only passt publishes ports: leave publish out"
+            );
+            let mut ports = HashSet::new();
+            if let Some(twice) = interface.publish.iter().find(|port| !ports.insert(port.host_port)) {
+                return Err(ConfigError::Value(format!("the host's port {} is published twice", twice.host_port)));
+            }
             let mac = interface.guest_mac.filter(|&mac| earlier.iter().any(|other| other.guest_mac == Some(mac)));
             require!(mac.is_none(), "the guest_mac of {id} is in use already: choose another");
             let mtu = interface.mtu.unwrap_or(LEAST_MTU);
@@ -186,9 +209,10 @@ impl VmConfig {
     }
 
     pub(crate) fn virtio_count(&self) -> usize {
-        let single = [self.balloon.is_some(), self.vsock.is_some(), self.entropy.is_some()].map(usize::from);
+        let single = [self.balloon.is_some(), self.has_vsock_device(), self.entropy.is_some()].map(usize::from);
         let several = [
             self.drives.len(),
+            self.pmem.len(),
             self.network_interfaces.len(),
             self.hotplug.map_or(0, |_| self.hotplug_devices().get()),
         ];

@@ -34,6 +34,10 @@ impl VmConfig {
             let device = drive.partuuid.as_ref().map_or("/dev/vda".into(), |uuid| format!("PARTUUID={uuid}"));
             format!("root={device} {}", if drive.is_read_only { "ro" } else { "rw" })
         });
+        let root = root.or_else(|| {
+            let (place, pmem) = self.pmem.iter().enumerate().find(|(_, pmem)| pmem.root_device)?;
+            Some(format!("root=/dev/pmem{place} {}", if pmem.read_only { "ro" } else { "rw" }))
+        });
         // Linux would refuse an allocation that is larger than the guest is now. A later word overrides this one.
         let overcommit = if self.memory.auto_size { "sysctl.vm.overcommit_memory=1" } else { "" };
         let no_pci = (!kernel.split_whitespace().any(|word| word == "pci=off")).then(|| "pci=off".to_owned());

@@ -1,6 +1,7 @@
-//! The sections for disks, network, vsock, entropy and the serial port, field by field.
+//! The sections for disks, pmem, network, vsock, entropy and the serial port, field by field.
 
 use std::fmt;
+use std::num::NonZeroU16;
 use std::path::PathBuf;
 
 use schemars::JsonSchema;
@@ -87,6 +88,47 @@ pub struct DriveUpdate {
     pub rate_limiter: Option<RateLimiter>,
 }
 
+/// A file in the guest's address space.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+#[schemars(rename = "Pmem")]
+pub struct PmemConfig {
+    /// Its name in the API.
+    pub id: String,
+    /// A regular file. The guest sees it padded to a multiple of 2 MiB.
+    #[serde(serialize_with = "lossy")]
+    pub path_on_host: PathBuf,
+    /// Names it in `root=`.
+    #[serde(default, deserialize_with = "or_default")]
+    #[schemars(with = "Option<bool>")]
+    pub root_device: bool,
+    /// Opens it for reading only. The guest's writes are then dropped.
+    #[serde(default, deserialize_with = "or_default")]
+    #[schemars(with = "Option<bool>")]
+    pub read_only: bool,
+    /// On flushes, each of which counts as all of its bytes.
+    pub rate_limiter: Option<RateLimiter>,
+}
+
+impl PmemConfig {
+    /// A writable one that is not the root device, as is Firecracker's default.
+    pub fn new(id: impl Into<String>, path_on_host: impl Into<PathBuf>) -> Self {
+        Self { id: id.into(), path_on_host: path_on_host.into(), ..Self::default() }
+    }
+}
+
+/// What changes about a running pmem device.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct PmemUpdate {
+    /// Which one.
+    pub id: String,
+    /// A bucket that it lacks stays as it is.
+    pub rate_limiter: Option<RateLimiter>,
+}
+
 /// A network interface.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -95,8 +137,12 @@ pub struct DriveUpdate {
 pub struct NetworkConfig {
     /// Its name in the API.
     pub iface_id: String,
-    /// The host's tap.
+    /// The host's tap, or `:passt` for a network that needs none.
     pub host_dev_name: String,
+    /// With `:passt`, the guest's ports that the host reaches. A snapshot does not keep them.
+    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "Vec::is_empty")]
+    #[schemars(with = "Option<Vec<PublishedPort>>")]
+    pub publish: Vec<PublishedPort>,
     /// Without one the guest picks its own.
     pub guest_mac: Option<MacAddress>,
     /// Without one the guest picks its own.
@@ -108,7 +154,25 @@ pub struct NetworkConfig {
     pub tx_rate_limiter: Option<RateLimiter>,
 }
 
+/// A TCP port of the host's loopback that leads to one of the guest's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct PublishedPort {
+    /// On 127.0.0.1.
+    pub host_port: NonZeroU16,
+    /// On the guest's interface.
+    pub guest_port: NonZeroU16,
+}
+
 impl NetworkConfig {
+    /// In the place of a tap's name, which has no colon.
+    pub const PASST: &str = ":passt";
+
+    /// Whether passt serves it, and no tap.
+    pub fn is_on_passt(&self) -> bool {
+        self.host_dev_name == Self::PASST
+    }
+
     /// With no limits.
     pub fn new(iface_id: impl Into<String>, host_dev_name: impl Into<String>) -> Self {
         Self { iface_id: iface_id.into(), host_dev_name: host_dev_name.into(), ..Self::default() }

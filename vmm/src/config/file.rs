@@ -13,12 +13,14 @@ use super::*;
 /// Far more than any configuration, and little enough to read whatever file was named by mistake.
 const LONGEST: u64 = 1 << 20;
 /// Those of [`Sections`].
-const KEYS: [&str; 12] = [
+const KEYS: [&str; 14] = [
     "boot-source",
     "machine-config",
     "drives",
+    "pmem",
     "network-interfaces",
     "vsock",
+    "agent",
     "entropy",
     "serial",
     "balloon",
@@ -28,8 +30,7 @@ const KEYS: [&str; 12] = [
     "metrics",
 ];
 /// Firecracker's other keys, which must be empty, and the feature behind each.
-const ABSENT: [(&str, &str); 3] =
-    [("pmem", "pmem"), ("cpu-config", "CPU templates (cpu-config)"), ("mmds-config", "MMDS (mmds-config)")];
+const ABSENT: [(&str, &str); 2] = [("cpu-config", "CPU templates (cpu-config)"), ("mmds-config", "MMDS (mmds-config)")];
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case", expecting = "an object")]
@@ -41,8 +42,10 @@ pub(crate) struct Sections {
     memory_hotplug: Option<HotplugConfig>,
     memory: Option<MemorySection>,
     drives: Option<Vec<DriveConfig>>,
+    pmem: Option<Vec<PmemConfig>>,
     network_interfaces: Option<Vec<NetworkConfig>>,
     vsock: Option<VsockConfig>,
+    agent: Option<bool>,
     entropy: Option<EntropyConfig>,
     serial: Option<SerialConfig>,
     logger: Option<LoggerConfig>,
@@ -116,7 +119,9 @@ impl VmConfig {
             cold_path,
             drives: sections.drives.unwrap_or_default(),
             network_interfaces: sections.network_interfaces.unwrap_or_default(),
+            pmem: sections.pmem.unwrap_or_default(),
             vsock: sections.vsock,
+            agent: sections.agent.unwrap_or_default(),
             entropy: sections.entropy,
             serial: sections.serial,
             logger: sections.logger,
@@ -142,7 +147,8 @@ impl VmConfig {
             "memory": memory,
             "logger": self.logger,
             "metrics": self.metrics,
-            "pmem": [],
+            "pmem": self.pmem,
+            "agent": self.agent,
             "cpu-config": null,
             "mmds-config": null,
         })
@@ -165,7 +171,8 @@ mod tests {
             "drives": [{"drive_id": "a", "is_root_device": true, "path_on_host": "p", "io_engine": null}],
             "network-interfaces": [{"iface_id": "a", "host_dev_name": "t", "guest_mac": "06:00:AC:10:00:02",
                 "tx_rate_limiter": {"ops": {"size": 1, "refill_time": 2, "one_time_burst": 3}}}],
-            "vsock": {"guest_cid": 3, "uds_path": "v"}, "entropy": {}, "serial": {"serial_out_path": "s"},
+            "vsock": {"guest_cid": 3, "uds_path": "v"}, "entropy": {}, "agent": true,
+            "pmem": [{"id": "a", "path_on_host": "p", "read_only": true}], "serial": {"serial_out_path": "s"},
             "logger": {"level": "WARN"}, "metrics": {"metrics_path": "m", "properties": {"a": "b"}}"#,
         )
         .unwrap();
@@ -202,7 +209,16 @@ mod tests {
             (r#""entropy": {"rate_limiter": {"ops": {"size": 1}}}"#, "ops: missing field `refill_time`"),
             (r#""logger": {"level": "loud"}"#, "Off, Error, Warning"),
             (r#""mmds-config": {"network_interfaces": []}"#, "support MMDS"),
-            (r#""pmem": [{}]"#, "support pmem"),
+            (r#""pmem": [{"id": "a", "path_on_host": ""}]"#, "no path_on_host"),
+            (
+                r#""pmem": [{"id": "a", "path_on_host": "p", "root_device": true}],
+                "drives": [{"drive_id": "a", "is_root_device": true, "path_on_host": "d"}]"#,
+                "a second root device",
+            ),
+            (
+                r#""network-interfaces": [{"iface_id": "a", "host_dev_name": "t", "publish": [{"host_port": 1, "guest_port": 1}]}]"#,
+                "only passt",
+            ),
             (r#""cpu-config": "template.json""#, "support CPU templates"),
             (r#""memory": {"pagin": "auto"}"#, "unknown field `pagin`, expected one of `index`, `paging`"),
             (r#""memory": {"limit_mib": 31}"#, "cannot be 31 MiB: choose 32 to"),

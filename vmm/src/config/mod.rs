@@ -45,10 +45,14 @@ pub struct VmConfig {
     pub cold_path: Option<PathBuf>,
     /// `drives`. The guest finds the root device first, and the others in this order.
     pub drives: Vec<DriveConfig>,
+    /// `pmem`, in the order in which the guest finds them.
+    pub pmem: Vec<PmemConfig>,
     /// `network-interfaces`, in the order in which the guest finds them.
     pub network_interfaces: Vec<NetworkConfig>,
     /// `vsock`
     pub vsock: Option<VsockConfig>,
+    /// `agent`: gives a guest without `vsock` that device all the same, for Bellows' agent alone.
+    pub agent: bool,
     /// `entropy`
     pub entropy: Option<EntropyConfig>,
     /// `serial`
@@ -70,6 +74,15 @@ impl VmConfig {
         self.boot_size().saturating_add(ByteSize::from_mib(self.hotplug.map_or(0, |hotplug| hotplug.total_size_mib)))
     }
 
+    pub(crate) fn has_vsock_device(&self) -> bool {
+        self.vsock.is_some() || self.agent
+    }
+
+    /// The interfaces that are not on passt.
+    pub(crate) fn taps(&self) -> impl Iterator<Item = &NetworkConfig> {
+        self.network_interfaces.iter().filter(|interface| !interface.is_on_passt())
+    }
+
     /// Every file that it names.
     pub(crate) fn paths(&self) -> impl Iterator<Item = &Path> {
         let others = [
@@ -79,7 +92,8 @@ impl VmConfig {
             self.logger.as_ref().and_then(|logger| logger.log_path.as_ref()),
             self.metrics.as_ref().map(|metrics| &metrics.metrics_path),
         ];
-        let disks = self.drives.iter().map(|drive| &drive.path_on_host);
+        let disks =
+            self.drives.iter().map(|drive| &drive.path_on_host).chain(self.pmem.iter().map(|it| &it.path_on_host));
         self.boot_source.paths().chain(disks.chain(others.into_iter().flatten()).map(PathBuf::as_path))
     }
 }

@@ -45,6 +45,10 @@ pub struct SnapshotCreate {
     #[serde(default, deserialize_with = "or_default", skip_serializing_if = "Vec::is_empty")]
     #[schemars(with = "Option<Vec<DriveCopy>>")]
     pub drive_copies: Vec<DriveCopy>,
+    /// Has it hold the images of read-only pmem devices, beside the state file.
+    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "std::ops::Not::not")]
+    #[schemars(with = "Option<bool>")]
+    pub hold_pmem: bool,
 }
 
 /// A new layered disk, with what a drive holds at one moment.

@@ -11,6 +11,7 @@ mod lock;
 mod mirror;
 mod open;
 mod outside;
+mod pmem;
 mod raw;
 mod saved;
 #[cfg(test)]
@@ -25,5 +26,6 @@ pub(crate) use layered::LayeredImage;
 pub(crate) use lock::check_free;
 pub(crate) use mirror::Mirror;
 pub(crate) use outside::answer_for_image;
+pub(crate) use pmem::PmemImage;
 pub(crate) use raw::RawImage;
 pub(crate) use saved::{SavedDisk, SavedDisks, Traces};

@@ -12,8 +12,10 @@ use bellows_confine::socket::Purpose;
 
 use super::Resources;
 use crate::Error;
-use crate::config::{ConfigError, DriveConfig};
-use crate::disk::{Image, SavedDisks};
+use crate::config::{ConfigError, DriveConfig, PmemConfig, PublishedPort};
+use crate::disk::{Image, PmemImage, SavedDisks};
+
+pub(crate) const INSTALL_PASST: &str = "install the package passt, with apt, dnf or pacman";
 
 pub(super) struct Brokered;
 
@@ -32,6 +34,10 @@ impl Resources for Brokered {
 
     fn disks(&self, drives: &[DriveConfig], saved: &SavedDisks) -> Result<Vec<Image>, Error> {
         saved.open(drives)
+    }
+
+    fn pmem(&self, section: &PmemConfig) -> Result<PmemImage, Error> {
+        PmemImage::open(section)
     }
 
     fn replace_disk(&self, earlier: &Image, drive: &DriveConfig) -> Result<Image, Error> {
@@ -54,6 +60,18 @@ impl Resources for Brokered {
                 _ => "create it with `ip tuntap add NAME mode tap user USER`",
             };
             ConfigError::Backend { what: format!("the tap {name:?}"), cause, fix }
+        })
+    }
+
+    fn passt(&self, published: &[PublishedPort]) -> Result<OwnedFd, ConfigError> {
+        let ports = published.iter().map(|port| (port.host_port.get(), port.guest_port.get()));
+        broker::open(Request::Passt(ports.collect())).map_err(|cause| {
+            let fix = match cause.kind() {
+                io::ErrorKind::NotFound => INSTALL_PASST,
+                _ if published.is_empty() => "see `bellows doctor`",
+                _ => "choose another port, or see `bellows doctor`",
+            };
+            ConfigError::Backend { what: "passt for the guest's network".into(), cause, fix }
         })
     }
 

@@ -9,11 +9,11 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 
-pub(crate) use brokered::refuse_vsock;
+pub(crate) use brokered::{INSTALL_PASST, refuse_vsock};
 
 use crate::Error;
-use crate::config::{ConfigError, DriveConfig};
-use crate::disk::{Image, SavedDisks};
+use crate::config::{ConfigError, DriveConfig, PmemConfig, PublishedPort};
+use crate::disk::{Image, PmemImage, SavedDisks};
 
 /// This host's, through the process's broker if it has one.
 pub(crate) const HOST: &dyn Resources = &brokered::Brokered;
@@ -26,6 +26,9 @@ pub(crate) trait Resources: Send + Sync {
     /// The drives' images, locked, and checked against what a snapshot needs of them.
     fn disks(&self, drives: &[DriveConfig], saved: &SavedDisks) -> Result<Vec<Image>, Error>;
 
+    /// A pmem device's, locked.
+    fn pmem(&self, section: &PmemConfig) -> Result<PmemImage, Error>;
+
     /// The image of a drive that has been patched, in the place of `earlier`.
     fn replace_disk(&self, earlier: &Image, drive: &DriveConfig) -> Result<Image, Error>;
 
@@ -33,6 +36,9 @@ pub(crate) trait Resources: Send + Sync {
     fn sink(&self, role: &str, path: &Path) -> Result<File, ConfigError>;
 
     fn tap(&self, name: &str) -> Result<OwnedFd, ConfigError>;
+
+    /// The socket of a new passt.
+    fn passt(&self, published: &[PublishedPort]) -> Result<OwnedFd, ConfigError>;
 
     /// vsock's socket. One that `lasts` outlives the process.
     fn listen(&self, path: &Path, lasts: bool) -> Result<UnixListener, ConfigError>;

@@ -12,6 +12,7 @@ use guest_mm::Layers;
 use super::fork::{Answer, Verdict};
 use super::{Load, State};
 use crate::config::CloneConfig;
+use crate::disk::PmemImage;
 use crate::vm::IdentityStatus;
 
 /// A clone's channel to the VM that is forked. It stays open for the clone's life, by which the parent knows that its layers
@@ -55,7 +56,9 @@ impl Parent {
         state.read_exact_at(&mut bytes, 0)?;
         let state = State::decode(&bytes[..]).map_err(anyhow::Error::msg)?;
         let layers = Layers::open(files, Some(link), &state.regions())?;
-        Ok((Load::of_clone(state, layers.clone(), clone)?, layers))
+        let image = |_| Ok(PmemImage::inherited(next()?.into())?);
+        let pmem = state.moment.config.pmem.iter().map(image).collect::<Result<_>>()?;
+        Ok((Load::of_clone(state, layers.clone(), pmem, clone)?, layers))
     }
 
     /// Waits for the other clones, and says whether to run.

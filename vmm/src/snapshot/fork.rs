@@ -14,7 +14,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
 use std::thread::Builder;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use bellows_confine::broker::{self, Channel, Request};
 use bellows_confine::files::FileId;
 use bellows_confine::process::one_line;
@@ -29,7 +29,7 @@ use super::State;
 use super::admission::Admission;
 use super::disk_copies::{DiskCopies, IsAwaited};
 use crate::Vm;
-use crate::config::{CloneConfig, DriveCopy, SnapshotType, VmConfig, check_name};
+use crate::config::{CloneConfig, DriveCopy, PmemConfig, SnapshotType, VmConfig, check_name};
 use crate::vm::{Frozen, History, IdentityStatus, Lineage, Moment};
 
 const UNMADE: &str = "cannot make the image";
@@ -92,6 +92,9 @@ struct RunningClone {
 fn check_apart(vm: &Vm, clones: &[CloneConfig]) -> Result<()> {
     let (parent, mut names, mut files) =
         (vm.config(), HashSet::new(), HashSet::<_>::from_iter(vm.disk_files().into_values()));
+    if let Some(PmemConfig { id, .. }) = parent.pmem.iter().find(|section| !section.read_only) {
+        bail!("the clones would all write to the image of the pmem device {id}: only a read-only one can be shared");
+    }
     let shared = |what, name: &Path, field| {
         anyhow!("two VMs would have the {what} {name:?}: give each clone its own, with {field}")
     };
@@ -102,7 +105,7 @@ fn check_apart(vm: &Vm, clones: &[CloneConfig]) -> Result<()> {
             .transpose()?;
         parent.check_clones_limit(clone.and_then(|clone| clone.limit_mib))?;
         let disks = config.drives.iter().filter(|drive| !drive.is_read_only).map(|drive| &*drive.path_on_host);
-        let taps = config.network_interfaces.iter().map(|it| ("tap", it.host_dev_name.as_ref(), "network_overrides"));
+        let taps = config.taps().map(|it| ("tap", it.host_dev_name.as_ref(), "network_overrides"));
         let vsock = config.vsock.iter().map(|vsock| ("vsock socket", &*vsock.uds_path, "vsock_override"));
         for (what, name, field) in
             disks.clone().map(|path| ("writable disk", path, "drive_overrides")).chain(taps).chain(vsock)
@@ -176,7 +179,13 @@ impl Forking<'_> {
         ask_all(&self.links, |link| {
             let supplier = suppliers.next().expect("each clone has one");
             link.send_with(&files.len(), state.as_fd())?;
-            files.iter().map(AsFd::as_fd).chain([supplier.as_fd()]).try_for_each(|file| link.send_with(&(), file))
+            let pmem = self.vm.pmem.iter().map(|image| image.file.as_fd());
+            files
+                .iter()
+                .map(AsFd::as_fd)
+                .chain([supplier.as_fd()])
+                .chain(pmem)
+                .try_for_each(|file| link.send_with(&(), file))
         })?;
         disks.hand_out().context("cannot finish the fork")?;
         let ids = ask_all(&self.links, |link| link.send(&self.request.resume_vm.unwrap_or(true)))?;

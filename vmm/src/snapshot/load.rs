@@ -12,6 +12,7 @@ use super::held_disks::NewDisks;
 use super::protection::{Leased, MemoryFile};
 use super::{State, memory_file};
 use crate::config::*;
+use crate::disk::PmemImage;
 use crate::error::{file_call, host_call, unusable};
 use crate::vm::job::{JobState, Pipes, Ports};
 use crate::vm::{Base, Footing, Moment};
@@ -58,6 +59,7 @@ pub(crate) struct Load {
     records: bool,
     clock_realtime: bool,
     new_disks: NewDisks,
+    pmem: Vec<PmemImage>,
     /// The layered disks that are removed when the process ends.
     scratch_disks: Vec<PathBuf>,
 }
@@ -119,7 +121,9 @@ impl Load {
             return Err(ConfigError::Value(flaw).into());
         }
         let new_disks = NewDisks::plan(&mut state, state_path, &request.drive_copies)?;
+        let (sections, pmem) = state.open_pmem(state_path, false)?;
         let config = &mut state.moment.config;
+        config.pmem = sections;
         config.machine.track_dirty_pages = request.track_dirty_pages || request.enable_diff_snapshots;
         config.machine.huge_pages = request.huge_pages.unwrap_or(config.machine.huge_pages);
         config.memory = memory_settings(config.memory, settings.memory)?;
@@ -132,13 +136,19 @@ impl Load {
         let (records, clock_realtime) = (request.record_working_set, request.clock_realtime);
         let scratch_disks =
             scratch_disks(&state.moment.config, request.remove_disks, |it| new_disks.has(&it.path_on_host));
-        let mut load = Self { state, memory, working_set: None, records, clock_realtime, new_disks, scratch_disks };
+        let mut load =
+            Self { state, memory, working_set: None, records, clock_realtime, new_disks, pmem, scratch_disks };
         request.working_set_path.as_deref().map(|path| load.prefetch(path)).transpose()?;
         load.paging(|| true).map(|_| load)
     }
 
     /// A clone has small pages, since it shares them. Its layers need no pass: only their maker could ever write to them.
-    pub(super) fn of_clone(mut state: State, layers: Layers, clone: &CloneConfig) -> Result<Self, Error> {
+    pub(super) fn of_clone(
+        mut state: State,
+        layers: Layers,
+        pmem: Vec<PmemImage>,
+        clone: &CloneConfig,
+    ) -> Result<Self, Error> {
         let config = &mut state.moment.config;
         config.machine.huge_pages = HugePages::None;
         (config.memory.limit_mib, config.cold_path) =
@@ -148,8 +158,16 @@ impl Load {
         let is_made = |drive: &DriveConfig| clone.copies.iter().any(|copy| copy.drive_id == drive.drive_id);
         let scratch_disks = scratch_disks(&state.moment.config, clone.remove_disks, is_made);
         let (memory, new_disks) = (Memory::Layers(layers), NewDisks::default());
-        let mut load =
-            Self { state, memory, working_set: None, records: false, clock_realtime: false, new_disks, scratch_disks };
+        let mut load = Self {
+            state,
+            memory,
+            working_set: None,
+            records: false,
+            clock_realtime: false,
+            new_disks,
+            pmem,
+            scratch_disks,
+        };
         load.renew_identity(clone.id.as_deref().filter(|_| !clone.keep_identity), None).map(|()| load)
     }
 
@@ -193,6 +211,19 @@ impl Load {
     /// Leaves it to the caller to have the disks removed.
     pub(crate) fn take_scratch_disks(&mut self) -> Vec<PathBuf> {
         std::mem::take(&mut self.scratch_disks)
+    }
+
+    /// Has the guest's passt publish these `ports`.
+    pub(crate) fn publish(&mut self, ports: &[PublishedPort]) -> Result<(), ConfigError> {
+        let config = &mut self.state.moment.config;
+        match config.network_interfaces.iter_mut().find(|interface| interface.is_on_passt()) {
+            Some(interface) => interface.publish = ports.into(),
+            None if ports.is_empty() => {}
+            None => {
+                return Err(ConfigError::Value("the saved guest has no network of passt's: leave --publish out".into()));
+            }
+        }
+        config.check()
     }
 
     pub(crate) fn config(&self) -> &VmConfig {
@@ -273,7 +304,7 @@ impl Load {
             Memory::Handler(path) => (Restore::new(manifest.clone(), None), None, Some(Handler::connect(&path)?)),
         };
         options.is_clone |= is_clone;
-        options.saved_disks = moment.disks.clone();
+        (options.saved_disks, options.pmem) = (moment.disks.clone(), Some(self.pmem));
         let (made_disks, keeps_new_disks) = (self.new_disks.make()?, options.keeps_new_disks);
         restore.record = self.records;
         options.instruments.adjust =

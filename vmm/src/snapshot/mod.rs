@@ -11,6 +11,7 @@ mod handler;
 mod held_disks;
 mod load;
 mod memory_file;
+mod pmem;
 mod protection;
 mod save;
 mod state;

@@ -110,9 +110,13 @@ impl Vm {
         let is_raw = incremental.is_none() && !request.compress;
         let keep_apart = |history: &mut History| (!is_raw).then(|| history.forget_stamp());
         keep_apart(&mut history);
-        let frozen = self.freeze_for_save(&mut history, pace, || Ok(disks.finish()?), capture);
+        let mut pmem = self.save_read_only_pmem(request.hold_pmem.then_some(state_path))?;
+        let in_the_pause =
+            || Ok(disks.finish().and_then(|()| self.fix_writable_pmem()).map(|more| pmem.extend(more))?);
+        let frozen = self.freeze_for_save(&mut history, pace, in_the_pause, capture);
         keep_apart(&mut history);
         let Frozen { mut moment, sealed, capture, hold } = frozen?;
+        moment.pmem = pmem;
         let diff = base.as_ref().map(|base| (&*base.manifest, history.dirty.as_ref()));
         let written = self.write_memory(request, capture, incremental.as_ref(), diff, &memory.file);
         self.check_memory_file()?;
@@ -197,7 +201,7 @@ impl Vm {
     /// Of the memory file and the state file.
     fn drafts(&self, request: &SnapshotCreate, target: Target) -> Result<(Draft, Draft), SnapshotError> {
         let (state_path, memory_path) = (&request.snapshot_path, &request.mem_file_path);
-        let mut spare = Vec::from_iter(self.disk_files().into_values());
+        let mut spare = Vec::from_iter(self.image_files());
         let memory = Draft::of_memory(
             memory_path,
             &spare,
@@ -215,7 +219,7 @@ impl Vm {
     pub fn save_working_set(&self, path: &Path) -> Result<ByteSize, Error> {
         let refusal = || SnapshotError::Refused("no working set is recorded: restore with record_working_set".into());
         let (content, failed) = (self.recorded_from.ok_or_else(refusal)?, file_call("write", path));
-        let draft = Draft::new(path, &Vec::from_iter(self.disk_files().into_values())).map_err(failed)?;
+        let draft = Draft::new(path, &Vec::from_iter(self.image_files())).map_err(failed)?;
         let size = self.space().finish_recording(&draft.file, content.0).map_err(output_failed(path))?;
         self.check_memory_file()?;
         draft.file.sync_all().and_then(|()| Draft::commit(vec![draft])).map_err(failed)?;

@@ -20,7 +20,7 @@ use crate::config::{SnapshotType, VmConfig};
 use crate::disk::{Digest, SavedDisk, SavedDisks, Traces};
 use crate::error::{file_call, unusable};
 use crate::vm::job::JobState;
-use crate::vm::{self, BaseLayer, MachineState, Moment};
+use crate::vm::{self, BaseLayer, MachineState, Moment, PmemDigests};
 
 /// A frame's offset and length.
 const FRAME_BYTES: usize = 12;
@@ -40,6 +40,8 @@ struct Body<M> {
     disks: BTreeMap<String, Digest>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     disk_folders: DiskFolders,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pmem: PmemDigests,
     /// Only in format 1.
     #[serde(default, skip_serializing)]
     disks_modified_ns: BTreeMap<String, u64>,
@@ -212,7 +214,9 @@ impl State {
         disk_folders: DiskFolders,
     ) -> Vec<u8> {
         // These belong to the process.
-        let config = VmConfig { serial: None, logger: None, metrics: None, cold_path: None, ..moment.config.clone() };
+        let mut config =
+            VmConfig { serial: None, logger: None, metrics: None, cold_path: None, ..moment.config.clone() };
+        config.network_interfaces.iter_mut().for_each(|interface| interface.publish.clear());
         let body = Body {
             bellows_version: env!("CARGO_PKG_VERSION").into(),
             saved_at_ms: since_epoch(moment.time).as_millis() as u64,
@@ -221,6 +225,7 @@ impl State {
             config: config.to_json(),
             disks: moment.disks.digests(),
             disk_folders,
+            pmem: moment.pmem.clone(),
             disks_modified_ns: BTreeMap::new(),
             job: moment.job.clone(),
             machine: &moment.machine,
@@ -240,6 +245,9 @@ impl State {
             |cause: &(dyn std::error::Error + 'static)| format!("its contents are invalid: {}", one_line(cause));
         let mut body: Body<MachineState> = serde_json::from_slice(&body).map_err(|error| invalid(&error))?;
         let config = VmConfig::parse(body.config.to_string().as_bytes()).map_err(|error| invalid(&error))?;
+        if config.network_interfaces.iter().any(|interface| !interface.publish.is_empty()) {
+            return Err("it names ports of the host, which no save does".into());
+        }
         let time = SystemTime::UNIX_EPOCH + Duration::from_millis(body.saved_at_ms);
         let disks = body.disks(&config, time);
         let digests = disks.digests();
@@ -262,7 +270,15 @@ impl State {
             format,
             bellows_version: body.bellows_version,
             snapshot_type: body.snapshot_type,
-            moment: Moment { time, stamp: body.stamp, config, disks, job: body.job, machine: body.machine },
+            moment: Moment {
+                time,
+                stamp: body.stamp,
+                config,
+                disks,
+                pmem: body.pmem,
+                job: body.job,
+                machine: body.machine,
+            },
             manifest: manifest.into(),
             base,
             disk_folders: body.disk_folders,

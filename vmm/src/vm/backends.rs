@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use bellows_devices::net::Tap;
 
-use crate::config::{ConfigError, VmConfig};
+use crate::config::{ConfigError, NetworkConfig, PublishedPort, VmConfig};
 use crate::resources::Resources;
 
 /// Removed when it is dropped, which the end of the process does not do.
@@ -29,6 +29,8 @@ impl Drop for Socket {
 #[derive(Clone, Default)]
 pub(crate) struct Backends {
     taps: HashMap<String, Arc<OwnedFd>>,
+    /// By the passt among them.
+    published: Vec<PublishedPort>,
     vsock: Option<Arc<Socket>>,
     socket_lasts: bool,
 }
@@ -45,7 +47,7 @@ impl Backends {
         resources: &'static dyn Resources,
     ) -> Self {
         let vsock = vsock.map(|(path, socket)| Arc::new(Socket { path, listener: socket.into(), resources }));
-        Self { taps: taps.into_iter().map(|(name, tap)| (name, tap.into())).collect(), vsock, socket_lasts: false }
+        Self { taps: taps.into_iter().map(|(name, tap)| (name, tap.into())).collect(), vsock, ..Self::default() }
     }
 
     /// Of these `taps`, and then of the socket.
@@ -55,9 +57,15 @@ impl Backends {
 
     /// Those of `config`, of which these may have some already.
     pub(crate) fn adapted_to(&self, config: &VmConfig, resources: &'static dyn Resources) -> Result<Self, ConfigError> {
-        let tap = |name: &String| match self.taps.get(name) {
-            Some(open) => Ok((name.clone(), open.clone())),
-            None => resources.tap(name).map(|tap| (name.clone(), Arc::new(tap))),
+        let published = Vec::from_iter(config.network_interfaces.iter().flat_map(|section| section.publish.clone()));
+        let tap = |section: &NetworkConfig| {
+            let name = &section.host_dev_name;
+            let tap = match self.taps.get(name).filter(|_| !section.is_on_passt() || published == self.published) {
+                Some(open) => open.clone(),
+                None if section.is_on_passt() => resources.passt(&published)?.into(),
+                None => resources.tap(name)?.into(),
+            };
+            Ok((name.clone(), tap))
         };
         let socket = |path: &PathBuf| match self.vsock.clone().filter(|socket| socket.path == *path) {
             Some(open) => Ok(open),
@@ -66,12 +74,9 @@ impl Backends {
                 .map(|listener| Arc::new(Socket { path: path.clone(), listener, resources })),
         };
         Ok(Self {
-            taps: config
-                .network_interfaces
-                .iter()
-                .map(|section| tap(&section.host_dev_name))
-                .collect::<Result<_, ConfigError>>()?,
+            taps: config.network_interfaces.iter().map(tap).collect::<Result<_, ConfigError>>()?,
             vsock: config.vsock.as_ref().map(|section| socket(&section.uds_path)).transpose()?,
+            published,
             socket_lasts: self.socket_lasts,
         })
     }
@@ -80,7 +85,7 @@ impl Backends {
         self.taps[name].try_clone().map(Tap::from)
     }
 
-    pub(super) fn vsock(&self) -> io::Result<UnixListener> {
-        self.vsock.as_ref().expect("they were adapted to this configuration").listener.try_clone()
+    pub(super) fn vsock(&self) -> io::Result<Option<UnixListener>> {
+        self.vsock.as_ref().map(|socket| socket.listener.try_clone()).transpose()
     }
 }

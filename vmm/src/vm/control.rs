@@ -112,6 +112,10 @@ impl Control {
         state.order == Order::Run && !state.is_stalled
     }
 
+    pub(super) fn has_ended(&self) -> bool {
+        !matches!(self.state.lock().order, Order::Run | Order::Pause)
+    }
+
     pub(super) fn is_paused(&self) -> bool {
         let state = self.state.lock();
         state.order == Order::Pause && state.running.is_empty()

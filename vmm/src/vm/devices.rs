@@ -11,14 +11,16 @@ use bellows_devices::block::{self, Block, Disk};
 use bellows_devices::entropy::Entropy;
 use bellows_devices::mem::{Hotplug, Mem};
 use bellows_devices::net::{self, Net};
+use bellows_devices::pmem::Pmem;
 use bellows_devices::virtio::{Device, Interrupt, Memory, Mmio};
 use bellows_devices::vsock::Vsock;
 use bellows_devices::{Bus, Keyboard, Output, Serial};
-use guest_mm::{ByteSize, RegionKind};
+use guest_mm::{ByteSize, FileRegion, RegionKind};
 use kvm_ioctls::{IoEventAddress, VmFd};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
 use super::control::Control;
+use super::job::{Ports, Streams};
 use super::memory::Arenas;
 use super::power::Switch;
 use super::sizing::RoomPort;
@@ -42,6 +44,7 @@ pub(super) struct Devices {
     pub(super) hotplug: Option<Hotplug>,
     pub(super) room: Arc<RoomPort>,
     pub(super) disks: BTreeMap<String, Arc<Block>>,
+    pub(super) pmem: BTreeMap<String, Arc<Pmem>>,
     pub(super) interfaces: BTreeMap<String, Arc<Net>>,
     pub(super) vsock: Option<Arc<Vsock>>,
     pub(super) virtio: Vec<Attached>,
@@ -121,6 +124,7 @@ impl<'a> Wiring<'a> {
         disks: Vec<Disk>,
         backends: &Backends,
         console: Arc<Output>,
+        job: Option<&Arc<Ports>>,
     ) -> io::Result<Devices> {
         let serial = Arc::new(Serial::new(self.line(layout::SERIAL_IRQ)?, console));
         config.serial.as_ref().and_then(|section| section.rate_limiter).inspect(|bucket| serial.limit(bucket.rate()));
@@ -136,12 +140,14 @@ impl<'a> Wiring<'a> {
         let mut drives = Vec::from_iter(config.drives.iter().zip(disks));
         drives.sort_by_key(|(section, _)| !section.is_root_device);
         let disks = drives.into_iter().map(|(section, disk)| self.disk(section, disk)).collect::<io::Result<_>>()?;
+        let files = config.pmem.iter().zip(self.arenas.files.clone());
+        let pmem = files.map(|(section, file)| self.pmem(section, file)).collect::<io::Result<_>>()?;
         let interfaces = config
             .network_interfaces
             .iter()
             .map(|section| self.interface(section, backends))
             .collect::<io::Result<_>>()?;
-        let vsock = config.vsock.as_ref().map(|section| self.vsock(section, backends)).transpose()?;
+        let vsock = config.has_vsock_device().then(|| self.vsock(config.vsock.as_ref(), backends, job)).transpose()?;
         let limits = config.entropy.map(|section| RateLimiter::limits(section.rate_limiter));
         limits.map(|limits| self.attach("entropy", None, |memory, _| Entropy::new(limits, memory))).transpose()?;
         let balloon = config.balloon.map(|section| self.balloon(section)).transpose()?;
@@ -153,6 +159,7 @@ impl<'a> Wiring<'a> {
             hotplug,
             room,
             disks,
+            pmem,
             interfaces,
             vsock,
             virtio: std::mem::take(&mut self.virtio),
@@ -174,20 +181,40 @@ impl<'a> Wiring<'a> {
         Ok((id.clone(), self.attach("block", Some(id), |memory, line| Block::new(id, disk, options, memory, line))?))
     }
 
+    fn pmem(&mut self, section: &PmemConfig, region: FileRegion) -> io::Result<(String, Arc<Pmem>)> {
+        let (id, written) = (&section.id, region.is_writable.then_some(region.file));
+        let limits = RateLimiter::limits(section.rate_limiter);
+        Ok((
+            id.clone(),
+            self.attach("pmem", Some(id), |memory, _| Pmem::new(id, region.range, written, limits, memory))?,
+        ))
+    }
+
     fn interface(&mut self, section: &NetworkConfig, backends: &Backends) -> io::Result<(String, Arc<Net>)> {
         let (id, tap, mut options) =
             (&section.iface_id, backends.tap(&section.host_dev_name)?, net::Options::default());
         (options.mac, options.mtu) = (section.guest_mac.map(|mac| mac.0), section.mtu);
+        options.is_on_passt = section.is_on_passt();
         options.receive_limits = RateLimiter::limits(section.rx_rate_limiter);
         options.send_limits = RateLimiter::limits(section.tx_rate_limiter);
         Ok((id.clone(), self.attach("net", Some(id), |memory, line| Net::new(id, tap, options, memory, line))?))
     }
 
-    fn vsock(&mut self, section: &VsockConfig, backends: &Backends) -> io::Result<Arc<Vsock>> {
-        let (listener, path) = (backends.vsock()?, section.uds_path.clone());
-        let resources = self.resources;
-        let connect = move |port| resources.connect(&path, port);
-        self.attach("vsock", None, |memory, _| Vsock::new(section.guest_cid, listener, connect, memory))
+    /// Without a `section` it serves the agent alone.
+    fn vsock(
+        &mut self,
+        section: Option<&VsockConfig>,
+        backends: &Backends,
+        job: Option<&Arc<Ports>>,
+    ) -> io::Result<Arc<Vsock>> {
+        let (listener, path) = (backends.vsock()?, section.map(|section| section.uds_path.clone()));
+        let (resources, streams) = (self.resources, Streams::start(job)?);
+        let connect = move |port| {
+            let of_the_user = || resources.connect(path.as_ref().ok_or(io::ErrorKind::ConnectionRefused)?, port);
+            streams.connect(port).unwrap_or_else(of_the_user)
+        };
+        let guest_cid = section.map_or(VsockConfig::new("").guest_cid, |section| section.guest_cid);
+        self.attach("vsock", None, |memory, _| Vsock::new(guest_cid, listener, connect, memory))
     }
 
     fn balloon(&mut self, section: BalloonConfig) -> io::Result<Arc<Balloon>> {

@@ -100,6 +100,12 @@ impl Vm {
         self.devices.disks.iter().filter_map(|(id, disk)| Some((&**id, FileId::from(&disk.metadata().ok()?)))).collect()
     }
 
+    /// Those, and the pmem devices'.
+    pub(crate) fn image_files(&self) -> impl Iterator<Item = FileId> {
+        let pmem = self.pmem.iter().filter_map(|image| image.file.metadata().ok().as_ref().map(FileId::from));
+        self.disk_files().into_values().chain(pmem)
+    }
+
     /// An image that has been removed or replaced ends with the VM, and no snapshot would load without it, or a copy.
     pub(crate) fn check_disks_have_names(&self, copies: &[DriveCopy]) -> Result<(), Error> {
         let is_lost = |(id, image): &(String, Image)| {

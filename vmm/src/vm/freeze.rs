@@ -14,7 +14,7 @@ use parking_lot::MutexGuard;
 use vm_memory::{Bytes, GuestMemoryBackend};
 
 use super::job::JobState;
-use super::{Footing, Lineage, MachineState, SealedDisks, Vm, slots};
+use super::{Footing, Lineage, MachineState, PmemDigests, SealedDisks, Vm, slots};
 use crate::config::VmConfig;
 use crate::disk::SavedDisks;
 use crate::error::host_call;
@@ -68,6 +68,8 @@ pub(crate) struct Moment {
     pub(crate) stamp: Stamp,
     pub(crate) config: VmConfig,
     pub(crate) disks: SavedDisks,
+    /// A fork has none, since its clones get the very files.
+    pub(crate) pmem: PmemDigests,
     pub(crate) job: Option<JobState>,
     pub(crate) machine: MachineState,
 }
@@ -222,7 +224,7 @@ impl Vm {
         let (disks, sealed) = self.fix_disks(disks)?;
         in_the_pause()?;
         self.read_dirty_logs(history, lineage, config.machine.track_dirty_pages)?;
-        let moment = Moment { time: SystemTime::now(), stamp, config, disks, job, machine };
+        let moment = Moment { time: SystemTime::now(), stamp, config, disks, pmem: PmemDigests::new(), job, machine };
         Ok(Frozen { moment, sealed, capture: (), hold })
     }
 

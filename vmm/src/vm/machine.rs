@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 
 use bellows_arch::{Entry, Topology, VcpuId, cpuid, layout, registers};
-use guest_mm::{ByteSize, Region};
+use guest_mm::{ByteSize, PageRange};
 use kvm_bindings::*;
 use kvm_ioctls::{Kvm, VcpuFd, VmFd};
 
@@ -30,11 +30,12 @@ pub(super) struct Machine {
 }
 
 impl Machine {
-    pub(super) fn new(kvm: &Kvm, topology: Topology, regions: &[Region]) -> Result<Self, Error> {
+    /// `highest` is the last range of its address space.
+    pub(super) fn new(kvm: &Kvm, topology: Topology, highest: PageRange) -> Result<Self, Error> {
         host_cpu::request_amx();
         let supported = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).map_err(host_call("read KVM's CPUID"))?;
         let limit = ByteSize::new(1 << cpuid::physical_address_bits(supported.as_slice()));
-        let end = ByteSize::new(regions.last().map_or(0, |region| region.range.end().get()));
+        let end = ByteSize::new(highest.end().get());
         if end > limit {
             return Err(Error::Unaddressable { end, limit });
         }

@@ -23,9 +23,11 @@ mod memory_source;
 mod options;
 mod pause;
 mod pic;
+mod pmem;
 mod power;
 mod progress;
 mod report;
+mod service;
 mod sizing;
 mod slots;
 mod start;
@@ -47,6 +49,7 @@ use parking_lot::Mutex;
 use vm_memory::Bytes;
 
 use crate::config::VmConfig;
+use crate::disk::PmemImage;
 use crate::kvm::Counters;
 use crate::resources::Resources;
 use control::Control;
@@ -65,6 +68,7 @@ pub(crate) use map::MappedRegion;
 pub(crate) use map::{ArenaReport, MemoryMap};
 pub(crate) use memory::{Instruments, host_cores, regions};
 pub use options::{Exit, Options};
+pub(crate) use pmem::PmemDigests;
 pub use report::MemoryReport;
 pub(crate) use state::MachineState;
 pub(crate) use vcpu::Vcpu;
@@ -97,6 +101,9 @@ pub struct Vm {
     console: Arc<Output>,
     devices: Devices,
     images: disks::Images,
+    /// In the order of their sections.
+    pub(crate) pmem: Vec<PmemImage>,
+    service: Arc<service::Service>,
     /// Those that its restore has made.
     pub(crate) new_disks: Copies,
     counters: Option<Counters>,
@@ -177,6 +184,7 @@ impl Drop for Vm {
         // A thread may be waiting for room that a full store cannot make.
         let _ = self.space.set_limit(None);
         self.console.close();
+        self.job.iter().for_each(|job| job.close());
         for thread in self.vcpus.drain(..) {
             // A panic there has been reported already.
             let _ = thread.join();

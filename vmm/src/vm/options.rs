@@ -9,7 +9,7 @@ use guest_mm::Layers;
 
 use super::job::Ports;
 use super::{Backends, Instruments};
-use crate::disk::SavedDisks;
+use crate::disk::{PmemImage, SavedDisks};
 use crate::resources::{self, Resources};
 use crate::{Error, Host};
 
@@ -42,6 +42,8 @@ pub struct Options {
     pub(crate) backends: Backends,
     /// What a snapshot needs its disks to be.
     pub(crate) saved_disks: SavedDisks,
+    /// The images that a restore has checked, or a clone has been given.
+    pub(crate) pmem: Option<Vec<PmemImage>>,
     /// An archive to append to the initrd.
     pub(crate) overlay: Vec<u8>,
     /// The ports of the agent, if that runs a job.
@@ -73,6 +75,7 @@ impl Options {
             console: Box::new(console),
             on_exit: Box::new(on_exit),
             saved_disks: SavedDisks::default(),
+            pmem: None,
             overlay: Vec::new(),
             job: None,
             instruments: Instruments::default(),

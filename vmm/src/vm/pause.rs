@@ -60,6 +60,7 @@ impl Vm {
     /// The same, for a caller that holds `run_state`.
     pub(super) fn proceed(&self) {
         self.resumes.fetch_add(1, Relaxed);
+        self.job.iter().for_each(|job| job.go_on());
         self.devices.set_paused(false);
         self.control.resume();
     }

@@ -3,11 +3,11 @@
 #![allow(unsafe_code)] // KVM trusts the host addresses that it is given.
 
 use std::io;
-use std::ops::Range;
+use std::ops::{Range, RangeFrom};
 
 use guest_mm::{AddressSpace, ByteSize, Gpa, PageRange, PageSet};
 use kvm_bindings::{KVM_GUESTDBG_BLOCKIRQ, KVM_GUESTDBG_ENABLE, KVM_GUESTDBG_SINGLESTEP, KVM_MEM_LOG_DIRTY_PAGES};
-use kvm_bindings::{KVMIO, kvm_guest_debug, kvm_pre_fault_memory, kvm_userspace_memory_region};
+use kvm_bindings::{KVM_MEM_READONLY, KVMIO, kvm_guest_debug, kvm_pre_fault_memory, kvm_userspace_memory_region};
 use kvm_ioctls::{VcpuExit, VcpuFd, VmFd};
 use vm_memory::GuestMemoryBackend;
 use vmm_sys_util::ioctl::ioctl_with_mut_ref;
@@ -25,7 +25,9 @@ fn set(
     size: ByteSize,
     flags: u32,
 ) -> Result<(), kvm_ioctls::Error> {
-    let host = space.host_memory().get_host_address(at.into()).expect("the address lies in a region");
+    let of_a_file = || space.file_regions().find(|(file, _)| file.range().start() == at).map(|(file, _)| file.as_ptr());
+    let host =
+        space.host_memory().get_host_address(at.into()).ok().or_else(of_a_file).expect("the address lies in a region");
     let slot = kvm_userspace_memory_region {
         slot,
         flags,
@@ -38,13 +40,28 @@ fn set(
     unsafe { vm.set_user_memory_region(slot) }
 }
 
+/// Those that memory may take. The files have the first.
+fn numbers(space: &AddressSpace) -> RangeFrom<u32> {
+    space.file_regions().count() as u32..
+}
+
 fn regions(space: &AddressSpace) -> impl Iterator<Item = (u32, PageRange)> {
-    (0..).zip(space.host_memory().iter().map(|region| region.range()))
+    numbers(space).zip(space.host_memory().iter().map(|region| region.range()))
 }
 
 /// One slot for each region, plugged or not: deleting a slot would empty the whole EPT. A later call
 /// changes only whether writes are logged.
 pub(super) fn map_all(vm: &VmFd, space: &AddressSpace, logs_writes: bool) -> Result<(), kvm_ioctls::Error> {
+    for (slot, (file, is_writable)) in (0..).zip(space.file_regions()) {
+        set(
+            vm,
+            space,
+            slot,
+            file.range().start(),
+            file.range().size(),
+            if is_writable { 0 } else { KVM_MEM_READONLY },
+        )?;
+    }
     let flags = if logs_writes { KVM_MEM_LOG_DIRTY_PAGES } else { 0 };
     regions(space).try_for_each(|(slot, range)| set(vm, space, slot, range.start(), range.size(), flags))
 }
@@ -104,7 +121,7 @@ fn runs(bitmap: &[u64]) -> Vec<Range<u64>> {
 /// and has the vCPU try its instruction once more.
 pub(super) fn locate_fault(vm: &VmFd, space: &AddressSpace, vcpu: &mut Interruptible) -> Option<Gpa> {
     regions(space).try_for_each(|(slot, range)| set(vm, space, slot, range.start(), ByteSize::ZERO, 0)).ok()?;
-    (0..)
+    numbers(space)
         .zip(space.extents())
         .try_for_each(|(slot, (range, _))| set(vm, space, slot, range.start(), range.size(), 0))
         .ok()?;

@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::sync::Arc;
 
-use bellows_agent::protocol::IDENTITY_PORTS;
+use bellows_agent::protocol::{IDENTITY_PORTS, SERVICE};
 use bellows_arch::{BootPlan, Entry, layout};
 use bellows_confine::process::Lossy;
 use bellows_confine::roles::{self, Role};
@@ -20,9 +20,10 @@ use super::identity::Identity;
 use super::limit::ColdStore;
 use super::machine::{Machine, Starters};
 use super::memory::{self, Arenas};
+use super::service::Service;
 use super::state::{MachineState, Processors};
 use super::vcpu::{SharedByVcpus, Vcpu};
-use super::{Lineage, Options, Vm, slots};
+use super::{Lineage, Options, Vm, pmem, slots};
 use crate::Error;
 use crate::config::{ConfigError, VmConfig};
 use crate::error::host_call;
@@ -100,19 +101,23 @@ impl Vm {
         let timer = options.boot_timer.then(BootTimer::new);
         let (topology, regions) = (config.topology()?, memory::regions(config));
         let (images, disks) = Images::new(&config.drives, resources.disks(&config.drives, &options.saved_disks)?)?;
+        let open_pmem = || config.pmem.iter().map(|section| resources.pmem(section)).collect();
+        let pmem = options.pmem.map_or_else(open_pmem, Ok)?;
+        let files = pmem::regions(config, &regions, &pmem);
+        let highest = files.last().map_or(regions[regions.len() - 1].range, |file| file.range);
         let backends = options.backends.adapted_to(config, resources)?;
         let (console, overflow) = match config.serial.as_ref().and_then(|serial| serial.serial_out_path.as_ref()) {
             Some(path) => (Box::new(Lossy(resources.sink("console", path)?)) as Box<dyn Write + Send>, Overflow::Drop),
             None => (options.console, options.console_overflow),
         };
         let kvm = options.host.open_kvm()?;
-        let machine = Machine::new(&kvm, topology, &regions)?;
+        let machine = Machine::new(&kvm, topology, highest)?;
         let mut processors = Processors::new(&kvm, &machine)?;
         if let Origin::Saved { state, .. } = origin {
             processors.adopt(state, &machine)?;
         }
         let control = Arc::new(Control::new(options.on_exit));
-        let mut arenas = Arenas::new(config, regions, options.instruments, &control)?;
+        let mut arenas = Arenas::new(config, regions, files, options.instruments, &control)?;
         let cold_store = ColdStore::new(config, resources, options.is_clone, &arenas.space, &control)?;
         let working_set = prepare(&arenas.space)?;
         // Memory goes first: with the chipset in place, each new slot waits for a grace period.
@@ -123,8 +128,9 @@ impl Vm {
 
         let console = Output::new(console, overflow, options.on_console_error).map_err(host_call("start a thread"))?;
         let (console, mut wiring) = (Arc::new(console), Wiring::new(resources, &machine.fd, &control, &mut arenas));
-        let devices =
-            wiring.build(config, disks, &backends, console.clone()).map_err(host_call("set up the devices"))?;
+        let devices = wiring
+            .build(config, disks, &backends, console.clone(), options.job.as_ref())
+            .map_err(host_call("set up the devices"))?;
         let (mut ports, mut mmio) = (wiring.ports, Bus::default());
         options.job.iter().for_each(|job| job.attach(&mut ports, &devices.serial));
         if let Some(timer) = timer {
@@ -135,6 +141,8 @@ impl Vm {
         mmio.insert(id_at..id_at + generation::ID_BYTES as u64, generation.clone());
         let identity = Arc::new(Identity::new(devices.keyboard.clone()));
         ports.insert(IDENTITY_PORTS, identity.clone());
+        let service = Arc::new(Service::default());
+        ports.insert(SERVICE..SERVICE + 1, service.clone());
 
         let space = arenas.space.clone();
         let restores = match origin {
@@ -148,6 +156,7 @@ impl Vm {
             }
             Origin::Saved { state, clock_realtime } => {
                 let fds = state.restore(&machine, &processors, &devices, clock_realtime)?;
+                *service.is_up.lock() = state.agent_serves;
                 generation.restore(state.has_read_generation_id);
                 generation.announce(&space, restores).map_err(host_call("tell the guest of its new generation"))?;
                 state
@@ -197,6 +206,8 @@ impl Vm {
             console,
             devices,
             images,
+            pmem,
+            service,
             new_disks: Default::default(),
             counters,
             exits: vcpus.iter().map(|vcpu| vcpu.exits.clone()).collect(),

@@ -6,12 +6,12 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use oci_client::Reference;
 
 use super::archive::{Archive, inside};
 use super::digest::Digest;
 use super::documents::{self, Manifest, Saved};
 use super::image::{Blob, Image, Store};
-use super::reference::whole;
 use crate::roots::cache::Cache;
 use crate::roots::layers::headers::shown;
 use crate::roots::limits;
@@ -33,9 +33,12 @@ fn open_plain_file(path: &Path) -> Result<File> {
 
 /// `tag` is a whole name, or the part after its colon.
 fn is_called(names: &[String], tag: &str) -> bool {
-    let is_meant =
-        |name: &String| name.rsplit_once(':').is_some_and(|(_, last)| last == tag || whole(name) == whole(tag));
-    names.iter().any(is_meant)
+    let whole = |name: &str| name.parse::<Reference>().ok().map(|reference| reference.whole());
+    let wanted = whole(tag);
+    let has_tag = |name: &str| name.rsplit_once(':').is_some_and(|(_, last)| last == tag);
+    names
+        .iter()
+        .any(|name| name == tag || has_tag(name) || (name.contains(':') && wanted.is_some() && whole(name) == wanted))
 }
 
 /// Keeps those that `tag` names. Several may stay if they have the same names, as one image's platforms do.

@@ -7,7 +7,6 @@ mod documents;
 mod image;
 mod local;
 mod origin;
-mod reference;
 mod registry;
 
 use std::ffi::OsStr;
@@ -17,7 +16,7 @@ use anyhow::{Context, Result, ensure};
 use bellows_confine::process::Progress;
 use oci_client::Reference;
 
-use super::cache::{Cache, Record, Source};
+use super::cache::{Cache, Source};
 use super::stamp::{Stamp, Stamper};
 use super::{Pull, Root};
 use digest::Digest;
@@ -31,17 +30,7 @@ pub fn root(cache: &Cache, name: &OsStr, pull: Pull) -> Result<Root> {
     let origin = Origin::of(name)?;
     let name = origin.whole_name();
     match &origin {
-        Origin::Registry(typed) => {
-            if pull != Pull::Always
-                && let Some(record) = known(cache, &name)?
-            {
-                return Ok(cache.root(record));
-            }
-            let reference =
-                typed.parse().with_context(|| format!("{typed:?} is neither a file nor a reference to an image"))?;
-            ensure!(pull != Pull::Never, "the cache does not have {name}, and `--pull never` forbids the download");
-            pulled(cache, name.clone(), &reference).with_context(|| format!("cannot pull {name}"))
-        }
+        Origin::Registry(reference) => pulled(cache, reference, pull).with_context(|| format!("cannot pull {name}")),
         Origin::Local { path, tag } => {
             let root = match path.is_dir() {
                 true => of_layout(cache, &name, path, tag.as_deref()),
@@ -52,16 +41,19 @@ pub fn root(cache: &Cache, name: &OsStr, pull: Pull) -> Result<Root> {
     }
 }
 
-/// A digest stands for the same image under every name.
-fn known(cache: &Cache, reference: &str) -> Result<Option<Record>> {
-    Ok(match reference.split_once('@') {
-        Some((_, digest)) if digest.contains(':') => cache.records()?.into_iter().find(|it| it.source.stamp == digest),
-        _ => cache.named(reference),
-    })
-}
-
-fn pulled(cache: &Cache, name: String, reference: &Reference) -> Result<Root> {
+fn pulled(cache: &Cache, reference: &Reference, pull: Pull) -> Result<Root> {
+    let name = reference.whole();
     let pinned = reference.digest().map(|digest| Digest::try_from(digest.to_owned())).transpose()?;
+    if pull != Pull::Always {
+        let known = match &pinned {
+            Some(digest) => cache.records()?.into_iter().find(|record| record.source.stamp == digest.to_string()),
+            None => cache.named(&name),
+        };
+        if let Some(record) = known {
+            return Ok(cache.root(record));
+        }
+    }
+    ensure!(pull != Pull::Never, "the cache does not have it, and `--pull never` forbids the download");
     let registry = Registry::connect(reference)?;
     let bytes = registry.top_manifest()?;
     let checked = pinned.iter().try_for_each(|digest| digest.check(&bytes));

@@ -5,19 +5,15 @@ use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use bellows_confine::folders;
+use oci_client::Reference;
 
 use super::local::Local;
-use super::reference;
 
 pub enum Origin {
-    /// Not checked yet.
-    Registry(String),
-    Local {
-        path: PathBuf,
-        tag: Option<String>,
-    },
+    Registry(Reference),
+    Local { path: PathBuf, tag: Option<String> },
 }
 
 impl Origin {
@@ -37,13 +33,14 @@ impl Origin {
         }
         ensure!(!is_path || error.kind() != ErrorKind::NotFound, "{name:?} does not exist");
         ensure!(!is_path, "cannot read {name:?}: {error}");
-        Ok(Self::Registry(name.to_string_lossy().into()))
+        let reference = name.to_string_lossy().parse();
+        reference.map(Self::Registry).with_context(|| format!("{name:?} is neither a file nor a reference to an image"))
     }
 
     /// As the cache lists it.
     pub fn whole_name(&self) -> String {
         match self {
-            Self::Registry(name) => reference::whole(name),
+            Self::Registry(reference) => reference.whole(),
             Self::Local { path, tag: None } => path.to_string_lossy().into(),
             Self::Local { path, tag: Some(tag) } => format!("{}:{tag}", path.display()),
         }
@@ -53,6 +50,7 @@ impl Origin {
 /// What the cache may call an image or a folder, even one that is gone, with the likeliest first.
 pub fn whole_names(name: &str) -> Vec<String> {
     let present = Origin::of(name.as_ref()).ok().map(|origin| origin.whole_name());
+    let reference = name.parse().ok().map(|reference| Origin::Registry(reference).whole_name());
     let path = folders::absolute(name.trim_end_matches('/').as_ref()).to_string_lossy().into();
-    [Some(name.into()), present, Some(reference::whole(name)), Some(path)].into_iter().flatten().collect()
+    [Some(name.into()), present, reference, Some(path)].into_iter().flatten().collect()
 }

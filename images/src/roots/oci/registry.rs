@@ -125,9 +125,6 @@ impl Registry {
             StatusCode::OK => {}
             StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => return Err(self.denial()),
             StatusCode::NOT_FOUND => bail!("{} has no such image", self.reference.registry()),
-            StatusCode::BAD_REQUEST if self.scheme == "http" => {
-                bail!("{host} refuses plain HTTP, and HTTPS has failed; does the system trust its certificate?")
-            }
             status => bail!("{host} answers {status}"),
         }
         let mut bytes = Vec::new();

@@ -7,13 +7,24 @@ use std::path::PathBuf;
 use clap::{Args, Subcommand, ValueHint};
 use guest_mm::ByteSize;
 
-use super::{bench, fork, inspect, launch, limit, pager, resize, restore, size, snapshot, snapshots, stress, top};
-use crate::config::{Index, Paging, check_name};
+use super::{
+    bench, cp, exec, fork, images, inspect, launch, limit, logs, pager, publish, resize, restore, size, snapshot,
+    snapshots, stress, top,
+};
+use crate::config::{Index, Paging, PublishedPort, check_name};
 
 #[derive(Subcommand)]
 pub(in crate::cli) enum Command {
     /// Boot a guest, and give a shell in it or run a command
     Run(Box<Run>),
+    /// Run a further command in a running guest, and exit with its status
+    Exec(exec::Flags),
+    /// Copy a file or a folder into a running guest, or out of one
+    Cp(cp::Flags),
+    /// Show the output of a guest that was started with --detach
+    Logs(logs::Flags),
+    /// List, get or remove the images in the cache
+    Images(images::Flags),
     /// Grow or shrink a running guest, or change its limit
     Resize(resize::Flags),
     /// Move all of an idle guest's memory to disk, from where it comes back on demand
@@ -36,7 +47,7 @@ pub(in crate::cli) enum Command {
     /// List what snapshots hold, need and cost
     Snapshots(snapshots::Flags),
     /// Go on with a saved guest, or roll a running one back
-    Restore(restore::Flags),
+    Restore(Box<restore::Flags>),
     /// Show what a snapshot holds, and check it
     Inspect(inspect::Flags),
     /// Clone a running guest into new processes that share its memory
@@ -53,6 +64,9 @@ pub(in crate::cli) enum Command {
     },
     /// End a guest at once, as a cut of its power would
     Stop {
+        /// Every guest of `run`, `restore` and `fork`
+        #[arg(long, conflicts_with_all = ["id", "api_sock"])]
+        all: bool,
         #[command(flatten)]
         vm: Selector,
     },
@@ -72,12 +86,19 @@ pub(in crate::cli) enum Command {
     #[command(after_long_help = bench::catalogue())]
     Bench(bench::Flags),
     /// Say what this machine offers, and how to get what is missing
-    Doctor,
+    Doctor {
+        /// Print a JSON object
+        #[arg(long)]
+        json: bool,
+    },
     /// Prepare the default guest, and print the paths of its kernel and initrd
     Guest {
         /// Write a new 1 GiB ext4 disk with a minimal Debian instead
         #[arg(long, value_name = "PATH")]
         disk: Option<PathBuf>,
+        /// Print a JSON object with --disk too
+        #[arg(long)]
+        json: bool,
     },
     /// Run any command on an emulated host that has KVM
     Emulate(Emulate),
@@ -91,6 +112,15 @@ pub(in crate::cli) enum Command {
     /// Print the OpenAPI description of the API
     Openapi,
     #[command(hide = true)]
+    Furnish { id: String, copies: Vec<OsString> },
+    #[command(hide = true)]
+    Record {
+        #[arg(long)]
+        open_input: bool,
+        id: String,
+        words: Vec<OsString>,
+    },
+    #[command(hide = true)]
     EmulatedRelay { port: PathBuf },
     #[command(hide = true)]
     MetadataFootprint {
@@ -101,6 +131,22 @@ pub(in crate::cli) enum Command {
 
 #[derive(Args)]
 pub(in crate::cli) struct Run {
+    #[command(flatten)]
+    pub(super) source: images::Source,
+    /// Run this in the place of the image's entry point and command; it may be empty
+    #[arg(long, value_name = "PROGRAM", requires = "image")]
+    pub(super) entrypoint: Option<OsString>,
+    /// Copy a file, or a folder's contents, into the guest before its command starts; may be repeated
+    #[arg(long = "copy", value_name = "HOST:GUEST", conflicts_with = "own_init")]
+    pub(super) copies: Vec<OsString>,
+    #[command(flatten)]
+    pub(super) surroundings: exec::Surroundings,
+    /// Give the guest outbound TCP, UDP and DNS, through passt
+    #[arg(long, conflicts_with = "taps")]
+    pub(super) net: bool,
+    /// Lead a TCP port of the host's loopback to one of the guest's, which implies --net; may be repeated
+    #[arg(long = "publish", short = 'p', value_name = "HOST:GUEST", value_parser = publish::parse, conflicts_with = "taps")]
+    pub(super) published: Vec<PublishedPort>,
     /// An ELF kernel or a bzImage [default: Debian's cloud kernel]
     #[arg(long, value_name = "PATH")]
     pub(super) kernel: Option<PathBuf>,
@@ -160,7 +206,7 @@ pub(in crate::cli) struct Run {
 #[group(multiple = false)]
 pub(in crate::cli) struct Selector {
     /// The guest's name, if several are running
-    #[arg(long, value_parser = check_name)]
+    #[arg(long, alias = "name", value_parser = check_name)]
     pub(super) id: Option<String>,
     /// The API socket of any Bellows process
     #[arg(long, value_name = "PATH")]

@@ -4,9 +4,10 @@ use std::io::{self, IsTerminal, Write};
 use std::os::unix::net::UnixStream;
 
 use anyhow::{Context, Result, bail};
-use bellows_confine::process::{self, output_failed, terminal};
+use bellows_confine::process::{self, terminal};
 use bellows_confine::socket;
 
+use super::exec::pass_on;
 use super::registry;
 use crate::cli::console;
 use crate::cli::console_socket::attach_socket;
@@ -23,8 +24,8 @@ pub(super) fn attach(id: Option<String>) -> Result<u8> {
         match decoder.read(&clone).with_context(unreachable)? {
             Some(Frame::Hello { on_pipes: true }) => feed_pipe(&id, clone.try_clone()?)?,
             Some(Frame::Hello { on_pipes: false }) => feed_terminal(&id, clone.try_clone()?)?,
-            Some(Frame::Output(Stream::Stdout, bytes)) => pass_on(io::stdout(), &bytes),
-            Some(Frame::Output(Stream::Stderr, bytes)) => pass_on(io::stderr(), &bytes),
+            Some(Frame::Output(Stream::Stdout, bytes)) => pass_on(0, &bytes),
+            Some(Frame::Output(Stream::Stderr, bytes)) => pass_on(1, &bytes),
             Some(Frame::Exit(status)) => return Ok(status),
             Some(Frame::Displaced) => {
                 terminal::restore();
@@ -34,10 +35,6 @@ pub(super) fn attach(id: Option<String>) -> Result<u8> {
             _ => bail!("lost the console of {id} before it gave a status: `bellows status` shows whether it runs"),
         }
     }
-}
-
-fn pass_on(mut to: impl Write, bytes: &[u8]) {
-    to.write_all(bytes).and_then(|()| to.flush()).unwrap_or_else(output_failed);
 }
 
 /// A terminal stays as it is, since the guest neither echoes nor edits a line.

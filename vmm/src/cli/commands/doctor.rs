@@ -1,23 +1,29 @@
 //! `bellows doctor`: what this machine offers, found by trying it.
 
+use std::convert::identity;
+
 use anyhow::Result;
 use bellows_confine::folders;
 use bellows_emulator::Assets;
 use bellows_images::Images;
-use bellows_images::debian::Release;
+use bellows_images::debian::{Origin, Release};
 use guest_mm::{FaultScope, Features};
+use serde_json::json;
 
 use super::{FAILED, placement, print};
+use crate::config::ConfigError;
+use crate::resources::{HOST, INSTALL_PASST};
 use crate::{GateError, Host};
 
-/// Prints what `found` says, and returns whether that is good.
-fn line(name: &str, found: Result<impl AsRef<str>, String>) -> bool {
-    let (mark, text) = found.as_ref().map_or_else(|flaw| ("missing", flaw.as_str()), |text| ("ok", text.as_ref()));
-    print(format_args!("{mark:<8}{name:<20}{text}"));
-    found.is_ok()
-}
-
-pub(super) fn doctor(host: Host) -> Result<u8> {
+pub(super) fn doctor(host: Host, json: bool) -> Result<u8> {
+    let mut checks = Vec::new();
+    // Notes what has been `found`, and returns whether that is good.
+    let mut line = |name: &str, found: Result<String, String>| {
+        let (is_ok, text) = (found.is_ok(), found.unwrap_or_else(identity));
+        (!json).then(|| print(format_args!("{:<8}{name:<20}{text}", if is_ok { "ok" } else { "missing" })));
+        checks.push(json!({ "name": name, "ok": is_ok, "detail": text }));
+        is_ok
+    };
     let kvm = host
         .open_kvm()
         .map(|kvm| format!("up to {} vCPUs", kvm.get_max_vcpus().min(bellows_arch::Topology::MAX_VCPUS as usize)))
@@ -31,7 +37,7 @@ pub(super) fn doctor(host: Host) -> Result<u8> {
         });
     let has_kvm = line("hardware KVM", kvm);
 
-    let paging = guest_mm::probe_userfaultfd(FaultScope::Kernel).map(|()| "Bellows fills guest memory itself");
+    let paging = guest_mm::probe_userfaultfd(FaultScope::Kernel).map(|()| "Bellows fills guest memory itself".into());
     let fix = "get read and write access to /dev/userfaultfd, or set vm.unprivileged_userfaultfd=1";
     line("managed paging", paging.map_err(|cause| format!("{cause}, so kernel paging is used: {fix}")));
 
@@ -66,17 +72,26 @@ pub(super) fn doctor(host: Host) -> Result<u8> {
         ),
     ];
     for (name, present, gain, fix) in features {
-        line(name, if present { Ok(gain) } else { Err(format!("optional; with it, {gain}: {fix}")) });
+        line(name, if present { Ok(gain.into()) } else { Err(format!("optional; with it, {gain}: {fix}")) });
     }
 
-    let (release, cache) = (Release::detect(), folders::cache()?);
-    let obtainable = |cached: bool, otherwise: &str| match &release {
+    let network = HOST.passt(&[]).map(|_| "passt serves --net and --publish".into()).map_err(|error| match error {
+        ConfigError::Backend { cause, .. } if cause.kind() != std::io::ErrorKind::NotFound => {
+            format!("optional; --net needs passt, and {cause}: it must be allowed user namespaces")
+        }
+        _ => format!("optional; --net needs passt: {INSTALL_PASST}"),
+    });
+    line("network", network);
+
+    let cache = folders::cache()?;
+    let obtainable = |cached: bool, source: Result<()>, otherwise: &str| match source {
         _ if cached => Ok(format!("in {}", cache.display())),
-        Ok(_) => Ok("will be downloaded on first use".into()),
+        Ok(()) => Ok("will be downloaded on first use".into()),
         Err(cause) => Err(format!("{cause}: {otherwise}")),
     };
-    line("default guest", obtainable(Images::are_cached(), "pass --kernel and --initrd"));
-    let has_emulator = line("emulated host", obtainable(Assets::are_cached(), "use a machine with KVM"));
+    line("default guest", obtainable(Images::are_cached(), Origin::detect().map(drop), "pass --kernel and --initrd"));
+    let has_emulator =
+        line("emulated host", obtainable(Assets::are_cached(), Release::detect().map(drop), "use a machine with KVM"));
 
     let (verdict, status) = match placement::reason_to_move(host) {
         Some(_) if has_emulator => {
@@ -85,6 +100,10 @@ pub(super) fn doctor(host: Host) -> Result<u8> {
         None if has_kvm => ("Guests will run on this machine's KVM.", 0),
         _ => ("No guest can run here until the above is mended.", FAILED),
     };
-    print(format_args!("\n{verdict}"));
+    if json {
+        print(json!({ "checks": checks, "verdict": verdict }))
+    } else {
+        print(format_args!("\n{verdict}"))
+    }
     Ok(status)
 }

@@ -6,6 +6,7 @@ use std::{fs, io};
 
 use anyhow::{Context, Result};
 use bellows_confine::broker::Draft;
+use bellows_confine::broker::held_image::PREFIX;
 use bellows_confine::{files, process};
 use bellows_layers::Name;
 
@@ -29,6 +30,15 @@ pub(super) struct Files {
 impl Files {
     pub(super) fn in_folder(folder: &Path) -> Self {
         Self { state: folder.join("state"), memory: folder.join("memory"), working_set: folder.join("working-set") }
+    }
+
+    /// The images that it holds, and any that a kill has left. A save names each `pmem.DIGEST`, and before that `pmem.*.partial`.
+    pub(super) fn pmem_images(&self) -> impl Iterator<Item = PathBuf> + use<> {
+        let is_ours = |rest: &str| rest.ends_with(".partial") || rest.len() == 16 && hex::decode(rest).is_ok();
+        let entries = fs::read_dir(files::folder(&self.state)).into_iter().flatten().flatten();
+        entries
+            .filter(move |it| it.file_name().to_str().and_then(|it| it.strip_prefix(PREFIX)).is_some_and(is_ours))
+            .map(|it| it.path())
     }
 
     /// Those that its state names, and any that a kill or a crash has left. A save names each `diskN.XXXXXXXX` or `memory.XXXXXXXX`.

@@ -1,16 +1,20 @@
 //! `bellows fork`.
 
+use std::ffi::OsString;
 use std::os::unix::fs::FileTypeExt;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use bellows_agent::frame::Kind;
+use bellows_client::Client;
 use bellows_confine::broker::derived_name;
 use bellows_confine::process;
 use guest_mm::ByteSize;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::arguments::Selector;
-use super::{copying, limit, print, registry};
+use super::{copying, exec, fan_out, limit, print, registry, seconds};
+use crate::agent::{Command, Settings};
 use crate::config::*;
 use crate::snapshot::Fork;
 
@@ -35,8 +39,19 @@ pub(in crate::cli) struct Flags {
     /// Return as soon as the clones run. They end if the parent is killed before it has copied its memory
     #[arg(long)]
     no_wait: bool,
+    /// Print one JSON object for each clone, with the status and the output of its COMMAND
+    #[arg(long)]
+    json: bool,
     #[command(flatten)]
     vm: Selector,
+    #[command(flatten)]
+    surroundings: exec::Surroundings,
+    /// Kill the COMMAND after so long
+    #[arg(long, value_name = "SECONDS", value_parser = seconds::parse, requires = "command")]
+    timeout: Option<Duration>,
+    /// Run this in each clone, with its number from 0 on in BELLOWS_CLONE_INDEX. The clones stay afterwards
+    #[arg(last = true, value_name = "COMMAND")]
+    command: Vec<OsString>,
 }
 
 /// The drives of which each clone gets its own disk. It shares a raw image that is read-only, and no layered one, which may go
@@ -68,7 +83,7 @@ fn plan(config: &VmConfig, id: String, flags: &Flags, taps: &mut impl Iterator<I
     Ok(CloneConfig {
         api_sock: registry::entry(&id)?,
         console_sock: Some(registry::console(&id)?),
-        network_overrides: config.network_interfaces.iter().zip(taps).map(tap).collect(),
+        network_overrides: config.taps().zip(taps).map(tap).collect(),
         vsock_override: config
             .vsock
             .as_ref()
@@ -82,11 +97,29 @@ fn plan(config: &VmConfig, id: String, flags: &Flags, taps: &mut impl Iterator<I
     })
 }
 
+impl Flags {
+    /// What each clone is to run. It is refused before there is any, and waits for a parent that is still starting.
+    fn command(&self, parent: &Client) -> Result<Option<Command>> {
+        if self.command.is_empty() {
+            ensure!(self.surroundings.is_empty(), "--env, --workdir and --user are for a command: add one after --");
+            return Ok(None);
+        }
+        let command = self.surroundings.apply(Command {
+            words: self.command.clone(),
+            timeout: self.timeout,
+            ..Command::default()
+        })?;
+        command.settings()?;
+        exec::ask(parent, Kind::Start, &Settings::default())?.finish(&[], || true, |_, _| ())?;
+        Ok(Some(command))
+    }
+}
+
 pub(super) fn fork(flags: Flags) -> Result<u8> {
     let (api, count) = (flags.vm.find()?, usize::from(flags.count));
-    let config = registry::config(&api)?;
+    let (config, command) = (registry::config(&api)?, flags.command(&api)?);
     config.check_clones_limit(flags.limit.map(ByteSize::mib))?;
-    let (given, needed) = (flags.taps.len(), count * config.network_interfaces.len());
+    let (given, needed) = (flags.taps.len(), count * config.taps().count());
     ensure!(
         given == needed,
         "each interface of each clone needs a tap of its own: give --tap {needed} times, and not {given}"
@@ -101,11 +134,41 @@ pub(super) fn fork(flags: Flags) -> Result<u8> {
     let body = json!({ "api_socks": serde_json::to_value(&clones)?, "copy_disks": true, "wait": !flags.no_wait });
     let reply = copying::put(&api, "forking", "/fork", &body)?;
 
-    for clone in &clones {
-        let disks = clone.drive_overrides.iter().map(|it| format!(", disk {}", it.path_on_host.display()));
-        let vsock = clone.vsock_override.iter().map(|it| format!(", vsock {}", it.uds_path.display()));
-        print(format_args!("{}{}", clone.id.as_deref().unwrap_or_default(), String::from_iter(disks.chain(vsock))));
+    for clone in clones.iter().filter(|_| !flags.json && command.is_none()) {
+        print(describe(clone));
     }
+    mention(&reply, flags.no_wait);
+    let running =
+        Vec::from_iter(clones.iter().map(|it| (it.id.as_deref().unwrap_or_default(), Client(it.api_sock.clone()))));
+    let ends = command.map(|command| fan_out::run(&running, &command, flags.json)).unwrap_or_default();
+    for (index, clone) in clones.iter().enumerate() {
+        match ends.get(index) {
+            end if flags.json => {
+                let (mut object, disks) =
+                    (reply["clones"][index].clone(), clone.drive_overrides.iter().map(|it| &it.path_on_host));
+                (object["index"], object["disks"]) = (index.into(), json!(Vec::from_iter(disks)));
+                object["vsock"] = json!(clone.vsock_override.as_ref().map(|it| &it.uds_path));
+                end.and_then(|end| end.1.as_object())
+                    .into_iter()
+                    .flatten()
+                    .for_each(|(name, value)| object[name] = value.clone());
+                print(object);
+            }
+            Some((status, _)) => process::notice(format_args!("status {status} from {}", describe(clone))),
+            None => {}
+        }
+    }
+    Ok(ends.iter().map(|end| end.0).find(|&status| status != 0).unwrap_or(0))
+}
+
+fn describe(clone: &CloneConfig) -> String {
+    let disks = clone.drive_overrides.iter().map(|it| format!(", disk {}", it.path_on_host.display()));
+    let vsock = clone.vsock_override.iter().map(|it| format!(", vsock {}", it.uds_path.display()));
+    format!("{}{}", clone.id.as_deref().unwrap_or_default(), String::from_iter(disks.chain(vsock)))
+}
+
+/// What the monitor's `reply` says of the fork as a whole.
+fn mention(reply: &Value, is_early: bool) {
     for clone in reply["clones"].as_array().into_iter().flatten().filter(|clone| clone["identity"] == "pending") {
         let id = clone["id"].as_str().unwrap_or_default();
         process::notice(format_args!(
@@ -120,10 +183,9 @@ pub(super) fn fork(flags: Flags) -> Result<u8> {
     };
     let copied = ByteSize::new(figure("copied_bytes"));
     let (most, new) =
-        (if flags.no_wait { "up to " } else { "" }, (copied < image).then(|| format!(", of which {copied} are new")));
+        (if is_early { "up to " } else { "" }, (copied < image).then(|| format!(", of which {copied} are new")));
     let new = new.unwrap_or_default();
     process::notice(format_args!(
         "the image holds {most}{image}{new}, and the parent {how}; `bellows attach --id NAME` gives a clone's console"
     ));
-    Ok(0)
 }

@@ -45,6 +45,7 @@ fn check_memory(state: &State, files: &Files) -> Result<()> {
 /// Reads the memory file and the disks, whatever is known of them.
 pub(super) fn verify(state: &State, files: &Files) -> Result<()> {
     verify_memory(state, files)?;
+    state.open_pmem(&files.state, true)?;
     state.disk_paths(&files.state).iter().try_for_each(|(id, folder)| Ok(state.open_disk(id, folder)?.verify()?))
 }
 

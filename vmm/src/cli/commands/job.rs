@@ -9,11 +9,12 @@ use anyhow::Result;
 use bellows_confine::process::terminal::WindowSize;
 use bellows_images::{AGENT_PATH, BOOT_ARGS, Images, job_overlay};
 
+use crate::agent::Command;
 use crate::cli::vm_process::Ending;
 use crate::config::{BootSource, VmConfig};
 use crate::vm::Instruments;
 use crate::vm::job::Ports;
-use crate::{Error, Host, Options, Vm};
+use crate::{Host, Options, Vm};
 
 /// The default guest, which is downloaded the first time.
 pub(super) fn default_boot_source() -> Result<BootSource> {
@@ -30,14 +31,21 @@ pub(super) enum Streams {
 }
 
 pub(super) struct Job {
-    pub(super) command: Vec<OsString>,
+    pub(super) command: Command,
+    /// What the agent sets up first, by its names for that.
+    pub(super) preparations: Vec<&'static str>,
     pub(super) streams: Streams,
     pub(super) instruments: Instruments,
 }
 
 impl Job {
-    pub(super) fn new(command: Vec<OsString>, streams: Streams) -> Self {
-        Self { command, streams, instruments: Instruments::default() }
+    pub(super) fn new(words: Vec<OsString>, streams: Streams) -> Self {
+        Self {
+            command: Command { words, ..Command::default() },
+            preparations: Vec::new(),
+            streams,
+            instruments: Instruments::default(),
+        }
     }
 
     /// Boots `config` with the agent as its init. `on_output_error` hears of a sink that fails.
@@ -47,7 +55,7 @@ impl Job {
         host: Host,
         console: impl Write + Send + 'static,
         on_output_error: fn(io::Error),
-    ) -> Result<(Session, mpsc::Receiver<Ending>), Error> {
+    ) -> Result<(Session, mpsc::Receiver<Ending>)> {
         self.prepare(config, host, console, on_output_error).inspect(|(session, _)| session.vm.resume())
     }
 
@@ -58,12 +66,14 @@ impl Job {
         host: Host,
         console: impl Write + Send + 'static,
         on_output_error: fn(io::Error),
-    ) -> Result<(Session, mpsc::Receiver<Ending>), Error> {
+    ) -> Result<(Session, mpsc::Receiver<Ending>)> {
         let (terminal, pipes) = match self.streams {
             Streams::Terminal(size) => (Some(size), None),
             Streams::Pipes { stdout, stderr } => (None, Some([stdout, stderr])),
         };
-        let overlay = job_overlay(&self.command, terminal);
+        let mut settings = Command { terminal, ..self.command }.settings()?;
+        self.preparations.into_iter().try_for_each(|name| settings.add_if(true, name).map(drop))?;
+        let overlay = job_overlay(settings.as_bytes());
         let (ended, ending) = mpsc::channel();
         let finished = ended.clone();
         let ports = Ports::new(pipes, on_output_error, move |status| _ = finished.send(Ending::Status(status)))?;

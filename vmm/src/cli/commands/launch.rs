@@ -7,6 +7,7 @@ use anyhow::Result;
 use bellows_confine::broker::Reach;
 use bellows_confine::roles::Role;
 
+use super::detach::{self, Readiness};
 use super::{placement, registry};
 use crate::api::Listener;
 use crate::cli::confinement;
@@ -18,8 +19,14 @@ use crate::{Host, disk};
 #[group(id = "launch")]
 pub(in crate::cli) struct Flags {
     /// The name by which other commands know it [default: vm1, vm2 and so on]
-    #[arg(long, value_parser = check_name)]
+    #[arg(long, visible_alias = "name", value_parser = check_name)]
     id: Option<String>,
+    /// Print its name once it is up, and leave it running; `bellows logs` shows its output
+    #[arg(long, short = 'd')]
+    detach: bool,
+    /// With --detach, print a JSON object
+    #[arg(long, requires = "detach")]
+    json: bool,
     /// Serve the API at this path too
     #[arg(long, value_name = "PATH")]
     api_sock: Option<PathBuf>,
@@ -28,6 +35,16 @@ pub(in crate::cli) struct Flags {
 }
 
 impl Flags {
+    /// Whether another process is to run the guest.
+    pub(super) fn detaches(&self) -> bool {
+        self.detach && detach::name().is_none()
+    }
+
+    /// Has one do so. The guest's input is empty, unless that `stays_open`.
+    pub(super) fn detach(&self, readiness: Readiness, stays_open: bool) -> Result<u8> {
+        detach::start(self.id.as_deref(), readiness, stays_open, self.json)
+    }
+
     /// Runs this command again on the emulated host, where it needs so much `memory` and also uses `paths`.
     pub(super) fn move_over<'a>(
         &'a self,
@@ -43,11 +60,12 @@ impl Flags {
         placement::move_over(reason, Some(memory), paths.chain(self.api_sock.as_deref()))
     }
 
-    /// Takes the name and the sockets, and confines the process.
-    pub(super) fn enter(self, host: Host) -> Result<VmProcess> {
+    /// Takes the name and the sockets, and confines the process. It does `between` with the name before that.
+    pub(super) fn enter(self, host: Host, between: impl FnOnce(&str) -> Result<()>) -> Result<VmProcess> {
         let chosen = self.api_sock.as_deref().map(Listener::new).transpose()?;
         let reach = if chosen.is_some() { Reach::Clients } else { Reach::Commands };
-        let (id, named) = registry::enter(self.id)?;
+        let (id, named) = registry::enter(detach::name().filter(|_| self.detach).or(self.id))?;
+        between(&id)?;
         let listeners = Vec::from_iter(chosen.into_iter().chain([named]));
         let ours: Vec<BorrowedFd<'_>> = listeners.iter().map(AsFd::as_fd).collect();
         self.confinement.confine(host, Role::Starter, &ours)?;

@@ -5,19 +5,26 @@ mod attach;
 mod bench;
 mod completions;
 mod copying;
+mod cp;
 mod demo;
+mod detach;
 mod doctor;
+mod exec;
+mod fan_out;
 mod folder;
 mod fork;
+mod images;
 mod index;
 mod inspect;
 mod job;
 mod lab;
 mod launch;
 mod limit;
+mod logs;
 mod man;
 mod pager;
 mod placement;
+mod publish;
 mod registry;
 mod resize;
 mod restore;
@@ -48,18 +55,25 @@ pub(super) fn dispatch(command: Command, host: Host) -> Result<u8> {
     bellows_confine::process::log_for_people();
     match command {
         Command::Run(arguments) => run::run(*arguments, host),
+        Command::Exec(flags) => Ok(exec::exec(flags)),
+        Command::Cp(flags) => cp::cp(flags),
+        Command::Logs(flags) => logs::logs(flags),
+        Command::Images(flags) => images::images(flags),
+        Command::Furnish { id, copies } => cp::furnish(&id, &copies),
+        Command::Record { open_input, id, words } => detach::record(&id, open_input, &words),
         Command::Resize(flags) => resize::resize(&flags),
         Command::Hibernate { vm } => limit::hibernate(&vm),
         Command::Top(flags) => top::top(flags),
         Command::Status { vm, json } => status::status(&vm, json),
         Command::Snapshot(flags) => snapshot::snapshot(&flags),
         Command::Snapshots(flags) => snapshots::snapshots(&flags),
-        Command::Restore(flags) => restore::restore(flags, host),
+        Command::Restore(flags) => restore::restore(*flags, host),
         Command::Inspect(flags) => inspect::inspect(&flags),
         Command::Fork(flags) => fork::fork(flags),
         Command::Pause { vm } => run_state::pause(&vm.find()?).map(|()| 0),
         Command::Resume { vm } => run_state::resume(&vm.find()?).map(|()| 0),
-        Command::Stop { vm } => run_state::stop(&vm.find()?).map(|()| 0),
+        Command::Stop { all: true, .. } => run_state::stop_all(),
+        Command::Stop { vm, .. } => run_state::stop(&vm.find()?).map(|()| 0),
         Command::Attach { id } => attach::attach(id),
         Command::Stress(arguments) => stress::stress(&arguments, host),
         Command::Bench(arguments) => bench::bench(&arguments, host),
@@ -69,9 +83,13 @@ pub(super) fn dispatch(command: Command, host: Host) -> Result<u8> {
         }
         Command::Pager(arguments) => pager::pager(arguments),
         Command::Demo => demo::demo(host),
-        Command::Doctor => doctor::doctor(host),
-        Command::Guest { disk: Some(path) } => Images::debian_disk(&path).map(|()| 0),
-        Command::Guest { disk: None } => {
+        Command::Doctor { json } => doctor::doctor(host, json),
+        Command::Guest { disk: Some(path), json } => {
+            Images::debian_disk(&path)?;
+            json.then(|| print(serde_json::json!({ "disk": path.to_string_lossy() })));
+            Ok(0)
+        }
+        Command::Guest { disk: None, .. } => {
             let Images { kernel, bzimage, initrd } = Images::prepare()?;
             let [kernel, bzimage, initrd] = [&kernel, &bzimage, &initrd].map(|path| path.to_string_lossy());
             print(format_args!("{:#}", serde_json::json!({ "kernel": kernel, "bzimage": bzimage, "initrd": initrd })));

@@ -26,6 +26,11 @@ pub(super) fn reason_to_move_unprivileged(host: Host) -> Option<&'static str> {
 
 /// Refuses here what would fail only once the emulated host is up.
 pub(super) fn check_devices(reason: &str, config: &VmConfig) -> Result<()> {
+    ensure!(
+        !config.network_interfaces.iter().any(NetworkConfig::is_on_passt),
+        "the guest would run on the emulated host ({reason}), which has no network beyond its own: leave --net out, or run \
+         Bellows with its servers in one `bellows emulate -- sh -c ...`"
+    );
     if let Some(NetworkConfig { host_dev_name: tap, .. }) = config.network_interfaces.first() {
         bail!(
             "the tap {tap:?} cannot be reached from the emulated host ({reason}): create it and run Bellows in one \

@@ -9,6 +9,7 @@ use bellows_client::Client;
 use bellows_confine::{folders, socket};
 
 use super::arguments::Selector;
+use super::logs::Log;
 use crate::api::{Listener, Refusal};
 use crate::config::VmConfig;
 
@@ -62,7 +63,8 @@ pub(super) fn check_free(id: &str) -> Result<()> {
 
 /// Takes a name, by default the first free one, and listens under it until the process ends.
 pub(super) fn enter(id: Option<String>) -> Result<(String, Listener)> {
-    let defaults = default_names().take_while(|_| id.is_none());
+    let is_claimed = |name: &String| Log::of(name).is_ok_and(|log| log.is_being_written());
+    let defaults = default_names().take_while(|_| id.is_none()).filter(|name| !is_claimed(name));
     for name in id.clone().into_iter().chain(defaults) {
         match Listener::new(&entry(&name)?) {
             Err(Refusal::InUse(_)) => {}
@@ -72,14 +74,20 @@ pub(super) fn enter(id: Option<String>) -> Result<(String, Listener)> {
     Err(taken(&id.unwrap_or(format!("vm{MOST}"))))
 }
 
-/// The names of the running VMs, sorted.
-fn running() -> Result<Vec<String>> {
+/// The names that have such an entry in the runtime folder, sorted.
+pub(super) fn names_with(extension: &str) -> Result<Vec<String>> {
     let name = |entry: std::fs::DirEntry| {
-        let name = entry.file_name().to_str()?.strip_suffix(".sock")?.to_owned();
-        is_live(&entry.path()).then_some(name)
+        Some(entry.file_name().to_str()?.strip_suffix(extension)?.strip_suffix('.')?.to_owned())
     };
     let mut names: Vec<_> = std::fs::read_dir(folders::runtime()?)?.flatten().filter_map(name).collect();
     names.sort_by_key(|name| (name.len(), name.clone()));
+    Ok(names)
+}
+
+/// Those of the running VMs.
+pub(super) fn running() -> Result<Vec<String>> {
+    let mut names = names_with("sock")?;
+    names.retain(|name| entry(name).is_ok_and(|path| is_live(&path)));
     Ok(names)
 }
 

@@ -9,9 +9,10 @@ use bellows_confine::process::{self, output_failed, terminal};
 use bellows_confine::{files, relay};
 use rustix::fs::{Access, access};
 
+use super::detach::Readiness;
 use super::folder::{self, Files, Saved};
 use super::roll_back::roll_back;
-use super::{inspect, launch, limit, placement, seconds};
+use super::{inspect, launch, limit, placement, publish, seconds};
 use crate::cli::console;
 use crate::cli::seat::Seat;
 use crate::cli::vm_process::{finish, restore_paused, standard_outputs};
@@ -27,7 +28,7 @@ pub(in crate::cli) struct Flags {
     saved: Saved,
     /// Roll this running VM back to the snapshot. It keeps its name, sockets, console, taps and limit
     #[arg(long, value_name = "ID", value_parser = check_name)]
-    #[arg(conflicts_with_all = ["record", "paging", "disks", "swapped", "disks_in", "rm", "taps", "vsock", "limiting", "launch"])]
+    #[arg(conflicts_with_all = ["record", "paging", "disks", "swapped", "disks_in", "rm", "taps", "published", "vsock", "limiting", "launch"])]
     into: Option<String>,
     /// Read all files first even if they are known to be unchanged, to find damage that their disk has done
     #[arg(long)]
@@ -53,6 +54,9 @@ pub(in crate::cli) struct Flags {
     /// Other taps, for its interfaces in their order; may be repeated
     #[arg(long = "tap", value_name = "NAME")]
     taps: Vec<String>,
+    /// For a guest of `run --net`, lead a TCP port of the host's loopback to one of the guest's; may be repeated
+    #[arg(long = "publish", short = 'p', value_name = "HOST:GUEST", value_parser = publish::parse)]
+    published: Vec<PublishedPort>,
     /// Another socket for vsock
     #[arg(long, value_name = "PATH")]
     vsock: Option<PathBuf>,
@@ -110,12 +114,16 @@ impl Flags {
         let mut settings = VmConfig::default();
         settings.memory.paging = self.paging;
         self.limiting.apply(&mut settings);
-        Ok(Load::open(&request, &settings)?)
+        let mut load = Load::open(&request, &settings)?;
+        Ok(load.publish(&self.published).map(|()| load)?)
     }
 }
 
 pub(super) fn restore(flags: Flags, host: Host) -> Result<u8> {
     let files = flags.saved.files();
+    if flags.launch.detaches() {
+        return flags.launch.detach(Readiness::Vm, true);
+    }
     // A command that moves has done this already.
     if flags.verify && !relay::has_moved() {
         inspect::verify(&State::read_for(&files.state, &files.memory)?, &files)?;
@@ -140,7 +148,7 @@ pub(super) fn restore(flags: Flags, host: Host) -> Result<u8> {
     } else if files.working_set.exists() {
         load.prefetch(&files.working_set).unwrap_or_else(|error| tracing::warn!("{error}; it is left out"));
     }
-    let vm_process = flags.launch.enter(host)?;
+    let vm_process = flags.launch.enter(host, |_| Ok(()))?;
 
     let on_pipes = load.job().is_some_and(|job| job.on_pipes);
     let options = |on_exit| {

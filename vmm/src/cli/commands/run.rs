@@ -6,15 +6,19 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::{Arc, mpsc};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
+use bellows_arch::layout::VirtioSlot;
 use bellows_confine::folders;
 use bellows_confine::process::{output_failed, terminal};
+use bellows_images::roots::Root;
 use bellows_images::{BOOT_ARGS, Images};
 use guest_mm::ByteSize;
 
 use super::arguments::Run;
+use super::detach::Readiness;
 use super::job::{Job, Streams};
-use super::placement;
+use super::{cp, placement};
+use crate::agent::Command;
 use crate::cli::console;
 use crate::cli::seat::Seat;
 use crate::cli::vm_process::{Ending, VmProcess, conclude, standard_outputs};
@@ -24,6 +28,10 @@ use crate::{Host, Options, Vm};
 
 /// At this many times its boot size, a guest spends a quarter of that on page descriptors.
 const SAFE_GROWTH: u64 = 16;
+/// What a guest has on passt's network. Each has a network of its own.
+const PASST_MAC: MacAddress = MacAddress(*b"\x02bell\x0f");
+/// The most that passt takes.
+const PASST_MTU: u16 = 65_520;
 
 fn drive(number: usize, word: &Path) -> DriveConfig {
     let read_only = word.as_os_str().as_bytes().strip_suffix(b":ro").map(OsStr::from_bytes);
@@ -34,7 +42,38 @@ fn drive(number: usize, word: &Path) -> DriveConfig {
 }
 
 impl Run {
-    fn config(&self) -> Result<VmConfig> {
+    fn has_network(&self) -> bool {
+        self.net || !self.published.is_empty()
+    }
+
+    /// What the agent is to run, by Docker's rules for an image. `None` if the guest has an init of its own.
+    fn job(&self, root: Option<&Root>) -> Result<Option<Command>> {
+        let asks_nothing =
+            self.command.is_empty() && root.is_none() && self.copies.is_empty() && self.surroundings.is_empty();
+        ensure!(
+            asks_nothing || !self.own_init,
+            "--env, --workdir and --user are for a command, and --own-init runs none"
+        );
+        if asks_nothing && (self.initrd.is_some() || self.own_init) {
+            return Ok(None);
+        }
+        let (nothing, texts) = (Default::default(), |all: &[String]| Vec::from_iter(all.iter().map(OsString::from)));
+        let image = root.map_or(&nothing, |root| &root.process);
+        let (entrypoint, by_default) = match &self.entrypoint {
+            Some(program) => (Vec::from_iter((!program.is_empty()).then(|| program.clone())), Vec::new()),
+            None => (texts(&image.entrypoint), texts(&image.command)),
+        };
+        let command = Command {
+            words: [entrypoint, if self.command.is_empty() { by_default } else { self.command.clone() }].concat(),
+            environment: texts(&image.environment),
+            folder: image.folder.as_ref().map(|folder| Path::new("/").join(folder).into()),
+            user: image.user.clone(),
+            ..Command::default()
+        };
+        self.surroundings.apply(command).map(Some)
+    }
+
+    fn config(&self, root: Option<&Root>, has_job: bool) -> Result<VmConfig> {
         let by_default = ByteSize::from_mib(self.memory.mib().saturating_mul(4).min(MAX_MIB)).max(self.memory);
         let most = self.max_memory.unwrap_or(by_default);
         if most < self.memory {
@@ -60,11 +99,19 @@ impl Run {
         config.network_interfaces =
             (0..).zip(&self.taps).map(|(number, tap)| NetworkConfig::new(format!("eth{number}"), tap)).collect();
         config.vsock = self.vsock.as_ref().map(VsockConfig::new);
+        config.network_interfaces.extend(self.has_network().then(|| NetworkConfig {
+            publish: self.published.clone(),
+            guest_mac: Some(PASST_MAC),
+            mtu: Some(PASST_MTU),
+            ..NetworkConfig::new("eth0", NetworkConfig::PASST)
+        }));
+        config.pmem.extend(root.map(|root| PmemConfig { read_only: true, ..PmemConfig::new("root", &root.path) }));
+        config.agent = has_job && (config.virtio_count() < VirtioSlot::all().count() || !self.copies.is_empty());
         self.limiting.apply(&mut config);
         config.check_whole()?;
 
         let source = &mut config.boot_source;
-        let root = if self.disks.is_empty() || self.no_root { "" } else { " bellows.root=auto" };
+        let root = if self.disks.is_empty() || self.no_root || root.is_some() { "" } else { " bellows.root=auto" };
         source.boot_args = Some(format!("{BOOT_ARGS}{root} {}", self.boot_args.as_deref().unwrap_or_default()));
         source.initrd_path = self.initrd.clone();
         if let Some(kernel) = &self.kernel {
@@ -83,7 +130,16 @@ impl Run {
 }
 
 pub(super) fn run(arguments: Run, host: Host) -> Result<u8> {
-    let config = arguments.config()?;
+    arguments.copies.iter().try_for_each(|copy| cp::split_copy(copy).map(drop))?;
+    let root = arguments.source.prepare()?;
+    let command = arguments.job(root.as_ref())?;
+    let is_shell = command.as_ref().is_none_or(|command| command.words.is_empty());
+    let command = command.map(|it| if is_shell { Command { words: vec!["sh".into()], ..it } } else { it });
+    command.as_ref().map(Command::settings).transpose()?;
+    let config = arguments.config(root.as_ref(), command.is_some())?;
+    if arguments.launch.detaches() {
+        return arguments.launch.detach(if config.agent { Readiness::Command } else { Readiness::Vm }, is_shell);
+    }
     if let Some(reason) = placement::reason_to_move(host) {
         return arguments.launch.move_over(reason, &config, config.max_size(), config.paths());
     }
@@ -94,15 +150,22 @@ pub(super) fn run(arguments: Run, host: Host) -> Result<u8> {
             "Linux keeps track of plugged memory in boot memory, and may not grow past {SAFE_GROWTH} times --memory"
         );
     }
-    let vm_process = arguments.launch.enter(host)?;
-    if terminal::is_interactive() && arguments.command.is_empty() {
+    let has_copies = !arguments.copies.is_empty();
+    let preparations = [("image", root.is_some()), ("network", arguments.has_network()), ("waits", has_copies)];
+    let furnish = |id: &str| if has_copies { cp::start_furnishing(id, &arguments.copies) } else { Ok(()) };
+    let mut vm_process = arguments.launch.enter(host, furnish)?;
+    if terminal::is_interactive() && is_shell {
         console::announce(&vm_process.id);
     }
-    if (arguments.initrd.is_some() || arguments.own_init) && arguments.command.is_empty() {
-        run_own_init(&config, host, vm_process)
+    let Some(command) = command else { return run_own_init(&config, host, vm_process) };
+    vm_process.traits.owes_a_status = !is_shell;
+    let streams = if terminal::is_interactive() && (is_shell || io::stderr().is_terminal()) {
+        Streams::Terminal(terminal::window_size())
     } else {
-        run_job(&config, host, arguments.command, vm_process)
-    }
+        Streams::Pipes { stdout: Box::new(io::stdout()), stderr: Box::new(io::stderr()) }
+    };
+    let preparations = preparations.into_iter().filter_map(|(name, is_wanted)| is_wanted.then_some(name)).collect();
+    run_job(&config, host, Job { command, preparations, streams, instruments: Default::default() }, vm_process)
 }
 
 fn run_own_init(config: &VmConfig, host: Host, vm_process: VmProcess) -> Result<u8> {
@@ -120,23 +183,11 @@ fn run_own_init(config: &VmConfig, host: Host, vm_process: VmProcess) -> Result<
     })
 }
 
-fn run_job(config: &VmConfig, host: Host, command: Vec<OsString>, mut vm_process: VmProcess) -> Result<u8> {
-    let is_shell = command.is_empty();
-    vm_process.traits.owes_a_status = !is_shell;
-    let too_early = vm_process.traits.too_early();
-    let command = if is_shell { vec!["sh".into()] } else { command };
-    let on_terminal = terminal::is_interactive() && (is_shell || io::stderr().is_terminal());
-    let (session, ending) = if on_terminal {
-        Job::new(command, Streams::Terminal(terminal::window_size())).prepare(
-            config,
-            host,
-            io::stdout(),
-            output_failed,
-        )?
-    } else {
-        let streams = Streams::Pipes { stdout: Box::new(io::stdout()), stderr: Box::new(io::stderr()) };
-        Job::new(command, streams).prepare(config, host, io::stderr(), output_failed)?
-    };
+fn run_job(config: &VmConfig, host: Host, job: Job, vm_process: VmProcess) -> Result<u8> {
+    let (too_early, on_terminal) = (vm_process.traits.too_early(), matches!(job.streams, Streams::Terminal(_)));
+    let console =
+        if on_terminal { Box::new(io::stdout()) as Box<dyn io::Write + Send> } else { Box::new(io::stderr()) };
+    let (session, ending) = job.prepare(config, host, console, output_failed)?;
 
     let seat = Seat::of(&session.vm);
     if on_terminal { console::attach(seat.clone()) } else { console::feed(seat.clone()) }?;

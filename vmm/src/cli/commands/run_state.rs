@@ -28,7 +28,29 @@ pub(super) fn resume(api: &Client) -> Result<()> {
 }
 
 pub(super) fn stop(api: &Client) -> Result<()> {
-    api.call("PUT", "/actions", &json!({ "action_type": "Stop" })).and_then(|_| await_end(api))
+    ask_to_stop(api).and_then(|()| await_end(api))
+}
+
+fn ask_to_stop(api: &Client) -> Result<()> {
+    api.call("PUT", "/actions", &json!({ "action_type": "Stop" })).map(drop)
+}
+
+/// One that does not stop keeps no other running, and one that has ended meanwhile is no failure.
+pub(super) fn stop_all() -> Result<u8> {
+    let ask = |id: String| {
+        let api = Client(registry::entry(&id)?);
+        Ok((api.check_awake().and_then(|()| ask_to_stop(&api)), id, api))
+    };
+    let mut status = 0;
+    for (asked, id, api) in registry::running()?.into_iter().map(ask).collect::<Result<Vec<_>>>()? {
+        if let Err(error) = asked.and_then(|()| await_end(&api))
+            && registry::is_live(&api.0)
+        {
+            process::notice(format_args!("cannot stop {id}: {}", process::one_line(&*error)));
+            status = super::FAILED;
+        }
+    }
+    Ok(status)
 }
 
 /// Waits until its socket has gone. A monitor that still answers is getting on, or will give up by itself.

@@ -12,7 +12,7 @@ use bellows_layers::Local;
 
 use super::arguments::Selector;
 use super::folder::{self, Files};
-use super::{copying, print, registry, run_state};
+use super::{copying, print, registry, run_state, snapshots};
 use crate::MemoryReport;
 use crate::config::{DriveConfig, DriveCopy, Paging, SnapshotCreate};
 use crate::random::suffix;
@@ -35,7 +35,10 @@ pub(in crate::cli) struct Flags {
     /// Write only the memory that has changed, and share the rest with the guest's earlier snapshots of this kind
     #[arg(long, conflicts_with = "compress")]
     incremental: bool,
-    /// Leave the disks out. A restore then needs their images as they are now
+    /// Print what `bellows snapshots --json` does
+    #[arg(long)]
+    json: bool,
+    /// Leave the disks and the root's image out. A restore then needs their images as they are now
     #[arg(long)]
     no_disks: bool,
     #[command(flatten)]
@@ -67,6 +70,7 @@ pub(super) fn snapshot(flags: &Flags) -> Result<u8> {
         drive_copies: drives.iter().enumerate().filter(|_| !flags.no_disks).map(copy).collect::<Result<_>>()?,
         compress: flags.compress,
         mem_base_path: flags.incremental.then(suffix).transpose()?.map(|it| files.memory.with_added_extension(it)),
+        hold_pmem: !flags.no_disks,
         live: flags.live,
         pause: true,
         stop: flags.stop,
@@ -95,7 +99,9 @@ pub(super) fn snapshot(flags: &Flags) -> Result<u8> {
             process::notice(format_args!("cannot remove the earlier layers in {path:?}: {error}"))
         });
     }
-    print(format_args!(
+    let images = Vec::from_iter(state.moment.pmem.values().map(|digest| digest.held_beside(&files.state)));
+    files.pmem_images().filter(|path| !images.contains(path)).for_each(|path| _ = fs::remove_file(path));
+    let summary = format!(
         "saved {}{}{} to {} in {:.1?}",
         state.data_size(),
         match &state.base {
@@ -111,7 +117,8 @@ pub(super) fn snapshot(flags: &Flags) -> Result<u8> {
         },
         flags.folder.display(),
         start.elapsed()
-    ));
+    );
+    print(if flags.json { serde_json::to_string(&snapshots::describe(&flags.folder)?)? } else { summary });
     for drive in state.moment.config.drives.iter().filter(|drive| !drive.is_read_only && flags.no_disks && !flags.stop)
     {
         let path = &drive.path_on_host;

@@ -37,7 +37,7 @@ struct Disk {
 }
 
 #[derive(Serialize)]
-struct Listing {
+pub(super) struct Listing {
     folder: String,
     saved_at_ms: u64,
     vcpus: u32,
@@ -46,7 +46,9 @@ struct Listing {
     compressed: bool,
     incremental: bool,
     disks: Vec<Disk>,
-    /// What a restore must find or be given: `disk`, `tap` or `vsock`, with its name at the save.
+    /// The devices whose images it holds.
+    pmem: Vec<String>,
+    /// What a restore must find or be given: `disk`, `pmem image`, `tap` or `vsock`, with its name at the save.
     needs: Vec<(&'static str, String)>,
     /// The space that removing it would free.
     own_bytes: u64,
@@ -63,7 +65,7 @@ fn costs(paths: impl Iterator<Item = PathBuf>) -> [u64; 2] {
     [true, false].map(|own| files.values().filter(|(_, others)| (*others == 0) == own).map(|(bytes, _)| bytes).sum())
 }
 
-fn describe(folder: &Path) -> Result<Listing> {
+pub(super) fn describe(folder: &Path) -> Result<Listing> {
     let files = Files::in_folder(folder);
     let state = State::read_for(&files.state, &files.memory)?;
     ensure!(files.memory.exists(), "its memory file is missing");
@@ -79,11 +81,15 @@ fn describe(folder: &Path) -> Result<Listing> {
     };
     let images = config.drives.iter().filter(|drive| !held.contains_key(&drive.drive_id));
     let needs = images.map(|drive| ("disk", drive.path_on_host.display().to_string()));
-    let needs = needs.chain(config.network_interfaces.iter().map(|it| ("tap", it.host_dev_name.clone())));
+    let (held_images, others): (Vec<_>, Vec<_>) =
+        config.pmem.iter().partition(|it| state.held_pmem(it, &files.state).is_some());
+    let needs = needs.chain(others.into_iter().map(|it| ("pmem image", it.path_on_host.display().to_string())));
+    let needs = needs.chain(config.taps().map(|it| ("tap", it.host_dev_name.clone())));
     let base = state.open_base(&files.state)?.and(state.base_folder(&files.state));
     let mut folders = files.layer_folders();
     folders.extend(held.values().cloned().chain(base));
     let layers = folders.iter().filter_map(|folder| fs::read_dir(folder).ok()).flatten().flatten().map(|it| it.path());
+    let layers = layers.chain(files.pmem_images());
     let [own_bytes, shared_bytes] = costs(layers.chain([files.state.clone(), files.memory, files.working_set]));
     Ok(Listing {
         folder: folder.strip_prefix(".").ok().filter(|rest| *rest != "").unwrap_or(folder).display().to_string(),
@@ -93,6 +99,7 @@ fn describe(folder: &Path) -> Result<Listing> {
         compressed: state.manifest.frames.is_some(),
         incremental: state.base.is_some(),
         disks: held.iter().map(disk).collect::<Result<_>>()?,
+        pmem: held_images.into_iter().map(|it| it.id.clone()).collect(),
         needs: needs.chain(config.vsock.iter().map(|it| ("vsock", it.uds_path.display().to_string()))).collect(),
         own_bytes,
         shared_bytes,
@@ -121,7 +128,8 @@ fn show(listing: &Listing) {
     let machine = [count(*vcpus as usize, "vCPU"), format!("{} of memory{packing}", size(listing.memory_bytes))];
     let disks =
         disks.iter().map(|it| format!("{} of {} in {}", it.drive_id, size(it.bytes), count(it.layers, "layer")));
-    print(format_args!("  holds  {}", Vec::from_iter(machine.into_iter().chain(disks)).join("; ")));
+    let images = listing.pmem.iter().map(|id| format!("the image of {}", id.escape_debug()));
+    print(format_args!("  holds  {}", Vec::from_iter(machine.into_iter().chain(disks).chain(images)).join("; ")));
     let needs = Vec::from_iter(needs.iter().map(|(kind, name)| format!("the {kind} {name:?}")));
     print(format_args!("  needs  {}", if needs.is_empty() { "nothing else".into() } else { needs.join("; ") }));
     let shared = (listing.shared_bytes > 0).then(|| format!(", and shares {} with others", size(listing.shared_bytes)));

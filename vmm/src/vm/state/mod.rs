@@ -36,6 +36,8 @@ pub(crate) struct MachineState {
     pub(crate) agent: Option<AgentState>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) restores: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) agent_serves: Option<bool>,
 }
 
 impl Vm {
@@ -50,6 +52,7 @@ impl Vm {
             has_read_generation_id: self.generation.has_been_read(),
             agent: self.identity.save(),
             restores: self.restores,
+            agent_serves: *self.service.is_up.lock(),
             vcpus: vcpus.into_iter().map(|(vcpu, _)| vcpu).collect(),
         })
     }

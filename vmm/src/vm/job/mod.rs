@@ -1,4 +1,6 @@
-//! The monitor's end of the agent's ports. A guest may use them in any way, and gains nothing by it.
+//! The monitor's end of the agent's job: its ports, and its streams. A guest may use them in any way, and gains nothing by it.
+
+mod streams;
 
 use std::collections::VecDeque;
 use std::io::{self, Write};
@@ -15,15 +17,26 @@ use serde::{Deserialize, Serialize};
 use crate::Error;
 use crate::error::host_call;
 
+pub(super) use streams::Streams;
+
 /// The most input that waits for the guest. Beyond it the sender waits.
 const CAPACITY: usize = 64 << 10;
 
+/// How far the streams have come.
 #[derive(Default)]
-struct Input {
-    bytes: VecDeque<u8>,
-    ended: bool,
-    /// The agent has found nothing, and waits for the doorbell.
-    awaited: bool,
+struct Flow {
+    /// What the agent has not confirmed.
+    input: VecDeque<u8>,
+    /// How much it has.
+    input_taken: u64,
+    has_input_ended: bool,
+    /// It has found nothing at the ports, and waits for the doorbell.
+    is_input_awaited: bool,
+    /// How many chunks of output have been taken.
+    chunks: u64,
+    /// No more are until the guest goes on, since a save has counted them, and its guest will send the rest.
+    is_held: bool,
+    is_over: bool,
 }
 
 /// What a snapshot keeps of a job. The names of the fields are part of its format.
@@ -34,6 +47,10 @@ pub(crate) struct JobState {
     input: Vec<u8>,
     input_ended: bool,
     input_awaited: bool,
+    #[serde(default)]
+    input_taken: u64,
+    #[serde(default)]
+    output_chunks: u64,
 }
 
 pub(crate) struct Ports {
@@ -41,8 +58,8 @@ pub(crate) struct Ports {
     outputs: Option<[Output; 2]>,
     pub(crate) started: AtomicBool,
     doorbell: OnceLock<Arc<Serial>>,
-    input: Mutex<Input>,
-    room: Condvar,
+    flow: Mutex<Flow>,
+    changed: Condvar,
     /// Used once, however often the guest reports.
     on_status: Mutex<Option<OnStatus>>,
 }
@@ -64,8 +81,15 @@ impl Ports {
             Some([stdout, stderr]) => Some([output(stdout)?, output(stderr)?]),
             None => None,
         };
-        let (started, doorbell, input, room) = Default::default();
-        Ok(Arc::new(Self { outputs, started, doorbell, input, room, on_status: Mutex::new(Some(Box::new(on_status))) }))
+        let (started, doorbell, flow, changed) = Default::default();
+        Ok(Arc::new(Self {
+            outputs,
+            started,
+            doorbell,
+            flow,
+            changed,
+            on_status: Mutex::new(Some(Box::new(on_status))),
+        }))
     }
 
     /// The same for a job that was saved, which may have no use for `pipes`.
@@ -76,28 +100,48 @@ impl Ports {
         on_status: impl FnOnce(u8) + Send + 'static,
     ) -> Result<Arc<Self>, Error> {
         let ports = Self::new(saved.on_pipes.then_some(pipes), on_output_error, on_status)?;
-        *ports.input.lock() =
-            Input { bytes: saved.input.clone().into(), ended: saved.input_ended, awaited: saved.input_awaited };
+        *ports.flow.lock() = Flow {
+            input: saved.input.clone().into(),
+            input_taken: saved.input_taken,
+            has_input_ended: saved.input_ended,
+            is_input_awaited: saved.input_awaited,
+            chunks: saved.output_chunks,
+            ..Flow::default()
+        };
         Ok(ports)
     }
 
+    /// It takes no more output before [`Self::go_on`].
     pub(crate) fn save(&self) -> JobState {
-        let input = self.input.lock();
-
+        let mut flow = self.flow.lock();
+        flow.is_held = true;
         JobState {
             on_pipes: self.is_on_pipes(),
-            input: input.bytes.clone().into(),
-            input_ended: input.ended,
-            input_awaited: input.awaited,
+            input: flow.input.clone().into(),
+            input_ended: flow.has_input_ended,
+            input_awaited: flow.is_input_awaited,
+            input_taken: flow.input_taken,
+            output_chunks: flow.chunks,
         }
+    }
+
+    pub(super) fn go_on(&self) {
+        self.flow.lock().is_held = false;
+        self.changed.notify_all();
+    }
+
+    /// Ends the waits of its threads.
+    pub(super) fn close(&self) {
+        self.flow.lock().is_over = true;
+        self.changed.notify_all();
     }
 
     pub(crate) fn attach(self: &Arc<Self>, ports: &mut Bus, doorbell: &Arc<Serial>) {
         ports.insert(PORTS, self.clone());
         self.doorbell.get_or_init(|| doorbell.clone());
-        let input = self.input.lock();
+        let flow = self.flow.lock();
         // The saved serial port may lack the ring for input that came during the save.
-        if !input.bytes.is_empty() || input.ended {
+        if !flow.input.is_empty() || flow.has_input_ended {
             doorbell.try_send(b"!");
         }
     }
@@ -113,19 +157,20 @@ impl Ports {
 
     /// Says whether it has found room for them within `patience`. No bytes mean the end of the input.
     pub(crate) fn send_within(&self, bytes: &[u8], patience: Duration) -> bool {
-        let mut input = self.input.lock();
-        self.room.wait_while_for(&mut input, |input| input.bytes.len() >= CAPACITY, patience);
-        let fits = input.bytes.len() < CAPACITY;
+        let mut flow = self.flow.lock();
+        self.changed.wait_while_for(&mut flow, |flow| flow.input.len() >= CAPACITY, patience);
+        let fits = flow.input.len() < CAPACITY;
         if fits {
-            self.append(&mut input, bytes);
+            self.append(&mut flow, bytes);
         }
         fits
     }
 
-    fn append(&self, input: &mut Input, bytes: &[u8]) {
-        input.bytes.extend(bytes);
-        input.ended |= bytes.is_empty();
-        if std::mem::take(&mut input.awaited) {
+    fn append(&self, flow: &mut Flow, bytes: &[u8]) {
+        flow.input.extend(bytes);
+        flow.has_input_ended |= bytes.is_empty();
+        self.changed.notify_all();
+        if std::mem::take(&mut flow.is_input_awaited) {
             // If it does not fit, earlier rings are still unread.
             self.doorbell.wait().try_send(b"!");
         }
@@ -134,17 +179,18 @@ impl Ports {
 
 impl Registers for Ports {
     fn read(&self, offset: u64, data: &mut [u8]) {
-        let mut input = self.input.lock();
+        let mut flow = self.flow.lock();
         match PORTS.start + offset as u16 {
             INPUT_COUNT if data.len() == 4 => {
-                input.awaited = input.bytes.is_empty() && !input.ended;
-                let count = if input.bytes.is_empty() && input.ended { END_OF_INPUT } else { input.bytes.len() as u32 };
+                flow.is_input_awaited = flow.input.is_empty() && !flow.has_input_ended;
+                let count =
+                    if flow.input.is_empty() && flow.has_input_ended { END_OF_INPUT } else { flow.input.len() as u32 };
                 data.copy_from_slice(&count.to_le_bytes());
             }
             INPUT => {
-                data.fill_with(|| input.bytes.pop_front().unwrap_or(0));
-                if input.bytes.len() < CAPACITY / 2 {
-                    self.room.notify_all();
+                data.fill_with(|| flow.input.pop_front().unwrap_or(0));
+                if flow.input.len() < CAPACITY / 2 {
+                    self.changed.notify_all();
                 }
             }
             _ => {}
