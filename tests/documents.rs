@@ -7,7 +7,8 @@ use rustix::process::Signal;
 
 const BELLOWS: &str = env!("CARGO_BIN_EXE_bellows-under-test");
 const SHELLS: [&str; 5] = ["bash", "elvish", "fish", "powershell", "zsh"];
-const HIDDEN: [&str; 4] = ["emulated-relay", "metadata-footprint", "start-time-us", "enable-pci"];
+const HIDDEN: [&str; 6] =
+    ["furnish", "open-input", "emulated-relay", "metadata-footprint", "start-time-us", "enable-pci"];
 
 #[track_caller]
 fn output(command: &mut Command) -> String {
@@ -32,7 +33,7 @@ fn commands() -> Vec<String> {
 
 /// The long flags that a help text lists.
 fn flags(help: &str) -> Vec<&str> {
-    help.lines().filter_map(|line| line.strip_prefix("      --")?.split(' ').next()).collect()
+    help.lines().filter_map(|line| line.get(6..)?.strip_prefix("--")?.split(' ').next()).collect()
 }
 
 #[test]
@@ -77,7 +78,8 @@ fn the_man_page_has_each_command_with_its_flags_and_nothing_hidden() {
         let help = bellows(help);
         let flags = flags(&help);
         assert!(flags.contains(&"host"), "{help}");
-        let lacks = |flag: &&str| *flag != "host" && !part.contains(&format!("\n\\fB--{flag}\\fR"));
+        let lacks =
+            |flag: &&str| !["host", "help", "version"].contains(flag) && !part.contains(&format!("\\fB--{flag}\\fR"));
         assert_eq!(flags.into_iter().find(lacks), None, "{part}");
     };
     has_flags(parts.next().unwrap(), "-h");

@@ -149,6 +149,11 @@ fn under_firecrackers_name_the_version_is_that_of_its_api() {
 
 #[test]
 fn without_apt_it_says_what_to_pass() {
+    // Any other host would ask Debian's mirror.
+    assert!(
+        fs::read_to_string("/etc/os-release").unwrap().lines().any(|line| line == "ID=debian"),
+        "the tests need Debian"
+    );
     let folder = tempfile::tempdir().unwrap();
     let without_apt = |words| {
         let mut command = bellows(folder.path(), words);

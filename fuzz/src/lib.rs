@@ -21,7 +21,7 @@ pub use kernel::kernel;
 #[cfg(feature = "monitor")]
 pub use monitor::{api, config, state};
 pub use ports::ports;
-pub use virtio::{balloon, block, entropy, mem, mmio, net, vsock};
+pub use virtio::{balloon, block, entropy, mem, mmio, net, pmem, vsock};
 
 /// The names of the deep states that a run has reached.
 pub type Reached = BTreeSet<&'static str>;

@@ -36,6 +36,7 @@ pub fn config(bytes: &[u8]) -> Reached {
         "limit_mib": 64, "cold_path": "cold", "auto_size": true,
     });
     file["entropy"]["rate_limiter"] = json!({ "ops": { "size": 1, "refill_time": 2, "one_time_burst": 3 } });
+    (file["pmem"], file["agent"]) = (json!([{ "id": "a", "path_on_host": "a", "read_only": true }]), true.into());
     file["logger"] = json!({ "log_path": "log", "level": "Debug" });
     let text = if input.one_in(16) { input.bytes(bytes.len()).into() } else { json::edited(file, &mut input) };
     match fuzzing::config(&text) {

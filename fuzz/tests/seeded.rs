@@ -67,6 +67,11 @@ fn i9_mem() {
 }
 
 #[test]
+fn i9_pmem() {
+    run_device(bellows_fuzz::pmem, &["a flush", "another request"]);
+}
+
+#[test]
 fn i9_net() {
     run_device(bellows_fuzz::net, &["a frame sent", "a frame received", "a frame in several buffers", "a large frame"]);
 }

@@ -11,6 +11,7 @@ mod counter;
 mod damage;
 mod disks;
 mod early_saves;
+mod exec;
 mod flushes;
 mod forks;
 mod fuse;
@@ -28,8 +29,11 @@ mod lab;
 mod layered;
 mod limits;
 mod page_policies;
+mod passt;
 mod released;
 mod reports;
+mod roots;
+mod sandbox;
 mod saved;
 mod saved_disks;
 mod shelf;
@@ -83,6 +87,7 @@ fn main() -> ExitCode {
         damage::TESTS,
         disks::TESTS,
         early_saves::TESTS,
+        exec::TESTS,
         flushes::TESTS,
         forks::TESTS,
         fuse::TESTS,
@@ -96,8 +101,10 @@ fn main() -> ExitCode {
         jail::TESTS,
         limits::TESTS,
         page_policies::TESTS,
+        passt::TESTS,
         released::TESTS,
         reports::TESTS,
+        roots::TESTS,
         saved_disks::TESTS,
         snapshots::TESTS,
         streams::TESTS,
@@ -121,6 +128,9 @@ fn main() -> ExitCode {
     }
     if trials.iter().any(|trial| is_chosen(trial) && trial.name().starts_with("whole_vm::")) {
         bellows_tests::qemu_img();
+    }
+    if trials.iter().any(|trial| is_chosen(trial) && trial.name().starts_with("passt::")) {
+        bellows_tests::passt();
     }
     arguments.test_threads.get_or_insert(std::thread::available_parallelism().unwrap().get().min(MAX_HOSTS));
     let conclusion = libtest_mimic::run(&arguments, trials);

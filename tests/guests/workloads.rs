@@ -57,7 +57,8 @@ fn the_linux_scenarios_give_every_row() {
     let rows = Rows::new(&json_of(&mut bellows(&scratch(), "bench linux --repeat 1 --json")));
     let names = "idle-overhead idle-resident boot-time inflate unplug api-latency disk-latency \
         disk/read disk/write net/send net/receive vsock/send vsock/receive restore-response \
-        idle-clone/threads idle-clone/descriptors idle-clone/memory idle-clone/forked-memory";
+        idle-clone/threads idle-clone/descriptors idle-clone/memory idle-clone/forked-memory \
+        image-start cp/in cp/out image-shared";
     for name in names.split(' ') {
         assert!(rows.figure(name, "value") > 0.0);
     }

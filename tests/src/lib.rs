@@ -3,6 +3,7 @@
 mod api;
 mod kernel;
 mod process;
+pub mod registry;
 mod reports;
 pub mod state_file;
 mod transcript;
@@ -58,4 +59,10 @@ pub fn qemu_img() -> Command {
     let mut command = Command::new(root.join("usr/bin/qemu-img"));
     command.env("LD_LIBRARY_PATH", std::env::join_paths(libraries).unwrap());
     command
+}
+
+/// The same for `passt`, which needs no library of its own.
+pub fn passt() -> PathBuf {
+    let download = |into: &Path, scratch: &Path| Apt::new(scratch)?.unpack_program("passt", &["passt"], into);
+    bellows_confine::folders::cached("passt-1", download).expect("passt cannot be downloaded").join("usr/bin/passt")
 }

@@ -30,8 +30,10 @@ pub struct WindowSize {
     pub columns: u16,
 }
 
+/// That of a VT100 where there is none.
 pub fn window_size() -> WindowSize {
-    tcgetwinsize(stdin()).map(|size| WindowSize { rows: size.ws_row, columns: size.ws_col }).unwrap_or_default()
+    let size = tcgetwinsize(stdin()).ok().filter(|size| size.ws_row > 0 && size.ws_col > 0);
+    size.map_or(WindowSize { rows: 24, columns: 80 }, |size| WindowSize { rows: size.ws_row, columns: size.ws_col })
 }
 
 /// Passes every key on as typed. Output is treated as before, so that our own lines stay lines.

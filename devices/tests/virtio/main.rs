@@ -6,6 +6,7 @@ mod driver;
 mod entropy;
 mod mem;
 mod net;
+mod pmem;
 mod saved;
 mod transport;
 mod vsock;

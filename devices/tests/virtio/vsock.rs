@@ -6,7 +6,7 @@ use std::sync::{Arc, Barrier, mpsc};
 use std::time::{Duration, Instant};
 
 use bellows_devices::virtio::Device;
-use bellows_devices::vsock::Vsock;
+use bellows_devices::vsock::{FIRST_OWN_PORT, Vsock};
 use tempfile::TempDir;
 
 use crate::driver::{Driver, SCRATCH, VERSION_1, WRITABLE};
@@ -318,4 +318,17 @@ fn i13_a_pause_of_a_stuck_device_is_given_up_and_the_device_goes_on() {
     assert_eq!(rig.next_operation(), RESPONSE);
     rig.device.begin_pause();
     assert!(rig.device.await_pause(Instant::now() + Duration::from_secs(400)));
+}
+
+#[test]
+fn the_owner_calls_without_a_greeting_and_from_a_port_that_no_other_caller_gets() {
+    let (mut rig, (ours, theirs)) = (Rig::new(8), UnixStream::pair().unwrap());
+    let _other = rig.call(b"CONNECT 1000\n");
+    assert!(rig.receive().host_port < FIRST_OWN_PORT);
+    rig.device.call(theirs, GUEST_PORT);
+    rig.host_port = rig.receive().host_port;
+    rig.send(RESPONSE, 0, &[]);
+    rig.send(DATA, 0, b"first");
+    rig.send(SHUTDOWN, 3, &[]);
+    assert!(rig.host_port >= FIRST_OWN_PORT && rest(&ours) == b"first");
 }

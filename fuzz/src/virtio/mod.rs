@@ -14,6 +14,7 @@ mod block;
 mod entropy;
 mod mem;
 mod net;
+mod pmem;
 mod registers;
 mod request;
 mod rig;
@@ -99,6 +100,11 @@ pub fn net(bytes: &[u8]) -> Reached {
     drive::<net::Model>(Input::new(bytes), 1)
 }
 
+/// A pmem device's flushes.
+pub fn pmem(bytes: &[u8]) -> Reached {
+    drive::<pmem::Model>(Input::new(bytes), 1)
+}
+
 /// vsock, with calls from both sides.
 pub fn vsock(bytes: &[u8]) -> Reached {
     drive::<vsock::Model>(Input::new(bytes), 1)
@@ -133,6 +139,7 @@ pub(crate) fn restore(kind: u32, state: &bellows_devices::saved::Virtio, input: 
         VIRTIO_ID_BLOCK => restore::<block::Model>(state, input),
         VIRTIO_ID_MEM => restore::<mem::Model>(state, input),
         VIRTIO_ID_NET => restore::<net::Model>(state, input),
+        VIRTIO_ID_PMEM => restore::<pmem::Model>(state, input),
         VIRTIO_ID_VSOCK => restore::<vsock::Model>(state, input),
         _ => restore::<entropy::Model>(state, input),
     }

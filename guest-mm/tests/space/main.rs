@@ -5,6 +5,7 @@ mod async_reads;
 mod cold;
 mod compressed;
 mod delegation;
+mod file_regions;
 mod increments;
 mod layers;
 mod limit;

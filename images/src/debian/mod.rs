@@ -198,4 +198,11 @@ impl Apt {
         self.fetch(&format!("downloading {title}"), &[&arguments, packages].concat())?;
         self.unpack_downloads(into)
     }
+
+    /// Unpacks these packages, and all that they need.
+    pub fn unpack_root(&self, title: &str, packages: &[&str], into: &Path) -> Result<()> {
+        let arguments = ["install", "--download-only", "--no-install-recommends", "-o", "Dir::State::status=/dev/null"];
+        self.fetch(&format!("downloading {title}"), &[&arguments, packages].concat())?;
+        self.unpack_downloads(into)
+    }
 }

@@ -37,6 +37,8 @@ pub enum Method {
     LinuxWithIo,
     /// By the monitor, on a Linux guest that is restored or forked.
     RestoredLinux,
+    /// By the command line, on Linux guests that share a root.
+    RootedLinux,
 }
 
 /// An entry of the catalogue.
@@ -363,5 +365,12 @@ pub const CATALOGUE: &[Benchmark] = &[
         "idle-clone",
         "The threads, descriptors and unshared memory of that guest, and of a forked one",
         Method::RestoredLinux,
+    ),
+    other("image-start", "`run -- true` on a cached root, beside the same on the default guest", Method::RootedLinux),
+    other("cp", "`cp` of 100 MiB into a guest and out of it, beside bare vsock", Method::RootedLinux),
+    other(
+        "image-shared",
+        "What the host holds more once ten guests have each read the same 100 MiB of their root",
+        Method::RootedLinux,
     ),
 ];

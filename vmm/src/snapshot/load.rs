@@ -220,7 +220,9 @@ impl Load {
             Some(interface) => interface.publish = ports.into(),
             None if ports.is_empty() => {}
             None => {
-                return Err(ConfigError::Value("the saved guest has no network of passt's: leave --publish out".into()));
+                return Err(ConfigError::Value(
+                    "the saved guest has no network of passt's: leave --publish out".into(),
+                ));
             }
         }
         config.check()

@@ -26,7 +26,7 @@ const CHUNK: usize = 128 << 10;
 const TAP: &str = "bench0";
 const HOST: Ipv4Addr = Ipv4Addr::new(192, 168, 0, 1);
 const GUEST: Ipv4Addr = Ipv4Addr::new(192, 168, 0, 2);
-const PORT: u16 = 5000;
+pub(super) const PORT: u16 = 5000;
 
 fn rate(work: impl FnOnce() -> Result<()>) -> Result<Sample> {
     let start = Instant::now();
@@ -48,7 +48,7 @@ fn call_tcp() -> Result<TcpStream> {
     Ok(stream)
 }
 
-fn call_vsock(socket: &Path) -> Result<UnixStream> {
+pub(super) fn call_vsock(socket: &Path) -> Result<UnixStream> {
     let (mut stream, mut byte) = (UnixStream::connect(socket)?, [0]);
     stream.set_read_timeout(Some(TIMEOUT)).and(stream.set_write_timeout(Some(TIMEOUT)))?;
     stream.write_all(format!("CONNECT {PORT}\n").as_bytes())?;

@@ -3,6 +3,7 @@
 mod io;
 mod memory;
 mod restore;
+mod roots;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};

@@ -93,7 +93,10 @@ pub(in crate::cli) fn catalogue() -> String {
 }
 
 pub(super) fn boots_linux(entry: &Benchmark) -> bool {
-    matches!(entry.method, Method::IdleLinux | Method::BusyLinux | Method::LinuxWithIo | Method::RestoredLinux)
+    matches!(
+        entry.method,
+        Method::IdleLinux | Method::BusyLinux | Method::LinuxWithIo | Method::RestoredLinux | Method::RootedLinux
+    )
 }
 
 impl Flags {
@@ -110,7 +113,8 @@ impl Flags {
                     | Method::Rivals(_)
                     | Method::BusyLinux
                     | Method::LinuxWithIo
-                    | Method::RestoredLinux,
+                    | Method::RestoredLinux
+                    | Method::RootedLinux,
                 ) => false,
                 ("targets", _) => !entry.is_traced_curve(),
                 ("linux", _) => boots_linux(entry),

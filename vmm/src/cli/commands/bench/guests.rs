@@ -77,6 +77,9 @@ impl Guests<'_> {
             if has(|entry| matches!(entry.method, Method::RestoredLinux)) {
                 report.measure_on(index, "a restored Linux guest", || scenarios.restored().map(wanted));
             }
+            if has(|entry| matches!(entry.method, Method::RootedLinux)) {
+                report.measure_on(index, "Linux guests on one root", || scenarios.roots(&names));
+            }
             if has(|entry| matches!(entry.method, Method::LinuxWithIo)) {
                 report.measure_on(index, "a Linux guest's I/O", || scenarios.io(&names).map(wanted));
             }

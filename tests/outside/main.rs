@@ -1,5 +1,7 @@
 //! Bellows as a person on this machine meets it, while its guests run on the emulated host.
 
+mod containers;
+
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::fs::PermissionsExt;
