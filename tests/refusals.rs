@@ -184,7 +184,9 @@ fn only_the_gate_knows_how_to_open_kvm() {
         for path in fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
             if path.is_dir() {
                 search(&path, found);
-            } else if ["Kvm::", "\"/dev/kvm"].iter().any(|way| fs::read_to_string(&path).unwrap().contains(way)) {
+            } else if path.extension().is_some_and(|it| it == "rs")
+                && ["Kvm::", "\"/dev/kvm"].iter().any(|way| fs::read_to_string(&path).unwrap().contains(way))
+            {
                 found.push(path.file_name().unwrap().to_string_lossy().into());
             }
         }

@@ -16,6 +16,8 @@ pub const HEADER: usize = 5;
 pub const LONGEST_REQUEST: usize = 1 << 20;
 /// Of any other payload but a file's [`Kind::Data`].
 pub const LONGEST: usize = 64 << 10;
+/// The status of a command whose time was up, as that of `timeout`.
+pub const TIMED_OUT: u8 = 124;
 
 macro_rules! kinds {
     ($($(#[$about:meta])* $kind:ident = $number:literal,)*) => {
@@ -98,8 +100,12 @@ pub fn read_exactly(from: impl AsFd, bytes: &mut [u8]) -> Result {
 pub fn read_header(from: impl AsFd) -> Result<(Kind, usize)> {
     let mut bytes = [0; HEADER];
     read_exactly(from, &mut bytes)?;
-    let [kind, len @ ..] = bytes;
-    Ok((Kind::of(kind).ok_or(Errno::PROTO)?, u32::from_le_bytes(len) as usize))
+    Ok(parse_header(&bytes).ok_or(Errno::PROTO)?)
+}
+
+/// The same from its bytes.
+pub fn parse_header(&[kind, ref len @ ..]: &[u8; HEADER]) -> Option<(Kind, usize)> {
+    Some((Kind::of(kind)?, u32::from_le_bytes(*len) as usize))
 }
 
 /// The next frame, which must fit into `room`.

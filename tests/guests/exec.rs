@@ -35,6 +35,7 @@ fn each_command_has_its_own_streams_status_and_signals(sandbox: &Sandbox) {
 
     assert_eq!(sandbox.say("exec --user 12:34 $ id -u; id -g"), "12\n34");
     sandbox.assert_fails("exec --timeout 1 $ trap '' TERM; sleep 999", 124, "killed after");
+    sandbox.assert_fails("exec --timeout 1 $ kill -STOP $PPID", 124, "killed after");
     sandbox.assert_fails("exec absent", 127, "no command \"absent\"");
     sandbox.assert_fails("exec --id other true", 125, "other");
     // What it leaves behind holds its outputs open.
@@ -59,6 +60,7 @@ fn a_command_gets_a_terminal(sandbox: &Sandbox) {
     shell.send("exit 3\n");
     assert!(shell.wait().code() == Some(3) && terminal.is_as_found());
     assert_eq!(sandbox.say("exec -t stty size"), "24 80");
+    assert_eq!(finish(&mut sandbox.command("exec -t $ cat >/dev/null"), b"no line").status, 0);
 }
 
 fn files_go_both_ways(sandbox: &Sandbox) {

@@ -91,6 +91,7 @@ fn try_networks(sandbox: &Sandbox) {
     sandbox.assert_fails("run --publish 8080:80 -- true", 152, "port 8080 cannot be published");
 
     sandbox.say("snapshot saved");
+    busybox("killall -KILL passt");
     sandbox.say("fork");
     sandbox.say("restore saved --detach --id again --publish 8081:80");
     sandbox.say("restore saved --into vm1");

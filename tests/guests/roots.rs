@@ -2,7 +2,9 @@
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
+use std::process::Command;
 
+use bellows_tests::{Process, eventually};
 use serde_json::json;
 
 use crate::lab::{Guest, MIB, config, noise};
@@ -47,12 +49,14 @@ fn a_root_is_never_changed_and_outlasts_saves_forks_and_limits() {
     sandbox.say("exec --id vm2 $ echo third >>/note");
     sandbox.say("restore moved --into vm2");
     assert_eq!(["vm1", "vm2", "again"].map(state), [&*changed; 3]);
-    sandbox.say("stop --all");
 
     let mut files = fs::read_dir(sandbox.at("moved")).unwrap().map(|entry| entry.unwrap().path());
     let image = files.find(|path| path.file_stem().unwrap() == "pmem").unwrap();
     File::options().write(true).open(image).unwrap().write_all_at(b"damage", MIB).unwrap();
-    sandbox.assert_fails("restore moved", 1, "has changed since the snapshot");
+    for line in ["restore moved", "inspect moved"] {
+        sandbox.assert_fails(line, 1, "has changed since the snapshot");
+    }
+    sandbox.assert_fails("snapshot --id again later", 1, "has changed it under the guest");
 }
 
 fn a_root_may_hold_one_static_program() {
@@ -61,6 +65,13 @@ fn a_root_may_hold_one_static_program() {
     sandbox.write("given/file", "copied\n");
     let said = sandbox.say("run --root root --copy given:/a/b --workdir /a/b -- /cat file /proc/sys/kernel/hostname");
     assert_eq!(said, "copied\nbellows");
+
+    // Without its copies, the command must neither run nor wait.
+    let mut run = Process::spawn(sandbox.command("run --root root --copy given:/a -- /cat /a/file"));
+    let kill =
+        || Command::new("/proc/1/root/bin/busybox").args(["killall", "-q", "-KILL", "exe"]).status().unwrap().success();
+    eventually("the process that copies is killed", kill);
+    assert!(run.wait().code() == Some(125) && run.rest().is_empty());
 }
 
 fn i12_pmem_is_read_and_written_in_place_and_checked_at_a_load() {

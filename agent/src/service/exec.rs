@@ -12,12 +12,10 @@ use rustix::net::{SendFlags, send};
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, kill_process_group, setsid, waitpid};
 
-use crate::frame::{self, HEADER, Kind, LONGEST};
+use crate::frame::{self, HEADER, Kind, LONGEST, TIMED_OUT};
 use crate::job::Job;
 use crate::{sys, terminal};
 
-/// As that of `timeout`.
-const TIMED_OUT: u8 = 124;
 /// Ctrl-D.
 const END_OF_FILE: u8 = 4;
 
@@ -116,7 +114,8 @@ impl Session<'_> {
         match (kind, len, short) {
             (Kind::Stdin, ..) if !self.inbox.1.is_empty() => return Err(Errno::PROTO.into()),
             (Kind::Stdin, 0, _) => {
-                self.ends[0].take().filter(|_| self.is_on_terminal).inspect(|end| _ = write(end, &[END_OF_FILE]));
+                // The first may only end a line.
+                self.ends[0].take().filter(|_| self.is_on_terminal).inspect(|end| _ = write(end, &[END_OF_FILE; 2]));
             }
             (Kind::Stdin, ..) => self.inbox.1 = 0..self.ends[0].as_ref().map_or(0, |_| len),
             (Kind::Signal, 1, [number, ..]) => {

@@ -59,7 +59,11 @@ pub(super) fn serve(client: BorrowedFd<'_>, kind: Kind, job: Job) -> sys::Result
         }
         _ => {
             let (mut transfer, name) = (Transfer::new(client, room), settings.get("name").unwrap_or_default());
-            let done = if kind == Kind::Get { transfer.send(path) } else { transfer.receive(path, name, owner, 0) };
+            let done = if kind == Kind::Get {
+                transfer.send(path)
+            } else {
+                transfer.receive(path, name, tree::Receiver::Guest(owner))
+            };
             done.err().map(|_| text!("{transfer}"))
         }
     };

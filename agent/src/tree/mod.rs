@@ -1,7 +1,7 @@
 //! Moves a file or a folder over a connection. The host and the guest both run this.
 //!
 //! Guarantee: whatever the sender says, the receiver writes only at the place that its own caller has named. A name on the
-//! connection is one component, each is opened relative to its folder, and no link is followed or written through.
+//! connection is one component, each is opened relative to its folder, and the host follows no link from its destination on.
 
 mod receive;
 mod send;
@@ -14,6 +14,8 @@ use rustix::fd::BorrowedFd;
 
 use crate::sys::Error;
 use crate::text::{Text, text};
+
+pub use receive::Receiver;
 
 /// What a transfer needs as a buffer.
 pub const ROOM: usize = 256 << 10;
@@ -48,6 +50,8 @@ pub enum Cause {
     TooDeep,
     /// Something of another kind has the name.
     InTheWay,
+    /// The destination is a symbolic link.
+    Link,
 }
 
 /// One side of a copy.
@@ -106,6 +110,9 @@ impl fmt::Display for Transfer<'_> {
             Some(Cause::Told(len)) => self.room[..len].utf8_chunks().try_for_each(|part| to.write_str(part.valid())),
             Some(Cause::Malformed) => write!(to, "what has come for {path:?} is no file or folder"),
             Some(Cause::TooDeep) => write!(to, "a folder lies more than {DEEPEST} levels deep, in {path:?}"),
+            Some(Cause::Link) => {
+                write!(to, "{path:?} is a symbolic link, which a guest may have made: name what it leads to")
+            }
             Some(Cause::InTheWay) => write!(to, "cannot write {path:?}: something of another kind has that name"),
         }
     }

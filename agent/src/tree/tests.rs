@@ -18,8 +18,10 @@ fn receive(to: &Path, name: &str, sender: impl FnOnce(UnixStream) + Send) -> Res
     std::thread::scope(|scope| {
         scope.spawn(|| sender(theirs));
         let mut transfer = Transfer::new(ours.as_fd(), &mut room);
-        let result =
-            transfer.receive(&c(to), &c(name), None, 0o7022).map(|()| transfer.tally).map_err(|_| transfer.to_string());
+        let result = transfer
+            .receive(&c(to), &c(name), Receiver::Host(0o7022))
+            .map(|()| transfer.tally)
+            .map_err(|_| transfer.to_string());
         ours.shutdown(std::net::Shutdown::Both).unwrap();
         result
     })
@@ -98,4 +100,30 @@ fn no_sender_writes_outside_the_destination_or_leaves_half_a_file() {
         );
         fs::remove_dir_all(&into).unwrap();
     }
+}
+
+#[test]
+fn a_link_that_an_earlier_copy_may_have_left_is_no_destination() {
+    let folder = tempfile::tempdir().unwrap();
+    let at = |path: &str| folder.path().join(path);
+    fs::create_dir(at("outside")).and_then(|()| fs::write(at("outside/kept"), "old")).unwrap();
+    fs::write(at("new"), "new").unwrap();
+    for (name, target) in [("to-file", "outside/kept"), ("to-folder", "outside")] {
+        symlink(target, at(name)).unwrap();
+        assert!(copy(&at("new"), &at(name), "kept").unwrap_err().contains("is a symbolic link"));
+    }
+    assert_eq!(fs::read_to_string(at("outside/kept")).unwrap(), "old");
+    let link = [&[0; ENTRY + 1][..], b"outside\0"].concat();
+    assert!(receive(&at("planted"), "", |peer| _ = frame::send(&peer, Kind::Link, &link)).is_err());
+    assert!(at("planted").symlink_metadata().is_err());
+}
+
+#[test]
+fn zeros_take_no_room() {
+    let folder = tempfile::tempdir().unwrap();
+    let [from, to] = ["from", "to"].map(|name| folder.path().join(name));
+    let bytes = [vec![0; 4 << 20], vec![1], vec![0; 4 << 20]].concat();
+    fs::write(&from, &bytes).unwrap();
+    copy(&from, &to, "").unwrap();
+    assert!(fs::read(&to).unwrap() == bytes && to.metadata().unwrap().blocks() * 512 < 1 << 20);
 }

@@ -1,7 +1,7 @@
 //! The host's end of an interface where that is passt: a stream of frames, each after its length.
 //!
 //! Frames are read and written whole, so another process can take the stream over at any pause. passt makes its connections as
-//! the user, so a frame for one of the host's own addresses must not reach it.
+//! the user, so a frame for a loopback or a link-local address must not reach it.
 
 use std::fs::File;
 use std::io::{self, Read, Write};

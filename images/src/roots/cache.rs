@@ -46,6 +46,8 @@ pub struct Record {
     id: String,
     process: Process,
     made: u64,
+    /// Of the image. Any other time shows that somebody has written to it.
+    modified: std::time::SystemTime,
 }
 
 /// An image in the making. Nobody else works on its name meanwhile.
@@ -117,7 +119,7 @@ impl Cache {
 
     fn usable_record(&self, path: &Path) -> Option<Record> {
         let record: Record = serde_json::from_slice(&fs::read(path).ok()?).ok()?;
-        self.image_path(&record.id).is_file().then_some(record)
+        (self.image_path(&record.id).metadata().ok()?.modified().ok()? == record.modified).then_some(record)
     }
 
     pub fn records(&self) -> Result<Vec<Record>> {
@@ -198,20 +200,20 @@ impl Cache {
     }
 
     pub fn publish(&self, work: Work, source: Source, id: &str, process: Process) -> Result<Root> {
-        let record = Record { source, id: id.into(), process, made: stamp::now() };
         let attempt = || {
             work.file().sync_all()?;
             let locked = self.lock()?;
             let path = self.image_path(id);
             // One that came under another name meanwhile may be in use, and its guests share its pages.
-            if !path.exists() {
+            if !self.records().is_ok_and(|records| records.iter().any(|it| it.id == id)) {
                 work.file().set_permissions(Permissions::from_mode(0o444))?;
                 work.part.persist(&path)?;
             }
-            locked.put(&record)
+            let modified = path.metadata()?.modified()?;
+            let record = Record { source, id: id.into(), process, made: stamp::now(), modified };
+            locked.put(&record).map(|()| self.root(record))
         };
-        attempt().with_context(|| self.unwritable())?;
-        Ok(self.root(record))
+        attempt().with_context(|| self.unwritable())
     }
 
     /// Has no name, and so needs no sweeping.

@@ -105,6 +105,8 @@ fn a_damaged_cache_heals() {
     fs::remove_file(&root.path).unwrap();
     assert_eq!(user.call("list", ""), json!([]));
     assert_eq!(outline(&read(&user.root("folder", "in"))), ["a=1"]);
+    fs::remove_file(&root.path).and_then(|()| fs::write(&root.path, "overwritten")).unwrap();
+    assert_eq!(outline(&read(&user.root("folder", "in"))), ["a=1"]);
     assert_eq!(["erofs", "json", "part"].map(|kind| user.cached(kind)), [1, 1, 0]);
 }
 

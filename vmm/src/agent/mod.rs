@@ -3,20 +3,22 @@
 mod command;
 
 use std::ffi::OsStr;
-use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow, ensure};
 use bellows_agent::frame::{self, Kind, LONGEST, LONGEST_REQUEST};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
+use rustix::net::{RecvFlags, SendFlags, recv, send};
 
 pub(crate) use command::{Command, Outcome, check_variable};
 
 /// How often a wait looks whether anybody is left to wait for.
 const GLANCE: Duration = Duration::from_millis(200);
+/// How long a guest may take to report a timeout. One that has lost its agent never does.
+const GRACE: Duration = Duration::from_secs(10);
 /// Of each output that is kept in memory.
 pub(crate) const MOST_KEPT: usize = 16 << 20;
 
@@ -38,6 +40,10 @@ impl Settings {
 
     pub(crate) fn add_if(&mut self, is_so: bool, name: &str) -> Result<&mut Self> {
         if is_so { self.add(name, "1") } else { Ok(self) }
+    }
+
+    fn get(&self, name: &str) -> Option<&str> {
+        self.0.rsplit(|&byte| byte == 0).find_map(|it| str::from_utf8(it).ok()?.strip_prefix(name)?.strip_prefix('='))
     }
 
     pub(crate) fn as_bytes(&self) -> &[u8] {
@@ -63,6 +69,8 @@ pub(crate) enum Event<'a> {
 pub(crate) struct Session {
     pub(crate) socket: UnixStream,
     room: Vec<u8>,
+    /// When the command's time is up, and how long the guest has been waited for since.
+    overtime: Option<(Instant, Duration)>,
 }
 
 /// A message of the guest's, fit for a terminal.
@@ -70,33 +78,81 @@ pub(crate) fn quoted(message: &str) -> anyhow::Error {
     anyhow!("in the guest: {}", message.replace(char::is_control, "?"))
 }
 
-fn lost(error: bellows_agent::Error) -> anyhow::Error {
-    match error.0 {
-        Errno::PROTO => anyhow!("the guest's answer is none that its agent gives"),
-        _ => anyhow!("the guest has ended, or has been rolled back, before it was done"),
-    }
+fn lost() -> anyhow::Error {
+    anyhow!("the guest has ended, has been rolled back, or has run out of memory, before it was done")
+}
+
+fn garbled() -> anyhow::Error {
+    anyhow!("the guest's answer is none that its agent gives")
 }
 
 impl Session {
     pub(crate) fn begin(socket: UnixStream, kind: Kind, settings: &Settings) -> Self {
-        let session = Self { socket, room: vec![0; LONGEST] };
-        session.send(kind, &settings.0);
+        let timeout = settings.get("timeout_ms").and_then(|it| it.parse().ok()).map(Duration::from_millis);
+        let overtime = timeout.and_then(|it| Instant::now().checked_add(it)).map(|end| (end, Duration::ZERO));
+        let mut session = Self { socket, room: vec![0; LONGEST], overtime };
+        session.send(kind, &settings.0, || true);
         session
     }
 
-    /// The next event says why, if it fails.
-    pub(crate) fn send(&self, kind: Kind, payload: &[u8]) {
-        let _ = frame::send(&self.socket, kind, payload);
+    /// Repeats `step` until it has moved `len` bytes, and says whether that was in time. The guest may stop anywhere.
+    fn pump(
+        &mut self,
+        (len, ready): (usize, PollFlags),
+        is_awaited: &dyn Fn() -> bool,
+        mut step: impl FnMut(&mut Self, usize) -> rustix::io::Result<usize>,
+    ) -> Result<bool> {
+        let (mut done, glance) = (0, Timespec::try_from(GLANCE)?);
+        while done < len {
+            ensure!(is_awaited(), lost());
+            match step(self, done) {
+                Ok(count @ 1..) => done += count,
+                Err(Errno::AGAIN | Errno::INTR) => {
+                    let start = Instant::now();
+                    let _ = poll(&mut [PollFd::new(&self.socket, ready)], Some(&glance));
+                    self.overtime.iter_mut().filter(|it| it.0 < start).for_each(|it| it.1 += start.elapsed());
+                    if self.overtime.is_some_and(|it| it.1 > GRACE) {
+                        return Ok(false);
+                    }
+                }
+                _ => return Err(lost()),
+            }
+        }
+        Ok(true)
     }
 
-    pub(crate) fn next(&mut self) -> Result<Event<'_>> {
-        Ok(match frame::receive(&self.socket, &mut self.room).map_err(lost)? {
+    /// The next event says why, if it fails.
+    pub(crate) fn send(&mut self, kind: Kind, payload: &[u8], is_awaited: impl Fn() -> bool) {
+        let (bytes, flags) =
+            ([&frame::header(kind, payload.len()), payload].concat(), SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+        let _ = self
+            .pump((bytes.len(), PollFlags::OUT), &is_awaited, |this, done| send(&this.socket, &bytes[done..], flags));
+    }
+
+    /// Into the start of the room.
+    fn receive(&mut self, len: usize, is_awaited: &dyn Fn() -> bool) -> Result<bool> {
+        ensure!(len <= self.room.len(), garbled());
+        self.pump((len, PollFlags::IN), is_awaited, |this, done| {
+            recv(&this.socket, &mut this.room[done..len], RecvFlags::DONTWAIT).map(|counts| counts.0)
+        })
+    }
+
+    pub(crate) fn next(&mut self, is_awaited: impl Fn() -> bool) -> Result<Event<'_>> {
+        let late = Ok(Event::End(End { status: frame::TIMED_OUT, has_timed_out: true }));
+        if !self.receive(frame::HEADER, &is_awaited)? {
+            return late;
+        }
+        let (kind, len) = self.room.first_chunk().and_then(frame::parse_header).ok_or_else(garbled)?;
+        if !self.receive(len, &is_awaited)? {
+            return late;
+        }
+        Ok(match (kind, &self.room[..len]) {
             (Kind::Stdout, bytes) => Event::Output(0, bytes),
             (Kind::Stderr, bytes) => Event::Output(1, bytes),
             (Kind::WantsInput, _) => Event::WantsInput,
             (Kind::Exit, &[status, late]) => Event::End(End { status, has_timed_out: late != 0 }),
             (Kind::Failed, why) => return Err(quoted(&String::from_utf8_lossy(why))),
-            _ => return Err(lost(Errno::PROTO.into())),
+            _ => return Err(garbled()),
         })
     }
 
@@ -107,17 +163,37 @@ impl Session {
         is_awaited: impl Fn() -> bool,
         mut output: impl FnMut(usize, &[u8]),
     ) -> Result<End> {
-        let (mut input, glance) =
-            (input.chunks(LONGEST).chain([&[][..]]), Timespec::try_from(GLANCE).map_err(io::Error::other)?);
-        while is_awaited() {
-            if poll(&mut [PollFd::new(&self.socket, PollFlags::IN)], Some(&glance)) == Ok(1) {
-                match self.next()? {
-                    Event::Output(stream, bytes) => output(stream, bytes),
-                    Event::WantsInput => input.next().into_iter().for_each(|bytes| self.send(Kind::Stdin, bytes)),
-                    Event::End(end) => return Ok(end),
-                }
+        let mut input = input.chunks(LONGEST).chain([&[][..]]);
+        loop {
+            match self.next(&is_awaited)? {
+                Event::Output(stream, bytes) => output(stream, bytes),
+                Event::WantsInput => input.next().into_iter().for_each(|it| self.send(Kind::Stdin, it, &is_awaited)),
+                Event::End(end) => return Ok(end),
             }
         }
-        bail!("the guest has ended before it was done")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+    use std::io::Write;
+
+    use super::*;
+
+    #[test]
+    fn i9_a_guest_that_stops_in_the_middle_of_a_frame_holds_nobody_for_ever() {
+        let stuck = |settings: &Settings| {
+            let (ours, mut theirs) = UnixStream::pair().unwrap();
+            theirs.write_all(&[Kind::Stdout as u8, 9, 0, 0, 0, b'a']).unwrap();
+            (Session::begin(ours, Kind::Exec, settings), theirs)
+        };
+        let ((mut session, _guest), looks) = (stuck(&Settings::default()), Cell::new(0));
+        session.send(Kind::Stdin, &vec![0; 8 << 20], || looks.replace(looks.get() + 1) < 4);
+        assert!(session.finish(&[], || looks.replace(looks.get() + 1) < 9, |_, _| ()).is_err());
+
+        let (mut session, _guest) = stuck(Settings::default().add("timeout_ms", "1").unwrap());
+        session.overtime.as_mut().unwrap().1 = GRACE;
+        assert!(session.finish(&[], || true, |_, _| ()).unwrap().has_timed_out);
     }
 }

@@ -132,7 +132,7 @@ pub(super) fn write_file(call: Call<WriteFile>) -> Result<()> {
     if executable == Some(true) {
         settings.add("mode", 0o755.to_string())?;
     }
-    let (session, is_awaited) = call.ask(Kind::Write, &settings)?;
-    data.chunks(LONGEST).chain([&[][..]]).for_each(|part| session.send(Kind::Stdin, part));
+    let (mut session, is_awaited) = call.ask(Kind::Write, &settings)?;
+    data.chunks(LONGEST).chain([&[][..]]).for_each(|part| session.send(Kind::Stdin, part, &is_awaited));
     session.finish(&[], is_awaited, |_, _| ()).map(drop)
 }

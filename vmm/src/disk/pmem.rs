@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use bellows_confine::broker::checked::Version;
 use bellows_confine::broker::held_image::PREFIX;
@@ -20,6 +21,8 @@ pub(crate) struct PmemImage {
     pub(crate) file: Arc<File>,
     /// When it was opened.
     pub(crate) bytes: u64,
+    /// The same.
+    modified: SystemTime,
     /// A clone shares its parent's.
     _lock: Option<Lock>,
 }
@@ -56,7 +59,21 @@ impl PmemImage {
     }
 
     pub(crate) fn inherited(file: File) -> io::Result<Self> {
-        Ok(Self { bytes: file.metadata()?.len(), file: file.into(), _lock: None })
+        let about = file.metadata()?;
+        Ok(Self { bytes: about.len(), modified: about.modified()?, file: file.into(), _lock: None })
+    }
+
+    /// For one that the guest cannot write to.
+    pub(crate) fn check_unchanged(&self) -> io::Result<()> {
+        let about = self.file.metadata()?;
+        let is_unchanged = (about.len(), about.modified()?) == (self.bytes, self.modified);
+        is_unchanged.then_some(()).ok_or_else(|| io::Error::other("another process has changed it under the guest"))
+    }
+
+    /// Each snapshot that links an image of the cache moves its time of change.
+    fn version(&self) -> Option<Version> {
+        let is_sealed = self.file.metadata().ok()?.permissions().readonly();
+        if is_sealed { Version::of_layer(&self.file) } else { Version::of(&self.file) }
     }
 
     /// Reads all of it.
@@ -67,12 +84,13 @@ impl PmemImage {
 
     /// The same, unless the file is known as it is. No guest may write to it.
     pub(crate) fn digest(&self) -> io::Result<Digest> {
-        let version = Version::of(&self.file);
+        self.check_unchanged()?;
+        let version = self.version();
         if let Some(sum) = version.and_then(|it| it.recall(TOPIC)?.try_into().ok()) {
             return Ok(Digest { bytes: self.bytes, sum });
         }
         let digest = self.read_digest()?;
-        version.filter(|&it| Version::of(&self.file) == Some(it)).inspect(|it| it.remember(TOPIC, &digest.sum));
+        version.filter(|&it| self.version() == Some(it)).inspect(|it| it.remember(TOPIC, &digest.sum));
         Ok(digest)
     }
 }

@@ -9,6 +9,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use bellows_devices::net::Tap;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::config::{ConfigError, NetworkConfig, PublishedPort, VmConfig};
 use crate::resources::Resources;
@@ -60,7 +61,11 @@ impl Backends {
         let published = Vec::from_iter(config.network_interfaces.iter().flat_map(|section| section.publish.clone()));
         let tap = |section: &NetworkConfig| {
             let name = &section.host_dev_name;
-            let tap = match self.taps.get(name).filter(|_| !section.is_on_passt() || published == self.published) {
+            let tap = match self
+                .taps
+                .get(name)
+                .filter(|open| !section.is_on_passt() || published == self.published && !has_ended(open))
+            {
                 Some(open) => open.clone(),
                 None if section.is_on_passt() => resources.passt(&published)?.into(),
                 None => resources.tap(name)?.into(),
@@ -88,4 +93,9 @@ impl Backends {
     pub(super) fn vsock(&self) -> io::Result<Option<UnixListener>> {
         self.vsock.as_ref().map(|socket| socket.listener.try_clone()).transpose()
     }
+}
+
+/// Whether the passt at its other end has.
+fn has_ended(socket: &impl AsFd) -> bool {
+    poll(&mut [PollFd::new(socket, PollFlags::empty())], Some(&Timespec::default())) == Ok(1)
 }

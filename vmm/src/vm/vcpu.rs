@@ -162,7 +162,11 @@ impl Vcpu<Bound> {
                         return Pause::Kicked;
                     }
                     let address = address.or(shared.space.last_refused());
-                    let unknown = || host_call("map memory that the guest touched, which may be unplugged")(error);
+                    let unknown = || {
+                        host_call(
+                            "map memory that the guest touched, which may be unplugged, or past the end of a pmem image",
+                        )(error)
+                    };
                     on_exit(Exit::Failed(address.map_or_else(unknown, Error::Forbidden)));
                     return Pause::Kicked;
                 }

@@ -20,14 +20,16 @@ impl Origin {
     pub fn of(name: &OsStr) -> Result<Self> {
         let bytes = name.as_bytes();
         let is_path = matches!(bytes.first(), Some(b'.' | b'/'));
+        // A project's folder often has the name of an image that it uses.
+        let is_meant = |path: &Path| is_path || !path.is_dir() || Local::is_layout(path);
         let error = match Path::new(name).canonicalize() {
-            Ok(path) => return Ok(Self::Local { path, tag: None }),
+            Ok(path) if is_meant(&path) => return Ok(Self::Local { path, tag: None }),
+            Ok(_) => ErrorKind::NotFound.into(),
             Err(error) => error,
         };
         for colon in (0..bytes.len()).rev().filter(|&at| bytes[at] == b':') {
             let Ok(path) = Path::new(OsStr::from_bytes(&bytes[..colon])).canonicalize() else { continue };
-            // A project's folder often has the name of an image that it uses.
-            if is_path || path.is_file() || Local::is_layout(&path) {
+            if is_meant(&path) {
                 return Ok(Self::Local { path, tag: Some(String::from_utf8_lossy(&bytes[colon + 1..]).into()) });
             }
         }

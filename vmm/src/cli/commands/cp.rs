@@ -1,6 +1,7 @@
 //! `bellows cp`, and the copies that `run --copy` makes before its command starts.
 
 use std::ffi::{CString, OsStr, OsString};
+use std::io::{PipeReader, Read};
 use std::net::Shutdown;
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
@@ -12,12 +13,14 @@ use bellows_agent::frame::Kind;
 use bellows_agent::tree::{self, Cause, Tally, Transfer};
 use bellows_client::Client;
 use bellows_confine::process;
+use bellows_confine::roles::{self, Role};
 use serde_json::json;
 
 use super::arguments::Selector;
 use super::exec::ask;
 use super::{print, registry};
 use crate::agent::{Settings, quoted};
+use crate::cli::vm_process::NO_STATUS;
 use crate::config::check_name;
 
 #[derive(clap::Args)]
@@ -70,17 +73,16 @@ fn put(api: &Client, from: &OsStr, settings: &Settings) -> Result<Tally> {
 }
 
 fn get(api: &Client, from: &OsStr, to: &Path) -> Result<Tally> {
-    // A link that the user names is followed, as no other is.
-    let real = to.canonicalize().unwrap_or(to.into());
+    ensure!(to != Path::new("-"), "cp writes only files: use `bellows exec cat PATH`, or write ./-");
     let (session, mut room) = (ask(api, Kind::Get, Settings::default().add("path", from)?)?, vec![0; tree::ROOM]);
     // The transfer then removes the file that it is at.
     let socket = session.socket.try_clone()?;
     process::intercept_signals(move |signal| signal != libc::SIGWINCH && socket.shutdown(Shutdown::Both).is_ok());
     let mask = rustix::process::umask(rustix::fs::Mode::empty());
     rustix::process::umask(mask);
-    let (to, name) = (CString::new(real.as_os_str().as_bytes())?, CString::new(last_name(from).as_bytes())?);
+    let (to, name) = (CString::new(to.as_os_str().as_bytes())?, CString::new(last_name(from).as_bytes())?);
     let mut transfer = Transfer::new(session.socket.as_fd(), &mut room);
-    match transfer.receive(&to, &name, None, mask.as_raw_mode() | 0o7000) {
+    match transfer.receive(&to, &name, tree::Receiver::Host(mask.as_raw_mode() | 0o7000)) {
         Ok(()) => Ok(transfer.tally),
         Err(Cause::Told(_)) => Err(quoted(&transfer.to_string())),
         Err(_) => Err(anyhow!("{transfer}")),
@@ -121,10 +123,21 @@ pub(super) fn split_copy(word: &OsStr) -> Result<(&OsStr, &OsStr)> {
 }
 
 /// Has another process make the `copies`, since a monitor gives up its right to read them.
-pub(super) fn start_furnishing(id: &str, copies: &[OsString]) -> Result<()> {
-    let mut command = std::process::Command::new("/proc/self/exe");
-    command.args(["furnish", "--", id]).args(copies).stdin(Stdio::null()).stdout(Stdio::null());
-    process::detach(&mut command).status().map(drop).context("cannot start to copy")
+pub(super) fn start_furnishing(id: &str, copies: &[OsString]) -> Result<PipeReader> {
+    let (mut command, (news, told)) = (std::process::Command::new("/proc/self/exe"), std::io::pipe()?);
+    command.args(["furnish", "--", id]).args(copies).stdin(Stdio::null()).stdout(told);
+    process::detach(&mut command).status().map(|_| news).context("cannot start to copy")
+}
+
+/// Ends this process if that one ends before the guest's agent could notice, which it tells by `news`.
+pub(super) fn watch_furnisher(mut news: PipeReader) -> std::io::Result<()> {
+    let watch = move || {
+        if news.read_exact(&mut [0]).is_err() {
+            process::notice("the process that copies into the guest has ended, so the command does not run");
+            process::exit(NO_STATUS);
+        }
+    };
+    roles::spawn(Role::Plain, "furnisher", watch).map(drop)
 }
 
 /// That process. If it fails or is killed, the guest ends without running its command.
@@ -135,7 +148,8 @@ pub(super) fn furnish(id: &str, copies: &[OsString]) -> Result<u8> {
         Err(_) if api.check_awake().is_err() => return Ok(0),
         gate => gate.context("cannot copy into the guest").inspect_err(|_| _ = super::run_state::stop(&api))?,
     };
-    gate.next()?;
+    gate.next(|| true)?;
+    print("");
     for copy in copies {
         let (from, to) = split_copy(copy)?;
         let name = if Path::new(from).is_dir() { "".as_ref() } else { last_name(from) };
@@ -146,6 +160,6 @@ pub(super) fn furnish(id: &str, copies: &[OsString]) -> Result<u8> {
         };
         mention_skipped(tally);
     }
-    gate.send(Kind::Stdin, &[]);
+    gate.send(Kind::Stdin, &[], || true);
     Ok(0)
 }

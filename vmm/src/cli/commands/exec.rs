@@ -122,7 +122,7 @@ fn run(Flags { vm, surroundings, tty, timeout, command: words, .. }: Flags) -> R
     let mut session = ask(&vm.find()?, Kind::Exec, &surroundings.apply(command)?.settings()?)?;
     let allow_input = forward(&session, tty)?;
     loop {
-        match session.next()? {
+        match session.next(|| true)? {
             Event::Output(stream, bytes) => pass_on(stream, bytes),
             Event::WantsInput => _ = allow_input.send(()),
             Event::End(end) => {

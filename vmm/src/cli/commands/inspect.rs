@@ -115,6 +115,9 @@ pub(super) fn inspect(flags: &Flags) -> Result<u8> {
             let copy = held.get(drive_id).map(|it| format!(", held in {}: {}", it.display(), disk_verdict(drive_id)));
             ("disk", format!("{}, {}{}", path_on_host.display(), access(*is_read_only), copy.unwrap_or_default()))
         }));
+        rows.extend(
+            config.pmem.iter().map(|it| ("pmem", format!("{}, {}", it.path_on_host.display(), access(it.read_only)))),
+        );
         rows.extend(config.network_interfaces.iter().map(|it| ("tap", it.host_dev_name.clone())));
         rows.extend(config.vsock.iter().map(|it| ("vsock", it.uds_path.display().to_string())));
         let packing = folder::packing(manifest.frames.is_some(), state.base.is_some());
@@ -125,6 +128,8 @@ pub(super) fn inspect(flags: &Flags) -> Result<u8> {
         rows.extend(on_disk(&files.working_set).map(|size| ("working set", size.to_string())));
         rows.into_iter().for_each(|(name, value)| print(format_args!("{name:<15}{value}")));
     }
-    checked.transpose()?;
+    if checked.transpose()?.is_some() && config.pmem.iter().any(|it| state.held_pmem(it, &files.state).is_some()) {
+        state.open_pmem(&files.state, flags.verify)?;
+    }
     Ok(disks.into_values().try_for_each(|checked| checked).map(|()| 0)?)
 }

@@ -14,6 +14,7 @@ use bellows_confine::process;
 
 use super::exec::pass_on;
 use super::registry;
+use crate::cli::vm_process::NO_STATUS;
 use crate::config::check_name;
 
 /// A part ends once it has this many bytes.
@@ -158,6 +159,10 @@ pub(super) fn logs(Flags { id, follow }: Flags) -> Result<u8> {
         Some(status) => {
             process::notice(format_args!("{id} has ended with status {status}"));
             0
+        }
+        None if follow || !log.is_being_written() => {
+            process::notice(format_args!("the log ends early, since the process that kept it for {id} was killed"));
+            if follow { NO_STATUS } else { 0 }
         }
         None => 0,
     })

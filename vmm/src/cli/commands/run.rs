@@ -152,8 +152,13 @@ pub(super) fn run(arguments: Run, host: Host) -> Result<u8> {
     }
     let has_copies = !arguments.copies.is_empty();
     let preparations = [("image", root.is_some()), ("network", arguments.has_network()), ("waits", has_copies)];
-    let furnish = |id: &str| if has_copies { cp::start_furnishing(id, &arguments.copies) } else { Ok(()) };
+    let mut furnisher = None;
+    let furnish = |id: &str| {
+        furnisher = has_copies.then(|| cp::start_furnishing(id, &arguments.copies)).transpose()?;
+        Ok(())
+    };
     let mut vm_process = arguments.launch.enter(host, furnish)?;
+    furnisher.map(cp::watch_furnisher).transpose()?;
     if terminal::is_interactive() && is_shell {
         console::announce(&vm_process.id);
     }

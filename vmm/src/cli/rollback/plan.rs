@@ -79,7 +79,7 @@ pub(super) fn plan(id: &str, request: &SnapshotRollback, estate: &Estate, rights
     }
 
     let (needed, given) = (saved.network_interfaces.len(), estate.taps.len());
-    ensure!(needed <= given, "the saved guest has {needed} network interfaces, and this VM has {given} taps");
+    ensure!(needed <= given, "the saved guest has {needed} network interfaces, and this VM has {given}");
     let tap = |(it, name): (&NetworkConfig, &String)| NetworkOverride {
         iface_id: it.iface_id.clone(),
         host_dev_name: name.clone(),
