@@ -98,6 +98,8 @@ fn try_networks(sandbox: &Sandbox) {
     ["vm1", "vm2", "again"].into_iter().for_each(has_a_network);
     is_published("again", 8081, "/dev/null");
     is_published("vm1", 8080, "/dev/null");
+    sandbox.say("restore saved --into vm1");
+    is_published("vm1", 8080, "/dev/null");
 
     // The guest sends even what its own kernel would keep.
     let gateway = bellows_agent::protocol::passt::GATEWAY;

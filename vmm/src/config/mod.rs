@@ -78,6 +78,10 @@ impl VmConfig {
         self.vsock.is_some() || self.agent
     }
 
+    pub(crate) fn published_ports(&self) -> Vec<PublishedPort> {
+        self.network_interfaces.iter().flat_map(|interface| interface.publish.clone()).collect()
+    }
+
     /// The interfaces that are not on passt.
     pub(crate) fn taps(&self) -> impl Iterator<Item = &NetworkConfig> {
         self.network_interfaces.iter().filter(|interface| !interface.is_on_passt())

@@ -44,11 +44,13 @@ impl Backends {
     /// Those of a VM that another process had, which also removes the socket.
     pub(crate) fn inherited(
         taps: Vec<(String, OwnedFd)>,
+        published: Vec<PublishedPort>,
         vsock: Option<(PathBuf, OwnedFd)>,
         resources: &'static dyn Resources,
     ) -> Self {
         let vsock = vsock.map(|(path, socket)| Arc::new(Socket { path, listener: socket.into(), resources }));
-        Self { taps: taps.into_iter().map(|(name, tap)| (name, tap.into())).collect(), vsock, ..Self::default() }
+        let taps = taps.into_iter().map(|(name, tap)| (name, tap.into())).collect();
+        Self { taps, published, vsock, socket_lasts: false }
     }
 
     /// Of these `taps`, and then of the socket.
@@ -58,7 +60,7 @@ impl Backends {
 
     /// Those of `config`, of which these may have some already.
     pub(crate) fn adapted_to(&self, config: &VmConfig, resources: &'static dyn Resources) -> Result<Self, ConfigError> {
-        let published = Vec::from_iter(config.network_interfaces.iter().flat_map(|section| section.publish.clone()));
+        let published = config.published_ports();
         let tap = |section: &NetworkConfig| {
             let name = &section.host_dev_name;
             let tap = match self

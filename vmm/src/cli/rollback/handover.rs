@@ -17,7 +17,7 @@ use crate::Vm;
 use crate::api::{Acceptors, Listener};
 use crate::cli::seat::{Occupant, Seat};
 use crate::cli::vm_process::Traits;
-use crate::config::{DriveConfig, SnapshotRollback};
+use crate::config::{DriveConfig, PublishedPort, SnapshotRollback};
 use crate::vm::Backends;
 
 /// Why the successor gives up, if it does.
@@ -28,6 +28,7 @@ pub(super) type Answer = Result<(), String>;
 pub(super) struct Estate {
     pub(super) listeners: usize,
     pub(super) taps: Vec<String>,
+    pub(super) published: Vec<PublishedPort>,
     /// In the order of the disks in the broker's rights.
     pub(super) drives: Vec<Drive>,
     /// The disks that go with the VM.
@@ -93,6 +94,7 @@ impl Succession {
         let estate = Estate {
             listeners: self.listeners.len(),
             taps: config.network_interfaces.iter().map(|it| it.host_dev_name.clone()).collect(),
+            published: config.published_ports(),
             drives: config.drives.iter().map(drive).collect(),
             scratch_disks: vm.scratch_disks().into_iter().map(Into::into).collect(),
             limit_mib: config.memory.limit_mib,

@@ -99,6 +99,9 @@ pub(super) fn plan(id: &str, request: &SnapshotRollback, estate: &Estate, rights
     settings.memory.paging = if estate.has_pagers { Paging::Managed } else { Paging::Auto };
     let mut load = Load::open(&load, &settings)?;
     load.take_scratch_disks();
+    if estate.taps[..needed].iter().any(|name| name == NetworkConfig::PASST) {
+        load.publish(&estate.published)?;
+    }
     if estate.traits.has_own_identity {
         load.renew_identity(Some(id), estate.first_mac)?;
     }

@@ -59,7 +59,8 @@ fn build(Flags { request, rights, confinement }: Flags, host: Host, link: &Chann
     let options = |on_exit| {
         let mut options = Options::new(console, on_exit);
         // The cold store's name is the keeper's.
-        (options.host, options.backends, options.is_clone) = (host, Backends::inherited(taps, vsock, HOST), true);
+        options.backends = Backends::inherited(taps, estate.published.clone(), vsock, HOST);
+        (options.host, options.is_clone) = (host, true);
         (options.on_console_error, options.keeps_new_disks) = (drop, false);
         options
     };
