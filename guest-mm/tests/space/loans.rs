@@ -72,7 +72,7 @@ fn only_well_used_ram_that_is_safe_to_map_is_lent_and_a_recall_keeps_just_what_w
     assert!(space.audit().unwrap().is_none());
     space.attach_cold_store(tempfile::tempfile().unwrap(), drop).and_then(|()| space.evict_all(drop)).unwrap();
     check(&space, written(), 2);
-    check(&space, dense().iter().filter(|page| (page.get() - dense().first().get()) % 7 != 0), 1);
+    check(&space, dense().iter().filter(|page| !(page.get() - dense().first().get()).is_multiple_of(7)), 1);
 }
 
 #[test]
