@@ -81,6 +81,15 @@ fn the_cold_stores_rows_run_beside_their_baselines() {
 }
 
 #[test]
+fn guests_in_a_pool_keep_their_data_beside_their_baselines() {
+    let mut command = bellows(&format!("bench density pool-shift wake {BRIEFLY} --quick --scratch"));
+    let rows = Rows::new(&json_of(command.arg(env!("CARGO_TARGET_TMPDIR"))));
+    // How many clones are quick enough depends on the machine.
+    assert!(rows.figure("density", "baseline") >= 16.0 && rows.figure("pool-shift", "ratio") > 0.0);
+    assert!(rows.figure("wake", "resident_mib") >= 8.0 && rows.figure("wake", "baseline_resident_mib") == 8.0);
+}
+
+#[test]
 fn trapped_faults_and_two_vcpus_run_beside_their_baselines() {
     let flags = format!("--vcpus 2 --variants none --quick {BRIEFLY}");
     let rows = Rows::new(&json_of(&mut bellows(&format!("bench trapped-fault hotplug {flags}"))));

@@ -50,10 +50,10 @@ fn a_mistake_gets_one_line_with_its_cause_and_its_fix() {
         ("run --memory 1G --max-memory 512M", 152, &["less than --memory", "raise it"]),
         ("run --memory 100T", 152, &["choose 1 to"]),
         ("run --cpus 257", 152, &["257", "1 to 256"]),
-        ("run --limit 16M", 152, &["cannot be 16 MiB", "choose 32 to"]),
+        ("run --limit 1M", 152, &["cannot be 1 MiB", "choose 2 to"]),
         ("run --limit 64M --paging kernel", 152, &["needs managed paging"]),
         ("run --auto-size --max-memory 512M", 152, &["needs memory to plug", "--max-memory"]),
-        ("stress --limit 8M", 153, &["at least 32 MiB"]),
+        ("stress --limit 1M", 153, &["at least 2 MiB"]),
         ("top", 1, &["no VM is running"]),
         ("run ls", 153, &["'ls'", "put `--` before"]),
         ("run --cpu 2", 153, &["'--cpu'", "'--cpus'"]),
@@ -192,7 +192,7 @@ fn only_the_gate_knows_how_to_open_kvm() {
         }
     }
     let mut found = Vec::new();
-    for package in "agent arch client confine devices emulator guest-mm images lab vmm".split(' ') {
+    for package in "agent arch client confine devices emulator guest-mm images lab pool vmm".split(' ') {
         search(&Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(package).join("src"), &mut found);
     }
     assert_eq!(found, ["gate.rs"]);

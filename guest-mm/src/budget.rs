@@ -6,24 +6,47 @@
 //! Threads: all charge and refund. The evictor alone rests here, and wakes those who wait.
 //! Lock order: a block of the page table, and then the state.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::addr::BLOCK_PAGES;
 use crate::counter::Counter;
+use crate::mask::Mask;
 use crate::sabotage::Sabotage;
 use crate::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use crate::sync::{CachePadded, Condvar, Mutex};
 use crate::{ArenaId, ByteSize, Gfn, Stall};
 
-pub(crate) const MIN_LIMIT: ByteSize = ByteSize::from_mib(32);
-/// The pages of a limit that only the evictor may use, for each of its threads.
-pub(crate) const RESERVE: u64 = 2 * BLOCK_PAGES;
+pub(crate) const MIN_LIMIT: ByteSize = ByteSize::from_mib(2);
 /// The batches of a counter without a limit are a share of this.
 const NO_SCALE: u64 = u32::MAX as u64;
 
+/// The most pages that one fill or one eviction takes under a limit. That is a block from 32 MiB on, and all else scales with it.
+pub(crate) fn grain(limit: u64) -> u64 {
+    1 << (limit / 16).clamp(MIN_LIMIT.pages() / 16, BLOCK_PAGES).ilog2()
+}
+
+/// The pages of a limit that only the evictor may use, for each of its threads.
+fn reserve(limit: u64) -> u64 {
+    2 * grain(limit)
+}
+
 /// How far below the ceiling eviction begins, so that a fault seldom has to wait for it.
 fn headroom(limit: u64) -> u64 {
-    (limit / 32).clamp(2 * BLOCK_PAGES, 32 * BLOCK_PAGES)
+    (limit / 32).clamp(2 * grain(limit), 32 * BLOCK_PAGES)
+}
+
+/// The reserve of so many threads, and the mark above which they evict.
+fn reserve_and_mark(limit: u64, evicting_threads: usize) -> (u64, u64) {
+    // Beyond the first thread's, it takes a 32nd of the limit at most.
+    let reserve = reserve(limit) * (limit / 32 / reserve(limit)).clamp(1, evicting_threads as u64);
+    (reserve, limit - reserve - headroom(limit))
+}
+
+/// The lowest limit, in whole MiB, under which `size` stays resident on any host.
+pub(crate) fn limit_for(size: ByteSize) -> ByteSize {
+    let holds = |limit: &ByteSize| reserve_and_mark(limit.pages(), usize::MAX).1 >= size.pages();
+    let mut candidates = std::iter::successors(Some(size.mib().max(MIN_LIMIT.mib())), |mib| Some(mib + 1 + mib / 256));
+    candidates.find_map(|mib| Some(ByteSize::from_mib(mib)).filter(holds)).expect("there is no end to them")
 }
 
 #[derive(Default)]
@@ -32,6 +55,11 @@ struct State {
     reserve: u64,
     /// Faults that found no room.
     starved: Vec<Gfn>,
+    /// Since when there have been some, and how long there were before.
+    starved_since: Option<Instant>,
+    starved_for: Duration,
+    /// Whether cold pages leave while there is room.
+    evicts_ahead: bool,
     /// Faults that the cold store could not serve.
     unserved: Vec<Gfn>,
     stall: Option<Stall>,
@@ -46,6 +74,10 @@ pub(crate) struct Budget {
     /// The evictor works while more is used. Relaxed, and not modelled: a stale value only leaves the
     /// alarm to the next charge, or to the fault that finds no room.
     mark: std::sync::atomic::AtomicU64,
+    /// The limit's [`grain`]. The same.
+    grain: std::sync::atomic::AtomicU64,
+    /// Whether any block has credit for shared pages. The same: it is set under the block's lock, and cleared before a look at all.
+    has_credit: std::sync::atomic::AtomicBool,
     /// Spares the pagers the lock once the evictor has been told. Relaxed, for the same reason.
     is_told: CachePadded<AtomicBool>,
     state: CachePadded<Mutex<State>>,
@@ -58,6 +90,8 @@ impl Budget {
         Self {
             used: Counter::unlimited(arenas, NO_SCALE).batched(batched),
             mark: u64::MAX.into(),
+            grain: BLOCK_PAGES.into(),
+            has_credit: false.into(),
             is_told: CachePadded::default(),
             state: CachePadded::default(),
             news: Condvar::default(),
@@ -73,12 +107,12 @@ impl Budget {
     pub(crate) fn set_limit(&self, limit: Option<ByteSize>, evicting_threads: usize) {
         let mut state = self.state.lock();
         state.limit = limit.map(ByteSize::pages);
-        // Beyond the first thread's, it takes a 32nd of the limit at most.
-        state.reserve = RESERVE * (state.limit.unwrap_or(0) / 32 / RESERVE).clamp(1, evicting_threads as u64);
-        let (ceiling, scale, mark) = state.limit.map_or((u64::MAX, NO_SCALE, u64::MAX), |limit| {
-            let (goal, headroom) = (limit - state.reserve, headroom(limit));
-            (self.used.limit().min(self.used.sum()).max(goal), 2 * headroom, goal - headroom)
+        let (reserve, mark) = state.limit.map_or((0, u64::MAX), |limit| reserve_and_mark(limit, evicting_threads));
+        let (ceiling, scale) = state.limit.map_or((u64::MAX, NO_SCALE), |limit| {
+            (self.used.limit().min(self.used.sum()).max(limit - reserve), 2 * headroom(limit))
         });
+        state.reserve = reserve;
+        self.grain.store(state.limit.map_or(BLOCK_PAGES, grain), Relaxed);
         self.used.rescale(ceiling, scale);
         self.mark.store(mark, Relaxed);
         self.tell(&mut state);
@@ -103,11 +137,71 @@ impl Budget {
         charged
     }
 
-    /// For the evictor. On the way down to a new limit it has the reserve of one thread.
+    /// The pages around `offset` that one fill may take.
+    pub(crate) fn window(&self, offset: usize) -> Mask {
+        let grain = self.grain.load(Relaxed) as usize;
+        Mask::span(offset / grain * grain..(offset / grain + 1) * grain)
+    }
+
+    /// The most that one eviction may take. On the way down to a new limit, that goes by the ceiling.
+    pub(crate) fn eviction_grain(&self) -> u64 {
+        grain(self.used.limit().saturating_add(self.state.lock().reserve))
+    }
+
+    /// The most that can be in use from here on. On the way down to a new limit, the evictor has the reserve of one thread.
+    fn bound_in(&self, state: &State) -> u64 {
+        let ceiling = self.used.limit();
+        ceiling.saturating_add(reserve(ceiling.saturating_add(state.reserve))).max(state.limit.unwrap_or(0))
+    }
+
+    pub(crate) fn bound(&self) -> Option<ByteSize> {
+        let state = self.state.lock();
+        state.limit.map(|_| ByteSize::from_pages(self.bound_in(&state)))
+    }
+
+    /// For the evictor.
     #[must_use]
     pub(crate) fn try_charge_reserve(&self, pages: u64) -> bool {
         let state = self.state.lock();
-        self.used.try_add_beyond(pages, state.limit.unwrap_or(0).saturating_sub(self.used.limit()).max(RESERVE))
+        self.used.try_add_beyond(pages, self.bound_in(&state) - self.used.limit())
+    }
+
+    pub(crate) fn note_credit(&self) {
+        if !self.has_credit.load(Relaxed) {
+            self.has_credit.store(true, Relaxed);
+        }
+    }
+
+    /// Says whether there is any, for a caller that takes all of it back.
+    pub(crate) fn take_credit(&self) -> bool {
+        self.has_credit.swap(false, Relaxed)
+    }
+
+    /// A page that comes back before so many more have been evicted has been used recently.
+    pub(crate) fn horizon(&self) -> u64 {
+        let state = self.state.lock();
+        state.limit.unwrap_or(if state.evicts_ahead { self.used.upper_bound() } else { 0 })
+    }
+
+    pub(crate) fn set_evicts_ahead(&self, on: bool) {
+        let mut state = self.state.lock();
+        state.evicts_ahead = on;
+        self.tell(&mut state);
+    }
+
+    pub(crate) fn evicts_ahead(&self) -> bool {
+        self.state.lock().evicts_ahead
+    }
+
+    /// How long there have been faults that found no room.
+    pub(crate) fn starved_for(&self) -> Duration {
+        let state = self.state.lock();
+        state.starved_for + state.starved_since.map_or(Duration::ZERO, |since| since.elapsed())
+    }
+
+    /// Whether so many more pages would push out no other.
+    pub(crate) fn has_spare(&self, pages: u64) -> bool {
+        self.used.upper_bound().saturating_add(pages) <= self.mark.load(Relaxed)
     }
 
     /// For an evictor that holds nothing. It finds its reserve taken only on the way down to a new limit.
@@ -140,7 +234,7 @@ impl Budget {
 
     /// Whether any one fill would find room.
     fn has_room(&self) -> bool {
-        self.used.upper_bound().saturating_add(BLOCK_PAGES) <= self.used.limit()
+        self.used.upper_bound().saturating_add(self.grain.load(Relaxed)) <= self.used.limit()
     }
 
     fn tell(&self, state: &mut State) {
@@ -159,7 +253,10 @@ impl Budget {
 
     /// Has the fault on `page` woken once there is room.
     pub(crate) fn park_starved(&self, page: Gfn) {
-        self.enlist(page, |state| &mut state.starved);
+        self.enlist(page, |state| {
+            state.starved_since.get_or_insert_with(Instant::now);
+            &mut state.starved
+        });
     }
 
     /// Has it woken once the cold store can be read there.
@@ -179,7 +276,11 @@ impl Budget {
     pub(crate) fn take_starved(&self) -> Vec<Gfn> {
         let mut state = self.state.lock();
         self.room.notify_all();
-        if self.has_room() { std::mem::take(&mut state.starved) } else { Vec::new() }
+        if !self.has_room() {
+            return Vec::new();
+        }
+        state.starved_since.take().inspect(|since| state.starved_for += since.elapsed());
+        std::mem::take(&mut state.starved)
     }
 
     pub(crate) fn first_unserved(&self) -> Option<Gfn> {
@@ -229,6 +330,18 @@ impl Budget {
 #[cfg(all(test, not(model)))]
 mod tests {
     use super::*;
+
+    const RESERVE: u64 = 2 * BLOCK_PAGES;
+
+    #[test]
+    fn the_limit_for_a_size_leaves_the_evictor_nothing_to_do_and_little_room() {
+        for pages in (0..40).map(|power| 1.6f64.powi(power) as u64) {
+            let (budget, limit) = (Budget::new(1, false), limit_for(ByteSize::from_pages(pages)));
+            budget.set_limit(Some(limit), 256);
+            assert!(budget.try_charge(ArenaId(0), pages) && !budget.is_pressed() && budget.bound() == Some(limit));
+            assert!(limit.pages() <= pages + pages / 3 + MIN_LIMIT.pages(), "{limit} for {pages} pages");
+        }
+    }
 
     #[test]
     fn i7_further_evicting_threads_get_their_reserve_only_below_the_limit() {

@@ -27,6 +27,10 @@ pub(crate) enum Event {
     /// The same in calls that the host or KVM take one at a time.
     HostSerialNanosecond,
     StarvedFault,
+    /// A fault has waited for a cold page.
+    StallNanosecond,
+    /// The evictor has had to make room, or a wake has found none.
+    Shortage,
     Refault,
     PageRefaulted,
     PageEvicted,

@@ -20,7 +20,10 @@ pub(crate) fn share_out<Job: Send, T: Send>(
     let help = || Vec::from_iter(std::iter::from_fn(|| jobs.lock().expect("it only hands out").next()).map(&work));
     scope(|scope| {
         let start = |_| Builder::new().name(name.into()).spawn_scoped(scope, help).ok();
+        // Linux may start a thread on its parent's core, and leave another idle. One that has to wait here is woken on an idle one.
+        let held = jobs.lock();
         let helpers = Vec::from_iter((1..count).map_while(start));
+        drop(held);
         on_start();
         let own = help();
         own.into_iter().chain(helpers.into_iter().flat_map(|helper| helper.join().expect("no job panics"))).collect()

@@ -118,6 +118,7 @@ mod models;
 mod races;
 
 pub use addr::{ArenaId, ByteSize, Gfn, Gpa, PageRange, RangeError};
+pub use backing::can_limit_clones;
 pub use capture::{Capture, Pace};
 pub use cold::COLD_STORE_MAGIC;
 pub use config::{Config, Mechanisms, PageSize, Paging};

@@ -81,7 +81,7 @@ impl LiveCopy {
         }
     }
 
-    /// Lets the writers of a block go on, if it was pending. Pages that the guest has protected stay so.
+    /// Lets the writers of a block go on, if it was pending. Pages that are shared, or that the guest has protected, stay so.
     pub(crate) fn release(&self, block: BlockId) -> Result<(), Error> {
         if self.table.read(block).1.copy == CopyState::Done {
             return Ok(());
@@ -90,7 +90,7 @@ impl LiveCopy {
         let protected = self.table.update_when(ARENA, block, is_filled, |pages, flags| {
             flags.copy = CopyState::Done;
             flags.protection_locked = true;
-            pages.protected
+            pages.unwritable()
         });
         let backing = self.backings.of_block(block);
         let writable = Mask::of(block, backing.clip(block)) & !protected;

@@ -71,7 +71,7 @@ impl Mask {
     }
 
     /// The first member at or after `from`, or 512.
-    fn next(&self, from: usize) -> usize {
+    pub(crate) fn next(&self, from: usize) -> usize {
         (from / 64..WORDS)
             .map(|word| (word, self.0[word] & u64::MAX << from.saturating_sub(word * 64)))
             .find(|&(_, bits)| bits != 0)
@@ -88,6 +88,11 @@ impl Mask {
         })
     }
 
+    /// The lowest `count` members.
+    pub(crate) fn lowest(self, count: u64) -> Self {
+        self.runs().flatten().nth(count as usize).map_or(self, |end| self & Self::span(0..end))
+    }
+
     pub(crate) fn run_count(&self) -> u64 {
         let starts = |word: usize| {
             let carry = word.checked_sub(1).map_or(0, |below| self.0[below] >> 63);
@@ -98,7 +103,8 @@ impl Mask {
 
     /// From the first member to the last.
     pub(crate) fn hull(self) -> Option<Range<usize>> {
-        self.runs().reduce(|first, last| first.start..last.end)
+        let last = self.0.iter().rposition(|&word| word != 0)?;
+        Some(self.next(0)..64 * last + self.0[last].ilog2() as usize + 1)
     }
 
     /// The run that holds `offset`.
@@ -180,6 +186,7 @@ mod tests {
             assert_eq!(mask.runs().collect::<Vec<_>>(), runs);
             assert_eq!(mask.run_count(), runs.len() as u64);
             assert_eq!(mask.count(), members.len() as u64);
+            assert_eq!(mask.hull(), members.first().zip(members.last()).map(|(&first, &last)| first..last + 1));
             let probe = rng.usize(..BITS);
             assert_eq!(mask.run_at(probe), runs.into_iter().find(|run| run.contains(&probe)));
         }

@@ -181,15 +181,16 @@ fn i13_a_fork_fits_or_is_refused_and_the_parent_outlives_its_clones() {
     let mut parent = Process::spawn(cgroup.holding(tiny_guest(&folder, 48, "--limit 64M")));
     parent.expect(GREETING);
     let api = Api::connect(&folder.path().join("vm1.sock"));
-    // The image does not fit, nor the clones' processes, nor the copy that a clone with a limit makes.
-    for (mib, words) in [(96, "--id vm1 --limit none"), (96, "--id vm1 --count 30"), (144, "--id vm1")] {
-        allow(mib * MIB);
+    // The image does not fit, nor the clones' processes.
+    for words in ["--id vm1 --limit none", "--id vm1 --count 30"] {
+        allow(96 * MIB);
         let (is_done, said) = fork(words);
         assert!(!is_done && said.contains("the fork does not fit into memory"), "{words}: {said}");
         eventually("only the monitor and its broker are left", || cgroup.processes() == 2);
         assert_eq!(api.get("/")["state"], "Running");
     }
     assert_eq!(kills(), 0);
+    allow(144 * MIB);
 
     for words in ["--id vm1 --limit none", "--id vm2"] {
         let (is_done, said) = fork(words);
@@ -277,11 +278,9 @@ fn a_hibernated_guest_wakes_with_its_data_and_is_saved_and_forked_cold() {
     let mut clone = Process::spawn(bellows(&folder, "attach --id clone"));
     clone.shell("pattern check /tmp/data 48");
     let api = Api::connect(&folder.path().join("clone.sock"));
-    assert!(api.figure("resident_bytes") < 64 * MIB && api.figure("evicted_bytes") > 0);
+    assert!(api.figure("private_bytes") < 64 * MIB && api.figure("limit_mib") == 64);
     api.send("PUT /actions", json!({ "action_type": "Stop" }));
-    let mut restored = saved.restore("auto", saved_disk);
-    assert_refused(&restored, "PATCH /memory", json!({ "limit_mib": 64 }), "needs managed paging");
-    restored.shell("pattern check /tmp/data 48");
+    saved.restore("auto", saved_disk).shell("pattern check /tmp/data 48");
 }
 
 fn a_full_store_pauses_the_guest_and_loses_nothing() {
@@ -355,11 +354,11 @@ fn people_limit_a_running_guest_and_watch_it() {
         String::from_utf8([done.stdout, done.stderr].concat()).unwrap()
     };
     assert!(said("resize 416M").contains("-> 416 MiB"));
-    assert!(said("resize --limit 8M").contains("choose 32 to"));
+    assert!(said("resize --limit 1M").contains("choose 2 to"));
     assert!(said("resize --limit 64M").contains("limit 64 MiB; on the host"));
     let api = Api::connect(&folder.path().join("vm1.sock"));
     eventually("the guest is asked for what it can spare", || api.figure("ballooned_bytes") > 128 * MIB);
-    assert!(said("fork --limit 8M").starts_with("bellows: the limit (limit_mib) cannot be 8 MiB"));
+    assert!(said("fork --limit 1M").starts_with("bellows: the limit (limit_mib) cannot be 1 MiB"));
     assert!(said("status").contains("is borrowed for the limit"));
     assert!(said("status").contains("limit       64 MiB") && api.figure("resident_bytes") < 64 * MIB);
 

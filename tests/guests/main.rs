@@ -30,6 +30,7 @@ mod layered;
 mod limits;
 mod page_policies;
 mod passt;
+mod pool;
 mod released;
 mod reports;
 mod roots;
@@ -102,6 +103,7 @@ fn main() -> ExitCode {
         limits::TESTS,
         page_policies::TESTS,
         passt::TESTS,
+        pool::TESTS,
         released::TESTS,
         reports::TESTS,
         roots::TESTS,

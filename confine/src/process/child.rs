@@ -79,6 +79,8 @@ pub fn sacrifice_first(command: &mut Command) -> &mut Command {
 /// Runs `body` in a copy of this process, which must have one thread. The copy closes `unwanted`, and
 /// takes no signal but `SIGKILL`, so that it is still there when one ends its parent.
 pub fn fork_helper(name: &CStr, unwanted: &[BorrowedFd<'_>], body: impl FnOnce()) -> io::Result<Pid> {
+    // Both would keep what parsing the arguments has left.
+    super::trim::trim_heap();
     // SAFETY: with one thread no lock is held, so the child may do anything.
     match unsafe { libc::fork() } {
         ..0 => Err(io::Error::last_os_error()),

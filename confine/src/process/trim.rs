@@ -51,13 +51,19 @@ pub fn trim() {
     trim_now();
 }
 
-fn trim_now() {
-    // SAFETY: neither call has a precondition, and the callback ignores its argument.
+/// Gives the heap's free pages back to the host.
+pub(super) fn trim_heap() {
+    // SAFETY: it has no precondition.
+    #[cfg(target_env = "gnu")]
     unsafe {
-        #[cfg(target_env = "gnu")]
         libc::malloc_trim(0);
-        libc::dl_iterate_phdr(Some(unmap_code), std::ptr::null_mut());
     }
+}
+
+fn trim_now() {
+    trim_heap();
+    // SAFETY: it has no precondition, and the callback ignores its argument.
+    unsafe { libc::dl_iterate_phdr(Some(unmap_code), std::ptr::null_mut()) };
 }
 
 #[cfg(all(test, target_env = "gnu"))]

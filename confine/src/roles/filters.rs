@@ -208,7 +208,8 @@ impl Role {
             }
             Self::Control => {
                 let trying_a_cold_store = [with_one_of(SYS_fcntl, 1, &[F_SETFL as u32]), any(&[SYS_preadv2])].concat();
-                vec![control(), saving(), sockets(), paging(), evicting(), trying_a_cold_store]
+                // It may have to start pagers, which get its filter.
+                vec![control(), saving(), sockets(), paging(), evicting(), trying_a_cold_store, any(&[SYS_getrusage])]
             }
             Self::Vcpu => vec![vcpu(), saving_a_vcpu(), checking_a_lease(), paging()],
             Self::Paging => vec![paging(), starting_threads(), any(&[SYS_getrusage, SYS_io_uring_enter])],

@@ -220,6 +220,10 @@ impl Frames {
             return Ok(Progress::Idle(Some(then)));
         }
         self.waiting = None;
+        // A network's broadcasts would leave no guest asleep.
+        if self.frame[HEADER_BYTES] & 1 == 0 {
+            memory.arena().access().wake();
+        }
         self.frame[BUFFER_COUNT_AT..HEADER_BYTES].copy_from_slice(&(buffers.len() as u16).to_le_bytes());
         let written =
             match self.frame.get(..len).ok_or(BadRequest::TooShort).and_then(|frame| spread(frame, &buffers, memory)) {

@@ -48,6 +48,7 @@ impl Switch {
 
     /// Writes the header of a packet whose payload is in place.
     fn deliver(&self, packet: Packet, buffer: &Request, memory: &Access<'_>) -> Result<usize, BadRequest> {
+        memory.wake();
         buffer.write_at(memory, 0, &packet.to_guest(self.shared.guest_cid))?;
         self.shared.tally.rx_packets_count.add(1);
         self.shared.tally.rx_bytes_count.add(packet.len.into());

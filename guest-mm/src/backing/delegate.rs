@@ -26,7 +26,7 @@ pub(crate) enum Delegable {
 
 impl Backing {
     pub(crate) fn delegable(&self, block: BlockId) -> Delegable {
-        match self.mode {
+        match self.mode() {
             mode if !mode.delegates || self.clip(block) != block.range() || !self.knows_touched() => Delegable::None,
             mode if mode.features.poison => Delegable::All,
             _ => Delegable::Plugged,
@@ -44,7 +44,7 @@ impl Backing {
     pub(crate) fn delegate(&self, block: BlockId) -> io::Result<()> {
         let (uffd, span) = (self.uffd(block.range().first()), self.span(block.range()));
         // Registering for fewer traps changes nothing, so the old registration must go first.
-        uffd.unregister(span).and_then(|()| uffd.register(span, Traps { missing: false, ..self.mode.traps() }))
+        uffd.unregister(span).and_then(|()| uffd.register(span, Traps { missing: false, ..self.mode().traps() }))
     }
 
     /// Traps a block's faults again, and says which pages the host has then. The `barred` ones stay so.
@@ -53,7 +53,7 @@ impl Backing {
         meet_the_host();
         // It returns only once the kernel's own faults there are over.
         let uffd = self.uffd(block.range().first());
-        uffd.register(self.span(block.range()), self.mode.traps()).map_err(host_call("register", block.range()))?;
+        uffd.register(self.span(block.range()), self.mode().traps()).map_err(host_call("register", block.range()))?;
         if let Some(touched) = early.unwrap_or_else(|| self.touched_exactly(block))? {
             return Ok(touched & !barred);
         }
@@ -74,6 +74,6 @@ impl Backing {
             let result = self.uffd(range.first()).poison(self.span(range));
             Mask::span(result.map_or_else(|partial| run.start..run.start + partial.done / PAGE, |()| run.clone()))
         };
-        pages.runs().filter(|_| self.mode.features.poison).map(bar).fold(Mask::NONE, |all, run| all | run)
+        pages.runs().filter(|_| self.mode().features.poison).map(bar).fold(Mask::NONE, |all, run| all | run)
     }
 }

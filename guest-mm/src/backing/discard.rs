@@ -18,7 +18,7 @@ pub(crate) struct FreedParts(BTreeMap<BlockId, Mask>);
 impl FreedParts {
     /// `mask`, with the earlier parts of its host page.
     pub(crate) fn add(&mut self, backing: &Backing, block: BlockId, mask: Mask) -> Mask {
-        if !backing.mode.is_hugetlb() {
+        if !backing.mode().is_hugetlb() {
             return mask;
         }
         *self.0.entry(block).and_modify(|earlier| *earlier |= mask).or_insert(mask)
@@ -30,7 +30,7 @@ impl Backing {
     /// `ballooned` ones are all of it.
     #[inline]
     pub(crate) fn discardable(&self, freed: Mask, ballooned: Mask) -> Mask {
-        match self.mode.is_hugetlb() {
+        match self.mode().is_hugetlb() {
             false => freed,
             true if (freed | ballooned).is_full() => Mask::ALL,
             true => Mask::NONE,
@@ -54,7 +54,7 @@ impl Backing {
     /// Notes that some of a block's pages have been discarded, or the `whole` of it.
     pub(crate) fn note_discard(&self, flags: &mut Flags, whole: bool) {
         flags.has_host_table |= flags.huge && !whole;
-        flags.has_host_table &= !(whole && self.mode.features.frees_page_tables);
+        flags.has_host_table &= !(whole && self.mode().features.frees_page_tables);
         flags.huge = false;
         flags.streak = 0;
     }
@@ -62,7 +62,7 @@ impl Backing {
     /// Whether a block may be one page that [`Self::split`] can split. khugepaged may have made that of any block
     /// that is full, and tells nobody.
     pub(crate) fn may_be_huge(&self, is_known_huge: bool, resident: Mask) -> bool {
-        self.mode.transparent && (is_known_huge || resident.is_full())
+        self.mode().transparent && (is_known_huge || resident.is_full())
     }
 
     /// Splits the huge page that holds `page`, if there is one.

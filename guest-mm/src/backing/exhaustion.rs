@@ -33,7 +33,7 @@ impl Backings {
         if self.is_exhausted() {
             return Err(Error::NoHugePages);
         }
-        if self.mode.is_hugetlb() { check_pool() } else { Ok(()) }
+        if self.mode().is_hugetlb() { check_pool() } else { Ok(()) }
     }
 
     /// Bars the blocks that have no page if the pool is empty, and lifts the bars if it is not.

@@ -24,7 +24,7 @@ pub struct MappedRegion {
 
 impl Backings {
     fn handlers(&self) -> Result<&Uffd, Error> {
-        let uffd = self.shared.uffds.first().filter(|_| self.mode.paging == Paging::External);
+        let uffd = self.shared.uffds.first().filter(|_| self.mode().paging == Paging::External);
         uffd.ok_or(Error::Unsupported("the paging is not external"))
     }
 
@@ -37,7 +37,7 @@ impl Backings {
         let mapped = self.iter().map(|backing| {
             let (size, offset) = (backing.range().size(), end);
             end += size.bytes();
-            let page_size = if backing.mode.is_hugetlb() { ByteSize::BLOCK } else { ByteSize::PAGE };
+            let page_size = if backing.mode().is_hugetlb() { ByteSize::BLOCK } else { ByteSize::PAGE };
             MappedRegion { address: backing.host.as_ptr().addr() as u64, size, offset, page_size }
         });
         mapped.collect()

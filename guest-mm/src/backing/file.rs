@@ -4,6 +4,7 @@ use std::fs::File;
 use std::sync::Arc;
 
 use rustix::fs::{Advice as FileAdvice, fadvise};
+use vm_memory::VolatileMemory;
 
 use super::{Backing, Backings};
 use crate::addr::BlockId;
@@ -23,7 +24,7 @@ const SAMPLE_PAGES: u64 = 32;
 impl Backings {
     /// The memory file of a restore, unless it is an image that clones share.
     pub(crate) fn memory_file(&self) -> Option<&Arc<Image>> {
-        self.image().filter(|_| self.mode.paging != Paging::SharedImage)
+        self.image().filter(|_| self.mode().paging != Paging::SharedImage)
     }
 
     fn layers(&self) -> Option<&Layers> {
@@ -47,7 +48,7 @@ impl Backings {
         let Some((image, layers)) = self.memory_file().zip(self.layers()) else { return Ok(()) };
         self.await_image()?;
         let (changed, mut bytes) = (layers.changes_above(1), vec![0; BLOCK]);
-        let blocks = plugged.filter(|_| self.mode.maps_a_file()).flat_map(Mask::per_block);
+        let blocks = plugged.filter(|_| self.mode().maps_a_file()).flat_map(Mask::per_block);
         for run in blocks.flat_map(|(block, mask)| (changed.of(block) & mask).ranges(block)) {
             let bytes = &mut bytes[..run.size().bytes() as usize];
             source::read(image, run, bytes)?;
@@ -60,7 +61,7 @@ impl Backings {
     pub(crate) fn replace_memory_file<G>(&self, copy: Arc<File>, at_rest: impl FnOnce() -> G) -> Result<(), Error> {
         let image = self.memory_file().ok_or(Error::Unsupported("the memory was not restored from a memory file"))?;
         image.replace(copy);
-        if !self.mode.maps_a_file() {
+        if !self.mode().maps_a_file() {
             return Ok(());
         }
         let _at_rest = at_rest();
@@ -102,12 +103,10 @@ impl Backings {
 
     /// Maps cached pages by their faults. Advice has the host go through each page afterwards, which takes three times as long.
     pub(crate) fn touch(&self, block: BlockId, mask: Mask) {
-        let (backing, mut next) = (self.of_block(block), 0);
-        for page in mask.ranges(block).flat_map(PageRange::iter) {
-            if page.0 >= next {
-                backing.span(page.range()).volatile().copy_to(&mut [0u8]);
-                next = (page.0 + 1).next_multiple_of(FAULT_AROUND);
-            }
+        let (backing, mut offset) = (self.of_block(block), mask.next(0));
+        while offset < BLOCK / PAGE {
+            backing.span(block.page(offset).range()).volatile().get_ref::<u8>(0).expect("a page has a byte").load();
+            offset = mask.next((offset + 1).next_multiple_of(FAULT_AROUND as usize));
         }
     }
 
@@ -146,7 +145,7 @@ fn remap(backing: &Backing, image: &Image, block: BlockId, [held, saved]: &mut [
     image.layout.read_block(&file, block, touched, saved).map_err(host_call("read the image of", pages))?;
     span.map_file(&file, image.layout.offset(pages.first())).map_err(host_call("map", pages))?;
     // As for the mapping that this replaces, with whose other blocks it must merge again.
-    backing.mode.advice.inspect(|&advice| _ = span.advise(advice));
+    backing.mode().advice.inspect(|&advice| _ = span.advise(advice));
 
     for run in differing(held, saved, touched).runs() {
         span.after(run.start * PAGE).volatile().copy_from(&held[run.start * PAGE..run.end * PAGE]);

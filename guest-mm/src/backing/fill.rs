@@ -44,7 +44,7 @@ impl Backings {
     /// Whether a touch raises a signal when the host is short of pages, so that a device must populate first.
     #[inline]
     pub(crate) fn touch_may_fail(&self) -> bool {
-        self.mode.is_hugetlb()
+        self.mode().is_hugetlb()
     }
 
     /// For tests of a fill that fails.
@@ -56,20 +56,20 @@ impl Backings {
 
 impl Backing {
     pub(crate) fn fill_rules(&self, block: BlockId) -> FillRules {
-        let unit = match self.mode.page_size {
+        let unit = match self.mode().page_size {
             PageSize::Adaptive => FillUnit::Page,
             PageSize::Transparent => FillUnit::FreeBlock,
             PageSize::Hugetlb => FillUnit::Block,
         };
         let shared = self.shared_pages(block);
         let copied = self.image().zip(shared).map_or(Mask::NONE, |(image, shared)| image.data_of(block) & !shared);
-        FillRules { unit, takes_frames: self.mode.features.huge_frames(), shared, copied }
+        FillRules { unit, takes_frames: self.mode().features.huge_frames(), shared, copied }
     }
 
     /// `mask`, and the pages that share a host page with it whatever happens.
     #[inline]
     pub(crate) fn round_up(&self, mask: Mask) -> Mask {
-        if self.mode.is_hugetlb() { Mask::ALL } else { mask }
+        if self.mode().is_hugetlb() { Mask::ALL } else { mask }
     }
 
     /// Fills `pages` of one stripe, and wakes their faults. Those that are there stay as they are. `from` gives the
@@ -82,17 +82,17 @@ impl Backing {
     ) -> Result<(), Error> {
         let (uffd, to) = (self.uffd(pages.first()), self.span(pages));
         let copy = |offset, len: usize| uffd.copy(to.part(offset, len), from(offset), protected);
-        let host_page = if self.mode.is_hugetlb() { BLOCK } else { PAGE };
+        let host_page = if self.mode().is_hugetlb() { BLOCK } else { PAGE };
         let mut skipped = false;
         for start in (0..to.len()).step_by(BLOCK) {
             let done = install(BLOCK.min(to.len() - start), host_page, |offset, len| copy(start + offset, len));
             skipped |= done.map_err(|error| match error.raw_os_error() {
-                Some(libc::ENOMEM) if self.mode.is_hugetlb() => Error::NoHugePages,
+                Some(libc::ENOMEM) if self.mode().is_hugetlb() => Error::NoHugePages,
                 _ => host_call("fill", pages)(error),
             })?;
         }
         // Linux 7.3 calls a hugetlb page present also when the pool has none for it.
-        for block in pages.blocks().filter(|_| skipped && self.mode.is_hugetlb()) {
+        for block in pages.blocks().filter(|_| skipped && self.mode().is_hugetlb()) {
             if !self.in_core(block)?.any() {
                 return Err(Error::NoHugePages);
             }
@@ -123,7 +123,7 @@ impl Backing {
 
     /// Whether [`Self::collapse`] can work.
     pub(crate) fn can_collapse(&self) -> bool {
-        self.mode.transparent
+        self.mode().transparent
     }
 
     /// Makes a huge page of a full block, and says whether it could. After a failure that is left to khugepaged.
@@ -141,7 +141,7 @@ impl Backing {
     pub(super) fn populate(&self, pages: PageRange) -> Result<(), Error> {
         self.span(pages).advise(Advice::PopulateWrite).or_else(|error| match error.raw_os_error() {
             // The last is for a block that is barred for want of a page.
-            Some(libc::EFAULT | libc::ENOMEM | libc::EINVAL) if self.mode.is_hugetlb() => Err(Error::NoHugePages),
+            Some(libc::EFAULT | libc::ENOMEM | libc::EINVAL) if self.mode().is_hugetlb() => Err(Error::NoHugePages),
             // Older hosts lack the advice, and leave it to the touch.
             Some(libc::EINVAL) => Ok(()),
             _ => Err(host_call("fill", pages)(error)),

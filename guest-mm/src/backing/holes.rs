@@ -70,7 +70,7 @@ impl Backing {
             holed.insert(block.0);
         }
         // No advice means "as the host likes", so huge pages come back only where they are known to be wanted.
-        let is_wanted = self.mode.page_size == PageSize::Transparent || self.mode.features.huge_by_default;
+        let is_wanted = self.mode().page_size == PageSize::Transparent || self.mode().features.huge_by_default;
         let advice = match (was_small, is_small(&holed)) {
             (false, true) => Advice::SmallPages,
             (true, false) if is_wanted => Advice::HugePages,

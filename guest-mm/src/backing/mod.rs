@@ -11,6 +11,7 @@
 //! | `fill` | faults |
 //! | `delegate` | leaving a block's faults to the host kernel, and trapping them again |
 //! | `lend` | the same with a mapping of the memory file |
+//! | `share` | telling a clone's own pages from shared ones |
 //! | `discard` | drains and evictions |
 //! | `plug` | keeping a guest off memory that it does not have |
 //! | `holes`, `exhaustion` | kernel paging with huge pages |
@@ -30,6 +31,7 @@ mod page_sizes;
 mod plug;
 mod region;
 mod residency;
+mod share;
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -50,7 +52,8 @@ use crate::memory_file::Image;
 use crate::{Config, Error, Features, Gfn, HostRegion, PageRange, PageSet, Paging};
 use exhaustion::HugetlbExhaustion;
 use file_regions::FileRegions;
-use mode::{Choice, Mode};
+pub use mode::can_limit_clones;
+use mode::{Choice, Mode, Modes};
 use region::Shared;
 
 /// The backings of all regions.
@@ -59,7 +62,6 @@ pub(crate) struct Backings {
     regions: Box<[Backing]>,
     pub(crate) memory: GuestRegionCollection<HostRegion>,
     pub(crate) files: FileRegions,
-    mode: Mode,
     shared: Arc<Shared>,
     /// Why the host kernel does the paging when nobody asked for that.
     pub(crate) fallback: Option<io::Error>,
@@ -69,11 +71,12 @@ pub(crate) struct Backings {
 
 impl Backings {
     pub(crate) fn new(config: &Config) -> Result<Self, Error> {
-        let Choice { mode, uffds, fallback } = Mode::choose(config)?;
+        let Choice { mode, later, uffds, fallback } = Mode::choose(config)?;
         let restore = config.restore.as_ref();
         let handled = restore.filter(|_| mode.paging == Paging::External);
         let may_protect_huge_pages = mode.has_pagers() && mode.transparent && mode.features.write_protect;
         let shared = Arc::new(Shared {
+            modes: Modes { first: mode, later, is_later: false.into() },
             uffds,
             pidfd: mode.features.vectored_discard.then(own_pidfd).and_then(Result::ok),
             split_probe: may_protect_huge_pages.then(SplitProbe::new).flatten(),
@@ -91,10 +94,14 @@ impl Backings {
             files: FileRegions::new(&config.files)?,
             exhaustion: mode.hides_exhaustion().then(HugetlbExhaustion::default),
             regions,
-            mode,
             shared,
             fallback,
         })
+    }
+
+    #[inline]
+    fn mode(&self) -> Mode {
+        self.shared.modes.now()
     }
 
     /// Of a page that lies in a region.
@@ -129,7 +136,12 @@ impl Backings {
 
     /// The same, if it is for pagers to fill from.
     pub(crate) fn image_for_pagers(&self) -> Option<&Arc<Image>> {
-        self.image().filter(|_| self.mode.has_pagers())
+        self.image().filter(|_| self.mode().has_pagers())
+    }
+
+    /// The same, if it is or may come to be.
+    pub(crate) fn image_as_source(&self) -> Option<&Arc<Image>> {
+        self.image().filter(|_| self.mode().has_pagers() || self.shared.modes.later.is_some())
     }
 
     /// How many userfaultfds there are. Kernel paging has at most one, which only drops spans from the EPT.
@@ -139,7 +151,7 @@ impl Backings {
 
     /// How many of them need a pager of ours.
     pub(crate) fn pagers(&self) -> usize {
-        if self.mode.has_pagers() { self.shards() } else { 0 }
+        if self.mode().has_pagers() { self.shards() } else { 0 }
     }
 
     /// Readable while a fault of the shard waits.
@@ -149,11 +161,11 @@ impl Backings {
 
     /// For reports. No other layer decides by it.
     pub(crate) fn paging(&self) -> Paging {
-        self.mode.paging
+        self.mode().paging
     }
 
     /// The same.
     pub(crate) fn features(&self) -> Features {
-        self.mode.features
+        self.mode().features
     }
 }

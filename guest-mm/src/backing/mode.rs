@@ -1,6 +1,7 @@
 //! Which paging mode a configuration gets on this host, and what that mode cannot do.
 
 use std::io;
+use std::sync::atomic::{AtomicBool, Ordering::Acquire};
 
 use linux_raw_sys::general::{
     UFFD_FEATURE_EVENT_REMOVE, UFFD_FEATURE_MINOR_SHMEM, UFFD_FEATURE_WP_HUGETLBFS_SHMEM, UFFD_FEATURE_WP_UNPOPULATED,
@@ -8,8 +9,8 @@ use linux_raw_sys::general::{
 
 use super::page_sizes::Sizing;
 use super::{Backing, Backings};
-use crate::host::{Advice, Policy, Traps, Uffd, check_hugetlb};
-use crate::{Config, Error, FaultScope, Features, PageSize, Paging, RegionKind};
+use crate::host::{Advice, Pagemap, Policy, Traps, Uffd, check_hugetlb};
+use crate::{Config, Error, FaultScope, Features, PageSize, Paging, RegionKind, Restore};
 
 /// The second came with the mode of CONTINUE that protects, which has no bit of its own.
 const WRITE_PROTECT_SHMEM: u32 = UFFD_FEATURE_WP_HUGETLBFS_SHMEM | UFFD_FEATURE_WP_UNPOPULATED;
@@ -28,8 +29,25 @@ pub(super) struct Mode {
     pub(super) delegates: bool,
 }
 
+/// Not modelled, since no model has a memory file.
+pub(super) struct Modes {
+    pub(super) first: Mode,
+    pub(super) later: Option<Mode>,
+    /// It changes while the guest is at rest, under the global lock.
+    pub(super) is_later: AtomicBool,
+}
+
+impl Modes {
+    #[inline]
+    pub(super) fn now(&self) -> Mode {
+        self.later.filter(|_| self.is_later.load(Acquire)).unwrap_or(self.first)
+    }
+}
+
 pub(super) struct Choice {
     pub(super) mode: Mode,
+    /// The one that a mapping of the memory file can be switched to.
+    pub(super) later: Option<Mode>,
     pub(super) uffds: Vec<Uffd>,
     /// Why it is not the mode that was hoped for.
     pub(super) fallback: Option<io::Error>,
@@ -90,7 +108,8 @@ impl Mode {
             }
             _ => {}
         }
-        let (paging, uffds, fallback) = choose_paging(config, features)?;
+        let (paging, mut uffds, fallback) = choose_paging(config, features)?;
+        let offered = features;
         features.write_protect &= match paging {
             Paging::External => false,
             Paging::SharedImage => uffds[0].has(WRITE_PROTECT_SHMEM),
@@ -108,7 +127,23 @@ impl Mode {
         if page_size == PageSize::Transparent && !mode.has_pagers() && has_pool {
             return Err(Error::Unsupported("a pool with transparent huge pages throughout needs managed paging"));
         }
-        Ok(Choice { mode, uffds, fallback })
+        // A confined process could not open them later.
+        if paging == Paging::File
+            && offered.write_protect
+            && fallback.is_none()
+            && !config.restore.iter().any(Restore::has_layers)
+        {
+            uffds = open(config.fault_scope, config.shards()).unwrap_or_default();
+        }
+        let later = (paging == Paging::File && !uffds.is_empty()).then_some(Self {
+            paging: Paging::Managed,
+            page_size: PageSize::Adaptive,
+            transparent: false,
+            advice: Some(Advice::SmallPages),
+            features: Features { move_pages: false, ..offered },
+            delegates: config.mechanisms.delegation,
+        });
+        Ok(Choice { mode, later, uffds, fallback })
     }
 
     pub(super) fn has_pagers(self) -> bool {
@@ -146,12 +181,12 @@ impl Backing {
     /// delegated blocks.
     #[inline]
     pub(crate) fn is_trapped(&self) -> bool {
-        self.mode.has_pagers()
+        self.mode().has_pagers()
     }
 
     /// Checks that the guest can have part of it made read-only.
     pub(crate) fn check_protection(&self) -> Result<(), Error> {
-        refuse(match self.mode {
+        refuse(match self.mode() {
             mode if !mode.has_pagers() => Some("write protection needs managed paging"),
             mode if mode.is_hugetlb() => Some("hugetlb memory cannot be write-protected"),
             mode if !mode.features.write_protect => Some("this host's userfaultfd has no write protection"),
@@ -160,7 +195,7 @@ impl Backing {
     }
 
     fn why_not_live(&self) -> Option<&'static str> {
-        match self.mode {
+        match self.mode() {
             mode if mode.paging == Paging::File => Some("the pages of a file mapping cannot be write-protected"),
             mode if !mode.has_pagers() => Some("no pager of ours sees the guest's writes"),
             mode if mode.is_hugetlb() => Some("hugetlb memory cannot be write-protected"),
@@ -171,15 +206,22 @@ impl Backing {
     }
 
     fn why_no_eviction(&self) -> Option<&'static str> {
-        match self.mode.paging {
-            Paging::Managed if self.mode.is_hugetlb() => Some("eviction needs pages that are not of the hugetlb pool"),
-            Paging::Managed if !self.can_write_protect() => {
+        match self.mode().paging {
+            Paging::Managed if self.mode().is_hugetlb() => {
+                Some("eviction needs pages that are not of the hugetlb pool")
+            }
+            Paging::Managed | Paging::SharedImage if !self.can_write_protect() => {
                 Some("eviction needs write protection, which this host's userfaultfd lacks")
             }
             Paging::Managed => None,
             Paging::Kernel => Some("eviction needs managed paging, and here the host kernel does the paging"),
-            Paging::File => Some("eviction needs managed paging, and this memory is a mapping of its memory file"),
-            Paging::SharedImage => Some("eviction needs managed paging, and this memory is shared with other clones"),
+            Paging::File if self.shared.modes.later.is_none() => {
+                Some("eviction needs managed paging, and this memory is a mapping that no userfaultfd can take over")
+            }
+            Paging::File | Paging::SharedImage if !self.shared.has_pagemap => {
+                Some("eviction must tell the guest's own pages from shared ones, which needs /proc")
+            }
+            Paging::File | Paging::SharedImage => None,
             Paging::External => Some("eviction needs managed paging, and here a handler does the paging"),
         }
     }
@@ -196,10 +238,16 @@ impl Backings {
 
     /// Checks that memory can be filled from a [`Source`](crate::Source).
     pub(crate) fn check_sources(&self) -> Result<(), Error> {
-        refuse(match self.mode {
+        refuse(match self.mode() {
             mode if mode.paging != Paging::Managed => Some("a source needs managed paging"),
             mode if mode.is_hugetlb() => Some("a source cannot back hugetlb memory"),
             _ => None,
         })
     }
+}
+
+/// Whether a clone on this host can have a limit and still share its image.
+pub fn can_limit_clones(scope: FaultScope) -> bool {
+    let has_all = |uffd: Uffd| uffd.has(UFFD_FEATURE_MINOR_SHMEM | WRITE_PROTECT_SHMEM);
+    Pagemap::get().is_some() && Uffd::open(scope).is_ok_and(has_all)
 }

@@ -17,7 +17,7 @@ use crate::{ArenaId, Error, PageRange, PageSize, Paging, RegionKind};
 impl Backing {
     /// Where a touch brings a huge page and no pager can prevent it, part of a block cannot be unplugged.
     pub(crate) fn check_plug_unit(&self, range: PageRange) -> Result<(), Error> {
-        let reason = match self.mode.page_size {
+        let reason = match self.mode().page_size {
             PageSize::Hugetlb => "hugetlb memory is plugged and unplugged in whole 2 MiB blocks",
             PageSize::Transparent if !self.is_trapped() => {
                 "with kernel paging, transparent huge pages are plugged and unplugged in whole 2 MiB blocks"
@@ -31,13 +31,13 @@ impl Backing {
     /// Unseals a range that is about to be plugged. The caller has it locked.
     pub(crate) fn open_up(&self, range: PageRange) -> Result<(), Error> {
         // An empty hugetlb pool may have had it barred before it was unplugged.
-        let closed = self.slots(range).or(self.mode.hides_exhaustion().then_some(range));
+        let closed = self.slots(range).or(self.mode().hides_exhaustion().then_some(range));
         closed.map_or(Ok(()), |pages| self.protect(pages, Protection::ReadWrite))
     }
 
     /// The whole slots that `pages` touch, if it seals any. After a restore, mappings stay whole instead.
     fn slots(&self, pages: PageRange) -> Option<PageRange> {
-        let (RegionKind::Hotplug { slot }, Paging::Kernel) = (self.kind, self.mode.paging) else { return None };
+        let (RegionKind::Hotplug { slot }, Paging::Kernel) = (self.kind, self.mode().paging) else { return None };
         let start = self.range().start;
         let first = (pages.start - start) / slot.pages() * slot.pages();
         let end = (pages.end - start).next_multiple_of(slot.pages());
@@ -50,7 +50,7 @@ impl Backing {
 
     /// Bars `pages` against any access, and lets their faults go on to find that out.
     pub(crate) fn bar(&self, pages: PageRange) -> Result<(), Error> {
-        if !self.mode.features.poison {
+        if !self.mode().features.poison {
             self.protect(pages, Protection::None)?;
         } else if let Err(Partial { error, .. }) = self.uffd(pages.first()).poison(self.span(pages))
             && !matches!(error.raw_os_error(), Some(libc::EEXIST | libc::EAGAIN))
@@ -73,7 +73,7 @@ impl Backing {
         arena: ArenaId,
         range: PageRange,
     ) -> Result<(), Error> {
-        if !self.mode.features.poison {
+        if !self.mode().features.poison {
             return self.unbar_writes(table, arena, range);
         }
         barred_blocks(table, range).try_for_each(|(block, mask)| {

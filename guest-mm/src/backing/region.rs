@@ -4,13 +4,13 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use super::holes::Holes;
-use super::mode::Mode;
+use super::mode::{Mode, Modes};
 use crate::addr::BlockId;
 use crate::error::host_call;
 use crate::host::{Advice, Mapping, Protection, Span, SplitProbe, Uffd, across_mappings};
 use crate::memory_file::Image;
 use crate::table::{Attachment, PageTable};
-use crate::{ArenaId, ByteSize, Error, Gfn, HostRegion, PageRange, PageSet, Region, RegionKind};
+use crate::{ArenaId, ByteSize, Error, Gfn, HostRegion, PageRange, PageSet, Paging, Region, RegionKind};
 
 const MIN_STRIPE: u64 = ByteSize::from_mib(32).pages();
 /// Each stripe is a host mapping of its own, so their number is kept to about this.
@@ -18,6 +18,7 @@ const MAX_STRIPES: u64 = 1000;
 
 /// What the backings of one address space have in common.
 pub(super) struct Shared {
+    pub(super) modes: Modes,
     /// Stripe `i` of the whole space belongs to shard `i % uffds.len()`.
     pub(super) uffds: Vec<Uffd>,
     /// Present where discards can be vectored.
@@ -37,7 +38,6 @@ pub(super) struct Shared {
 pub(crate) struct Backing {
     pub(super) host: Arc<HostRegion>,
     pub(super) kind: RegionKind,
-    pub(super) mode: Mode,
     pub(super) shared: Arc<Shared>,
     stripe_pages: u64,
     /// How many stripes the regions before it have.
@@ -75,7 +75,6 @@ impl Backing {
             let backing = Self {
                 host: map(region, mode, shared.image.as_deref())?.into(),
                 kind: region.kind,
-                mode,
                 shared: shared.clone(),
                 stripe_pages,
                 first_stripe: stripes,
@@ -95,10 +94,15 @@ impl Backing {
         if self.stripe_index(pages.first()) % 2 == 1 {
             let _ = self.span(pages).advise(Advice::WipeOnFork);
         }
-        if self.shared.uffds.is_empty() {
+        if self.shared.uffds.is_empty() || self.mode().paging == Paging::File {
             return Ok(());
         }
-        self.uffd(pages.first()).register(self.span(pages), self.mode.traps()).map_err(host_call("register", pages))
+        self.uffd(pages.first()).register(self.span(pages), self.mode().traps()).map_err(host_call("register", pages))
+    }
+
+    #[inline]
+    pub(super) fn mode(&self) -> Mode {
+        self.shared.modes.now()
     }
 
     #[inline]
@@ -156,7 +160,7 @@ impl Backing {
     }
 
     pub(crate) fn can_write_protect(&self) -> bool {
-        self.mode.features.write_protect
+        self.mode().features.write_protect
     }
 
     /// Either way, the host drops the pages from the EPT.

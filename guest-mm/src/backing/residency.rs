@@ -11,7 +11,7 @@ use crate::{Error, PageRange, Paging};
 impl Backing {
     /// Calls `found` with the index of each of `pages` that the host has in memory.
     fn for_each_in_core(&self, pages: PageRange, found: impl FnMut(usize)) -> Result<(), Error> {
-        let result = match self.mode.maps_a_file().then(Pagemap::get).flatten() {
+        let result = match self.mode().maps_a_file().then(Pagemap::get).flatten() {
             Some(pagemap) => pagemap.for_each(self.span(pages), Wanted::Mapped, found),
             None => self.span(pages).for_each_in_core(found),
         };
@@ -27,7 +27,7 @@ impl Backing {
     /// Those that [`Self::in_core`] may have missed because the host was moving them to other frames. The page map
     /// shows such a page as it does one in swap, and `mincore` counts it.
     pub(crate) fn maybe_migrating(&self, block: BlockId) -> Result<Mask, Error> {
-        if self.mode.maps_a_file() && Pagemap::get().is_some() { self.touched(block) } else { Ok(Mask::NONE) }
+        if self.mode().maps_a_file() && Pagemap::get().is_some() { self.touched(block) } else { Ok(Mask::NONE) }
     }
 
     /// Whether the host can tell a page in swap from one that it lacks. In a jail it cannot, if it has swap.
@@ -43,7 +43,7 @@ impl Backing {
     pub(super) fn touched_exactly(&self, block: BlockId) -> Result<Option<Mask>, Error> {
         let (pages, mut mask) = (self.clip(block), Mask::NONE);
         match Pagemap::get() {
-            _ if self.mode.is_hugetlb() => self.in_core(block).map(Some),
+            _ if self.mode().is_hugetlb() => self.in_core(block).map(Some),
             _ if !self.knows_touched() => Ok(None),
             Some(pagemap) => {
                 let result = pagemap.for_each(self.span(pages), Wanted::Touched, |page| mask.insert(page));
@@ -90,7 +90,7 @@ impl Backing {
 
     /// Whether one huge page probably backs a block.
     pub(crate) fn is_likely_huge(&self, flags: &Flags) -> bool {
-        if self.is_trapped() { flags.huge } else { self.mode.transparent }
+        if self.is_trapped() { flags.huge } else { self.mode().transparent }
     }
 
     /// Those of a block's `plugged` pages whose content must be read through the mapping. `None` if the block must be
@@ -103,7 +103,7 @@ impl Backing {
         flags: &Flags,
     ) -> Result<Option<Mask>, Error> {
         let owned = plugged & !pages.ballooned;
-        Ok(match self.mode {
+        Ok(match self.mode() {
             mode if mode.has_pagers() && mode.is_hugetlb() => Some(owned & pages.resident),
             _ if flags.is_delegated => self.touched_exactly(block)?.map(|touched| plugged & touched),
             // A page in the balloon that is still backed has been written to since.
@@ -114,13 +114,13 @@ impl Backing {
 
     /// Whether every absent page reads as the memory file, whatever the map says.
     pub(crate) fn falls_back_to_image(&self) -> bool {
-        self.mode.paging == Paging::File
+        self.mode().paging == Paging::File
     }
 
     /// The pages of `block` that are mapped from an image that clones share. The host may unmap them at any time.
     /// `None` if there is no such image.
     pub(crate) fn shared_pages(&self, block: BlockId) -> Option<Mask> {
-        self.image().filter(|_| self.mode.paging == Paging::SharedImage).map(|image| image.mappable(block))
+        self.image().filter(|_| self.mode().paging == Paging::SharedImage).map(|image| image.mappable(block))
     }
 }
 
@@ -138,8 +138,26 @@ impl Backings {
         Ok(pages)
     }
 
+    /// How many of the resident pages are a file's, and so may be other guests' too.
+    pub(crate) fn shared_pages(&self, table: &PageTable<impl Attachment>) -> Result<u64, Error> {
+        let mut count = 0;
+        for backing in self.iter().filter(|backing| backing.image().is_some()) {
+            if let Some(pagemap) = Pagemap::get().filter(|_| self.mode().paging == Paging::File) {
+                let found = pagemap.for_each(backing.span(backing.range()), Wanted::OfAFile, |_| count += 1);
+                found.map_err(host_call("inspect", backing.range()))?;
+                continue;
+            }
+            for (block, _) in table.existing(backing.range()) {
+                let (pages, flags) = table.read(block);
+                let unknown = if flags.has_credit || flags.is_lent { backing.of_a_file(block)? } else { Mask::NONE };
+                count += (pages.shared | unknown & pages.resident).count();
+            }
+        }
+        Ok(count)
+    }
+
     /// How many are resident, where the page table has `known` ones.
     pub(crate) fn resident_pages(&self, known: u64) -> Result<u64, Error> {
-        if self.mode.has_pagers() { Ok(known) } else { self.pages_in_core() }
+        if self.mode().has_pagers() { Ok(known) } else { self.pages_in_core() }
     }
 }

@@ -74,7 +74,7 @@ pub(crate) struct ColdBlock {
 impl Attachment for ColdBlock {
     /// Only a block with cold or active pages has one.
     fn update(&mut self, pages: &Pages) -> bool {
-        self.active &= pages.resident;
+        self.active &= pages.private();
         (self.active | pages.cold).any()
     }
 }
@@ -136,5 +136,6 @@ impl Store {
     pub(crate) fn forget(&self, arena: ArenaId, pages: &mut Pages, cold: &mut Option<Box<ColdBlock>>, mask: Mask) {
         pages.cold &= !mask;
         cold.iter_mut().for_each(|cold| _ = cold.drop_records(self, arena, mask, None));
+        self.ask_for_review();
     }
 }

@@ -6,11 +6,11 @@ use std::ops::ControlFlow;
 
 use super::file::Slot;
 use super::read::{Piece, STRIDE};
-use super::segments::{SEGMENT, Segments};
+use super::segments::Segments;
 use super::{NewRuns, Packer, Store, Table};
 use crate::Error;
 use crate::addr::{BLOCK_PAGES, BlockId};
-use crate::host::IoBuffer;
+use crate::host::{IoBuffer, PAGE};
 use crate::mask::Mask;
 use crate::refcache::Weak;
 
@@ -34,10 +34,15 @@ pub(crate) enum Compaction {
     NeedsRoom,
 }
 
+/// The bytes that a new segment holds. Under a small limit, most of its slot stays a hole.
+fn capacity(store: &Store) -> u64 {
+    store.budget.eviction_grain() / 2 * PAGE as u64
+}
+
 impl Compactor {
     /// It begins at seven quarters, and so has time to act before the bound.
     pub(crate) fn step(&mut self, store: &Store, table: &Table, segments: &mut Segments) -> Result<Compaction, Error> {
-        let is_tight = segments.end.0 <= SLACK || segments.end.0 * SEGMENT as u64 <= store.live().bytes() / 4 * 7;
+        let is_tight = segments.end.0 <= SLACK || segments.end.0 * capacity(store) <= store.live().bytes() / 4 * 7;
         if is_tight {
             *self = Self::default();
             return Ok(Compaction::Idle);
@@ -69,9 +74,9 @@ impl Compactor {
         }
         self.wasteful.retain(|(slot, name)| segments.written.get(slot) == Some(name) && can_move(name));
         if self.wasteful.is_empty() {
-            let live = |name| store.counted.links(name) as usize;
+            let (live, least) = (|name| store.counted.links(name) as u64, capacity(store) / 8 * 5);
             let all = segments.written.iter().map(|(&slot, &name)| (slot, name)).filter(|(_, name)| can_move(name));
-            self.wasteful = all.filter(|&(_, name)| live(name) < SEGMENT / 8 * 5).collect();
+            self.wasteful = all.filter(|&(_, name)| live(name) < least).collect();
             self.wasteful.sort_by_cached_key(|&(_, name)| std::cmp::Reverse(live(name)));
             self.wasteful.drain(..self.wasteful.len() / 4 * 3);
         }
@@ -90,13 +95,19 @@ impl Compactor {
         let arena = store.arena;
         let read = table
             .update_attached(arena, block, |_, _, cold| store.begin_read(arena, block, cold.as_deref(), Mask::ALL));
-        for piece in read.pieces.iter().filter(|piece| piece.run.segment == from) {
-            let copied = segments.with_packers(store, 1, |packers| self.copy(store, &mut packers[0], block, piece));
-            let Some((new_runs, moved)) = copied.map_err(Error::Thread)? else {
+        let pieces = read.pieces.iter().filter(|piece| piece.run.segment == from);
+        let mut left = Vec::from_iter(pieces.map(|piece| (piece, piece.pages)));
+        while let Some((piece, pages)) = left.pop() {
+            let copied = segments.with_packers(store, 1, |packers| {
+                let part = pages.lowest(packers[0].grain);
+                (part, self.copy(store, &mut packers[0], (block, part), piece))
+            });
+            let Some((part, (new_runs, moved))) = copied.map_err(Error::Thread)? else {
                 return Ok(ControlFlow::Break(Compaction::NeedsRoom));
             };
+            left.extend((part != pages).then_some((piece, pages & !part)));
             // Only a fault on one of the others has to stop the guest.
-            if moved != piece.pages && !self.damaged.contains(&from) {
+            if moved != part && !self.damaged.contains(&from) {
                 self.damaged.push(from);
             }
             // Pages may have come back meanwhile. None has been evicted anew, as that needs the segments.
@@ -110,7 +121,13 @@ impl Compactor {
     }
 
     /// Stages the records that are whole, as they are, and says whose those were.
-    fn copy(&mut self, store: &Store, packer: &mut Packer<'_>, block: BlockId, piece: &Piece<'_>) -> (NewRuns, Mask) {
+    fn copy(
+        &mut self,
+        store: &Store,
+        packer: &mut Packer<'_>,
+        (block, part): (BlockId, Mask),
+        piece: &Piece<'_>,
+    ) -> (NewRuns, Mask) {
         let evicted_at = piece.run.evicted_at;
         let mut new_runs = NewRuns::new(block, evicted_at);
         let mut copied = Mask::NONE;
@@ -123,7 +140,7 @@ impl Compactor {
                 Ok(())
             };
             // What cannot be read is left out too.
-            let _ = piece.visit((store, block), Mask::span(start..start + STRIDE), &mut self.scratch, stage);
+            let _ = piece.visit((store, block), part & Mask::span(start..start + STRIDE), &mut self.scratch, stage);
         }
         (new_runs, copied)
     }

@@ -25,7 +25,7 @@ pub(crate) use compact::{Compaction, Compactor};
 pub use file::COLD_STORE_MAGIC;
 pub(crate) use packer::{NewRuns, Packer};
 pub(crate) use read::{ColdRead, STRIDE};
-pub(crate) use segments::{SEGMENT_PAGES, Segments};
+pub(crate) use segments::Segments;
 
 use crate::addr::BlockId;
 use crate::arena_ids::ArenaIds;
@@ -40,6 +40,9 @@ use crate::{ArenaId, ByteSize, Error};
 use file::StoreFile;
 use record::Codec;
 use segments::{Segment, Serial};
+
+/// After so many looks that find nothing to tidy, the evictor waits for news.
+const REVIEWS: u64 = 4;
 
 /// The page table, with the places of its cold pages.
 pub(crate) type Table = PageTable<ColdBlock>;
@@ -68,6 +71,9 @@ pub(crate) struct Store {
     affords_guesses: AtomicBool,
     /// How many are evicting all memory. Relaxed: it only decides how much one fault reads, and who writes.
     emptying: AtomicU64,
+    /// How often the evictor has found nothing to tidy since a record was dropped. Relaxed, and not modelled: a stale value leaves
+    /// garbage until the next is dropped.
+    quiet_reviews: std::sync::atomic::AtomicU64,
 }
 
 impl Store {
@@ -86,6 +92,7 @@ impl Store {
             file_bytes: AtomicU64::default(),
             affords_guesses: AtomicBool::default(),
             emptying: AtomicU64::default(),
+            quiet_reviews: REVIEWS.into(),
         })
     }
 
@@ -126,6 +133,18 @@ impl Store {
     /// If so, a full block beside a fault has only yet to go, and is no sign of a stream.
     pub(crate) fn is_emptying(&self) -> bool {
         self.emptying.load(Relaxed) > 0
+    }
+
+    /// Has the evictor look for garbage, soon or again.
+    pub(crate) fn ask_for_review(&self) {
+        if self.quiet_reviews.load(Relaxed) != 0 && self.quiet_reviews.swap(0, Relaxed) >= REVIEWS {
+            self.budget.wake_evictor();
+        }
+    }
+
+    /// Notes a look that has found none, and says whether another is due.
+    pub(crate) fn note_review(&self) -> bool {
+        self.quiet_reviews.fetch_add(1, Relaxed) + 1 < REVIEWS
     }
 
     pub(crate) fn affords_guesses(&self) -> bool {

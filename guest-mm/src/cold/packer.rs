@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::block::RecordRun;
-use super::segments::{SEGMENT, Segment, Serial, Staged};
+use super::segments::{SEGMENT_PAGES, Segment, Serial, Staged};
 use super::{Store, record};
 use crate::addr::BlockId;
 use crate::host::{Advice, Mapping, PAGE};
@@ -11,9 +11,10 @@ use crate::mask::Mask;
 use crate::refcache::Weak;
 use crate::sync::Mutex;
 
-/// Has room for the records of any one block.
 pub(crate) struct Packer<'s> {
     pub(super) store: &'s Store,
+    /// It has room for the records of so many pages.
+    pub(crate) grain: u64,
     /// Records go to the last.
     pub(super) staged: Vec<Staged>,
     /// Segments that are charged already.
@@ -62,17 +63,17 @@ impl Packer<'_> {
     }
 
     pub(super) fn stage_record(&mut self, new_runs: &mut NewRuns, offset: usize, record: &[u8]) {
-        if self.staged.last().is_none_or(|last| last.filled + record.len() > SEGMENT) {
-            let recycled = self.recycled.lock().pop();
-            let (serial, memory) = recycled.unwrap_or_else(|| {
-                let spare = self.spare.pop().expect("there is room for a block");
+        if self.staged.last().is_none_or(|last| !last.takes(record.len())) {
+            let recycled = self.recycled.lock().pop().map(|segment| (segment, SEGMENT_PAGES));
+            let ((serial, memory), pages) = recycled.unwrap_or_else(|| {
+                let (spare, pages) = (self.spare.pop().expect("there is room for a grain"), self.grain / 2);
                 // Only quicker than a fault for each page.
-                let _ = spare.1.all().advise(Advice::PopulateWrite);
-                spare
+                let _ = spare.1.all().part(0, pages as usize * PAGE).advise(Advice::PopulateWrite);
+                (spare, pages)
             });
             let memory = Arc::new(memory);
             let name = self.store.counted.local(self.store.arena).insert(Segment::new(serial, memory.clone()));
-            self.staged.push(Staged { name, memory, filled: 0 });
+            self.staged.push(Staged { name, memory, filled: 0, pages });
         }
         let last = self.staged.last_mut().expect("there is one now");
         if new_runs.runs.last().is_none_or(|run| run.segment != last.name) {

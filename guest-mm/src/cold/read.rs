@@ -11,7 +11,7 @@ use crate::mask::Mask;
 use crate::refcache::Ref;
 use crate::{ArenaId, Stall};
 
-/// The most pages that are read at once, which bounds every reader's buffer.
+/// The most pages that are read at once, which bounds the buffer of every reader but a wake's.
 pub(crate) const STRIDE: usize = 64;
 
 /// The records of some pages in one run. Their segment is not reused while this lives.
@@ -77,7 +77,7 @@ impl ColdRead<'_> {
         self.store.file.part(piece.segment.slot()?, &all)
     }
 
-    /// Puts its [`Self::data`] among `offsets`, which are at most a [`STRIDE`], in their places in `into`,
+    /// Puts its [`Self::data`] among `offsets` in their places in `into`,
     /// which starts with the first of those.
     pub(crate) fn read(&self, offsets: Range<usize>, into: &mut [u8], scratch: &mut IoBuffer) -> Result<(), Stall> {
         let first = offsets.start;

@@ -17,10 +17,10 @@ use crate::sync::atomic::Ordering::Relaxed;
 use crate::{ArenaId, PageRange, Stall, helpers};
 
 pub(super) const SEGMENT: usize = 1 << 20;
-pub(crate) const SEGMENT_PAGES: u64 = (SEGMENT / PAGE) as u64;
-/// The new segments that one block's records can need.
-const MOST_PER_BLOCK: usize = (BLOCK_PAGES as usize).div_ceil(SEGMENT / record::LONGEST);
-const _: () = assert!(MOST_PER_BLOCK as u64 * SEGMENT_PAGES <= crate::budget::RESERVE);
+pub(super) const SEGMENT_PAGES: u64 = (SEGMENT / PAGE) as u64;
+/// The new segments that one eviction's records can need, where each has room for half of its pages.
+const MOST_PER_EVICTION: usize = 3;
+const _: () = assert!(2 * SEGMENT_PAGES == BLOCK_PAGES);
 /// The index of slots has a single user at a time.
 const ALONE: ArenaId = ArenaId(0);
 
@@ -76,19 +76,25 @@ pub(super) struct Staged {
     pub(super) name: Weak,
     pub(super) memory: Arc<Mapping>,
     pub(super) filled: usize,
+    /// How many of its pages are charged, and may be filled. Under a small limit that is not all.
+    pub(super) pages: u64,
 }
 
 impl Staged {
+    pub(super) fn takes(&self, bytes: usize) -> bool {
+        self.filled + bytes <= self.pages as usize * PAGE
+    }
+
     fn has_room(&self) -> bool {
-        self.filled + record::LONGEST <= SEGMENT
+        self.takes(record::LONGEST)
     }
 }
 
 pub(crate) struct Segments {
     /// The oldest first. Packers go on with the last ones.
     staged: VecDeque<Staged>,
-    /// How many have left that list for the file, and are still in memory.
-    writing: usize,
+    /// The pages of those that have left that list for the file, and are still in memory.
+    writing: u64,
     /// Mapped for packers, and neither touched nor charged.
     spare: Vec<(Serial, Mapping)>,
     /// The memory of written segments, still charged, until the next release. Fresh memory costs as much as encrypting.
@@ -140,8 +146,14 @@ impl Segments {
         self.staged.len()
     }
 
-    pub(crate) fn is_empty(&self) -> bool {
-        self.staged.is_empty() && self.written.is_empty()
+    pub(crate) fn staged_pages(&self) -> u64 {
+        self.staged.iter().map(|staged| staged.pages).sum()
+    }
+
+    /// How many of the oldest must be written for the others to fit into so many `pages`.
+    pub(crate) fn surplus(&self, mut pages: u64) -> usize {
+        let fits = |staged: &&Staged| pages.checked_sub(staged.pages).inspect(|&left| pages = left).is_some();
+        self.staged.len() - self.staged.iter().rev().take_while(fits).count()
     }
 
     /// Runs `pack` with one packer, or as many more up to `most` as the limit has room for. `None` if a segment must
@@ -152,8 +164,9 @@ impl Segments {
         most: usize,
         pack: impl FnOnce(&mut [Packer<'_>]) -> T,
     ) -> io::Result<Option<T>> {
-        let (budget, pages) = (&store.budget, MOST_PER_BLOCK as u64 * SEGMENT_PAGES);
-        while self.spare.len() < most * MOST_PER_BLOCK {
+        let (budget, grain) = (&store.budget, store.budget.eviction_grain());
+        let pages = MOST_PER_EVICTION as u64 * grain / 2;
+        while self.spare.len() < most * MOST_PER_EVICTION {
             let memory = Mapping::new(SEGMENT).inspect(|memory| _ = memory.all().advise(Advice::SmallPages))?;
             self.spare.push((self.next.take(), memory));
         }
@@ -165,13 +178,13 @@ impl Segments {
                 break;
             }
             let staged = Vec::from_iter(self.staged.pop_back_if(|last| last.has_room()));
-            let spare = self.spare.split_off(self.spare.len() - MOST_PER_BLOCK);
-            packers.push(Packer { store, staged, spare, recycled: &self.recycled });
+            let spare = self.spare.split_off(self.spare.len() - MOST_PER_EVICTION);
+            packers.push(Packer { store, grain, staged, spare, recycled: &self.recycled });
         }
         let result = (!packers.is_empty()).then(|| pack(&mut packers));
         let mut packed = Vec::new();
         for Packer { staged, spare, .. } in packers {
-            budget.refund(store.arena, spare.len() as u64 * SEGMENT_PAGES);
+            budget.refund(store.arena, spare.len() as u64 * grain / 2);
             self.spare.extend(spare);
             packed.extend(staged);
         }
@@ -214,7 +227,7 @@ impl Segments {
             end = place.map_or(end, |place| end.max(place.end));
             segments.push((staged, place.map(|place| Slot(place.start))));
         }
-        self.writing = count;
+        self.writing = segments.iter().map(|(staged, _)| staged.pages).sum();
         Writes { segments, done: 0, bounce }
     }
 
@@ -230,9 +243,9 @@ impl Segments {
             *segment.place.lock() = Place::File(slot);
             self.written.insert(slot, staged.name);
             self.end = self.end.max(Slot(slot.0 + 1));
-            match Arc::into_inner(staged.memory).filter(|_| store.budget.is_far()) {
+            match Arc::into_inner(staged.memory).filter(|_| staged.pages == SEGMENT_PAGES && store.budget.is_far()) {
                 Some(memory) => self.recycled.lock().push((self.next.take(), memory)),
-                None => store.budget.refund(store.arena, SEGMENT_PAGES),
+                None => store.budget.refund(store.arena, staged.pages),
             }
         }
         if result.is_err() {
@@ -254,8 +267,9 @@ impl Segments {
                 self.written.remove(&slot);
                 self.slots.map(ALONE, slot.place(), None);
             } else {
-                self.staged.retain(|staged| staged.name != name);
-                store.budget.refund(store.arena, SEGMENT_PAGES);
+                let place = self.staged.iter().position(|staged| staged.name == name).expect("it has no slot");
+                let pages = self.staged.remove(place).map_or(0, |staged| staged.pages);
+                store.budget.refund(store.arena, pages);
             }
         });
         // The log holds on to removed entries until this.
@@ -268,8 +282,8 @@ impl Segments {
     }
 
     fn publish(&self, store: &Store) {
-        let in_memory = self.staged.len() + self.writing + self.recycled.lock().len();
-        store.staged_pages.store(in_memory as u64 * SEGMENT_PAGES, Relaxed);
+        let in_memory = self.staged_pages() + self.writing + self.recycled.lock().len() as u64 * SEGMENT_PAGES;
+        store.staged_pages.store(in_memory, Relaxed);
         store.file_bytes.store(self.file_end.0 * SEGMENT as u64, Relaxed);
     }
 }

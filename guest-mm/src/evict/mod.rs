@@ -5,19 +5,23 @@
 //! Guarantees: a page is unmapped only once its copy is whole (I1). Whoever evicts needs no pager, and no lock of
 //! the map (I10).
 
+mod ahead;
 mod eviction;
 mod thread;
 mod victims;
+mod wake;
 
 use std::collections::VecDeque;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
-use crate::addr::{BLOCK_PAGES, BlockId};
+use crate::addr::BLOCK_PAGES;
 use crate::backing::Backings;
 use crate::budget::Budget;
 use crate::cold::{ColdBlock, Store, Table};
 use crate::delegation::Delegation;
-use crate::events::Events;
+use crate::events::{Event, Events};
+use crate::fault::Faults;
 use crate::host::IoBuffer;
 use crate::live_copy::LiveCopy;
 use crate::map::Map;
@@ -40,9 +44,24 @@ pub(crate) struct Evictor {
     pub(crate) copy: Arc<LiveCopy>,
     pub(crate) delegation: Arc<Delegation>,
     pub(crate) events: Arc<Events>,
+    pub(crate) faults: Arc<Faults>,
+    pub(crate) sleep: wake::Sleep,
+    pub(crate) on_shortage: Arc<OnShortage>,
 }
 
+pub(crate) type OnShortage = OnceLock<Box<dyn Fn() + Send + Sync>>;
+
 impl Evictor {
+    /// How long faults have waited for cold pages and for room.
+    pub(crate) fn stalled_for(&self) -> Duration {
+        Duration::from_nanos(self.events.sum(Event::StallNanosecond)) + self.budget.starved_for()
+    }
+
+    fn note_shortage(&self) {
+        self.events.add(self.arena, Event::Shortage, 1);
+        self.on_shortage.get().inspect(|tell| tell());
+    }
+
     pub(crate) fn evict_all(&self, progress: impl FnMut(ByteSize)) -> Result<ByteSize, Error> {
         if !(self.budget.is_far() && self.budget.try_charge(self.arena, BLOCK_PAGES)) {
             return self.evict_each(None, progress);
@@ -63,8 +82,12 @@ impl Evictor {
     ) -> Result<ByteSize, Error> {
         let Self { store, table, .. } = self;
         self.reclaim.drain_all()?;
-        let is_resident = |&block: &BlockId| table.read(block).0.resident.any();
-        let mut blocks = table.existing(self.map.layout.extent()).map(|(block, _)| block).filter(is_resident);
+        self.delegation.recall_all(self.arena)?;
+        self.settle_credit()?;
+        self.fall_asleep();
+        let turns = |block| table.read(block).0.private().count().div_ceil(self.budget.eviction_grain()) as usize;
+        let blocks = table.existing(self.map.layout.extent());
+        let mut blocks = blocks.flat_map(|(block, _)| std::iter::repeat_n(block, turns(block)));
         let (mut round, mut evicted) = (VecDeque::new(), 0);
         loop {
             for block in blocks.by_ref().take(self.threads - round.len()) {

@@ -1,18 +1,20 @@
 //! The thread that makes room.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::Evictor;
+use super::ahead::Ahead;
 use super::victims::Victims;
 use crate::addr::{BLOCK_PAGES, BlockId};
-use crate::cold::{Compaction, Compactor, SEGMENT_PAGES, Segments};
+use crate::budget::grain;
+use crate::cold::{Compaction, Compactor, Segments};
 use crate::host::{IoBuffer, PAGE};
 use crate::mask::Mask;
 use crate::{ByteSize, Error, Gfn, Stall};
 
 /// The pause before what has failed is tried again.
 const RETRY: Duration = Duration::from_millis(200);
-/// How often a store that holds something is looked over for garbage.
+/// How often a store that has lost records is looked over for garbage.
 const REVIEW: Duration = Duration::from_millis(500);
 /// The pause while all that could go is being filled, or is in a pool of huge pages.
 const SHORT_RETRY: Duration = Duration::from_millis(1);
@@ -20,9 +22,9 @@ const SHORT_RETRY: Duration = Duration::from_millis(1);
 /// What one thread can pack in a round. So many segments are written beside the next.
 const WRITES_PER_THREAD: usize = 3;
 
-/// How many segments wait in memory for a touch before the oldest is written.
-fn staging_share(limit: Option<ByteSize>) -> usize {
-    (limit.map_or(0, ByteSize::pages) / 16 / SEGMENT_PAGES).clamp(2, 32) as usize
+/// How many pages of segments wait in memory for a touch before the oldest is written.
+fn staging_share(limit: Option<ByteSize>) -> u64 {
+    limit.map_or(BLOCK_PAGES, |limit| (limit.pages() / 16).clamp(grain(limit.pages()), 16 * BLOCK_PAGES))
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -37,6 +39,7 @@ enum Done {
 struct Progress {
     victims: Victims,
     compactor: Compactor,
+    ahead: Option<Ahead>,
 }
 
 impl Evictor {
@@ -48,9 +51,9 @@ impl Evictor {
         let mut progress = Progress::default();
         let mut nap = None;
         while budget.rest(nap) {
+            let waking = self.prefetch().inspect(|_| self.note_shortage());
             let mut segments = self.store.segments.lock();
             let done = self.step(&mut progress, &mut segments, &wake_starved);
-            let is_empty = segments.is_empty();
             drop(segments);
             budget.listen();
             let is_pressed = budget.is_pressed();
@@ -65,11 +68,19 @@ impl Evictor {
                 on_stall(stall);
             }
             wake_starved();
+            // A capture keeps the segments that it reads.
+            if !matches!(done, Ok(Done::Nothing)) || self.copy.is_capturing() {
+                self.store.ask_for_review();
+            }
+            let ahead = progress.ahead.as_ref().map(|ahead| ahead.due().saturating_duration_since(Instant::now()));
             nap = match done {
                 Ok(Done::Work | Done::Write) => Some(Duration::ZERO),
                 Ok(Done::Nothing) if stall.is_some() => Some(RETRY),
                 Ok(Done::Nothing) if is_pressed => Some(SHORT_RETRY),
-                Ok(Done::Nothing) => (!is_empty).then_some(REVIEW),
+                Ok(Done::Nothing) => {
+                    let ahead = ahead.map(|wait| wait.max(RETRY));
+                    [self.store.note_review().then_some(REVIEW), waking, ahead].into_iter().flatten().min()
+                }
                 Err(Error::ColdStore(_)) => Some(RETRY),
                 Err(error) => {
                     on_failure(error);
@@ -94,7 +105,7 @@ impl Evictor {
 
     fn step(
         &self,
-        Progress { victims, compactor }: &mut Progress,
+        Progress { victims, compactor, ahead }: &mut Progress,
         segments: &mut Segments,
         wake_starved: &dyn Fn(),
     ) -> Result<Done, Error> {
@@ -108,14 +119,16 @@ impl Evictor {
         segments.release_unused(store);
         let pressing = pressing.filter(|_| budget.is_pressed());
         // Unspent credit and what the guest has given back cost nothing to lose, and need no store.
-        if pressing.is_some() && (self.delegation.recall_all(self.arena)? || table.pending.sum() > 0) {
+        if pressing.is_some()
+            && (self.delegation.recall_all(self.arena)? | self.settle_credit()? || table.pending.sum() > 0)
+        {
             self.reclaim.drain_all()?;
             if !budget.is_pressed() {
                 budget.lower_ceiling(0);
                 return Ok(Done::Work);
             }
         }
-        let surplus = segments.staged().saturating_sub(staging_share(limit));
+        let surplus = segments.surplus(staging_share(limit));
         // A store that fails gets nothing more, and one that is far behind is waited for.
         if surplus > 0 && (pressing.is_none() || budget.stall().is_some() || surplus > WRITES_PER_THREAD * self.threads)
         {
@@ -135,15 +148,16 @@ impl Evictor {
         };
         let Some(limit) = pressing else {
             budget.lower_ceiling(0);
-            return Ok(compacted);
+            return self.evict_ahead(ahead, victims, segments).map(|()| compacted);
         };
+        self.note_shortage();
         victims.pop_to_collapse().into_iter().for_each(|block| self.collapse(block));
-        let surplus = segments.staged().saturating_sub(staging_share(Some(limit)));
+        let (surplus, staged) = (segments.surplus(staging_share(Some(limit))), segments.staged_pages());
         let evict = |segments: &mut Segments| self.evict_some(victims, segments, limit).inspect(|_| wake_starved());
         let (written, done) = segments.write_while(store, surplus, None, evict);
         let done = done?;
         written?;
-        budget.lower_ceiling(surplus as u64 * SEGMENT_PAGES);
+        budget.lower_ceiling(staged.saturating_sub(staging_share(Some(limit))));
         match done {
             _ if surplus > 0 => Ok(Done::Write),
             None => self.write(segments),
@@ -152,7 +166,40 @@ impl Evictor {
         }
     }
 
-    /// Evicts half a block or more. `None` if a segment must be written first.
+    /// Takes a step if one is due. What the last has staged goes to the file first, so a store that fails gets no more.
+    fn evict_ahead(
+        &self,
+        ahead: &mut Option<Ahead>,
+        victims: &mut Victims,
+        segments: &mut Segments,
+    ) -> Result<(), Error> {
+        let Self { store, table, budget, .. } = self;
+        if !budget.evicts_ahead() {
+            *ahead = None;
+            return Ok(());
+        }
+        let (now, stalled) = (Instant::now(), self.stalled_for());
+        let ahead = ahead.get_or_insert_with(|| Ahead::new(now, stalled));
+        if now < ahead.due() || self.copy.is_capturing() {
+            return Ok(());
+        }
+        segments.write(store, segments.staged(), None)?;
+        self.settle_credit()?;
+        let mut left = ahead.decide(now, stalled, budget.used());
+        *victims = Victims::default();
+        while left > 0 && victims.line_up(table, store, self.map.layout.extent(), budget.used(), 1) > 0 {
+            let Some((block, choose)) = victims.take().next() else { break };
+            self.delegation.recall(self.arena, block)?;
+            let evicted = self.evict(segments, 1, [(block, choose)].into_iter())?;
+            left = evicted.map_or(0, |pages| left.saturating_sub(pages.max(1)));
+            // A limit that has come near meanwhile is served by the next step.
+            left *= u64::from(!budget.is_pressed());
+            segments.write(store, segments.surplus(staging_share(budget.limit())), None)?;
+        }
+        Ok(())
+    }
+
+    /// Evicts half a grain or more. `None` if a segment must be written first.
     fn evict_some(
         &self,
         victims: &mut Victims,
@@ -161,9 +208,9 @@ impl Evictor {
     ) -> Result<Option<Done>, Error> {
         let Self { store, table, budget, .. } = self;
         // Each packer leaves a segment that is not full, which should wait for more.
-        let threads = self.threads.min(staging_share(Some(limit)) / 2);
-        let (staged, mut evicted) = (segments.staged(), 0);
-        while evicted < BLOCK_PAGES / 2 {
+        let threads = self.threads.min((staging_share(Some(limit)) / BLOCK_PAGES).max(1) as usize);
+        let (staged, mut evicted) = (segments.staged_pages(), 0);
+        while evicted < budget.eviction_grain() / 2 {
             let most = victims.line_up(table, store, self.map.layout.extent(), limit.pages(), threads);
             if most == 0 {
                 break;
@@ -174,13 +221,14 @@ impl Evictor {
                 None => return Ok(None),
             }
         }
-        budget.lower_ceiling(evicted.saturating_sub((segments.staged() - staged) as u64 * SEGMENT_PAGES));
+        budget.lower_ceiling(evicted.saturating_sub(segments.staged_pages() - staged));
         Ok(Some(if evicted > 0 { Done::Work } else { Done::Nothing }))
     }
 
     fn write(&self, segments: &mut Segments) -> Result<Done, Error> {
+        let staged = segments.staged_pages();
         segments.write(&self.store, segments.staged().min(1), None)?;
-        self.budget.lower_ceiling(SEGMENT_PAGES);
+        self.budget.lower_ceiling(staged - segments.staged_pages());
         Ok(Done::Write)
     }
 

@@ -75,7 +75,7 @@ impl Victims {
         self.to_collapse.clear();
         for (block, _) in table.existing(all) {
             table.inspect(block, |pages, flags, cold| {
-                let idle = pages.resident & !(pages.busy() | pages.pending);
+                let idle = pages.private() & !(pages.busy() | pages.pending);
                 let kept = cold.map_or(Mask::NONE, |it| it.active);
                 let mut add = |is_active, since, pages: Mask| {
                     let list = if is_active { &mut active } else { &mut inactive };

@@ -91,14 +91,13 @@ impl Pager<'_> {
         note: impl FnOnce(&mut Flags),
     ) -> Result<(), Error> {
         let Faults { table, backings, budget, .. } = self.faults;
-        let is_parked = table.update(self.arena, block, |pages, flags| {
+        let (charged, is_parked) = table.update(self.arena, block, |pages, flags| {
             pages.filling &= !mask;
-            pages.resident &= !absent;
             pages.pending &= !absent;
             note(flags);
-            std::mem::take(&mut flags.parked)
+            (pages.vacate(absent), std::mem::take(&mut flags.parked))
         });
-        budget.refund(self.arena, absent.count());
+        budget.refund(self.arena, charged);
         backings.of_block(block).wake_if(is_parked, block)
     }
 

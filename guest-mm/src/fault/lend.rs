@@ -14,8 +14,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use rustix::fs::fstatfs;
 
 use super::Faults;
-use crate::addr::BlockId;
-use crate::backing::SetAside;
+use crate::addr::{BLOCK_PAGES, BlockId};
+use crate::backing::{Backing, SetAside};
 use crate::config::cores;
 use crate::error::OnFailure;
 use crate::helpers::{share_out, shares};
@@ -127,12 +127,34 @@ impl Faults {
         if self.loans.any() { self.table.existing(self.map.layout.extent()).map(absent).sum() } else { Ok(0) }
     }
 
-    /// The guest is at rest. It first waits for the end of an earlier recall.
-    pub(crate) fn recall_loans<'s>(&'s self, reclaim: &Reclaim, on_failure: &'s OnFailure) -> Recall<'s> {
+    /// Counts all memory as lent, which is a mapping of the memory file that no pager has seen. Returns its regions.
+    fn take_over(&self) -> Vec<PageRange> {
+        self.backings.switch_to_pagers();
+        let mut blocks = Vec::from_iter(self.map.entries().into_iter().flat_map(|(range, _)| range.blocks()));
+        blocks.dedup();
+        self.loans.blocks.fetch_add(blocks.len(), Relaxed);
+        self.budget.force_charge(blocks.len() as u64 * BLOCK_PAGES);
+        for block in blocks {
+            self.table.update(ARENA, block, |pages, flags| (pages.resident, flags.is_lent) = (Mask::ALL, true));
+        }
+        self.backings.iter().map(Backing::range).collect()
+    }
+
+    /// The guest is at rest. It first waits for the end of an earlier recall. With `takes_over`, no discard may be pending.
+    pub(crate) fn recall_loans<'s>(
+        &'s self,
+        reclaim: &Reclaim,
+        takes_over: bool,
+        on_failure: &'s OnFailure,
+    ) -> Recall<'s> {
         let mut recall =
             Recall { faults: self, runs: self.loans.lock(), aside: Vec::new(), blocks: BTreeMap::new(), on_failure };
-        if !recall.runs.is_empty() {
+        let takes_over = takes_over && self.backings.awaits_pagers();
+        if takes_over || !recall.runs.is_empty() {
             let _at_rest = (self.map.two_level.global_write(), reclaim.hold_drains());
+            if takes_over {
+                *recall.runs = self.take_over();
+            }
             let stripes = |run: PageRange| self.backings.of(run.first()).stripes(run);
             for run in std::mem::take(&mut *recall.runs).into_iter().flat_map(stripes) {
                 recall.set_aside(run).unwrap_or_else(&**on_failure);
@@ -149,8 +171,8 @@ pub struct Recall<'s> {
     faults: &'s Faults,
     runs: MutexGuard<'s, Vec<PageRange>>,
     aside: Vec<SetAside>,
-    /// Those that are claimed, each with its place in `aside`.
-    blocks: BTreeMap<BlockId, usize>,
+    /// Those that are claimed, each with its place in `aside` and its plugged pages.
+    blocks: BTreeMap<BlockId, (usize, Mask)>,
     on_failure: &'s OnFailure,
 }
 
@@ -158,7 +180,9 @@ impl Recall<'_> {
     /// After an error the guest's own bytes may be gone.
     fn set_aside(&mut self, run: PageRange) -> Result<(), Error> {
         let Faults { map, table, backings, .. } = self.faults;
-        for block in run.blocks() {
+        let lent = table.existing(run).map(|(block, _)| block).filter(|&block| table.read(block).1.is_lent);
+        let lent = Vec::from_iter(lent);
+        for &block in &lent {
             table.update(ARENA, block, |pages, flags| {
                 (pages.filling, flags.is_delegated, flags.is_lent) = (Mask::ALL, false, false);
             });
@@ -167,24 +191,35 @@ impl Recall<'_> {
         let of_the_file =
             |entry: Entry| if entry.extent == Extent::Ram { Entry { source: map.image, ..entry } } else { entry };
         map.lock(ARENA, run).rewrite(run, of_the_file);
-        self.aside.push(backings.of(run.first()).set_aside(run)?);
-        self.blocks.extend(run.blocks().map(|block| (block, self.aside.len() - 1)));
+        let backing = backings.of(run.first());
+        let (first, moved) = (self.aside.len(), backing.set_aside(run)?);
+        for block in lent {
+            let place = first + moved.partition_point(|it| it.range.end <= block.range().start);
+            self.blocks.insert(block, (place, map.plugged_in(ARENA, block, backing.clip(block))));
+        }
+        self.aside.extend(moved);
         Ok(())
     }
 
-    /// One that the guest waits for, or else the lowest.
-    fn next_block(&mut self) -> Option<(BlockId, usize)> {
-        let is_awaited = |block: &&BlockId| self.faults.table.read(**block).1.parked;
-        let block = *self.blocks.keys().find(is_awaited).or(self.blocks.keys().next())?;
-        self.blocks.remove_entry(&block)
+    /// Those that the guest waits for, or else the lowest few. A look at all of them is so paid for by many.
+    fn next_blocks(&self) -> Vec<BlockId> {
+        let (all, is_awaited) =
+            (|| self.blocks.keys().copied(), |&block: &BlockId| self.faults.table.read(block).1.parked);
+        all().filter(is_awaited).chain(all().take(1 + self.blocks.len() / 256)).collect()
     }
 }
 
 impl Drop for Recall<'_> {
     fn drop(&mut self) {
         let pager = self.faults.pager(ARENA);
-        while let Some((block, place)) = self.next_block() {
-            let written = self.faults.backings.of_block(block).bring_back(&self.aside[place], block);
+        let mut next = Vec::new().into_iter();
+        while !self.blocks.is_empty() {
+            let Some(block) = next.next() else {
+                next = self.next_blocks().into_iter();
+                continue;
+            };
+            let Some((place, plugged)) = self.blocks.remove(&block) else { continue };
+            let written = self.faults.backings.of_block(block).bring_back(&self.aside[place], block, plugged);
             let release =
                 |written: Mask| pager.release(block, Mask::ALL, !written, |it| it.has_host_table = written.any());
             let count = |()| _ = self.faults.loans.blocks.fetch_sub(1, Relaxed);

@@ -3,7 +3,7 @@
 //! A fault goes through the files in this order. `thread` reads it, `serve` takes the block's lock, `plan` decides
 //! what to fill, `serve` claims that, and `fill` or `refault` has the backing put it in. After a scattered
 //! fault on zeros, `delegate` leaves the rest of the block to the host kernel. `dispatch` keeps the pager from waiting
-//! for a disk. `lend` spares a restore the faults on what the host has cached.
+//! for a disk. `lend` spares a restore the faults on what the host has cached, and `share` serves a clone's writes near its limit.
 //!
 //! Threads: a stripe belongs to one shard, whose pager alone delegates and bars there. Readers, and a caller that
 //! populates a range, fill beside it under claims of their own.
@@ -23,6 +23,7 @@ mod prefetch;
 mod readers;
 mod refault;
 mod serve;
+mod share;
 mod thread;
 pub(crate) mod window;
 

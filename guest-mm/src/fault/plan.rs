@@ -133,7 +133,7 @@ pub(super) fn plan_fault(fault: &Fault, pages: &Pages, flags: &Flags) -> Plan {
 
     let (content, alike) = content(offset, origin, rules, pages);
     // A page that a live copy has yet to read must come back as protected as it went.
-    let protected = pages.protected.has(offset) || is_uncopied;
+    let protected = pages.unwritable().has(offset) || is_uncopied;
     let fill = |mask| FillPlan { is_refill: is_resident, ..FillPlan::new(mask, content, protected) };
     let free = pages.vacant() & !pages.ballooned & alike & Mask::of(page.block(), extent);
     let stream = fault.stream.or((rules.unit == FillUnit::FreeBlock).then_some(Stream { streak: 0 }));

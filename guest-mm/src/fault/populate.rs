@@ -58,7 +58,7 @@ impl Pager<'_> {
                 } else {
                     let extent = self.extent(first, block.range()).expect("the gate keeps it plugged");
                     let plan = plan_run(first, absent & !pages.cold, extent, rules, pages, flags);
-                    self.commit(block, plan, pages, flags)
+                    self.commit(first, plan, pages, flags)
                 })
             });
             wanted = left;
@@ -67,10 +67,12 @@ impl Pager<'_> {
                 Some(Step::Fill(fill)) => self.fill(fill)?,
                 Some(Step::Refault(refault)) => self.refault(refault)?,
                 Some(Step::Delegate(handover)) => self.delegate(handover)?,
+                Some(Step::Unshare(block, mask)) => self.unshare(block, mask)?,
                 Some(Step::Starved) => budget.await_room()?,
                 Some(Step::Forbidden) => self.lift_shortage(block)?,
+                Some(Step::Parked) => table.update_when(self.arena, block, |_, it| !it.protection_locked, |_, _| ()),
                 // The source was replaced during the claim.
-                Some(Step::Stale | Step::Parked) => {}
+                Some(Step::Stale) => {}
             }
             // What the limit evicts again meanwhile is left to the touch.
             if cold.get().is_some() {

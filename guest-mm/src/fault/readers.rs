@@ -13,6 +13,7 @@ use std::time::Duration;
 use super::fill::Fill;
 use super::refault::Refault;
 use super::{Faults, Pager};
+use crate::events::Event;
 use crate::host::{FilePart, sleeps_of_this_thread};
 use crate::sync::{Condvar, Mutex};
 use crate::{ArenaId, Error, Gfn};
@@ -151,7 +152,11 @@ impl<'f> Pager<'f> {
         let waiting = read.page();
         let result = match read {
             Read::Fill(_, fill) => self.fill(fill),
-            Read::Refault(refault) => self.refault(refault),
+            Read::Refault(refault) => {
+                let (since, result) = (refault.since, self.refault(refault));
+                self.faults.events.add_time(self.arena, Event::StallNanosecond, since);
+                result
+            }
             Read::Ahead(refault) => {
                 // Only a long stream is worth the memory.
                 self.scratch.make_huge();

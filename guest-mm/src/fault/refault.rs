@@ -1,18 +1,22 @@
 //! Bringing cold pages back, with read-ahead.
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Instant;
 
 use super::plan::takes_huge_frame;
 use super::readers::Read;
 use super::window::{self, Stream};
 use super::{Faults, Pager};
-use crate::addr::BlockId;
+use crate::addr::{BLOCK_PAGES, BlockId};
 use crate::cold::{ColdBlock, ColdRead, HotGuess, STRIDE};
+use crate::config::cores;
 use crate::events::Event;
+use crate::helpers::{share_out, shares};
 use crate::host::{FilePart, IoBuffer, PAGE, Span};
 use crate::mask::Mask;
 use crate::table::{Flags, Pages};
-use crate::{Error, Gfn, Stall};
+use crate::{ArenaId, Error, Gfn, PageSet, Stall};
 
 /// So many active pages let their block be taken for hot.
 const EVIDENCE: u64 = 16;
@@ -28,12 +32,9 @@ pub(crate) struct Refault<'c> {
     huge: bool,
     /// They have come back so soon that they count as hot.
     activates: bool,
-}
-
-/// The parts in which `mask` is read.
-fn strides(mask: Mask) -> impl Iterator<Item = Range<usize>> {
-    let all = mask.hull().unwrap_or_default();
-    all.clone().step_by(STRIDE).map(move |start| start..all.end.min(start + STRIDE))
+    /// The most pages that one read spans.
+    stride: usize,
+    pub(super) since: Instant,
 }
 
 /// The bytes of `run` in a buffer that starts with `offsets`.
@@ -42,8 +43,14 @@ fn place(run: &Range<usize>, offsets: &Range<usize>) -> Range<usize> {
 }
 
 impl Refault<'_> {
+    /// The parts in which it is read.
+    fn strides(&self) -> impl Iterator<Item = Range<usize>> + use<> {
+        let (all, stride) = (self.mask.hull().unwrap_or_default(), self.stride);
+        all.clone().step_by(stride).map(move |start| start..all.end.min(start + stride))
+    }
+
     pub(super) fn file_part(&self) -> Option<FilePart> {
-        (strides(self.mask).count() == 1).then(|| self.read.file_part())?
+        (self.strides().count() == 1).then(|| self.read.file_part())?
     }
 
     /// Puts its pages among `offsets` in their places in `buffer`.
@@ -55,7 +62,40 @@ impl Refault<'_> {
     }
 }
 
+impl Faults {
+    /// Brings back those of the `wanted` pages that are cold, and returns those for which the limit has no room. One that cannot be
+    /// read is left to its own fault.
+    pub(crate) fn fetch_cold(&self, wanted: &PageSet) -> PageSet {
+        let (blocks, mut left) = (Vec::from_iter(wanted.blocks()), PageSet::default());
+        // Blocks differ widely in their cost, so each thread takes the next. Relaxed: it only hands out numbers.
+        let next = AtomicUsize::new(0);
+        let fetch = |_| {
+            let (mut pager, mine) =
+                (self.pager(ArenaId(0)), std::iter::from_fn(|| blocks.get(next.fetch_add(1, Relaxed))));
+            Vec::from_iter(mine.map(|&(block, mask)| (block, pager.fetch_cold(block, mask))))
+        };
+        // Half of them wait for the disk at any time.
+        let threads = shares(&blocks, cores().saturating_add(cores().get())).collect();
+        share_out("wake", threads, || (), fetch).into_iter().flatten().for_each(|(block, mask)| left.add(block, mask));
+        left
+    }
+}
+
 impl<'f> Pager<'f> {
+    fn fetch_cold(&mut self, block: BlockId, mut wanted: Mask) -> Mask {
+        let Faults { table, budget, .. } = self.faults;
+        loop {
+            let claimed = table.update_attached(self.arena, block, |pages, flags, cold| {
+                wanted &= pages.cold & !(pages.busy() | pages.ballooned);
+                let first = wanted.ranges(block).next().filter(|_| budget.has_spare(wanted.count()))?.first();
+                self.claim_cold(first, wanted, pages, flags, cold.as_deref())
+            });
+            let Some(refault) = claimed else { return wanted };
+            wanted &= !refault.mask;
+            let _ = self.refault(Refault { stride: BLOCK_PAGES as usize, ..refault });
+        }
+    }
+
     /// Chooses what to read for a fault on a cold page, and claims it. `None` if there is no room.
     ///
     /// What comes with a page that becomes active is kept as long as that, so there the window follows only
@@ -72,7 +112,7 @@ impl<'f> Pager<'f> {
         let cold = cold.as_deref_mut().expect("the block has a cold page");
         let offset = page.offset();
         let distance = store.eviction_clock() - cold.eviction_time(offset);
-        let activates = self.faults.budget.limit().is_some_and(|limit| distance < limit.pages());
+        let activates = distance < self.faults.budget.horizon();
         let guesses =
             activates && cold.guess == HotGuess::None && cold.active.count() >= EVIDENCE && store.affords_guesses();
         let wanted = match stream {
@@ -122,12 +162,13 @@ impl<'f> Pager<'f> {
     ) -> Option<Refault<'f>> {
         let protected = pages.protected.has(page.offset());
         wanted.insert(page.offset());
+        wanted &= self.faults.budget.window(page.offset());
         let mask = wanted & pages.cold & !pages.busy() & if protected { pages.protected } else { !pages.protected };
         let rules = self.faults.backings.of(page).fill_rules(page.block());
         let huge = mask.is_full() && !protected && takes_huge_frame(rules, flags);
         self.mark(pages, flags, mask, huge).then(|| {
             let read = self.faults.cold.store().begin_read(self.arena, page.block(), cold, mask);
-            Refault { page, mask, read, protected, huge, activates: false }
+            Refault { page, mask, read, protected, huge, activates: false, stride: STRIDE, since: Instant::now() }
         })
     }
 
@@ -136,7 +177,7 @@ impl<'f> Pager<'f> {
         let Faults { table, backings, cold: slot, events, .. } = self.faults;
         let Refault { page, mask, huge, activates, .. } = refault;
         let moved = huge && self.move_back(&refault);
-        let whole = strides(mask).filter(|_| !moved).try_for_each(|offsets| self.copy_back(&refault, offsets));
+        let whole = refault.strides().filter(|_| !moved).try_for_each(|offsets| self.copy_back(&refault, offsets));
         let is_whole = whole.is_ok();
         let result = whole.or_else(|_| self.copy_back(&refault, page.offset()..page.offset() + 1));
         let back = if is_whole { mask } else { mask & backings.of(page).in_core(page.block()).unwrap_or(Mask::NONE) };
@@ -164,7 +205,7 @@ impl<'f> Pager<'f> {
         // A frame comes zeroed.
         let load = |frame: Span<'_>| {
             let put = |offset, bytes: &[u8]| frame.part(offset * PAGE, PAGE).volatile().copy_from(bytes);
-            strides(Mask::ALL).all(|offsets| refault.read.visit(offsets, &mut self.scratch, put).is_ok())
+            refault.strides().all(|offsets| refault.read.visit(offsets, &mut self.scratch, put).is_ok())
         };
         self.pool.move_into(self.faults.backings.of(refault.page), refault.page.block().range(), load)
     }

@@ -24,6 +24,8 @@ pub(crate) enum Step<'f> {
     Fill(Fill<'f>),
     Refault(Refault<'f>),
     Delegate(Handover),
+    /// These pages were shared, and are claimed until they are writable.
+    Unshare(BlockId, Mask),
     /// The limit leaves no room, and the evictor will wake the fault.
     Starved,
     /// The page is busy or a live copy has yet to read it, and whoever ends that will wake the fault.
@@ -81,6 +83,7 @@ impl<'f> Pager<'f> {
             Step::Fill(fill) if fill.plan.content.is_read() => self.reads.push_front(Read::Fill(page, fill)),
             Step::Fill(fill) => return self.fill(fill),
             Step::Delegate(handover) => return self.delegate(handover),
+            Step::Unshare(block, mask) => return self.unshare(block, mask),
             Step::Forbidden => return self.bar(page, write_protected),
             Step::Stale => return backings.of(page).wake(page.range()),
             Step::Refault(refault) => self.reads.push_front(Read::Refault(refault)),
@@ -97,9 +100,14 @@ impl<'f> Pager<'f> {
         self.faults.table.update(self.arena, page.block(), |pages, flags| {
             if pages.protected.has(page.offset()) {
                 Step::Forbidden
-            } else if self.faults.copy.copy_next(page.block(), flags) || flags.protection_locked {
+            } else if self.faults.copy.copy_next(page.block(), flags)
+                || flags.protection_locked
+                || pages.busy().has(page.offset())
+            {
                 flags.parked = true;
                 Step::Parked
+            } else if pages.shared.has(page.offset()) {
+                self.claim_for_writing(page, pages, flags)
             } else {
                 Step::Stale
             }
@@ -124,7 +132,7 @@ impl<'f> Pager<'f> {
                 Plan::Fill(plan) => {
                     let suits = delegable != Delegable::None && plan.suits_the_kernel(pages, flags);
                     let handover = suits.then(|| self.claim_block(page, delegable, pages, flags)).flatten();
-                    handover.map_or_else(|| self.commit(block, plan, pages, flags), Step::Delegate)
+                    handover.map_or_else(|| self.commit(page, plan, pages, flags), Step::Delegate)
                 }
                 Plan::Refault => {
                     self.claim_refault(page, stream, pages, flags, cold).map_or(Step::Starved, Step::Refault)
@@ -148,8 +156,8 @@ impl<'f> Pager<'f> {
         step
     }
 
-    /// Claims what has been planned, under the same hold of the block's lock.
-    pub(super) fn commit(&self, block: BlockId, plan: FillPlan, pages: &mut Pages, flags: &mut Flags) -> Step<'f> {
+    /// Claims what has been planned for `page`, under the same hold of the block's lock.
+    pub(super) fn commit(&self, page: Gfn, mut plan: FillPlan, pages: &mut Pages, flags: &mut Flags) -> Step<'f> {
         let source = match plan.content {
             Content::Source(source) => match self.faults.map.sources.try_get(self.arena, source) {
                 // It has just been replaced.
@@ -158,8 +166,25 @@ impl<'f> Pager<'f> {
             },
             _ => None,
         };
-        if !self.mark(pages, flags, plan.mask, plan.huge) {
-            return Step::Starved;
+        let (block, budget) = (page.block(), &self.faults.budget);
+        let maps_the_image = plan.content == Content::Shared && !plan.is_refill;
+        if maps_the_image && !budget.is_far() {
+            // Whoever has locked the protection would lift this one too.
+            if flags.protection_locked {
+                flags.parked = true;
+                return Step::Parked;
+            }
+            plan.protected = true;
+            pages.shared |= plan.mask;
+            pages.resident |= plan.mask;
+            pages.filling |= plan.mask;
+        } else {
+            plan.mask &= budget.window(page.offset());
+            plan.huge &= plan.mask.is_full();
+            if !self.mark(pages, flags, plan.mask, plan.huge) {
+                return Step::Starved;
+            }
+            maps_the_image.then(|| self.note_credit(flags));
         }
         flags.streak = plan.stream.map_or(flags.streak, |stream| stream.streak);
         Step::Fill(Fill { pages: block.pages(plan.mask.hull().expect("a plan has pages")), plan, source })

@@ -20,6 +20,8 @@ pub(crate) enum Wanted {
     Touched,
     /// Those of them that are no file's.
     Private,
+    /// The mapped ones that are.
+    OfAFile,
 }
 
 /// With the process that opened it, since a forked child would read its parent's.
@@ -49,6 +51,7 @@ impl Pagemap {
             Wanted::Mapped => entry & PRESENT != 0,
             Wanted::Touched => entry & (PRESENT | SWAPPED) != 0,
             Wanted::Private => entry & (PRESENT | SWAPPED) != 0 && entry & OF_A_FILE == 0,
+            Wanted::OfAFile => entry & (PRESENT | OF_A_FILE) == PRESENT | OF_A_FILE,
         };
         for first in (0..pages).step_by(entries.len()) {
             let entries = &mut entries[..4096.min(pages - first)];

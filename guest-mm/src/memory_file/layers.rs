@@ -196,6 +196,15 @@ impl Layers {
         self.0.iter().map(|layer| layer.set_of(|entry| entry.data).size()).sum()
     }
 
+    /// The size of each, with a number that no other layer on this host has while it lives. `None` until all are whole.
+    pub fn census(&self) -> Option<Vec<(u64, ByteSize)>> {
+        let about = |layer: &Arc<Layer>| rustix::fs::fstat(&*layer.file).ok().filter(|_| layer.table.read().is_whole);
+        self.0
+            .iter()
+            .map(|layer| about(layer).map(|it| (it.st_ino, ByteSize::new(it.st_blocks as u64 * 512))))
+            .collect()
+    }
+
     /// Those that both have.
     pub fn shared_with(&self, other: &Self) -> Self {
         let pairs = self.0.iter().zip(&other.0).take_while(|(ours, theirs)| Arc::ptr_eq(ours, theirs));

@@ -34,6 +34,10 @@ impl Restore {
         Self { manifest, file: layers.0.first().map(|lowest| lowest.file.clone()), record: false, layers: Some(layers) }
     }
 
+    pub(crate) fn has_layers(&self) -> bool {
+        self.layers.is_some()
+    }
+
     pub(crate) fn image(&self, regions: &[Region]) -> Option<Image> {
         let file = self.file.clone()?;
         let encoding = match (&self.layers, self.manifest.frames_by_block()) {

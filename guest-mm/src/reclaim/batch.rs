@@ -27,6 +27,8 @@ struct Claim {
     resident: Mask,
     flags: Flags,
     protected: bool,
+    /// Those of `mask` that are shared.
+    shared: Mask,
     /// Those of a delegated block that are unplugged. They count as barred from the claim on, so that a plug lifts that.
     holes: Mask,
 }
@@ -84,7 +86,8 @@ impl<'c> Batch<'c> {
         let holes = self.holes(block, mask, flags);
         pages.discarding |= mask;
         pages.barred |= holes;
-        Claim { block, mask, resident: pages.resident, flags: *flags, protected: pages.protected.any(), holes }
+        let (protected, shared) = (pages.unwritable().any(), pages.shared & mask);
+        Claim { block, mask, resident: pages.resident, flags: *flags, protected, shared, holes }
     }
 
     /// Those of `mask` that the kernel would fill although they are unplugged. Call it under the block's lock.
@@ -166,6 +169,9 @@ impl<'c> Batch<'c> {
                 self.backing.discard(&ranges)
             })?;
         }
+        // The host keeps the protection of a shared page that it discards, and that would be in a bar's way.
+        let mut shared = self.claims.iter().flat_map(|claim| claim.shared.ranges(claim.block));
+        shared.try_for_each(|run| self.backing.write_protect(run, false))?;
         events.add(*arena, Event::Issued, issued);
         let freed = self.claims.iter().map(|claim| (claim.resident & claim.mask).count()).sum();
         events.add(*arena, Event::PageFreed, freed);
@@ -216,7 +222,7 @@ impl<'c> Batch<'c> {
             return None;
         }
         let live = |block| match self.reclaim.table.read(block) {
-            (pages, flags) if pages.protected.any() || flags.is_lent => None,
+            (pages, flags) if pages.unwritable().any() || flags.is_lent => None,
             (_, flags) if flags.huge => Some(1),
             (pages, flags) => self.backing.resident(block, pages.resident, &flags).ok().map(|it| it.count()),
         };
@@ -231,7 +237,7 @@ impl<'c> Batch<'c> {
         let span = PageRange::raw(first.range().start, self.backing.clip(last).end);
         let enter = |&block: &BlockId| {
             table.update(*arena, block, |pages, flags| {
-                let enters = !pages.protected.any() && flags.copy == CopyState::Done && !flags.protection_locked;
+                let enters = !pages.unwritable().any() && flags.copy == CopyState::Done && !flags.protection_locked;
                 flags.protection_locked |= enters;
                 enters
             })
@@ -261,8 +267,7 @@ impl<'c> Batch<'c> {
                 open = self.holes(claim.block, claim.mask, flags) & !barred;
                 pages.pending |= open;
             } else if discarded {
-                freed = (pages.resident & claim.mask).count();
-                pages.resident &= !claim.mask;
+                freed = pages.vacate(claim.mask);
                 self.backing.note_discard(flags, claim.mask.is_full());
             }
             std::mem::take(&mut flags.parked)

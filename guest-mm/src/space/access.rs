@@ -31,6 +31,12 @@ pub struct Access<'s> {
 }
 
 impl<'s> Access<'s> {
+    /// [`AddressSpace::wake`].
+    #[inline]
+    pub fn wake(&self) {
+        self.space.wake();
+    }
+
     pub(crate) fn new(space: &'s AddressSpace, arena: ArenaId) -> Self {
         Self { space, arena, held: RefCell::default(), backed: Cell::default(), clashes: space.map.gate.clashes() }
     }

@@ -52,7 +52,7 @@ impl AddressSpace {
 
 fn compare(space: &AddressSpace) -> Result<Option<Flaw>, Error> {
     let extents = space.map.entries();
-    let (mut resident, mut ballooned, mut cold) = (0, 0, 0);
+    let (mut resident, mut private, mut ballooned, mut cold) = (0, 0, 0, 0);
     for block in space.map.layout.regions.iter().flat_map(|region| region.range.blocks()) {
         let (pages, is_delegated, backed) = settled(space, block)?;
         let later = extents.iter().skip(extents.partition_point(|(range, _)| range.end <= block.range().start));
@@ -64,7 +64,10 @@ fn compare(space: &AddressSpace) -> Result<Option<Flaw>, Error> {
         let shared = backing.shared_pages(block).unwrap_or(Mask::NONE);
         let migrating = backing.maybe_migrating(block)?;
         let open = if is_delegated { !pages.barred } else { Mask::NONE };
+        let written =
+            if pages.shared.any() { backed & !backing.of_a_file(block)? & backing.in_core(block)? } else { Mask::NONE };
         let rules = [
+            (pages.shared & (written | !pages.resident), "a page that counts as shared is written or absent"),
             (backed & !known, "the host backs a page that counts as absent"),
             (known & !(backed | shared | migrating), "the host does not back a page that counts as resident"),
             (backed & !plugged, "the host backs an unplugged page"),
@@ -78,7 +81,7 @@ fn compare(space: &AddressSpace) -> Result<Option<Flaw>, Error> {
             return Ok(Some(Flaw { at: Some(at.start()), what: what.into() }));
         }
         (resident, ballooned) = (resident + pages.resident.count(), ballooned + pages.ballooned.count());
-        cold += pages.cold.count();
+        (cold, private) = (cold + pages.cold.count(), private + pages.private().count());
     }
     let sums = [
         ("plugged", &space.map.plugged, extents.iter().map(|(range, _)| range.pages()).sum()),
@@ -89,7 +92,7 @@ fn compare(space: &AddressSpace) -> Result<Option<Flaw>, Error> {
     ];
     // A pool's next frame is charged while it is being zeroed, and so before it counts.
     let known =
-        resident + space.faults.pooled.sum() + space.evictor.get().map_or(0, |evictor| evictor.store.staged().pages());
+        private + space.faults.pooled.sum() + space.evictor.get().map_or(0, |evictor| evictor.store.staged().pages());
     let (charged, unready) = (space.budget.used(), space.arenas.shards as u64 * BLOCK_PAGES);
     if !(known..=known + unready).contains(&charged) || !(charged - known).is_multiple_of(BLOCK_PAGES) {
         return Ok(Some(Flaw {

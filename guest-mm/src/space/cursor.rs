@@ -141,11 +141,14 @@ impl<'s> Cursor<'s> {
         for (pages, entry) in self.extents_in(range)?.into_iter().filter(|extent| extent.1.extent == Extent::ReadOnly) {
             backing.unbar_writes(&space.table, id, pages)?;
             // A block that a live copy has yet to read keeps the host's protection until then.
-            let (free, uncopied): (Vec<_>, Vec<_>) =
-                Mask::per_block(pages).partition(|&(block, mask)| self.mark_protected(block, mask, false));
-            let uncopied = uncopied.iter().filter_map(|(block, _)| block.range().intersect(pages));
-            let cleared = pages.gaps(uncopied).try_for_each(|part| backing.write_protect(part, false));
-            let unlock = |(block, _)| backing.unlock_protection(&space.table, id, block);
+            let (mut free, mut kept) = (Vec::new(), Vec::new());
+            for (block, mask) in Mask::per_block(pages) {
+                let is_free = self.mark_protected(block, mask, false);
+                free.extend(is_free.then_some(block));
+                kept.extend((if is_free { mask & space.table.read(block).0.shared } else { mask }).ranges(block));
+            }
+            let cleared = pages.gaps(kept.into_iter()).try_for_each(|part| backing.write_protect(part, false));
+            let unlock = |block| backing.unlock_protection(&space.table, id, block);
             free.into_iter().map(unlock).fold(cleared, Result::and)?;
             self.guard.replace(pages, &[(pages, entry)], Some(Entry { extent: Extent::Ram, ..entry }));
         }

@@ -1,9 +1,10 @@
 //! The limit on resident memory, and the cold store that it needs.
 
 use std::fs::File;
+use std::sync::atomic::Ordering::Relaxed;
 
 use crate::evict::Evictor;
-use crate::{AddressSpace, ByteSize, Error, Stall, budget};
+use crate::{AddressSpace, ByteSize, Error, Recall, Stall, budget};
 
 impl AddressSpace {
     /// The lowest limit. A quarter of it is kept free for eviction to work in.
@@ -12,6 +13,27 @@ impl AddressSpace {
     /// Why this space cannot evict, and so have no limit, if it cannot.
     pub fn why_no_eviction(&self) -> Option<&'static str> {
         self.backings.why_no_eviction()
+    }
+
+    /// The lowest limit under which `size` stays resident.
+    pub fn limit_for(size: ByteSize) -> ByteSize {
+        budget::limit_for(size)
+    }
+
+    /// Whether a cold store needs [`Self::trap_all_faults`] first. It waits for a recall that is under way.
+    pub fn has_untrapped_faults(&self) -> bool {
+        self.await_recall() || self.backings.awaits_pagers()
+    }
+
+    /// As [`Self::recall_loans`], and turns [`Paging::File`](crate::Paging::File) into managed paging with small pages. The guest then keeps
+    /// the pages that it has written, and gets a copy of any other when it touches that again.
+    pub fn trap_all_faults(&self) -> Result<Recall<'_>, Error> {
+        if self.backings.awaits_pagers() {
+            self.backings.check_takeover()?;
+            self.reclaim.drain_all()?;
+            self.start_pagers(&mut self.threads.lock(), self.backings.shards())?;
+        }
+        Ok(self.faults.recall_loans(&self.reclaim, true, &self.on_failure))
     }
 
     /// Gives the space a file for evicted pages, and starts the evictor. The file must be open for reading
@@ -23,7 +45,7 @@ impl AddressSpace {
     /// The faults concerned wait meanwhile. It must not wait for anything that touches guest memory.
     ///
     /// # Errors
-    /// [`Self::why_no_eviction`], that there is a store already, that [blocks are lent](Self::has_loans), or that the file cannot be written.
+    /// [`Self::why_no_eviction`], that there is a store already, [`Self::has_untrapped_faults`], or that the file cannot be written.
     pub fn attach_cold_store(
         &self,
         file: File,
@@ -31,6 +53,9 @@ impl AddressSpace {
     ) -> Result<(), Error> {
         self.why_no_eviction().map_or(Ok(()), |reason| Err(Error::Unsupported(reason)))?;
         self.faults.loans.require_none()?;
+        if self.backings.awaits_pagers() {
+            return Err(Error::Unsupported("the memory is a mapping of its memory file: trap its faults first"));
+        }
         let mut threads = self.threads.lock();
         if self.has_cold_store() {
             return Err(Error::Unsupported("there is a cold store already"));
@@ -54,7 +79,7 @@ impl AddressSpace {
         self.evictor.get().map(|evictor| &**evictor).ok_or_else(refusal)
     }
 
-    /// Bounds the resident memory, the pagers' huge frames and what is staged for the cold store together, or lifts the bound. It returns at once.
+    /// Bounds the resident memory that is not shared with other clones, the pagers' huge frames and what is staged for the cold store together, or lifts the bound. It returns at once.
     /// Where more is in use, that falls to the limit while the guest runs.
     ///
     /// # Errors
@@ -84,6 +109,42 @@ impl AddressSpace {
         let result = evictor.store.while_emptying(|| evictor.evict_all(progress));
         self.budget.wake_evictor();
         result
+    }
+
+    /// Whether [`Self::evict_all`] has come after the last [`Self::wake`].
+    pub fn is_hibernating(&self) -> bool {
+        self.evictor.get().is_some_and(|evictor| evictor.sleep.is_asleep())
+    }
+
+    /// Tells of input for the guest, and returns at once. After [`Self::evict_all`], the evictor then brings back the pages that the guest used
+    /// last, as far as the limit has room. Otherwise it writes nothing, but once after [`Self::take_input`].
+    #[inline]
+    pub fn wake(&self) {
+        if !self.had_input.load(Relaxed) {
+            self.had_input.store(true, Relaxed);
+        }
+        if self.evictor.get().is_some_and(|evictor| evictor.sleep.end()) {
+            self.budget.wake_evictor();
+        }
+    }
+
+    /// Whether [`Self::wake`] has been called since the last time.
+    pub fn take_input(&self) -> bool {
+        self.had_input.swap(false, Relaxed)
+    }
+
+    /// Has the oldest pages go to the cold store while there is still room, for as long as the guest spends little time waiting for them.
+    ///
+    /// # Errors
+    /// That there is no cold store.
+    pub fn evict_ahead(&self, on: bool) -> Result<(), Error> {
+        on.then(|| self.require_evictor()).transpose().map(|_| self.budget.set_evicts_ahead(on))
+    }
+
+    /// Has the evictor call `tell` whenever the limit is too low for what the guest uses, or is about to. It must return at once. Only the
+    /// first call counts.
+    pub fn on_shortage(&self, tell: impl Fn() + Send + Sync + 'static) {
+        self.on_shortage.get_or_init(|| Box::new(tell));
     }
 
     /// Why the cold store holds the guest up, if it does.

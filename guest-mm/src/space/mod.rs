@@ -37,7 +37,7 @@ use crate::delegation::Delegation;
 use crate::dirty::DirtyLog;
 use crate::error::OnFailure;
 use crate::events::{Event, Events};
-use crate::evict::Evictor;
+use crate::evict::{Evictor, OnShortage};
 use crate::fault::Faults;
 use crate::host::PAGE;
 use crate::index::Design;
@@ -61,6 +61,9 @@ pub struct AddressSpace {
     pub(crate) reclaim: Arc<Reclaim>,
     /// Present with a cold store. Not modelled, since a model sets it before its threads start.
     pub(crate) evictor: OnceLock<Arc<Evictor>>,
+    on_shortage: Arc<OnShortage>,
+    /// Relaxed, and not modelled: it only puts a hibernation off.
+    had_input: std::sync::atomic::AtomicBool,
     captures: Captures,
     dirty: DirtyLog,
     on_failure: OnFailure,
@@ -71,6 +74,9 @@ struct Threads {
     running: Vec<JoinHandle<()>>,
     /// Ends the pagers.
     stop: Option<Arc<OwnedFd>>,
+    /// How many of those have been started.
+    pagers: usize,
+    on_pager_start: fn(),
     on_evictor_start: fn(),
 }
 
@@ -100,17 +106,22 @@ impl AddressSpace {
     fn start_threads(&self, config: &Config) -> Result<(), Error> {
         let mut threads = self.threads.lock();
         let stop = Arc::new(eventfd(0, EventfdFlags::CLOEXEC).map_err(|errno| Error::Thread(errno.into()))?);
-        threads.stop = Some(stop.clone());
+        threads.stop = Some(stop);
         let (reclaim, on_failure) = (self.reclaim.clone(), self.on_failure.clone());
         threads.spawn("reclaimer".into(), config.on_reclaimer_start, move || reclaim.run(&*on_failure))?;
         if self.features().async_reads && self.backings.image_for_pagers().is_some_and(|image| image.allow_async()) {
             self.faults.open_rings();
         }
-        for shard in 0..self.pager_threads() {
-            let (faults, stop, on_failure) = (self.faults.clone(), stop.clone(), self.on_failure.clone());
-            let arena = self.arenas.pager(shard);
+        self.start_pagers(&mut threads, self.pager_threads())
+    }
+
+    fn start_pagers(&self, threads: &mut Threads, count: usize) -> Result<(), Error> {
+        for shard in threads.pagers..count {
+            let (faults, on_failure) = (self.faults.clone(), self.on_failure.clone());
+            let (arena, stop) = (self.arenas.pager(shard), threads.stop.clone().expect("the space has threads"));
             let serve = move || faults.pager(arena).run(shard, stop.as_fd(), &*on_failure);
-            threads.spawn(format!("pager {shard}"), config.on_pager_start, serve)?;
+            threads.spawn(format!("pager {shard}"), threads.on_pager_start, serve)?;
+            threads.pagers += 1;
         }
         Ok(())
     }

@@ -30,7 +30,7 @@ impl AddressSpace {
         config.validate()?;
         let backings = Arc::new(Backings::new(config)?);
         let arenas = ArenaIds { callers: config.arenas.get(), shards: backings.shards() };
-        let image = backings.image_for_pagers().map(|image| Box::new(image.clone()) as Box<dyn Source>);
+        let image = backings.image_as_source().map(|image| Box::new(image.clone()) as Box<dyn Source>);
         let map = Arc::new(Map::new(config, arenas.count(), image));
         let table = Arc::new(Table::new(map.layout.extent(), arenas.count(), config));
         let budget = Arc::new(Budget::new(arenas.count(), config.mechanisms.scalable_counter));
@@ -79,7 +79,15 @@ impl AddressSpace {
         let space = Self {
             dirty: DirtyLog::new(map.layout.extent(), config.track_dirty),
             evictor: OnceLock::new(),
-            threads: Mutex::new(Threads { running: Vec::new(), stop: None, on_evictor_start: config.on_evictor_start }),
+            on_shortage: Arc::default(),
+            had_input: false.into(),
+            threads: Mutex::new(Threads {
+                running: Vec::new(),
+                stop: None,
+                pagers: 0,
+                on_pager_start: config.on_pager_start,
+                on_evictor_start: config.on_evictor_start,
+            }),
             arenas,
             map,
             table,
@@ -120,6 +128,9 @@ impl AddressSpace {
             copy: self.captures.copy.clone(),
             delegation: self.delegation.clone(),
             events: self.events.clone(),
+            faults: self.faults.clone(),
+            sleep: Default::default(),
+            on_shortage: self.on_shortage.clone(),
         });
         start(evictor.clone())?;
         // In this order, since a page can become cold only once the evictor can be found.

@@ -146,7 +146,7 @@ impl AddressSpace {
     /// guest may run while the result is dropped, which takes time in proportion to what it has written there. If the host fails
     /// either, `on_failure` hears of it, and the guest must not run again.
     pub fn recall_loans(&self) -> Recall<'_> {
-        self.faults.recall_loans(&self.reclaim, &self.on_failure)
+        self.faults.recall_loans(&self.reclaim, false, &self.on_failure)
     }
 
     /// For a caller that has the guest at rest.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use crate::cold::Store;
 use crate::counter::Counter;
 use crate::events::Event;
-use crate::{AddressSpace, ArenaId, ByteSize, Error};
+use crate::{AddressSpace, ArenaId, ByteSize, Error, Layers};
 
 /// A reading of an address space's figures. They agree with each other only at rest.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -18,6 +18,10 @@ pub struct Stats {
     /// Memory that the host backs. Where faults are trapped it is the page table's count, which the
     /// host undercuts if it has dropped pages of zeros on splitting a huge page.
     pub resident: ByteSize,
+    /// The part of that which is a file's or a fork's image, and so may be other guests' too.
+    pub shared: ByteSize,
+    /// The data in the memory file or the layers that the space has started from.
+    pub image: ByteSize,
     /// Given back and acknowledged, but not yet freed. Where the kernel fills, untouched pages count too.
     pub pending: ByteSize,
     /// Blocks that pagers have left to the host kernel to fill. They count against a limit in full.
@@ -55,8 +59,16 @@ pub struct Stats {
     pub serial_time: Duration,
     /// The same for the host's: teardowns, and switching a block between a pager and the kernel.
     pub host_serial_time: Duration,
-    /// The bound on `resident`, `stocked` and `staged` together.
+    /// The bound on `resident` without `shared`, `stocked` and `staged` together.
     pub limit: Option<ByteSize>,
+    /// The most that they can come to from here on. It is above the limit on the way down to that.
+    pub bound: Option<ByteSize>,
+    /// How long faults have waited for cold pages and for room. Waits that overlap may each count.
+    pub stalled_for: Duration,
+    /// How often the limit has been too low.
+    pub shortages: u64,
+    /// What a waking guest used last, and has not got back yet.
+    pub waking: ByteSize,
     /// Guest memory that has been evicted, and has not come back.
     pub cold: ByteSize,
     /// What that takes in the cold store, compressed.
@@ -73,6 +85,13 @@ pub struct Stats {
     pub refaults: u64,
     /// Faults that had to wait for room under the limit.
     pub starved_faults: u64,
+}
+
+impl Stats {
+    /// What a limit counts.
+    pub fn private(&self) -> ByteSize {
+        [self.resident.saturating_sub(self.shared), self.stocked, self.staged].into_iter().sum()
+    }
 }
 
 /// Whose an arena is.
@@ -134,6 +153,15 @@ impl AddressSpace {
             serial_time: Duration::from_nanos(count(Event::SerialNanosecond)),
             host_serial_time: Duration::from_nanos(count(Event::HostSerialNanosecond)),
             limit: self.budget.limit(),
+            bound: self.budget.bound(),
+            image: self
+                .backings
+                .image()
+                .map_or(ByteSize::ZERO, |it| it.layers().map_or_else(|| it.data.size(), Layers::size)),
+            shared: ByteSize::from_pages(self.backings.shared_pages(&self.table)?),
+            stalled_for: self.evictor.get().map_or(Duration::ZERO, |evictor| evictor.stalled_for()),
+            shortages: count(Event::Shortage),
+            waking: self.evictor.get().map_or(ByteSize::ZERO, |evictor| evictor.sleep.owed()),
             cold: size(&self.table.cold),
             stored: of_store(Store::live),
             staged: of_store(Store::staged),

@@ -22,6 +22,8 @@ pub(crate) struct Pages {
     pub(crate) barred: Mask,
     /// Its content is in the cold store. Excludes `resident`, but while it is `filling`.
     pub(crate) cold: Mask,
+    /// Still the shared image's, write-protected, and charged to no limit. Implies `resident`.
+    pub(crate) shared: Mask,
 }
 
 impl Pages {
@@ -29,14 +31,32 @@ impl Pages {
         self.filling | self.discarding
     }
 
+    /// What a limit counts.
+    pub(crate) fn private(&self) -> Mask {
+        self.resident & !self.shared
+    }
+
+    /// Those whose write protection must stay.
+    pub(crate) fn unwritable(&self) -> Mask {
+        self.protected | self.shared
+    }
+
+    /// Makes these absent, and returns how many of them were charged.
+    pub(crate) fn vacate(&mut self, mask: Mask) -> u64 {
+        let charged = (self.private() & mask).count();
+        self.resident &= !mask;
+        self.shared &= !mask;
+        charged
+    }
+
     /// Absent, and nobody is working on it.
     pub(crate) fn vacant(&self) -> Mask {
         !(self.resident | self.pending | self.discarding | self.barred | self.cold)
     }
 
-    fn planes(&mut self) -> [&mut Mask; 8] {
-        let Self { resident, filling, pending, discarding, ballooned, protected, barred, cold } = self;
-        [resident, filling, pending, discarding, ballooned, protected, barred, cold]
+    fn planes(&mut self) -> [&mut Mask; 9] {
+        let Self { resident, filling, pending, discarding, ballooned, protected, barred, cold, shared } = self;
+        [resident, filling, pending, discarding, ballooned, protected, barred, cold, shared]
     }
 }
 
@@ -70,6 +90,8 @@ pub(crate) struct Flags {
     pub(crate) is_delegated: bool,
     /// And from a private mapping of the memory file, which no userfaultfd knows.
     pub(crate) is_lent: bool,
+    /// Some of its charged pages may still be the shared image's.
+    pub(crate) has_credit: bool,
     /// One huge page backs it.
     pub(crate) huge: bool,
     /// The host has a last-level page table here, which would split a huge frame moved in.
@@ -82,7 +104,7 @@ pub(crate) struct Flags {
 
 /// [`Pages`] as stored: one bit per state where all pages agree.
 pub(super) enum Stored {
-    Folded(u8),
+    Folded(u16),
     Unfolded(Box<Pages>),
 }
 
@@ -110,7 +132,7 @@ impl Stored {
 
     pub(super) fn store(&mut self, pages: &mut Pages) {
         let folded = pages.planes().into_iter().enumerate().try_fold(0, |bits, (bit, plane)| {
-            (plane.is_full() || !plane.any()).then(|| bits | u8::from(plane.any()) << bit)
+            (plane.is_full() || !plane.any()).then(|| bits | u16::from(plane.any()) << bit)
         });
         match (folded, &mut *self) {
             (Some(bits), _) => *self = Self::Folded(bits),

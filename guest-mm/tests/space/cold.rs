@@ -11,10 +11,15 @@ use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 use super::snapshots::{empty_file, save, write_out};
 use super::*;
 
-/// A space whose store is on a disk, and never stalls.
-pub fn with_store(config: &Config) -> Checked {
-    let (space, file) = (build(config), tempfile::tempfile_in(env!("CARGO_TARGET_TMPDIR")).unwrap());
+/// It is on a disk, and never stalls.
+pub fn attach_store(space: &AddressSpace) {
+    let file = tempfile::tempfile_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     space.attach_cold_store(file, |stall| panic!("{stall:?}")).unwrap();
+}
+
+pub fn with_store(config: &Config) -> Checked {
+    let space = build(config);
+    attach_store(&space);
     space
 }
 

@@ -18,7 +18,7 @@ fn limited(mib: u64) -> Checked {
 fn a_limit_that_cannot_hold_is_refused_with_the_reason() {
     let (limit, refusal) = (Some(ByteSize::from_mib(64)), |result: Result<(), Error>| result.unwrap_err().to_string());
     assert!(refusal(build(&config()).set_limit(limit)).contains("needs a cold store"));
-    assert!(refusal(limited(32).set_limit(Some(ByteSize::from_mib(31)))).contains("at least 32 MiB"));
+    assert!(refusal(limited(32).set_limit(Some(ByteSize::from_mib(1)))).contains("at least 2 MiB"));
     let (mut kernel, mut bare) = (config(), config());
     (kernel.paging, bare.features) = (Some(Paging::Kernel), Features::NONE);
     for (config, reason) in [(kernel, "needs managed paging"), (bare, "write protection")] {
@@ -32,6 +32,11 @@ fn a_limit_that_cannot_hold_is_refused_with_the_reason() {
 #[test]
 fn i7_i1_many_threads_stay_under_the_limit_and_keep_their_writes() {
     crowd(32, 8);
+}
+
+#[test]
+fn i7_i1_they_do_so_under_the_least_limit_too() {
+    crowd(AddressSpace::MIN_LIMIT.mib(), 1);
 }
 
 /// This limit has a reserve for two of them.

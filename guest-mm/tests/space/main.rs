@@ -15,6 +15,7 @@ mod page_sizes;
 mod paging;
 mod populate;
 mod reclaim;
+mod sharing;
 mod signals;
 mod snapshots;
 mod sources;

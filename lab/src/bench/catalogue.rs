@@ -10,8 +10,8 @@ use super::rivals::indexes::{self, Pattern};
 use super::rivals::parts;
 use super::snapshots::{fork, layers, save, stream, working_set};
 use super::{
-    MAX_VCPUS, Row, Settings, Sweep, balloon, cold, growth, index, layered_disk, memory, path, serial, sweep, traced,
-    trapped,
+    MAX_VCPUS, Row, Settings, Sweep, balloon, cold, density, growth, index, layered_disk, memory, path, serial, sweep,
+    traced, trapped,
 };
 use crate::program::Script;
 
@@ -184,6 +184,17 @@ pub const CATALOGUE: &[Benchmark] = &[
         "hot-set",
         "Random work on half of a 128 MiB limit, beside a 50 MiB/s scan of four times that",
         cold::hot_set,
+    ),
+    fixed(
+        "density",
+        "How many clones of 256 MiB fit into a pool of 1 GiB, if each writes 32 MiB and a tenth are busy at 0.8× their speed",
+        density::density,
+    ),
+    fixed("pool-shift", "Two guests in a pool of 512 MiB take turns at reading 384 MiB of their own", density::shift),
+    fixed(
+        "wake",
+        "From hibernation, until the scattered 64 MiB of 1 GiB that were used last have been read",
+        density::wake,
     ),
     other(
         "metadata-1t",

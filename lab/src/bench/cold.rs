@@ -113,7 +113,7 @@ fn scan(space: &AddressSpace, scanned: Span) -> Result<f64> {
 
 /// The clock runs from the first touch of the work, so the time in which the hot set proves itself counts.
 pub(super) fn hot_set(settings: &Settings, name: &str, index: Design) -> Result<Vec<Row>> {
-    let limit = if settings.quick { AddressSpace::MIN_LIMIT } else { ByteSize::from_mib(128) };
+    let limit = ByteSize::from_mib(if settings.quick { 32 } else { 128 });
     let ram = Span::of(limit.pages() * 9 / 2);
     let (scanned, hot) = (ram.part(0, 4 * limit.pages()), ram.part(4 * limit.pages(), limit.pages() / 2));
     let run = |limit: Option<ByteSize>| {

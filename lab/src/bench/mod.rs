@@ -6,6 +6,7 @@ mod chart;
 mod cold;
 mod contents;
 mod contest;
+mod density;
 mod disk;
 mod growth;
 mod host;

@@ -1,6 +1,6 @@
 //! Memory files, and the baseline in which the host kernel pages one in.
 
-// Wraps mmap, munmap and mincore.
+// Wraps mmap, munmap, madvise and mincore.
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
@@ -10,7 +10,7 @@ use std::sync::atomic::AtomicU64;
 
 use guest_mm::ByteSize;
 use rustix::fs::{MemfdFlags, memfd_create};
-use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap};
 
 use crate::program::PAGE;
 
@@ -51,6 +51,12 @@ impl Mapped {
         assert!(address < self.len as u64);
         // SAFETY: the page is mapped until `self` is dropped, and is only used as atomics.
         unsafe { &*self.at((address & !(PAGE - 1)) as usize).cast() }
+    }
+
+    /// Has the host put the first `size` of it into swap.
+    pub(crate) fn page_out(&self, size: ByteSize) -> io::Result<()> {
+        // SAFETY: the range is part of the mapping, and the advice changes no content.
+        Ok(unsafe { madvise(self.at(0), self.len.min(size.bytes() as usize), Advice::LinuxPageOut) }?)
     }
 
     /// How much of the file is in the page cache.

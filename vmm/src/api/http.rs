@@ -30,7 +30,7 @@ use super::connection::Connection;
 use super::content::{Answer, Content, Json};
 use super::routes::{self, Kind, Reply};
 use super::threads::Threads;
-use super::{Listener, Monitor, guest, stop};
+use super::{Listener, Monitor, guest, idle, stop};
 
 /// Firecracker's default limit.
 pub(crate) const LONGEST_BODY: usize = 51_200;
@@ -116,6 +116,8 @@ fn start(
     let acceptors =
         listeners.into_iter().map(|listener| runtime.spawn(accept(listener, server.clone())).abort_handle());
     let acceptors = Acceptors(acceptors.collect());
+    let idling = server.clone();
+    runtime.spawn(async move { idle::watch(&idling.monitor, &idling.threads).await });
     let body = move || {
         // Whichever thread let go of the VM last would stop it, and few have the rights for that.
         let _kept = server;
@@ -207,6 +209,13 @@ async fn call(server: Arc<Server>, progress: &Progress, request: Request<Incomin
         }
         Kind::LongRead => {
             server.threads.await_start().await;
+            server.threads.read(work).await
+        }
+        Kind::LateRead => {
+            match server.monitor.vm() {
+                Ok(vm) => vm.await_shortage().await,
+                Err(_) => tokio::time::sleep(Duration::from_secs(1)).await,
+            }
             server.threads.read(work).await
         }
         Kind::Call => server.threads.call(work).await,

@@ -8,6 +8,7 @@ mod content;
 mod controls;
 mod guest;
 mod http;
+mod idle;
 mod listener;
 mod metrics;
 mod monitor;
@@ -27,6 +28,8 @@ pub(crate) use http::{AGENT_PROTOCOL, Acceptors, LONGEST_BODY, Serving, serve};
 pub(crate) use listener::{Listener, Refusal};
 pub(crate) use monitor::{Monitor, Plan};
 pub(crate) use openapi::openapi;
+#[cfg(feature = "commands")]
+pub(crate) use prometheus::{PROMETHEUS, Page};
 #[cfg(feature = "fuzzing")]
 pub(crate) use routes::call_harmlessly;
 

@@ -46,6 +46,7 @@ pub(crate) struct Monitor {
     /// The log's settings, which a call changes only in part.
     logger: Mutex<LoggerConfig>,
     pub(super) metrics: Metrics,
+    pub(super) idle_time_changed: tokio::sync::Notify,
 }
 
 impl Monitor {
@@ -75,6 +76,7 @@ impl Monitor {
             is_stopped: false.into(),
             logger: Mutex::default(),
             metrics: Metrics::default(),
+            idle_time_changed: Default::default(),
         })
     }
 
@@ -121,6 +123,7 @@ impl Monitor {
             vm.stop();
         }
         self.metrics.flush(&vm);
+        self.idle_time_changed.notify_one();
         Ok(())
     }
 

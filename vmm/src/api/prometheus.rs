@@ -6,37 +6,42 @@ use super::content::Answer;
 use crate::vm::{ArenaReport, MemoryMap};
 use crate::{ByteSize, MemoryReport};
 
+pub(crate) const PROMETHEUS: &str = "text/plain; version=0.0.4; charset=utf-8";
+
 pub(super) struct Exposition(String);
 
 impl Answer for Exposition {
-    const MEDIA_TYPE: Option<&str> = Some("text/plain; version=0.0.4; charset=utf-8");
+    const MEDIA_TYPE: Option<&str> = Some(PROMETHEUS);
 
     fn into_text(self) -> String {
         self.0
     }
 }
 
-struct Page<'a> {
-    text: String,
-    vm: &'a str,
+pub(crate) struct Page {
+    pub(crate) text: String,
+    prefix: &'static str,
 }
 
-impl Page<'_> {
-    /// Each sample may have one more label. A name that ends in `_total` is a counter's.
-    fn family<'s>(
+impl Page {
+    pub(crate) fn new(prefix: &'static str) -> Self {
+        Self { text: String::new(), prefix }
+    }
+
+    /// Each sample has its labels. A name that ends in `_total` is a counter's.
+    pub(crate) fn family<'s, const N: usize>(
         &mut self,
         name: &str,
         help: &str,
-        samples: impl IntoIterator<Item = (Option<(&'s str, &'s str)>, u64)>,
+        samples: impl IntoIterator<Item = ([(&'s str, &'s str); N], u64)>,
     ) {
         let (name, kind) =
-            (format!("bellows_memory_{name}"), if name.ends_with("_total") { "counter" } else { "gauge" });
+            (format!("{}_{name}", self.prefix), if name.ends_with("_total") { "counter" } else { "gauge" });
         let escape = |value: &str| value.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
         let _ = writeln!(self.text, "# HELP {name} {help}\n# TYPE {name} {kind}");
-        for (label, value) in samples {
-            let labels =
-                [("vm", self.vm)].into_iter().chain(label).map(|(key, value)| format!("{key}=\"{}\"", escape(value)));
-            let _ = writeln!(self.text, "{name}{{{}}} {value}", Vec::from_iter(labels).join(","));
+        for (labels, value) in samples {
+            let labels = labels.map(|(key, value)| format!("{key}=\"{}\"", escape(value)));
+            let _ = writeln!(self.text, "{name}{{{}}} {value}", labels.join(","));
         }
     }
 }
@@ -48,6 +53,9 @@ pub(super) fn render(vm: &str, now: &MemoryReport, map: &MemoryMap, arenas: &[Ar
         ("plugged_bytes", "Boot memory and what is plugged.", now.plugged_bytes),
         ("ballooned_bytes", "The balloon, as the guest states it.", now.ballooned_bytes),
         ("resident_bytes", "Guest memory that the host backs.", now.resident_bytes),
+        ("shared_bytes", "The part of that which other guests may have too.", now.shared_bytes),
+        ("private_bytes", "What a limit counts.", now.private_bytes),
+        ("stall_us_total", "How long faults have waited for cold pages and for room.", now.stall_us),
         ("pending_bytes", "Given back, and not yet freed.", now.pending_bytes),
         ("stocked_bytes", "Zeroed huge frames that the pagers keep ready.", now.stocked_bytes),
         ("cold_bytes", "Guest memory in the cold store.", now.cold_bytes),
@@ -70,11 +78,7 @@ pub(super) fn render(vm: &str, now: &MemoryReport, map: &MemoryMap, arenas: &[Ar
         ("span_refaults_total", "Live EPT entries dropped to save shootdowns.", now.span_refaults),
     ];
     let optional = [
-        (
-            "limit_bytes",
-            "The bound on resident, stocked and staged memory.",
-            now.limit_mib.map(|mib| ByteSize::from_mib(mib).bytes()),
-        ),
+        ("limit_bytes", "The bound on private memory.", now.limit_mib.map(|mib| ByteSize::from_mib(mib).bytes())),
         (
             "kvm_shootdowns_total",
             "KVM's requests for a remote TLB flush.",
@@ -83,14 +87,14 @@ pub(super) fn render(vm: &str, now: &MemoryReport, map: &MemoryMap, arenas: &[Ar
         ("kvm_ept_faults_total", "EPT faults that KVM has fixed.", now.kvm.map(|kvm| kvm.ept_faults)),
     ];
     let (mut page, present) = (
-        Page { text: String::new(), vm },
+        Page::new("bellows_memory"),
         optional.into_iter().filter_map(|(name, help, value)| Some((name, help, value?))),
     );
-    figures.into_iter().chain(present).for_each(|(name, help, value)| page.family(name, help, [(None, value)]));
-    let states = MemoryMap::STATES.into_iter().map(|state| Some(("state", state))).zip(map.totals());
+    figures.into_iter().chain(present).for_each(|(name, help, value)| page.family(name, help, [([("vm", vm)], value)]));
+    let states = MemoryMap::STATES.into_iter().map(|state| [("vm", vm), ("state", state)]).zip(map.totals());
     page.family("map_bytes", "Guest-physical memory in each state.", states);
     let mut by_arena = |name, help, figure: fn(&ArenaReport) -> u64| {
-        page.family(name, help, arenas.iter().map(|arena| (Some(("arena", &*arena.name)), figure(arena))))
+        page.family(name, help, arenas.iter().map(|arena| ([("vm", vm), ("arena", &*arena.name)], figure(arena))))
     };
     by_arena("arena_faults_total", "Faults, by the pager's arena.", |arena| arena.faults);
     by_arena("arena_shootdowns_asked_total", "Runs given back, by arena.", |arena| arena.shootdowns_asked);

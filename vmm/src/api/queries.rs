@@ -7,6 +7,7 @@ use super::prometheus::{self, Exposition};
 use super::replies::*;
 use super::{FIRECRACKER_VERSION, Monitor};
 use crate::config::{BalloonConfig, MemoryConfig};
+use crate::vm::Demand;
 use crate::{ByteSize, Error, MemoryReport};
 
 /// All that there is to report before the VM starts.
@@ -20,6 +21,7 @@ fn settings(memory: MemoryConfig) -> MemoryReport {
         hotplug_devices,
         pool_mib,
         limit_mib,
+        share_mib: memory.share().map(ByteSize::mib),
         auto_size,
         ..MemoryReport::default()
     }
@@ -84,6 +86,10 @@ pub(super) fn memory(monitor: &Monitor) -> Result<Json<MemoryStatus>> {
     let stall = vm.and_then(|vm| vm.stall()).map(|cause| cause.to_string());
     let cold_path = config.cold_path.map(|path| path.to_string_lossy().into());
     Ok(Json(MemoryStatus { report: MemoryReport { stalled: stall.is_some(), ..report }, stall, cold_path }))
+}
+
+pub(super) fn demand(monitor: &Monitor) -> Result<Json<Demand>> {
+    Ok(Json(monitor.vm().map_or_else(|_| Ok(Demand::of(&monitor.config())), |vm| vm.demand())?))
 }
 
 pub(super) fn memory_metrics(monitor: &Monitor) -> Result<Exposition> {

@@ -34,6 +34,8 @@ pub(super) enum Kind {
     Stop,
     /// Time in proportion to the guest's size. It waits for nothing.
     LongRead,
+    /// The same, after a wait for a shortage of memory, which takes no thread.
+    LateRead,
     /// Any time.
     Call,
     /// As long as the guest likes.
@@ -46,6 +48,7 @@ pub(super) fn is_of_the_guest(path: &str) -> bool {
 
 pub(super) fn kind(method: &str, path: &str, body: &[u8]) -> Kind {
     match (method, path.trim_matches('/')) {
+        ("GET", "memory/demand/next") => Kind::LateRead,
         ("GET", path) if path.starts_with("memory") => Kind::LongRead,
         ("GET", _) => Kind::QuickRead,
         ("PUT", "actions") if controls::is_stop(body) => Kind::Stop,

@@ -35,7 +35,11 @@ pub(super) fn patch_machine(call: Call<MachineUpdate>) -> Result<()> {
 pub(super) fn patch_memory(call: Call<MemoryUpdate>) -> Result<()> {
     let update = call.body()?;
     match call.monitor.vm() {
-        Ok(vm) => Ok(vm.update_memory(&update)?),
+        Ok(vm) => {
+            vm.update_memory(&update)?;
+            update.hibernate_after_s.inspect(|_| call.monitor.idle_time_changed.notify_one());
+            Ok(())
+        }
         Err(_) => call.monitor.configure(|config| Ok(update.apply(&mut config.memory)?)),
     }
 }

@@ -123,14 +123,21 @@ pub(super) static ROUTES: LazyLock<Vec<Route>> = LazyLock::new(|| {
             .example(r#"{"requested_size_mib": 1024}"#),
         Route::get("/memory", queries::memory).named("getMemory", "Show the memory's settings and figures"),
         Route::put("/memory", |call| {
-            settings::put(call, |config, section: MemorySection| (config.memory, config.cold_path) = section.split())
+            settings::put(call, |config, section: MemorySection| {
+                let share_mib = config.memory.share_mib;
+                (config.memory, config.cold_path) = section.split();
+                config.memory.share_mib = share_mib;
+            })
         })
         .named("putMemory", "Choose how guest memory is managed")
         .when(BEFORE_BOOT)
         .example(r#"{"index": "skiplist", "hotplug_devices": 2}"#),
         Route::patch("/memory", settings::patch_memory)
-            .named("patchMemory", "Change the limit or auto size")
+            .named("patchMemory", "Change the limit, auto size, or when memory leaves")
             .example(r#"{"limit_mib": 256}"#),
+        Route::get("/memory/demand", queries::demand).named("getMemoryDemand", "Show what a pool needs to know"),
+        Route::get("/memory/demand/next", queries::demand)
+            .named("awaitMemoryDemand", "Show the same once the limit has been too low, or after 1 to 10 s"),
         Route::get("/memory/map", |monitor| Ok(Json(monitor.vm()?.memory_map()?)))
             .named("getMemoryMap", "Show guest-physical memory in about 1,000 cells")
             .when(AFTER_BOOT),

@@ -33,7 +33,7 @@ pub(super) enum Command {
     #[command(flatten)]
     ForPeople(super::commands::Command),
     #[command(hide = true)]
-    Clone(clone::Flags),
+    Clone(Box<clone::Flags>),
     #[command(hide = true)]
     Successor(super::rollback::successor::Flags),
 }

@@ -109,12 +109,18 @@ impl VmConfig {
     fn check_limit(&self) -> Result<(), ConfigError> {
         let is_empty = self.cold_path.as_ref().is_some_and(|path| path.as_os_str().is_empty());
         require!(!is_empty, "cold_path is empty: name a file or a folder, or leave it out");
-        let Some(mib @ 1..) = self.memory.limit_mib else { return Ok(()) };
         let (least, most) = (AddressSpace::MIN_LIMIT.mib(), 3 * MAX_MIB);
-        require!(
-            (least..=most).contains(&mib),
-            "the limit (limit_mib) cannot be {mib} MiB: choose {least} to {most}, or 0 for none"
-        );
+        for (name, mib) in [("limit (limit_mib)", self.memory.limit_mib), ("share (share_mib)", self.memory.share_mib)]
+        {
+            let mib = mib.filter(|&mib| mib > 0).unwrap_or(least);
+            require!(
+                (least..=most).contains(&mib),
+                "the {name} cannot be {mib} MiB: choose {least} to {most}, or 0 for none"
+            );
+        }
+        if !self.memory.needs_a_cold_store() && self.memory.hibernate_after_s.unwrap_or(0) == 0 {
+            return Ok(());
+        }
         require!(
             self.memory.paging != Paging::Kernel,
             "a limit needs managed paging, and paging is kernel: leave one of them out"

@@ -221,7 +221,7 @@ mod tests {
             ),
             (r#""cpu-config": "template.json""#, "support CPU templates"),
             (r#""memory": {"pagin": "auto"}"#, "unknown field `pagin`, expected one of `index`, `paging`"),
-            (r#""memory": {"limit_mib": 31}"#, "cannot be 31 MiB: choose 32 to"),
+            (r#""memory": {"limit_mib": 1}"#, "cannot be 1 MiB: choose 2 to"),
             (r#""memory": {"limit_mib": 64, "paging": "kernel"}"#, "needs managed paging"),
             (r#""memory": {"cold_path": ""}"#, "cold_path is empty"),
             (r#""memory": {"pager_threads": 0}"#, "memory.pager_threads: invalid value"),

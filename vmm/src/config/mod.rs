@@ -74,6 +74,13 @@ impl VmConfig {
         self.boot_size().saturating_add(ByteSize::from_mib(self.hotplug.map_or(0, |hotplug| hotplug.total_size_mib)))
     }
 
+    /// An allowance for the monitor, its broker, and the tables of KVM and the host for so much `plugged` memory.
+    pub(crate) fn overhead(&self, plugged: ByteSize) -> ByteSize {
+        const PROCESSES: u64 = 4 << 20;
+        const PER_VCPU: u64 = 256 << 10;
+        ByteSize::new(PROCESSES + PER_VCPU * u64::from(self.machine.vcpu_count) + plugged.bytes() / 256)
+    }
+
     pub(crate) fn has_vsock_device(&self) -> bool {
         self.vsock.is_some() || self.agent
     }

@@ -184,12 +184,37 @@ pub struct MemoryConfig {
     /// Sizes the guest between its boot size and its maximum, by its balloon statistics.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub auto_size: bool,
+    /// Has cold pages leave while there is room, for as long as the guest hardly stalls.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub evict_ahead: bool,
+    /// Only the API watches for that.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) hibernate_after_s: Option<u32>,
+    /// A pool's limit. No snapshot has it.
+    #[serde(skip)]
+    pub(crate) share_mib: Option<u64>,
 }
 
 impl MemoryConfig {
     /// The limit, if there is one.
     pub fn limit(&self) -> Option<ByteSize> {
+        self.own_limit().into_iter().chain(self.share()).min()
+    }
+
+    pub(crate) fn own_limit(&self) -> Option<ByteSize> {
         self.limit_mib.filter(|&mib| mib > 0).map(ByteSize::from_mib)
+    }
+
+    pub(crate) fn share(&self) -> Option<ByteSize> {
+        self.share_mib.filter(|&mib| mib > 0).map(ByteSize::from_mib)
+    }
+
+    pub(crate) fn evicts_ahead(&self) -> bool {
+        self.evict_ahead || self.share().is_some()
+    }
+
+    pub(crate) fn needs_a_cold_store(&self) -> bool {
+        self.limit().is_some() || self.evict_ahead
     }
 }
 
@@ -213,19 +238,35 @@ pub(crate) struct MemorySection {
     /// Adds arena calls, with a pool of this size.
     #[schemars(range(min = 1, max = MAX_MIB))]
     pool_mib: Option<u64>,
-    /// A limit on host memory from 32 on, or 0 for none.
+    /// A limit on host memory from 2 on, or 0 for none.
     limit_mib: Option<u64>,
     /// The cold store's file or folder.
     cold_path: Option<PathBuf>,
     /// Lets the VM size itself.
     auto_size: Option<bool>,
+    /// Has cold pages leave while there is room.
+    evict_ahead: Option<bool>,
+    /// Hibernates the guest after so long without input or work, or never with 0.
+    hibernate_after_s: Option<u32>,
 }
 
 impl MemorySection {
     pub(crate) fn split(self) -> (MemoryConfig, Option<PathBuf>) {
-        let Self { index, paging, pager_threads, hotplug_devices, pool_mib, limit_mib, cold_path, auto_size } = self;
-        let auto_size = auto_size.unwrap_or_default();
-        (MemoryConfig { index, paging, pager_threads, hotplug_devices, pool_mib, limit_mib, auto_size }, cold_path)
+        let Self { index, paging, pager_threads, hotplug_devices, pool_mib, limit_mib, hibernate_after_s, .. } = self;
+        let [auto_size, evict_ahead] = [self.auto_size, self.evict_ahead].map(Option::unwrap_or_default);
+        let config = MemoryConfig {
+            index,
+            paging,
+            pager_threads,
+            hotplug_devices,
+            pool_mib,
+            limit_mib,
+            auto_size,
+            evict_ahead,
+            hibernate_after_s,
+            share_mib: None,
+        };
+        (config, self.cold_path)
     }
 }
 
@@ -239,17 +280,26 @@ pub struct MemoryUpdate {
     pub limit_mib: Option<u64>,
     /// When it is switched off, the guest keeps the size that it has.
     pub auto_size: Option<bool>,
+    /// Has cold pages leave while there is room.
+    pub evict_ahead: Option<bool>,
+    /// Hibernates the guest after so long without input or work, or never with 0.
+    pub(crate) hibernate_after_s: Option<u32>,
+    /// A pool's limit, beside the VM's own. Zero has the VM leave its pool.
+    pub(crate) share_mib: Option<u64>,
 }
 
 impl MemoryUpdate {
     pub(crate) fn apply(self, memory: &mut MemoryConfig) -> Result<(), ConfigError> {
         if self == Self::default() {
             return Err(ConfigError::Value(
-                "the body names nothing to change: set limit_mib (0 lifts it) or auto_size".into(),
+                "the body names nothing to change: set limit_mib (0 lifts it), auto_size, evict_ahead or hibernate_after_s".into(),
             ));
         }
         (memory.limit_mib, memory.auto_size) =
             (self.limit_mib.or(memory.limit_mib), self.auto_size.unwrap_or(memory.auto_size));
+        memory.evict_ahead = self.evict_ahead.unwrap_or(memory.evict_ahead);
+        memory.hibernate_after_s = self.hibernate_after_s.or(memory.hibernate_after_s);
+        memory.share_mib = self.share_mib.or(memory.share_mib);
         Ok(())
     }
 }

@@ -256,6 +256,8 @@ pub(crate) struct CloneConfig {
     pub(crate) log_path: Option<PathBuf>,
     /// By default the parent's.
     pub(crate) limit_mib: Option<u64>,
+    /// What a pool has admitted it with. A clone does not inherit its parent's.
+    pub(crate) share_mib: Option<u64>,
     /// By default the parent's. The store is an unnamed file beside that path.
     pub(crate) cold_path: Option<PathBuf>,
     /// Keeps the parent's host name, MAC addresses and machine id.

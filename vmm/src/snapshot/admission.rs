@@ -5,17 +5,14 @@
 
 use std::io::{self, PipeReader, Read};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use bellows_confine::broker::{self, Request};
 use guest_mm::ByteSize;
 
-use crate::config::{CloneConfig, VmConfig};
+use crate::config::VmConfig;
 
 /// What is left to the parent, and covers the block that is being written.
 const MARGIN: u64 = ByteSize::from_mib(8).bytes();
-/// A clone's monitor, its broker and KVM's structures, and more for each vCPU.
-const PER_CLONE: u64 = ByteSize::from_mib(4).bytes();
-const PER_VCPU: u64 = 256 << 10;
 
 fn free_memory() -> io::Result<ByteSize> {
     let mut bytes = [0; 8];
@@ -26,43 +23,41 @@ fn free_memory() -> io::Result<ByteSize> {
 pub(super) struct Admission {
     /// The margin and the clones' processes.
     overhead: u64,
-    /// The limits of the clones that have one. Each of those copies the image, up to its limit.
-    limits: Vec<u64>,
+    /// The most that the new layer may take.
+    room: Option<ByteSize>,
     /// How large the image may get before the next look.
     next_look: u64,
 }
 
 impl Admission {
     /// Fails if not even the clones' processes fit.
-    pub(super) fn new(parent: &VmConfig, clones: &[CloneConfig]) -> Result<Self> {
-        let each = PER_CLONE + PER_VCPU * u64::from(parent.machine.vcpu_count);
-        let limits = clones.iter().filter_map(|clone| clone.limit_mib.or(parent.memory.limit_mib));
-        let mut this = Self {
-            overhead: MARGIN + each * clones.len() as u64,
-            limits: limits.filter(|&mib| mib > 0).map(|mib| ByteSize::from_mib(mib).bytes()).collect(),
-            next_look: 0,
-        };
+    pub(super) fn new(parent: &VmConfig, clones: usize, room: Option<ByteSize>) -> Result<Self> {
+        let overhead = MARGIN + parent.overhead(ByteSize::ZERO).bytes() * clones as u64;
+        let mut this = Self { overhead, room, next_look: 0 };
         this.look(0).map(|()| this)
     }
 
     /// The image `holds` so many bytes, or is about to.
     fn look(&mut self, holds: u64) -> Result<()> {
         let free = free_memory().context("cannot tell whether the clones fit into memory")?;
-        let needed = self.overhead + self.limits.iter().map(|&limit| limit.min(holds)).sum::<u64>();
+        let needed = self.overhead;
         ensure!(
             needed <= free.bytes(),
             "the fork does not fit into memory: its image and clones need more than {} MiB, and the host or the \
-             cgroup has {} MiB left: give it more, or fork fewer clones or with a lower limit",
+             cgroup has {} MiB left: give it more, or fork fewer clones",
             ByteSize::new(holds + needed).mib(),
             ByteSize::new(holds + free.bytes()).mib(),
         );
-        // A byte of the image may cost another in each copy. Half is left for whatever else grows meanwhile.
-        self.next_look = holds + (free.bytes() - needed) / 2 / (1 + self.limits.len() as u64);
+        // Half is left for whatever else grows meanwhile.
+        self.next_look = holds + (free.bytes() - needed) / 2;
         Ok(())
     }
 
     /// The same if a look is due.
     pub(super) fn admit(&mut self, holds: ByteSize) -> Result<()> {
+        if let Some(room) = self.room.filter(|&room| holds > room) {
+            bail!("the fork does not fit: its new layer needs more than the {room} that there is room for");
+        }
         if holds.bytes() < self.next_look { Ok(()) } else { self.look(holds.bytes()) }
     }
 }

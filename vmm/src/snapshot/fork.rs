@@ -60,6 +60,8 @@ pub(crate) struct Fork {
     /// Otherwise the answer comes as soon as the clones run. They then end if the VM is killed before it has copied its memory.
     #[schemars(extend("default" = true))]
     wait: Option<bool>,
+    /// Gives the fork up if its new layer of memory would take more.
+    room_mib: Option<u32>,
 }
 
 fn sockets_or_clones(generator: &mut SchemaGenerator) -> Schema {
@@ -103,7 +105,7 @@ fn check_apart(vm: &Vm, clones: &[CloneConfig]) -> Result<()> {
         clone
             .map(|it| config.redirect(&it.network_overrides, it.vsock_override.as_ref(), &it.drive_overrides))
             .transpose()?;
-        parent.check_clones_limit(clone.and_then(|clone| clone.limit_mib))?;
+        clone.iter().flat_map(|it| [it.limit_mib, it.share_mib]).try_for_each(|mib| parent.check_clones_limit(mib))?;
         let disks = config.drives.iter().filter(|drive| !drive.is_read_only).map(|drive| &*drive.path_on_host);
         let taps = config.taps().map(|it| ("tap", it.host_dev_name.as_ref(), "network_overrides"));
         let vsock = config.vsock.iter().map(|vsock| ("vsock socket", &*vsock.uds_path, "vsock_override"));
@@ -316,7 +318,8 @@ impl Fork {
     ) -> Result<Forked> {
         let (clones, mut history) = (self.clones(parent, &vm.config())?, vm.history()?);
         check_apart(vm, &clones)?;
-        let admission = Admission::new(&vm.config(), &clones)?;
+        let admission =
+            Admission::new(&vm.config(), clones.len(), self.room_mib.map(|it| ByteSize::from_mib(it.into())))?;
         let copies = Vec::from_iter(clones.iter().flat_map(|clone| clone.copies.clone()));
         let mut disks = DiskCopies::begin(vm, &copies, is_awaited)?;
         let spawn = |clone: &CloneConfig| {

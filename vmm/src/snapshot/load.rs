@@ -81,6 +81,9 @@ fn memory_settings(saved: MemoryConfig, wanted: MemoryConfig) -> Result<MemoryCo
         pager_threads: wanted.pager_threads.or(saved.pager_threads),
         limit_mib: wanted.limit_mib.or(saved.limit_mib),
         auto_size: wanted.auto_size || saved.auto_size,
+        evict_ahead: wanted.evict_ahead || saved.evict_ahead,
+        hibernate_after_s: wanted.hibernate_after_s.or(saved.hibernate_after_s),
+        share_mib: wanted.share_mib,
         ..saved
     })
 }
@@ -153,6 +156,7 @@ impl Load {
         config.machine.huge_pages = HugePages::None;
         (config.memory.limit_mib, config.cold_path) =
             (clone.limit_mib.or(config.memory.limit_mib), clone.cold_path.clone());
+        config.memory.share_mib = clone.share_mib;
         config.redirect(&clone.network_overrides, clone.vsock_override.as_ref(), &clone.drive_overrides)?;
         state.moment.disks.redirect(&clone.drive_overrides);
         let is_made = |drive: &DriveConfig| clone.copies.iter().any(|copy| copy.drive_id == drive.drive_id);
@@ -228,6 +232,11 @@ impl Load {
         config.check()
     }
 
+    /// Has the guest start with a pool's share.
+    pub(crate) fn set_share(&mut self, share_mib: Option<u64>) {
+        self.state.moment.config.memory.share_mib = share_mib;
+    }
+
     pub(crate) fn config(&self) -> &VmConfig {
         &self.state.moment.config
     }
@@ -239,14 +248,17 @@ impl Load {
     /// No refusal depends on `has_userfaultfd`, which only the thread that builds the VM may find out.
     fn paging(&self, has_userfaultfd: fn() -> bool) -> Result<guest_mm::Paging, Error> {
         let (config, refuse) = (self.config(), |flaw: &str| Err(SnapshotError::Refused(flaw.into()).into()));
-        let has_limit = config.memory.limit().is_some();
+        let has_limit = config.memory.needs_a_cold_store();
         let needs_pager = self.records
             || has_limit
             || (config.machine.huge_pages == HugePages::Transparent || self.state.manifest.frames.is_some())
                 && has_userfaultfd()
             || self.state.manifest.extents.iter().any(|extent| extent.1 == Extent::ReadOnly);
         match (&self.memory, config.memory.paging) {
-            (Memory::Layers(_), _) if has_limit => Ok(guest_mm::Paging::Managed),
+            (Memory::Layers(_), _) if has_limit && !guest_mm::can_limit_clones(guest_mm::FaultScope::Kernel) => {
+                Ok(guest_mm::Paging::Managed)
+            }
+            (Memory::Layers(_), _) if has_limit => Ok(guest_mm::Paging::SharedImage),
             (Memory::Handler(_), _) if has_limit => {
                 refuse("a limit needs managed paging: use the File back end, or set limit_mib to 0 in /memory")
             }

@@ -30,6 +30,19 @@ pub(super) struct ColdStore {
     is_made: Mutex<bool>,
 }
 
+fn check_eviction(space: &AddressSpace) -> Result<(), Error> {
+    if let Some(reason) = space.why_no_eviction() {
+        let fix = match space.paging() {
+            guest_mm::Paging::File => "see `bellows doctor`, or restore it with a limit",
+            guest_mm::Paging::SharedImage => "fork it with a limit",
+            guest_mm::Paging::External => "restore it with the File back end",
+            _ => "see `bellows doctor`, and the settings paging and huge_pages",
+        };
+        return Err(ConfigError::Value(format!("{reason}: {fix}")).into());
+    }
+    Ok(())
+}
+
 impl ColdStore {
     /// A path is taken at once, so that a wrong one is refused before the guest runs.
     pub(super) fn new(
@@ -41,24 +54,18 @@ impl ColdStore {
     ) -> Result<Self, Error> {
         // It is removed by the name that it was made with.
         let path = config.cold_path.as_deref().map(folders::absolute);
-        let (store, limit) = (Self { resources, path, is_shared, is_made: false.into() }, config.memory.limit());
-        if limit.is_some() || store.path.is_some() && space.why_no_eviction().is_none() {
+        let store = Self { resources, path, is_shared, is_made: false.into() };
+        let is_ready = space.why_no_eviction().is_none() && !space.has_untrapped_faults();
+        if config.memory.needs_a_cold_store() || store.path.is_some() && is_ready {
             store.attach(space, control)?;
         }
-        space.set_limit(limit)?;
+        space.set_limit(config.memory.limit())?;
+        space.evict_ahead(config.memory.evicts_ahead())?;
         Ok(store)
     }
 
     fn attach(&self, space: &AddressSpace, control: &Arc<Control>) -> Result<(), Error> {
-        if let Some(reason) = space.why_no_eviction() {
-            let fix = match space.paging() {
-                guest_mm::Paging::File => "restore it with a limit, or with managed paging",
-                guest_mm::Paging::SharedImage => "fork it with a limit",
-                guest_mm::Paging::External => "restore it with the File back end",
-                _ => "see `bellows doctor`, and the settings paging and huge_pages",
-            };
-            return Err(ConfigError::Value(format!("{reason}: {fix}")).into());
-        }
+        check_eviction(space)?;
         let mut is_made = self.is_made.lock();
         if space.has_cold_store() {
             return Ok(());
@@ -83,6 +90,14 @@ impl Drop for ColdStore {
 }
 
 impl Vm {
+    fn prepare_eviction(&self) -> Result<(), Error> {
+        check_eviction(&self.space)?;
+        if self.space.has_untrapped_faults() {
+            self.recall(AddressSpace::trap_all_faults)?;
+        }
+        self.cold_store.attach(&self.space, &self.control)
+    }
+
     /// Changes the limit or auto size, and returns at once. A guest above a new limit runs on while it is
     /// brought down to that.
     pub fn update_memory(&self, update: &MemoryUpdate) -> Result<(), Error> {
@@ -92,14 +107,16 @@ impl Vm {
             changed.check_whole().map(|()| changed)
         };
         let wanted = apply(&self.config())?;
-        if wanted.memory.limit().is_some() {
-            self.recall_loans()?;
-            self.cold_store.attach(&self.space, &self.control)?;
+        if wanted.memory.needs_a_cold_store() {
+            self.prepare_eviction()?;
+        } else if update.hibernate_after_s.is_some_and(|seconds| seconds > 0) {
+            check_eviction(&self.space)?;
         }
         self.govern(&wanted)?;
         let mut config = self.config.lock();
         let changed = apply(&config)?;
         self.space.set_limit(changed.memory.limit())?;
+        self.space.evict_ahead(changed.memory.evicts_ahead())?;
         *config = changed;
         drop(config);
         self.wake_governor();
@@ -107,16 +124,15 @@ impl Vm {
     }
 
     /// Moves all of the guest's memory to the cold store, and returns how much that was. The guest runs on,
-    /// and each page comes back when it is touched.
+    /// and each page comes back when it is touched. Input brings back those that it used last.
     pub fn hibernate(&self) -> Result<ByteSize, Error> {
-        self.recall_loans()?;
-        self.cold_store.attach(&self.space, &self.control)?;
+        self.prepare_eviction()?;
         // A long pass leaves the guest time to touch much again, so a short one follows. A busy guest never gives one.
         let mut evicted = ByteSize::ZERO;
         for _ in 0..MOST_PASSES {
             let pass = self.space.evict_all(drop)?;
             evicted = evicted.saturating_add(pass);
-            if pass < ByteSize::BLOCK {
+            if pass < ByteSize::BLOCK || !self.space.is_hibernating() {
                 break;
             }
         }

@@ -10,7 +10,7 @@ use std::sync::{Arc, Weak};
 use std::thread::Builder;
 
 use bellows_confine::broker::Channel;
-use guest_mm::{Layers, PageSet};
+use guest_mm::{ByteSize, Layers, PageSet};
 use parking_lot::MutexGuard;
 use serde::de::IgnoredAny;
 
@@ -78,6 +78,12 @@ impl Vm {
         self.lineage.lock()
     }
 
+    /// The number and the size of each layer that the VM keeps in memory, once all are whole. Some may come twice.
+    pub(super) fn kept_layers(&self) -> Option<Vec<(u64, ByteSize)>> {
+        let [own, latest] = self.layers.lock().each_ref().map(Layers::census);
+        Some([own?, latest?].concat())
+    }
+
     fn log_writes(&self, lineage: &Lineage, on: bool) -> Result<(), Error> {
         if self.config.lock().machine.track_dirty_pages || lineage.has_log() {
             return Ok(());
@@ -108,10 +114,12 @@ impl Vm {
             let _ = self.log_writes(lineage, false);
         }
         lineage.latest = kept;
+        self.layers.lock()[1] = lineage.latest.clone();
     }
 
     /// Sees to it that the layers go with the last clone. The thread for that has the caller's rights.
     pub(crate) fn settle_lineage(self: &Arc<Self>, lineage: &mut Lineage) {
+        self.layers.lock()[1] = lineage.latest.clone();
         if !lineage.is_watched && !lineage.clones.is_empty() {
             let vm = Arc::downgrade(self);
             lineage.is_watched = Builder::new().name("clones".into()).spawn(move || _ = watch(&vm)).is_ok();

@@ -12,7 +12,7 @@ use std::thread::JoinHandle;
 use bellows_confine::files::{Lease, Watch};
 use bellows_confine::roles::{self, Role};
 use bellows_layers::{DEEP, TOO_DEEP};
-use guest_mm::{AddressSpace, Paging};
+use guest_mm::{AddressSpace, Paging, Recall};
 
 use super::pause::pause_devices;
 use super::{Exit, Vm};
@@ -101,19 +101,22 @@ impl Vm {
         }
     }
 
-    /// Has the pagers trap every fault from here on, as a live copy and an eviction need. The VM pauses only to begin that.
+    /// Has the pagers trap the faults of lent blocks from here on, as a live copy needs.
     pub(super) fn recall_loans(&self) -> Result<(), Error> {
-        if !self.space.await_recall() {
-            return Ok(());
-        }
+        if self.space.await_recall() { self.recall(|space| Ok(space.recall_loans())) } else { Ok(()) }
+    }
+
+    /// The VM pauses only to `begin` it.
+    pub(super) fn recall(&self, begin: fn(&AddressSpace) -> Result<Recall<'_>, guest_mm::Error>) -> Result<(), Error> {
         let order = self.lock_run_state()?;
         let was_running = !self.is_paused();
         self.halt()?;
-        let recall = self.space.recall_loans();
+        let recall = begin(&self.space);
         if was_running {
             self.proceed();
         }
-        drop((order, recall));
+        drop(order);
+        drop(recall?);
         self.check_memory_file()
     }
 

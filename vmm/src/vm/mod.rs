@@ -3,6 +3,7 @@
 mod backends;
 mod boot_timer;
 mod control;
+mod demand;
 mod devices;
 mod disks;
 mod elastic;
@@ -44,7 +45,7 @@ use bellows_arch::layout;
 use bellows_confine::broker::Copies;
 use bellows_confine::content::ContentId;
 use bellows_devices::Output;
-use guest_mm::{AddressSpace, ArenaId};
+use guest_mm::{AddressSpace, ArenaId, Layers};
 use parking_lot::Mutex;
 use vm_memory::Bytes;
 
@@ -58,6 +59,7 @@ use elastic::statistics_interval;
 use job::Ports;
 
 pub(crate) use backends::Backends;
+pub(crate) use demand::Demand;
 pub(crate) use disks::SealedDisks;
 pub(crate) use footing::{BaseLayer, Footing};
 pub(crate) use freeze::{Base, Frozen, History, Moment};
@@ -86,6 +88,8 @@ pub struct Vm {
     /// Relaxed: the fork's answer orders it before the next call.
     is_finishing_a_fork: AtomicBool,
     lineage: Mutex<Lineage>,
+    /// Those that it has started from, and the latest of its lineage, for whoever cannot wait for a fork.
+    layers: Mutex<[Layers; 2]>,
     /// Of the latest save or fork.
     progress: progress::Progress,
     /// The snapshot whose working set is recorded.
@@ -95,6 +99,7 @@ pub struct Vm {
     config: Arc<Mutex<VmConfig>>,
     governor: Mutex<Option<sizing::Handle>>,
     cold_store: limit::ColdStore,
+    shortage: Arc<tokio::sync::Notify>,
     arena_names: Vec<String>,
     control: Arc<Control>,
     vcpus: Vec<JoinHandle<()>>,
@@ -140,6 +145,7 @@ impl Vm {
 
     /// Types on the serial console. Waits while much earlier input is unread.
     pub fn send_input(&self, bytes: &[u8]) {
+        self.space.wake();
         self.devices.serial.send(bytes);
     }
 
@@ -164,6 +170,7 @@ impl Vm {
     /// Feeds the input pipe of its job, or else the console, and says whether the guest has taken the bytes within `patience`.
     /// None mean the pipe's end. A guest that is about to take a new identity gets no input before that.
     pub(crate) fn offer_to_job(&self, bytes: &[u8], patience: Duration) -> bool {
+        (!bytes.is_empty()).then(|| self.space.wake());
         match self.job.as_ref().filter(|job| job.is_on_pipes()) {
             _ if self.awaits_identity(patience) => false,
             Some(job) => job.send_within(bytes, patience),

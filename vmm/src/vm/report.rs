@@ -27,8 +27,12 @@ pub struct MemoryReport {
     pub hotplug_devices: Option<NonZeroUsize>,
     /// The pool of arena calls, if there is one.
     pub pool_mib: Option<u64>,
-    /// The bound on resident, stocked and staged memory together, if there is one.
+    /// The bound on `private_bytes`, if there is one. In a pool it is the lower of the VM's own limit and its share.
     pub limit_mib: Option<u64>,
+    /// What its pool has given it, if it is in one.
+    pub share_mib: Option<u64>,
+    /// Whether the guest has had no input since it was hibernated.
+    pub hibernating: bool,
     /// Whether the VM sizes itself.
     pub auto_size: bool,
     /// Whether the cold store has paused it. [`Vm::stall`] says why.
@@ -48,6 +52,12 @@ pub struct MemoryReport {
     pub statistics_age_ms: Option<u64>,
     /// Guest memory that the host backs.
     pub resident_bytes: u64,
+    /// The part of that which other guests may have too.
+    pub shared_bytes: u64,
+    /// The rest of it, with what is stocked and staged.
+    pub private_bytes: u64,
+    /// How long faults have waited for cold pages and for room.
+    pub stall_us: u64,
     /// Given back and acknowledged, but not yet freed.
     pub pending_bytes: u64,
     /// Zeroed huge frames that the pagers keep ready.
@@ -120,6 +130,11 @@ impl Vm {
             ballooned_bytes: ballooned.bytes(),
             statistics_age_ms: balloon.and_then(|it| it.statistics().age()).map(|age| age.as_millis() as u64),
             resident_bytes: stats.resident.bytes(),
+            shared_bytes: stats.shared.bytes(),
+            private_bytes: stats.private().bytes(),
+            stall_us: stats.stalled_for.as_micros() as u64,
+            share_mib: config.memory.share().map(ByteSize::mib),
+            hibernating: self.space.is_hibernating(),
             pending_bytes: stats.pending.bytes(),
             stocked_bytes: stats.stocked.bytes(),
             cold_bytes: stats.cold.bytes(),

@@ -119,6 +119,9 @@ impl Vm {
         let control = Arc::new(Control::new(options.on_exit));
         let mut arenas = Arenas::new(config, regions, files, options.instruments, &control)?;
         let cold_store = ColdStore::new(config, resources, options.is_clone, &arenas.space, &control)?;
+        let shortage = Arc::new(tokio::sync::Notify::new());
+        let told = shortage.clone();
+        arenas.space.on_shortage(move || told.notify_one());
         let working_set = prepare(&arenas.space)?;
         // Memory goes first: with the chipset in place, each new slot waits for a grace period.
         let logs_writes = config.machine.track_dirty_pages || options.layers.depth() > 0;
@@ -193,6 +196,8 @@ impl Vm {
             resumes: 0.into(),
             history: Mutex::default(),
             is_finishing_a_fork: false.into(),
+            layers: [options.layers.clone(), Default::default()].into(),
+            shortage,
             lineage: Lineage::starting_from(options.layers).into(),
             progress: Default::default(),
             recorded_from: None,

@@ -106,7 +106,7 @@ pub(super) fn flip(space: &AddressSpace, page: &Span) -> Result<()> {
 }
 
 /// So many random pieces of `ram`, of so many `pages` each.
-pub(super) fn scattered(ram: Span, pages: u64, count: u64) -> Vec<Span> {
+pub(in crate::bench) fn scattered(ram: Span, pages: u64, count: u64) -> Vec<Span> {
     let mut pieces = Vec::from_iter((0..ram.pages / pages).map(|piece| ram.part(piece * pages, pages)));
     fastrand::Rng::with_seed(0).shuffle(&mut pieces);
     pieces.truncate(count as usize);

@@ -8,7 +8,7 @@ use clap::{Args, Subcommand, ValueHint};
 use guest_mm::ByteSize;
 
 use super::{
-    bench, cp, exec, fork, images, inspect, launch, limit, logs, pager, publish, resize, restore, size, snapshot,
+    bench, cp, exec, fork, images, inspect, launch, limit, logs, pager, pool, publish, resize, restore, size, snapshot,
     snapshots, stress, top,
 };
 use crate::config::{Index, Paging, PublishedPort, check_name};
@@ -32,6 +32,8 @@ pub(in crate::cli) enum Command {
         #[command(flatten)]
         vm: Selector,
     },
+    /// Keep many guests within one memory budget, or show the pool that does
+    Pool(pool::Flags),
     /// Watch the memory of running guests
     Top(top::Flags),
     /// Show the memory of running guests

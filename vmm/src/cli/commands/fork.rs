@@ -13,10 +13,14 @@ use guest_mm::ByteSize;
 use serde_json::{Value, json};
 
 use super::arguments::Selector;
-use super::{copying, exec, fan_out, limit, print, registry, seconds};
+use super::{copying, exec, fan_out, limit, pool, print, registry, seconds};
+use crate::MemoryReport;
 use crate::agent::{Command, Settings};
 use crate::config::*;
 use crate::snapshot::Fork;
+use crate::vm::Demand;
+
+const GROWTH: ByteSize = ByteSize::from_mib(8);
 
 #[derive(clap::Args)]
 #[group(id = "fork")]
@@ -27,9 +31,14 @@ pub(in crate::cli) struct Flags {
     /// A tap for each interface of each clone; may be repeated
     #[arg(long = "tap", value_name = "NAME")]
     taps: Vec<String>,
-    /// Each clone's limit on host memory, or `none`. A clone with one shares no pages [default: the parent's]
+    /// Each clone's limit on host memory, or `none` [default: the parent's]
     #[arg(long, value_name = "SIZE", value_parser = limit::parse)]
     limit: Option<ByteSize>,
+    /// Have the clones join the pool of `bellows pool`, as those of a guest in it always do
+    #[arg(long)]
+    pool: bool,
+    #[command(flatten)]
+    terms: pool::Terms,
     /// Give the clones the parent's host name, MAC addresses and machine id, and not their own
     #[arg(long)]
     keep_identity: bool,
@@ -98,6 +107,22 @@ fn plan(config: &VmConfig, id: String, flags: &Flags, taps: &mut impl Iterator<I
 }
 
 impl Flags {
+    /// Gives the `clones` their shares, if they are to be in the pool. Returns the MiB that it keeps for their new layer.
+    fn join(&self, parent: &Client, config: &VmConfig, clones: &mut [CloneConfig]) -> Result<Option<u64>> {
+        let memory: MemoryReport = parent.get("/memory")?;
+        if !self.pool && memory.share_mib.is_none() {
+            ensure!(self.terms.is_empty(), "--floor and --weight are for clones in a pool: add --pool");
+            return Ok(None);
+        }
+        // The parent goes on growing meanwhile.
+        let data = parent.get::<Demand>("/memory/demand")?.data_bytes;
+        let most = (data + data / 8 + GROWTH.bytes()).min(memory.plugged_bytes);
+        let guests = Vec::from_iter(clones.iter().map(|it| (it.id.clone().unwrap_or_default(), it.api_sock.clone())));
+        let admitted = pool::admit(&guests, &self.terms, config, ByteSize::new(most))?;
+        clones.iter_mut().zip(admitted.shares_mib).for_each(|(clone, share)| clone.share_mib = Some(share));
+        Ok(Some(admitted.room_mib))
+    }
+
     /// What each clone is to run. It is refused before there is any, and waits for a parent that is still starting.
     fn command(&self, parent: &Client) -> Result<Option<Command>> {
         if self.command.is_empty() {
@@ -128,10 +153,12 @@ pub(super) fn fork(flags: Flags) -> Result<u8> {
     let ids =
         registry::free_names()?.filter(|id| !copied(&config).any(|it| derived_name(&it.path_on_host, id).exists()));
     let mut taps = flags.taps.iter().cloned();
-    let clones = ids.take(count).map(|id| plan(&config, id, &flags, &mut taps)).collect::<Result<Vec<_>>>()?;
+    let mut clones = ids.take(count).map(|id| plan(&config, id, &flags, &mut taps)).collect::<Result<Vec<_>>>()?;
+    let room_mib = flags.join(&api, &config, &mut clones)?;
 
     // The monitor does all the rest, and gives it up if this process ends.
-    let body = json!({ "api_socks": serde_json::to_value(&clones)?, "copy_disks": true, "wait": !flags.no_wait });
+    let mut body = json!({ "api_socks": serde_json::to_value(&clones)?, "copy_disks": true, "wait": !flags.no_wait });
+    room_mib.inspect(|&mib| body["room_mib"] = mib.into());
     let reply = copying::put(&api, "forking", "/fork", &body)?;
 
     for clone in clones.iter().filter(|_| !flags.json && command.is_none()) {

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use bellows_client::Client;
 use bellows_confine::folders;
 use bellows_confine::process::Progress;
@@ -10,7 +10,7 @@ use guest_mm::ByteSize;
 use serde_json::{Value, json};
 
 use super::arguments::Selector;
-use super::{copying, print, size};
+use super::{copying, pool, print, registry, size};
 use crate::MemoryReport;
 use crate::config::VmConfig;
 
@@ -31,10 +31,39 @@ pub(in crate::cli) struct Flags {
     /// Grow and shrink the guest between its boot size and its maximum, as it needs
     #[arg(long)]
     auto_size: bool,
+    /// Move cold pages to the store while there is room, as far as the guest hardly stalls
+    #[arg(long)]
+    evict_ahead: bool,
+    /// Hibernate the guest after so long without input or work
+    #[arg(long, value_name = "SECONDS")]
+    hibernate_after: Option<u32>,
+    /// Join the pool of `bellows pool`
+    #[arg(long)]
+    pool: bool,
+    #[command(flatten)]
+    terms: pool::Terms,
 }
 
 impl Flags {
+    /// Refuses what the pool would, before anything is prepared. `moving` is why the guest goes to the emulated host.
+    pub(super) fn check(&self, moving: Option<&str>) -> Result<()> {
+        ensure!(self.pool || self.terms.is_empty(), "--floor and --weight are for a guest in a pool: add --pool");
+        if let Some(reason) = moving.filter(|_| self.pool) {
+            bail!(
+                "the guest would have an emulated host of its own ({reason}): run the pool and its guests in one `bellows emulate -- sh`"
+            );
+        }
+        Ok(())
+    }
+
+    /// The share with which the VM `id` starts, if it is to be in the pool.
+    pub(super) fn join(&self, id: &str, config: &VmConfig) -> Result<Option<u64>> {
+        let admit = || pool::admit(&[(id.into(), registry::entry(id)?)], &self.terms, config, ByteSize::ZERO);
+        Ok(self.pool.then(admit).transpose()?.map(|admitted| admitted.shares_mib[0]))
+    }
+
     pub(super) fn apply(&self, config: &mut VmConfig) {
+        (config.memory.evict_ahead, config.memory.hibernate_after_s) = (self.evict_ahead, self.hibernate_after);
         (config.memory.limit_mib, config.memory.auto_size) = (self.limit.map(ByteSize::mib), self.auto_size);
         // Clones name it from other folders.
         config.cold_path = self.cold_path.as_deref().map(folders::absolute);
@@ -42,7 +71,9 @@ impl Flags {
 }
 
 fn on_the_host(memory: &MemoryReport) -> ByteSize {
-    ByteSize::new(memory.resident_bytes + memory.stocked_bytes + memory.staged_bytes)
+    ByteSize::new(
+        memory.resident_bytes.saturating_sub(memory.shared_bytes) + memory.stocked_bytes + memory.staged_bytes,
+    )
 }
 
 /// The part of the balloon that is there for the limit, beyond the `owners_mib`.
@@ -64,7 +95,7 @@ pub(super) fn set_limit(api: &Client, limit: ByteSize) -> Result<u8> {
         let reply: Value = api.get("/memory")?;
         let now = serde_json::from_value::<MemoryReport>(reply.clone())?;
         let (excess, all) = (on_the_host(&now).saturating_sub(limit), before.saturating_sub(limit));
-        if excess == ByteSize::ZERO || now.limit_mib != Some(limit.mib()) {
+        if excess == ByteSize::ZERO || now.limit_mib.is_none_or(|mib| mib > limit.mib()) {
             break now;
         } else if let Some(cause) = reply["stall"].as_str() {
             bail!("the limit is set, and the guest is paused at {}, since {cause}", on_the_host(&now));

@@ -24,6 +24,7 @@ mod logs;
 mod man;
 mod pager;
 mod placement;
+mod pool;
 mod publish;
 mod registry;
 mod resize;
@@ -63,6 +64,7 @@ pub(super) fn dispatch(command: Command, host: Host) -> Result<u8> {
         Command::Record { open_input, id, words } => detach::record(&id, open_input, &words),
         Command::Resize(flags) => resize::resize(&flags),
         Command::Hibernate { vm } => limit::hibernate(&vm),
+        Command::Pool(flags) => pool::pool(flags),
         Command::Top(flags) => top::top(flags),
         Command::Status { vm, json } => status::status(&vm, json),
         Command::Snapshot(flags) => snapshot::snapshot(&flags),

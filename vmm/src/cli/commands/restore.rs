@@ -28,7 +28,7 @@ pub(in crate::cli) struct Flags {
     saved: Saved,
     /// Roll this running VM back to the snapshot. It keeps its name, sockets, console, taps and limit
     #[arg(long, value_name = "ID", value_parser = check_name)]
-    #[arg(conflicts_with_all = ["record", "paging", "disks", "swapped", "disks_in", "rm", "taps", "published", "vsock", "limiting", "launch"])]
+    #[arg(conflicts_with_all = ["record", "paging", "disks", "swapped", "disks_in", "rm", "taps", "published", "vsock", "limiting", "terms", "launch"])]
     into: Option<String>,
     /// Read all files first even if they are known to be unchanged, to find damage that their disk has done
     #[arg(long)]
@@ -121,6 +121,7 @@ impl Flags {
 
 pub(super) fn restore(flags: Flags, host: Host) -> Result<u8> {
     let files = flags.saved.files();
+    flags.limiting.check(placement::reason_to_move(host))?;
     if flags.launch.detaches() {
         return flags.launch.detach(Readiness::Vm, true);
     }
@@ -148,7 +149,8 @@ pub(super) fn restore(flags: Flags, host: Host) -> Result<u8> {
     } else if files.working_set.exists() {
         load.prefetch(&files.working_set).unwrap_or_else(|error| tracing::warn!("{error}; it is left out"));
     }
-    let vm_process = flags.launch.enter(host, |_| Ok(()))?;
+    let vm_process =
+        flags.launch.enter(host, |id| flags.limiting.join(id, load.config()).map(|it| load.set_share(it)))?;
 
     let on_pipes = load.job().is_some_and(|job| job.on_pipes);
     let options = |on_exit| {

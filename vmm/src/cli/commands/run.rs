@@ -131,12 +131,13 @@ impl Run {
 
 pub(super) fn run(arguments: Run, host: Host) -> Result<u8> {
     arguments.copies.iter().try_for_each(|copy| cp::split_copy(copy).map(drop))?;
+    arguments.limiting.check(placement::reason_to_move(host))?;
     let root = arguments.source.prepare()?;
     let command = arguments.job(root.as_ref())?;
     let is_shell = command.as_ref().is_none_or(|command| command.words.is_empty());
     let command = command.map(|it| if is_shell { Command { words: vec!["sh".into()], ..it } } else { it });
     command.as_ref().map(Command::settings).transpose()?;
-    let config = arguments.config(root.as_ref(), command.is_some())?;
+    let mut config = arguments.config(root.as_ref(), command.is_some())?;
     if arguments.launch.detaches() {
         return arguments.launch.detach(if config.agent { Readiness::Command } else { Readiness::Vm }, is_shell);
     }
@@ -154,6 +155,7 @@ pub(super) fn run(arguments: Run, host: Host) -> Result<u8> {
     let preparations = [("image", root.is_some()), ("network", arguments.has_network()), ("waits", has_copies)];
     let mut furnisher = None;
     let furnish = |id: &str| {
+        config.memory.share_mib = arguments.limiting.join(id, &config)?;
         furnisher = has_copies.then(|| cp::start_furnishing(id, &arguments.copies)).transpose()?;
         Ok(())
     };

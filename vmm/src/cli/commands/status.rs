@@ -8,16 +8,16 @@ use serde_json::{Value, json};
 
 use super::arguments::Selector;
 use super::survey::{self, survey};
-use super::{FAILED, limit, print};
+use super::{FAILED, limit, pool, print};
 use crate::MemoryReport;
 
 /// A VM that does not answer keeps no other from being shown.
 pub(super) fn status(selector: &Selector, as_json: bool) -> Result<u8> {
-    let mut exit_status = 0;
+    let (mut exit_status, mut all) = (0, Vec::new());
     let ask =
         |(_, api): &(String, Client)| Ok([api.greet(survey::TIMEOUT)?, api.get("/vm/config")?, api.get("/memory")?]);
     survey(&selector.all()?, ask, |(name, api), answers: Result<_>| {
-        let Err(error) = answers.and_then(|answers| show(api, answers, as_json)) else { return };
+        let Err(error) = answers.and_then(|answers| show(api, answers, as_json)).map(|it| all.push(it)) else { return };
         exit_status = FAILED;
         match error.downcast_ref::<Silent>() {
             Some(cause) if as_json => print(
@@ -27,15 +27,19 @@ pub(super) fn status(selector: &Selector, as_json: bool) -> Result<u8> {
             None => process::notice(one_line(&*error)),
         }
     });
+    if !as_json {
+        (all.len() > 1).then(|| print(totals(&all)));
+        pool::summary().inspect(|line| print(line));
+    }
     Ok(exit_status)
 }
 
-fn show(api: &Client, [about, config, memory]: [Value; 3], as_json: bool) -> Result<()> {
+fn show(api: &Client, [about, config, memory]: [Value; 3], as_json: bool) -> Result<MemoryReport> {
     if as_json {
         print(
             json!({ "id": about["id"], "state": about["state"], "api_sock": api.0.to_string_lossy(), "memory": memory }),
         );
-        return Ok(());
+        return Ok(MemoryReport::default());
     }
     let stall = memory["stall"].as_str().map(|cause| ("paused", format!("since {cause}")));
     let memory: MemoryReport = serde_json::from_value(memory)?;
@@ -46,7 +50,16 @@ fn show(api: &Client, [about, config, memory]: [Value; 3], as_json: bool) -> Res
     for (name, value) in stall.into_iter().chain(rows(&config, &memory)).chain([("API", api.0.display().to_string())]) {
         print(format_args!("  {name:<11} {value}"));
     }
-    Ok(())
+    Ok(memory)
+}
+
+/// Shared memory is left out, since each page of it may be many guests'.
+pub(super) fn totals<'m>(all: impl IntoIterator<Item = &'m MemoryReport>) -> String {
+    let figures = |it: &MemoryReport| [1, it.guest_bytes, it.private_bytes, it.cold_bytes, it.hibernating.into()];
+    let add = |sums: [u64; 5], more: [u64; 5]| std::array::from_fn(|place| sums[place] + more[place]);
+    let [count, guest, private, cold, asleep] = all.into_iter().map(figures).fold([0; 5], add);
+    let [guest, private, cold] = [guest, private, cold].map(ByteSize::new);
+    format!("total: {count} guests have {guest}, of which {private} is private and {cold} cold; {asleep} hibernate")
 }
 
 fn rows(config: &Value, memory: &MemoryReport) -> Vec<(&'static str, String)> {
@@ -81,9 +94,13 @@ fn rows(config: &Value, memory: &MemoryReport) -> Vec<(&'static str, String)> {
             ),
         ),
     ];
-    rows.extend(memory.limit_mib.map(|mib| ("limit", ByteSize::from_mib(mib).to_string())));
+    rows.push(("private", format!("{}, beside {} shared", size(memory.private_bytes), size(memory.shared_bytes))));
+    let whose = if memory.limit_mib == memory.share_mib { ", its share of the pool" } else { "" };
+    rows.extend(memory.limit_mib.map(|mib| ("limit", format!("{}{whose}", ByteSize::from_mib(mib)))));
     if memory.evicted_bytes > 0 {
         rows.push(("cold", format!("{}, compressed to {}", size(memory.cold_bytes), size(memory.stored_bytes))));
+        let asleep = if memory.hibernating { "; it hibernates" } else { "" };
+        rows.push(("stalls", format!("{:.2} s in all{asleep}", memory.stall_us as f64 / 1e6)));
     }
     rows.push(("faults", memory.faults.to_string()));
     rows.push(("shootdowns", format!("{asked} asked for, {cancelled} cancelled, {issued} issued")));

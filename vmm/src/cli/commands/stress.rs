@@ -64,7 +64,7 @@ pub(super) fn stress(flags: &Flags, host: Host) -> Result<u8> {
              use --guest builtin or native",
         );
     }
-    let by_default = if guest == Guest::Linux { ByteSize::from_mib(48) } else { AddressSpace::MIN_LIMIT };
+    let by_default = if guest == Guest::Linux { ByteSize::from_mib(48) } else { ByteSize::from_mib(32) };
     let limit = flags.limit.map(|limit| limit.unwrap_or(by_default));
     if let Some(limit) = limit.filter(|&limit| limit < AddressSpace::MIN_LIMIT) {
         refuse_arguments(guest_mm::Error::LimitTooLow(limit));

@@ -34,6 +34,7 @@ pub(super) struct Estate {
     /// The disks that go with the VM.
     pub(super) scratch_disks: Vec<OsString>,
     pub(super) limit_mib: Option<u64>,
+    pub(super) share_mib: Option<u64>,
     pub(super) has_pagers: bool,
     pub(super) traits: Traits,
     pub(super) first_mac: Option<[u8; 6]>,
@@ -98,6 +99,7 @@ impl Succession {
             drives: config.drives.iter().map(drive).collect(),
             scratch_disks: vm.scratch_disks().into_iter().map(Into::into).collect(),
             limit_mib: config.memory.limit_mib,
+            share_mib: config.memory.share_mib,
             has_pagers: matches!(vm.space().paging(), Paging::Managed | Paging::SharedImage),
             traits: self.traits,
             first_mac: config.network_interfaces.first().and_then(|it| it.guest_mac).map(|mac| mac.0),

@@ -25,6 +25,9 @@ use room::Room;
 pub(super) use room::RoomPort;
 
 const TICK: Duration = Duration::from_millis(200);
+/// For a guest whose memory has not changed for a while.
+const SLOW_TICK: Duration = Duration::from_secs(1);
+const QUIET: Duration = Duration::from_secs(5);
 /// After meeting a busy page, Linux puts an unplug off for a minute or more unless it is asked again.
 const NUDGE: Duration = Duration::from_secs(10);
 
@@ -59,6 +62,8 @@ struct Governor {
     question: Option<Question>,
     /// When the hotplug memory last changed, or was asked to.
     moved: (Instant, ByteSize),
+    /// The same for the guest's own memory on the host.
+    stirred: (Instant, ByteSize),
 }
 
 fn owners_target(config: &VmConfig) -> ByteSize {
@@ -87,6 +92,7 @@ impl Vm {
             started: Instant::now(),
             question: None,
             moved: (Instant::now(), ByteSize::ZERO),
+            stirred: (Instant::now(), ByteSize::ZERO),
         };
         let (wake, roused) = mpsc::channel();
         let thread = roles::spawn(Role::Governor, "governor", move || governor.run(&roused));
@@ -101,19 +107,17 @@ impl Vm {
 
 impl Governor {
     fn run(mut self, roused: &mpsc::Receiver<()>) {
-        while roused.recv_timeout(if self.tick() { TICK } else { Duration::MAX })
-            != Err(mpsc::RecvTimeoutError::Disconnected)
-        {}
+        while roused.recv_timeout(self.tick()) != Err(mpsc::RecvTimeoutError::Disconnected) {}
     }
 
-    /// Says whether there is anything to watch.
-    fn tick(&mut self) -> bool {
+    /// Says when the next is due.
+    fn tick(&mut self) -> Duration {
         // A save must find the devices as the pause has left them.
         let (run_state, config) = (self.run_state.clone(), self.config.clone());
         let Some(_running) = run_state.try_lock().filter(|_| self.control.is_running() && self.balloon.is_driven())
         else {
             self.question = None;
-            return true;
+            return if self.control.is_running() { TICK } else { SLOW_TICK };
         };
         let config = config.lock();
         let (owners, limit) = (owners_target(&config), config.memory.limit());
@@ -130,11 +134,14 @@ impl Governor {
             plugged: self.hotplug.as_ref().map_or(ByteSize::ZERO, Hotplug::requested),
             squeeze: self.balloon.goal().saturating_sub(owners),
         };
-        let is_pressed = limit.is_some_and(|limit| {
-            self.space
-                .stats()
-                .is_ok_and(|stats| stats.resident.saturating_add(stats.cold).bytes() > limit.bytes() / 4 * 3)
-        });
+        let stats = limit.and_then(|_| self.space.stats().ok()).unwrap_or_default();
+        let own = stats.resident.saturating_sub(stats.shared).saturating_add(stats.cold);
+        let is_pressed = limit.is_some_and(|limit| own.bytes() > limit.bytes() / 4 * 3);
+        if std::mem::replace(&mut self.stirred.1, own) != own || config.memory.auto_size {
+            self.stirred.0 = Instant::now();
+        }
+        // A question would only bring a hibernating guest's pages back.
+        let is_asleep = self.space.is_hibernating() && !config.memory.auto_size;
         let reading = self.read(setting, is_pressed).inspect(|reading| tracing::trace!("{reading:?}"));
         let mut next = reading.map_or(setting, |reading| self.policy.decide(reading, means));
         next.squeeze = next.squeeze.min(means.most_squeeze(next.plugged));
@@ -148,6 +155,7 @@ impl Governor {
             self.ask_hotplug(next.plugged);
         }
         if next != setting {
+            self.stirred.0 = Instant::now();
             tracing::debug!(
                 "asked the guest for {} of hotplug memory, and {} for the limit",
                 next.plugged,
@@ -156,12 +164,17 @@ impl Governor {
         }
         let has_a_say =
             means.hotplug.is_some() || next.squeeze > ByteSize::ZERO || is_pressed && means.balloon.is_some();
-        if has_a_say && self.question.is_none() {
+        if has_a_say && !is_asleep && self.question.is_none() {
             self.question =
                 Some(Question { at: Instant::now(), plugged: self.plugged(), ballooned: self.balloon.actual() });
             self.balloon.ask_for_statistics();
         }
-        config.memory.auto_size || limit.is_some()
+        match config.memory.auto_size || limit.is_some() {
+            false => Duration::MAX,
+            true if is_asleep => 5 * SLOW_TICK,
+            true if self.stirred.0.elapsed() > QUIET => SLOW_TICK,
+            true => TICK,
+        }
     }
 
     fn room(&self, config: &VmConfig) -> Room {

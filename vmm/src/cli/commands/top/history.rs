@@ -1,6 +1,6 @@
 //! Samples of each VM, and the rates between them.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -9,6 +9,7 @@ use bellows_confine::process::one_line;
 use serde_json::Value;
 
 use crate::MemoryReport;
+use crate::cli::commands::status;
 use crate::vm::{ArenaReport, MemoryMap};
 
 /// How many resident sizes are kept.
@@ -25,10 +26,11 @@ pub(super) struct Sample {
 }
 
 impl Sample {
-    pub(super) fn take(api: &Client, timeout: Duration) -> Result<Self> {
+    /// The map and the arenas come only `in_detail`.
+    pub(super) fn take(api: &Client, timeout: Duration, in_detail: bool) -> Result<Self> {
         let (about, memory): (Value, Value) = (api.greet(timeout)?, api.get("/memory")?);
         let state = about["state"].as_str().unwrap_or_default().to_lowercase();
-        let (map, arenas) = if state == "not started" {
+        let (map, arenas) = if state == "not started" || !in_detail {
             Default::default()
         } else {
             (api.get("/memory/map")?, api.get("/memory/arenas")?)
@@ -61,11 +63,15 @@ pub(super) struct History {
 }
 
 impl History {
+    pub(super) fn totals(&self) -> String {
+        status::totals(self.vms.iter().flat_map(|vm| &vm.now).map(|now| &now.memory))
+    }
+
     /// A VM that is not among them has ended.
     pub(super) fn add(&mut self, samples: Vec<(String, Result<Sample>)>) {
-        let mut earlier = std::mem::take(&mut self.vms);
+        let mut earlier = HashMap::<_, _>::from_iter(self.vms.drain(..).map(|vm| (vm.name.clone(), vm)));
         for (name, now) in samples {
-            let known = earlier.extract_if(.., |vm| vm.name == name).next();
+            let known = earlier.remove(&name);
             let (before, mut resident) = known.map(|vm| (vm.now.ok(), vm.resident)).unwrap_or_default();
             resident.extend(now.iter().map(|now| (now.at, now.memory.resident_bytes)));
             resident.drain(..resident.len().saturating_sub(KEPT));

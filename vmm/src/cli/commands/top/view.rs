@@ -44,14 +44,45 @@ fn row(cells: impl IntoIterator<Item = impl Into<String>>) -> Row<'static> {
 fn summary(vm: &Watched) -> Row<'static> {
     let Ok(Sample { state, memory, .. }) = &vm.now else { return row([&*vm.name, "silent"]) };
     let limit = memory.limit_mib.map_or("-".into(), |mib| brief(ByteSize::from_mib(mib).bytes()));
-    let state = if memory.stalled { "stalled" } else { state };
-    let sizes = [brief(memory.guest_bytes), brief(memory.resident_bytes), limit, brief(memory.cold_bytes)];
+    let state = if memory.stalled {
+        "stalled"
+    } else if memory.hibernating {
+        "asleep"
+    } else {
+        state
+    };
+    let [guest, resident, private, shared, cold] =
+        [memory.guest_bytes, memory.resident_bytes, memory.private_bytes, memory.shared_bytes, memory.cold_bytes]
+            .map(brief);
+    let stalls =
+        vm.rate(|sample| Some(sample.memory.stall_us)).map_or("-".into(), |rate| format!("{:.1}%", rate / 1e4));
+    let sizes = [guest, resident, private, shared, limit, cold, stalls];
     let rates = [
         vm.rate(|sample| Some(sample.memory.faults)),
         vm.rate(|sample| Some(sample.memory.refaults)),
         vm.rate(|sample| Some(sample.memory.shootdowns_issued)),
     ];
     row([vm.name.clone(), state.into()].into_iter().chain(sizes).chain(rates.map(per_second)))
+}
+
+pub(super) fn list(vms: &[Watched]) -> Table<'static> {
+    let head = [
+        "VM",
+        "state",
+        "guest",
+        "resident",
+        "private",
+        "shared",
+        "limit",
+        "cold",
+        "stalls",
+        "faults/s",
+        "refaults/s",
+        "shootdowns/s",
+    ];
+    let widths =
+        [Fill(1), Length(7)].into_iter().chain(head[2..].iter().map(|title| Length(title.len().max(6) as u16)));
+    Table::new(vms.iter().map(summary), widths).header(row(head).bold())
 }
 
 impl Widget for View<'_> {
@@ -65,12 +96,14 @@ impl Widget for View<'_> {
         let [list, notice, middle, bottom, keys] =
             area.layout(&Layout::vertical([heights[0], heights[1], Fill(1), Fill(1), Length(self.is_live.into())]));
 
-        let head = ["VM", "state", "guest", "resident", "limit", "cold", "faults/s", "refaults/s", "shootdowns/s"];
-        let widths = [Fill(1)].into_iter().chain(head[1..].iter().map(|title| Length(title.len().max(7) as u16)));
-        let table = Table::new(listed.iter().map(summary), widths).header(row(head).bold());
         let mut state = TableState::new().with_selected(self.is_live.then_some(self.chosen));
-        StatefulWidget::render(table.row_highlight_style(Style::new().reversed()), list, buffer, &mut state);
-        Line::from("↑ ↓ choose a VM, q quits").dim().render(keys, buffer);
+        StatefulWidget::render(
+            self::list(listed).row_highlight_style(Style::new().reversed()),
+            list,
+            buffer,
+            &mut state,
+        );
+        Line::from(format!("↑ ↓ choose a VM, q quits; {}", self.history.totals())).dim().render(keys, buffer);
 
         let complain = |text: String| Paragraph::new(text).red().wrap(Wrap { trim: true });
         let now = match &vm.now {
@@ -155,9 +188,13 @@ mod tests {
     #[test]
     fn it_shows_rates_states_and_who_is_silent() {
         let shown = words(0, 100, 24);
-        for part in
-            ["one running 0M 48M 64M 0M 500 0 0", "two silent", "100000000 █▓▒o░·", "pager 0 500 0 0", "▒ cold 1M"]
-        {
+        for part in [
+            "one running 0M 48M 0M 0M 64M 0M 0.0% 500 0 0",
+            "two silent",
+            "100000000 █▓▒o░·",
+            "pager 0 500 0 0",
+            "▒ cold 1M",
+        ] {
             assert!(shown.contains(part), "{part:?} is not in {shown}");
         }
         assert!(words(1, 100, 24).contains("it has gone"));

@@ -1,0 +1,39 @@
+//! Telling a clone's own pages from those that it shares with its siblings.
+
+use super::Backing;
+use crate::Error;
+use crate::addr::BlockId;
+use crate::error::host_call;
+use crate::host::{PAGE, Pagemap, Wanted, install};
+use crate::mask::Mask;
+
+impl Backing {
+    fn found(&self, block: BlockId, wanted: Wanted) -> Result<Mask, Error> {
+        let (pages, mut mask) = (self.clip(block), Mask::NONE);
+        let result = Pagemap::get().map(|map| map.for_each(self.span(pages), wanted, |page| mask.insert(page)));
+        result.expect("the caller has made sure of it").map(|()| mask).map_err(host_call("inspect", pages))
+    }
+
+    /// The pages of `block` that the host has mapped from a file just now, as far as it tells.
+    pub(crate) fn of_a_file(&self, block: BlockId) -> Result<Mask, Error> {
+        if self.shared.has_pagemap { self.found(block, Wanted::OfAFile) } else { Ok(Mask::NONE) }
+    }
+
+    /// Those of `claimed`, which are resident and write-protected, that are still the shared image's.
+    pub(crate) fn unwritten(&self, block: BlockId, claimed: Mask) -> Result<Mask, Error> {
+        let mappable = claimed & self.shared_pages(block).unwrap_or(Mask::NONE);
+        if !mappable.any() {
+            return Ok(Mask::NONE);
+        }
+        let mut written = mappable & self.found(block, Wanted::Private)?;
+        // The page map shows the protection of an unmapped page as it does a page in swap. Only the first can be mapped over.
+        for offset in (written & !self.found(block, Wanted::Mapped)?).runs().flatten() {
+            let page = block.page(offset);
+            let map = |_, _| self.uffd(page).map_cached(self.span(page.range()), true);
+            if !install(PAGE, PAGE, map).map_err(host_call("map the image of", page.range()))? {
+                written &= !Mask::of(block, page.range());
+            }
+        }
+        Ok(mappable & !written)
+    }
+}

@@ -1,0 +1,36 @@
+//! Hibernates a guest that has had no input, and has hardly run, for its `hibernate_after_s`. It is a task of the API's thread.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bellows_confine::process::{self, one_line};
+
+use super::threads::Threads;
+use super::{Monitor, controls};
+
+/// The idle time is watched in so many parts.
+const LOOKS: u32 = 4;
+/// A guest idles if it runs for less than one part in so many of the time.
+const IDLING: u32 = 20;
+
+/// It sets no timer while there is no idle time.
+pub(super) async fn watch(monitor: &Arc<Monitor>, threads: &Threads) {
+    let (mut idle_looks, mut cpu) = (0, process::cpu_time());
+    loop {
+        let after = monitor.config().memory.hibernate_after_s.filter(|&it| it > 0 && monitor.vm().is_ok());
+        let look = after.map_or(Duration::MAX, |seconds| Duration::from_secs(seconds.into()) / LOOKS);
+        let is_changed = tokio::time::timeout(look, monitor.idle_time_changed.notified()).await.is_ok();
+        let has_run = (process::cpu_time() - std::mem::replace(&mut cpu, process::cpu_time())) * IDLING > look;
+        let had_input = monitor.vm().is_ok_and(|vm| vm.space().take_input());
+        idle_looks = if is_changed || has_run || had_input { 0 } else { (idle_looks + 1).min(LOOKS + 2) };
+        if idle_looks == LOOKS {
+            let monitor = monitor.clone();
+            if let Err(error) = threads.call(move || controls::hibernate(&monitor).map(drop)).await.flatten() {
+                tracing::warn!("cannot hibernate the idle guest: {}", one_line(&*error));
+            }
+            // What its timers bring back at once is no sign of work.
+            tokio::time::sleep(look).await;
+            cpu = process::cpu_time();
+        }
+    }
+}
