@@ -17,7 +17,7 @@ use std::sync::Arc;
 use std::thread::Builder;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use guest_mm::ByteSize;
 use parking_lot::{Condvar, Mutex};
 
@@ -29,6 +29,8 @@ use policy::{Books, Key, Order};
 const PACE: Duration = Duration::from_millis(10);
 /// The pause after a guest has failed a call.
 const RETRY: Duration = Duration::from_millis(200);
+/// How long a new pool waits for an earlier one's guests, before it serves the others.
+const ROLL_CALL: Duration = Duration::from_secs(2);
 /// How long a newcomer waits for more than its floor, and for that.
 const PATIENCE: [Duration; 2] = [Duration::from_secs(2), Duration::from_secs(60)];
 
@@ -91,40 +93,42 @@ impl<G> State<G> {
 
     fn remove(&mut self, key: Key) {
         self.guests.remove(&key);
-        self.books.members.remove(&key);
+        self.books.observe(key, Instant::now(), None);
     }
 }
 
 impl<G: Guest> Pool<G> {
-    /// `members` are those of an earlier pool. No share changes before each has been asked for its own.
+    /// `members` are those of an earlier pool. While one has not said what it holds, it is taken to hold all that the others do not.
     pub fn new(budget: ByteSize, members: Vec<(G, Terms)>) -> Result<Self> {
-        let books = Books { budget: budget.mib(), members: BTreeMap::new() };
-        let mut state = State { books, guests: BTreeMap::new(), next: 0, has_news: true, is_over: false };
-        let even = budget.mib() / members.len().max(1) as u64;
-        let ask = |(guest, _): &(G, Terms)| guest.read(false);
-        let readings: Vec<_> = std::thread::scope(|scope| {
-            let threads = Vec::from_iter(members.iter().map(|it| (it, Builder::new().spawn_scoped(scope, || ask(it)))));
-            let answer = |(it, thread): (_, Result<std::thread::ScopedJoinHandle<'_, _>, _>)| {
-                thread.map_or_else(|_| ask(it), |thread| thread.join().expect("no reading panics"))
-            };
-            threads.into_iter().map(answer).collect()
-        });
-        for ((guest, terms), reading) in members.into_iter().zip(readings).filter(|it| !matches!(it.1, Ok(None))) {
-            let (mut member, reading) = (Member::new(terms, Instant::now()), reading.ok().flatten());
-            // One that does not answer is taken for an average one meanwhile.
-            let share = reading.as_ref().and_then(|it| it.share).map_or(even, mib).max(member.floor());
-            (member.share, member.held, member.urge, member.is_arriving) = (share, share, Urge::None, false);
-            reading.into_iter().for_each(|reading| member.observe(Instant::now(), reading));
-            state.add(guest, member);
-        }
-        let keys = Vec::from_iter(state.guests.keys().copied());
+        let (start, next) = (Instant::now(), members.len() as Key);
+        let entry = |(key, (guest, terms))| ((key, Arc::new(guest)), (key, Member::inherited(terms, start)));
+        let (guests, members) = (1..).zip(members).map(entry).unzip();
+        let state = State { books: Books::new(budget.mib(), members), guests, next, has_news: true, is_over: false };
         let pool = Self(Arc::new(Shared { state: state.into(), news: Condvar::new(), decided: Condvar::new() }));
-        pool.0.spawn("balancer", Shared::balance)?;
-        keys.into_iter().try_for_each(|key| pool.0.spawn("watcher", move |it| it.watch(key))).map(|()| pool)
+        (1..=next).try_for_each(|key| pool.0.spawn("watcher", move |it| it.watch(key)))?;
+        pool.0.news.wait_while_until(&mut pool.0.state.lock(), |it| it.books.has_unknown(), start + ROLL_CALL);
+        pool.0.spawn("balancer", Shared::balance).map(|()| pool)
+    }
+
+    /// Changes the terms of the member that `is_meant`, and says whether there is one. It keeps what it holds.
+    pub fn amend(&self, is_meant: impl Fn(&G) -> bool, change: impl FnOnce(&mut Terms)) -> Result<bool> {
+        let mut state = self.0.state.lock();
+        let Some(key) = state.guests.iter().find(|it| is_meant(it.1)).map(|it| *it.0) else { return Ok(false) };
+        let (left, member) =
+            (state.books.above_floors().max(0) as u64, state.books.members.get_mut(&key).expect("it is a guest"));
+        let (most, mut terms) = (ByteSize::from_mib(member.floor() + left), member.terms);
+        change(&mut terms);
+        ensure!(
+            terms.floor <= most,
+            "the floor does not fit into the pool: the other floors, the monitors and the layers leave {most}"
+        );
+        member.terms = terms;
+        self.0.tell(&mut state);
+        Ok(true)
     }
 
     /// Makes room for `newcomers`, which must then start with these shares, and for as much of a layer of the size `room` as fits.
-    /// They take the place of the members that they are `the_same` as.
+    /// They take the place of the members that they are `the_same` as, which must have ended.
     pub fn admit(
         &self,
         newcomers: Vec<(G, Terms)>,
@@ -134,7 +138,7 @@ impl<G: Guest> Pool<G> {
         let (mut state, start) = (self.0.state.lock(), Instant::now());
         let is_replaced = |old: &G| newcomers.iter().any(|(new, _)| the_same(old, new));
         let replaced = Vec::from_iter(state.guests.iter().filter(|it| is_replaced(it.1)).map(|it| *it.0));
-        let replaced = Vec::from_iter(replaced.into_iter().filter_map(|key| state.books.members.remove_entry(&key)));
+        replaced.into_iter().for_each(|key| state.remove(key));
         let (floors, overhead, left) = (state.books.floors(), state.books.overhead(), state.books.above_floors());
         let keys =
             Vec::from_iter(newcomers.into_iter().map(|(guest, terms)| state.add(guest, Member::new(terms, start))));
@@ -144,13 +148,11 @@ impl<G: Guest> Pool<G> {
                     .map(|it| ByteSize::from_mib(it as u64));
             keys.iter().for_each(|&key| state.remove(key));
             let layers = state.books.layers();
-            state.books.members.extend(replaced);
             bail!(
                 "the floor does not fit into the pool: it takes {needed} with its monitor, and {left} of {budget} is left beside {floors} of \
                  other floors, {overhead} for their monitors and {layers} of shared layers"
             );
         };
-        replaced.into_iter().for_each(|(key, _)| state.remove(key));
         let room = mib(room).min(spare);
         keys.first().and_then(|key| state.books.members.get_mut(key)).into_iter().for_each(|first| first.room = room);
 
@@ -254,9 +256,7 @@ impl<G: Guest> Shared<G> {
             let reading = guest.read(waits);
             let (pause, mut state) = (if reading.is_ok() { PACE } else { RETRY }, self.state.lock());
             match reading {
-                Ok(Some(reading)) => {
-                    _ = state.books.members.entry(key).and_modify(|it| it.observe(Instant::now(), reading))
-                }
+                Ok(Some(reading)) => state.books.observe(key, Instant::now(), Some(reading)),
                 Ok(None) => state.remove(key),
                 Err(_) => {}
             }

@@ -76,6 +76,8 @@ pub(crate) struct Member {
     pub(crate) urge: Urge,
     /// Its first share is still being found.
     pub(crate) is_arriving: bool,
+    /// It is an earlier pool's, and has yet to say what it holds.
+    pub(crate) is_unknown: bool,
     /// What the order that is on its way should free.
     pub(crate) ordered: Option<u64>,
     pub(crate) latest: Option<(Instant, Reading)>,
@@ -102,6 +104,7 @@ impl Member {
             want: FIRST_SHARE.max(mib(terms.floor)),
             urge: Urge::Stalling,
             is_arriving: true,
+            is_unknown: false,
             ordered: None,
             latest: None,
             period: None,
@@ -111,6 +114,12 @@ impl Member {
             spared_until: now,
             slept_at: None,
         }
+    }
+
+    pub(crate) fn inherited(terms: Terms, now: Instant) -> Self {
+        let mut member = Self { urge: Urge::None, is_arriving: false, is_unknown: true, ..Self::new(terms, now) };
+        member.raise(member.floor(), now);
+        member
     }
 
     pub(crate) fn reading(&self) -> Option<&Reading> {
@@ -135,9 +144,10 @@ impl Member {
         mib(AddressSpace::limit_for(ByteSize::new(used + used / 32))).max(self.floor())
     }
 
-    /// What it wants beyond its share, if it has that `urge`.
+    /// What it wants beyond its share, if it has that `urge`. A floor that has risen is as urgent as a stall.
     pub(crate) fn lack(&self, urge: Urge) -> u64 {
-        if self.urge == urge { self.want.min(self.most()).saturating_sub(self.share) } else { 0 }
+        let want = if self.urge == urge { self.want.min(self.most()) } else { 0 };
+        want.max(if urge == Urge::Stalling { self.floor() } else { 0 }).saturating_sub(self.share)
     }
 
     pub(crate) fn takes_orders(&self) -> bool {
@@ -175,6 +185,9 @@ impl Member {
     }
 
     pub(crate) fn observe(&mut self, now: Instant, reading: Reading) {
+        if std::mem::take(&mut self.is_unknown) {
+            self.share = reading.share.map_or(self.share, mib);
+        }
         let bound = mib(reading.bound).max(self.share);
         let is_current = self.ordered.is_none() && reading.share.map(mib) == Some(self.share);
         self.held = if is_current { bound } else { self.held.max(bound) };
@@ -198,6 +211,8 @@ impl Member {
         let growth = self.share.clamp(LEAST_GROWTH, FIRST_SHARE).max(self.share / 4);
         (self.urge, self.want) = match is_short {
             _ if is_waking => (Urge::Stalling, self.need()),
+            // Only a share that holds all of it ends its pause.
+            _ if reading.is_stuck => (Urge::Stalling, self.need() + LEAST_GROWTH),
             true if price > now - then => (Urge::Stalling, self.share + growth),
             true => (Urge::Growing, self.share + growth),
             false => (Urge::None, 0),

@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use guest_mm::ByteSize;
 
-use crate::member::{Member, Urge, mib};
+use crate::member::{Member, Reading, Urge, mib};
 
 /// Names a member for good.
 pub(crate) type Key = u64;
@@ -23,9 +23,34 @@ pub(crate) enum Order {
 pub(crate) struct Books {
     pub(crate) budget: u64,
     pub(crate) members: BTreeMap<Key, Member>,
+    /// What the unknown members may hold beyond their floors. That is all that no other has accounted for.
+    pub(crate) unaccounted: u64,
 }
 
 impl Books {
+    pub(crate) fn new(budget: u64, inherited: BTreeMap<Key, Member>) -> Self {
+        let mut books = Self { budget, members: inherited, unaccounted: 0 };
+        books.unaccounted = if books.has_unknown() { books.free().max(0) as u64 } else { 0 };
+        books
+    }
+
+    pub(crate) fn has_unknown(&self) -> bool {
+        self.members.values().any(|it| it.is_unknown)
+    }
+
+    /// Takes a member's reading, or with `None` its leave.
+    pub(crate) fn observe(&mut self, key: Key, now: Instant, reading: Option<Reading>) {
+        let free = self.members.get(&key).is_some_and(|it| it.is_unknown).then(|| self.free());
+        match reading {
+            Some(reading) => _ = self.members.entry(key).and_modify(|it| it.observe(now, reading)),
+            None => _ = self.members.remove(&key),
+        }
+        if let Some(before) = free {
+            self.unaccounted =
+                self.unaccounted.saturating_add_signed(self.free() - before) * u64::from(self.has_unknown());
+        }
+    }
+
     fn sum(&self, of: impl Fn(&Member) -> u64) -> i64 {
         self.members.values().map(of).sum::<u64>() as i64
     }
@@ -55,7 +80,7 @@ impl Books {
     }
 
     pub(crate) fn free(&self) -> i64 {
-        self.available() - self.sum(|it| it.held)
+        self.available() - self.sum(|it| it.held) - self.unaccounted as i64
     }
 
     /// What earlier orders are about to free.
@@ -75,7 +100,8 @@ impl Books {
         let weight = |it: &Member| u64::from(it.terms.weight.get());
         let mut members = Vec::from_iter(&self.members);
         members.sort_by_key(|(_, it)| (u128::from(demand(it)) << 32) / u128::from(weight(it)));
-        let (mut left, mut weights) = (self.above_floors().max(0) as u64, self.sum(weight) as u64);
+        let (mut left, mut weights) =
+            ((self.above_floors() - self.unaccounted as i64).max(0) as u64, self.sum(weight) as u64);
         let allot = |(&key, it): (&Key, &Member)| {
             let part = demand(it).min((u128::from(left) * u128::from(weight(it)) / u128::from(weights)) as u64);
             (left, weights) = (left - part, weights - weight(it));
@@ -112,9 +138,9 @@ impl Books {
             for key in self.ranked(|it| it.lack(urge) > 0 && it.takes_orders(), wealth) {
                 let member = self.member(key);
                 let (lack, bonus) = (member.lack(urge), free.saturating_sub(lacking) / 4);
-                let by = (lack + bonus).min(free).min(member.most() - member.share);
+                let by = (lack + bonus).min(free).min(member.most().saturating_sub(member.share));
                 (by > 0).then(|| member.raise(by, now));
-                (free, lacking) = (free - by, lacking - lack);
+                (free, lacking) = (free - by, lacking.saturating_sub(lack));
             }
         }
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use guest_mm::AddressSpace;
 
 use super::*;
-use crate::{Reading, Terms};
+use crate::Terms;
 
 const STEP: Duration = Duration::from_millis(10);
 /// In MiB a step.
@@ -48,7 +48,7 @@ struct Stage {
 impl Stage {
     /// Each guest has a floor and a weight.
     fn new(budget: u64, guests: &[(u64, u32)]) -> Self {
-        let (mut books, now) = (Books { budget, members: BTreeMap::new() }, Instant::now());
+        let (mut books, now) = (Books::new(budget, BTreeMap::new()), Instant::now());
         for (key, &(floor, weight)) in (0..).zip(guests) {
             let terms = Terms {
                 floor: ByteSize::from_mib(floor),
@@ -71,6 +71,14 @@ impl Stage {
 
     fn play(&mut self, hot: &[u64], seconds: u32) -> Vec<u64> {
         self.guests.iter_mut().zip(hot).for_each(|(guest, &hot)| guest.hot = hot);
+        for _ in 0..seconds {
+            self.step_for(1);
+            assert!(self.books.members.values().all(|it| it.share >= it.floor()));
+        }
+        self.guests.iter().map(|it| it.reading.private.mib()).collect()
+    }
+
+    fn step_for(&mut self, seconds: u32) {
         for _ in 0..100 * seconds {
             self.now += STEP;
             for (guest, member) in self.guests.iter_mut().zip(self.books.members.values_mut()) {
@@ -86,9 +94,7 @@ impl Stage {
                 }
             }
             assert!(self.guests.iter().map(|it| it.reading.bound.mib()).sum::<u64>() <= self.books.budget);
-            assert!(self.books.members.values().all(|it| it.share >= it.floor()));
         }
-        self.guests.iter().map(|it| it.reading.private.mib()).collect()
     }
 }
 
@@ -129,6 +135,41 @@ fn a_guest_whose_store_fails_keeps_what_it_has_and_holds_up_no_other() {
     stage.play(&[250, 250, 0], 3);
     stage.guests[0].reading.is_stuck = true;
     assert_eq!(stage.play(&[0, 0, 250], 4), [250, 0, 250]);
+}
+
+#[test]
+fn i13_a_guest_that_its_store_has_paused_gets_what_is_free() {
+    let mut stage = Stage::new(600, &[(0, 1); 2]);
+    stage.play(&[400, 0], 3);
+    let member = stage.books.member(0);
+    (member.share, stage.guests[0].reading.is_stuck) = (20, true);
+    stage.play(&[0, 0], 1);
+    assert!(stage.guests[0].reading.share >= Some(AddressSpace::limit_for(ByteSize::from_mib(400))));
+}
+
+#[test]
+fn i7_a_later_pool_gives_away_nothing_that_a_silent_guest_may_hold() {
+    let (mut stage, now) = (Stage::new(600, &[(0, 1); 3]), Instant::now());
+    stage.play(&[100, 50, 300], 3);
+    let before = Vec::from_iter(stage.books.members.values().map(|it| it.share));
+    let inherited = stage.books.members.iter().map(|(&key, it)| (key, Member::inherited(it.terms, now)));
+    stage.books = Books::new(600, inherited.collect());
+    let silent = stage.guests.pop().unwrap();
+    (0..).zip(&stage.guests).for_each(|(key, it)| stage.books.observe(key, stage.now, Some(it.reading.clone())));
+    // The others still trade.
+    assert!(stage.play(&[0, 9999], 5)[1] > 130);
+    assert!(stage.books.sum(|it| it.held) as u64 - 2 <= before[0] + before[1]);
+    stage.books.observe(2, stage.now, Some(silent.reading));
+    assert!(stage.books.members[&2].share == before[2] && stage.books.free() >= 0 && stage.books.unaccounted == 0);
+}
+
+#[test]
+fn a_floor_that_rises_is_met_from_what_others_give_up() {
+    let mut stage = Stage::new(600, &[(0, 1); 2]);
+    stage.play(&[9999, 0], 3);
+    stage.books.member(1).terms.floor = ByteSize::from_mib(400);
+    stage.step_for(2);
+    assert!(stage.books.members[&1].share >= 400);
 }
 
 #[test]

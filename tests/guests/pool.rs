@@ -19,9 +19,10 @@ crate::tests![
     a_restored_guest_and_a_clone_take_a_limit_and_hibernate[Userfaultfd],
 ];
 
-fn start_pool(command: Command, guests: usize) -> Process {
+fn start_pool(sandbox: &Sandbox, command: Command, guests: usize) -> Process {
     let mut pool = Process::spawn(command);
-    pool.expect_message(&format!("is up, with {guests} guests"));
+    pool.expect_message("is up, with");
+    eventually("it has its guests", || report(sandbox)["guests"].as_array().unwrap().len() == guests);
     pool
 }
 
@@ -36,7 +37,8 @@ fn i7_clones_take_turns_in_a_pool_that_is_killed_and_started_again() {
     let (sandbox, cgroup, stores) =
         (Sandbox::new(), Cgroup::new("pool"), TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap());
     fs::write(cgroup.0.join("memory.max"), (budget * MIB).to_string()).unwrap();
-    let pool = |guests| start_pool(cgroup.holding(sandbox.command(&format!("pool --memory {budget}M"))), guests);
+    let pool =
+        |guests| start_pool(&sandbox, cgroup.holding(sandbox.command(&format!("pool --memory {budget}M"))), guests);
     let mut running = pool(0);
     let run = format!("run --pool --cold-path {} --detach --name parent -- sleep 99999", stores.path().display());
     let started = finish(&mut cgroup.holding(sandbox.command(&run)), &[]);
@@ -83,7 +85,7 @@ fn a_pool_takes_an_orchestrators_guest_and_one_with_a_full_store_loses_nothing()
     mount("size=2m");
     busybox("ip link set lo up");
     sandbox.assert_fails("run --pool -- true", 1, "no pool is running");
-    let _pool = start_pool(sandbox.command("pool --memory 96M --metrics 127.0.0.1:9418"), 0);
+    let pool = start_pool(&sandbox, sandbox.command("pool --memory 96M --metrics 127.0.0.1:9418"), 0);
     sandbox.assert_fails("pool --memory 1G", 1, "a pool is running already");
 
     let mut settings = config(1, 160);
@@ -93,7 +95,9 @@ fn a_pool_takes_an_orchestrators_guest_and_one_with_a_full_store_loses_nothing()
     let add = format!("pool --add {}", guest.path("api").display());
     sandbox.assert_fails(&format!("{add} --floor 95M"), 1, "the floor does not fit into the pool");
     assert!(guest.api.get("/memory")["share_mib"].is_null());
-    sandbox.say(&format!("{add} --floor 64M --weight 3"));
+    sandbox.say(&format!("{add} --floor 64M"));
+    sandbox.say(&format!("{add} --weight 3"));
+    sandbox.assert_fails(&format!("{add} --floor 95M"), 1, "the floor does not fit into the pool");
     sandbox.assert_fails("run --pool --floor 32M -- true", 1, "beside 64 MiB of other floors");
 
     // The guest has more than the pool, and its store takes next to none of that.
@@ -118,6 +122,9 @@ fn a_pool_takes_an_orchestrators_guest_and_one_with_a_full_store_loses_nothing()
 
     guest.api.send("PATCH /memory", json!({ "share_mib": 0 }));
     eventually("it has left", || report(&sandbox)["guests"] == json!([]));
+    drop(pool);
+    let _pool = start_pool(&sandbox, sandbox.command("pool --memory 96M"), 0);
+    assert!(fs::read_to_string(sandbox.at("pool.guests")).unwrap().contains(r#""sponsor":0"#));
     guest.shell("pattern check /tmp/data 16");
     busybox(&format!("umount -l {}", small.path().display()));
 }

@@ -1,6 +1,7 @@
 //! Bellows as a person on this machine meets it, while its guests run on the emulated host.
 
 mod containers;
+mod many;
 
 use std::fs;
 use std::io::{BufRead, BufReader, Write};

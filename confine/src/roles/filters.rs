@@ -109,7 +109,7 @@ fn starting_threads() -> Vec<Permit> {
 
 /// Writing the cold store.
 fn evicting() -> Vec<Permit> {
-    any(&[SYS_pwrite64, SYS_ftruncate, SYS_fdatasync])
+    [any(&[SYS_ftruncate, SYS_fdatasync]), zeroing()].concat()
 }
 
 /// A disk's discards and write-zeroes requests, which never change a file's length.

@@ -10,7 +10,7 @@ use super::segments::Segments;
 use super::{NewRuns, Packer, Store, Table};
 use crate::Error;
 use crate::addr::{BLOCK_PAGES, BlockId};
-use crate::host::{IoBuffer, PAGE};
+use crate::host::IoBuffer;
 use crate::mask::Mask;
 use crate::refcache::Weak;
 
@@ -34,15 +34,10 @@ pub(crate) enum Compaction {
     NeedsRoom,
 }
 
-/// The bytes that a new segment holds. Under a small limit, most of its slot stays a hole.
-fn capacity(store: &Store) -> u64 {
-    store.budget.eviction_grain() / 2 * PAGE as u64
-}
-
 impl Compactor {
     /// It begins at seven quarters, and so has time to act before the bound.
     pub(crate) fn step(&mut self, store: &Store, table: &Table, segments: &mut Segments) -> Result<Compaction, Error> {
-        let is_tight = segments.end.0 <= SLACK || segments.end.0 * capacity(store) <= store.live().bytes() / 4 * 7;
+        let is_tight = segments.end.0 <= SLACK || segments.footprint() <= store.live().bytes() / 4 * 7;
         if is_tight {
             *self = Self::default();
             return Ok(Compaction::Idle);
@@ -74,9 +69,9 @@ impl Compactor {
         }
         self.wasteful.retain(|(slot, name)| segments.written.get(slot) == Some(name) && can_move(name));
         if self.wasteful.is_empty() {
-            let (live, least) = (|name| store.counted.links(name) as u64, capacity(store) / 8 * 5);
+            let live = |name| store.counted.links(name) as u64;
             let all = segments.written.iter().map(|(&slot, &name)| (slot, name)).filter(|(_, name)| can_move(name));
-            self.wasteful = all.filter(|&(_, name)| live(name) < least).collect();
+            self.wasteful = all.filter(|&(slot, name)| live(name) < segments.capacity(slot) / 8 * 5).collect();
             self.wasteful.sort_by_cached_key(|&(_, name)| std::cmp::Reverse(live(name)));
             self.wasteful.drain(..self.wasteful.len() / 4 * 3);
         }

@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::{Arc, OnceLock};
 
-use rustix::fs::{Advice, OFlags, fadvise, fcntl_setfl};
+use rustix::fs::{Advice, FallocateFlags, OFlags, fadvise, fallocate, fcntl_setfl};
 
 use super::segments::SEGMENT;
 use crate::host::{FilePart, IoBuffer, PAGE, Span, reads_async};
@@ -72,6 +72,16 @@ impl StoreFile {
         written.and_then(flush).map_err(Stall::of_write)?;
         self.uncache(slot);
         Ok(())
+    }
+
+    /// Frees what an earlier segment has left in the slot, where the file system can.
+    pub(super) fn clear(&self, slot: Slot) {
+        let _ = fallocate(
+            &self.file,
+            FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE,
+            slot.offset(),
+            SEGMENT as u64,
+        );
     }
 
     pub(super) fn allow_async(&self) -> bool {

@@ -101,6 +101,9 @@ pub(crate) struct Segments {
     recycled: Mutex<Vec<(Serial, Mapping)>>,
     slots: IntervalSkiplist<()>,
     pub(super) written: BTreeMap<Slot, Weak>,
+    /// The pages of those that are smaller than their slots, and the sum of what they leave empty.
+    small: BTreeMap<Slot, u64>,
+    holes: u64,
     /// The slot after the last that is in use.
     pub(super) end: Slot,
     /// The same for the file, which is longer where it cannot be cut.
@@ -120,7 +123,9 @@ impl Writes<'_> {
     fn perform(&mut self, store: &Store) -> Result<(), Stall> {
         self.segments.iter().try_for_each(|(staged, slot)| {
             let bytes = staged.memory.all().part(0, staged.filled.next_multiple_of(PAGE));
-            store.file.write(slot.ok_or(Stall::Full(libc::EFBIG))?, bytes, self.bounce.as_deref_mut())?;
+            let slot = slot.ok_or(Stall::Full(libc::EFBIG))?;
+            (staged.pages < SEGMENT_PAGES).then(|| store.file.clear(slot));
+            store.file.write(slot, bytes, self.bounce.as_deref_mut())?;
             self.done += 1;
             Ok(())
         })
@@ -136,6 +141,8 @@ impl Segments {
             recycled: Default::default(),
             slots: IntervalSkiplist::new(&[PageRange::raw(0, u32::MAX.into())], 1),
             written: BTreeMap::new(),
+            small: BTreeMap::new(),
+            holes: 0,
             end: Slot(0),
             file_end: Slot(0),
             next: Serial::default(),
@@ -144,6 +151,16 @@ impl Segments {
 
     pub(crate) fn staged(&self) -> usize {
         self.staged.len()
+    }
+
+    /// The most that the file takes on its disk, in bytes.
+    pub(super) fn footprint(&self) -> u64 {
+        (self.end.0 * SEGMENT_PAGES - self.holes) * PAGE as u64
+    }
+
+    /// The bytes that the segment in a slot has room for.
+    pub(super) fn capacity(&self, slot: Slot) -> u64 {
+        self.small.get(&slot).unwrap_or(&SEGMENT_PAGES) * PAGE as u64
     }
 
     pub(crate) fn staged_pages(&self) -> u64 {
@@ -242,6 +259,8 @@ impl Segments {
             let segment = store.counted.try_get(store.arena, staged.name).expect("only this thread releases segments");
             *segment.place.lock() = Place::File(slot);
             self.written.insert(slot, staged.name);
+            self.small.extend((staged.pages < SEGMENT_PAGES).then_some((slot, staged.pages)));
+            self.holes += SEGMENT_PAGES - staged.pages;
             self.end = self.end.max(Slot(slot.0 + 1));
             match Arc::into_inner(staged.memory).filter(|_| staged.pages == SEGMENT_PAGES && store.budget.is_far()) {
                 Some(memory) => self.recycled.lock().push((self.next.take(), memory)),
@@ -265,6 +284,7 @@ impl Segments {
             drop(segment);
             if let Some(slot) = slot {
                 self.written.remove(&slot);
+                self.holes -= self.small.remove(&slot).map_or(0, |pages| SEGMENT_PAGES - pages);
                 self.slots.map(ALONE, slot.place(), None);
             } else {
                 let place = self.staged.iter().position(|staged| staged.name == name).expect("it has no slot");

@@ -87,7 +87,8 @@ impl Evictor {
         self.fall_asleep();
         let turns = |block| table.read(block).0.private().count().div_ceil(self.budget.eviction_grain()) as usize;
         let blocks = table.existing(self.map.layout.extent());
-        let mut blocks = blocks.flat_map(|(block, _)| std::iter::repeat_n(block, turns(block)));
+        let blocks = blocks.flat_map(|(block, _)| std::iter::repeat_n(block, turns(block)));
+        let mut blocks = blocks.take_while(|_| self.sleep.is_asleep());
         let (mut round, mut evicted) = (VecDeque::new(), 0);
         loop {
             for block in blocks.by_ref().take(self.threads - round.len()) {

@@ -100,7 +100,7 @@ impl AddressSpace {
     }
 
     /// Writes every resident page to the cold store, and returns how much that was. The guest may run, and
-    /// keeps what it touches again meanwhile. `progress` hears how much is done.
+    /// keeps what it touches again meanwhile. A [`Self::wake`] ends it early. `progress` hears how much is done.
     ///
     /// # Errors
     /// After [`Error::ColdStore`] the guest is unharmed, and part of its memory is still resident.

@@ -188,6 +188,19 @@ fn the_file_shrinks_to_twice_its_live_bytes_wherever_those_lie() {
 }
 
 #[test]
+fn a_store_whose_limit_has_become_small_takes_twice_its_live_bytes_at_most() {
+    use std::os::unix::fs::MetadataExt;
+    let (space, file) = (build(&config()), tempfile::tempfile_in(env!("CARGO_TARGET_TMPDIR")).unwrap());
+    space.attach_cold_store(file.try_clone().unwrap(), |stall| panic!("{stall:?}")).unwrap();
+    write_noise(&space, mib(0, 64).iter(), 1);
+    evict(&space);
+    space.set_limit(Some(ByteSize::from_mib(4))).unwrap();
+    space.arena(A).inflate(&Vec::from_iter(mib(0, 64).iter().filter(|page| !page.get().is_multiple_of(4))));
+    eventually("it has shrunk", || file.metadata().unwrap().blocks() * 512 <= 32 << 20);
+    check_noise(&space, mib(0, 64).iter().step_by(4), 1);
+}
+
+#[test]
 fn i6_a_full_store_holds_faults_up_until_the_limit_is_raised() {
     let (space, (tell, told)) = (build(&config()), mpsc::channel());
     let file = File::from(memfd_create("cold", MemfdFlags::ALLOW_SEALING).unwrap());

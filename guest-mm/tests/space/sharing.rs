@@ -157,6 +157,14 @@ fn i7_a_wake_waits_for_a_higher_limit_and_says_so() {
 }
 
 #[test]
+fn input_ends_a_hibernation_that_is_under_way() {
+    let space = with_store(&config());
+    write_noise(&space, mib(0, 128).iter(), 1);
+    assert!(space.evict_all(|_| space.wake()).unwrap().mib() < 128 && !space.is_hibernating());
+    check_noise(&space, mib(0, 128).iter(), 1);
+}
+
+#[test]
 fn cold_pages_leave_ahead_of_need_and_a_hot_set_comes_back() {
     let space = with_store(&config());
     write_noise(&space, mib(0, 32).iter(), 1);

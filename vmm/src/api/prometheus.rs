@@ -41,7 +41,8 @@ impl Page {
         let _ = writeln!(self.text, "# HELP {name} {help}\n# TYPE {name} {kind}");
         for (labels, value) in samples {
             let labels = labels.map(|(key, value)| format!("{key}=\"{}\"", escape(value)));
-            let _ = writeln!(self.text, "{name}{{{}}} {value}", labels.join(","));
+            let labels = if N == 0 { String::new() } else { format!("{{{}}}", labels.join(",")) };
+            let _ = writeln!(self.text, "{name}{labels} {value}");
         }
     }
 }

@@ -109,6 +109,10 @@ pub(super) fn set_limit(api: &Client, limit: ByteSize) -> Result<u8> {
         on_the_host(&now),
         ByteSize::new(now.cold_bytes)
     ));
+    let share = now.share_mib.map(ByteSize::from_mib).filter(|&share| share < limit);
+    share.inspect(|share| {
+        print(format_args!("its share of the pool is lower, at {share}: give it a --floor with `bellows pool --add`"))
+    });
     Ok(0)
 }
 

@@ -96,7 +96,8 @@ pub(super) fn plan(id: &str, request: &SnapshotRollback, estate: &Estate, rights
     // These are the host's choices, and no part of the guest's past.
     let mut settings = VmConfig { cold_path: rights.cold_path.clone().map(Into::into), ..VmConfig::default() };
     settings.memory.limit_mib = estate.limit_mib.or(saved.memory.limit_mib.and(Some(0)));
-    settings.memory.share_mib = estate.share_mib;
+    (settings.memory.share_mib, settings.memory.evict_ahead) = (estate.share_mib, estate.evicts_ahead);
+    settings.memory.hibernate_after_s = estate.hibernate_after_s.or(saved.memory.hibernate_after_s.and(Some(0)));
     settings.memory.paging = if estate.has_pagers { Paging::Managed } else { Paging::Auto };
     let mut load = Load::open(&load, &settings)?;
     load.take_scratch_disks();

@@ -1,7 +1,7 @@
 //! How a command has guests admitted to the pool.
 
 use std::num::NonZeroU32;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use guest_mm::ByteSize;
@@ -36,7 +36,7 @@ pub(super) struct Entry {
     pub(super) floor_mib: u64,
     pub(super) weight: NonZeroU32,
     pub(super) overhead_bytes: u64,
-    /// The process that has asked. While that lives, the guest may be yet to come.
+    /// The process that has asked, or 0 once the guest has come. While that lives, the guest may be yet to.
     pub(super) sponsor: i32,
 }
 
@@ -47,10 +47,30 @@ pub(super) struct Application {
     pub(super) room_bytes: u64,
 }
 
+/// New terms for a guest of the pool's. An absent one stays.
+#[derive(Deserialize, Serialize)]
+pub(super) struct Amendment {
+    pub(super) api_sock: PathBuf,
+    pub(super) floor_mib: Option<u64>,
+    pub(super) weight: Option<NonZeroU32>,
+}
+
+/// Says whether the pool has that guest.
+pub(super) fn amend(api_sock: PathBuf, terms: &Terms) -> Result<bool> {
+    let amendment = Amendment { api_sock, floor_mib: terms.floor.map(ByteSize::mib), weight: terms.weight };
+    Ok(super::client()?.call("PATCH", "/guests", &serde_json::to_value(amendment)?)? == true)
+}
+
 #[derive(Deserialize, Serialize)]
 pub(in crate::cli::commands) struct Admitted {
     pub(in crate::cli::commands) shares_mib: Vec<u64>,
     pub(in crate::cli::commands) room_mib: u64,
+}
+
+/// The one name of a socket that may not exist yet.
+fn resolved(socket: &Path) -> PathBuf {
+    let folder = socket.parent().and_then(|it| it.canonicalize().ok());
+    folder.zip(socket.file_name()).map_or_else(|| socket.into(), |(folder, name)| folder.join(name))
 }
 
 /// Each of the `guests` has an id and a socket, and is a machine like `config`.
@@ -62,7 +82,7 @@ pub(in crate::cli::commands) fn admit(
 ) -> Result<Admitted> {
     let entry = |(id, api_sock): &(String, PathBuf)| Entry {
         id: id.clone(),
-        api_sock: api_sock.clone(),
+        api_sock: resolved(api_sock),
         floor_mib: terms.floor.map_or(0, ByteSize::mib),
         weight: terms.weight.unwrap_or(NonZeroU32::MIN),
         overhead_bytes: config.overhead(config.boot_size()).bytes(),

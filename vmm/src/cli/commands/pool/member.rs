@@ -2,18 +2,20 @@
 
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 use std::{fs, io};
 
 use anyhow::{Context, Result, ensure};
 use bellows_client::Client;
-use bellows_pool::{Guest, Pool, Reading, Terms};
+use bellows_confine::process::{self, one_line};
+use bellows_pool::{Guest, Pool, Reading, Standing, Terms};
 use guest_mm::ByteSize;
 use parking_lot::Mutex;
 use rustix::process::{Pid, test_kill_process};
 use serde_json::{Value, json};
 
-use super::join::{Admitted, Application, Entry};
+use super::join::{Admitted, Amendment, Application, Entry};
 use crate::cli::commands::registry;
 use crate::vm::Demand;
 
@@ -22,13 +24,15 @@ pub(super) struct Member {
     api: Client,
     /// Relaxed: a stale value costs one more reading.
     has_come: AtomicBool,
+    /// Has that put on file.
+    arrivals: mpsc::Sender<()>,
 }
 
 impl Member {
-    fn new(entry: Entry) -> (Self, Terms) {
+    fn new(entry: Entry, arrivals: &mpsc::Sender<()>) -> (Self, Terms) {
         let (floor, overhead) = (ByteSize::from_mib(entry.floor_mib), ByteSize::new(entry.overhead_bytes));
         let terms = Terms { floor, weight: entry.weight, overhead };
-        (Self { api: Client(entry.api_sock.clone()), entry, has_come: false.into() }, terms)
+        (Self { api: Client(entry.api_sock.clone()), entry, has_come: false.into(), arrivals: arrivals.clone() }, terms)
     }
 
     /// For a socket without a monitor, or a monitor without a share, which is then another's of the same name.
@@ -46,7 +50,9 @@ impl Guest for Member {
             demand => demand?,
         };
         let Some(share) = demand.share_mib else { return self.absent() };
-        self.has_come.store(true, Relaxed);
+        if !self.has_come.swap(true, Relaxed) && self.entry.sponsor != 0 {
+            let _ = self.arrivals.send(());
+        }
         let layers = demand.layers.map(|all| all.iter().map(|it| (it.id, ByteSize::new(it.bytes))).collect());
         Ok(Some(Reading {
             share: Some(ByteSize::from_mib(share)),
@@ -78,31 +84,63 @@ pub(super) struct Roster {
     pub(super) pool: Pool<Member>,
     /// Locked while it is written. It may list guests that have gone.
     file: Mutex<PathBuf>,
+    arrivals: mpsc::Sender<()>,
 }
 
 impl Roster {
-    pub(super) fn open(budget: ByteSize, file: PathBuf) -> Result<Self> {
+    /// It lasts as long as the process.
+    pub(super) fn open(budget: ByteSize, file: PathBuf) -> Result<Arc<Self>> {
         let entries: Result<Vec<Entry>> = match fs::read(&file) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
             bytes => bytes.map_err(Into::into).and_then(|bytes| Ok(serde_json::from_slice(&bytes)?)),
         };
         let entries = entries
             .with_context(|| format!("cannot read the pool's guests from {file:?} (remove it, and --add them)"))?;
-        Ok(Self { pool: Pool::new(budget, entries.into_iter().map(Member::new).collect())?, file: file.into() })
+        let (arrivals, arrived) = mpsc::channel();
+        let pool = Pool::new(budget, entries.into_iter().map(|it| Member::new(it, &arrivals)).collect())?;
+        let roster = Arc::new(Self { pool, file: file.into(), arrivals });
+        let scribes = roster.clone();
+        std::thread::Builder::new().name("scribe".into()).spawn(move || {
+            for () in &arrived {
+                arrived.try_iter().for_each(drop);
+                scribes.write().unwrap_or_else(|error| process::notice(one_line(&*error)));
+            }
+        })?;
+        Ok(roster)
+    }
+
+    fn write(&self) -> Result<()> {
+        let entry = |Standing { guest, terms, .. }: Standing<Member>| Entry {
+            floor_mib: terms.floor.mib(),
+            weight: terms.weight,
+            sponsor: if guest.has_come.load(Relaxed) { 0 } else { guest.entry.sponsor },
+            ..guest.entry.clone()
+        };
+        let file = self.file.lock();
+        let entries = serde_json::to_vec(&Vec::from_iter(self.pool.survey().guests.into_iter().map(entry)))?;
+        let draft = file.with_added_extension("partial");
+        fs::write(&draft, entries)
+            .and_then(|()| fs::rename(&draft, &*file))
+            .with_context(|| format!("cannot write {:?}", *file))
     }
 
     /// They are on file before they get their shares.
     pub(super) fn admit(&self, Application { guests, room_bytes }: Application) -> Result<Admitted> {
-        let newcomers = guests.into_iter().map(Member::new).collect();
+        let newcomers = guests.into_iter().map(|it| Member::new(it, &self.arrivals)).collect();
         let admitted = self.pool.admit(newcomers, ByteSize::new(room_bytes), |one, other| one.api.0 == other.api.0)?;
-        let file = self.file.lock();
-        let entries = Vec::from_iter(self.pool.survey().guests.iter().map(|it| it.guest.entry.clone()));
-        let draft = file.with_added_extension("partial");
-        let written = fs::write(&draft, serde_json::to_vec(&entries)?).and_then(|()| fs::rename(&draft, &*file));
-        written.with_context(|| format!("cannot write {:?}", *file))?;
+        self.write()?;
         Ok(Admitted {
             shares_mib: admitted.shares.into_iter().map(ByteSize::mib).collect(),
             room_mib: admitted.room.mib(),
         })
+    }
+
+    pub(super) fn amend(&self, Amendment { api_sock, floor_mib, weight }: Amendment) -> Result<bool> {
+        let change = |terms: &mut Terms| {
+            (terms.floor, terms.weight) =
+                (floor_mib.map_or(terms.floor, ByteSize::from_mib), weight.unwrap_or(terms.weight));
+        };
+        let is_member = self.pool.amend(|it| it.api.0 == api_sock, change)?;
+        self.write().map(|()| is_member)
     }
 }

@@ -18,6 +18,7 @@ use serde_json::{Value, json};
 pub(super) use join::{Terms, admit, summary};
 
 use super::{print, registry, size};
+use crate::vm::Demand;
 
 #[derive(clap::Args)]
 #[group(id = "pool-command")]
@@ -51,7 +52,11 @@ fn client() -> Result<Client> {
 }
 
 fn add(socket: PathBuf, terms: &Terms) -> Result<()> {
-    let api = Client(folders::absolute(&socket));
+    // The pool tells guests apart by their paths.
+    let api = Client(socket.canonicalize().with_context(|| format!("there is no monitor at {socket:?}"))?);
+    if api.get::<Demand>("/memory/demand")?.share_mib.is_some() && join::amend(api.0.clone(), terms)? {
+        return Ok(());
+    }
     let id = api.get::<Value>("/")?["id"].as_str().unwrap_or_default().to_owned();
     let share = admit(&[(id, api.0.clone())], terms, &registry::config(&api)?, ByteSize::ZERO)?.shares_mib[0];
     api.call("PATCH", "/memory", &json!({ "share_mib": share })).map(drop)

@@ -12,6 +12,8 @@ use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::server::conn::http1;
 use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 use serde_json::json;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, UnixListener};
@@ -25,19 +27,23 @@ const LONGEST_BODY: usize = 1 << 20;
 /// The pause while there is no room for a connection.
 const RETRY: Duration = Duration::from_millis(50);
 
+async fn change<B: DeserializeOwned + Send + 'static, A: Serialize + Send + 'static>(
+    request: Request<Incoming>,
+    work: impl FnOnce(B) -> Result<A> + Send + 'static,
+) -> Result<(&'static str, String)> {
+    let body = Limited::new(request.into_body(), LONGEST_BODY).collect().await.map_err(|error| anyhow!(error))?;
+    let body = serde_json::from_slice(&body.to_bytes())?;
+    Ok((JSON, serde_json::to_string(&tokio::task::spawn_blocking(move || work(body)).await??)?))
+}
+
 /// The answer's media type, and its text.
 async fn answer(roster: Arc<Roster>, is_private: bool, request: Request<Incoming>) -> Result<(&'static str, String)> {
     let report = || Report::from(roster.pool.survey());
     match (request.method().as_str(), request.uri().path(), is_private) {
         ("GET", "/metrics", _) => Ok((PROMETHEUS, report().metrics())),
         ("GET", "/", true) => Ok((JSON, serde_json::to_string(&report())?)),
-        ("PUT", "/guests", true) => {
-            let body =
-                Limited::new(request.into_body(), LONGEST_BODY).collect().await.map_err(|error| anyhow!(error))?;
-            let application = serde_json::from_slice(&body.to_bytes())?;
-            let admitted = tokio::task::spawn_blocking(move || roster.admit(application)).await??;
-            Ok((JSON, serde_json::to_string(&admitted)?))
-        }
+        ("PUT", "/guests", true) => change(request, move |it| roster.admit(it)).await,
+        ("PATCH", "/guests", true) => change(request, move |it| roster.amend(it)).await,
         _ => bail!("there is no such route: the figures are at /metrics"),
     }
 }
@@ -75,12 +81,11 @@ async fn accept<S: AsyncRead + AsyncWrite + Unpin + Send + 'static>(
 
 /// For as long as the process lives.
 pub(super) fn serve(
-    roster: Roster,
+    roster: Arc<Roster>,
     own: std::os::unix::net::UnixListener,
     metrics: Option<std::net::TcpListener>,
 ) -> Result<u8> {
-    let (roster, runtime) = (Arc::new(roster), tokio::runtime::Builder::new_current_thread().enable_all().build()?);
-    runtime.block_on(async {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         if let Some(port) = metrics {
             let port = port.set_nonblocking(true).and_then(|()| TcpListener::from_std(port))?;
             tokio::spawn(accept(roster.clone(), false, async move || Some(port.accept().await.ok()?.0)));
