@@ -34,7 +34,7 @@ macro_rules! kinds {
 }
 
 kinds! {
-    /// The request to run a command. Like the next five it comes first, and holds [`Settings`].
+    /// The request to run a command. Like the next five it comes first, and holds the settings.
     Exec = 1,
     /// To take a tree to `path`, or to `name` in there if that is a folder.
     Put = 2,

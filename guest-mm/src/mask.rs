@@ -71,7 +71,7 @@ impl Mask {
     }
 
     /// The first member at or after `from`, or 512.
-    pub(crate) fn next(&self, from: usize) -> usize {
+    fn next(&self, from: usize) -> usize {
         (from / 64..WORDS)
             .map(|word| (word, self.0[word] & u64::MAX << from.saturating_sub(word * 64)))
             .find(|&(_, bits)| bits != 0)
@@ -91,6 +91,12 @@ impl Mask {
     /// The lowest `count` members.
     pub(crate) fn lowest(self, count: u64) -> Self {
         self.runs().flatten().nth(count as usize).map_or(self, |end| self & Self::span(0..end))
+    }
+
+    /// The lowest member of each aligned group of `width` that has one.
+    pub(crate) fn lowest_of_each(self, width: usize) -> impl Iterator<Item = usize> {
+        let from = move |start: usize| Some(self.next(start)).filter(|&member| member < BITS);
+        std::iter::successors(from(0), move |&last| from((last + 1).next_multiple_of(width)))
     }
 
     pub(crate) fn run_count(&self) -> u64 {
@@ -187,6 +193,8 @@ mod tests {
             assert_eq!(mask.run_count(), runs.len() as u64);
             assert_eq!(mask.count(), members.len() as u64);
             assert_eq!(mask.hull(), members.first().zip(members.last()).map(|(&first, &last)| first..last + 1));
+            let width = 1 << rng.usize(..8);
+            assert!(mask.lowest_of_each(width).eq(members.chunk_by(|a, b| a / width == b / width).map(|it| it[0])));
             let probe = rng.usize(..BITS);
             assert_eq!(mask.run_at(probe), runs.into_iter().find(|run| run.contains(&probe)));
         }

@@ -11,13 +11,17 @@ use crate::addr::BlockId;
 use crate::config::cores;
 use crate::error::host_call;
 use crate::helpers::{share_out, shares};
-use crate::host::{Advice, BLOCK, PAGE, Span};
+use crate::host::{Advice, BLOCK, PAGE, Span, faults_of_this_thread};
 use crate::mask::Mask;
 use crate::memory_file::{Image, differing};
 use crate::{Error, Layers, PageRange, PageSet, Paging, source};
 
 /// The pages that Linux maps for one fault on a cached file.
 const FAULT_AROUND: u64 = 16;
+/// One fault may map a whole folio of the cache instead. So [`Backings::touch`] tries these distances between its loads.
+const STRIDES: [usize; 4] = [128, 64, 32, FAULT_AROUND as usize];
+/// It goes no finer once fewer than one in so many further loads have faulted.
+const RARELY: usize = 256;
 /// A block counts as cached if so many of its first pages are.
 const SAMPLE_PAGES: u64 = 32;
 
@@ -93,20 +97,29 @@ impl Backings {
                 // Only advice: the reads then overlap.
                 let _ = fadvise(&**image.file(), offset, length, FileAdvice::WillNeed);
             }
-            for (block, mask) in cached {
-                hold(hull(block, mask)).inspect(|_| self.touch(block, mask));
-            }
+            self.touch(&cached, &hold);
             runs.into_iter().try_for_each(|run| self.map(run))
         };
         share_out("prefetch", shares(&blocks, cores()).collect(), || (), map_all).into_iter().collect()
     }
 
     /// Maps cached pages by their faults. Advice has the host go through each page afterwards, which takes three times as long.
-    pub(crate) fn touch(&self, block: BlockId, mask: Mask) {
-        let (backing, mut offset) = (self.of_block(block), mask.next(0));
-        while offset < BLOCK / PAGE {
-            backing.span(block.page(offset).range()).volatile().get_ref::<u8>(0).expect("a page has a byte").load();
-            offset = mask.next((offset + 1).next_multiple_of(FAULT_AROUND as usize));
+    pub(crate) fn touch<G>(&self, blocks: &[(BlockId, Mask)], hold: impl Fn(PageRange) -> Option<G>) {
+        let touch_each = |stride: usize, block: BlockId, mask: Mask| {
+            let _held = hold(hull(block, mask))?;
+            let offsets = mask.hull()?;
+            let (first, pages) = (offsets.start, self.of_block(block).span(block.pages(offsets)).volatile());
+            let load = |offset| _ = pages.get_ref::<u8>((offset - first) * PAGE).expect("it is in the hull").load();
+            Some(mask.lowest_of_each(stride).map(load).count())
+        };
+        let mut coarser = 0;
+        for stride in STRIDES {
+            let before = faults_of_this_thread();
+            let loads: usize = blocks.iter().filter_map(|&(block, mask)| touch_each(stride, block, mask)).sum();
+            if faults_of_this_thread() - before < loads.saturating_sub(coarser) / RARELY {
+                break;
+            }
+            coarser = loads;
         }
     }
 

@@ -87,7 +87,7 @@ impl Faults {
                     |run: &[(BlockId, Mask)]| PageRange::raw(run[0].0.range().start, run[run.len() - 1].0.range().end);
                 let runs = Vec::from_iter(lent.chunk_by(|one, next| one.0.0 + 1 == next.0.0).map(run_of));
                 runs.iter().try_for_each(|&run| backing.lend(image, run))?;
-                lent.iter().for_each(|&(block, mask)| self.backings.touch(block, mask));
+                self.backings.touch(&lent, Some);
                 Ok::<_, Error>((runs, lent))
             };
             let inside = set.pieces.iter().filter(|piece| backing.range().covers(piece.block.range()));

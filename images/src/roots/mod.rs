@@ -1,6 +1,6 @@
 //! Read-only root file systems, made from container images and from folders, and kept in the cache.
 //!
-//! Nothing is unpacked on the host. Names go into a [`tree`] in memory, and data straight into the [`erofs`] image.
+//! Nothing is unpacked on the host. Names go into a `tree` in memory, and data straight into the `erofs` image.
 
 mod cache;
 mod erofs;

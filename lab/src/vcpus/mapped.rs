@@ -11,6 +11,7 @@ use std::sync::atomic::AtomicU64;
 use guest_mm::ByteSize;
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap};
+use vm_memory::VolatileSlice;
 
 use crate::program::PAGE;
 
@@ -51,6 +52,12 @@ impl Mapped {
         assert!(address < self.len as u64);
         // SAFETY: the page is mapped until `self` is dropped, and is only used as atomics.
         unsafe { &*self.at((address & !(PAGE - 1)) as usize).cast() }
+    }
+
+    /// All of it, for reading.
+    pub(crate) fn volatile(&self) -> VolatileSlice<'_> {
+        // SAFETY: it is mapped until `self` is dropped, and no plain reference covers it.
+        unsafe { VolatileSlice::new(self.at(0).cast(), self.len) }
     }
 
     /// Has the host put the first `size` of it into swap.

@@ -1,13 +1,12 @@
 //! `restore-working-set`: from nothing until a guest has touched the pages that it touched last time.
 
 use std::fs::File;
-use std::hint::black_box;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use guest_mm::index::Design;
-use guest_mm::{ByteSize, Paging, WorkingSet};
+use guest_mm::{AddressSpace, ByteSize, Paging, WorkingSet};
+use vm_memory::{GuestMemoryBackend, GuestMemoryRegion, VolatileMemory, VolatileSlice};
 
 use super::{Memory, Snapshot, demand, disk, milliseconds, sized};
 use crate::bench::memory::on_thread;
@@ -17,6 +16,23 @@ use crate::vcpus::mapped::Mapped;
 use crate::vcpus::native;
 
 const TAG: u128 = 1;
+
+/// Both sides are read through a plain slice, since a guest has no search among regions to make for each access.
+trait Flat: Memory {
+    fn bytes(&self) -> Result<VolatileSlice<'_>>;
+}
+
+impl Flat for AddressSpace {
+    fn bytes(&self) -> Result<VolatileSlice<'_>> {
+        Ok(self.host_memory().iter().next().context("it has no region")?.as_volatile_slice()?)
+    }
+}
+
+impl Flat for Mapped {
+    fn bytes(&self) -> Result<VolatileSlice<'_>> {
+        Ok(self.volatile())
+    }
+}
 
 struct Recorded<'a> {
     settings: &'a Settings,
@@ -43,9 +59,10 @@ impl<'a> Recorded<'a> {
     }
 
     /// Reads a word of each page. The other words are checked once the time is taken.
-    fn touch(&self, memory: &impl Memory, start: Instant) -> Result<Sample> {
+    fn touch(&self, memory: &impl Flat, start: Instant) -> Result<Sample> {
         on_thread(self.settings, || {
-            self.pages.iter().for_each(|&page| _ = black_box(memory.words(page)[0].load(Relaxed)));
+            let all = memory.bytes()?;
+            self.pages.iter().try_for_each(|&page| all.get_ref::<u64>(page as usize).map(|word| _ = word.load()))?;
             let took = milliseconds(start);
             self.pages.iter().try_for_each(|&start| memory.check(Span { start, pages: 1 })).map(|()| took)
         })
@@ -80,6 +97,8 @@ pub(in crate::bench) fn rows(settings: &Settings, name: &str, index: Design) -> 
     let cold = recorded.contest(disk::evict)?;
     // What the last cold run has left would decide the size of the cache's pages, and with it the baseline's time.
     disk::evict(&recorded.snapshot.file)?;
+    // Under a hypervisor the first touch of fresh cache is slow, whoever makes it.
+    disk::warm(&recorded.snapshot.file).and_then(|()| recorded.mapped())?;
     let warm = recorded.contest(disk::warm)?;
     let row = |variant: &str, samples: &[Vec<Sample>], ours: usize| {
         Row::new(&format!("{name}{variant}"), settings.host_kind, 1, ("ms", Better::Lower), &samples[ours])

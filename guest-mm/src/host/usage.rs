@@ -1,0 +1,22 @@
+//! What the host has counted for the calling thread.
+
+fn usage() -> libc::rusage {
+    // SAFETY: the structure is plain integers, and the kernel writes no more than it.
+    #[allow(unsafe_code)]
+    unsafe {
+        let mut usage: libc::rusage = std::mem::zeroed();
+        libc::getrusage(libc::RUSAGE_THREAD, &raw mut usage);
+        usage
+    }
+}
+
+/// How often this thread has given up its processor to wait for something. Being preempted does not count.
+pub(crate) fn sleeps_of_this_thread() -> libc::c_long {
+    usage().ru_nvcsw
+}
+
+/// How many page faults it has taken.
+pub(crate) fn faults_of_this_thread() -> usize {
+    let usage = usage();
+    (usage.ru_minflt + usage.ru_majflt) as usize
+}
