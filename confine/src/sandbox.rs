@@ -39,7 +39,7 @@ impl Sandbox<'_> {
             if self.seccomp {
                 roles::begin_filtering(self.role).context("cannot set seccomp up (do without it by --no-seccomp)")?;
             }
-            Ok(())
+            roles::keep_dispatcher().context("cannot start a thread")
         };
         process::alone(confine, || roles::assume(Role::Plain))?
     }

@@ -38,10 +38,10 @@ pub struct Entropy {
 }
 
 impl Entropy {
-    /// Starts the thread.
+    /// A device that no driver has started yet.
     pub fn new(limits: Limits, memory: Memory) -> io::Result<Self> {
         let shared = Arc::new(Shared { limiter: Limiter::new(limits), tally: Tally::default() });
-        Ok(Self { shared, worker: Worker::spawn(Kind::Entropy, "entropy".into(), memory)? })
+        Ok(Self { shared, worker: Worker::new(Kind::Entropy, "entropy".into(), memory)? })
     }
 }
 

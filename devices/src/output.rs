@@ -2,8 +2,9 @@
 
 use std::io::{self, Write};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use bellows_on_call::{Bell, Next};
 use parking_lot::{Condvar, Mutex};
 
 use crate::threads::{self, Kind};
@@ -29,6 +30,8 @@ pub enum Overflow {
 struct State {
     waiting: Vec<u8>,
     writing: bool,
+    /// A thread looks at this state before it rests.
+    is_attended: bool,
     closed: bool,
 }
 
@@ -38,26 +41,37 @@ struct Shared {
     changed: Condvar,
 }
 
-/// A bounded buffer, and a thread that empties it into a sink.
-pub struct Output(Arc<Shared>, Overflow);
+/// A bounded buffer, and a thread that empties it into a sink while there is output.
+pub struct Output(Arc<Shared>, Overflow, Bell);
 
 impl Output {
-    /// Starts the thread. If the sink fails, `on_error` hears of it and later output is dropped.
+    /// If the sink fails, `on_error` hears of it and later output is dropped.
     pub fn new(
         mut sink: impl Write + Send + 'static,
         overflow: Overflow,
         on_error: impl FnOnce(io::Error) + Send + 'static,
     ) -> io::Result<Self> {
-        let output = Self(Arc::default(), overflow);
-        let shared = output.0.clone();
-        threads::spawn(Kind::Output, "output".into(), move || {
-            if let Err(error) = shared.drain_into(&mut sink) {
-                on_error(error);
+        let shared = Arc::<Shared>::default();
+        let (theirs, mut on_error) = (shared.clone(), Some(on_error));
+        let work = move |patience| {
+            let next = theirs.drain_into(&mut sink, patience).unwrap_or_else(|error| {
+                on_error.take().expect("the first error is the last")(error);
+                Next::Done
+            });
+            if next == Next::Done {
+                *theirs.state.lock() = State { closed: true, is_attended: true, ..State::default() };
+                theirs.changed.notify_all();
             }
-            *shared.state.lock() = State { closed: true, ..State::default() };
-            shared.changed.notify_all();
-        })?;
-        Ok(output)
+            next
+        };
+        Ok(Self(shared, overflow, threads::on_call(Kind::Output, "output".into(), Vec::new(), work)?.detach()))
+    }
+
+    fn note_change(&self, state: &mut State) {
+        self.0.changed.notify_all();
+        if !std::mem::replace(&mut state.is_attended, true) {
+            self.2.ring();
+        }
     }
 
     /// Appends `bytes`, whole or not at all.
@@ -72,7 +86,7 @@ impl Output {
         let takes = !state.closed && !is_full(&state);
         if takes {
             state.waiting.extend_from_slice(bytes);
-            self.0.changed.notify_all();
+            self.note_change(&mut state);
         }
         takes
     }
@@ -82,7 +96,7 @@ impl Output {
         let mut state = self.0.state.lock();
         if !state.closed {
             state.waiting.extend_from_slice(bytes);
-            self.0.changed.notify_all();
+            self.note_change(&mut state);
         }
     }
 
@@ -98,8 +112,9 @@ impl Output {
 
     /// Takes no more, and releases whoever waits to push. What is buffered still reaches the sink.
     pub fn close(&self) {
-        self.0.state.lock().closed = true;
-        self.0.changed.notify_all();
+        let mut state = self.0.state.lock();
+        state.closed = true;
+        self.note_change(&mut state);
     }
 }
 
@@ -110,13 +125,14 @@ impl Drop for Output {
 }
 
 impl Shared {
-    fn drain_into(&self, sink: &mut impl Write) -> io::Result<()> {
+    fn drain_into(&self, sink: &mut impl Write, patience: Duration) -> io::Result<Next> {
         let mut batch = Vec::new();
         loop {
             let mut state = self.state.lock();
-            self.changed.wait_while(&mut state, |state| state.waiting.is_empty() && !state.closed);
+            self.changed.wait_while_for(&mut state, |state| state.waiting.is_empty() && !state.closed, patience);
             if state.waiting.is_empty() {
-                return Ok(());
+                (state.is_attended, state.waiting) = (false, Vec::new());
+                return Ok(if state.closed { Next::Done } else { Next::Rest(None) });
             }
             batch.clear();
             std::mem::swap(&mut batch, &mut state.waiting);
@@ -126,6 +142,9 @@ impl Shared {
             sink.write_all(&batch).and_then(|()| sink.flush())?;
             self.state.lock().writing = false;
             self.changed.notify_all();
+            if patience.is_zero() {
+                return Ok(Next::Rest(Some(Instant::now())));
+            }
             (batch.len() < LARGE).then(|| std::thread::sleep(GATHER));
         }
     }

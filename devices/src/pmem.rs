@@ -37,7 +37,7 @@ pub struct Pmem {
 }
 
 impl Pmem {
-    /// Starts the thread. `written` is the file behind `range`, unless that is read-only. Each flush counts as an operation, and as
+    /// `written` is the file behind `range`, unless that is read-only. Each flush counts as an operation, and as
     /// many bytes as the range has.
     pub fn new(
         id: &str,
@@ -47,7 +47,7 @@ impl Pmem {
         memory: Memory,
     ) -> io::Result<Self> {
         let (name, limiter) = (format!("pmem {id}"), Limiter::new(limits));
-        let worker = Worker::spawn(Kind::Disk, name.clone(), memory)?;
+        let worker = Worker::new(Kind::Disk, name.clone(), memory)?;
         Ok(Self { shared: Arc::new(Shared { name, range, file: written, limiter, tally: Tally::default() }), worker })
     }
 

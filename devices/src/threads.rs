@@ -2,7 +2,9 @@
 
 use std::io;
 use std::sync::OnceLock;
-use std::thread::{Builder, JoinHandle};
+use std::time::Duration;
+
+use bellows_on_call::{Duty, Next, OnCall, Source};
 
 /// What a thread works on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,10 +37,21 @@ pub(crate) fn block_sigpipe() {
     let _ = vmm_sys_util::signal::block_signal(libc::SIGPIPE);
 }
 
-pub(crate) fn spawn(kind: Kind, name: String, body: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
-    Builder::new().name(name).spawn(move || {
+/// `work` gets a thread whenever one of `sources` is readable or its bell rings.
+pub(crate) fn on_call(
+    kind: Kind,
+    name: String,
+    sources: Vec<Source>,
+    mut work: impl FnMut(Duration) -> Next + Send + 'static,
+) -> io::Result<OnCall> {
+    let prepare = Box::new(move || _ = PREPARE.get().inspect(|prepare| prepare(kind)));
+    // The signals are blocked here, since work that the host refuses a thread is not prepared.
+    Duty { name, sources, due: None, prepare }.take_on(move |patience| {
         block_sigpipe();
-        PREPARE.get().inspect(|prepare| prepare(kind));
-        body();
+        if kind == Kind::Disk {
+            // A write past the limit on a file's size then only fails.
+            let _ = vmm_sys_util::signal::block_signal(libc::SIGXFSZ);
+        }
+        work(patience)
     })
 }

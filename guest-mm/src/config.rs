@@ -139,7 +139,7 @@ pub struct Config {
     /// Called first on each pager's thread, for example to confine it. A pager, the reclaimer and the evictor start
     /// helper threads, which inherit that, and do without them where the host refuses.
     pub on_pager_start: fn(),
-    /// The same on the reclaimer's.
+    /// The same on each of the reclaimer's, which has one only while it has work.
     pub on_reclaimer_start: fn(),
     /// The same on the evictor's.
     pub on_evictor_start: fn(),

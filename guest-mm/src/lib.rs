@@ -44,8 +44,8 @@
 //!
 //! # Contract
 //!
-//! Threads: the callers', one pager per shard, one reclaimer, and with a cold store one evictor. Slow reads and large
-//! drains get helper threads while they last.
+//! Threads: the callers', one pager per shard, and with a cold store one evictor. The reclaimer, slow reads and large
+//! drains get threads while they have work. All spaces of a process share one more, which starts the reclaimers'.
 //!
 //! Lock order: the gate that keeps devices out of a range, the watch on the hugetlb pool, the two-level
 //! lock, ranges of the index (ascending), one block of the page table, and then a query, a source's count

@@ -22,9 +22,9 @@ fn filters(monitor: &Process) -> Vec<(String, u32)> {
         Some((field("Name:").into(), field("Seccomp_filters:").parse::<u32>().unwrap()))
     };
     let (_, inherited): (String, _) = describe("/proc/self".into()).unwrap();
-    fs::read_dir(format!("/proc/{}/task", monitor.id()))
-        .unwrap()
-        .filter_map(|task| describe(task.unwrap().path()))
+    threads(monitor)
+        .into_iter()
+        .filter_map(|(_, task)| describe(task))
         .map(|(name, filters)| (name, filters - inherited))
         .collect()
 }
@@ -38,20 +38,29 @@ fn every_thread_is_confined_and_the_guest_outlives_its_broker() {
     config["vsock"] = json!({ "guest_cid": 3, "uds_path": "vsock" });
     let mut guest = Guest::boot(&config);
 
-    // The process's filter, and the thread's own.
-    let threads = filters(&guest.console);
-    assert!(threads.iter().all(|(_, filters)| *filters >= 2), "{threads:?}");
-    let names = ["api", "vcpu 0", "reclaimer", "balloon", "disk d", "net n", "vsock", "entropy", "signals"];
-    for name in names.into_iter().chain(has_userfaultfd().then_some("pager 1")) {
-        assert!(threads.iter().any(|thread| thread.0 == name), "{name} is not among {threads:?}");
-    }
+    // A thread has the process's filter and its own. One that the dispatcher starts has that one's too.
+    let staying = ["api", "vcpu 0", "signals", "dispatcher"].into_iter().chain(has_userfaultfd().then_some("pager 1"));
+    let on_call = ["reclaimer", "balloon", "disk d", "net n", "vsock", "entropy", "input", "output"];
+    let mut unseen = Vec::from_iter(staying.map(|name| (name, 2)).chain(on_call.map(|name| (name, 3))));
+    let mut balloon_mib = [8, 16].into_iter().cycle();
+    eventually("each kind of thread has been seen with its filters", || {
+        guest.console.send("\n");
+        guest.set_state("Paused");
+        guest.set_state("Resumed");
+        guest.ask_balloon(balloon_mib.next().unwrap());
+        guest.reach_target();
+        let found = filters(&guest.console);
+        assert!(found.iter().all(|(_, filters)| *filters >= 2), "{found:?}");
+        unseen.retain(|&(name, least)| !found.iter().any(|thread| thread.0 == name && thread.1 >= least));
 
-    // A vCPU may wait for any of them, so none has a lower priority or another policy.
-    for task in fs::read_dir(format!("/proc/{}/task", guest.console.id())).unwrap() {
-        let Ok(stat) = fs::read_to_string(task.unwrap().path().join("stat")) else { continue };
-        let fields = Vec::from_iter(stat.rsplit_once(") ").unwrap().1.split(' '));
-        assert_eq!([fields[16], fields[38]], ["0", "0"], "{stat}");
-    }
+        // A vCPU may wait for any of them, so none has a lower priority or another policy.
+        for (_, task) in threads(&guest.console) {
+            let Ok(stat) = fs::read_to_string(task.join("stat")) else { continue };
+            let fields = Vec::from_iter(stat.rsplit_once(") ").unwrap().1.split(' '));
+            assert_eq!([fields[16], fields[38]], ["0", "0"], "{stat}");
+        }
+        unseen.is_empty()
+    });
 
     let broker = only_child(&guest.console);
     let held = fs::read_dir(format!("/proc/{broker}/fd")).unwrap().map(|fd| fs::read_link(fd.unwrap().path()).unwrap());

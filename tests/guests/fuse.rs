@@ -3,6 +3,7 @@
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
 use std::io;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -18,6 +19,7 @@ use crate::saved::Saved;
 crate::tests![
     i12_i13_a_memory_file_on_fuse_is_saved_and_merged_in_place,
     i13_a_pause_answers_when_the_cold_store_stalls_during_it[Userfaultfd],
+    a_disk_keeps_its_thread_while_io_uring_has_a_slow_request,
 ];
 
 /// The inode of the first file.
@@ -204,6 +206,31 @@ fn i12_i13_a_memory_file_on_fuse_is_saved_and_merged_in_place() {
     assert_eq!(guest.count(), 4);
 }
 
+/// Linux cancels what a thread has submitted when it ends.
+fn a_disk_keeps_its_thread_while_io_uring_has_a_slow_request() {
+    let (point, fuse, mut config) = (scratch(), Folder::default(), config(1, 128));
+    let _mounted = fuse.mount(&point);
+    let disk = point.path().join("disk");
+    fs::write(&disk, b"slow".repeat(MIB as usize / 4)).unwrap();
+    config["drives"] = json!([
+        { "drive_id": "d", "path_on_host": disk, "is_root_device": false, "is_read_only": true, "io_engine": "Async" }
+    ]);
+    let mut guest = Guest::boot(&config);
+    let read = "dd if=/dev/vda bs=4k count=1 iflag=direct 2>/dev/null | head -c 4";
+    assert_eq!(guest.shell(read), "slow");
+
+    rustix::fs::fadvise(File::open(&disk).unwrap(), 0, None, rustix::fs::Advice::DontNeed).unwrap();
+    fuse.set_reads(Reads::Held(Vec::new()));
+    guest.shell(&format!("({read}) >/dev/null & true"));
+    eventually("a read is held up", || matches!(&*fuse.reads.lock(), Reads::Held(held) if !held.is_empty()));
+    let (_, thread) = threads(&guest.console).into_iter().find(|(name, _)| name == "disk d").unwrap();
+    std::thread::sleep(Duration::from_secs(3));
+    assert!(thread.exists());
+    fuse.set_reads(Reads::Served);
+    assert_eq!(guest.shell(read), "slow");
+    eventually("it ends afterwards", || !thread.exists());
+}
+
 fn i13_a_pause_answers_when_the_cold_store_stalls_during_it() {
     let (point, fuse, mut config) = (scratch(), Folder::default(), with_balloon(config(1, 128)));
     let _mounted = fuse.mount(&point);
@@ -221,10 +248,8 @@ fn i13_a_pause_answers_when_the_cold_store_stalls_during_it() {
     fuse.set_reads(Reads::Held(Vec::new()));
     guest.set_state("Resumed");
     let has_thread = |name: &str, file: &str, holds: fn(&str) -> bool| {
-        fs::read_dir(format!("/proc/{}/task", guest.console.id())).unwrap().any(|task| {
-            let read = |file| fs::read_to_string(task.as_ref().unwrap().path().join(file)).unwrap_or_default();
-            read("comm").trim() == name && holds(&read(file))
-        })
+        let read = |task: PathBuf| fs::read_to_string(task.join(file)).unwrap_or_default();
+        threads(&guest.console).into_iter().any(|(found, task)| found == name && holds(&read(task)))
     };
     eventually("the balloon waits for a page", || has_thread("balloon", "wchan", |place| place == "handle_userfault"));
     let pause = Api::begin(&guest.path("api"), "PATCH /vm", &json!({ "state": "Paused" }));

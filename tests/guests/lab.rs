@@ -122,6 +122,12 @@ pub fn run(folder: &TempDir, rest: &str) -> Command {
     bellows(folder, &format!("run --kernel {} --initrd {} --memory 160M {rest}", kernel.display(), initrd.display()))
 }
 
+/// Each thread's name, and its folder in `/proc`.
+pub fn threads(process: &Process) -> Vec<(String, PathBuf)> {
+    let named = |task: PathBuf| Some((fs::read_to_string(task.join("comm")).ok()?.trim().into(), task));
+    fs::read_dir(format!("/proc/{}/task", process.id())).unwrap().filter_map(|task| named(task.ok()?.path())).collect()
+}
+
 pub fn only_child(parent: &Process) -> String {
     fs::read_to_string(format!("/proc/{0}/task/{0}/children", parent.id())).unwrap().trim().into()
 }

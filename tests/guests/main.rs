@@ -20,6 +20,7 @@ mod host_faults;
 mod hosts;
 mod hotplug;
 mod huge_pages;
+mod idle;
 mod incremental;
 mod indexes;
 mod injector;
@@ -96,6 +97,7 @@ fn main() -> ExitCode {
         host_faults::TESTS,
         hotplug::TESTS,
         huge_pages::TESTS,
+        idle::TESTS,
         incremental::TESTS,
         indexes::TESTS,
         interruptions::TESTS,

@@ -15,6 +15,8 @@ pub enum Role {
     Loader,
     /// That thread afterwards, and the API's.
     Control,
+    /// It starts the threads of devices, the reclaimer and the console, and so has what they have.
+    Dispatch,
     Vcpu,
     /// Pagers and the reclaimer, and the helper threads that they start.
     Paging,
@@ -107,6 +109,10 @@ fn starting_threads() -> Vec<Permit> {
     .concat()
 }
 
+fn starting_narrower_threads() -> Vec<Permit> {
+    [starting_threads(), any(&[SYS_seccomp]), with_one_of(SYS_prctl, 0, &[PR_SET_NO_NEW_PRIVS as u32])].concat()
+}
+
 /// Writing the cold store.
 fn evicting() -> Vec<Permit> {
     [any(&[SYS_ftruncate, SYS_fdatasync]), zeroing()].concat()
@@ -168,9 +174,7 @@ fn leases() -> Vec<Permit> {
 fn control() -> Vec<Permit> {
     [
         any(&[SYS_lseek, SYS_fstat, SYS_fstatfs, SYS_newfstatat, SYS_statx, SYS_fdatasync]),
-        starting_threads(),
-        any(&[SYS_seccomp]),
-        with_one_of(SYS_prctl, 0, &[PR_SET_NO_NEW_PRIVS as u32]),
+        starting_narrower_threads(),
         with_one_of(SYS_fcntl, 1, &[F_DUPFD_CLOEXEC as u32]),
         leases(),
         checking_a_lease(),
@@ -182,7 +186,7 @@ fn starter() -> Vec<Permit> {
     const ARCH_REQ_XCOMP_GUEST_PERM: u32 = 0x1025;
     [
         any(&[SYS_open, SYS_openat, SYS_eventfd2, SYS_epoll_create1, SYS_socketpair, SYS_userfaultfd, SYS_pidfd_open]),
-        any(&[SYS_io_uring_setup, SYS_io_uring_register, SYS_sched_getattr, SYS_sched_setattr]),
+        any(&[SYS_io_uring_setup, SYS_io_uring_register]),
         with_one_of(SYS_fcntl, 1, &[F_GETFL as u32, F_SETFL as u32, F_SETFD as u32]),
         with_one_of(SYS_arch_prctl, 0, &[ARCH_REQ_XCOMP_GUEST_PERM]),
         ioctl_family(kvm_bindings::KVMIO),
@@ -195,7 +199,7 @@ impl Role {
         let moves_data = || [any(&[SYS_preadv2, SYS_pwritev2]), paging()].concat();
         let own = match self {
             Self::Starter => {
-                let others = [Self::Control, Self::Vcpu, Self::Paging, Self::Disk, Self::Network, Self::Vsock];
+                let others = [Self::Control, Self::Vcpu, Self::Dispatch];
                 return [starter(), others.map(Self::permits).concat()].concat();
             }
             Self::Loader => {
@@ -210,6 +214,10 @@ impl Role {
                 let trying_a_cold_store = [with_one_of(SYS_fcntl, 1, &[F_SETFL as u32]), any(&[SYS_preadv2])].concat();
                 // It may have to start pagers, which get its filter.
                 vec![control(), saving(), sockets(), paging(), evicting(), trying_a_cold_store, any(&[SYS_getrusage])]
+            }
+            Self::Dispatch => {
+                let others = [Self::Paging, Self::Disk, Self::Network, Self::Vsock].map(Self::permits).concat();
+                vec![others, starting_narrower_threads(), any(&[SYS_sched_getattr, SYS_sched_setattr])]
             }
             Self::Vcpu => vec![vcpu(), saving_a_vcpu(), checking_a_lease(), paging()],
             Self::Paging => vec![paging(), starting_threads(), any(&[SYS_getrusage, SYS_io_uring_enter])],

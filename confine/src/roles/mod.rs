@@ -7,8 +7,10 @@ mod seccomp;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread::{Builder, JoinHandle};
+use std::time::Duration;
 
 use bellows_devices::threads::{self, Kind};
+use bellows_on_call::{Duty, Next, Source};
 
 pub use filters::Role;
 
@@ -27,6 +29,11 @@ pub(crate) fn begin() {
 /// The same for the roles' filters. The caller gets that of `role`, which must be the widest.
 pub(crate) fn begin_filtering(role: Role) -> seccompiler::Result<()> {
     seccomp::install(role).inspect(|()| FILTERS.store(true, Relaxed))
+}
+
+/// Later the first thread no longer has the rights that the dispatcher must pass on.
+pub(crate) fn keep_dispatcher() -> std::io::Result<()> {
+    bellows_on_call::keep_dispatcher(|| assume(Role::Dispatch))
 }
 
 fn role_of(kind: Kind) -> Role {
@@ -70,4 +77,15 @@ pub fn spawn(
         assume(role);
         body();
     })
+}
+
+/// Until `work` is done, gives it a thread with `role` whenever one of `sources` is readable. [`Role::Dispatch`] must cover that role.
+pub fn on_call(
+    role: Role,
+    name: &str,
+    sources: Vec<Source>,
+    work: impl FnMut(Duration) -> Next + Send + 'static,
+) -> std::io::Result<()> {
+    let duty = Duty { name: name.into(), sources, due: None, prepare: Box::new(move || assume(role)) };
+    duty.take_on(work).map(|on_call| drop(on_call.detach()))
 }

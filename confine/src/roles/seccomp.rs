@@ -67,9 +67,9 @@ mod tests {
 
     use super::*;
 
-    const ROLES: [Role; 12] = {
+    const ROLES: [Role; 13] = {
         use Role::*;
-        [Starter, Control, Vcpu, Paging, Memory, Evict, Disk, Digest, Network, Vsock, Governor, Plain]
+        [Starter, Control, Vcpu, Paging, Memory, Evict, Disk, Digest, Network, Vsock, Governor, Plain, Dispatch]
     };
     const VARIABLE: &str = "BELLOWS_TEST_ACTION";
 
@@ -112,9 +112,9 @@ mod tests {
             };
             String::from_iter((0..ROLES.len()).map(outcome))
         };
-        assert_eq!(["open", "flush"].map(outcomes), ["ynnnnnnnnnnn", "yyXXXyyXXXXX"]);
-        assert_eq!(outcomes("ring"), "ynnnnnnnnnnn");
-        assert_eq!(["thread", "narrow"].map(outcomes), ["yyXyXyXXXXXX", "yyXXXXXXXXXX"]);
-        assert_eq!(["connect", "remove", "exec", "signal"].map(outcomes), ["XXXXXXXXXXXX"; 4]);
+        assert_eq!(["open", "flush"].map(outcomes), ["ynnnnnnnnnnnn", "yyXXXyyXXXXXy"]);
+        assert_eq!(outcomes("ring"), "ynnnnnnnnnnnn");
+        assert_eq!(["thread", "narrow"].map(outcomes), ["yyXyXyXXXXXXy", "yyXXXXXXXXXXy"]);
+        assert_eq!(["connect", "remove", "exec", "signal"].map(outcomes), ["XXXXXXXXXXXXX"; 4]);
     }
 }

@@ -96,7 +96,7 @@ impl Balloon {
     /// The largest target that the device can express.
     pub const MAX_TARGET: ByteSize = ByteSize::from_pages(u32::MAX as u64);
 
-    /// Starts the threads.
+    /// A balloon that no driver has started yet.
     pub fn new(options: Options, memory: Memory, interrupt: Arc<Interrupt>) -> io::Result<Self> {
         let offered = Features::default()
             .with(MUST_TELL_HOST, true)
@@ -111,10 +111,10 @@ impl Balloon {
             state: Arc::new(Mutex::new(state)),
             tally: Arc::default(),
             interrupt,
-            pages: Worker::spawn(Kind::Memory, "balloon".into(), memory.clone())?,
+            pages: Worker::new(Kind::Memory, "balloon".into(), memory.clone())?,
             reporting: options
                 .reporting
-                .map(|memory| Worker::spawn(Kind::Memory, "page reports".into(), memory))
+                .map(|memory| Worker::new(Kind::Memory, "page reports".into(), memory))
                 .transpose()?,
             memory,
         })

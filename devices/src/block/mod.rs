@@ -84,10 +84,10 @@ pub struct Block {
 }
 
 impl Block {
-    /// Starts the thread. `id` names it, and the disk in the log.
+    /// `id` names its thread, and the disk in the log.
     pub fn new(id: &str, disk: Disk, options: Options, memory: Memory, interrupt: Arc<Interrupt>) -> io::Result<Self> {
         let (name, uring) = (format!("disk {id}"), options.asynchronous.then(Uring::new).transpose()?);
-        let worker = Worker::spawn(Kind::Disk, name.clone(), memory)?;
+        let worker = Worker::new(Kind::Disk, name.clone(), memory)?;
         uring.iter().try_for_each(|uring| worker.watch(uring))?;
         let (disk, uring, limiter) = (Mutex::new(Arc::new(disk)), uring.map(Mutex::new), Limiter::new(options.limits));
         let shared = Arc::new(Shared {

@@ -278,6 +278,10 @@ impl Job for Requests {
         })
     }
 
+    fn has_requests_in_flight(&self) -> bool {
+        self.shared.uring.as_ref().is_some_and(|uring| !uring.lock().is_idle())
+    }
+
     fn settle(&mut self, memory: &Memory, queues: &mut [Virtqueue]) -> Result<(), Fault> {
         self.with_ring(memory, &mut queues[0], |ring, uring| {
             let Some(uring) = uring else { return Ok(()) };

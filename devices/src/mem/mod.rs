@@ -53,10 +53,10 @@ pub struct Mem {
 }
 
 impl Mem {
-    /// Starts the thread. `region` is an unplugged region of the address space, and `block` a power
+    /// `region` is an unplugged region of the address space, and `block` a power
     /// of two that divides its address and size.
     pub fn new(region: PageRange, block: ByteSize, memory: Memory, interrupt: Arc<Interrupt>) -> io::Result<Self> {
-        let worker = Worker::spawn(Kind::Memory, format!("mem {}G", region.start().get() >> 30), memory)?;
+        let worker = Worker::new(Kind::Memory, format!("mem {}G", region.start().get() >> 30), memory)?;
         Ok(Self { region, block, state: Arc::default(), tally: Arc::default(), interrupt, worker })
     }
 

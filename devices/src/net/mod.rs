@@ -78,10 +78,10 @@ pub struct Net {
 }
 
 impl Net {
-    /// Starts the thread. `id` names it, and the interface in the log.
+    /// `id` names its thread, and the interface in the log.
     pub fn new(id: &str, tap: Tap, options: Options, memory: Memory, interrupt: Arc<Interrupt>) -> io::Result<Self> {
         let name = format!("net {id}");
-        let worker = Worker::spawn(Kind::Network, name.clone(), memory)?;
+        let worker = Worker::new(Kind::Network, name.clone(), memory)?;
         worker.watch(&tap.file)?;
         let (receive_limiter, send_limiter) = (Limiter::new(options.receive_limits), Limiter::new(options.send_limits));
         let (is_linked, tally) = (true.into(), Tally::default());

@@ -1,6 +1,6 @@
-//! A thread that serves some of a device's queues.
+//! Serves some of a device's queues, on a thread that ends when they have been quiet for a while.
 //!
-//! The thread lives as long as the device, and is given a job each time that the driver starts it.
+//! A worker lives as long as the device, and is given a job each time that the driver starts it.
 //! It holds its lock for one step at a time, so a reset or a pause waits for one step at most, and
 //! for the requests that the host is still working on. All of a job's system calls happen here,
 //! but for those of a brief step, which a vCPU takes under the same lock.
@@ -9,11 +9,11 @@
 //! after the other and only for a moment, and it can be given up.
 
 use std::io;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::Arc;
-use std::thread::JoinHandle;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use bellows_on_call::{Next, OnCall};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use virtio_queue::QueueState;
 use vmm_sys_util::epoll::{ControlOperation, Epoll, EpollEvent, EventSet};
@@ -51,6 +51,11 @@ pub(crate) trait Job: Send {
         Ok(Progress::Busy)
     }
 
+    /// Whether the host is working on a request, which the end of the thread would cancel.
+    fn has_requests_in_flight(&self) -> bool {
+        false
+    }
+
     /// Waits for what earlier steps have left to the host, and starts nothing new.
     fn settle(&mut self, _memory: &Memory, _queues: &mut [Virtqueue]) -> Result<(), Fault> {
         Ok(())
@@ -79,6 +84,8 @@ enum Activity {
 struct State {
     job: Option<(Box<dyn Job>, Vec<Virtqueue>)>,
     order: Option<Order>,
+    /// It has no thread, and no request in flight.
+    is_resting: bool,
     ended: bool,
 }
 
@@ -88,19 +95,19 @@ struct Shared {
     activity: Mutex<Activity>,
     settled: Condvar,
     /// Edge-triggered on the alarm and the job's doorbells, which therefore need never be read.
-    epoll: Epoll,
+    epoll: Arc<Epoll>,
     alarm: EventFd,
 }
 
-/// One of a device's threads.
+/// Serves some of a device's queues.
 pub struct Worker {
     name: String,
     shared: Arc<Shared>,
-    thread: Option<JoinHandle<()>>,
+    _on_call: OnCall,
 }
 
 impl Worker {
-    pub(crate) fn spawn(kind: Kind, name: String, memory: Memory) -> io::Result<Self> {
+    pub(crate) fn new(kind: Kind, name: String, memory: Memory) -> io::Result<Self> {
         Self::with_chore(kind, name, memory, || {})
     }
 
@@ -113,18 +120,23 @@ impl Worker {
     ) -> io::Result<Self> {
         let alarm = EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC)?;
         let (state, carried_out, activity, settled) = Default::default();
-        let shared = Arc::new(Shared { state, carried_out, activity, settled, epoll: Epoll::new()?, alarm });
+        let shared = Arc::new(Shared { state, carried_out, activity, settled, epoll: Epoll::new()?.into(), alarm });
         shared.watch(ControlOperation::Add, &shared.alarm)?;
         let (theirs, their_name) = (shared.clone(), name.clone());
-        let thread = threads::spawn(kind, name.clone(), move || {
-            let result = theirs.run(&their_name, &memory, chore);
+        let work = move |patience| {
+            let result = theirs.run(&their_name, &memory, &chore, patience);
+            if let Ok(rest @ Next::Rest(_)) = result {
+                return rest;
+            }
             *theirs.state.lock() = State { ended: true, ..State::default() };
             theirs.carried_out.notify_all();
             *theirs.activity.lock() = Activity::Gone;
             theirs.settled.notify_all();
-            result.unwrap_or_else(|error| memory.fail(guest_mm::Error::Thread(error)));
-        })?;
-        Ok(Self { name, shared, thread: Some(thread) })
+            result.map(drop).unwrap_or_else(|error| memory.fail(guest_mm::Error::Thread(error)));
+            Next::Done
+        };
+        let events = Arc::new(Events(shared.epoll.clone()));
+        Ok(Self { _on_call: threads::on_call(kind, name.clone(), vec![events], work)?, name, shared })
     }
 
     /// Has the job take a step whenever `source` gets more to read.
@@ -149,8 +161,8 @@ impl Worker {
 
     /// Lets the job take no further step. It waits for nothing.
     pub(crate) fn begin_pause(&self) {
-        let jobless = self.shared.state.try_lock().filter(|state| state.job.is_none());
-        if jobless.is_some() {
+        let quiet = self.shared.state.try_lock().filter(|state| state.job.is_none() || state.is_resting);
+        if quiet.is_some() {
             self.shared.change(&[Activity::Running, Activity::Pausing], Activity::Paused);
         } else if self.shared.change(&[Activity::Running], Activity::Pausing) {
             self.wake();
@@ -229,8 +241,6 @@ impl Drop for Worker {
     fn drop(&mut self) {
         self.shared.state.lock().ended = true;
         self.wake();
-        // A panic there has been reported already.
-        let _ = self.thread.take().map(JoinHandle::join);
     }
 }
 
@@ -254,8 +264,11 @@ impl Shared {
         self.epoll.ctl(operation, event.as_raw_fd(), EpollEvent::new(EventSet::IN | EventSet::EDGE_TRIGGERED, 0))
     }
 
-    fn run(&self, name: &str, memory: &Memory, chore: impl Fn()) -> io::Result<()> {
+    fn run(&self, name: &str, memory: &Memory, chore: impl Fn(), patience: Duration) -> io::Result<Next> {
         let mut state = self.state.lock();
+        state.is_resting = false;
+        // The step below answers these.
+        self.take_events(0)?;
         while !state.ended {
             if let Some(order) = state.order.take() {
                 self.carry_out(&mut state, order, name, memory);
@@ -268,12 +281,25 @@ impl Shared {
             let progress = if self.is_running() { state.work(name, step) } else { None };
             // After the step, which may have taken the event that the chore waits for.
             chore();
-            match progress.unwrap_or(Progress::Idle(None)) {
-                Progress::Busy => MutexGuard::bump(&mut state),
-                Progress::Idle(until) => MutexGuard::unlocked(&mut state, || self.sleep(until))?,
+            let until = match progress.unwrap_or(Progress::Idle(None)) {
+                Progress::Busy if !patience.is_zero() => {
+                    MutexGuard::bump(&mut state);
+                    continue;
+                }
+                Progress::Busy => Some(Instant::now()),
+                Progress::Idle(until) => until,
+            };
+            let is_in_flight = state.job.as_ref().is_some_and(|(job, _)| job.has_requests_in_flight());
+            let left = until.map(|until| until.saturating_duration_since(Instant::now()));
+            let stays = is_in_flight || left.is_some_and(|left| left <= patience);
+            let mut sleep = |time| MutexGuard::unlocked(&mut state, || self.sleep(time));
+            // The dispatcher's thread outlasts any request.
+            if patience.is_zero() || !sleep(if stays { left } else { Some(patience) })? && !stays {
+                state.is_resting = !is_in_flight;
+                return Ok(Next::Rest(until));
             }
         }
-        Ok(())
+        Ok(Next::Done)
     }
 
     fn carry_out(&self, state: &mut State, order: Order, name: &str, memory: &Memory) {
@@ -293,13 +319,27 @@ impl Shared {
         self.carried_out.notify_all();
     }
 
-    fn sleep(&self, until: Option<Instant>) -> io::Result<()> {
-        let millis = |until: Instant| until.saturating_duration_since(Instant::now()).as_millis() + 1;
-        let timeout = until.map_or(-1, |until| millis(until).try_into().unwrap_or(i32::MAX));
-        match self.epoll.wait(timeout, &mut [EpollEvent::default(); 8]) {
-            Err(error) if error.kind() != io::ErrorKind::Interrupted => Err(error),
-            _ => Ok(()),
+    /// Says whether it has ended before its `time`.
+    fn sleep(&self, time: Option<Duration>) -> io::Result<bool> {
+        self.take_events(time.map_or(-1, |time| (time.as_millis() + 1).try_into().unwrap_or(i32::MAX)))
+    }
+
+    fn take_events(&self, timeout_ms: i32) -> io::Result<bool> {
+        match self.epoll.wait(timeout_ms, &mut [EpollEvent::default(); 8]) {
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => Ok(true),
+            events => Ok(events? > 0),
         }
+    }
+}
+
+/// Readable while a worker has an event.
+struct Events(Arc<Epoll>);
+
+impl AsFd for Events {
+    #[allow(unsafe_code, reason = "`Epoll` lends only the number of its descriptor")]
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: it is open for as long as `self` is.
+        unsafe { BorrowedFd::borrow_raw(self.0.as_raw_fd()) }
     }
 }
 

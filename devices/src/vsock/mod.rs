@@ -101,7 +101,7 @@ pub struct Vsock {
 }
 
 impl Vsock {
-    /// Starts the thread. `connect` gets the port that the guest calls, and must not wait for a listener.
+    /// `connect` gets the port that the guest calls, and must not wait for a listener.
     pub fn new(
         guest_cid: u32,
         listener: impl Into<Option<UnixListener>>,

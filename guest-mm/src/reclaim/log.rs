@@ -1,6 +1,9 @@
 //! The per-arena logs, and the two operations that feed them.
 
+use std::sync::OnceLock;
 use std::time::{Duration, Instant};
+
+use bellows_on_call::Bell;
 
 use super::Reclaim;
 use crate::addr::BlockId;
@@ -22,6 +25,8 @@ pub(super) struct Entry {
 /// Why the reclaimer should look up, in rising order of weight.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Wakeup {
+    /// It has no thread.
+    Resting,
     #[default]
     None,
     /// There may be a new deadline.
@@ -41,6 +46,8 @@ pub(crate) struct DiscardLog {
     /// The most that share one drain.
     pub(crate) threads: usize,
     pub(super) wakeup: CachePadded<(Mutex<Wakeup>, Condvar)>,
+    /// Ends the reclaimer's rest. Not modelled, since no model has a reclaimer.
+    pub(super) bell: OnceLock<Bell>,
     /// Spares the arenas that lock once it is raised. Relaxed: a stale value costs one
     /// needless wakeup, or leaves the drain to the next discard or the deadline.
     pub(super) over_budget: CachePadded<AtomicBool>,
@@ -58,6 +65,7 @@ impl DiscardLog {
             teardown: CachePadded::default(),
             threads: config.reclaim_threads.unwrap_or_else(|| Config::default_pager_threads(config.arenas)).get(),
             wakeup: CachePadded::default(),
+            bell: OnceLock::new(),
             over_budget: CachePadded::default(),
             budget_pages: config.drain_budget.pages(),
             max_age: config.drain_age,
@@ -79,6 +87,9 @@ impl DiscardLog {
 
     fn raise(&self, wakeup: Wakeup) {
         let mut raised = self.wakeup.0.lock();
+        if *raised == Wakeup::Resting && wakeup != Wakeup::Stop {
+            self.bell.get().inspect(|bell| bell.ring());
+        }
         *raised = wakeup.max(*raised);
         self.wakeup.1.notify_one();
     }

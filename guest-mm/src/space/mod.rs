@@ -18,6 +18,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
 
+use bellows_on_call::OnCall;
 use rustix::event::{EventfdFlags, eventfd};
 use vm_memory::GuestRegionCollection;
 
@@ -72,6 +73,7 @@ pub struct AddressSpace {
 
 struct Threads {
     running: Vec<JoinHandle<()>>,
+    reclaimer: Option<OnCall>,
     /// Ends the pagers.
     stop: Option<Arc<OwnedFd>>,
     /// How many of those have been started.
@@ -107,8 +109,7 @@ impl AddressSpace {
         let mut threads = self.threads.lock();
         let stop = Arc::new(eventfd(0, EventfdFlags::CLOEXEC).map_err(|errno| Error::Thread(errno.into()))?);
         threads.stop = Some(stop);
-        let (reclaim, on_failure) = (self.reclaim.clone(), self.on_failure.clone());
-        threads.spawn("reclaimer".into(), config.on_reclaimer_start, move || reclaim.run(&*on_failure))?;
+        threads.reclaimer = Some(self.reclaim.start_reclaimer(config.on_reclaimer_start, self.on_failure.clone())?);
         if self.features().async_reads && self.backings.image_for_pagers().is_some_and(|image| image.allow_async()) {
             self.faults.open_rings();
         }
@@ -238,6 +239,7 @@ impl Drop for AddressSpace {
         self.reclaim.log.stop();
         self.budget.stop_evictor();
         rustix::io::write(&stop, &1u64.to_ne_bytes()).expect("an eventfd takes its first write");
+        threads.reclaimer = None;
         for thread in threads.running.drain(..) {
             // A panic there has been reported already.
             let _ = thread.join();

@@ -83,6 +83,7 @@ impl AddressSpace {
             had_input: false.into(),
             threads: Mutex::new(Threads {
                 running: Vec::new(),
+                reclaimer: None,
                 stop: None,
                 pagers: 0,
                 on_pager_start: config.on_pager_start,

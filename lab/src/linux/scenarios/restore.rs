@@ -18,19 +18,20 @@ const RESTORED: [&str; 3] = ["idle-clone/threads", "idle-clone/descriptors", "id
 const FORKED: [&str; 3] = ["idle-clone/forked-threads", "idle-clone/forked-descriptors", "idle-clone/forked-memory"];
 
 /// The threads, descriptors and MiB of a process and its children. The memory is what no other clone
-/// shares: anonymous pages, the guest's among them, and page tables.
+/// shares: anonymous pages, the guest's among them, and page tables. A page that the processes share counts once.
 fn usage(id: u32) -> Result<[Sample; 3]> {
     let children = fs::read_to_string(format!("/proc/{id}/task/{id}/children")).context("cannot list its children")?;
     let mut sums = [0.0; 3];
     for id in children.split_whitespace().chain([&*id.to_string()]) {
-        let status = fs::read_to_string(format!("/proc/{id}/status"))?;
+        let read = |file| fs::read_to_string(format!("/proc/{id}/{file}"));
+        let status = read("status")? + &read("smaps_rollup")?;
         let field = |name: &str| {
             let text = status.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next());
             text.and_then(|text| text.parse::<f64>().ok()).with_context(|| format!("a process has no {name}"))
         };
         sums[0] += field("Threads:")?;
         sums[1] += fs::read_dir(format!("/proc/{id}/fd"))?.count() as f64;
-        sums[2] += (field("RssAnon:")? + field("VmPTE:")?) / 1024.0;
+        sums[2] += (field("Pss_Anon:")? + field("VmPTE:")?) / 1024.0;
     }
     Ok(sums.map(Sample::from))
 }

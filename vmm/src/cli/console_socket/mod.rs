@@ -1,7 +1,7 @@
 //! A clone's console, on its sockets.
 //!
 //! Threads: the output's threads write to the client, and wait for it. One more accepts clients and reads their input,
-//! and waits neither for a client nor for the guest.
+//! and waits neither for a client nor for the guest. It ends when nobody types or may type.
 
 pub(super) mod frame;
 
@@ -12,9 +12,10 @@ use std::os::fd::AsFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bellows_confine::roles::{self, Role};
+use bellows_on_call::{Next, Source};
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{SendFlags, send};
@@ -28,7 +29,7 @@ const BACKLOG: usize = 64 << 10;
 /// The pause after the host had no descriptor for a client.
 const RETRY: Duration = Duration::from_secs(1);
 /// How often a guest that reads no input is offered it again.
-const OFFER: Timespec = Timespec { tv_sec: 0, tv_nsec: 10_000_000 };
+const OFFER: Duration = Duration::from_millis(10);
 /// How long a client that is displaced has for the write that is under way.
 const LAST_WRITE: Duration = Duration::from_secs(1);
 
@@ -142,17 +143,30 @@ impl Console {
         let console = self.clone();
         let mut reader = None::<ClientInput>;
         let mut unsent = VecDeque::<Vec<u8>>::new();
-        let serve = move || loop {
+        let listeners =
+            Vec::from_iter(listeners.into_iter().map(|(listener, protocol)| (Arc::new(listener), protocol)));
+        let sources = listeners.iter().map(|(listener, _)| listener.clone() as Source).collect();
+        let serve = move |patience: Duration| loop {
             while unsent.front().is_some_and(|piece| offer(piece)) {
                 unsent.pop_front();
             }
             let keys =
                 reader.as_ref().filter(|it| !it.has_ended && unsent.is_empty()).map(|it| it.client.socket.as_fd());
+            let is_in_use = keys.is_some() || !unsent.is_empty();
+            let timeout = match keys {
+                Some(_) if !patience.is_zero() => None,
+                _ => Some(if is_in_use { OFFER.min(patience) } else { patience }),
+            };
             let sockets = listeners.iter().map(|(listener, _)| listener.as_fd()).chain(keys);
             let mut waits = Vec::from_iter(sockets.map(|socket| PollFd::from_borrowed_fd(socket, PollFlags::IN)));
-            let _ = poll(&mut waits, (!unsent.is_empty()).then_some(&OFFER));
+            let _ = poll(&mut waits, timeout.and_then(|time| Timespec::try_from(time).ok()).as_ref());
             // What the last client has typed goes first.
-            let Some(ready) = waits.iter().rposition(|wait| !wait.revents().is_empty()) else { continue };
+            let Some(ready) = waits.iter().rposition(|wait| !wait.revents().is_empty()) else {
+                if is_in_use && !patience.is_zero() {
+                    continue;
+                }
+                return Next::Rest(is_in_use.then(|| Instant::now() + OFFER));
+            };
             let Some((listener, protocol)) = listeners.get(ready) else {
                 reader.iter_mut().for_each(|reader| reader.read(&mut unsent));
                 continue;
@@ -164,7 +178,7 @@ impl Console {
                 reader = Some(ClientInput { client, decoder: Decoder::default(), has_ended: false });
             }
         };
-        roles::spawn(Role::Vsock, "console", serve).map(drop)
+        roles::on_call(Role::Vsock, "console", sources, serve)
     }
 
     fn displace(&self, last: &Client) {
