@@ -4,26 +4,17 @@ use std::fs::File;
 use std::sync::Arc;
 
 use rustix::fs::{Advice as FileAdvice, fadvise};
-use vm_memory::VolatileMemory;
 
+use super::cached::{CacheSurvey, FAULT_AROUND, hull};
 use super::{Backing, Backings};
 use crate::addr::BlockId;
 use crate::config::cores;
 use crate::error::host_call;
 use crate::helpers::{share_out, shares};
-use crate::host::{Advice, BLOCK, PAGE, Span, faults_of_this_thread};
+use crate::host::{Advice, BLOCK, PAGE};
 use crate::mask::Mask;
 use crate::memory_file::{Image, differing};
 use crate::{Error, Layers, PageRange, PageSet, Paging, source};
-
-/// The pages that Linux maps for one fault on a cached file.
-const FAULT_AROUND: u64 = 16;
-/// One fault may map a whole folio of the cache instead. So [`Backings::touch`] tries these distances between its loads.
-const STRIDES: [usize; 4] = [128, 64, 32, FAULT_AROUND as usize];
-/// It goes no finer once fewer than one in so many further loads have faulted.
-const RARELY: usize = 256;
-/// A block counts as cached if so many of its first pages are.
-const SAMPLE_PAGES: u64 = 32;
 
 impl Backings {
     /// The memory file of a restore, unless it is an image that clones share.
@@ -83,14 +74,16 @@ impl Backings {
         hold: impl Fn(PageRange) -> Option<G> + Sync,
     ) -> Result<(), Error> {
         let blocks = Vec::from_iter(pages.blocks());
-        let is_cached = |block, mask: Mask| {
+        let is_cached = |survey: &mut CacheSurvey, block, mask: Mask| {
             let backing = self.of_block(block);
             // Faults bring in what lies between many short runs anyway, and a few long ones take few calls.
             let is_scattered = mask.run_count() * FAULT_AROUND >= hull(block, mask).pages();
-            is_scattered && backing.is_cached(backing.span(backing.range()), block, mask)
+            is_scattered && survey.is_cached(backing, backing.span(backing.range()), block, mask)
         };
         let map_all = |blocks: &[(BlockId, Mask)]| {
-            let (cached, others): (Vec<_>, Vec<_>) = blocks.iter().partition(|&&(block, mask)| is_cached(block, mask));
+            let survey = &mut CacheSurvey::default();
+            let (cached, others): (Vec<_>, Vec<_>) =
+                blocks.iter().partition(|&&(block, mask)| is_cached(survey, block, mask));
             let runs = Vec::from_iter(others.into_iter().flat_map(|(block, mask)| mask.ranges(block)));
             for run in &runs {
                 let (offset, length) = (image.layout.offset(run.first()), run.size().bytes().try_into().ok());
@@ -103,26 +96,6 @@ impl Backings {
         share_out("prefetch", shares(&blocks, cores()).collect(), || (), map_all).into_iter().collect()
     }
 
-    /// Maps cached pages by their faults. Advice has the host go through each page afterwards, which takes three times as long.
-    pub(crate) fn touch<G>(&self, blocks: &[(BlockId, Mask)], hold: impl Fn(PageRange) -> Option<G>) {
-        let touch_each = |stride: usize, block: BlockId, mask: Mask| {
-            let _held = hold(hull(block, mask))?;
-            let offsets = mask.hull()?;
-            let (first, pages) = (offsets.start, self.of_block(block).span(block.pages(offsets)).volatile());
-            let load = |offset| _ = pages.get_ref::<u8>((offset - first) * PAGE).expect("it is in the hull").load();
-            Some(mask.lowest_of_each(stride).map(load).count())
-        };
-        let mut coarser = 0;
-        for stride in STRIDES {
-            let before = faults_of_this_thread();
-            let loads: usize = blocks.iter().filter_map(|&(block, mask)| touch_each(stride, block, mask)).sum();
-            if faults_of_this_thread() - before < loads.saturating_sub(coarser) / RARELY {
-                break;
-            }
-            coarser = loads;
-        }
-    }
-
     fn map(&self, run: PageRange) -> Result<(), Error> {
         match self.of(run.first()).span(run).advise(Advice::PopulateRead) {
             // Older hosts lack the advice, and leave it to the touch.
@@ -130,21 +103,6 @@ impl Backings {
             _ => Ok(()),
         }
     }
-}
-
-impl Backing {
-    /// Whether the host has the pages of `mask` in its cache. `view` maps the region's part of the file.
-    pub(crate) fn is_cached(&self, view: Span<'_>, block: BlockId, mask: Mask) -> bool {
-        let hull = hull(block, mask);
-        // Asking about each page would take longer than mapping it. A wrong guess only costs a slower read.
-        let pages = hull.pages().min(SAMPLE_PAGES);
-        let sample = view.part((hull.start - self.range().start) as usize * PAGE, pages as usize * PAGE);
-        sample.pages_in_core().is_ok_and(|count| count == pages)
-    }
-}
-
-fn hull(block: BlockId, mask: Mask) -> PageRange {
-    block.pages(mask.hull().expect("a set has no empty block"))
 }
 
 /// A page that the guest has written must move too, since truncating a file also drops the private copies of its pages.

@@ -17,6 +17,7 @@
 //! | `holes`, `exhaustion` | kernel paging with huge pages |
 //! | `file`, `external` | restores from a mapped file, or through a handler |
 
+mod cached;
 mod delegate;
 mod discard;
 mod exhaustion;
@@ -39,6 +40,7 @@ use std::sync::Arc;
 
 use vm_memory::GuestRegionCollection;
 
+pub(crate) use cached::CacheSurvey;
 pub(crate) use delegate::Delegable;
 pub(crate) use discard::FreedParts;
 pub use external::MappedRegion;

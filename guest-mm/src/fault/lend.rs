@@ -15,7 +15,7 @@ use rustix::fs::fstatfs;
 
 use super::Faults;
 use crate::addr::{BLOCK_PAGES, BlockId};
-use crate::backing::{Backing, SetAside};
+use crate::backing::{Backing, CacheSurvey, SetAside};
 use crate::config::cores;
 use crate::error::OnFailure;
 use crate::helpers::{share_out, shares};
@@ -75,11 +75,12 @@ impl Faults {
         for backing in self.backings.iter() {
             let Some(view) = backing.lendable_view(image) else { continue };
             let lend_all = |pieces: &[&Piece]| {
+                let mut survey = CacheSurvey::default();
                 let suits = |&&Piece { block, pages, .. }: &&Piece| {
                     let is_safe = maps_holes || image.data_of(block).is_full();
                     is_safe
                         && pages.count() >= LEAST_PAGES
-                        && backing.is_cached(view.all(), block, pages)
+                        && survey.is_cached(backing, view.all(), block, pages)
                         && self.claim_loan(block)
                 };
                 let lent = Vec::from_iter(pieces.iter().copied().filter(suits).map(|it| (it.block, it.pages)));
