@@ -18,6 +18,7 @@ mod keyboard;
 pub mod limiter;
 pub mod mem;
 mod memory;
+pub mod mmds;
 pub mod net;
 mod observer;
 mod output;

@@ -9,6 +9,7 @@ mod guest;
 mod input;
 mod json;
 mod kernel;
+mod mmds;
 #[cfg(feature = "monitor")]
 mod monitor;
 mod ports;
@@ -18,6 +19,7 @@ use std::collections::BTreeSet;
 
 pub use arena::arena;
 pub use kernel::kernel;
+pub use mmds::mmds;
 #[cfg(feature = "monitor")]
 pub use monitor::{api, config, state};
 pub use ports::ports;

@@ -77,6 +77,13 @@ fn i9_net() {
 }
 
 #[test]
+fn i9_mmds() {
+    let statuses = ["HTTP/1.1 200", "HTTP/1.1 400", "HTTP/1.1 401"];
+    let others = ["an address resolved", "a reset", "a close", "no room for a connection"];
+    run(bellows_fuzz::mmds, 1000, 1000, &[&statuses[..], &others].concat());
+}
+
+#[test]
 fn i9_vsock() {
     let calls = ["a call from the host", "a call from the guest", "a shutdown"];
     run(bellows_fuzz::vsock, 400, 2000, &[&VIRTIO[..], &calls, &["data for the guest", "data for the host"]].concat());

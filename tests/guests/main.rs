@@ -29,6 +29,7 @@ mod jail;
 mod lab;
 mod layered;
 mod limits;
+mod mmds;
 mod page_policies;
 mod passt;
 mod pool;
@@ -103,6 +104,7 @@ fn main() -> ExitCode {
         interruptions::TESTS,
         jail::TESTS,
         limits::TESTS,
+        mmds::TESTS,
         page_policies::TESTS,
         passt::TESTS,
         pool::TESTS,

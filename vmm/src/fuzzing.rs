@@ -43,7 +43,7 @@ pub struct Api(Arc<Monitor>);
 
 impl Default for Api {
     fn default() -> Self {
-        Self(Monitor::new("fuzz".into(), |_, _| anyhow::bail!("no VM starts here")))
+        Self(Monitor::new("fuzz".into(), Default::default(), |_, _| anyhow::bail!("no VM starts here")))
     }
 }
 

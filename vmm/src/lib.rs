@@ -44,6 +44,7 @@ mod resources;
 mod snapshot;
 mod vm;
 
+pub use bellows_devices::mmds::{Store as Metadata, StoreError as MetadataError};
 pub use error::{Error, SnapshotError};
 pub use guest_mm::{ByteSize, Gpa, Stall};
 pub use kvm::{GateError, Host, KvmCounts};

@@ -13,6 +13,7 @@ use virtio_bindings::virtio_net::VIRTIO_NET_F_MRG_RXBUF;
 use super::{HEADER_BYTES, Shared, passt};
 use crate::Count;
 use crate::complaint::complain;
+use crate::mmds::Endpoint;
 use crate::virtio::{BadRequest, Fault, Features, Job, Memory, Progress, Request, Ring, Side, Spans, Virtqueue};
 
 /// The header, an Ethernet header with a VLAN tag, and the longest IPv6 packet.
@@ -32,7 +33,8 @@ pub(super) struct Frames {
     features: Features,
     has_begun: bool,
     frame: Vec<u8>,
-    /// The guest's frame for passt, where the guest cannot change it after its check.
+    mmds: Option<Endpoint>,
+    /// The guest's frame for passt or for that service, where the guest cannot change it after its check.
     outgoing: Vec<u8>,
     /// The length of the frame that waits in `frame`, if one does.
     waiting: Option<usize>,
@@ -41,12 +43,13 @@ pub(super) struct Frames {
 }
 
 impl Frames {
-    pub(super) fn new(shared: Arc<Shared>, features: Features) -> Self {
+    pub(super) fn new(shared: Arc<Shared>, features: Features, mmds: Option<Endpoint>) -> Self {
         Self {
             shared,
             features,
             has_begun: false,
             frame: vec![0; LONGEST],
+            mmds,
             outgoing: Vec::new(),
             waiting: None,
             last_len: 0,
@@ -84,9 +87,24 @@ impl Frames {
         }
     }
 
+    /// `None` unless the metadata service has taken the frame. A flawed one is left for the usual way to refuse.
+    fn divert(&mut self, request: &Request, memory: &Memory) -> Option<()> {
+        let (mmds, len) = (self.mmds.as_mut()?, request.len(Side::FromGuest).checked_sub(HEADER_BYTES)?);
+        let (access, mut head) = (memory.arena().access(), [0; Endpoint::HEAD]);
+        let head = &mut head[..len.min(Endpoint::HEAD)];
+        request.read_at(&access, HEADER_BYTES, head).ok()?;
+        (mmds.is_addressed_by(head) && HEADER_BYTES + len <= LONGEST).then(|| self.outgoing.resize(len, 0))?;
+        request.read_at(&access, HEADER_BYTES, &mut self.outgoing).ok()?;
+        mmds.receive(&self.outgoing, Instant::now());
+        Some(())
+    }
+
     fn send(&mut self, ring: &mut Ring<'_, '_>, memory: &Memory) -> Result<Progress, Fault> {
-        let Shared { name, tap, options, is_linked, send_limiter, tally, .. } = &*self.shared;
         let Some(request) = ring.pop()? else { return Ok(Progress::Idle(None)) };
+        if self.divert(&request, memory).is_some() {
+            return ring.stage(request, 0).map(|()| Progress::Busy);
+        }
+        let Shared { name, tap, options, is_linked, send_limiter, tally, .. } = &*self.shared;
         if options.is_on_passt && is_linked.load(SeqCst) && !passt::takes_more(&tap.file) {
             ring.put_back([request]);
             return Ok(Progress::Idle(Some(Instant::now() + RETRY)));
@@ -200,6 +218,13 @@ impl Frames {
 
     fn receive(&mut self, ring: &mut Ring<'_, '_>, memory: &Memory) -> Result<Progress, Fault> {
         if self.waiting.is_none()
+            && let Some(frame) = self.mmds.as_mut().and_then(|mmds| mmds.transmit(Instant::now()))
+        {
+            self.frame[..HEADER_BYTES].fill(0);
+            self.frame[HEADER_BYTES..][..frame.len()].copy_from_slice(&frame);
+            self.waiting = Some(HEADER_BYTES + frame.len());
+        }
+        if self.waiting.is_none()
             && self.last_len >= LARGE
             && !self.shared.options.is_on_passt
             && self.shared.receive_limiter.is_off()
@@ -261,6 +286,9 @@ impl Job for Frames {
         }
         // Sending comes first, since the host often answers at once.
         let sent = queues[1].serve(memory.arena(), BATCH, |ring| self.send(ring, memory))?;
-        Ok(sent.and(queues[0].serve(memory.arena(), BATCH, |ring| self.receive(ring, memory))?))
+        let received = queues[0].serve(memory.arena(), BATCH, |ring| self.receive(ring, memory))?;
+        // A frame that waits has its own reason to wake.
+        let due = self.mmds.as_ref().filter(|_| self.waiting.is_none()).and_then(Endpoint::due);
+        Ok(sent.and(received).and(Progress::Idle(due)))
     }
 }

@@ -12,6 +12,7 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::Instant;
 
 use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
 use virtio_bindings::virtio_net::*;
@@ -22,6 +23,7 @@ pub use tap::Tap;
 use crate::Counts;
 use crate::counts::counts;
 use crate::limiter::{Limiter, Limits};
+use crate::mmds::{Endpoint, Mmds};
 use crate::threads::Kind;
 use crate::virtio::{Device, Features, Interrupt, Memory, Virtqueue, Worker};
 
@@ -75,6 +77,7 @@ struct Shared {
 pub struct Net {
     shared: Arc<Shared>,
     worker: Worker,
+    mmds: Option<Arc<Mmds>>,
 }
 
 impl Net {
@@ -87,7 +90,12 @@ impl Net {
         let (is_linked, tally) = (true.into(), Tally::default());
         let shared =
             Arc::new(Shared { name, tap, options, is_linked, interrupt, receive_limiter, send_limiter, tally });
-        Ok(Self { shared, worker })
+        Ok(Self { shared, worker, mmds: None })
+    }
+
+    /// The guest's frames for that service then go there, and not to the tap.
+    pub fn with_mmds(self, mmds: Option<Arc<Mmds>>) -> Self {
+        Self { mmds, ..self }
     }
 
     /// Changes its rate limits.
@@ -128,7 +136,8 @@ impl Device for Net {
     }
 
     fn start(&self, features: Features, queues: Vec<Virtqueue>) {
-        self.worker.start(frames::Frames::new(self.shared.clone(), features), queues);
+        let mmds = self.mmds.clone().map(|mmds| Endpoint::new(mmds, Instant::now()));
+        self.worker.start(frames::Frames::new(self.shared.clone(), features, mmds), queues);
     }
 
     fn workers(&self) -> Vec<&Worker> {

@@ -31,6 +31,7 @@ use super::content::{Answer, Content, Json};
 use super::routes::{self, Kind, Reply};
 use super::threads::Threads;
 use super::{Listener, Monitor, guest, idle, stop};
+use crate::MetadataError;
 
 /// Firecracker's default limit.
 pub(crate) const LONGEST_BODY: usize = 51_200;
@@ -254,7 +255,9 @@ async fn respond(
         Err(error) => {
             let message = one_line(&*error);
             tracing::info!("refused {name}: {message}");
-            (StatusCode::BAD_REQUEST, Json(json!({ "fault_message": message })).into_content())
+            let is_too_large = matches!(error.downcast_ref(), Some(MetadataError::TooLarge { .. }));
+            let status = if is_too_large { StatusCode::PAYLOAD_TOO_LARGE } else { StatusCode::BAD_REQUEST };
+            (status, Json(json!({ "fault_message": message })).into_content())
         }
     };
     tracing::debug!("{name}: {status}");

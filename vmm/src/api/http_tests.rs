@@ -28,7 +28,7 @@ impl Site {
         let folder = tempfile::tempdir().unwrap();
         let (launched, launches) = mpsc::channel();
         let (exited, exits) = mpsc::channel();
-        let monitor = Monitor::new("id".into(), move |_, _| {
+        let monitor = Monitor::new("id".into(), Arc::default(), move |_, _| {
             launched.send(()).unwrap();
             loop {
                 std::thread::park();

@@ -10,6 +10,7 @@ mod guest;
 mod http;
 mod idle;
 mod listener;
+mod metadata;
 mod metrics;
 mod monitor;
 mod openapi;

@@ -12,11 +12,11 @@ use bellows_confine::process;
 use parking_lot::Mutex;
 
 use super::metrics::Metrics;
-use crate::Vm;
 use crate::config::{LoggerConfig, MetricsConfig, SnapshotLoad, SnapshotRollback, VmConfig};
 use crate::resources::HOST;
 use crate::snapshot::Load;
 use crate::vm::Backends;
+use crate::{Metadata, Vm};
 
 /// How a VM comes to be.
 pub(crate) enum Plan {
@@ -45,17 +45,21 @@ pub(crate) struct Monitor {
     is_stopped: AtomicBool,
     /// The log's settings, which a call changes only in part.
     logger: Mutex<LoggerConfig>,
+    pub(super) metadata: Arc<Metadata>,
     pub(super) metrics: Metrics,
     pub(super) idle_time_changed: tokio::sync::Notify,
 }
 
 impl Monitor {
+    /// `launch` must give the VM this `metadata`.
     pub(crate) fn new(
         id: String,
+        metadata: Arc<Metadata>,
         launch: impl Fn(Plan, Backends) -> Result<Arc<Vm>> + Send + Sync + 'static,
     ) -> Arc<Self> {
         Self::at(
             id,
+            metadata,
             Stage::Configuring(VmConfig::default()),
             Some((Backends::with_lasting_socket(), Box::new(launch))),
             None,
@@ -64,10 +68,16 @@ impl Monitor {
 
     /// For a VM that runs already.
     pub(crate) fn of(id: String, vm: Arc<Vm>, roll_back: RollBack) -> Arc<Self> {
-        Self::at(id, Stage::Started(vm), None, Some(roll_back))
+        Self::at(id, vm.metadata().clone(), Stage::Started(vm), None, Some(roll_back))
     }
 
-    fn at(id: String, stage: Stage, setup: Option<(Backends, Launch)>, roll_back: Option<RollBack>) -> Arc<Self> {
+    fn at(
+        id: String,
+        metadata: Arc<Metadata>,
+        stage: Stage,
+        setup: Option<(Backends, Launch)>,
+        roll_back: Option<RollBack>,
+    ) -> Arc<Self> {
         Arc::new(Self {
             id,
             setup: Mutex::new(setup),
@@ -75,6 +85,7 @@ impl Monitor {
             roll_back,
             is_stopped: false.into(),
             logger: Mutex::default(),
+            metadata,
             metrics: Metrics::default(),
             idle_time_changed: Default::default(),
         })

@@ -4,12 +4,12 @@ use std::marker::PhantomData;
 
 use anyhow::{Result, ensure};
 use schemars::{Schema, SchemaGenerator};
-use serde_json::Map;
+use serde_json::{Map, Value};
 
 use super::Monitor;
 use super::caller::Caller;
 use super::content::{Answer, Content};
-use crate::config::{Body, ConfigError, from_json};
+use crate::config::{Body, ConfigError, any_json, from_json};
 
 /// A call whose body should be a `T`. The handler parses it, and so decides which of two mistakes is named.
 pub(super) struct Call<'a, T> {
@@ -24,6 +24,11 @@ pub(super) struct Call<'a, T> {
 impl<T: Body> Call<'_, T> {
     pub(super) fn body(&self) -> Result<T, ConfigError> {
         from_json(self.body)
+    }
+
+    /// For a body that need be no object.
+    pub(super) fn any_json(&self) -> Result<Value, ConfigError> {
+        any_json(self.body)
     }
 }
 

@@ -7,11 +7,10 @@ use super::caller::Caller;
 use super::content::Content;
 use super::table::ROUTES;
 use super::{Monitor, controls, guest, settings};
-use crate::config::from_json;
+use crate::config::{MmdsConfig, MmdsVersion, from_json};
 
 /// Firecracker's other routes, by how their path starts, and the feature behind each.
-const ABSENT: [(&str, &str); 3] =
-    [("/balloon/hinting", "free page hinting"), ("/cpu-config", "CPU templates"), ("/mmds", "MMDS")];
+const ABSENT: [(&str, &str); 2] = [("/balloon/hinting", "free page hinting"), ("/cpu-config", "CPU templates")];
 /// The fields that Firecracker has deprecated, by their route.
 pub(super) const DEPRECATED: [(&str, &str); 4] = [
     ("/machine-config", "cpu_template"),
@@ -69,23 +68,31 @@ pub(super) fn call_for(caller: &Caller, monitor: &Monitor, method: &str, path: &
     if matches!(kind(method, &path, body), Kind::Call | Kind::OfTheGuest) {
         monitor.await_setup();
     }
-    let has = |field: &str| from_json::<Value>(body).is_ok_and(|fields| !fields[field].is_null());
-    let deprecated = DEPRECATED.into_iter().find(|&(route, field)| route == path && has(field));
+    let deprecated = deprecated_in(&path, body);
     let found = ROUTES.iter().filter(|route| route.method == method).find_map(|it| Some((it, it.id_in(&path)?)));
     let body = found.map_or_else(|| Err(unknown(method, &path)), |(route, id)| route.call(monitor, caller, id, body));
     let metrics = &monitor.metrics;
     metrics.count_calls(&method.to_lowercase(), path.split('/').nth(1).unwrap_or_default(), 1, body.is_err().into());
-    if let Some((_, field)) = deprecated {
-        tracing::warn!("{method} {path}: the field {field} is deprecated");
+    if let Some(what) = &deprecated {
+        tracing::warn!("{method} {path}: {what} is deprecated");
         metrics.add("deprecated_api", "deprecated_http_api_calls", 1);
     }
     Reply { body, is_deprecated: deprecated.is_some() }
 }
 
+/// What of a call Firecracker has deprecated.
+fn deprecated_in(path: &str, body: &[u8]) -> Option<String> {
+    if path == "/mmds/config" {
+        return (from_json::<MmdsConfig>(body).ok()?.version == MmdsVersion::V1).then(|| "version V1".into());
+    }
+    let has = |field: &str| from_json::<Value>(body).is_ok_and(|fields| !fields[field].is_null());
+    DEPRECATED.into_iter().find(|&(route, field)| route == path && has(field)).map(|(_, it)| format!("the field {it}"))
+}
+
 /// [`call`], except that a call which would open what its body names is only parsed.
 #[cfg(feature = "fuzzing")]
 pub(crate) fn call_harmlessly(monitor: &Monitor, method: &str, path: &str, body: &[u8]) -> Result<Option<String>> {
-    let harmless = ["actions", "balloon", "entropy", "hotplug", "machine-config", "memory"];
+    let harmless = ["actions", "balloon", "entropy", "hotplug", "machine-config", "memory", "mmds"];
     let path = format!("/{}", path.trim_matches('/'));
     let opens = method == "PUT" && !path.split('/').nth(1).is_some_and(|first| harmless.contains(&first));
     let route = ROUTES.iter().find(|route| opens && route.method == method && route.id_in(&path).is_some());
@@ -116,7 +123,7 @@ mod tests {
 
     #[test]
     fn a_call_that_has_no_route_is_told_why() {
-        let monitor = Monitor::new("vm".into(), |_, _| unreachable!("nothing here starts a VM"));
+        let monitor = Monitor::new("vm".into(), Default::default(), |_, _| unreachable!("nothing here starts a VM"));
         let cases = [
             ("PUT", "/drives/", "must end in an id, as in /drives/NAME"),
             ("PATCH", "/network-interfaces", "must end in an id"),

@@ -4,11 +4,12 @@ use std::sync::LazyLock;
 
 use super::content::Json;
 use super::route::Route;
-use super::{controls, guest, queries, settings};
+use super::{controls, guest, metadata, queries, settings};
 use crate::config::MemorySection;
 
 const BEFORE_BOOT: &str = "Before boot.";
 const AFTER_BOOT: &str = "After boot.";
+const WITH_MMDS: &str = "Before boot, or on a VM that has MMDS.";
 const WITH_THE_AGENT: &str = "On a running guest that has vsock, and Bellows' agent as its init.";
 
 /// How the paths start that Firecracker does not have.
@@ -74,6 +75,19 @@ pub(super) static ROUTES: LazyLock<Vec<Route>> = LazyLock::new(|| {
             .named("patchInterface", "Change an interface's limits")
             .when(AFTER_BOOT)
             .example(r#"{"iface_id": "eth0", "tx_rate_limiter": {"ops": {"size": 1000, "refill_time": 100}}}"#),
+        Route::put("/mmds/config", |call| settings::put(call, |config, section| config.mmds = Some(section)))
+            .named("putMmdsConfig", "Let the guest read metadata on some of its interfaces")
+            .when(BEFORE_BOOT)
+            .example(r#"{"network_interfaces": ["eth0"], "version": "V2"}"#),
+        Route::get("/mmds", metadata::get).named("getMmds", "Show the guest's metadata").when(WITH_MMDS),
+        Route::put("/mmds", metadata::put)
+            .named("putMmds", "Replace the guest's metadata")
+            .when(WITH_MMDS)
+            .example(r#"{"latest": {"meta-data": {"hostname": "web"}}}"#),
+        Route::patch("/mmds", metadata::patch)
+            .named("patchMmds", "Change the guest's metadata by a merge patch")
+            .when(WITH_MMDS)
+            .example(r#"{"latest": {"meta-data": {"hostname": null}}}"#),
         Route::put("/vsock", |call| settings::put(call, |config, section| config.vsock = Some(section)))
             .named("putVsock", "Add vsock")
             .when(BEFORE_BOOT)

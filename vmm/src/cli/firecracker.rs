@@ -7,8 +7,9 @@ use bellows_confine::process;
 use clap::Args;
 
 use super::confinement;
+use crate::Metadata;
 use crate::api::LONGEST_BODY;
-use crate::config::{ConfigError, LogLevel, check_name};
+use crate::config::{ConfigError, LogLevel, check_name, metadata_from_file};
 
 #[derive(Args)]
 #[group(id = "firecracker")]
@@ -49,6 +50,12 @@ pub(super) struct Flags {
     /// The longest body of an API call
     #[arg(long, value_name = "BYTES", default_value_t = LONGEST_BODY)]
     pub(super) http_api_max_payload_size: usize,
+    /// What the guest's metadata service starts with, as JSON
+    #[arg(long, value_name = "PATH")]
+    pub(super) metadata: Option<PathBuf>,
+    /// The most metadata [default: the longest body of an API call]
+    #[arg(long, value_name = "BYTES")]
+    mmds_size_limit: Option<usize>,
     /// Print the snapshot format that this release writes
     #[arg(long)]
     pub(super) snapshot_version: bool,
@@ -68,10 +75,6 @@ pub(super) struct Flags {
 
     // These are known so that the refusal can name their feature.
     #[arg(long, hide = true)]
-    metadata: Option<PathBuf>,
-    #[arg(long, hide = true)]
-    mmds_size_limit: Option<String>,
-    #[arg(long, hide = true)]
     seccomp_filter: Option<PathBuf>,
     #[arg(long, hide = true)]
     enable_pci: bool,
@@ -83,10 +86,14 @@ impl Flags {
         (!self.no_api).then_some(&self.api_sock)
     }
 
+    pub(super) fn metadata(&self) -> Result<Metadata, ConfigError> {
+        let limit = self.mmds_size_limit.unwrap_or(self.http_api_max_payload_size);
+        let store = Metadata::new(limit);
+        self.metadata.iter().try_for_each(|path| metadata_from_file(path, limit, &store)).map(|()| store)
+    }
+
     pub(super) fn refuse_absent_features(&self) {
         let absent = [
-            (self.metadata.is_some(), "MMDS (--metadata)"),
-            (self.mmds_size_limit.is_some(), "MMDS (--mmds-size-limit)"),
             (self.seccomp_filter.is_some(), "custom seccomp filters (--seccomp-filter)"),
             (self.enable_pci, "PCI (--enable-pci)"),
         ];

@@ -22,7 +22,7 @@ use crate::config::{LoggerConfig, MetricsConfig, VmConfig};
 use crate::resources::HOST;
 use crate::snapshot::{self, State};
 use crate::vm::Backends;
-use crate::{Exit, Host, Options, Vm};
+use crate::{Exit, Host, Metadata, Options, Vm};
 
 const METRICS_PERIOD: Duration = Duration::from_secs(60);
 
@@ -68,6 +68,7 @@ pub(super) fn serve(flags: Flags, host: Host) -> Result<u8> {
     process::log_like_firecracker(flags.id.clone(), flags.logger().style(), flags.open_log()?);
     let config = flags.config_file.as_deref().map(VmConfig::from_file).transpose()?;
     config.as_ref().map(|config| config.plan(HOST, Vec::new())).transpose()?;
+    let metadata = Arc::new(flags.metadata()?);
 
     if let Some(reason) = moving {
         #[cfg(feature = "commands")]
@@ -82,7 +83,7 @@ pub(super) fn serve(flags: Flags, host: Host) -> Result<u8> {
     process::start_log()?;
     let (events, awaited) = mpsc::channel();
     let launches = events.clone();
-    let monitor = Monitor::new(flags.id.clone(), move |plan, backends| {
+    let monitor = Monitor::new(flags.id.clone(), metadata.clone(), move |plan, backends| {
         let (answer, answered) = mpsc::channel();
         let _ = launches.send(Event::Launch(plan, backends, answer));
         answered.recv()?
@@ -106,7 +107,7 @@ pub(super) fn serve(flags: Flags, host: Host) -> Result<u8> {
     let exit = loop {
         match awaited.recv_timeout(period) {
             Ok(Event::Launch(plan, backends, answer)) => {
-                let launched = launch(&flags, host, plan, backends, events.clone());
+                let launched = launch(&flags, host, plan, (backends, metadata.clone()), events.clone());
                 _ = answer.send(launched.inspect(|_| period = METRICS_PERIOD));
             }
             Ok(Event::Refused(error)) => return Err(error),
@@ -128,12 +129,18 @@ pub(super) fn serve(flags: Flags, host: Host) -> Result<u8> {
     Ok(0)
 }
 
-fn launch(flags: &Flags, host: Host, plan: Plan, backends: Backends, events: mpsc::Sender<Event>) -> Result<Arc<Vm>> {
+fn launch(
+    flags: &Flags,
+    host: Host,
+    plan: Plan,
+    (backends, metadata): (Backends, Arc<Metadata>),
+    events: mpsc::Sender<Event>,
+) -> Result<Arc<Vm>> {
     let finished = events.clone();
     let mut options = Options::new(io::stdout(), move |exit| _ = events.send(Event::Ended(exit)));
     // As under Firecracker, a guest runs on although nobody reads its console.
     (options.host, options.console_overflow) = (host, Overflow::Drop);
-    (options.boot_timer, options.backends) = (flags.boot_timer, backends);
+    (options.boot_timer, options.backends, options.metadata) = (flags.boot_timer, backends, metadata);
     let (vm, resume, news) = match plan {
         Plan::Boot(config) => (Vm::paused(&config, options)?, true, "has started"),
         Plan::Restore { load, resume } => {

@@ -8,7 +8,7 @@ use bellows_arch::layout::VirtioSlot;
 use bellows_devices::net::Tap;
 use guest_mm::{AddressSpace, ByteSize};
 
-use super::{ConfigError, HotplugConfig, HugePages, Paging, PmemConfig, VmConfig};
+use super::{ConfigError, HotplugConfig, HugePages, MmdsConfig, Paging, PmemConfig, VmConfig};
 
 /// For boot memory, hotplug memory and the pool, each. One KVM memory slot holds less than twice this.
 pub(crate) const MAX_MIB: u64 = 4 << 20;
@@ -185,7 +185,22 @@ impl VmConfig {
         Ok(())
     }
 
+    fn check_mmds(&self, mmds: &MmdsConfig) -> Result<(), ConfigError> {
+        let address = mmds.options().address;
+        require!(
+            matches!(address.octets(), [169, 254, 1..=254, _]),
+            "the ipv4_address of MMDS cannot be {address}: choose 169.254.1.0 to 169.254.254.255"
+        );
+        require!(!mmds.network_interfaces.is_empty(), "MMDS has no network_interfaces: name at least one");
+        for id in &mmds.network_interfaces {
+            let exists = self.network_interfaces.iter().any(|interface| interface.iface_id == *id);
+            require!(exists, "there is no network interface {id:?} for MMDS: add it first");
+        }
+        Ok(())
+    }
+
     fn check_interfaces(&self) -> Result<(), ConfigError> {
+        self.mmds.iter().try_for_each(|mmds| self.check_mmds(mmds))?;
         for (place, interface) in self.network_interfaces.iter().enumerate() {
             let (id, tap, earlier) = (&interface.iface_id, &interface.host_dev_name, &self.network_interfaces[..place]);
             check_id("iface_id", id, earlier.iter().map(|other| &other.iface_id))?;

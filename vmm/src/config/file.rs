@@ -3,6 +3,7 @@
 use std::io::Read;
 use std::path::Path;
 
+use bellows_devices::mmds::Store;
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::{Map, Value, json};
@@ -13,12 +14,13 @@ use super::*;
 /// Far more than any configuration, and little enough to read whatever file was named by mistake.
 const LONGEST: u64 = 1 << 20;
 /// Those of [`Sections`].
-const KEYS: [&str; 14] = [
+const KEYS: [&str; 15] = [
     "boot-source",
     "machine-config",
     "drives",
     "pmem",
     "network-interfaces",
+    "mmds-config",
     "vsock",
     "agent",
     "entropy",
@@ -30,7 +32,7 @@ const KEYS: [&str; 14] = [
     "metrics",
 ];
 /// Firecracker's other keys, which must be empty, and the feature behind each.
-const ABSENT: [(&str, &str); 2] = [("cpu-config", "CPU templates (cpu-config)"), ("mmds-config", "MMDS (mmds-config)")];
+const ABSENT: [(&str, &str); 1] = [("cpu-config", "CPU templates (cpu-config)")];
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case", expecting = "an object")]
@@ -44,6 +46,7 @@ pub(crate) struct Sections {
     drives: Option<Vec<DriveConfig>>,
     pmem: Option<Vec<PmemConfig>>,
     network_interfaces: Option<Vec<NetworkConfig>>,
+    mmds_config: Option<MmdsConfig>,
     vsock: Option<VsockConfig>,
     agent: Option<bool>,
     entropy: Option<EntropyConfig>,
@@ -76,20 +79,36 @@ fn unknown(text: &[u8], key: &str) -> String {
     }
 }
 
+fn read<T>(
+    role: &'static str,
+    path: &Path,
+    longest: u64,
+    parse: fn(&[u8]) -> Result<T, ConfigError>,
+) -> Result<T, ConfigError> {
+    let mut text = Vec::new();
+    let read = std::fs::File::open(path).and_then(|file| file.take(longest.saturating_add(1)).read_to_end(&mut text));
+    read.map_err(|cause| ConfigError::File { role, path: path.into(), cause })?;
+    if text.len() as u64 > longest {
+        let flaw = format!("{path:?} is longer than a {role} may be, {longest} bytes: is it the right file?");
+        return Err(ConfigError::Syntax(flaw));
+    }
+    parse(&text).map_err(|error| match error {
+        ConfigError::Syntax(flaw) => ConfigError::Syntax(format!("in {path:?}: {flaw}")),
+        other => other,
+    })
+}
+
+/// Reads what a metadata service starts with, into a `store` that has this `limit`.
+pub(crate) fn metadata_from_file(path: &Path, limit: usize, store: &Store) -> Result<(), ConfigError> {
+    // Indentation does not count towards the limit.
+    let document = read("metadata file", path, LONGEST.max((limit as u64).saturating_mul(8)), any_json)?;
+    store.put(document).map_err(|error| ConfigError::Value(format!("in {path:?}: {error}")))
+}
+
 impl VmConfig {
     /// Reads and checks a config file. An unknown top-level key is logged as a warning.
     pub fn from_file(path: &Path) -> Result<Self, ConfigError> {
-        let mut text = Vec::new();
-        let read = std::fs::File::open(path).and_then(|file| file.take(LONGEST + 1).read_to_end(&mut text));
-        read.map_err(|cause| ConfigError::File { role: "config file", path: path.into(), cause })?;
-        if text.len() as u64 > LONGEST {
-            let flaw = format!("{path:?} is longer than a config file may be, {LONGEST} bytes: is it the right file?");
-            return Err(ConfigError::Syntax(flaw));
-        }
-        Self::parse(&text).map_err(|error| match error {
-            ConfigError::Syntax(flaw) => ConfigError::Syntax(format!("in {path:?}: {flaw}")),
-            other => other,
-        })
+        read("config file", path, LONGEST, Self::parse)
     }
 
     pub(crate) fn parse(text: &[u8]) -> Result<Self, ConfigError> {
@@ -120,6 +139,7 @@ impl VmConfig {
             drives: sections.drives.unwrap_or_default(),
             network_interfaces: sections.network_interfaces.unwrap_or_default(),
             pmem: sections.pmem.unwrap_or_default(),
+            mmds: sections.mmds_config,
             vsock: sections.vsock,
             agent: sections.agent.unwrap_or_default(),
             entropy: sections.entropy,
@@ -150,7 +170,7 @@ impl VmConfig {
             "pmem": self.pmem,
             "agent": self.agent,
             "cpu-config": null,
-            "mmds-config": null,
+            "mmds-config": self.mmds,
         })
     }
 }
@@ -172,6 +192,7 @@ mod tests {
             "network-interfaces": [{"iface_id": "a", "host_dev_name": "t", "guest_mac": "06:00:AC:10:00:02",
                 "tx_rate_limiter": {"ops": {"size": 1, "refill_time": 2, "one_time_burst": 3}}}],
             "vsock": {"guest_cid": 3, "uds_path": "v"}, "entropy": {}, "agent": true,
+            "mmds-config": {"network_interfaces": ["a"], "version": "V2", "ipv4_address": "169.254.170.2"},
             "pmem": [{"id": "a", "path_on_host": "p", "read_only": true}], "serial": {"serial_out_path": "s"},
             "logger": {"level": "WARN"}, "metrics": {"metrics_path": "m", "properties": {"a": "b"}}"#,
         )
@@ -208,7 +229,11 @@ mod tests {
             (r#""vsock": {"guest_cid": 2, "uds_path": "v"}"#, "guest_cid cannot be 2"),
             (r#""entropy": {"rate_limiter": {"ops": {"size": 1}}}"#, "ops: missing field `refill_time`"),
             (r#""logger": {"level": "loud"}"#, "Off, Error, Warning"),
-            (r#""mmds-config": {"network_interfaces": []}"#, "support MMDS"),
+            (r#""mmds-config": {"network_interfaces": []}"#, "at least one"),
+            (r#""mmds-config": {"network_interfaces": ["a"]}"#, "no network interface \"a\""),
+            (r#""mmds-config": {"network_interfaces": ["a"], "version": "v2"}"#, "did you mean `V2`?"),
+            (r#""mmds-config": {"network_interfaces": ["a"], "ipv4_address": "10.0.0.1"}"#, "169.254.1.0 to"),
+            (r#""mmds-config": {"network_interfaces": ["a"], "ipv4_address": "169.254.255.1"}"#, "169.254.1.0 to"),
             (r#""pmem": [{"id": "a", "path_on_host": ""}]"#, "no path_on_host"),
             (
                 r#""pmem": [{"id": "a", "path_on_host": "p", "root_device": true}],

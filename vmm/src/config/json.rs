@@ -22,6 +22,15 @@ pub(crate) fn from_json<T: Body>(bytes: &[u8]) -> Result<T, ConfigError> {
     decode(bytes).and_then(parse).map_err(ConfigError::Syntax)
 }
 
+/// Parses JSON of any shape.
+pub(crate) fn any_json(bytes: &[u8]) -> Result<Value, ConfigError> {
+    let parse = |text: &str| match text.trim_ascii_start().starts_with('{') {
+        true => parse(text),
+        false => serde_json::from_str(text).map_err(|error| malformed(text, &error, false)),
+    };
+    decode(bytes).and_then(parse).map_err(ConfigError::Syntax)
+}
+
 /// The line of one of the object's own keys, unless some key is written with an escape.
 pub(super) fn line_of_key(bytes: &[u8], key: &str) -> Option<usize> {
     let text = decode(bytes).ok()?;

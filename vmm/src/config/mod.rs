@@ -6,6 +6,7 @@ mod command_line;
 mod devices;
 mod file;
 mod json;
+mod mmds;
 mod rates;
 mod reporting;
 pub(crate) mod schema;
@@ -19,8 +20,9 @@ use guest_mm::ByteSize;
 
 pub(crate) use check::{MAX_MIB, check_name};
 pub use devices::*;
-pub(crate) use file::Sections;
-pub(crate) use json::{Body, from_json};
+pub(crate) use file::{Sections, metadata_from_file};
+pub(crate) use json::{Body, any_json, from_json};
+pub use mmds::*;
 pub use rates::*;
 pub use reporting::*;
 pub use sections::*;
@@ -49,6 +51,8 @@ pub struct VmConfig {
     pub pmem: Vec<PmemConfig>,
     /// `network-interfaces`, in the order in which the guest finds them.
     pub network_interfaces: Vec<NetworkConfig>,
+    /// `mmds-config`. What the guest reads there is in [`Options::metadata`](crate::Options::metadata).
+    pub mmds: Option<MmdsConfig>,
     /// `vsock`
     pub vsock: Option<VsockConfig>,
     /// `agent`: gives a guest without `vsock` that device all the same, for Bellows' agent alone.

@@ -10,6 +10,7 @@ use bellows_devices::balloon::{self, Balloon};
 use bellows_devices::block::{self, Block, Disk};
 use bellows_devices::entropy::Entropy;
 use bellows_devices::mem::{Hotplug, Mem};
+use bellows_devices::mmds::{Mmds, Store};
 use bellows_devices::net::{self, Net};
 use bellows_devices::pmem::Pmem;
 use bellows_devices::virtio::{Device, Interrupt, Memory, Mmio};
@@ -46,6 +47,8 @@ pub(super) struct Devices {
     pub(super) disks: BTreeMap<String, Arc<Block>>,
     pub(super) pmem: BTreeMap<String, Arc<Pmem>>,
     pub(super) interfaces: BTreeMap<String, Arc<Net>>,
+    pub(super) metadata: Arc<Store>,
+    pub(super) mmds: Option<Arc<Mmds>>,
     pub(super) vsock: Option<Arc<Vsock>>,
     pub(super) virtio: Vec<Attached>,
 }
@@ -124,6 +127,7 @@ impl<'a> Wiring<'a> {
         disks: Vec<Disk>,
         backends: &Backends,
         console: Arc<Output>,
+        metadata: Arc<Store>,
         job: Option<&Arc<Ports>>,
     ) -> io::Result<Devices> {
         let serial = Arc::new(Serial::new(self.line(layout::SERIAL_IRQ)?, console));
@@ -142,10 +146,13 @@ impl<'a> Wiring<'a> {
         let disks = drives.into_iter().map(|(section, disk)| self.disk(section, disk)).collect::<io::Result<_>>()?;
         let files = config.pmem.iter().zip(self.arenas.files.clone());
         let pmem = files.map(|(section, file)| self.pmem(section, file)).collect::<io::Result<_>>()?;
+        let mmds = config.mmds.as_ref().map(|section| Mmds::new(metadata.clone(), section.options()).map(Arc::new));
+        let mmds = mmds.transpose()?;
+        let serves = |id| config.mmds.as_ref().is_some_and(|section| section.network_interfaces.contains(id));
         let interfaces = config
             .network_interfaces
             .iter()
-            .map(|section| self.interface(section, backends))
+            .map(|section| self.interface(section, backends, mmds.clone().filter(|_| serves(&section.iface_id))))
             .collect::<io::Result<_>>()?;
         let vsock = config.has_vsock_device().then(|| self.vsock(config.vsock.as_ref(), backends, job)).transpose()?;
         let limits = config.entropy.map(|section| RateLimiter::limits(section.rate_limiter));
@@ -161,6 +168,8 @@ impl<'a> Wiring<'a> {
             disks,
             pmem,
             interfaces,
+            metadata,
+            mmds,
             vsock,
             virtio: std::mem::take(&mut self.virtio),
         })
@@ -190,14 +199,20 @@ impl<'a> Wiring<'a> {
         ))
     }
 
-    fn interface(&mut self, section: &NetworkConfig, backends: &Backends) -> io::Result<(String, Arc<Net>)> {
+    fn interface(
+        &mut self,
+        section: &NetworkConfig,
+        backends: &Backends,
+        mmds: Option<Arc<Mmds>>,
+    ) -> io::Result<(String, Arc<Net>)> {
         let (id, tap, mut options) =
             (&section.iface_id, backends.tap(&section.host_dev_name)?, net::Options::default());
         (options.mac, options.mtu) = (section.guest_mac.map(|mac| mac.0), section.mtu);
         options.is_on_passt = section.is_on_passt();
         options.receive_limits = RateLimiter::limits(section.rx_rate_limiter);
         options.send_limits = RateLimiter::limits(section.tx_rate_limiter);
-        Ok((id.clone(), self.attach("net", Some(id), |memory, line| Net::new(id, tap, options, memory, line))?))
+        let build = |memory, line| Net::new(id, tap, options, memory, line).map(|net| net.with_mmds(mmds));
+        Ok((id.clone(), self.attach("net", Some(id), build)?))
     }
 
     /// Without a `section` it serves the agent alone.

@@ -1,13 +1,14 @@
 //! What a running VM's interfaces and keyboard can be asked, and what all devices have counted.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bellows_devices::Counts;
 
 use super::Vm;
-use crate::Error;
 use crate::config::{ConfigError, NetworkUpdate, RateLimiter};
+use crate::{Error, Metadata};
 
 const READER_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -23,6 +24,11 @@ fn add(sum: &mut Counts, counts: &Counts) {
 }
 
 impl Vm {
+    /// What the guest reads from its metadata service, if it has one.
+    pub fn metadata(&self) -> &Arc<Metadata> {
+        &self.devices.metadata
+    }
+
     /// Gives a network interface other limits.
     pub fn update_network_interface(&self, update: &NetworkUpdate) -> Result<(), Error> {
         let (id, interfaces, mut config) = (&update.iface_id, &self.devices.interfaces, self.config.lock());
@@ -70,6 +76,7 @@ impl Vm {
     pub fn counts(&self) -> BTreeMap<String, Vec<(&'static str, u64)>> {
         let own = [("uart", self.devices.serial.counts()), ("i8042", self.devices.keyboard.counts())];
         let mut sections = BTreeMap::from(own.map(|(section, counts)| (section.to_owned(), counts)));
+        sections.extend(self.devices.mmds.as_ref().map(|mmds| ("mmds".into(), mmds.counts())));
         for attached in &self.devices.virtio {
             let counts = attached.device.counts();
             add(sections.entry(attached.section.into()).or_default(), &counts);

@@ -11,7 +11,7 @@ use super::job::Ports;
 use super::{Backends, Instruments};
 use crate::disk::{PmemImage, SavedDisks};
 use crate::resources::{self, Resources};
-use crate::{Error, Host};
+use crate::{Error, Host, Metadata};
 
 /// How a VM ended.
 #[derive(Debug)]
@@ -35,6 +35,8 @@ pub struct Options {
     pub boot_timer: bool,
     /// For [`Vm::restore`](super::Vm::restore), what [`cold_path`](crate::config::VmConfig::cold_path) is for a boot.
     pub cold_path: Option<PathBuf>,
+    /// What the guest reads, if its configuration has [`mmds`](crate::config::VmConfig::mmds). By default it is empty.
+    pub metadata: Arc<Metadata>,
     pub(super) console: Box<dyn Write + Send>,
     pub(super) on_exit: Box<dyn FnOnce(Exit) + Send>,
     pub(crate) resources: &'static dyn Resources,
@@ -67,6 +69,7 @@ impl Options {
             host: Host::Auto,
             boot_timer: false,
             cold_path: None,
+            metadata: Arc::default(),
             is_clone: false,
             layers: Layers::default(),
             keeps_new_disks: true,

@@ -132,7 +132,7 @@ impl Vm {
         let console = Output::new(console, overflow, options.on_console_error).map_err(host_call("start a thread"))?;
         let (console, mut wiring) = (Arc::new(console), Wiring::new(resources, &machine.fd, &control, &mut arenas));
         let devices = wiring
-            .build(config, disks, &backends, console.clone(), options.job.as_ref())
+            .build(config, disks, &backends, console.clone(), options.metadata.clone(), options.job.as_ref())
             .map_err(host_call("set up the devices"))?;
         let (mut ports, mut mmio) = (wiring.ports, Bus::default());
         options.job.iter().for_each(|job| job.attach(&mut ports, &devices.serial));

@@ -39,6 +39,9 @@ fn operation(Route { path, about, .. }: &Route, generator: &mut SchemaGenerator)
         let content = json!({ "schema": finished(describe(generator), generator), "example": example });
         operation["requestBody"] = json!({ "required": true, "content": { "application/json": content } });
     }
+    if *path == "/mmds" && about.body.is_some() {
+        operation["responses"]["413"] = operation["responses"]["400"].clone();
+    }
     let success = &mut operation["responses"][if about.reply.is_some() { "200" } else { "204" }];
     success["description"] = "Done".into();
     if let Some((media_type, describe)) = about.reply {

@@ -23,11 +23,11 @@ fn example(path: &str) -> &'static Value {
 fn the_replies_before_boot_are_as_described() {
     let monitor = monitor();
     let call = |method, path, body: &Value| routes::call(&monitor, method, path, body.to_string().as_bytes()).body;
-    for path in ["/machine-config", "/balloon", "/hotplug/memory", "/memory", "/entropy"] {
+    for path in ["/machine-config", "/balloon", "/hotplug/memory", "/memory", "/entropy", "/mmds"] {
         assert!(call("PUT", path, example(path)).unwrap().is_none());
     }
     let get = |path| serde_json::from_str::<Value>(&call("GET", path, &Value::Null).unwrap().unwrap().text).unwrap();
-    for path in ["/", "/version", "/vm/config", "/machine-config", "/balloon", "/memory"] {
+    for path in ["/", "/version", "/vm/config", "/machine-config", "/balloon", "/memory", "/mmds"] {
         assert_described(path, &get(path));
     }
     let mut report = get("/memory");
@@ -41,6 +41,7 @@ fn a_config_with_every_section_is_as_described() {
         ["boot-source", "machine-config", "vsock", "entropy", "serial", "balloon", "memory", "logger", "metrics"];
     let mut file: Value = same.into_iter().map(|key| (key, example(&format!("/{key}")).clone())).collect();
     file["memory-hotplug"] = example("/hotplug/memory").clone();
+    file["mmds-config"] = example("/mmds/config").clone();
     file["drives"] = json!([example("/drives/{drive_id}")]);
     file["network-interfaces"] = json!([example("/network-interfaces/{iface_id}")]);
     assert_described("/vm/config", &VmConfig::parse(file.to_string().as_bytes()).unwrap().to_json());

@@ -11,7 +11,7 @@ pub(super) static DOCUMENT: LazyLock<Value> = LazyLock::new(super::openapi);
 
 /// One that cannot start a VM.
 pub(super) fn monitor() -> Arc<Monitor> {
-    Monitor::new("vm".into(), |_, _| anyhow::bail!("there are no guests here"))
+    Monitor::new("vm".into(), Arc::default(), |_, _| anyhow::bail!("there are no guests here"))
 }
 
 pub(super) fn operation(route: &Route) -> &'static Value {
@@ -116,6 +116,9 @@ impl Schema {
         elements(value).iter().try_for_each(|element| Self::new(&self.0["items"]).check(element))?;
         for name in elements(&self.0["required"]).iter().filter_map(Value::as_str) {
             require(value.is_null() || value.get(name).is_some(), &format!("lacks {name}"))?;
+        }
+        if self.0["additionalProperties"] == true && self.fields().next().is_none() {
+            return Ok(());
         }
         entries(value).try_for_each(|(name, field)| {
             // Firecracker's keys for what Bellows lacks are always empty.

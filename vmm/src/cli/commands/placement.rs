@@ -63,7 +63,9 @@ pub(in crate::cli) fn serve_on_emulated_host(reason: &str, flags: &Flags, config
     let socket = flags.socket();
     socket.map(Listener::check_free).transpose()?;
     config.as_ref().map(|config| check_devices(reason, config)).transpose()?;
-    let named = [&flags.config_file, &flags.log_path, &flags.metrics_path].into_iter().filter_map(Option::as_deref);
+    let named = [&flags.config_file, &flags.log_path, &flags.metrics_path, &flags.metadata]
+        .into_iter()
+        .filter_map(Option::as_deref);
     let paths = socket.into_iter().chain(named).chain(config.iter().flat_map(VmConfig::paths));
     move_over(reason, config.as_ref().map(VmConfig::max_size), paths)
 }

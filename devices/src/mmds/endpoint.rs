@@ -1,0 +1,138 @@
+//! The service as a machine on one interface's network.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use smoltcp::iface::{Config, Interface, SocketSet};
+use smoltcp::socket::tcp::{Socket, State};
+use smoltcp::wire::{
+    EthernetFrame, EthernetProtocol, HardwareAddress, IpCidr, IpEndpoint, IpProtocol, Ipv4Packet, TcpPacket,
+};
+
+use super::Mmds;
+use super::connection::{Connection, PORT};
+use super::wire::Wire;
+
+const MOST_CONNECTIONS: usize = 32;
+/// A connection that has been silent for so long makes way for a new one.
+const STALE: Duration = Duration::from_secs(5);
+
+/// Takes the guest's frames for the service, and makes those for the guest. It has no thread and reads no clock.
+pub struct Endpoint {
+    mmds: Arc<Mmds>,
+    wire: Wire,
+    stack: Interface,
+    sockets: SocketSet<'static>,
+    connections: Vec<Connection>,
+    origin: Instant,
+    due: Option<Instant>,
+}
+
+impl Endpoint {
+    /// How much of a frame [`Self::is_addressed_by`] needs.
+    pub const HEAD: usize = 42;
+
+    /// It has no connections.
+    pub fn new(mmds: Arc<Mmds>, now: Instant) -> Self {
+        let (mut wire, mut config) = (Wire::default(), Config::new(HardwareAddress::Ip));
+        // A restored guest's old connections must not match a new one's numbers.
+        config.random_seed = mmds.tokens.seed();
+        let mut stack = Interface::new(config, &mut wire, smoltcp::time::Instant::ZERO);
+        stack.update_ip_addrs(|all| all.extend([IpCidr::new(mmds.options.address.into(), 0)]));
+        Self { mmds, wire, stack, sockets: SocketSet::new(Vec::new()), connections: Vec::new(), origin: now, due: None }
+    }
+
+    /// Whether the Ethernet frame that starts so is the service's, and not the network's.
+    pub fn is_addressed_by(&self, head: &[u8]) -> bool {
+        let target = match EthernetFrame::new_checked(head).map(|frame| frame.ethertype()) {
+            Ok(EthernetProtocol::Arp) => head.get(38..42),
+            Ok(EthernetProtocol::Ipv4) => head.get(30..34),
+            _ => None,
+        };
+        target == Some(&self.mmds.options.address.octets())
+    }
+
+    /// Takes such a frame.
+    pub fn receive(&mut self, frame: &[u8], now: Instant) {
+        self.mmds.tally.rx_accepted.add(1);
+        // The guest may have changed it since its head was read.
+        let taken = self.is_addressed_by(frame).then(|| EthernetFrame::new_unchecked(frame)).and_then(|frame| {
+            match frame.ethertype() {
+                EthernetProtocol::Arp => self.wire.answer_arp(frame.payload()),
+                _ => self.receive_packet(&frame, now),
+            }
+        });
+        self.mmds.tally.rx_accepted_err.add(taken.is_none().into());
+    }
+
+    fn receive_packet(&mut self, frame: &EthernetFrame<&[u8]>, now: Instant) -> Option<()> {
+        let packet = Ipv4Packet::new_checked(frame.payload()).ok()?;
+        if packet.next_header() != IpProtocol::Tcp {
+            self.mmds.tally.rx_accepted_unusual.add(1);
+            return Some(());
+        }
+        let segment = TcpPacket::new_checked(packet.payload()).ok()?;
+        let peer = IpEndpoint::new(packet.src_addr().into(), segment.src_port());
+        if segment.syn() && !segment.ack() && segment.dst_port() == PORT {
+            self.admit(peer, now)?;
+        }
+        self.connections.iter_mut().filter(|it| it.peer == peer).for_each(|it| it.last_heard = now);
+        self.wire.deliver(&packet, frame.src_addr());
+        self.poll(now);
+        Some(())
+    }
+
+    /// `None` if there is no room. The guest then asks again.
+    fn admit(&mut self, peer: IpEndpoint, now: Instant) -> Option<()> {
+        let is_full = self.connections.len() == MOST_CONNECTIONS;
+        self.forget(|connection, socket| match socket.state() {
+            State::TimeWait => is_full || connection.peer == peer,
+            _ => is_full && now.saturating_duration_since(connection.last_heard) >= STALE,
+        });
+        if self.connections.iter().all(|connection| connection.peer != peer) {
+            (self.connections.len() < MOST_CONNECTIONS).then_some(())?;
+            self.connections.push(Connection::new(&mut self.sockets, peer, now));
+            self.mmds.tally.connections_created.add(1);
+        }
+        Some(())
+    }
+
+    fn forget(&mut self, is_over: impl Fn(&Connection, &Socket<'_>) -> bool) {
+        self.connections.retain(|connection| {
+            let goes = is_over(connection, self.sockets.get(connection.handle));
+            if goes {
+                self.sockets.remove(connection.handle);
+                self.mmds.tally.connections_destroyed.add(1);
+            }
+            !goes
+        });
+    }
+
+    fn poll(&mut self, now: Instant) {
+        let time = smoltcp::time::Instant::from_micros(now.saturating_duration_since(self.origin).as_micros() as i64);
+        self.stack.poll_ingress_single(time, &mut self.wire, &mut self.sockets);
+        for connection in &mut self.connections {
+            connection.serve(self.sockets.get_mut(connection.handle), &self.mmds, now);
+        }
+        self.stack.poll(time, &mut self.wire, &mut self.sockets);
+        // It has not been opened after all, or its last segment is out.
+        self.forget(|_, socket| socket.remote_endpoint().is_none());
+        self.due = self.stack.poll_delay(time, &self.sockets).map(|delay| now + Duration::from(delay));
+    }
+
+    /// The next Ethernet frame for the guest.
+    pub fn transmit(&mut self, now: Instant) -> Option<Vec<u8>> {
+        if self.wire.is_empty() && self.due.is_some_and(|due| due <= now) {
+            self.poll(now);
+        }
+        let frame = self.wire.take_frame()?;
+        self.mmds.tally.tx_frames.add(1);
+        self.mmds.tally.tx_bytes.add(frame.len() as u64);
+        Some(frame)
+    }
+
+    /// Once [`Self::transmit`] has nothing, when it may have more without a further frame from the guest.
+    pub fn due(&self) -> Option<Instant> {
+        self.due
+    }
+}
