@@ -74,7 +74,7 @@ fn a_guest_reads_its_metadata_and_a_restored_one_only_what_it_is_given() {
 
     let saved = Saved::at(&folder, "saved");
     guest.api.send("PUT /snapshot/create", saved.create(json!({ "pause": true })));
-    assert!(!String::from_utf8_lossy(&fs::read(&saved.state).unwrap()).contains("second"));
+    assert!(!String::from_utf8_lossy(&fs::read(&saved.state).unwrap()).contains(&large[..40]));
     let section = guest.api.get("/vm/config")["mmds-config"].take();
     drop(guest);
     let mut next = saved.restore("auto", json!({}));
