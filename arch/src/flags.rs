@@ -1,5 +1,7 @@
 //! The feature flags of CPUID that Bellows knows, and which of them a guest may be offered.
 
+use kvm_bindings::kvm_cpuid_entry2 as Leaf;
+
 pub(crate) const XSAVE_LEAF: u32 = 0xd;
 pub(crate) const EAX: usize = 0;
 pub(crate) const EBX: usize = 1;
@@ -120,6 +122,10 @@ const TABLE: [(u32, u32, usize, &str); 21] = [
     ),
     (0x8000_0021, 0, ECX, "? tsa_sq_no tsa_l1_no ? ? ? ? tsa_fill_no"),
 ];
+
+pub(crate) fn register_of(leaf: &mut Leaf, register: usize) -> &mut u32 {
+    [&mut leaf.eax, &mut leaf.ebx, &mut leaf.ecx, &mut leaf.edx][register]
+}
 
 /// One register of flags.
 #[derive(Clone, Copy)]

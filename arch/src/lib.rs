@@ -12,6 +12,7 @@ mod mptable;
 pub mod msrs;
 mod offer;
 pub mod registers;
+pub mod template;
 mod topology;
 pub mod vmclock;
 

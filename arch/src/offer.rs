@@ -6,7 +6,7 @@
 use kvm_bindings::kvm_cpuid_entry2 as Leaf;
 
 use crate::features::{registers, vendor};
-use crate::flags::{EAX, EBX, Flags, XSAVE_LEAF};
+use crate::flags::{EAX, EBX, Flags, XSAVE_LEAF, register_of};
 
 const ALL: u32 = u32::MAX;
 const BRAND_LEAVES: [u32; 3] = [0x8000_0002, 0x8000_0003, 0x8000_0004];
@@ -39,6 +39,11 @@ fn description(function: u32, index: u32) -> Option<[u32; 4]> {
     })
 }
 
+/// The bits of a leaf that a template may set at will.
+pub(crate) fn described(function: u32, index: u32) -> [u32; 4] {
+    if BRAND_LEAVES.contains(&function) { [ALL; 4] } else { description(function, index).unwrap_or_default() }
+}
+
 /// What is known of a leaf, if anything is.
 fn known(leaf: Leaf) -> Option<Leaf> {
     let mut masks = description(leaf.function, leaf.index);
@@ -65,7 +70,7 @@ fn hide_amx(leaves: &mut Vec<Leaf>) {
     leaves.retain(|leaf| !AMX_LEAVES.contains(&leaf.function));
     for flags in Flags::all() {
         for leaf in leaves.iter_mut().filter(|leaf| (leaf.function, leaf.index) == (flags.function, flags.index)) {
-            *[&mut leaf.eax, &mut leaf.ebx, &mut leaf.ecx, &mut leaf.edx][flags.register] &=
+            *register_of(leaf, flags.register) &=
                 !flags.mask(|word| word.starts_with("amx_"));
         }
     }
@@ -81,6 +86,14 @@ fn fit_xsave_area(leaves: &mut Vec<Leaf>) {
     if let Some(area) = leaves.iter_mut().find(|leaf| (leaf.function, leaf.index) == (XSAVE_LEAF, 0)) {
         (area.ebx, area.ecx) = (size, size);
     }
+}
+
+/// Hides what depends on the XSAVE components that are hidden.
+pub(crate) fn make_consistent(leaves: &mut Vec<Leaf>) {
+    if registers(leaves, XSAVE_LEAF, 0)[EAX] & AMX_COMPONENTS != AMX_COMPONENTS {
+        hide_amx(leaves);
+    }
+    fit_xsave_area(leaves);
 }
 
 /// Firecracker's names, which tell of no particular model. Intel's keeps the host's frequency.
@@ -111,10 +124,7 @@ fn brand_leaves(brand: &str) -> [Leaf; 3] {
 /// The part of what KVM has `supported` that a snapshot can hold, under a brand that follows from the host's.
 pub fn offered(supported: &[Leaf], host_brand: &str) -> Vec<Leaf> {
     let mut leaves = Vec::from_iter(supported.iter().copied().filter_map(known));
-    if registers(&leaves, XSAVE_LEAF, 0)[EAX] & AMX_COMPONENTS != AMX_COMPONENTS {
-        hide_amx(&mut leaves);
-    }
-    fit_xsave_area(&mut leaves);
+    make_consistent(&mut leaves);
     leaves.extend(brand_leaves(&brand(&vendor(supported), host_brand)));
     leaves
 }

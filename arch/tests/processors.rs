@@ -4,6 +4,7 @@
 //! which its `arch/x86/kvm/cpuid.c` fills `KVM_GET_SUPPORTED_CPUID`, and have only the leaves that matter here.
 
 use bellows_arch::features::{self, Mismatch};
+use bellows_arch::template::{Bitmap, LeafChange, Named, Template, Unfit};
 use bellows_arch::{Topology, VcpuId, cpuid};
 use kvm_bindings::kvm_cpuid_entry2 as Leaf;
 
@@ -230,4 +231,89 @@ fn the_brand_is_firecrackers() {
     );
     assert_eq!(brand(intel(), "Intel(R) Xeon(R) Platinum 8488C"), "Intel(R) Xeon(R) Processor");
     assert_eq!(brand(amd(), "AMD EPYC 9R14 96-Core Processor"), "AMD EPYC");
+}
+
+/// What the first vCPU sees, and the flags that have stayed off.
+fn under(template: &Template, host: &Table) -> (Table, Vec<String>) {
+    let mut leaves = cpuid::offered(&host.0, "");
+    let left_off = template.apply(&mut leaves, &host.0).unwrap();
+    (Table(leaves).possible(), left_off)
+}
+
+fn custom(changes: &[(Place, &str)]) -> Template {
+    let change = |&((function, index, register), bitmap): &(Place, &str)| LeafChange {
+        function,
+        index,
+        register,
+        bitmap: bitmap.parse().unwrap(),
+    };
+    Template { leaves: changes.iter().map(change).collect(), msrs: Vec::new() }
+}
+
+fn ice_lake() -> Table {
+    let table = server(b"GenuineIntel", 1088).set((1, 0, 0), 0x6_06a6).with((1, 0, 3), &[7, 12]);
+    table.with((0x8000_0008, 0, 1), &[9]).with(AMD_ECX, &[0, 5, 8])
+}
+
+fn cascade_lake() -> Table {
+    let table = ice_lake().set((1, 0, 0), 0x5_0657).set((0x8000_0008, 0, 1), 0).set(SEVEN_ECX, mask(&[3, 11]));
+    table.set(SEVEN_EBX, ice_lake().get(SEVEN_EBX) & !mask(&[21, 29]))
+}
+
+#[test]
+fn a_named_template_lets_a_guest_move_to_an_older_processor() {
+    let (new, old) = (ice_lake(), cascade_lake());
+    let lacking = features::check(&new.offered().0, &old.possible().0).unwrap_err().to_string();
+    assert!(lacking.contains("sha_ni") && lacking.contains("wbnoinvd"), "{lacking}");
+    for named in [Named::T2, Named::T2CL] {
+        let [(on_new, left_off), (on_old, _)] = [&new, &old].map(|host| under(&named.template(&host.0).unwrap(), host));
+        assert_eq!((&on_new, left_off), (&on_old, Vec::new()), "{named}");
+        assert_eq!(features::check(&on_new.0, &old.possible().0), Ok(()));
+        assert_eq!((features::model(&on_new.0), on_new.get(AREA_BYTES)), ([6, 0x3f, 2], 832));
+        assert_eq!(on_new.get(SEVEN_EBX), mask(&[0, 1, 3, 5, 7, 8, 9, 10, 20]));
+    }
+    let (ivy_bridge, _) = under(&Named::C3.template(&old.0).unwrap(), &old);
+    assert_eq!((features::model(&ivy_bridge.0), ivy_bridge.get(SEVEN_EBX)), ([6, 0x3e, 4], mask(&[0, 1, 7, 9, 20])));
+}
+
+#[test]
+fn a_named_template_is_refused_where_newer_features_would_get_through() {
+    let (milan, sapphire_rapids) = (amd().set((1, 0, 0), 0xa0_0f11), intel().set((1, 0, 0), 0x8_06f8));
+    let fitting = |host: &Table| Vec::from_iter(Named::ALL.into_iter().filter(|it| it.template(&host.0).is_ok()));
+    assert_eq!(fitting(&ice_lake()), [Named::C3, Named::T2, Named::T2CL]);
+    assert_eq!((fitting(&milan), fitting(&sapphire_rapids)), (vec![Named::T2A], vec![]));
+    let said = Named::T2S.template(&ice_lake().0).unwrap_err().to_string();
+    assert!(said.starts_with("T2S is for Skylake or Cascade Lake, and this host has GenuineIntel family 6, model 106,"));
+}
+
+#[test]
+fn i12_a_template_turns_on_nothing_that_the_host_lacks_or_a_snapshot_would_lose() {
+    let host = intel_with_shadow_stacks();
+    let template = custom(&[
+        (SEVEN_ECX, "0b1xxx_0xxx"),
+        (AMD_ECX, "0b1xx_xxxx"),
+        ((0x12, 0, 0), "0b11"),
+        ((0xd, 2, 1), "0b0_1111_1111_1111"),
+        (COMPONENTS, "0b0xx_xxxx_xxxx_xxxx_xxxx"),
+        ((1, 0, 0), "0b0101"),
+    ]);
+    let host = host.with(AMD_ECX, &[0]);
+    let (shown, left_off) = under(&template, &host);
+    assert_eq!(left_off, ["shstk (leaf 0x7.0 ecx bit 7)", "sse4a (leaf 0x80000001.0 ecx bit 6)"]);
+    assert_eq!(shown.get(SEVEN_ECX), host.offered().get(SEVEN_ECX) & !mask(&[3]));
+    assert_eq!((shown.get(SEVEN_EDX) & mask(&AMX_FLAGS), shown.subleaves(0x12), shown.get((1, 0, 0))), (0, vec![], 5));
+    assert_eq!(features::check(&shown.0, &host.possible().0), Ok(()));
+
+    assert_eq!(custom(&[((7, 9, 0), "0")]).apply(&mut host.offered().0, &host.0), Err(Unfit::Leaf(7, 9)));
+    let with_msr = Template { msrs: vec![(0x10a, Bitmap::default())], ..Template::default() };
+    assert_eq!([&[0x10a][..], &[0x10]].map(|saved| with_msr.check_msrs(saved)), [Ok(()), Err(Unfit::Msr(0x10a))]);
+}
+
+#[test]
+fn a_bitmap_is_read_from_its_lowest_bit_and_written_in_full() {
+    let bitmap: Bitmap<32> = "0b1_0x".parse().unwrap();
+    assert_eq!([0, 0xff].map(|value| bitmap.applied_to(value)), [4, 0xfd]);
+    assert_eq!(bitmap.to_string(), format!("0b{}10x", "x".repeat(29)));
+    assert_eq!("1".repeat(64).parse::<Bitmap<64>>().unwrap().applied_to(0), u64::MAX);
+    assert!(["0b102", "0xff", &"x".repeat(33)].iter().all(|text| text.parse::<Bitmap<32>>().is_err()));
 }

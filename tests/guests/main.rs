@@ -43,6 +43,7 @@ mod shelf;
 mod snapshots;
 mod streams;
 mod stuck;
+mod templates;
 mod whole_vm;
 mod workloads;
 
@@ -115,6 +116,7 @@ fn main() -> ExitCode {
         snapshots::TESTS,
         streams::TESTS,
         stuck::TESTS,
+        templates::TESTS,
         whole_vm::TESTS,
         workloads::TESTS,
     ]

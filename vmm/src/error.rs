@@ -26,6 +26,9 @@ pub enum Error {
         /// The top of what KVM can map.
         limit: ByteSize,
     },
+    /// The CPU template does not fit this host.
+    #[error("cannot use the CPU template: {0}")]
+    Template(String),
     /// The address space failed.
     #[error(transparent)]
     Memory(#[from] guest_mm::Error),

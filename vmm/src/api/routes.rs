@@ -10,7 +10,7 @@ use super::{Monitor, controls, guest, settings};
 use crate::config::{MmdsConfig, MmdsVersion, from_json};
 
 /// Firecracker's other routes, by how their path starts, and the feature behind each.
-const ABSENT: [(&str, &str); 2] = [("/balloon/hinting", "free page hinting"), ("/cpu-config", "CPU templates")];
+const ABSENT: [(&str, &str); 1] = [("/balloon/hinting", "free page hinting")];
 /// The fields that Firecracker has deprecated, by their route.
 pub(super) const DEPRECATED: [(&str, &str); 4] = [
     ("/machine-config", "cpu_template"),
@@ -92,7 +92,7 @@ fn deprecated_in(path: &str, body: &[u8]) -> Option<String> {
 /// [`call`], except that a call which would open what its body names is only parsed.
 #[cfg(feature = "fuzzing")]
 pub(crate) fn call_harmlessly(monitor: &Monitor, method: &str, path: &str, body: &[u8]) -> Result<Option<String>> {
-    let harmless = ["actions", "balloon", "entropy", "hotplug", "machine-config", "memory", "mmds"];
+    let harmless = ["actions", "balloon", "cpu-config", "entropy", "hotplug", "machine-config", "memory", "mmds"];
     let path = format!("/{}", path.trim_matches('/'));
     let opens = method == "PUT" && !path.split('/').nth(1).is_some_and(|first| harmless.contains(&first));
     let route = ROUTES.iter().find(|route| opens && route.method == method && route.id_in(&path).is_some());

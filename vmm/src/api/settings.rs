@@ -29,7 +29,18 @@ pub(super) fn put_serial(call: Call<SerialConfig>) -> Result<()> {
 }
 
 pub(super) fn patch_machine(call: Call<MachineUpdate>) -> Result<()> {
-    call.monitor.configure(|config| Ok(call.body()?.apply(&mut config.machine)?))
+    call.monitor.configure(|config| Ok(call.body()?.over(&config.machine).map(|it| set_machine(config, it))?))
+}
+
+/// The CPU template that was chosen last holds, of either kind.
+pub(super) fn set_machine(config: &mut VmConfig, section: MachineConfig) {
+    config.cpu.take_if(|_| section.cpu_template.is_some());
+    let cpu_template = section.cpu_template.or(config.machine.cpu_template.take());
+    config.machine = MachineConfig { cpu_template, ..section };
+}
+
+pub(super) fn set_cpu(config: &mut VmConfig, section: CpuConfig) {
+    (config.cpu, config.machine.cpu_template) = (Some(section), None);
 }
 
 pub(super) fn patch_memory(call: Call<MemoryUpdate>) -> Result<()> {

@@ -43,7 +43,7 @@ pub(super) static ROUTES: LazyLock<Vec<Route>> = LazyLock::new(|| {
             .example(r#"{"kernel_image_path": "vmlinux", "boot_args": "console=ttyS0"}"#),
         Route::get("/machine-config", |monitor| Ok(Json(monitor.config().machine)))
             .named("getMachine", "Show the processors and boot memory"),
-        Route::put("/machine-config", |call| settings::put(call, |config, section| config.machine = section))
+        Route::put("/machine-config", |call| settings::put(call, settings::set_machine))
             .named("putMachine", "Set the processors and boot memory")
             .when(BEFORE_BOOT)
             .example(r#"{"vcpu_count": 2, "mem_size_mib": 512}"#),
@@ -51,6 +51,10 @@ pub(super) static ROUTES: LazyLock<Vec<Route>> = LazyLock::new(|| {
             .named("patchMachine", "Change the processors or boot memory")
             .when(BEFORE_BOOT)
             .example(r#"{"vcpu_count": 4, "mem_size_mib": 1024}"#),
+        Route::put("/cpu-config", |call| settings::put(call, settings::set_cpu))
+            .named("putCpuConfig", "Change what the guest sees of its processors")
+            .when(BEFORE_BOOT)
+            .example(r#"{"msr_modifiers": [{"addr": "0x10a", "bitmap": "0b0xxxx"}]}"#),
         Route::put("/drives/{drive_id}", settings::put_drive)
             .named("putDrive", "Add a disk, or replace one")
             .when(BEFORE_BOOT)

@@ -56,10 +56,10 @@ impl VmConfig {
     /// Checks every value, and opens no file.
     pub fn check(&self) -> Result<(), ConfigError> {
         self.topology()?;
+        self.machine.named_template()?;
         check_size("boot memory (mem_size_mib)", self.machine.mem_size_mib)?;
         self.memory.pool_mib.map_or(Ok(()), |mib| check_size("the pool (pool_mib)", mib))?;
         let unsupported = [
-            (self.machine.cpu_template.as_ref().is_some_and(|name| name != "None"), "CPU templates (cpu_template)"),
             (self.balloon.is_some_and(|balloon| balloon.free_page_hinting), "free page hinting (free_page_hinting)"),
             (self.drives.iter().any(|drive| drive.socket.is_some()), "vhost-user drives (socket)"),
         ];

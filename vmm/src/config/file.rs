@@ -14,9 +14,10 @@ use super::*;
 /// Far more than any configuration, and little enough to read whatever file was named by mistake.
 const LONGEST: u64 = 1 << 20;
 /// Those of [`Sections`].
-const KEYS: [&str; 15] = [
+const KEYS: [&str; 16] = [
     "boot-source",
     "machine-config",
+    "cpu-config",
     "drives",
     "pmem",
     "network-interfaces",
@@ -31,8 +32,6 @@ const KEYS: [&str; 15] = [
     "logger",
     "metrics",
 ];
-/// Firecracker's other keys, which must be empty, and the feature behind each.
-const ABSENT: [(&str, &str); 1] = [("cpu-config", "CPU templates (cpu-config)")];
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case", expecting = "an object")]
@@ -40,6 +39,9 @@ const ABSENT: [(&str, &str); 1] = [("cpu-config", "CPU templates (cpu-config)")]
 pub(crate) struct Sections {
     boot_source: Option<BootSource>,
     machine_config: Option<MachineConfig>,
+    /// In a file, it may also be the path of a file that holds it.
+    #[schemars(with = "Option<CpuConfig>")]
+    cpu_config: Option<Value>,
     balloon: Option<BalloonConfig>,
     memory_hotplug: Option<HotplugConfig>,
     memory: Option<MemorySection>,
@@ -55,6 +57,13 @@ pub(crate) struct Sections {
     metrics: Option<MetricsConfig>,
     #[serde(flatten)]
     others: Map<String, Value>,
+}
+
+/// A second reading of the same text, so that a mistake in the template gets its line.
+#[derive(Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+struct InlineTemplate {
+    cpu_config: Option<CpuConfig>,
 }
 
 pub(super) fn lossy<S: Serializer>(path: &Path, to: S) -> Result<S::Ok, S::Error> {
@@ -108,10 +117,17 @@ pub(crate) fn metadata_from_file(path: &Path, limit: usize, store: &Store) -> Re
 impl VmConfig {
     /// Reads and checks a config file. An unknown top-level key is logged as a warning.
     pub fn from_file(path: &Path) -> Result<Self, ConfigError> {
-        read("config file", path, LONGEST, Self::parse)
+        read("config file", path, LONGEST, |text| {
+            Self::parse_with(text, |path| read("CPU template", path, LONGEST, from_json))
+        })
     }
 
+    /// It opens no file that the text names.
     pub(crate) fn parse(text: &[u8]) -> Result<Self, ConfigError> {
+        Self::parse_with(text, |_| Err(ConfigError::Syntax("only a config file may give cpu-config as a path".into())))
+    }
+
+    fn parse_with(text: &[u8], open_template: fn(&Path) -> Result<CpuConfig, ConfigError>) -> Result<Self, ConfigError> {
         let sections: Sections = from_json(text)?;
         let boot_source = sections.boot_source.ok_or_else(|| {
             let misspelt = sections.others.keys().find(|key| nearest(key, KEYS) == Some("boot-source"));
@@ -120,18 +136,18 @@ impl VmConfig {
                 None => "missing field `boot-source`: add it, with a kernel_image_path".into(),
             })
         })?;
-        for (key, value) in &sections.others {
-            match ABSENT.iter().find(|(name, _)| name == key) {
-                Some(_) if value.is_null() || value.as_array().is_some_and(Vec::is_empty) => {}
-                Some((_, feature)) => return Err(ConfigError::Unsupported(feature)),
-                // Firecracker ignores it, so files that work there may have one.
-                None => tracing::warn!("ignored the config key {}", unknown(text, key)),
-            }
-        }
+        // Firecracker ignores them, so files that work there may have some.
+        sections.others.keys().for_each(|key| tracing::warn!("ignored the config key {}", unknown(text, key)));
+        let cpu = match sections.cpu_config {
+            None => None,
+            Some(Value::String(path)) => Some(open_template(path.as_ref())?),
+            Some(_) => from_json::<InlineTemplate>(text)?.cpu_config,
+        };
         let (memory, cold_path) = sections.memory.unwrap_or_default().split();
         let config = Self {
             boot_source,
             machine: sections.machine_config.unwrap_or_default(),
+            cpu,
             balloon: sections.balloon,
             hotplug: sections.memory_hotplug,
             memory,
@@ -169,7 +185,7 @@ impl VmConfig {
             "metrics": self.metrics,
             "pmem": self.pmem,
             "agent": self.agent,
-            "cpu-config": null,
+            "cpu-config": self.cpu,
             "mmds-config": self.mmds,
         })
     }
@@ -192,6 +208,9 @@ mod tests {
             "network-interfaces": [{"iface_id": "a", "host_dev_name": "t", "guest_mac": "06:00:AC:10:00:02",
                 "tx_rate_limiter": {"ops": {"size": 1, "refill_time": 2, "one_time_burst": 3}}}],
             "vsock": {"guest_cid": 3, "uds_path": "v"}, "entropy": {}, "agent": true,
+            "cpu-config": {"kvm_capabilities": ["7", "!56"], "msr_modifiers": [{"addr": "0x10a", "bitmap": "0b1_0x"}],
+                "cpuid_modifiers": [{"leaf": "0b1", "subleaf": "0x0", "flags": 0,
+                    "modifiers": [{"register": "ecx", "bitmap": "0bx0"}]}]},
             "mmds-config": {"network_interfaces": ["a"], "version": "V2", "ipv4_address": "169.254.170.2"},
             "pmem": [{"id": "a", "path_on_host": "p", "read_only": true}], "serial": {"serial_out_path": "s"},
             "logger": {"level": "WARN"}, "metrics": {"metrics_path": "m", "properties": {"a": "b"}}"#,
@@ -205,8 +224,7 @@ mod tests {
     #[test]
     fn a_misspelt_section_gets_its_line_and_its_likely_name() {
         let shown = VmConfig::default().to_json();
-        let is_absent = |key: &str| ABSENT.iter().any(|(name, _)| *name == key);
-        assert!(shown.as_object().unwrap().keys().all(|key| KEYS.contains(&key.as_str()) != is_absent(key)));
+        assert!(shown.as_object().unwrap().keys().all(|key| KEYS.contains(&key.as_str())));
         let text = br#"{"drives": [],
             "boot_source": {"kernel_image_path": "k"},
             "baloon": {}, "colour": 1}"#;
@@ -244,7 +262,11 @@ mod tests {
                 r#""network-interfaces": [{"iface_id": "a", "host_dev_name": "t", "publish": [{"host_port": 1, "guest_port": 1}]}]"#,
                 "only passt",
             ),
-            (r#""cpu-config": "template.json""#, "support CPU templates"),
+            (r#""cpu-config": "template.json""#, "only a config file"),
+            (r#""cpu-config": {"msr_modifiers": [{"addr": "10", "bitmap": "0"}]}"#, "after 0x or 0b at line 2"),
+            (r#""cpu-config": {"msr_modifiers": [{"addr": "0x10", "bitmap": "2"}]}"#, "is no bitmap"),
+            (r#""cpu-config": {"cpuid_modifier": []}"#, "did you mean `cpuid_modifiers`?"),
+            (r#""machine-config": {"vcpu_count": 1, "mem_size_mib": 128, "cpu_template": "V1N1"}"#, "choose C3, T2,"),
             (r#""memory": {"pagin": "auto"}"#, "unknown field `pagin`, expected one of `index`, `paging`"),
             (r#""memory": {"limit_mib": 1}"#, "cannot be 1 MiB: choose 2 to"),
             (r#""memory": {"limit_mib": 64, "paging": "kernel"}"#, "needs managed paging"),

@@ -3,6 +3,7 @@
 
 mod check;
 mod command_line;
+mod cpu;
 mod devices;
 mod file;
 mod json;
@@ -19,6 +20,7 @@ use std::path::{Path, PathBuf};
 use guest_mm::ByteSize;
 
 pub(crate) use check::{MAX_MIB, check_name};
+pub use cpu::CpuConfig;
 pub use devices::*;
 pub(crate) use file::{Sections, metadata_from_file};
 pub(crate) use json::{Body, any_json, from_json};
@@ -36,6 +38,8 @@ pub struct VmConfig {
     pub boot_source: BootSource,
     /// `machine-config`
     pub machine: MachineConfig,
+    /// `cpu-config`, which comes before the `cpu_template` of `machine`. It is made by serde.
+    pub cpu: Option<CpuConfig>,
     /// `balloon`
     pub balloon: Option<BalloonConfig>,
     /// `memory-hotplug`

@@ -48,9 +48,9 @@ pub struct MachineConfig {
     /// The host pages that back the guest.
     #[serde(default)]
     pub huge_pages: HugePages,
-    /// Must be absent, or `None` by name.
+    /// A CPU template, by its name.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    #[schemars(extend("enum" = ["None", null], "deprecated" = true))]
+    #[schemars(extend("enum" = ["None", "C3", "T2", "T2S", "T2CL", "T2A", null], "deprecated" = true))]
     pub cpu_template: Option<String>,
 }
 
@@ -72,24 +72,24 @@ pub(crate) struct MachineUpdate {
     smt: Option<bool>,
     track_dirty_pages: Option<bool>,
     huge_pages: Option<HugePages>,
-    #[schemars(extend("enum" = ["None", null], "deprecated" = true))]
+    #[schemars(extend("enum" = ["None", "C3", "T2", "T2S", "T2CL", "T2A", null], "deprecated" = true))]
     cpu_template: Option<String>,
 }
 
 impl MachineUpdate {
-    pub(crate) fn apply(self, machine: &mut MachineConfig) -> Result<(), ConfigError> {
+    /// The section to put in the place of `machine`.
+    pub(crate) fn over(self, machine: &MachineConfig) -> Result<MachineConfig, ConfigError> {
         if self == Self::default() {
             return Err(ConfigError::Value("the body names nothing to change".into()));
         }
-        *machine = MachineConfig {
+        Ok(MachineConfig {
             vcpu_count: self.vcpu_count.unwrap_or(machine.vcpu_count),
             mem_size_mib: self.mem_size_mib.unwrap_or(machine.mem_size_mib),
             smt: self.smt.unwrap_or(machine.smt),
             track_dirty_pages: self.track_dirty_pages.unwrap_or(machine.track_dirty_pages),
             huge_pages: self.huge_pages.unwrap_or(machine.huge_pages),
-            cpu_template: self.cpu_template.or(machine.cpu_template.take()),
-        };
-        Ok(())
+            cpu_template: self.cpu_template,
+        })
     }
 }
 

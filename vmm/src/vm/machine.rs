@@ -3,6 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
+use bellows_arch::template::{Template, Unfit};
 use bellows_arch::{Entry, Topology, VcpuId, cpuid, layout, registers};
 use guest_mm::{ByteSize, PageRange};
 use kvm_bindings::*;
@@ -10,6 +11,7 @@ use kvm_ioctls::{Kvm, VcpuFd, VmFd};
 
 use super::{host_cpu, pic};
 use crate::Error;
+use crate::config::VmConfig;
 use crate::error::host_call;
 
 /// What one vCPU answers to `cpuid`.
@@ -27,6 +29,22 @@ pub(super) struct Machine {
     pub(super) fd: Arc<VmFd>,
     supported: CpuId,
     topology: Topology,
+}
+
+pub(super) fn unfit(cause: Unfit) -> Error {
+    Error::Template(cause.to_string())
+}
+
+/// Gives a new vCPU the values that a template has for its MSRs.
+pub(super) fn apply_msrs(vcpu: &VcpuFd, template: &Template) -> Result<(), Error> {
+    for &(index, bitmap) in &template.msrs {
+        let refusal = || Error::Template(format!("KVM refuses its change to MSR {index:#x}"));
+        let mut msrs = Msrs::from_entries(&[kvm_msr_entry { index, ..Default::default() }]).expect("one entry fits");
+        (vcpu.get_msrs(&mut msrs) == Ok(1)).then_some(()).ok_or_else(refusal)?;
+        msrs.as_mut_slice().iter_mut().for_each(|msr| msr.data = bitmap.applied_to(msr.data));
+        (vcpu.set_msrs(&msrs) == Ok(1)).then_some(()).ok_or_else(refusal)?;
+    }
+    Ok(())
 }
 
 impl Machine {
@@ -63,9 +81,26 @@ impl Machine {
         Ok(())
     }
 
+    /// It is empty if the guest has none.
+    pub(super) fn template(&self, config: &VmConfig) -> Result<Template, Error> {
+        let Some(custom) = &config.cpu else {
+            let named = config.machine.named_template()?.map(|named| named.template(self.supported.as_slice()));
+            return Ok(named.transpose().map_err(unfit)?.unwrap_or_default());
+        };
+        match custom.required_capabilities().find(|&number| self.fd.check_extension_raw(number.into()) <= 0) {
+            Some(number) => Err(Error::Template(format!("it needs KVM's capability {number}, which this host lacks"))),
+            None => Ok(custom.template()),
+        }
+    }
+
     /// What this host shows each vCPU of a new guest.
-    pub(super) fn leaves(&self) -> Vec<Leaves> {
-        self.for_each_vcpu(&cpuid::offered(self.supported.as_slice(), &host_cpu::brand()))
+    pub(super) fn leaves(&self, template: &Template) -> Result<Vec<Leaves>, Error> {
+        let mut leaves = cpuid::offered(self.supported.as_slice(), &host_cpu::brand());
+        let left_off = template.apply(&mut leaves, self.supported.as_slice()).map_err(unfit)?;
+        if !left_off.is_empty() {
+            tracing::warn!("the CPU template cannot turn on what this host does not offer: {}", left_off.join(", "));
+        }
+        Ok(self.for_each_vcpu(&leaves))
     }
 
     /// The most that it can show each.

@@ -18,7 +18,7 @@ use super::disks::Images;
 use super::generation::{self, Generation};
 use super::identity::Identity;
 use super::limit::ColdStore;
-use super::machine::{Machine, Starters};
+use super::machine::{Machine, Starters, apply_msrs};
 use super::memory::{self, Arenas};
 use super::service::Service;
 use super::state::{MachineState, Processors};
@@ -112,10 +112,13 @@ impl Vm {
         };
         let kvm = options.host.open_kvm()?;
         let machine = Machine::new(&kvm, topology, highest)?;
-        let mut processors = Processors::new(&kvm, &machine)?;
-        if let Origin::Saved { state, .. } = origin {
-            processors.adopt(state, &machine)?;
-        }
+        let (processors, template) = match origin {
+            Origin::Boot(..) => {
+                let template = machine.template(config)?;
+                (Processors::new(&kvm, &machine, &template)?, template)
+            }
+            Origin::Saved { state, .. } => (Processors::saved(&kvm, &machine, state)?, Default::default()),
+        };
         let control = Arc::new(Control::new(options.on_exit));
         let mut arenas = Arenas::new(config, regions, files, options.instruments, &control)?;
         let cold_store = ColdStore::new(config, resources, options.is_clone, &arenas.space, &control)?;
@@ -155,7 +158,8 @@ impl Vm {
         let fds = match origin {
             Origin::Boot(plan, starters) => {
                 let entry = load(*plan, &space, bellows_arch::Machine { topology, virtio: &devices.slots() })?;
-                machine.add_vcpus(&processors.leaves, entry, starters)?
+                let fds = machine.add_vcpus(&processors.leaves, entry, starters)?;
+                fds.iter().try_for_each(|vcpu| apply_msrs(vcpu, &template)).map(|()| fds)?
             }
             Origin::Saved { state, clock_realtime } => {
                 let fds = state.restore(&machine, &processors, &devices, clock_realtime)?;

@@ -42,6 +42,7 @@ fn a_config_with_every_section_is_as_described() {
     let mut file: Value = same.into_iter().map(|key| (key, example(&format!("/{key}")).clone())).collect();
     file["memory-hotplug"] = example("/hotplug/memory").clone();
     file["mmds-config"] = example("/mmds/config").clone();
+    file["cpu-config"] = example("/cpu-config").clone();
     file["drives"] = json!([example("/drives/{drive_id}")]);
     file["network-interfaces"] = json!([example("/network-interfaces/{iface_id}")]);
     assert_described("/vm/config", &VmConfig::parse(file.to_string().as_bytes()).unwrap().to_json());

@@ -121,10 +121,6 @@ impl Schema {
             return Ok(());
         }
         entries(value).try_for_each(|(name, field)| {
-            // Firecracker's keys for what Bellows lacks are always empty.
-            if self.0["additionalProperties"] == true && (field.is_null() || *field == json!([])) {
-                return Ok(());
-            }
             let others = Some(&self.0["additionalProperties"]).filter(|others| others.is_object());
             let schema = self.0["properties"].get(name).or(others).ok_or(format!("{name} is not described"))?;
             Self::new(schema).check(field).map_err(|flaw| format!("{name}: {flaw}"))
