@@ -70,8 +70,7 @@ fn hide_amx(leaves: &mut Vec<Leaf>) {
     leaves.retain(|leaf| !AMX_LEAVES.contains(&leaf.function));
     for flags in Flags::all() {
         for leaf in leaves.iter_mut().filter(|leaf| (leaf.function, leaf.index) == (flags.function, flags.index)) {
-            *register_of(leaf, flags.register) &=
-                !flags.mask(|word| word.starts_with("amx_"));
+            *register_of(leaf, flags.register) &= !flags.mask(|word| word.starts_with("amx_"));
         }
     }
 }

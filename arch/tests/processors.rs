@@ -283,7 +283,9 @@ fn a_named_template_is_refused_where_newer_features_would_get_through() {
     assert_eq!(fitting(&ice_lake()), [Named::C3, Named::T2, Named::T2CL]);
     assert_eq!((fitting(&milan), fitting(&sapphire_rapids)), (vec![Named::T2A], vec![]));
     let said = Named::T2S.template(&ice_lake().0).unwrap_err().to_string();
-    assert!(said.starts_with("T2S is for Skylake or Cascade Lake, and this host has GenuineIntel family 6, model 106,"));
+    assert!(
+        said.starts_with("T2S is for Skylake or Cascade Lake, and this host has GenuineIntel family 6, model 106,")
+    );
 }
 
 #[test]

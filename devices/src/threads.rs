@@ -46,7 +46,7 @@ pub(crate) fn on_call(
 ) -> io::Result<OnCall> {
     let prepare = Box::new(move || _ = PREPARE.get().inspect(|prepare| prepare(kind)));
     // The signals are blocked here, since work that the host refuses a thread is not prepared.
-    Duty { name, sources, due: None, prepare }.take_on(move |patience| {
+    Duty { name, sources, due: None, may_block: kind == Kind::Output, prepare }.take_on(move |patience| {
         block_sigpipe();
         if kind == Kind::Disk {
             // A write past the limit on a file's size then only fails.

@@ -8,45 +8,51 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::thread::Builder;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use parking_lot::Mutex;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use rustix::io::Errno;
 
-use crate::task::{Awaited, Task};
-
-/// How often all resting duties are tried while the host refuses to watch their sources.
-const RETRY: Duration = Duration::from_millis(10);
+use crate::standby::Standby;
+use crate::task::{Awaited, Task, Work};
+use crate::{Duty, RETRY};
 
 struct Roster {
     tasks: Vec<Arc<Task>>,
     alarm: Arc<OwnedFd>,
+    standby: Option<Standby>,
     is_kept: bool,
 }
 
 /// Present while there is a dispatcher.
 static ROSTER: Mutex<Option<Roster>> = Mutex::new(None);
 
-/// Starts the dispatcher now, for the rest of the process's life. It calls `prepare` first. That is for a process that confines
-/// itself, since every duty's thread starts with the dispatcher's rights.
+/// Starts the dispatcher and the standby now, for the rest of the process's life. Each calls its function first. That is for a
+/// process that confines itself, since every duty's thread starts with the dispatcher's rights.
 ///
 /// # Errors
-/// If there is a dispatcher already, or the host refuses what it needs.
-pub fn keep_dispatcher(prepare: fn()) -> io::Result<()> {
-    match &mut *ROSTER.lock() {
-        Some(_) => Err(io::Error::other("a dispatcher runs already")),
-        vacant => start(prepare).map(|roster| *vacant = Some(Roster { is_kept: true, ..roster })),
+/// If there is a dispatcher already, or the host refuses what they need.
+pub fn keep_dispatcher(prepare: fn(), prepare_standby: fn()) -> io::Result<()> {
+    let mut slot = ROSTER.lock();
+    if slot.is_some() {
+        return Err(io::Error::other("a dispatcher runs already"));
     }
+    let standby = Some(Standby::start(prepare_standby)?);
+    start(prepare).map(|roster| *slot = Some(Roster { standby, is_kept: true, ..roster }))
 }
 
-pub(crate) fn enrol(make: impl FnOnce(Arc<OwnedFd>) -> Task) -> io::Result<Arc<Task>> {
+pub(crate) fn enrol(duty: Duty, work: Work) -> io::Result<Arc<Task>> {
     let mut slot = ROSTER.lock();
     let roster = match &mut *slot {
         Some(roster) => roster,
         vacant => vacant.insert(start(|| ())?),
     };
-    let task = Arc::new(make(roster.alarm.clone()));
+    if duty.may_block && roster.standby.is_none() {
+        roster.standby = Some(Standby::start(|| ())?);
+    }
+    let standby = roster.standby.clone().filter(|_| duty.may_block);
+    let task = Arc::new(Task::new(duty, work, roster.alarm.clone(), standby));
     roster.tasks.push(task.clone());
     task.tell_dispatcher();
     Ok(task)
@@ -62,7 +68,7 @@ fn start(prepare: fn()) -> io::Result<Roster> {
             await_due(&theirs, resting).into_iter().for_each(Task::start);
         }
     })?;
-    Ok(Roster { tasks: Vec::new(), alarm, is_kept: false })
+    Ok(Roster { tasks: Vec::new(), alarm, standby: None, is_kept: false })
 }
 
 /// `None` if the dispatcher is to end.

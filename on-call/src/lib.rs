@@ -4,9 +4,11 @@
 //! descriptors, its deadline and its [`Bell`]. The dispatcher starts each thread, so whoever rings needs no right to start one.
 //! It ends with the last duty, unless it is [kept](keep_dispatcher).
 //!
-//! Where the host refuses a thread, the dispatcher does the work itself, a little at a time. No other duty starts meanwhile.
+//! Where the host refuses a thread, the dispatcher does the work itself, a little at a time, and no other duty starts meanwhile.
+//! Work that [may block](Duty::may_block) goes to one further thread instead, which stands by for that.
 
 mod dispatcher;
+mod standby;
 mod task;
 
 use std::io;
@@ -19,6 +21,9 @@ use task::Task;
 
 /// How long a thread waits for more work. It is the patience that work gets on a thread of its own.
 pub const PATIENCE: Duration = Duration::from_secs(1);
+
+/// The pause after the host has refused to watch the sources, or a thread while the standby is busy.
+const RETRY: Duration = Duration::from_millis(10);
 
 /// A descriptor that a duty waits for.
 pub type Source = Arc<dyn AsFd + Send + Sync>;
@@ -40,18 +45,20 @@ pub struct Duty {
     pub sources: Vec<Source>,
     /// When it is first due, apart from those.
     pub due: Option<Instant>,
+    /// Whether it may wait without end for another program, as a write to a pipe does.
+    pub may_block: bool,
     /// Each of its threads calls this first.
     pub prepare: Box<dyn Fn() + Send + Sync>,
 }
 
 impl Duty {
     /// Has `work` called whenever it is due, by one thread at a time. It must return once it has had nothing to do for the time
-    /// that it is given. If that is zero it runs on the dispatcher, and must return after a bounded amount of work too.
+    /// that it is given. If that is zero it has no thread of its own, and must return after a bounded amount of work too.
     ///
     /// # Errors
-    /// If there is no dispatcher yet, and the host refuses what that needs.
+    /// If the host refuses a dispatcher or a standby, where there is none yet.
     pub fn take_on(self, work: impl FnMut(Duration) -> Next + Send + 'static) -> io::Result<OnCall> {
-        dispatcher::enrol(|alarm| Task::new(self, Box::new(work), alarm)).map(|task| OnCall(Some(task)))
+        dispatcher::enrol(self, Box::new(work)).map(|task| OnCall(Some(task)))
     }
 }
 

@@ -8,12 +8,15 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
-use crate::{Duty, Next, PATIENCE, Source};
+use crate::standby::Standby;
+use crate::{Duty, Next, PATIENCE, RETRY, Source};
 
-type Work = Box<dyn FnMut(Duration) -> Next + Send>;
+pub(crate) type Work = Box<dyn FnMut(Duration) -> Next + Send>;
 
 enum Phase {
     Resting(Option<Instant>),
+    /// It is due, and is tried again at this time.
+    Refused(Instant),
     Working,
     Over,
 }
@@ -22,6 +25,8 @@ struct State {
     phase: Phase,
     is_rung: bool,
     sources: Vec<Source>,
+    /// Present if it may block.
+    standby: Option<Standby>,
 }
 
 pub(crate) struct Task {
@@ -42,8 +47,13 @@ pub(crate) struct Awaited {
 }
 
 impl Task {
-    pub(crate) fn new(Duty { name, sources, due, prepare }: Duty, work: Work, alarm: Arc<OwnedFd>) -> Self {
-        let state = Mutex::new(State { phase: Phase::Resting(due), is_rung: false, sources });
+    pub(crate) fn new(
+        Duty { name, sources, due, prepare, .. }: Duty,
+        work: Work,
+        alarm: Arc<OwnedFd>,
+        standby: Option<Standby>,
+    ) -> Self {
+        let state = Mutex::new(State { phase: Phase::Resting(due), is_rung: false, sources, standby });
         Self { name, prepare, work: Mutex::new(Some(work)), state, returned: Condvar::new(), alarm }
     }
 
@@ -54,8 +64,12 @@ impl Task {
     /// `None` unless it rests.
     pub(crate) fn awaited(&self) -> Option<Awaited> {
         let state = self.state.lock();
-        let Phase::Resting(due) = state.phase else { return None };
-        Some(Awaited { sources: state.sources.clone(), due: if state.is_rung { Some(Instant::now()) } else { due } })
+        match state.phase {
+            Phase::Resting(_) if state.is_rung => Some(Awaited { sources: Vec::new(), due: Some(Instant::now()) }),
+            Phase::Resting(due) => Some(Awaited { sources: state.sources.clone(), due }),
+            Phase::Refused(due) => Some(Awaited { sources: Vec::new(), due: Some(due) }),
+            Phase::Working | Phase::Over => None,
+        }
     }
 
     pub(crate) fn ring(&self) {
@@ -65,15 +79,26 @@ impl Task {
 
     /// For the dispatcher.
     pub(crate) fn start(self: Arc<Self>) {
-        {
+        let standby = {
             let mut state = self.state.lock();
-            let Phase::Resting(_) = state.phase else { return };
+            let (Phase::Resting(_) | Phase::Refused(_)) = state.phase else { return };
             (state.phase, state.is_rung) = (Phase::Working, false);
-        }
+            state.standby.clone()
+        };
         let task = self.clone();
-        if Builder::new().name(self.name.clone()).spawn(move || task.run(&*task.prepare, PATIENCE)).is_err() {
-            self.run(&|| (), Duration::ZERO);
+        if Builder::new().name(self.name.clone()).spawn(move || task.run(&*task.prepare, PATIENCE)).is_ok() {
+            return;
         }
+        match standby {
+            None => self.run_briefly(),
+            Some(standby) if standby.take(self.clone()) => {}
+            Some(_) => self.enter(Phase::Refused(Instant::now() + RETRY)),
+        }
+    }
+
+    /// On a thread that is not its own.
+    pub(crate) fn run_briefly(&self) {
+        self.run(&|| (), Duration::ZERO);
     }
 
     fn run(&self, prepare: &dyn Fn(), patience: Duration) {
@@ -98,7 +123,9 @@ impl Task {
 
     fn end(&self) {
         drop(self.work.lock().take());
-        self.state.lock().sources.clear();
+        let mut state = self.state.lock();
+        (state.sources, state.standby) = (Vec::new(), None);
+        drop(state);
         self.enter(Phase::Over);
     }
 

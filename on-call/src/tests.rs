@@ -9,7 +9,7 @@ use super::*;
 const TIMEOUT: Duration = Duration::from_secs(60);
 
 fn duty(name: &str) -> Duty {
-    Duty { name: name.into(), sources: Vec::new(), due: None, prepare: Box::new(|| ()) }
+    Duty { name: name.into(), sources: Vec::new(), due: None, may_block: false, prepare: Box::new(|| ()) }
 }
 
 #[test]

@@ -1,16 +1,31 @@
 //! An idle guest's threads end, and its devices work on whether or not the host gives it new ones.
 
-use std::fs;
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
+use std::process::Command;
 
-use bellows_tests::eventually;
+use bellows_tests::{Process, eventually};
+use rustix::fs::{CWD, FileType, Mode, mknodat};
 use serde_json::json;
 
 use crate::lab::*;
 
-crate::tests![an_idle_guest_gives_up_its_threads_and_works_on_where_the_host_refuses_new_ones];
+crate::tests![
+    an_idle_guest_gives_up_its_threads_and_works_on_where_the_host_refuses_new_ones,
+    i9_an_unread_console_holds_up_no_device_where_the_host_refuses_threads,
+];
 
 /// How the names of the threads start that stay.
-const STAYING: [&str; 8] = ["bellows", "signals", "api", "dispatcher", "vcpu", "pager", "digest", "kvm-"];
+const STAYING: [&str; 9] = ["bellows", "signals", "api", "dispatcher", "standby", "vcpu", "pager", "digest", "kvm-"];
+
+fn await_rest(monitor: &Process) {
+    let busy = || {
+        let all = threads(monitor).into_iter().map(|(name, _)| name);
+        Vec::from_iter(all.filter(|name| !STAYING.iter().any(|start| name.starts_with(start))))
+    };
+    eventually(std::fmt::from_fn(|out| write!(out, "{:?} have ended", busy())), || busy().is_empty());
+}
 
 fn an_idle_guest_gives_up_its_threads_and_works_on_where_the_host_refuses_new_ones() {
     let (cgroup, folder, mut config) = (Cgroup::new("idle"), scratch(), elastic(config(1, 192)));
@@ -26,16 +41,10 @@ fn an_idle_guest_gives_up_its_threads_and_works_on_where_the_host_refuses_new_on
     eventually("the drivers are up", || guest.api.get("/memory")["drivers_ready"] == true);
 
     for (round, most_threads) in [(1, "max"), (2, "1")] {
-        let busy = || {
-            let all = threads(&guest.console).into_iter().map(|(name, _)| name);
-            Vec::from_iter(all.filter(|name| !STAYING.iter().any(|start| name.starts_with(start))))
-        };
-        eventually(std::fmt::from_fn(|out| write!(out, "{:?} have ended", busy())), || busy().is_empty());
+        await_rest(&guest.console);
         fs::write(cgroup.0.join("pids.max"), most_threads).unwrap();
 
-        // io_uring needs threads of the host's for a file like this.
-        let disks = if round == 1 { &[("vda", "Sync"), ("vdb", "Async")][..] } else { &[("vda", "Sync")] };
-        for (device, image) in disks {
+        for (device, image) in [("vda", "Sync"), ("vdb", "Async")] {
             guest.shell(&format!("echo round {round} | dd of=/dev/{device} conv=fsync"));
             assert!(fs::read(folder.path().join(image)).unwrap().starts_with(format!("round {round}").as_bytes()));
         }
@@ -48,4 +57,35 @@ fn an_idle_guest_gives_up_its_threads_and_works_on_where_the_host_refuses_new_on
         guest.settle();
         guest.shell("pattern check /tmp/data 8");
     }
+}
+
+fn i9_an_unread_console_holds_up_no_device_where_the_host_refuses_threads() {
+    let (cgroup, folder, mut config) = (Cgroup::new("unread"), scratch(), config(1, 128));
+    let [disk, console] = ["disk", "console"].map(|name| folder.path().join(name));
+    fs::write(&disk, vec![0; MIB as usize]).unwrap();
+    config["drives"] = json!([{ "drive_id": "d", "path_on_host": disk, "is_root_device": false }]);
+    fs::write(folder.path().join("config"), config.to_string()).unwrap();
+    mknodat(CWD, &console, FileType::Fifo, Mode::RWXU, 0).unwrap();
+    let mut unread = File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open(console).unwrap();
+    let mut command = Command::new("sh");
+    command
+        .current_dir(&folder)
+        .args(["-c", r#"exec "$0" --no-api --config-file config >console"#])
+        .arg(shelved("bellows"));
+    let mut monitor = Process::spawn(cgroup.holding(command));
+    let write = |monitor: &mut Process, word: &str| {
+        monitor.send(&format!("echo {word} | dd of=/dev/vda conv=fsync\n"));
+        eventually("the guest has written", || fs::read(&disk).unwrap().starts_with(word.as_bytes()));
+    };
+    write(&mut monitor, "first");
+    await_rest(&monitor);
+
+    fs::write(cgroup.0.join("pids.max"), "1").unwrap();
+    while unread.write(b"x").is_ok() {}
+    monitor.send("echo stuck\n");
+    let waits = |(_, task): (_, std::path::PathBuf)| {
+        fs::read_to_string(task.join("wchan")).is_ok_and(|it| it.contains("pipe_write"))
+    };
+    eventually("the output waits for its reader", || threads(&monitor).into_iter().any(waits));
+    write(&mut monitor, "second");
 }

@@ -26,7 +26,12 @@ fn a_template_changes_every_vcpu_for_good_and_an_unfit_one_is_refused() {
     }
     unfit.api.send("PATCH /machine-config", json!({ "cpu_template": "T2" }));
     unfit.api.send("PUT /machine-config", json!({ "vcpu_count": 1, "mem_size_mib": 128 }));
-    assert_refused(&unfit, START, start, "T2 is for Skylake or Cascade Lake or Ice Lake, and this host has AuthenticAMD");
+    assert_refused(
+        &unfit,
+        START,
+        start,
+        "T2 is for Skylake or Cascade Lake or Ice Lake, and this host has AuthenticAMD",
+    );
     drop(unfit);
 
     // Stepping 9, no POPCNT, and a patch level of the microcode.

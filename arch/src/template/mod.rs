@@ -56,7 +56,8 @@ impl<const WIDTH: usize> FromStr for Bitmap<WIDTH> {
         if digits().count() > WIDTH || digits().any(|digit| !"01x".contains(digit)) {
             return Err(format!("{text:?} is no bitmap, which is 0b and up to {WIDTH} of 0, 1 and x"));
         }
-        let [cleared, set] = ['0', '1'].map(|wanted| digits().fold(0, |bits, digit| bits << 1 | u64::from(digit == wanted)));
+        let [cleared, set] =
+            ['0', '1'].map(|wanted| digits().fold(0, |bits, digit| bits << 1 | u64::from(digit == wanted)));
         Ok(Self { cleared, set })
     }
 }
@@ -108,14 +109,18 @@ impl Template {
                 return Err(Unfit::Leaf(function, index));
             }
             let mut possible = offer::described(function, index)[register];
-            if let Some(flags) = Flags::all().find(|it| (it.function, it.index, it.register) == (function, index, register)) {
+            if let Some(flags) =
+                Flags::all().find(|it| (it.function, it.index, it.register) == (function, index, register))
+            {
                 possible |= crate::features::registers(&unchanged, function, index)[register] | flags.hints();
                 let impossible = bitmap.set as u32 & !possible;
                 left_off.extend((0..32).filter(|bit| impossible >> bit & 1 != 0).map(|bit| flags.describe(bit)));
             }
             // The processor decides where XSAVE puts a component.
             let keeps_its_layout = function == XSAVE_LEAF && index >= 2;
-            if !keeps_its_layout && let Some(value) = offered.iter_mut().find(|leaf| is_it(leaf)).map(|leaf| register_of(leaf, register)) {
+            if !keeps_its_layout
+                && let Some(value) = offered.iter_mut().find(|leaf| is_it(leaf)).map(|leaf| register_of(leaf, register))
+            {
                 *value = bitmap.applied_to((*value).into()) as u32 & (possible | *value);
             }
         }

@@ -97,8 +97,11 @@ impl Named {
                 here: format!("{vendor} family {family}, model {model}, stepping {stepping}"),
             });
         }
-        let change = |&(function, index, register, cleared, set): &Row| {
-            LeafChange { function, index, register, bitmap: Bitmap { cleared: cleared.into(), set: set.into() } }
+        let change = |&(function, index, register, cleared, set): &Row| LeafChange {
+            function,
+            index,
+            register,
+            bitmap: Bitmap { cleared: cleared.into(), set: set.into() },
         };
         Ok(Template { leaves: base.iter().chain(&OLD_XSAVE).chain(more).map(change).collect(), msrs })
     }

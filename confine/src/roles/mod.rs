@@ -23,7 +23,7 @@ static FILTERS: AtomicBool = AtomicBool::new(false);
 /// From here on each new thread takes its role. The caller must be the only one.
 pub(crate) fn begin() {
     STARTED.store(true, Relaxed);
-    threads::prepare_with(|kind| assume(role_of(kind)));
+    threads::prepare_with(|kind| assume_on_call(role_of(kind)));
 }
 
 /// The same for the roles' filters. The caller gets that of `role`, which must be the widest.
@@ -33,7 +33,7 @@ pub(crate) fn begin_filtering(role: Role) -> seccompiler::Result<()> {
 
 /// Later the first thread no longer has the rights that the dispatcher must pass on.
 pub(crate) fn keep_dispatcher() -> std::io::Result<()> {
-    bellows_on_call::keep_dispatcher(|| assume(Role::Dispatch))
+    bellows_on_call::keep_dispatcher(|| assume(Role::Dispatch), || assume(Role::Plain))
 }
 
 fn role_of(kind: Kind) -> Role {
@@ -49,8 +49,28 @@ fn role_of(kind: Kind) -> Role {
 /// Gives this thread its role's priority and filter. It never goes on with a wider filter. In a
 /// process that is not ours to confine, it does nothing.
 pub fn assume(role: Role) {
+    if let Err(error) = try_to_assume(role) {
+        process::notice(format_args!("cannot confine a thread: {error}"));
+        process::exit(1);
+    }
+}
+
+/// The same for a thread that the dispatcher starts under a running guest. If the host has no room for another filter, it keeps the
+/// dispatcher's, under which the work is also done where the host refuses the thread.
+pub fn assume_on_call(role: Role) {
+    static HAS_WARNED: AtomicBool = AtomicBool::new(false);
+    if let Err(error) = try_to_assume(role)
+        && !HAS_WARNED.swap(true, Relaxed)
+    {
+        tracing::warn!(
+            "a thread goes on with the dispatcher's seccomp filter, since the host refuses its own: {error}"
+        );
+    }
+}
+
+fn try_to_assume(role: Role) -> seccompiler::Result<()> {
     match role {
-        _ if !STARTED.load(Relaxed) => return,
+        _ if !STARTED.load(Relaxed) => return Ok(()),
         Role::Control | Role::Disk => {
             priority::hurry();
             process::outlive_file_size_limit();
@@ -59,12 +79,7 @@ pub fn assume(role: Role) {
         Role::Evict => process::outlive_file_size_limit(),
         _ => {}
     }
-    if FILTERS.load(Relaxed)
-        && let Err(error) = seccomp::install(role)
-    {
-        process::notice(format_args!("cannot confine a thread: {error}"));
-        process::exit(1);
-    }
+    if FILTERS.load(Relaxed) { seccomp::install(role) } else { Ok(()) }
 }
 
 /// Starts a thread that has `role` from its start.
@@ -86,6 +101,12 @@ pub fn on_call(
     sources: Vec<Source>,
     work: impl FnMut(Duration) -> Next + Send + 'static,
 ) -> std::io::Result<()> {
-    let duty = Duty { name: name.into(), sources, due: None, prepare: Box::new(move || assume(role)) };
+    let duty = Duty {
+        name: name.into(),
+        sources,
+        due: None,
+        may_block: false,
+        prepare: Box::new(move || assume_on_call(role)),
+    };
     duty.take_on(work).map(|on_call| drop(on_call.detach()))
 }

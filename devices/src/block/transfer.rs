@@ -82,6 +82,10 @@ impl Transfer {
 
     /// Takes the result that io_uring has for it.
     pub(super) fn complete(self, moved: io::Result<usize>) -> io::Result<()> {
+        // That is how io_uring ends a request for which the host refuses it a thread. Doing one twice does no harm.
+        if moved.as_ref().is_err_and(|error| matches!(error.raw_os_error(), Some(libc::ECANCELED | libc::EAGAIN))) {
+            return self.run();
+        }
         if moved.is_err() && matches!(self.work, Work::Flush) {
             self.disk.report_failed_flush();
         }

@@ -54,23 +54,20 @@ impl Backings {
     /// Maps cached pages by their faults, which takes a third as long as advice. `hold` gives what keeps a range plugged, if it is.
     pub(crate) fn touch<G>(&self, blocks: &[(BlockId, Mask)], hold: impl Fn(PageRange) -> Option<G>) {
         let touch = |stride: usize, &(block, mask): &(BlockId, Mask)| {
-            let (Some(_held), Some(offsets)) = (hold(hull(block, mask)), mask.hull()) else { return };
+            let (Some(_held), Some(offsets)) = (hold(hull(block, mask)), mask.hull()) else { return 0 };
             let (first, pages) = (offsets.start, self.of_block(block).span(block.pages(offsets)).volatile());
-            for offset in mask.lowest_of_each(stride) {
-                pages.get_ref::<u8>((offset - first) * PAGE).expect("it is in the hull").load();
-            }
+            let load = |offset: usize| pages.get_ref::<u8>((offset - first) * PAGE).expect("it is in the hull").load();
+            mask.lowest_of_each(stride).inspect(|&offset| _ = load(offset)).count()
         };
-        let sample = || blocks.iter().step_by(SAMPLE_BLOCKS);
-        let mut coarser = 0;
+        let mut coarser = None;
         for stride in STRIDES {
             let before = faults_of_this_thread();
-            sample().for_each(|block| touch(stride, block));
-            let loads: usize = sample().map(|(_, mask)| mask.lowest_of_each(stride).count()).sum();
-            if faults_of_this_thread() - before < (loads - coarser) / RARELY {
+            let loads: usize = blocks.iter().step_by(SAMPLE_BLOCKS).map(|block| touch(stride, block)).sum();
+            let faults = faults_of_this_thread() - before;
+            if coarser.replace(loads).is_some_and(|coarser| faults < loads.saturating_sub(coarser) / RARELY) {
                 return;
             }
-            coarser = loads;
-            blocks.chunks(SAMPLE_BLOCKS).flat_map(|chunk| &chunk[1..]).for_each(|block| touch(stride, block));
+            blocks.chunks(SAMPLE_BLOCKS).flat_map(|chunk| &chunk[1..]).for_each(|block| _ = touch(stride, block));
         }
     }
 }

@@ -64,7 +64,8 @@ impl Reclaim {
         let (sources_reviewed, review) = (Instant::now(), self.next_review());
         let mut reclaimer = Reclaimer { reclaim: self.clone(), on_failure, sources_reviewed, review };
         let Next::Rest(due) = reclaimer.work(Duration::ZERO) else { unreachable!("nobody has stopped it") };
-        let duty = Duty { name: "reclaimer".into(), sources: Vec::new(), due, prepare: Box::new(prepare) };
+        let duty =
+            Duty { name: "reclaimer".into(), sources: Vec::new(), due, may_block: false, prepare: Box::new(prepare) };
         let on_call = duty.take_on(move |patience| reclaimer.work(patience)).map_err(Error::Thread)?;
         self.log.bell.get_or_init(|| on_call.bell());
         Ok(on_call)

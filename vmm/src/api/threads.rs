@@ -78,7 +78,7 @@ impl Threads {
             has_room,
             "{MOST_IN_THE_GUEST} calls wait for the guest already, which is the most: wait for their answers"
         );
-        run(&self.in_the_guest, work, drop).await.context("the host has refused a thread")
+        run(&self.in_the_guest, work, drop).await.ok().context("the host has refused a thread")
     }
 
     /// For `work` that takes time, and waits for nothing.

@@ -141,7 +141,10 @@ impl CpuConfig {
                 bitmap: change.bitmap.0,
             })
         });
-        Template { leaves: leaves.collect(), msrs: self.msr_modifiers.iter().map(|it| (it.addr.0, it.bitmap.0)).collect() }
+        Template {
+            leaves: leaves.collect(),
+            msrs: self.msr_modifiers.iter().map(|it| (it.addr.0, it.bitmap.0)).collect(),
+        }
     }
 }
 
@@ -149,7 +152,8 @@ impl MachineConfig {
     pub(crate) fn named_template(&self) -> Result<Option<Named>, ConfigError> {
         let Some(name) = self.cpu_template.as_ref().filter(|&name| name != "None") else { return Ok(None) };
         let names = Named::ALL.map(|named| named.to_string());
-        let refusal = || ConfigError::Value(format!("cpu_template cannot be {name:?}: choose {} or None", names.join(", ")));
+        let refusal =
+            || ConfigError::Value(format!("cpu_template cannot be {name:?}: choose {} or None", names.join(", ")));
         names.iter().position(|known| known == name).map(|place| Some(Named::ALL[place])).ok_or_else(refusal)
     }
 }

@@ -127,7 +127,10 @@ impl VmConfig {
         Self::parse_with(text, |_| Err(ConfigError::Syntax("only a config file may give cpu-config as a path".into())))
     }
 
-    fn parse_with(text: &[u8], open_template: fn(&Path) -> Result<CpuConfig, ConfigError>) -> Result<Self, ConfigError> {
+    fn parse_with(
+        text: &[u8],
+        open_template: fn(&Path) -> Result<CpuConfig, ConfigError>,
+    ) -> Result<Self, ConfigError> {
         let sections: Sections = from_json(text)?;
         let boot_source = sections.boot_source.ok_or_else(|| {
             let misspelt = sections.others.keys().find(|key| nearest(key, KEYS) == Some("boot-source"));

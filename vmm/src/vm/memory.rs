@@ -107,7 +107,7 @@ impl Arenas {
         };
         settings.pager_threads = Some(config.memory.pager_threads.unwrap_or(topology.count().min(host_cores())));
         settings.on_pager_start = || roles::assume(Role::Paging);
-        settings.on_reclaimer_start = || roles::assume(Role::Paging);
+        settings.on_reclaimer_start = || roles::assume_on_call(Role::Paging);
         settings.on_evictor_start = || roles::assume(Role::Evict);
         if let Some(adjust) = instruments.adjust {
             adjust(&mut settings);

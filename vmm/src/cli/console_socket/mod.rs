@@ -26,8 +26,6 @@ pub(super) use frame::Stream;
 
 /// The latest output that is kept for the next client.
 const BACKLOG: usize = 64 << 10;
-/// The pause after the host had no descriptor for a client.
-const RETRY: Duration = Duration::from_secs(1);
 /// How often a guest that reads no input is offered it again.
 const OFFER: Duration = Duration::from_millis(10);
 /// How long a client that is displaced has for the write that is under way.
@@ -169,13 +167,20 @@ impl Console {
             };
             let Some((listener, protocol)) = listeners.get(ready) else {
                 reader.iter_mut().for_each(|reader| reader.read(&mut unsent));
+                if patience.is_zero() {
+                    return Next::Rest(Some(Instant::now()));
+                }
                 continue;
             };
-            if let Ok((socket, _)) = listener.accept().inspect_err(|_| std::thread::sleep(RETRY)) {
+            // The host may have no descriptor for a client just now.
+            if let Ok((socket, _)) = listener.accept().inspect_err(|_| std::thread::sleep(patience.max(OFFER))) {
                 let client = Client { socket: socket.into(), protocol: *protocol };
                 reader.take().inspect(|last| console.displace(&last.client));
                 console.admit(client.clone(), on_pipes);
                 reader = Some(ClientInput { client, decoder: Decoder::default(), has_ended: false });
+            }
+            if patience.is_zero() {
+                return Next::Rest(Some(Instant::now()));
             }
         };
         roles::on_call(Role::Vsock, "console", sources, serve)
