@@ -12,7 +12,7 @@ pub(crate) const EDX: usize = 3;
 ///
 /// Naming a flag offers it, so name one only if it has no state, or if a snapshot holds that state. A name after `-` is
 /// known and hidden. `?` is hidden, as is every bit after the last word. No guest depends on a `!`: it says that
-/// something is absent, or only that a string instruction is fast (ERMS, FSRM, FZRM, FSRS and FSRC).
+/// something is absent, or only that a string instruction is fast (ERMS, FSRM, FZRM, FSRS and FSRC) or IBRS preferred.
 ///
 /// | Hidden | Why |
 /// |---|---|
@@ -110,8 +110,8 @@ const TABLE: [(u32, u32, usize, &str); 21] = [
         0x8000_0008,
         0,
         EBX,
-        "clzero ? xsaveerptr ? ? ? ? ? ? wbnoinvd ? ? amd_ibpb ? amd_ibrs amd_stibp ? amd_stibp_always_on ? \
-         amd_ibrs_same_mode no_segment_limits ? ? ? amd_ssbd virt_ssbd amd_ssb_no ? amd_psfd btc_no amd_ibpb_ret",
+        "clzero ? xsaveerptr ? ? ? ? ? ? wbnoinvd ? ? amd_ibpb ? amd_ibrs amd_stibp ? amd_stibp_always_on ! \
+         amd_ibrs_same_mode ! ? ? ? amd_ssbd virt_ssbd amd_ssb_no ? amd_psfd btc_no amd_ibpb_ret",
     ),
     (
         0x8000_0021,

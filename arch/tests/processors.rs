@@ -282,6 +282,8 @@ fn a_named_template_is_refused_where_newer_features_would_get_through() {
     let fitting = |host: &Table| Vec::from_iter(Named::ALL.into_iter().filter(|it| it.template(&host.0).is_ok()));
     assert_eq!(fitting(&ice_lake()), [Named::C3, Named::T2, Named::T2CL]);
     assert_eq!((fitting(&milan), fitting(&sapphire_rapids)), (vec![Named::T2A], vec![]));
+    let milan = milan.with((1, 0, 3), &[7, 12]).with((0x8000_0008, 0, 1), &[19]);
+    assert_eq!(under(&Named::T2A.template(&milan.0).unwrap(), &milan).1, [""; 0]);
     let said = Named::T2S.template(&ice_lake().0).unwrap_err().to_string();
     assert!(
         said.starts_with("T2S is for Skylake or Cascade Lake, and this host has GenuineIntel family 6, model 106,")
@@ -307,6 +309,10 @@ fn i12_a_template_turns_on_nothing_that_the_host_lacks_or_a_snapshot_would_lose(
     assert_eq!(features::check(&shown.0, &host.possible().0), Ok(()));
 
     assert_eq!(custom(&[((7, 9, 0), "0")]).apply(&mut host.offered().0, &host.0), Err(Unfit::Leaf(7, 9)));
+    let of_another_vendor = custom(&[((0, 0, 1), "0b0000")]).apply(&mut host.offered().0, &host.0);
+    assert!(matches!(of_another_vendor, Err(Unfit::Unrestorable(Mismatch::Vendor { .. }))));
+    let (widths, narrow) = ((0x8000_0008, 0, 0), amd().set((0x8000_0008, 0, 0), 57 << 8 | 40));
+    assert_eq!(under(&custom(&[(widths, "0b0011_0000_0011_0100")]), &narrow).0.get(widths), 48 << 8 | 40);
     let with_msr = Template { msrs: vec![(0x10a, Bitmap::default())], ..Template::default() };
     assert_eq!([&[0x10a][..], &[0x10]].map(|saved| with_msr.check_msrs(saved)), [Ok(()), Err(Unfit::Msr(0x10a))]);
 }

@@ -14,6 +14,8 @@ use crate::input::Input;
 
 const MAC: [u8; 6] = [6, 0, 0, 0, 0, 2];
 const GUEST: Ipv4Addr = Ipv4Addr::new(10, 0, 0, 2);
+/// Where a frame has that.
+const SOURCE: usize = 26;
 const SECRET: &str = "sesame";
 /// So many of them need several windows.
 const REPEATS: usize = 8000;
@@ -43,20 +45,31 @@ struct Rig {
 }
 
 impl Rig {
-    fn frame(&mut self, index: usize, control: TcpControl, payload: &[u8], window_len: u16) -> Vec<u8> {
+    fn new(requires_token: bool) -> (Self, Arc<Mmds>) {
+        let (store, mut options) = (Arc::new(Store::default()), Options::default());
+        store.put(serde_json::json!({ "secret": SECRET.repeat(REPEATS) })).unwrap();
+        options.requires_token = requires_token;
+        let (service, now) = (Arc::new(Mmds::new(store, options).unwrap()), Instant::now());
+        let (endpoint, clients) = (Endpoint::new(service.clone(), now), (0..40).map(|_| Client::default()).collect());
+        (Self { endpoint, now, clients, may_see_the_secret: !requires_token }, service)
+    }
+
+    fn frame(&mut self, index: usize, control: TcpControl, payload: &[u8], input: &mut Input<'_>) -> Vec<u8> {
         let (client, service) = (&mut self.clients[index], Options::default().address);
         if control == TcpControl::Syn {
             *client = Client { next: client.next + 100_000, ..Client::default() };
         }
+        let mut astray = |number: TcpSeqNumber| TcpSeqNumber(number.0.wrapping_add(input.mostly(0, 6) as i32));
+        let (seq_number, ack_number) = (astray(client.next), client.expected.map(&mut astray));
         let segment = TcpRepr {
             src_port: index as u16 + 1,
             dst_port: 80,
             control,
-            seq_number: client.next,
-            ack_number: client.expected,
-            window_len,
-            window_scale: (control == TcpControl::Syn).then_some(0),
-            max_seg_size: (control == TcpControl::Syn).then_some(1460),
+            seq_number,
+            ack_number,
+            window_len: input.mostly(65_535, 3) as u16,
+            window_scale: (control == TcpControl::Syn).then(|| input.mostly(0, 4) as u8),
+            max_seg_size: (control == TcpControl::Syn).then(|| input.mostly(1460, 4) as u16),
             sack_permitted: control == TcpControl::Syn,
             sack_ranges: [None; 3],
             timestamp: None,
@@ -73,7 +86,7 @@ impl Rig {
     }
 
     fn send(&mut self, index: usize, control: TcpControl, payload: &[u8]) {
-        let frame = self.frame(index, control, payload, u16::MAX);
+        let frame = self.frame(index, control, payload, &mut Input::new(&[]));
         assert!(self.endpoint.is_addressed_by(&frame[..Endpoint::HEAD]));
         self.endpoint.receive(&frame, self.now);
         self.listen(&mut Input::new(&[]));
@@ -113,18 +126,30 @@ impl Rig {
     fn step(&mut self, input: &mut Input<'_>) {
         let index = input.index(3);
         let mut frame = match input.below(16) {
-            0..3 => self.frame(index, TcpControl::Syn, &[], u16::MAX),
+            0..3 => self.frame(index, TcpControl::Syn, &[], input),
             3..9 => {
                 let mut request = Vec::from(input.pick(&REQUESTS).repeat(input.pick(&[1, 1, 2, 400])));
                 if input.one_in(4) {
                     input.damage(&mut request);
                 }
-                self.frame(index, TcpControl::Psh, &request, input.mostly(65_535, 4) as u16)
+                self.frame(index, TcpControl::Psh, &request, input)
             }
-            9 | 10 => self.frame(index, TcpControl::None, &[], input.mostly(65_535, 2) as u16),
-            11 => self.frame(index, input.pick(&[TcpControl::Fin, TcpControl::Rst]), &[], u16::MAX),
+            9 | 10 => self.frame(index, TcpControl::None, &[], input),
+            11 => {
+                let payload = vec![b'x'; input.pick(&[0, 0, 1, 8191, 8192, 8193])];
+                self.frame(index, input.pick(&[TcpControl::Fin, TcpControl::Rst]), &payload, input)
+            }
             12 => bellows_devices::net::passt::greeting(MAC, Options::default().address).split_off(12),
             13 => return self.now += Duration::from_millis(input.pick(&[1, 300, 1500, 20_000])),
+            14 if input.one_in(2) => {
+                // Their resets fill the queue for the guest, and their addresses that of its neighbours.
+                self.clients[3].expected = Some(TcpSeqNumber(1));
+                let mut stray = self.frame(3, TcpControl::None, &[], input);
+                return (0..70).for_each(|last| {
+                    stray[SOURCE..][..4].copy_from_slice(&[10, 8, 0, last]);
+                    self.endpoint.receive(&stray, self.now);
+                });
+            }
             14 => return (3..self.clients.len()).for_each(|index| self.send(index, TcpControl::Syn, &[])),
             _ => input.bytes(60).into(),
         };
@@ -143,24 +168,29 @@ impl Rig {
         assert!(response.starts_with("HTTP/1.1 200"), "it answers {response:?}");
         response.split_once("\r\n\r\n").unwrap().1.into()
     }
+
+    fn check_recovery(&mut self, input: &mut Input<'_>) {
+        for _ in 0..10 {
+            self.now += Duration::from_secs(20);
+            self.listen(input);
+        }
+        assert_eq!(self.endpoint.due(), None, "a timer outlasts the guest's silence");
+        let token = self.fetch(0, REQUESTS[2]);
+        self.may_see_the_secret = true;
+        let request = format!("GET /secret HTTP/1.1\r\nX-metadata-token: {token}\r\n\r\n");
+        assert_eq!(self.fetch(1, &request), SECRET.repeat(REPEATS));
+    }
 }
 
 /// Sends the service segments, requests and noise, and lets time pass.
 pub fn mmds(bytes: &[u8]) -> Reached {
-    let (mut input, store, mut options) = (Input::new(bytes), Arc::new(Store::default()), Options::default());
-    store.put(serde_json::json!({ "secret": SECRET.repeat(REPEATS) })).unwrap();
-    options.requires_token = input.one_in(2);
-    let (service, now) = (Arc::new(Mmds::new(store, options).unwrap()), Instant::now());
-    let clients = std::iter::repeat_with(Client::default).take(40).collect();
-    let mut rig = Rig {
-        endpoint: Endpoint::new(service.clone(), now),
-        now,
-        clients,
-        may_see_the_secret: !options.requires_token,
-    };
+    let mut input = Input::new(bytes);
+    let (mut rig, service) = Rig::new(input.one_in(2));
+    // So many steps out of four go unheard.
+    let deafness = input.below(5);
     while !input.is_empty() {
         rig.step(&mut input);
-        if !input.one_in(4) {
+        if input.below(4) >= deafness {
             rig.listen(&mut input);
         }
         let count = |name| service.counts().into_iter().find(|count| count.0 == name).unwrap().1;
@@ -168,19 +198,57 @@ pub fn mmds(bytes: &[u8]) -> Reached {
         assert!(open <= 32);
         input.reached.extend((open == 32).then_some("no room for a connection"));
     }
-    for _ in 0..10 {
-        rig.now += Duration::from_secs(20);
-        rig.listen(&mut input);
-    }
-    assert_eq!(rig.endpoint.due(), None, "a timer outlasts the guest's silence");
-
-    // These two have ports of their own, unless damage has made one up.
-    rig.clients.resize_with(1002, Client::default);
-    let token = rig.fetch(1000, REQUESTS[2]);
-    rig.may_see_the_secret = true;
-    assert_eq!(
-        rig.fetch(1001, &format!("GET /secret HTTP/1.1\r\nX-metadata-token: {token}\r\n\r\n")),
-        SECRET.repeat(REPEATS)
-    );
+    rig.check_recovery(&mut input);
     input.reached
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Where a frame has its sequence number and its window.
+    const SEQUENCE: usize = 38;
+    const WINDOW: usize = 48;
+
+    impl Rig {
+        /// Sends a segment that has `bytes` at `offset`, and takes no frame.
+        fn forge(&mut self, index: usize, control: TcpControl, payload: &[u8], offset: usize, bytes: &[u8]) {
+            let mut frame = self.frame(index, control, payload, &mut Input::new(&[]));
+            frame[offset..][..bytes.len()].copy_from_slice(bytes);
+            self.endpoint.receive(&frame, self.now);
+        }
+    }
+
+    #[test]
+    fn i9_a_response_that_is_acknowledged_behind_a_closed_window_starts_no_flood() {
+        let (request, input) = (b"GET /absent HTTP/1.0\r\n\r\n", &mut Input::new(&[]));
+        for strangers in [0, 100] {
+            let (mut rig, _) = Rig::new(false);
+            rig.send(0, TcpControl::Syn, &[]);
+            rig.send(0, TcpControl::Psh, request);
+            rig.forge(1, TcpControl::Syn, &[], WINDOW, &[0, 0]);
+            rig.listen(input);
+            rig.forge(1, TcpControl::Psh, request, WINDOW, &[0, 0]);
+            rig.forge(1, TcpControl::None, &[], WINDOW, &[0, 0]);
+            rig.clients[1].expected = rig.clients[1].expected.map(|next| next + rig.clients[0].received.len() + 1);
+            rig.forge(1, TcpControl::None, &[], WINDOW, &[0, 0]);
+            (0..strangers).for_each(|last| rig.forge(2, TcpControl::Rst, &[], SOURCE, &[10, 8, 0, last]));
+            rig.listen(input);
+            rig.check_recovery(input);
+        }
+    }
+
+    #[test]
+    fn i9_a_segment_that_lies_opposite_an_overfull_window_is_dropped() {
+        let (mut rig, _) = Rig::new(false);
+        rig.send(0, TcpControl::Syn, &[]);
+        rig.send(0, TcpControl::None, &[]);
+        // Their resets leave no room for an acknowledgement.
+        rig.clients[1].expected = Some(TcpSeqNumber(5));
+        (0..80).for_each(|_| rig.forge(1, TcpControl::None, &[], 0, &[]));
+        rig.forge(0, TcpControl::Fin, &[b'x'; 8192], 0, &[]);
+        let opposite = rig.clients[0].next.0.wrapping_add(i32::MAX);
+        rig.forge(0, TcpControl::None, &[], SEQUENCE, &opposite.to_be_bytes());
+        rig.check_recovery(&mut Input::new(&[]));
+    }
 }

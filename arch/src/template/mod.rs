@@ -9,8 +9,16 @@ use kvm_bindings::kvm_cpuid_entry2 as Leaf;
 
 pub use named::Named;
 
-use crate::flags::{Flags, XSAVE_LEAF, register_of};
+use crate::features::{self, Mismatch};
+use crate::flags::{EAX, Flags, XSAVE_LEAF, register_of};
 use crate::offer;
+
+const ADDRESS_WIDTHS: (u32, usize) = (0x8000_0008, EAX);
+
+/// Each byte is a width.
+fn no_wider(wanted: u32, offered: u32) -> u32 {
+    u32::from_le_bytes(std::array::from_fn(|at| wanted.to_le_bytes()[at].min(offered.to_le_bytes()[at])))
+}
 
 /// Why a template does not fit the host.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -29,6 +37,9 @@ pub enum Unfit {
     /// KVM does not list this leaf and subleaf.
     #[error("it changes leaf {0:#x}.{1} of CPUID, which this host lacks")]
     Leaf(u32, u32),
+    /// It changes the vendor, say.
+    #[error("this host would refuse the guest's snapshot, since {0}")]
+    Unrestorable(#[from] Mismatch),
     /// KVM does not list this register, or it describes the host.
     #[error("it changes MSR {0:#x}, which no snapshot of this host holds")]
     Msr(u32),
@@ -100,7 +111,7 @@ impl Template {
     /// a snapshot would lose its state, and returns the names of those that it has left off.
     ///
     /// # Errors
-    /// If it changes a leaf that the host lacks.
+    /// If it changes a leaf that the host lacks, or the vendor.
     pub fn apply(&self, offered: &mut Vec<Leaf>, supported: &[Leaf]) -> Result<Vec<String>, Unfit> {
         let (unchanged, mut left_off) = (offered.clone(), Vec::new());
         for &LeafChange { function, index, register, bitmap } in &self.leaves {
@@ -112,7 +123,7 @@ impl Template {
             if let Some(flags) =
                 Flags::all().find(|it| (it.function, it.index, it.register) == (function, index, register))
             {
-                possible |= crate::features::registers(&unchanged, function, index)[register] | flags.hints();
+                possible |= features::registers(&unchanged, function, index)[register] | flags.hints();
                 let impossible = bitmap.set as u32 & !possible;
                 left_off.extend((0..32).filter(|bit| impossible >> bit & 1 != 0).map(|bit| flags.describe(bit)));
             }
@@ -121,10 +132,12 @@ impl Template {
             if !keeps_its_layout
                 && let Some(value) = offered.iter_mut().find(|leaf| is_it(leaf)).map(|leaf| register_of(leaf, register))
             {
-                *value = bitmap.applied_to((*value).into()) as u32 & (possible | *value);
+                let changed = bitmap.applied_to((*value).into()) as u32 & (possible | *value);
+                *value = if (function, register) == ADDRESS_WIDTHS { no_wider(changed, *value) } else { changed };
             }
         }
         offer::make_consistent(offered);
+        features::check(offered, &unchanged)?;
         Ok(left_off)
     }
 

@@ -93,7 +93,9 @@ impl Mmds {
             Err(flaw) => return refuse(format!("this is no HTTP request: {flaw}")),
         };
         let body = find(&request, &["Content-Length"]).map_or(Some(0), number);
-        let Some(body) = body.filter(|_| find(&request, &["Transfer-Encoding"]).is_none()) else {
+        let is_plain =
+            find(&request, &["Transfer-Encoding"]).is_none_or(|it| it.value.eq_ignore_ascii_case(b"identity"));
+        let Some(body) = body.filter(|_| is_plain) else {
             return refuse("a body needs a number as its Content-Length".into());
         };
         let consumed = match usize::try_from(head.saturating_add(body)) {

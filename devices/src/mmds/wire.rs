@@ -11,8 +11,8 @@ use smoltcp::wire::{ArpOperation, ArpPacket, ArpRepr, EthernetAddress, EthernetP
 const OUR_MAC: EthernetAddress = EthernetAddress([0x06, 0x01, 0x23, 0x45, 0x67, 0x01]);
 const MTU: usize = 1500;
 /// Further frames for a guest that takes none are lost.
-const MOST_WAITING: usize = 64;
-/// The guest's addresses whose MAC is remembered: more than there are connections.
+pub(super) const MOST_WAITING: usize = 64;
+/// The guest's addresses whose MAC is remembered. Frames for others go to all.
 const MOST_NEIGHBOURS: usize = 64;
 
 #[derive(Default)]
@@ -34,7 +34,7 @@ impl Wire {
         self.outgoing.is_empty()
     }
 
-    fn has_room(&self) -> bool {
+    pub(super) fn has_room(&self) -> bool {
         self.outgoing.len() < MOST_WAITING
     }
 
@@ -91,9 +91,8 @@ impl phy::TxToken for &mut Wire {
         let mut packet = vec![0; len];
         let result = write(&mut packet);
         let to = Ipv4Packet::new_unchecked(&packet).dst_addr();
-        if let Some(&(_, mac)) = self.neighbours.iter().find(|&&(address, _)| address == to) {
-            self.send(mac, EthernetProtocol::Ipv4, &packet);
-        }
+        let known = self.neighbours.iter().find(|&&(address, _)| address == to);
+        self.send(known.map_or(EthernetAddress::BROADCAST, |&(_, mac)| mac), EthernetProtocol::Ipv4, &packet);
         result
     }
 }

@@ -35,6 +35,9 @@ struct CpuidModifier {
     #[schemars(range(max = u32::MAX))]
     flags: u32,
     modifiers: Vec<RegisterModifier>,
+    /// For the reader.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    comment: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
@@ -42,6 +45,9 @@ struct CpuidModifier {
 struct RegisterModifier {
     register: Register,
     bitmap: Bitmap<32>,
+    /// For the reader.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    comment: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
@@ -49,6 +55,9 @@ struct RegisterModifier {
 struct MsrModifier {
     addr: Number,
     bitmap: Bitmap<64>,
+    /// For the reader.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    comment: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]

@@ -213,7 +213,7 @@ mod tests {
             "vsock": {"guest_cid": 3, "uds_path": "v"}, "entropy": {}, "agent": true,
             "cpu-config": {"kvm_capabilities": ["7", "!56"], "msr_modifiers": [{"addr": "0x10a", "bitmap": "0b1_0x"}],
                 "cpuid_modifiers": [{"leaf": "0b1", "subleaf": "0x0", "flags": 0,
-                    "modifiers": [{"register": "ecx", "bitmap": "0bx0"}]}]},
+                    "modifiers": [{"register": "ecx", "bitmap": "0bx0", "comment": "why"}]}]},
             "mmds-config": {"network_interfaces": ["a"], "version": "V2", "ipv4_address": "169.254.170.2"},
             "pmem": [{"id": "a", "path_on_host": "p", "read_only": true}], "serial": {"serial_out_path": "s"},
             "logger": {"level": "WARN"}, "metrics": {"metrics_path": "m", "properties": {"a": "b"}}"#,
