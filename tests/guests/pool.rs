@@ -153,8 +153,11 @@ fn a_restored_guest_and_a_clone_take_a_limit_and_hibernate() {
         sandbox.say(&format!("resize --id {id} --limit none"));
         sandbox.say(&check);
         api.send("PATCH /memory", json!({ "hibernate_after_s": 2 }));
-        eventually("it hibernates", || {
-            api.get("/memory")["hibernating"] == true && api.figure("cold_bytes") >= 12 * MIB
+        // Answering keeps the monitor busy, and not the guest.
+        eventually("it hibernates while it is watched", || {
+            (0..10).all(|_| api.get("/memory/map").is_object())
+                && api.get("/memory")["hibernating"] == true
+                && api.figure("cold_bytes") >= 12 * MIB
         });
         api.send("PATCH /memory", json!({ "hibernate_after_s": 0 }));
         assert_eq!(api.call("PUT /memory/hibernate", "").0, 200);

@@ -3,6 +3,8 @@
 
 #![allow(unsafe_code)] // The C library's clocks.
 
+use std::os::unix::thread::JoinHandleExt;
+use std::thread::JoinHandle;
 use std::time::{Duration, SystemTime};
 
 fn read(clock: libc::clockid_t) -> Duration {
@@ -15,6 +17,14 @@ fn read(clock: libc::clockid_t) -> Duration {
 /// What all of the process's threads have used so far.
 pub fn cpu_time() -> Duration {
     read(libc::CLOCK_PROCESS_CPUTIME_ID)
+}
+
+/// What one of them has, or nothing once it has ended.
+pub fn cpu_time_of(thread: &JoinHandle<()>) -> Duration {
+    let mut clock = 0;
+    // SAFETY: a thread that has a handle is neither joined nor detached, and the pointer is to a live value.
+    let is_alive = unsafe { libc::pthread_getcpuclockid(thread.as_pthread_t(), &mut clock) } == 0;
+    if is_alive { read(clock) } else { Duration::ZERO }
 }
 
 /// The monotonic clock, as other processes read it too.

@@ -24,7 +24,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 pub use after_kill::{oom_kills, tidy_after_kill};
 pub use child::{detach, fork_helper, give_socket, lead_session, sacrifice_first, tie};
-pub use clocks::{cpu_time, file_time, local_time, uptime};
+pub use clocks::{cpu_time, cpu_time_of, file_time, local_time, uptime};
 pub use leftovers::*;
 pub use log::*;
 pub use messages::one_line;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use bellows_confine::process::{self, one_line};
+use bellows_confine::process::one_line;
 
 use super::threads::Threads;
 use super::{Monitor, controls};
@@ -15,12 +15,14 @@ const IDLING: u32 = 20;
 
 /// It sets no timer while there is no idle time.
 pub(super) async fn watch(monitor: &Arc<Monitor>, threads: &Threads) {
-    let (mut idle_looks, mut cpu) = (0, process::cpu_time());
+    let vcpu_time = || monitor.vm().map_or(Duration::ZERO, |vm| vm.vcpu_time());
+    let (mut idle_looks, mut cpu) = (0, vcpu_time());
     loop {
         let after = monitor.config().memory.hibernate_after_s.filter(|&it| it > 0 && monitor.vm().is_ok());
         let look = after.map_or(Duration::MAX, |seconds| Duration::from_secs(seconds.into()) / LOOKS);
         let is_changed = tokio::time::timeout(look, monitor.idle_time_changed.notified()).await.is_ok();
-        let has_run = (process::cpu_time() - std::mem::replace(&mut cpu, process::cpu_time())) * IDLING > look;
+        let before = std::mem::replace(&mut cpu, vcpu_time());
+        let has_run = cpu.saturating_sub(before) * IDLING > look;
         let had_input = monitor.vm().is_ok_and(|vm| vm.space().take_input());
         idle_looks = if is_changed || has_run || had_input { 0 } else { (idle_looks + 1).min(LOOKS + 2) };
         if idle_looks == LOOKS {
@@ -30,7 +32,7 @@ pub(super) async fn watch(monitor: &Arc<Monitor>, threads: &Threads) {
             }
             // What its timers bring back at once is no sign of work.
             tokio::time::sleep(look).await;
-            cpu = process::cpu_time();
+            cpu = vcpu_time();
         }
     }
 }

@@ -48,7 +48,7 @@ pub(crate) struct Demand {
     pub(crate) stall_us: u64,
     /// How often the limit has been too low.
     pub(crate) shortages: u64,
-    /// The process's processor time.
+    /// How long its vCPUs have run, or waited for their pages.
     pub(crate) cpu_us: u64,
     /// Whether the cold store has paused the VM.
     pub(crate) stalled: bool,
@@ -62,13 +62,17 @@ impl Demand {
             share_mib: config.memory.share().map(|it| it.mib()),
             most_bytes: own_limit.unwrap_or_else(|| AddressSpace::limit_for(config.max_size())).bytes(),
             overhead_bytes: config.overhead(config.boot_size()).bytes(),
-            cpu_us: process::cpu_time().as_micros() as u64,
             ..Self::default()
         }
     }
 }
 
 impl Vm {
+    /// The rest of the process does not count, or whoever watches a guest would make it look busy.
+    pub(crate) fn vcpu_time(&self) -> Duration {
+        self.vcpus.iter().map(process::cpu_time_of).sum()
+    }
+
     pub(crate) fn demand(&self) -> Result<Demand, Error> {
         // The bound is then that of this share, or of a later one.
         let (config, stats) = (self.config(), self.space.stats()?);
@@ -87,6 +91,7 @@ impl Vm {
             layers: self.kept_layers().map(|layers| layers.into_iter().map(layer).collect()),
             stall_us: stats.stalled_for.as_micros() as u64,
             shortages: stats.shortages,
+            cpu_us: (self.vcpu_time() + stats.stalled_for).as_micros() as u64,
             stalled: self.stall().is_some(),
             ..Demand::of(&config)
         })
