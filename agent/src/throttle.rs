@@ -132,7 +132,7 @@ impl Cgroup {
 
 #[derive(Default)]
 pub struct Throttle {
-    /// Absent in a guest that cannot grow.
+    /// Absent in a guest that cannot grow, or that has another monitor.
     port: Option<Ports>,
     is_on: bool,
     cgroup: Option<Cgroup>,
@@ -164,8 +164,11 @@ impl Throttle {
         let Some(port) = self.port else { return };
         let mut answer = [0; 4];
         port.read(ROOM, &mut answer);
-        // Another monitor answers with either.
-        let room = Some(u32::from_le_bytes(answer)).filter(|room| ![0, u32::MAX].contains(room));
+        // That is Firecracker, which logs each such read. On the emulated host one after a restore even faults.
+        if answer == [0; 4] {
+            return self.port = None;
+        }
+        let room = Some(u32::from_le_bytes(answer)).filter(|&room| room != u32::MAX);
         if room.is_some() != self.is_on {
             self.switch(room.is_some());
         }
