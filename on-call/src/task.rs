@@ -89,15 +89,16 @@ impl Task {
         if Builder::new().name(self.name.clone()).spawn(move || task.run(&*task.prepare, PATIENCE)).is_ok() {
             return;
         }
+        let task = self.clone();
         match standby {
             None => self.run_briefly(),
-            Some(standby) if standby.take(self.clone()) => {}
+            Some(standby) if standby.take(move || task.run_briefly()) => {}
             Some(_) => self.enter(Phase::Refused(Instant::now() + RETRY)),
         }
     }
 
     /// On a thread that is not its own.
-    pub(crate) fn run_briefly(&self) {
+    fn run_briefly(&self) {
         self.run(&|| (), Duration::ZERO);
     }
 
