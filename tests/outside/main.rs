@@ -1,7 +1,7 @@
 //! Bellows as a person on this machine meets it, while its guests run on the emulated host.
 
 mod containers;
-mod many;
+mod played;
 
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
@@ -90,7 +90,8 @@ fn a_shell_takes_ctrl_c_and_is_resized_from_another_terminal() {
     let (resized, said) = desk.ask("resize 768M");
     assert!(resized && said.contains("256 MiB -> 768 MiB"), "{said}");
     assert_eq!(total_mib(&mut shell), at_boot + 512);
-    assert!(desk.ask("resize 191M --id vm1").0);
+    let (resized, said) = desk.ask("resize 191M --id vm1");
+    assert!(resized, "{said}");
     let status: Value = serde_json::from_str(&desk.ask("status --json").1).unwrap();
     assert_eq!((&status["id"], &status["memory"]["guest_bytes"]), (&json!("vm1"), &json!(191 << 20)));
     assert!(desk.ask("status").1.contains("191 MiB (boots with 256 MiB, at most 1 GiB)"));

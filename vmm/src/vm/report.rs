@@ -50,6 +50,8 @@ pub struct MemoryReport {
     pub ballooned_bytes: u64,
     /// How old the guest's balloon statistics are, if it has sent any.
     pub statistics_age_ms: Option<u64>,
+    /// Up to so much may count as used in them only because the guest was reporting it as free.
+    pub reporting_bytes: u64,
     /// Guest memory that the host backs.
     pub resident_bytes: u64,
     /// The part of that which other guests may have too.
@@ -129,6 +131,7 @@ impl Vm {
             plugged_bytes: stats.plugged.bytes(),
             ballooned_bytes: ballooned.bytes(),
             statistics_age_ms: balloon.and_then(|it| it.statistics().age()).map(|age| age.as_millis() as u64),
+            reporting_bytes: balloon.map_or(0, |it| it.largest_report().bytes()),
             resident_bytes: stats.resident.bytes(),
             shared_bytes: stats.shared.bytes(),
             private_bytes: stats.private().bytes(),

@@ -20,6 +20,7 @@ const POLL: Duration = Duration::from_millis(100);
 /// How long a guest may go without getting any closer.
 const STALL: Duration = Duration::from_secs(30);
 const BOOT: Duration = Duration::from_secs(120);
+const SILENT: &str = "the guest does not say how much memory it can spare: try again when it is less busy";
 
 /// Set by Ctrl-C, and cleared by the wait that it ends. Relaxed: it stands alone.
 static INTERRUPTED: AtomicBool = AtomicBool::new(false);
@@ -91,28 +92,42 @@ impl Guest<'_> {
         Ok(Setting { plugged, balloon })
     }
 
+    /// What the guest says now that it has available, and whether that may leave out pages that it is reporting as free.
+    fn available(&self, interval_s: u16) -> Result<(u64, bool)> {
+        // Setting the interval, even to what it is, asks the guest for new figures.
+        let asked = Instant::now();
+        self.api.call("PATCH", "/balloon/statistics", &json!({ "stats_polling_interval_s": interval_s }))?;
+        let is_fresh =
+            |now: &MemoryReport| now.statistics_age_ms.is_some_and(|age| u128::from(age) < asked.elapsed().as_millis());
+        ensure!(self.wait(STALL, || Ok(()), |now| (!is_fresh(now)).into())? == Outcome::Arrived, SILENT);
+        let available = self.api.get::<Value>("/balloon/statistics")?["available_memory"].as_u64();
+        Ok((available.unwrap_or(u64::MAX), self.api.get::<MemoryReport>("/memory")?.reporting_bytes > 0))
+    }
+
     /// Refuses to squeeze a guest that says it cannot spare `amount`.
     fn check_spare(&self, amount: ByteSize, unplugged: ByteSize) -> Result<()> {
         let interval = self.balloon.map_or(0, |balloon| balloon.stats_polling_interval_s);
         if interval == 0 || amount == ByteSize::ZERO {
             return Ok(());
         }
-        // Setting the interval, even to what it is, asks the guest for new figures.
-        let asked = Instant::now();
-        self.api.call("PATCH", "/balloon/statistics", &json!({ "stats_polling_interval_s": interval }))?;
-        let is_fresh =
-            |now: &MemoryReport| now.statistics_age_ms.is_some_and(|age| u128::from(age) < asked.elapsed().as_millis());
-        let answered = self.wait(STALL, || Ok(()), |now| (!is_fresh(now)).into())? == Outcome::Arrived;
-        ensure!(answered, "the guest does not say how much memory it can spare: try again when it is less busy");
-        let available = self.api.get::<Value>("/balloon/statistics")?["available_memory"].as_u64();
-        // Unplugging also frees the descriptors of its pages.
-        let spare = ByteSize::new(available.unwrap_or(u64::MAX).saturating_add(unplugged.bytes() / 64));
-        ensure!(
-            amount <= spare,
-            "that would take {amount}, and the guest has only {} MiB to spare: free memory in it, or choose a larger size",
-            spare.mib()
-        );
-        Ok(())
+        let (start, mut was_short) = (Instant::now(), false);
+        while start.elapsed() < STALL {
+            let (available, is_reporting) = self.available(interval)?;
+            // Unplugging also frees the descriptors of its pages.
+            let spare = ByteSize::new(available.saturating_add(unplugged.bytes() / 64));
+            if amount <= spare {
+                return Ok(());
+            }
+            // The guest takes the pages of a report before the device hears of it, so one reading proves nothing.
+            ensure!(
+                is_reporting || !was_short,
+                "that would take {amount}, and the guest has only {} MiB to spare: free memory in it, or choose a larger size",
+                spare.mib()
+            );
+            was_short = !is_reporting;
+            std::thread::sleep(POLL);
+        }
+        bail!(SILENT)
     }
 
     fn ask_balloon(&self, size: ByteSize) -> Result<()> {
