@@ -103,7 +103,9 @@ fn starting_threads() -> Vec<Permit> {
     let thread = (CLONE_VM | CLONE_SIGHAND | CLONE_THREAD) as u32;
     [
         with_bits(SYS_clone, 0, thread, thread),
-        any(&[SYS_set_robust_list, SYS_rseq]),
+        any(&[SYS_set_robust_list, SYS_rseq, SYS_getcpu]),
+        // A helper moves itself off its starter's core.
+        with_one_of(SYS_sched_setaffinity, 0, &[0]),
         with_one_of(SYS_prctl, 0, &[PR_SET_NAME as u32]),
     ]
     .concat()
@@ -195,6 +197,11 @@ fn starter() -> Vec<Permit> {
 }
 
 impl Role {
+    pub(super) const ALL: [Self; 14] = {
+        use Role::*;
+        [Starter, Loader, Control, Dispatch, Vcpu, Paging, Memory, Evict, Disk, Digest, Network, Vsock, Governor, Plain]
+    };
+
     pub(super) fn permits(self) -> Vec<Permit> {
         let moves_data = || [any(&[SYS_preadv2, SYS_pwritev2]), paging()].concat();
         let own = match self {

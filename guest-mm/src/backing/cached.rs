@@ -7,6 +7,7 @@ use vm_memory::VolatileMemory;
 use super::{Backing, Backings};
 use crate::PageRange;
 use crate::addr::BlockId;
+use crate::helpers::share_blocks;
 use crate::host::{PAGE, Span, faults_of_this_thread};
 use crate::mask::Mask;
 
@@ -52,7 +53,14 @@ impl CacheSurvey {
 
 impl Backings {
     /// Maps cached pages by their faults, which takes a third as long as advice. `hold` gives what keeps a range plugged, if it is.
-    pub(crate) fn touch<G>(&self, blocks: &[(BlockId, Mask)], hold: impl Fn(PageRange) -> Option<G>) {
+    ///
+    /// Its threads make no call that takes the lock on the process's map. One that slept there would, in a virtual machine, often be
+    /// woken on the other's core, since Linux takes a halted vCPU for a busy one.
+    pub(crate) fn touch<G>(&self, blocks: &[(BlockId, Mask)], hold: impl Fn(PageRange) -> Option<G> + Sync) {
+        share_blocks("prefetch", blocks, |share| self.touch_share(share, &hold));
+    }
+
+    fn touch_share<G>(&self, blocks: &[(BlockId, Mask)], hold: impl Fn(PageRange) -> Option<G>) {
         let touch = |stride: usize, &(block, mask): &(BlockId, Mask)| {
             let (Some(_held), Some(offsets)) = (hold(hull(block, mask)), mask.hull()) else { return 0 };
             let (first, pages) = (offsets.start, self.of_block(block).span(block.pages(offsets)).volatile());
@@ -64,7 +72,7 @@ impl Backings {
             let before = faults_of_this_thread();
             let loads: usize = blocks.iter().step_by(SAMPLE_BLOCKS).map(|block| touch(stride, block)).sum();
             let faults = faults_of_this_thread() - before;
-            if coarser.replace(loads).is_some_and(|coarser| faults < loads.saturating_sub(coarser) / RARELY) {
+            if coarser.replace(loads).is_some_and(|coarser| faults * RARELY < loads.saturating_sub(coarser)) {
                 return;
             }
             blocks.chunks(SAMPLE_BLOCKS).flat_map(|chunk| &chunk[1..]).for_each(|block| _ = touch(stride, block));

@@ -73,27 +73,24 @@ impl Backings {
         pages: &PageSet,
         hold: impl Fn(PageRange) -> Option<G> + Sync,
     ) -> Result<(), Error> {
-        let blocks = Vec::from_iter(pages.blocks());
-        let is_cached = |survey: &mut CacheSurvey, block, mask: Mask| {
+        let mut survey = CacheSurvey::default();
+        let (cached, others): (Vec<_>, Vec<_>) = pages.blocks().partition(|&(block, mask)| {
             let backing = self.of_block(block);
             // Faults bring in what lies between many short runs anyway, and a few long ones take few calls.
             let is_scattered = mask.run_count() * FAULT_AROUND >= hull(block, mask).pages();
             is_scattered && survey.is_cached(backing, backing.span(backing.range()), block, mask)
-        };
+        });
+        self.touch(&cached, hold);
         let map_all = |blocks: &[(BlockId, Mask)]| {
-            let survey = &mut CacheSurvey::default();
-            let (cached, others): (Vec<_>, Vec<_>) =
-                blocks.iter().partition(|&&(block, mask)| is_cached(survey, block, mask));
-            let runs = Vec::from_iter(others.into_iter().flat_map(|(block, mask)| mask.ranges(block)));
+            let runs = Vec::from_iter(blocks.iter().flat_map(|&(block, mask)| mask.ranges(block)));
             for run in &runs {
                 let (offset, length) = (image.layout.offset(run.first()), run.size().bytes().try_into().ok());
                 // Only advice: the reads then overlap.
                 let _ = fadvise(&**image.file(), offset, length, FileAdvice::WillNeed);
             }
-            self.touch(&cached, &hold);
             runs.into_iter().try_for_each(|run| self.map(run))
         };
-        share_out("prefetch", shares(&blocks, cores()).collect(), || (), map_all).into_iter().collect()
+        share_out("prefetch", shares(&others, cores()).collect(), || (), map_all).into_iter().collect()
     }
 
     fn map(&self, run: PageRange) -> Result<(), Error> {

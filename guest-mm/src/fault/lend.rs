@@ -16,9 +16,7 @@ use rustix::fs::fstatfs;
 use super::Faults;
 use crate::addr::{BLOCK_PAGES, BlockId};
 use crate::backing::{Backing, CacheSurvey, SetAside};
-use crate::config::cores;
 use crate::error::OnFailure;
-use crate::helpers::{share_out, shares};
 use crate::map::Entry;
 use crate::mask::Mask;
 use crate::memory_file::{Image, Piece};
@@ -74,31 +72,25 @@ impl Faults {
         let maps_holes = fstatfs(&**image.file()).is_ok_and(|about| about.f_type != libc::TMPFS_MAGIC);
         for backing in self.backings.iter() {
             let Some(view) = backing.lendable_view(image) else { continue };
-            let lend_all = |pieces: &[&Piece]| {
-                let mut survey = CacheSurvey::default();
-                let suits = |&&Piece { block, pages, .. }: &&Piece| {
-                    let is_safe = maps_holes || image.data_of(block).is_full();
-                    is_safe
-                        && pages.count() >= LEAST_PAGES
-                        && survey.is_cached(backing, view.all(), block, pages)
-                        && self.claim_loan(block)
-                };
-                let lent = Vec::from_iter(pieces.iter().copied().filter(suits).map(|it| (it.block, it.pages)));
-                let run_of =
-                    |run: &[(BlockId, Mask)]| PageRange::raw(run[0].0.range().start, run[run.len() - 1].0.range().end);
-                let runs = Vec::from_iter(lent.chunk_by(|one, next| one.0.0 + 1 == next.0.0).map(run_of));
-                runs.iter().try_for_each(|&run| backing.lend(image, run))?;
-                self.backings.touch(&lent, Some);
-                Ok::<_, Error>((runs, lent))
+            let mut survey = CacheSurvey::default();
+            let suits = |&&Piece { block, pages, .. }: &&Piece| {
+                let is_safe = maps_holes || image.data_of(block).is_full();
+                is_safe
+                    && pages.count() >= LEAST_PAGES
+                    && survey.is_cached(backing, view.all(), block, pages)
+                    && self.claim_loan(block)
             };
             let inside = set.pieces.iter().filter(|piece| backing.range().covers(piece.block.range()));
-            let pieces = Vec::from_iter(inside.take(MAX_BLOCKS - self.loans.blocks.load(Relaxed)));
-            for share in share_out("prefetch", shares(&pieces, cores()).collect(), || (), lend_all) {
-                let (more, lent) = share?;
-                runs.extend(more);
-                self.loans.blocks.fetch_add(lent.len(), Relaxed);
-                lent.into_iter().for_each(|(block, mask)| pages.add(block, mask));
+            let inside = inside.take(MAX_BLOCKS - self.loans.blocks.load(Relaxed));
+            let lent = Vec::from_iter(inside.filter(suits).map(|it| (it.block, it.pages)));
+            self.loans.blocks.fetch_add(lent.len(), Relaxed);
+            for run in lent.chunk_by(|one, next| one.0.0 + 1 == next.0.0) {
+                let run = PageRange::raw(run[0].0.range().start, run[run.len() - 1].0.range().end);
+                backing.lend(image, run)?;
+                runs.push(run);
             }
+            self.backings.touch(&lent, Some);
+            lent.into_iter().for_each(|(block, mask)| pages.add(block, mask));
         }
         Ok(pages)
     }
@@ -213,18 +205,15 @@ impl Recall<'_> {
 impl Drop for Recall<'_> {
     fn drop(&mut self) {
         let pager = self.faults.pager(ARENA);
-        let mut next = Vec::new().into_iter();
         while !self.blocks.is_empty() {
-            let Some(block) = next.next() else {
-                next = self.next_blocks().into_iter();
-                continue;
-            };
-            let Some((place, plugged)) = self.blocks.remove(&block) else { continue };
-            let written = self.faults.backings.of_block(block).bring_back(&self.aside[place], block, plugged);
-            let release =
-                |written: Mask| pager.release(block, Mask::ALL, !written, |it| it.has_host_table = written.any());
-            let count = |()| _ = self.faults.loans.blocks.fetch_sub(1, Relaxed);
-            written.and_then(release).map_or_else(&**self.on_failure, count);
+            for block in self.next_blocks() {
+                let Some((place, plugged)) = self.blocks.remove(&block) else { continue };
+                let written = self.faults.backings.of_block(block).bring_back(&self.aside[place], block, plugged);
+                let release =
+                    |written: Mask| pager.release(block, Mask::ALL, !written, |it| it.has_host_table = written.any());
+                let count = |()| _ = self.faults.loans.blocks.fetch_sub(1, Relaxed);
+                written.and_then(release).map_or_else(&**self.on_failure, count);
+            }
         }
     }
 }
