@@ -1,6 +1,7 @@
 //! Files on a disk, and getting them into and out of the page cache.
 
 use std::fs::File;
+use std::io::Write;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -46,4 +47,11 @@ pub(super) fn warm(file: &File) -> Result<()> {
     let (cached, size) = (Mapped::populated(file)?.cached()?, ByteSize::new(file.metadata()?.len()));
     ensure!(cached >= size, "only {cached} of a file of {size} stay in the page cache: free some memory");
     Ok(())
+}
+
+/// Has the page cache take so much free memory, and give it back. A hypervisor below takes free pages back every few seconds, and
+/// their first touch is then ten times slower, which a host on hardware never sees.
+pub(super) fn touch_free_pages(settings: &Settings, size: ByteSize) -> Result<()> {
+    let (mut file, piece) = (file(settings)?, vec![0; 1 << 20]);
+    Ok((0..size.mib()).try_for_each(|_| file.write_all(&piece))?)
 }

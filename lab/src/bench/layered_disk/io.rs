@@ -13,7 +13,7 @@ use anyhow::{Result, ensure};
 use bellows_devices::block::{Disk, Medium};
 use bellows_layers::{DEEP, PAGE};
 use guest_mm::index::Design;
-use guest_mm::{AddressSpace, RegionKind};
+use guest_mm::{AddressSpace, ByteSize, RegionKind};
 use virtio_bindings::virtio_blk::{VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT};
 use vm_memory::{Bytes, GuestAddress};
 
@@ -53,13 +53,22 @@ impl Work {
     }
 
     /// In MiB/s. `versions` are those of `disk`.
-    fn run(&self, space: &Arc<AddressSpace>, disk: Disk, versions: &mut Versions) -> Result<Sample> {
+    fn run(
+        &self,
+        settings: &Settings,
+        space: &Arc<AddressSpace>,
+        disk: Disk,
+        versions: &mut Versions,
+    ) -> Result<Sample> {
         let (mut driver, memory) = (Driver::new(space, disk)?, space.host_memory());
         for (place, at) in self.buffers() {
             let bytes = if self.writes { versions.advance(place) } else { vec![0; (place.end - place.start) as usize] };
             memory.write_slice(&bytes, at)?;
         }
         driver.flush()?;
+        if self.writes {
+            disk::touch_free_pages(settings, ByteSize::new(versions.bytes() / 4))?;
+        }
         let (start, mib) = (Instant::now(), (versions.bytes() / 8 / MIB) as f64);
         driver.run(if self.writes { VIRTIO_BLK_T_OUT } else { VIRTIO_BLK_T_IN }, !self.writes, &self.places)?;
         let answered = mib / start.elapsed().as_secs_f64();
@@ -94,12 +103,12 @@ pub(in crate::bench) fn rows(settings: &Settings, name: &str) -> Result<Vec<Row>
         let layered = || {
             let ((folder, stack), mut versions) = (scratch.copy("private", &folder, &view)?, versions.clone());
             let (stack, handle) = (Arc::new(stack), std::fs::File::open(&folder.0)?.into());
-            let sample = work.run(&space, Disk::on(Medium::Stack(stack.clone()), handle)?, &mut versions)?;
+            let sample = work.run(settings, &space, Disk::on(Medium::Stack(stack.clone()), handle)?, &mut versions)?;
             work.writes.then(|| versions.check_stack(&stack)).transpose().map(|_| sample)
         };
         let raw = || {
             let versions = &mut *images_versions.borrow_mut();
-            let sample = work.run(&space, Disk::new(image.try_clone()?)?, versions)?;
+            let sample = work.run(settings, &space, Disk::new(image.try_clone()?)?, versions)?;
             work.writes
                 .then(|| versions.check(|bytes, into| image.read_exact_at(into, bytes.start)))
                 .transpose()
