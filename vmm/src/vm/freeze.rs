@@ -80,6 +80,7 @@ pub(crate) struct Hold<'v> {
     order: Option<MutexGuard<'v, ()>>,
     was_running: bool,
     since: Instant,
+    /// The pauses that are over, a recall's among them.
     pause: Duration,
 }
 
@@ -89,7 +90,7 @@ impl Hold<'_> {
             if self.was_running {
                 self.vm.proceed();
             }
-            self.pause = self.since.elapsed();
+            self.pause += self.since.elapsed();
         }
     }
 
@@ -101,7 +102,7 @@ impl Hold<'_> {
 
     /// How long the VM has been held so far.
     pub(crate) fn pause(&self) -> Duration {
-        if self.order.is_some() { self.since.elapsed() } else { self.pause }
+        self.pause + self.order.as_ref().map_or(Duration::ZERO, |_| self.since.elapsed())
     }
 
     /// Returns how long the VM was held.
@@ -204,14 +205,13 @@ impl Vm {
             tracing::info!("the VM pauses while its memory is copied, since {reason}");
         }
         lineage.latest.await_whole().map_err(guest_mm::Error::Orphaned)?;
-        self.recall_loans()?;
+        let pause = self.recall_loans()?;
         let images = self.images();
         let disks = self.prepare_disks(&images)?;
         // What is pending now need not be discarded in the pause.
         self.space.reclaim()?;
         let order = Some(self.run_state.lock());
-        let hold =
-            Hold { vm: self, order, was_running: !self.is_paused(), since: Instant::now(), pause: Duration::ZERO };
+        let hold = Hold { vm: self, order, was_running: !self.is_paused(), since: Instant::now(), pause };
         self.halt()?;
         let config = self.config();
         if !images.iter().zip(self.images().values()).all(|((_, before), now)| std::ptr::eq(before.file(), now.file()))

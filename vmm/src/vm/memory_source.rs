@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
 
 use bellows_confine::files::{Lease, Watch};
 use bellows_confine::roles::{self, Role};
@@ -101,23 +102,27 @@ impl Vm {
         }
     }
 
-    /// Has the pagers trap the faults of lent blocks from here on, as a live copy needs.
-    pub(super) fn recall_loans(&self) -> Result<(), Error> {
-        if self.space.await_recall() { self.recall(|space| Ok(space.recall_loans())) } else { Ok(()) }
+    /// Has the pagers trap the faults of lent blocks from here on, as a live copy needs. Returns how long the VM was held for that.
+    pub(super) fn recall_loans(&self) -> Result<Duration, Error> {
+        if self.space.await_recall() { self.recall(|space| Ok(space.recall_loans())) } else { Ok(Duration::ZERO) }
     }
 
-    /// The VM pauses only to `begin` it.
-    pub(super) fn recall(&self, begin: fn(&AddressSpace) -> Result<Recall<'_>, guest_mm::Error>) -> Result<(), Error> {
+    /// The VM pauses only to `begin` it, for the time that is returned.
+    pub(super) fn recall(
+        &self,
+        begin: fn(&AddressSpace) -> Result<Recall<'_>, guest_mm::Error>,
+    ) -> Result<Duration, Error> {
         let order = self.lock_run_state()?;
-        let was_running = !self.is_paused();
+        let (was_running, since) = (!self.is_paused(), Instant::now());
         self.halt()?;
         let recall = begin(&self.space);
         if was_running {
             self.proceed();
         }
+        let pause = since.elapsed();
         drop(order);
         drop(recall?);
-        self.check_memory_file()
+        self.check_memory_file().map(|()| pause)
     }
 
     /// For whoever has copied guest memory, and so kept the guest from moving. An error has ended the VM.
