@@ -170,7 +170,7 @@ impl Evictor {
     fn evict_ahead(
         &self,
         ahead: &mut Option<Ahead>,
-        victims: &mut Victims,
+        for_the_limit: &mut Victims,
         segments: &mut Segments,
     ) -> Result<(), Error> {
         let Self { store, table, budget, .. } = self;
@@ -186,7 +186,9 @@ impl Evictor {
         segments.write(store, segments.staged(), None)?;
         self.settle_credit()?;
         let mut left = ahead.decide(now, stalled, budget.used());
-        *victims = Victims::default();
+        // What was lined up for the limit is out of date after this.
+        *for_the_limit = Victims::default();
+        let mut victims = Victims::passing_over(ahead.passed_over());
         while left > 0 && victims.line_up(table, store, self.map.layout.extent(), budget.used(), 1) > 0 {
             let Some((block, choose)) = victims.take().next() else { break };
             self.delegation.recall(self.arena, block)?;

@@ -42,9 +42,15 @@ pub(super) struct Victims {
     spared: AtomicI64,
     /// Most blocks are in use all the time, so none is spared for that.
     is_strict: bool,
+    /// This share of the oldest goes last.
+    passed_over: f64,
 }
 
 impl Victims {
+    pub(super) fn passing_over(share: f64) -> Self {
+        Self { passed_over: share, ..Self::default() }
+    }
+
     /// How many of the next, up to `most`, are worth a thread each. It is 0 only if there is none.
     pub(super) fn line_up(&mut self, table: &Table, store: &Store, all: PageRange, limit: u64, most: usize) -> usize {
         if self.queue.is_empty() {
@@ -104,6 +110,8 @@ impl Victims {
             (active, least / 2)
         };
         chosen.sort_by_key(|victim| (!victim.is_guessed, victim.since));
+        let first = (chosen.len() as f64 * self.passed_over) as usize;
+        chosen.rotate_left(first);
         wanted = wanted.max(1);
         let is_wanted = |victim: &Victim| {
             let rest = wanted.saturating_sub(victim.pages);
