@@ -52,7 +52,7 @@ pub fn trim() {
 }
 
 /// Gives the heap's free pages back to the host.
-pub(super) fn trim_heap() {
+pub fn trim_heap() {
     // SAFETY: it has no precondition.
     #[cfg(target_env = "gnu")]
     unsafe {

@@ -4,6 +4,7 @@ mod filters;
 mod kvm_ioctls;
 mod seccomp;
 
+use std::sync::Once;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread::{Builder, JoinHandle};
@@ -58,13 +59,13 @@ pub fn assume(role: Role) {
 /// The same for a thread that the dispatcher starts under a running guest. If the host has no room for another filter, it keeps the
 /// dispatcher's, under which the work is also done where the host refuses the thread.
 pub fn assume_on_call(role: Role) {
-    static HAS_WARNED: AtomicBool = AtomicBool::new(false);
-    if let Err(error) = try_to_assume(role)
-        && !HAS_WARNED.swap(true, Relaxed)
-    {
-        tracing::warn!(
-            "a thread goes on with the dispatcher's seccomp filter, since the host refuses its own: {error}"
-        );
+    static WARNING: Once = Once::new();
+    if let Err(error) = try_to_assume(role) {
+        WARNING.call_once(|| {
+            tracing::warn!(
+                "a thread goes on with the dispatcher's seccomp filter, since the host refuses its own: {error}"
+            );
+        });
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem::offset_of;
+use std::sync::LazyLock;
 
 use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W, seccomp_data};
 use linux_raw_sys::ptrace::AUDIT_ARCH_X86_64;
@@ -56,7 +57,10 @@ fn decide_by_number(free: &BTreeSet<i64>, declined: impl Iterator<Item = (i64, i
 
 /// On this thread, on top of what it has.
 pub(super) fn install(role: Role) -> Result<()> {
-    apply_filter(&compile(role)?)
+    // All at once, on the first thread. A thread that compiled its own would keep tens of KiB in its heap.
+    static FILTERS: LazyLock<[BpfProgram; Role::ALL.len()]> =
+        LazyLock::new(|| Role::ALL.map(|role| compile(role).expect("the permits are well formed")));
+    apply_filter(&FILTERS[role as usize])
 }
 
 #[cfg(test)]
@@ -88,6 +92,11 @@ mod tests {
             "exec" => Command::new("/absent").exec().raw_os_error().is_none(),
             _ => rustix::process::test_kill_process(rustix::process::getpid()).is_ok(),
         }
+    }
+
+    #[test]
+    fn each_role_has_the_place_of_its_filter() {
+        assert!(Role::ALL.into_iter().map(|role| role as usize).eq(0..=Role::Plain as usize));
     }
 
     /// Each attempt has a process of its own, which is this test once more.

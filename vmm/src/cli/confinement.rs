@@ -5,6 +5,7 @@ use std::os::fd::BorrowedFd;
 
 use anyhow::Result;
 use bellows_confine::broker::{self, Reach, Rights};
+use bellows_confine::process;
 use bellows_confine::roles::{self, Role};
 use bellows_confine::sandbox::Sandbox;
 
@@ -59,4 +60,5 @@ pub(super) fn tighten(vm: &Vm, reach: Reach) {
     });
     roles::assume(Role::Control);
     vm.start_watching();
+    process::trim_heap();
 }

@@ -71,9 +71,7 @@ impl Flags {
 }
 
 fn on_the_host(memory: &MemoryReport) -> ByteSize {
-    ByteSize::new(
-        memory.resident_bytes.saturating_sub(memory.shared_bytes) + memory.stocked_bytes + memory.staged_bytes,
-    )
+    ByteSize::new(memory.private_bytes)
 }
 
 /// The part of the balloon that is there for the limit, beyond the `owners_mib`.
