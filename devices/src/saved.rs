@@ -113,6 +113,9 @@ pub struct Balloon {
     pub(crate) statistics_wanted: bool,
     /// The first descriptor of the buffer that the device holds.
     pub(crate) statistics_buffer: Option<u16>,
+    /// The number of the latest, where hints are offered.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) hint_run: Option<u32>,
 }
 
 /// The serial port.

@@ -16,6 +16,7 @@ mod flushes;
 mod forks;
 mod fuse;
 mod handlers;
+mod hints;
 mod host_faults;
 mod hosts;
 mod hotplug;
@@ -96,6 +97,7 @@ fn main() -> ExitCode {
         forks::TESTS,
         fuse::TESTS,
         handlers::TESTS,
+        hints::TESTS,
         host_faults::TESTS,
         hotplug::TESTS,
         huge_pages::TESTS,

@@ -1,9 +1,10 @@
-//! virtio-balloon: the guest hands pages over on request, reports free ones, and sends statistics.
+//! virtio-balloon: the guest hands pages over on request, reports or hints free ones, and sends statistics.
 //!
-//! Threads: one for inflate, deflate and statistics, which must see the guest's requests in its
+//! Threads: one for inflate, deflate, statistics and hints, which must see the guest's requests in its
 //! order, and one for free page reports, which wait for their discards. A vCPU serves its own inflate
 //! or deflate in the place of the first, where that one is idle and the discard may wait.
 
+mod hinting;
 mod overlap;
 mod pages;
 mod reporting;
@@ -18,6 +19,7 @@ use guest_mm::ByteSize;
 use parking_lot::Mutex;
 use virtio_bindings::virtio_ids::VIRTIO_ID_BALLOON;
 
+pub use hinting::{HintRun, Hinting};
 pub use statistics::Statistics;
 
 use crate::Counts;
@@ -32,6 +34,7 @@ use size::Size;
 const MUST_TELL_HOST: u32 = 0;
 const STATISTICS: u32 = 1;
 const DEFLATE_ON_OOM: u32 = 2;
+const HINTING: u32 = 3;
 const PAGE_POISON: u32 = 4;
 const REPORTING: u32 = 5;
 
@@ -50,6 +53,8 @@ pub struct Options {
     pub deflate_on_oom: bool,
     /// How often to ask for statistics, if at all.
     pub statistics_interval: Option<Duration>,
+    /// Lets the owner ask for free page hints.
+    pub hinting: bool,
     /// Turns free page reporting on, and gives its thread an arena.
     pub reporting: Option<Memory>,
 }
@@ -62,6 +67,9 @@ counts!(Tally {
     free_page_report_count,
     free_page_report_freed,
     free_page_report_fails,
+    free_page_hint_count,
+    free_page_hint_freed,
+    free_page_hint_fails,
 });
 
 /// What the registers, the threads and the owner share.
@@ -87,6 +95,7 @@ pub struct Balloon {
     state: Arc<Mutex<State>>,
     tally: Arc<Tally>,
     interrupt: Arc<Interrupt>,
+    hinting: Option<Arc<Hinting>>,
     memory: Memory,
     pages: Worker,
     reporting: Option<Worker>,
@@ -103,13 +112,16 @@ impl Balloon {
             .with(PAGE_POISON, true)
             .with(STATISTICS, options.statistics_interval.is_some())
             .with(DEFLATE_ON_OOM, options.deflate_on_oom)
+            .with(HINTING, options.hinting)
             .with(REPORTING, options.reporting.is_some());
         let size = Size::new(options.target);
         let state = State { size, statistics_interval: options.statistics_interval, ..State::default() };
+        let tally = Arc::<Tally>::default();
         Ok(Self {
             offered,
             state: Arc::new(Mutex::new(state)),
-            tally: Arc::default(),
+            hinting: options.hinting.then(|| Hinting::new(tally.clone(), interrupt.clone()).into()),
+            tally,
             interrupt,
             pages: Worker::new(Kind::Memory, "balloon".into(), memory.clone())?,
             reporting: options
@@ -169,6 +181,16 @@ impl Balloon {
         self.state.lock().features.is_some_and(|features| features.has(DEFLATE_ON_OOM))
     }
 
+    /// Present if hints were offered.
+    pub fn hinting(&self) -> Option<&Arc<Hinting>> {
+        self.hinting.as_ref()
+    }
+
+    /// Whether the guest's driver gives hints.
+    pub fn gives_hints(&self) -> bool {
+        self.state.lock().features.is_some_and(|features| features.has(HINTING))
+    }
+
     /// The guest's latest figures.
     pub fn statistics(&self) -> Statistics {
         self.state.lock().statistics
@@ -185,12 +207,13 @@ impl Device for Balloon {
     }
 
     fn queue_count(&self, features: Features) -> usize {
-        pages::QUEUES + usize::from(features.has(STATISTICS)) + usize::from(features.has(REPORTING))
+        pages::QUEUES + [STATISTICS, HINTING, REPORTING].into_iter().filter(|&feature| features.has(feature)).count()
     }
 
     fn config(&self) -> Vec<u8> {
+        let command = self.hinting.as_ref().map_or(0, |hinting| hinting.commands().0);
         let state = self.state.lock();
-        [state.size.shown, state.size.actual, 0, state.poison].map(u32::to_le_bytes).concat()
+        [state.size.shown, state.size.actual, command, state.poison].map(u32::to_le_bytes).concat()
     }
 
     fn config_read(&self, offset: usize, config: &[u8]) {
@@ -228,12 +251,13 @@ impl Device for Balloon {
             };
             worker.start(job, queues.split_off(queues.len() - 1));
         }
-        self.pages
-            .start(pages::Pages::new(self.state.clone(), self.tally.clone(), features.has(MUST_TELL_HOST)), queues);
+        let hinting = self.hinting.clone().filter(|_| features.has(HINTING));
+        self.pages.start(pages::Pages::new(self.state.clone(), self.tally.clone(), features, hinting), queues);
     }
 
     fn reset(&self) {
         self.workers().into_iter().for_each(Worker::stop);
+        self.hinting.iter().for_each(|hinting| hinting.reset());
         let mut state = self.state.lock();
         let (size, statistics_interval) = (Size::new(state.size.requested()), state.statistics_interval);
         let was_driven =
@@ -263,11 +287,13 @@ impl Device for Balloon {
             statistics: state.statistics.iter().map(|(name, value)| (name.into(), value)).collect(),
             statistics_wanted: state.statistics_wanted,
             statistics_buffer: state.statistics_buffer.as_ref().map(|(request, _)| request.head()),
+            hint_run: self.hinting.as_ref().map(|hinting| hinting.save()),
         })
     }
 
     fn restore(&self, state: &saved::Device, _: bool) -> Result<(), RestoreError> {
         let saved::Device::Balloon(saved) = state else { return Err(RestoreError::OtherKind) };
+        self.hinting.iter().for_each(|hinting| hinting.restore(saved.hint_run.unwrap_or_default()));
         let mut state = self.state.lock();
         state.size = Size {
             requested: saved.requested_pages,

@@ -6,12 +6,12 @@ use guest_mm::{Arena, ByteSize, Gfn, PageRange};
 use parking_lot::Mutex;
 
 use super::statistics::Poller;
-use super::{State, Tally};
+use super::{Hinting, MUST_TELL_HOST, PAGE_POISON, STATISTICS, State, Tally};
 use crate::Operation;
 use crate::complaint::complain;
-use crate::virtio::{Fault, Job, Memory, Progress, Request, Virtqueue};
+use crate::virtio::{Fault, Features, Job, Memory, Progress, Request, Virtqueue};
 
-/// Inflate and deflate, which come first. The queue of the statistics follows them.
+/// Inflate and deflate, which come first. The queues of statistics and of hints follow them.
 pub(super) const QUEUES: usize = 2;
 
 /// The longest list of page numbers that is read. Linux sends 1 KiB.
@@ -20,7 +20,11 @@ const LONGEST: ByteSize = ByteSize::new(64 << 10);
 pub(super) struct Pages {
     /// Whether the guest deflates a page before it uses it again. Only then may a discard wait (I2).
     tells_host: bool,
-    statistics: Poller,
+    /// Whether it expects free pages to keep its poison value.
+    poisons: bool,
+    statistics: Option<Poller>,
+    hinting: Option<Arc<Hinting>>,
+    state: Arc<Mutex<State>>,
     tally: Arc<Tally>,
 }
 
@@ -38,8 +42,21 @@ fn runs(pages: &[Gfn]) -> Vec<PageRange> {
 }
 
 impl Pages {
-    pub(super) fn new(state: Arc<Mutex<State>>, tally: Arc<Tally>, tells_host: bool) -> Self {
-        Self { tells_host, statistics: Poller::new(state, tally.clone()), tally }
+    pub(super) fn new(
+        state: Arc<Mutex<State>>,
+        tally: Arc<Tally>,
+        features: Features,
+        hinting: Option<Arc<Hinting>>,
+    ) -> Self {
+        let statistics = features.has(STATISTICS).then(|| Poller::new(state.clone(), tally.clone()));
+        Self {
+            tells_host: features.has(MUST_TELL_HOST),
+            poisons: features.has(PAGE_POISON),
+            statistics,
+            hinting,
+            state,
+            tally,
+        }
     }
 
     fn inflate(&self, memory: &Memory, request: &Request) {
@@ -88,10 +105,14 @@ impl Pages {
 
 impl Job for Pages {
     fn step(&mut self, memory: &Memory, queues: &mut [Virtqueue]) -> Result<Progress, Fault> {
-        let progress = match queues.get_mut(QUEUES) {
-            Some(queue) => self.statistics.step(memory.arena(), queue)?,
-            None => Progress::Idle(None),
-        };
+        let (mut progress, mut further) = (Progress::Idle(None), queues.iter_mut().skip(QUEUES));
+        if let Some((statistics, queue)) = self.statistics.iter_mut().zip(&mut further).next() {
+            progress = statistics.step(memory.arena(), queue)?;
+        }
+        if let Some((hinting, queue)) = self.hinting.as_ref().zip(further.next()) {
+            let keeps_contents = self.poisons && self.state.lock().poison != 0;
+            progress = progress.and(hinting.step(memory, queue, keeps_contents)?);
+        }
         Ok(progress.and(self.serve(memory, queues)?))
     }
 

@@ -12,12 +12,14 @@ use crate::{FREE, Guest, HOTPLUG, MIB, eventually};
 const TELL_HOST: u64 = 1;
 const STATISTICS: u64 = 2;
 const ON_OOM: u64 = 4;
+const HINTING: u64 = 8;
 const POISON: u64 = 16;
 const REPORTING: u64 = 32;
 const INFLATE: usize = 0;
 const DEFLATE: usize = 1;
 const TARGET: u32 = VIRTIO_MMIO_CONFIG;
 const ACTUAL: u32 = VIRTIO_MMIO_CONFIG + 4;
+const HINT_COMMAND: u32 = VIRTIO_MMIO_CONFIG + 8;
 
 /// A balloon that offers everything, driven with `features`, and one page of data at `FREE`.
 pub fn balloon(features: u64) -> (Driver, Arc<Balloon>) {
@@ -242,4 +244,48 @@ fn a_restored_balloon_has_its_sizes_its_figures_and_the_guests_buffer() {
     assert_eq!(driver.take(2), (SCRATCH, 0));
     driver.call(3, &[(FREE, 4096, WRITABLE)]);
     send(&mut driver, INFLATE, &[FREE]);
+}
+
+#[test]
+fn hints_reach_their_own_run_alone_and_the_device_discards_none() {
+    const HINTS: usize = 2;
+    let (guest, mut options) = (Guest::new(), Options::default());
+    options.hinting = true;
+    let build = |line| Balloon::new(options.clone(), guest.memory(1), line).unwrap();
+    let (mut driver, device) = Driver::new(&guest, build);
+    assert!(driver.start(HINTING | VERSION_1, 3));
+    guest.write(FREE, b"data");
+    let say = |driver: &mut Driver, command: u32| {
+        guest.write(SCRATCH, &command.to_le_bytes());
+        driver.call(HINTS, &[(SCRATCH, 4, 0)]);
+    };
+    let hinting = device.hinting().unwrap();
+    let take = |run| {
+        let taken = hinting.take(run, ByteSize::from_pages(2), Duration::ZERO)?;
+        Some(Vec::from_iter(taken.into_iter().map(|range| (range.start().get() - FREE, range.pages()))))
+    };
+
+    let first = hinting.start(true);
+    say(&mut driver, 2);
+    driver.call(HINTS, &[(FREE, 4096, WRITABLE)]);
+    let second = hinting.start(true);
+    // The guest learns of the second late.
+    driver.call(HINTS, &[(FREE, 4096, WRITABLE)]);
+    say(&mut driver, 0);
+    assert_eq!((take(first), take(second), driver.get(HINT_COMMAND)), (None, Some(Vec::new()), 3));
+
+    say(&mut driver, 3);
+    driver.call(HINTS, &[(FREE, 3 * 4096, WRITABLE), (FREE + 1, 4096, WRITABLE)]);
+    say(&mut driver, 0);
+    assert_eq!([take(second), take(second)], [Some(vec![(0, 2)]), Some(vec![(8192, 1)])]);
+    assert_eq!(hinting.commands(), (3, Some(3)), "the end shows only once the last hint has been dealt with");
+    assert_eq!((take(second), hinting.commands(), driver.get(HINT_COMMAND)), (None, (1, Some(0)), 1));
+    assert_eq!((guest.read(FREE), guest.stats().freed), (*b"data", ByteSize::ZERO));
+
+    hinting.start(false);
+    device.set_paused(true);
+    let restored = driver.restore(driver.save(), build).unwrap();
+    assert_eq!(driver.get(HINT_COMMAND), 1);
+    restored.hinting().unwrap().start(true);
+    assert_eq!(driver.get(HINT_COMMAND), 5);
 }

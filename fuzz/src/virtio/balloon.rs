@@ -20,6 +20,7 @@ const INFLATE: usize = 0;
 const DEFLATE: usize = 1;
 const MUST_TELL_HOST: u64 = 1;
 const STATISTICS: u64 = 2;
+const HINTING: u64 = 8;
 const REPORTING: u64 = 32;
 /// The longest list that the device reads.
 const LONGEST: usize = 64 << 10;
@@ -50,8 +51,12 @@ impl Model {
         (self.features & STATISTICS != 0).then_some(2)
     }
 
+    fn hints_queue(&self) -> Option<usize> {
+        (self.features & HINTING != 0).then_some(2 + usize::from(self.statistics_queue().is_some()))
+    }
+
     fn reports_queue(&self) -> Option<usize> {
-        (self.features & REPORTING != 0).then_some(2 + usize::from(self.statistics_queue().is_some()))
+        (self.features & REPORTING != 0).then_some(2 + (self.features & (STATISTICS | HINTING)).count_ones() as usize)
     }
 }
 
@@ -65,7 +70,7 @@ impl Subject for Model {
 
     fn build(&self, guest: &Guest, line: Arc<Interrupt>) -> io::Result<Balloon> {
         let mut options = Options::default();
-        (options.deflate_on_oom, options.reporting) = (true, Some(guest.memory(2)));
+        (options.deflate_on_oom, options.hinting, options.reporting) = (true, true, Some(guest.memory(2)));
         options.statistics_interval = Some(Duration::from_secs(3600));
         Balloon::new(options, guest.memory(1), line)
     }
@@ -76,14 +81,18 @@ impl Subject for Model {
     }
 
     fn message(&mut self, input: &mut Input<'_>) -> Message {
-        match (input.below(8), self.statistics_queue(), self.reports_queue()) {
+        let range = |input: &mut Input<'_>| (place(input), (input.pick(&[1, 2, 512]) * PAGE) as u32, WRITABLE);
+        match (input.below(10), self.statistics_queue(), self.reports_queue()) {
             (6, Some(queue), _) => {
                 let entry = |_| [&(input.number() as u16).to_le_bytes()[..], &input.number().to_le_bytes()].concat();
                 Message::new(queue, Vec::from_iter((0..4).flat_map(entry)), 0)
             }
-            (7, _, Some(queue)) => {
-                let range = |_| (place(input), (input.pick(&[1, 2, 512]) * PAGE) as u32, WRITABLE);
-                Message { queue, placed: (0..2).map(range).collect(), ..Message::default() }
+            (7, _, Some(queue)) => Message { queue, placed: vec![range(input), range(input)], ..Message::default() },
+            (8, ..) if let Some(queue) = self.hints_queue() => {
+                Message::new(queue, (input.below(4) as u32).to_le_bytes(), 0)
+            }
+            (9, ..) if let Some(queue) = self.hints_queue() => {
+                Message { queue, placed: vec![range(input)], ..Message::default() }
             }
             (kind, ..) => {
                 let runs = Vec::from_iter((0..=input.below(3)).map(|_| {
@@ -96,11 +105,12 @@ impl Subject for Model {
     }
 
     fn event(&mut self, device: &Arc<Balloon>, transport: &Transport, input: &mut Input<'_>) {
-        match input.below(5) {
+        match input.below(6) {
             0 => device.ask_for_statistics(),
             1 => device.set_target(ByteSize::from_pages(input.number() as u32 as u64)),
             2 => _ = transport.get(VIRTIO_MMIO_CONFIG),
             3 => transport.set(VIRTIO_MMIO_CONFIG + 4, input.number() as u32),
+            4 => _ = device.hinting().map(|hinting| hinting.start(true)),
             _ => transport.set(VIRTIO_MMIO_CONFIG + 12, input.mostly(0, 2) as u32),
         }
     }

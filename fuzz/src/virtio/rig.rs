@@ -16,7 +16,9 @@ use crate::guest::{DRIVER, Guest, HOTPLUG, RAM, overlap, place};
 use crate::input::Input;
 use crate::json;
 
-const RINGS: Range<u64> = DRIVER.start..DRIVER.start + 4 * Ring::BYTES;
+/// The balloon has so many.
+const MOST_QUEUES: u64 = 5;
+const RINGS: Range<u64> = DRIVER.start..DRIVER.start + MOST_QUEUES * Ring::BYTES;
 /// Far more steps than full rings need.
 const STEPS: usize = 2000;
 
@@ -45,7 +47,7 @@ impl<S: Subject> Rig<S> {
     pub(super) fn new(input: &mut Input<'_>) -> Self {
         let (guest, model) = (Guest::furnished(input), S::new(input));
         let (transport, device) = attach(&model, &guest);
-        let rings = Vec::from_iter((0..4).map(|queue| Ring::new(RINGS.start + queue * Ring::BYTES, 256)));
+        let rings = Vec::from_iter((0..MOST_QUEUES).map(|queue| Ring::new(RINGS.start + queue * Ring::BYTES, 256)));
         Self { transport, device, model, guest, features: 0, rings, waiting: Vec::new(), is_tidy: false }
     }
 

@@ -35,6 +35,14 @@ body!(SetHotplug { requested_size_mib: u32 });
 body!(SaveWorkingSet { working_set_path: PathBuf });
 
 #[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct StartHinting {
+    /// Otherwise the guest keeps the pages free until the run is stopped.
+    #[schemars(extend("default" = true))]
+    acknowledge_on_stop: Option<bool>,
+}
+
+#[derive(Deserialize, JsonSchema)]
 #[schemars(inline)]
 enum Action {
     InstanceStart,
@@ -81,6 +89,15 @@ pub(super) fn set_balloon(call: Call<SetBalloon>) -> Result<()> {
 
 pub(super) fn set_statistics_interval(call: Call<SetInterval>) -> Result<()> {
     Ok(call.monitor.vm()?.set_statistics_interval(call.body()?.stats_polling_interval_s)?)
+}
+
+pub(super) fn start_hinting(call: Call<StartHinting>) -> Result<()> {
+    let acknowledges = call.body()?.acknowledge_on_stop.unwrap_or(true);
+    Ok(call.monitor.vm()?.start_hinting(acknowledges)?)
+}
+
+pub(super) fn stop_hinting(monitor: &Monitor) -> Result<()> {
+    Ok(monitor.vm()?.hinting().map(|hinting| hinting.stop())?)
 }
 
 pub(super) fn set_hotplug(call: Call<SetHotplug>) -> Result<()> {

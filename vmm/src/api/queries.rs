@@ -42,6 +42,11 @@ pub(super) fn version(_: &Monitor) -> Result<Json<Versions>> {
     Ok(Json(Versions { firecracker_version: FIRECRACKER_VERSION, bellows_version: env!("CARGO_PKG_VERSION") }))
 }
 
+pub(super) fn hinting(monitor: &Monitor) -> Result<Json<HintingStatus>> {
+    let (host_cmd, guest_cmd) = monitor.vm()?.hinting()?.commands();
+    Ok(Json(HintingStatus { host_cmd, guest_cmd }))
+}
+
 pub(super) fn config(monitor: &Monitor) -> Result<Json<WholeConfig>> {
     Ok(Json(WholeConfig(monitor.config().to_json())))
 }

@@ -32,6 +32,14 @@ pub(super) enum State {
 }
 
 #[derive(Serialize, JsonSchema)]
+pub(super) struct HintingStatus {
+    /// The number of the run that was asked for, 1 once the guest may use the pages again, and 0 before any run.
+    pub(super) host_cmd: u32,
+    /// The number of the run that the guest is in, or 0 once its hints have ended and been freed.
+    pub(super) guest_cmd: Option<u32>,
+}
+
+#[derive(Serialize, JsonSchema)]
 pub(super) struct Versions {
     pub(super) firecracker_version: &'static str,
     pub(super) bellows_version: &'static str,

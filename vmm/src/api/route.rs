@@ -56,6 +56,8 @@ pub(super) struct About {
     pub(super) summary: &'static str,
     pub(super) when: Option<&'static str>,
     pub(super) body: Option<Describe>,
+    /// No body is then as good as an empty object.
+    pub(super) is_body_optional: bool,
     pub(super) example: &'static str,
     /// With its media type. Without one the status is 204.
     pub(super) reply: Option<(&'static str, Describe)>,
@@ -77,9 +79,13 @@ impl Route {
         Self::with_body("PATCH", path, act)
     }
 
-    /// A `PUT` whose body is empty, or an empty object.
-    pub(super) fn put_nothing<A: Answer + 'static>(path: &'static str, act: fn(&Monitor) -> Result<A>) -> Self {
-        Self::new("PUT", path, move |monitor, _, _, body| {
+    /// One whose body is empty, or an empty object.
+    pub(super) fn bodiless<A: Answer + 'static>(
+        method: &'static str,
+        path: &'static str,
+        act: fn(&Monitor) -> Result<A>,
+    ) -> Self {
+        Self::new(method, path, move |monitor, _, _, body| {
             ensure!(body.is_empty() || from_json::<Map<_, _>>(body)?.is_empty(), "this call takes no fields");
             act(monitor)
         })
@@ -132,6 +138,11 @@ impl Route {
         self
     }
 
+    pub(super) fn body_optional(mut self) -> Self {
+        self.about.is_body_optional = true;
+        self
+    }
+
     /// What `path` has in the place of the parameter, if it is this route's path.
     pub(super) fn id_in<'p>(&self, path: &'p str) -> Option<&'p str> {
         match self.path.split_once('{') {
@@ -146,6 +157,6 @@ impl Route {
     }
 
     pub(super) fn call(&self, monitor: &Monitor, caller: &Caller, id: &str, body: &[u8]) -> Result<Option<Content>> {
-        (self.handler)(monitor, caller, id, body)
+        (self.handler)(monitor, caller, id, if self.about.is_body_optional && body.is_empty() { b"{}" } else { body })
     }
 }

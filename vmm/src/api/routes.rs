@@ -9,8 +9,6 @@ use super::table::ROUTES;
 use super::{Monitor, controls, guest, settings};
 use crate::config::{MmdsConfig, MmdsVersion, from_json};
 
-/// Firecracker's other routes, by how their path starts, and the feature behind each.
-const ABSENT: [(&str, &str); 1] = [("/balloon/hinting", "free page hinting")];
 /// The fields that Firecracker has deprecated, by their route.
 pub(super) const DEPRECATED: [(&str, &str); 4] = [
     ("/machine-config", "cpu_template"),
@@ -110,11 +108,7 @@ fn unknown(method: &str, path: &str) -> anyhow::Error {
     if method == "DELETE" && ROUTES.iter().any(|route| route.id_in(path).is_some_and(|id| !id.is_empty())) {
         return anyhow!(settings::NO_PCI);
     }
-    let is_under = |start| path.strip_prefix(start).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'));
-    match ABSENT.into_iter().find(|&(start, _)| is_under(start)) {
-        Some((start, feature)) => anyhow!("Bellows does not support {feature} ({start})"),
-        None => anyhow!("Invalid request method and/or path: {method} {path}"),
-    }
+    anyhow!("Invalid request method and/or path: {method} {path}")
 }
 
 #[cfg(test)]
@@ -133,7 +127,6 @@ mod tests {
             ("DELETE", "/drives", "Invalid request method"),
             ("DELETE", "/balloon", "Invalid request method"),
             ("DELETE", "/network-interfaces/a", "support PCI"),
-            ("PATCH", "/balloon/hinting/start", "support free page hinting"),
             ("PATCH", "//drives/a/b/", "the path has the id \"a/b\" and the body \"a\""),
             ("PUT", "/memory/reclaim", "takes no fields"),
         ];

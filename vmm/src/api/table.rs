@@ -9,6 +9,7 @@ use crate::config::MemorySection;
 
 const BEFORE_BOOT: &str = "Before boot.";
 const AFTER_BOOT: &str = "After boot.";
+const WITH_HINTING: &str = "After boot, with free_page_hinting.";
 const WITH_MMDS: &str = "Before boot, or on a VM that has MMDS.";
 const WITH_THE_AGENT: &str = "On a running guest that has vsock, and Bellows' agent as its init.";
 
@@ -128,6 +129,17 @@ pub(super) static ROUTES: LazyLock<Vec<Route>> = LazyLock::new(|| {
             .named("patchBalloonStatistics", "Change how often the guest is asked")
             .when("After boot. It cannot switch statistics on or off.")
             .example(r#"{"stats_polling_interval_s": 5}"#),
+        Route::patch("/balloon/hinting/start", controls::start_hinting)
+            .named("startBalloonHinting", "Ask the guest for its free pages, and free them")
+            .when(WITH_HINTING)
+            .example(r#"{"acknowledge_on_stop": true}"#)
+            .body_optional(),
+        Route::get("/balloon/hinting/status", queries::hinting)
+            .named("getBalloonHinting", "Show how far that has come")
+            .when(WITH_HINTING),
+        Route::bodiless("PATCH", "/balloon/hinting/stop", controls::stop_hinting)
+            .named("stopBalloonHinting", "End it, and let the guest use the pages again")
+            .when(WITH_HINTING),
         Route::get("/hotplug/memory", queries::hotplug)
             .named("getHotplug", "Show how much is plugged")
             .when(AFTER_BOOT),
@@ -165,10 +177,10 @@ pub(super) static ROUTES: LazyLock<Vec<Route>> = LazyLock::new(|| {
         Route::get("/memory/metrics", queries::memory_metrics)
             .named("getMemoryMetrics", "Give the memory's figures in Prometheus' text format")
             .when(AFTER_BOOT),
-        Route::put_nothing("/memory/reclaim", controls::reclaim)
+        Route::bodiless("PUT", "/memory/reclaim", controls::reclaim)
             .named("reclaim", "Finish every pending discard")
             .when(AFTER_BOOT),
-        Route::put_nothing("/memory/hibernate", controls::hibernate)
+        Route::bodiless("PUT", "/memory/hibernate", controls::hibernate)
             .named("hibernate", "Move all memory to the cold store")
             .when(AFTER_BOOT),
         Route::put("/snapshot/create", controls::save)
@@ -192,7 +204,7 @@ pub(super) static ROUTES: LazyLock<Vec<Route>> = LazyLock::new(|| {
         Route::get("/snapshot/progress", queries::copy_progress)
             .named("getProgress", "Show how far a save or a fork has come")
             .when(AFTER_BOOT),
-        Route::put_nothing("/agent", guest::await_agent)
+        Route::bodiless("PUT", "/agent", guest::await_agent)
             .named("awaitAgent", "Wait until the guest takes commands and files")
             .when("After boot. With `Upgrade: bellows-agent`, the connection then leads to the agent."),
         Route::put("/exec", guest::exec)

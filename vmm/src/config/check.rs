@@ -59,12 +59,8 @@ impl VmConfig {
         self.machine.named_template()?;
         check_size("boot memory (mem_size_mib)", self.machine.mem_size_mib)?;
         self.memory.pool_mib.map_or(Ok(()), |mib| check_size("the pool (pool_mib)", mib))?;
-        let unsupported = [
-            (self.balloon.is_some_and(|balloon| balloon.free_page_hinting), "free page hinting (free_page_hinting)"),
-            (self.drives.iter().any(|drive| drive.socket.is_some()), "vhost-user drives (socket)"),
-        ];
-        if let Some((_, feature)) = unsupported.into_iter().find(|(asked, _)| *asked) {
-            return Err(ConfigError::Unsupported(feature));
+        if self.drives.iter().any(|drive| drive.socket.is_some()) {
+            return Err(ConfigError::Unsupported("vhost-user drives (socket)"));
         }
         require!(
             matches!(self.memory.paging, Paging::Auto | Paging::Managed | Paging::Kernel),

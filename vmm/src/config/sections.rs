@@ -121,7 +121,7 @@ pub struct BalloonConfig {
     /// Zero turns statistics off.
     #[serde(default)]
     pub stats_polling_interval_s: u16,
-    /// Must be off.
+    /// Lets the owner ask the guest for its free memory.
     #[serde(default)]
     pub free_page_hinting: bool,
     /// Lets the guest return free memory unasked.

@@ -237,6 +237,7 @@ impl<'a> Wiring<'a> {
         options.target = ByteSize::from_mib(section.amount_mib);
         options.deflate_on_oom = section.deflate_on_oom;
         options.statistics_interval = statistics_interval(section.stats_polling_interval_s);
+        options.hinting = section.free_page_hinting;
         options.reporting = section.free_page_reporting.then(|| self.arenas.next("page reports"));
         self.attach("balloon", None, |memory, line| Balloon::new(options, memory, line))
     }

@@ -14,7 +14,7 @@ use parking_lot::MutexGuard;
 use vm_memory::{Bytes, GuestMemoryBackend};
 
 use super::job::JobState;
-use super::{Footing, Lineage, MachineState, PmemDigests, SealedDisks, Vm, slots};
+use super::{Footing, Lineage, MachineState, PmemDigests, SealedDisks, Vm};
 use crate::config::VmConfig;
 use crate::disk::SavedDisks;
 use crate::error::host_call;
@@ -233,9 +233,7 @@ impl Vm {
         if !tracks_diffs && !lineage.has_log() {
             return Ok(());
         }
-        let read = slots::take_dirty_log(&self.machine, &self.space, |range| self.space.mark_dirty(range));
-        read.map_err(host_call("read KVM's log of written pages"))?;
-        let dirty = self.space.take_dirty().expect("it is tracked");
+        let dirty = self.take_log(lineage)?;
         if tracks_diffs {
             history.dirty.get_or_insert_default().unite(&dirty);
         }

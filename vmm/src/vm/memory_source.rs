@@ -112,15 +112,9 @@ impl Vm {
         &self,
         begin: fn(&AddressSpace) -> Result<Recall<'_>, guest_mm::Error>,
     ) -> Result<Duration, Error> {
-        let order = self.lock_run_state()?;
-        let (was_running, since) = (!self.is_paused(), Instant::now());
-        self.halt()?;
-        let recall = begin(&self.space);
-        if was_running {
-            self.proceed();
-        }
+        let since = Instant::now();
+        let recall = self.at_rest(|_| begin(&self.space))?;
         let pause = since.elapsed();
-        drop(order);
         drop(recall?);
         self.check_memory_file().map(|()| pause)
     }

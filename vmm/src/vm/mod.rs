@@ -10,6 +10,7 @@ mod elastic;
 mod footing;
 mod freeze;
 mod generation;
+mod hints;
 mod host_cpu;
 mod identity;
 mod io;

@@ -46,6 +46,18 @@ impl Vm {
         self.check_not_stalled().and(Err(error))
     }
 
+    /// Does `work` in a pause, and tells it whether that is its own.
+    pub(super) fn at_rest<T>(&self, work: impl FnOnce(bool) -> T) -> Result<T, Error> {
+        let _order = self.lock_run_state()?;
+        let was_running = !self.is_paused();
+        self.halt()?;
+        let done = work(was_running);
+        if was_running {
+            self.proceed();
+        }
+        Ok(done)
+    }
+
     /// Undoes [`Self::pause`].
     pub fn resume(&self) {
         let _order = self.run_state.lock();

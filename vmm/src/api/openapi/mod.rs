@@ -37,7 +37,8 @@ fn operation(Route { path, about, .. }: &Route, generator: &mut SchemaGenerator)
     if let Some(describe) = about.body {
         let example: Value = serde_json::from_str(about.example).expect("a route with a body has an example");
         let content = json!({ "schema": finished(describe(generator), generator), "example": example });
-        operation["requestBody"] = json!({ "required": true, "content": { "application/json": content } });
+        operation["requestBody"] =
+            json!({ "required": !about.is_body_optional, "content": { "application/json": content } });
     }
     if *path == "/mmds" && about.body.is_some() {
         operation["responses"]["413"] = operation["responses"]["400"].clone();
