@@ -53,6 +53,7 @@ pub(super) fn render(vm: &str, now: &MemoryReport, map: &MemoryMap, arenas: &[Ar
         ("target_bytes", "What that will be when the guest has done what it was asked.", now.target_bytes),
         ("plugged_bytes", "Boot memory and what is plugged.", now.plugged_bytes),
         ("ballooned_bytes", "The balloon, as the guest states it.", now.ballooned_bytes),
+        ("reporting_bytes", "The free page report that its statistics may count as used.", now.reporting_bytes),
         ("resident_bytes", "Guest memory that the host backs.", now.resident_bytes),
         ("shared_bytes", "The part of that which other guests may have too.", now.shared_bytes),
         ("private_bytes", "What a limit counts.", now.private_bytes),
