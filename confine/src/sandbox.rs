@@ -9,11 +9,13 @@ use std::os::fd::BorrowedFd;
 use anyhow::{Context, Result};
 use landlock::*;
 
-use crate::roles::{self, Role};
+use crate::roles::{self, CustomFilters, Role};
 use crate::{broker, process};
 
 pub struct Sandbox<'a> {
     pub seccomp: bool,
+    /// In the place of the roles' own, with `seccomp`.
+    pub custom_filters: Option<CustomFilters>,
     pub landlock: bool,
     /// The first thread's, and so the widest.
     pub role: Role,
@@ -37,7 +39,8 @@ impl Sandbox<'_> {
                 self.give_up_paths().context("cannot set Landlock up (do without it by --no-landlock)")?;
             }
             if self.seccomp {
-                roles::begin_filtering(self.role).context("cannot set seccomp up (do without it by --no-seccomp)")?;
+                roles::begin_filtering(self.role, self.custom_filters.as_ref())
+                    .context("cannot set seccomp up (do without it by --no-seccomp)")?;
             }
             roles::keep_dispatcher().context("cannot start a thread")
         };

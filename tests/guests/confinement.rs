@@ -12,7 +12,11 @@ use serde_json::json;
 use crate::conditions::has_userfaultfd;
 use crate::lab::*;
 
-crate::tests![every_thread_is_confined_and_the_guest_outlives_its_broker, landlock_keeps_the_monitor_from_every_path];
+crate::tests![
+    every_thread_is_confined_and_the_guest_outlives_its_broker,
+    landlock_keeps_the_monitor_from_every_path,
+    a_guest_and_its_clone_run_under_custom_filters,
+];
 
 /// Each thread's name, and how many seccomp filters it has added to those of the tests' own process.
 fn filters(monitor: &Process) -> Vec<(String, u32)> {
@@ -97,4 +101,24 @@ fn landlock_keeps_the_monitor_from_every_path() {
             !fs::read_to_string(format!("/proc/{broker}/status")).is_ok_and(|it| !it.contains("zombie"))
         });
     }
+}
+
+/// Firecracker 1.17's seccompiler has made the file from the `filters.json` beside it.
+fn a_guest_and_its_clone_run_under_custom_filters() {
+    let mut guest = Guest::boot_with(&config(1, 128), |mut command| {
+        let path = command.get_current_dir().unwrap().join("filters");
+        fs::write(path, include_bytes!("../fixtures/filters.bpf")).unwrap();
+        command.args(["--seccomp-filter", "filters"]);
+        command
+    });
+    assert!(filters(&guest.console).iter().all(|(_, filters)| *filters >= 2));
+    let fork = json!({ "api_socks": [guest.path("clone")] }).to_string();
+    assert_eq!(guest.api.call("PUT /fork", &fork).0, 200);
+    Api::connect(&guest.path("clone")).send("PUT /actions", json!({ "action_type": "Stop" }));
+
+    // So it is these that a clone gets.
+    fs::write(guest.path("filters"), "{}").unwrap();
+    let (status, reply) = guest.api.call("PUT /fork", &json!({ "api_socks": [guest.path("other")] }).to_string());
+    assert!(status == 400 && reply.to_string().contains("no file of seccompiler's"), "{reply}");
+    assert_eq!(guest.shell("echo alive"), "alive");
 }

@@ -1,25 +1,28 @@
 //! What each kind of thread may do. A thread inherits its parent's filter, and first of all narrows it to its [`Role`].
 
+mod custom;
 mod filters;
 mod kvm_ioctls;
 mod seccomp;
 
-use std::sync::Once;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Once, OnceLock};
 use std::thread::{Builder, JoinHandle};
 use std::time::Duration;
 
 use bellows_devices::threads::{self, Kind};
 use bellows_on_call::{Duty, Next, Source};
 
+pub use custom::CustomFilters;
 pub use filters::Role;
+use seccomp::Filters;
 
 use crate::process::{self, priority};
 
-// Relaxed: both are set while there is one thread.
+// Relaxed: it is set while there is one thread.
 static STARTED: AtomicBool = AtomicBool::new(false);
-static FILTERS: AtomicBool = AtomicBool::new(false);
+static FILTERS: OnceLock<Filters> = OnceLock::new();
 
 /// From here on each new thread takes its role. The caller must be the only one.
 pub(crate) fn begin() {
@@ -28,8 +31,9 @@ pub(crate) fn begin() {
 }
 
 /// The same for the roles' filters. The caller gets that of `role`, which must be the widest.
-pub(crate) fn begin_filtering(role: Role) -> seccompiler::Result<()> {
-    seccomp::install(role).inspect(|()| FILTERS.store(true, Relaxed))
+pub(crate) fn begin_filtering(role: Role, custom: Option<&CustomFilters>) -> seccompiler::Result<()> {
+    let filters = Filters::new(custom)?;
+    filters.install(role).map(|()| _ = FILTERS.set(filters))
 }
 
 /// Later the first thread no longer has the rights that the dispatcher must pass on.
@@ -80,7 +84,7 @@ fn try_to_assume(role: Role) -> seccompiler::Result<()> {
         Role::Evict => process::outlive_file_size_limit(),
         _ => {}
     }
-    if FILTERS.load(Relaxed) { seccomp::install(role) } else { Ok(()) }
+    FILTERS.get().map_or(Ok(()), |filters| filters.install(role))
 }
 
 /// Starts a thread that has `role` from its start.

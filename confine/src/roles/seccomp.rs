@@ -2,16 +2,16 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem::offset_of;
-use std::sync::LazyLock;
 
 use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W, seccomp_data};
 use linux_raw_sys::ptrace::AUDIT_ARCH_X86_64;
 use seccompiler::*;
 
+use super::CustomFilters;
 use super::filters::{Bits, DECLINED, Permit, Role};
 
 /// Any call that is neither permitted nor declined raises `SIGSYS`.
-fn compile(role: Role) -> Result<BpfProgram> {
+pub(super) fn compile(role: Role) -> Result<BpfProgram> {
     let permits = role.permits();
     let free = BTreeSet::from_iter(permits.iter().filter(|permit| permit.only.is_empty()).map(|permit| permit.call));
     let condition = |&Bits { argument, mask, value }: &Bits| {
@@ -55,12 +55,29 @@ fn decide_by_number(free: &BTreeSet<i64>, declined: impl Iterator<Item = (i64, i
     [vec![load(offset_of!(seccomp_data, arch)), compare(AUDIT_ARCH_X86_64, 0, calls.len())], calls].concat()
 }
 
-/// On this thread, on top of what it has.
-pub(super) fn install(role: Role) -> Result<()> {
-    // All at once, on the first thread. A thread that compiled its own would keep tens of KiB in its heap.
-    static FILTERS: LazyLock<[BpfProgram; Role::ALL.len()]> =
-        LazyLock::new(|| Role::ALL.map(|role| compile(role).expect("the permits are well formed")));
-    apply_filter(&FILTERS[role as usize])
+/// A role declines its calls under another's `program` too, since the C library tries them.
+fn around(program: &[sock_filter], role: Role) -> BpfProgram {
+    let permits = role.permits();
+    let declined = DECLINED.into_iter().filter(|(call, _)| permits.iter().all(|permit| permit.call != *call));
+    let allow = sock_filter { code: (BPF_RET | BPF_K) as u16, jt: 0, jf: 0, k: SeccompAction::Allow.into() };
+    let mut whole = decide_by_number(&BTreeSet::new(), declined);
+    whole.extend(program.iter().cloned().chain(program.is_empty().then_some(allow)));
+    whole
+}
+
+/// One for each role. They are made all at once, since a thread that compiled its own would keep tens of KiB in its heap.
+pub(super) struct Filters(Vec<BpfProgram>);
+
+impl Filters {
+    pub(super) fn new(custom: Option<&CustomFilters>) -> Result<Self> {
+        let of = |role| custom.and_then(|it| it.of(role)).map_or_else(|| compile(role), |it| Ok(around(it, role)));
+        Role::ALL.into_iter().map(of).collect::<Result<_>>().map(Self)
+    }
+
+    /// On this thread, on top of what it has.
+    pub(super) fn install(&self, role: Role) -> Result<()> {
+        apply_filter(&self.0[role as usize])
+    }
 }
 
 #[cfg(test)]
@@ -80,8 +97,12 @@ mod tests {
     /// Says whether it has worked.
     fn attempt(role: Role, action: &str) -> bool {
         let file = tempfile::tempfile().unwrap();
+        let custom = action.strip_prefix("custom-");
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/filters.bpf").as_ref();
+        let filters = Filters::new(custom.map(|_| CustomFilters::read(path).unwrap()).as_ref()).unwrap();
+        let install = |role| filters.install(role);
         install(Role::Starter).and_then(|()| install(role)).unwrap();
-        match action {
+        match custom.unwrap_or(action) {
             "open" => std::fs::File::open("/").is_ok(),
             "flush" => file.sync_data().is_ok(),
             "thread" => std::thread::spawn(|| true).join().unwrap(),
@@ -122,6 +143,8 @@ mod tests {
             String::from_iter((0..ROLES.len()).map(outcome))
         };
         assert_eq!(["open", "flush"].map(outcomes), ["ynnnnnnnnnnnn", "yyXXXyyXXXXXy"]);
+        // These let every thread flush but a vCPU's, and say nothing of files.
+        assert_eq!(["custom-open", "custom-flush"].map(outcomes), ["ynnnnnnnnnnnn", "yynyyyyyyyyyy"]);
         assert_eq!(outcomes("ring"), "ynnnnnnnnnnnn");
         assert_eq!(["thread", "narrow"].map(outcomes), ["yyXyXyXXXXXXy", "yyXXXXXXXXXXy"]);
         assert_eq!(["connect", "remove", "exec", "signal"].map(outcomes), ["XXXXXXXXXXXXX"; 4]);

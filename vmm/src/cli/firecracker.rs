@@ -73,9 +73,7 @@ pub(super) struct Flags {
     #[arg(long, hide = true)]
     parent_cpu_time_us: Option<u64>,
 
-    // These are known so that the refusal can name their feature.
-    #[arg(long, hide = true)]
-    seccomp_filter: Option<PathBuf>,
+    // It is known so that the refusal can name its feature.
     #[arg(long, hide = true)]
     enable_pci: bool,
 }
@@ -93,12 +91,8 @@ impl Flags {
     }
 
     pub(super) fn refuse_absent_features(&self) {
-        let absent = [
-            (self.seccomp_filter.is_some(), "custom seccomp filters (--seccomp-filter)"),
-            (self.enable_pci, "PCI (--enable-pci)"),
-        ];
-        if let Some((_, feature)) = absent.into_iter().find(|(asked, _)| *asked) {
-            super::refuse_arguments(ConfigError::Unsupported(feature));
+        if self.enable_pci {
+            super::refuse_arguments(ConfigError::Unsupported("PCI (--enable-pci)"));
         }
     }
 

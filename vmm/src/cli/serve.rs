@@ -71,6 +71,7 @@ pub(super) fn serve(flags: Flags, host: Host) -> Result<u8> {
     let metadata = Arc::new(flags.metadata()?);
 
     if let Some(reason) = moving {
+        flags.confinement.custom_filters()?;
         #[cfg(feature = "commands")]
         return super::commands::serve_on_emulated_host(reason, &flags, config);
         #[cfg(not(feature = "commands"))]
