@@ -4,9 +4,10 @@ use std::num::NonZeroUsize;
 use std::sync::Mutex;
 use std::thread::{Builder, scope};
 
-use rustix::thread::{sched_getaffinity, sched_getcpu, sched_setaffinity};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use crate::config::cores;
+use crate::host::core_of_this_thread;
 
 const LEAST_BLOCKS: usize = 32;
 const MOST_THREADS: usize = 8;
@@ -42,7 +43,7 @@ fn share_among<Job: Send, T: Send>(
     }
     let jobs = Mutex::new(jobs.into_iter());
     let help = || Vec::from_iter(std::iter::from_fn(|| jobs.lock().expect("it only hands out").next()).map(&work));
-    let callers_core = sched_getcpu();
+    let callers_core = core_of_this_thread();
     scope(|scope| {
         let help_elsewhere = move || {
             leave(callers_core);
@@ -59,8 +60,9 @@ fn share_among<Job: Send, T: Send>(
 }
 
 /// Moves this thread off `core`, if it is there and may run elsewhere. It is as free as before afterwards.
-fn leave(core: usize) {
-    let Some(allowed) = sched_getaffinity(None).ok().filter(|_| sched_getcpu() == core) else { return };
+fn leave(core: Option<usize>) {
+    let Some(core) = core.filter(|&it| it < CpuSet::MAX_CPU && core == core_of_this_thread()) else { return };
+    let Ok(allowed) = sched_getaffinity(None) else { return };
     let mut others = allowed;
     others.unset(core);
     // A failure only costs time.
@@ -90,7 +92,7 @@ mod tests {
     fn each_block_is_in_one_part_and_no_helper_stays_bound() {
         let (blocks, allowed) = (Vec::from_iter(0..1000), sched_getaffinity(None).unwrap());
         let mut parts = share_blocks("test", &blocks, |part| {
-            leave(sched_getcpu());
+            leave(core_of_this_thread());
             assert!(sched_getaffinity(None).unwrap() == allowed);
             part.to_vec()
         });

@@ -82,9 +82,13 @@ impl Filters {
 
 #[cfg(test)]
 mod tests {
+    use std::num::NonZeroUsize;
     use std::os::unix::net::UnixStream;
     use std::os::unix::process::{CommandExt, ExitStatusExt};
     use std::process::Command;
+
+    use guest_mm::{AddressSpace, ByteSize, Config, FaultScope, Gpa, PageRange, Paging, Region, RegionKind};
+    use vm_memory::Bytes;
 
     use super::*;
 
@@ -94,9 +98,22 @@ mod tests {
     };
     const VARIABLE: &str = "BELLOWS_TEST_ACTION";
 
+    /// Evicting it takes helper threads, which a guest test with its one processor never starts.
+    fn filled_space() -> AddressSpace {
+        let range = PageRange::new(Gpa::new(0), ByteSize::from_mib(16)).unwrap();
+        let mut config = Config::new(vec![Region { range, kind: RegionKind::Ram }], NonZeroUsize::MIN);
+        (config.paging, config.fault_scope) = (Some(Paging::Managed), FaultScope::User);
+        config.reclaim_threads = NonZeroUsize::new(2);
+        let space = AddressSpace::new(&config, |error| panic!("{error}")).unwrap();
+        space.host_memory().write_slice(&vec![1; 16 << 20], range.start().into()).unwrap();
+        space.attach_cold_store(tempfile::tempfile().unwrap(), drop).unwrap();
+        space
+    }
+
     /// Says whether it has worked.
     fn attempt(role: Role, action: &str) -> bool {
         let file = tempfile::tempfile().unwrap();
+        let space = (action == "evict").then(filled_space);
         let custom = action.strip_prefix("custom-");
         let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/filters.bpf").as_ref();
         let filters = Filters::new(custom.map(|_| CustomFilters::read(path).unwrap()).as_ref()).unwrap();
@@ -106,6 +123,7 @@ mod tests {
             "open" => std::fs::File::open("/").is_ok(),
             "flush" => file.sync_data().is_ok(),
             "thread" => std::thread::spawn(|| true).join().unwrap(),
+            "evict" => space.unwrap().evict_all(drop).is_ok(),
             "ring" => io_uring::IoUring::new(1).is_ok(),
             "narrow" => install(Role::Plain).is_ok(),
             "connect" => UnixStream::connect("/absent").is_ok(),
@@ -145,6 +163,8 @@ mod tests {
         assert_eq!(["open", "flush"].map(outcomes), ["ynnnnnnnnnnnn", "yyXXXyyXXXXXy"]);
         // These let every thread flush but a vCPU's, and say nothing of files.
         assert_eq!(["custom-open", "custom-flush"].map(outcomes), ["ynnnnnnnnnnnn", "yynyyyyyyyyyy"]);
+        let evictions = Vec::from_iter(ROLES.into_iter().zip(outcomes("evict").chars()));
+        assert!([Role::Control, Role::Evict].into_iter().all(|role| evictions.contains(&(role, 'y'))), "{evictions:?}");
         assert_eq!(outcomes("ring"), "ynnnnnnnnnnnn");
         assert_eq!(["thread", "narrow"].map(outcomes), ["yyXyXyXXXXXXy", "yyXXXXXXXXXXy"]);
         assert_eq!(["connect", "remove", "exec", "signal"].map(outcomes), ["XXXXXXXXXXXXX"; 4]);

@@ -30,4 +30,4 @@ pub(crate) use split::SplitProbe;
 pub(crate) use thp::Policy;
 pub use uffd::FaultScope;
 pub(crate) use uffd::{Event, Message, Partial, Traps, Uffd};
-pub(crate) use usage::{faults_of_this_thread, sleeps_of_this_thread};
+pub(crate) use usage::{core_of_this_thread, faults_of_this_thread, sleeps_of_this_thread};

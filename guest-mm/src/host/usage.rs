@@ -1,4 +1,4 @@
-//! What the host has counted for the calling thread.
+//! What the host knows of the calling thread.
 
 fn usage() -> libc::rusage {
     // SAFETY: the structure is plain integers, and the kernel writes no more than it.
@@ -19,4 +19,11 @@ pub(crate) fn sleeps_of_this_thread() -> libc::c_long {
 pub(crate) fn faults_of_this_thread() -> usize {
     let usage = usage();
     (usage.ru_minflt + usage.ru_majflt) as usize
+}
+
+/// The processor that it runs on. rustix would first ask the host for the vDSO, which a confined thread may not.
+pub(crate) fn core_of_this_thread() -> Option<usize> {
+    // SAFETY: it has no precondition.
+    #[allow(unsafe_code)]
+    unsafe { libc::sched_getcpu() }.try_into().ok()
 }
