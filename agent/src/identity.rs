@@ -37,6 +37,11 @@ impl Identity {
         Self(ports)
     }
 
+    /// Whether the monitor can send [`SIGNAL`].
+    pub fn listens(&self) -> bool {
+        self.0.is_some()
+    }
+
     /// Takes the identity that the monitor offers, if there is one.
     pub fn renew(&self) {
         let Some(ports) = self.0 else { return };

@@ -57,7 +57,7 @@ pub fn run() -> ! {
     ports.inspect(|ports| ports.write(protocol::STARTED, &[1]));
     let (has_disks, mut out_of_memory) = (disks::are_present(), false);
     let mut reserve = (job.is_interactive_shell() || has_disks).then(|| hold_back(RESERVE).ok()).flatten();
-    let mut throttle = Throttle::start();
+    let mut throttle = Throttle::start(identity.listens());
     let end = loop {
         let kills = oom_kills();
         let Some(child) = sys::fork().expect("there must be memory for one process") else {
@@ -180,7 +180,10 @@ fn supervise(
             Some(Signal::USR1 | Signal::USR2) => return End::PowerOff,
             Some(Signal::TERM | Signal::INT) => return End::Reboot,
             Some(Signal::ALARM) => throttle.review(),
-            Some(identity::SIGNAL) => identity.renew(),
+            Some(identity::SIGNAL) => {
+                identity.renew();
+                throttle.review();
+            }
             _ => {}
         }
         while let Ok(Some((id, status))) = wait(WaitOptions::NOHANG | WaitOptions::UNTRACED) {

@@ -22,7 +22,7 @@ const MIB: u64 = 1 << 20;
 const LEAST_MARGIN: u64 = 48 * MIB;
 /// Linux measures an excess as a share of the limit, so a tiny one would mean the longest sleep at once.
 const LEAST_HIGH: u64 = 16 * MIB;
-/// Milliseconds between reviews, with auto size and without.
+/// Milliseconds between reviews, with auto size, and without it where the monitor cannot tell of a change.
 const BRISK: u64 = 100;
 const IDLE: u64 = 1000;
 /// After so many nanoseconds without room, no memory is expected any more.
@@ -134,6 +134,8 @@ impl Cgroup {
 pub struct Throttle {
     /// Absent in a guest that cannot grow, or that has another monitor.
     port: Option<Ports>,
+    /// The monitor has a review made when auto size is switched on.
+    is_told: bool,
     is_on: bool,
     cgroup: Option<Cgroup>,
     /// Its limit in MiB.
@@ -148,9 +150,9 @@ pub struct Throttle {
 
 impl Throttle {
     /// `SIGALRM` then says when to call [`Self::review`].
-    pub fn start() -> Self {
+    pub fn start(is_told: bool) -> Self {
         let port = sys::exists(c"/sys/bus/virtio/drivers/virtio_mem").then(|| Ports::claim(ROOM..ROOM + 4).ok());
-        let mut throttle = Self { port: port.flatten(), ..Self::default() };
+        let mut throttle = Self { port: port.flatten(), is_told, ..Self::default() };
         throttle.review();
         throttle
     }
@@ -179,7 +181,9 @@ impl Throttle {
         if high != core::mem::replace(&mut self.high, high) {
             self.cgroup.iter().for_each(|cgroup| cgroup.set_high(high));
         }
-        sys::set_alarm(if self.is_on { BRISK } else { IDLE });
+        if self.is_on || !self.is_told {
+            sys::set_alarm(if self.is_on { BRISK } else { IDLE });
+        }
     }
 
     /// By default Linux refuses at once an allocation that is larger than the memory it has now.

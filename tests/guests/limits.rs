@@ -158,6 +158,9 @@ fn a_program_that_outruns_auto_size_waits_and_is_not_killed() {
     api.send("PATCH /memory", json!({ "auto_size": false }));
     guest.shell("mount -t cgroup2 none /sys/fs/cgroup && cd /sys/fs/cgroup/bellows");
     guest.shell("until grep -q max memory.high; do usleep 200000; done");
+    // The agent has stopped looking, and must be told.
+    api.send("PATCH /memory", json!({ "auto_size": true }));
+    guest.shell("while grep -q max memory.high; do usleep 200000; done");
 }
 
 /// A guest that costs no boot, and has `mib` of data: its initrd.

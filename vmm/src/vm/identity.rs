@@ -109,6 +109,13 @@ impl Identity {
         Self { state: Mutex::default(), taken: Condvar::new(), keyboard }
     }
 
+    /// Has the agent read its ports, if one listens.
+    pub(super) fn rouse_agent(&self) {
+        if self.state.lock().listens {
+            self.keyboard.press_f12_if_idle();
+        }
+    }
+
     /// `None` if no agent listens.
     pub(super) fn save(&self) -> Option<AgentState> {
         let state = self.state.lock();

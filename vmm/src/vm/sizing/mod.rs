@@ -16,6 +16,7 @@ use parking_lot::Mutex;
 
 use super::Vm;
 use super::control::Control;
+use super::identity::Identity;
 use crate::Error;
 use crate::config::VmConfig;
 use crate::error::host_call;
@@ -57,6 +58,7 @@ struct Governor {
     balloon: Arc<Balloon>,
     hotplug: Option<Hotplug>,
     room: Arc<RoomPort>,
+    identity: Arc<Identity>,
     policy: Policy,
     started: Instant,
     question: Option<Question>,
@@ -88,6 +90,7 @@ impl Vm {
             balloon,
             hotplug: self.devices.hotplug.clone(),
             room: self.devices.room.clone(),
+            identity: self.identity.clone(),
             policy: Policy::new(),
             started: Instant::now(),
             question: None,
@@ -153,6 +156,7 @@ impl Governor {
         self.room.announce(self.room(&config));
         if means.hotplug.is_some() {
             self.ask_hotplug(next.plugged);
+            self.room.is_news().then(|| self.identity.rouse_agent());
         }
         if next != setting {
             self.stirred.0 = Instant::now();

@@ -29,22 +29,33 @@ impl Room {
     }
 }
 
-/// Relaxed: the value stands alone.
-pub(in crate::vm) struct RoomPort(AtomicU32);
+/// Relaxed: a stale value only costs a further press of the key, or a tick.
+pub(in crate::vm) struct RoomPort {
+    room: AtomicU32,
+    last_read: AtomicU32,
+}
 
 impl RoomPort {
     pub(in crate::vm) fn new(auto_size: bool) -> Self {
-        Self(if auto_size { Room::Elastic(None) } else { Room::Fixed }.encode().into())
+        let room = if auto_size { Room::Elastic(None) } else { Room::Fixed };
+        Self { room: room.encode().into(), last_read: Room::Fixed.encode().into() }
     }
 
     pub(super) fn announce(&self, room: Room) {
-        self.0.store(room.encode(), Relaxed);
+        self.room.store(room.encode(), Relaxed);
+    }
+
+    /// Whether the agent has yet to learn that auto size is on. Until then it does not look.
+    pub(super) fn is_news(&self) -> bool {
+        [&self.last_read, &self.room].map(|it| it.load(Relaxed) == Room::Fixed.encode()) == [true, false]
     }
 }
 
 impl Registers for RoomPort {
     fn read(&self, _: u64, data: &mut [u8]) {
-        data.iter_mut().zip(self.0.load(Relaxed).to_le_bytes()).for_each(|(byte, value)| *byte = value);
+        let room = self.room.load(Relaxed);
+        self.last_read.store(room, Relaxed);
+        data.iter_mut().zip(room.to_le_bytes()).for_each(|(byte, value)| *byte = value);
     }
 
     fn write(&self, _: u64, _: &[u8]) {}
