@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::process::Command;
 
-use bellows_tests::state_file::{self, FIRST, SECOND};
+use bellows_tests::state_file::{self, FIRST, SECOND, THIRD};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -33,6 +33,14 @@ fn the_second_format_is_read() {
     let folder = tempfile::tempdir().unwrap();
     assert_eq!(bellows(&folder, SECOND, "--describe-snapshot state"), (0, "v2.0.0\n".into()));
     assert_eq!(state_file::body(SECOND)["disks"], json!({ "disk0": { "bytes": 9437884, "sum": "3032a2fc3d562269" } }));
+}
+
+#[test]
+fn the_third_format_is_read() {
+    let folder = tempfile::tempdir().unwrap();
+    assert_eq!(bellows(&folder, THIRD, "--describe-snapshot state"), (0, "v3.0.0\n".into()));
+    let body = state_file::body(THIRD);
+    assert!(body["disk_folders"] == json!({ "disk0": "disk0" }) && body["memory"]["compression"].is_object());
 }
 
 #[test]

@@ -6,6 +6,8 @@ use serde_json::Value;
 pub const FIRST: &[u8] = include_bytes!("../fixtures/format-1.state");
 /// Format 2, of the tiny guest with a disk. The same holds.
 pub const SECOND: &[u8] = include_bytes!("../fixtures/format-2.state");
+/// Format 3, compressed and with a disk of layers. The same holds.
+pub const THIRD: &[u8] = include_bytes!("../fixtures/format-3.state");
 const HEADER: usize = 24;
 
 /// The JSON after the header.
