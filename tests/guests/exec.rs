@@ -10,6 +10,7 @@ use bellows_tests::{Process, Terminal, eventually};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
+use crate::conditions::has_userfaultfd;
 use crate::lab::{MIB, noise};
 use crate::sandbox::{Sandbox, finish};
 
@@ -114,8 +115,11 @@ fn the_api_needs_no_command_line(sandbox: &Sandbox) {
 
 fn commands_run_side_by_side_and_files_go_both_ways() {
     let sandbox = Sandbox::new();
-    let line = "run --detach --json -e OWN=own --vsock vsock $ echo out; echo err >&2; until [ -e /end ]; do sleep 1; done; exit 9";
-    assert_eq!(sandbox.attempt(line).objects()[0]["id"], "vm1");
+    // With `auto`, a host without userfaultfd would add its notice to the log.
+    let paging = if has_userfaultfd() { "managed" } else { "kernel" };
+    let job = "echo out; echo err >&2; until [ -e /end ]; do sleep 1; done; exit 9";
+    let line = format!("run --detach --json --paging {paging} -e OWN=own --vsock vsock $ {job}");
+    assert_eq!(sandbox.attempt(&line).objects()[0]["id"], "vm1");
     each_command_has_its_own_streams_status_and_signals(&sandbox);
     a_command_gets_a_terminal(&sandbox);
     files_go_both_ways(&sandbox);
