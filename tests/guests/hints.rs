@@ -27,7 +27,10 @@ fn hinting(mib: u64, boot_args: &str) -> Value {
 #[track_caller]
 fn await_status(guest: &Guest, host: u64, of_the_guest: u64) {
     let wanted = json!({ "host_cmd": host, "guest_cmd": of_the_guest });
-    eventually(format!("the status is {wanted}"), || guest.api.get("/balloon/hinting/status") == wanted);
+    eventually(format!("the status is {wanted}"), || {
+        assert_eq!(guest.api.get("/")["state"], "Running", "a batch's pause shows");
+        guest.api.get("/balloon/hinting/status") == wanted
+    });
 }
 
 fn hints_free_memory_and_shrink_a_snapshot() {

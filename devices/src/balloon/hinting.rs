@@ -83,8 +83,7 @@ impl Hinting {
     pub fn start(&self, acknowledges: bool) -> HintRun {
         self.change(|state| {
             let latest = state.latest.wrapping_add(1).max(DONE + 1);
-            state.close(latest);
-            (state.latest, state.is_open, state.acknowledges) = (latest, true, acknowledges);
+            *state = State { host_command: latest, latest, is_open: true, acknowledges, ..State::default() };
             HintRun(latest)
         })
     }
@@ -142,7 +141,8 @@ impl Hinting {
             complain!("balloon: ignored the number of a run of hints: {flaw}");
         } else {
             self.change(|state| match u32::from_le_bytes(command) {
-                STOP | DONE if state.is_hinting() || state.has_ended => state.has_ended = true,
+                // It may be the end of an earlier run.
+                STOP | DONE if state.is_open => state.has_ended |= state.is_hinting(),
                 command => state.guest_command = Some(command),
             });
         }

@@ -273,6 +273,7 @@ fn hints_reach_their_own_run_alone_and_the_device_discards_none() {
     driver.call(HINTS, &[(FREE, 4096, WRITABLE)]);
     say(&mut driver, 0);
     assert_eq!((take(first), take(second), driver.get(HINT_COMMAND)), (None, Some(Vec::new()), 3));
+    assert_eq!(hinting.commands(), (3, None), "the end of the first is not taken for that of the second");
 
     say(&mut driver, 3);
     driver.call(HINTS, &[(FREE, 3 * 4096, WRITABLE), (FREE + 1, 4096, WRITABLE)]);

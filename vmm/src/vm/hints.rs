@@ -28,12 +28,12 @@ const PATIENCE: Duration = Duration::from_millis(200);
 const PAGE: usize = ByteSize::PAGE.bytes() as usize;
 
 /// The parts of `hint` that hold nothing of the guest's, whether or not it has taken them back.
-fn unused(arena: Arena<'_>, hint: PageRange, written: &PageSet, may_read: bool) -> Vec<PageRange> {
+fn unused(arena: Arena<'_>, hint: PageRange, written: &PageSet, trusts_zeros: bool) -> Vec<PageRange> {
     let mut bytes = [0; PAGE];
     let mut is_zeros =
         |page: Gfn| arena.access().read_slice(&mut bytes, page.gpa().into()).is_ok() && bytes == [0; PAGE];
     let mut unused = PageSet::default();
-    let pages = hint.iter().filter(|&page| !written.contains(page) || may_read && is_zeros(page));
+    let pages = hint.iter().filter(|&page| !written.contains(page) || trusts_zeros && is_zeros(page));
     pages.for_each(|page| unused.insert(PageRange::new(page.gpa(), ByteSize::PAGE).expect("it is a page of a range")));
     unused.ranges().collect()
 }
@@ -102,8 +102,10 @@ impl Vm {
             let arena = self.space.arena(ArenaId(0));
             // A cold page takes no memory, and reading it might wait for the store.
             let has_cold_pages = |hint| self.space.occupancy(hint).is_ok_and(|it| it.cold > ByteSize::ZERO);
+            // A handler may fill a discarded page from its file again.
+            let trusts_zeros = |hint| self.space.paging() != Paging::External && !has_cold_pages(hint);
             let unused =
-                Vec::from_iter(hints.iter().flat_map(|&hint| unused(arena, hint, written, !has_cold_pages(hint))));
+                Vec::from_iter(hints.iter().flat_map(|&hint| unused(arena, hint, written, trusts_zeros(hint))));
             let refused = ByteSize::from_pages(arena.discard(&unused)?);
             Ok(Some(unused.iter().map(|range| range.size()).sum::<ByteSize>().saturating_sub(refused)))
         };

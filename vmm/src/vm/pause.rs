@@ -46,16 +46,17 @@ impl Vm {
         self.check_not_stalled().and(Err(error))
     }
 
-    /// Does `work` in a pause, and tells it whether that is its own.
+    /// Does `work` in a pause, and tells it whether that is its own. Such a pause does not show in [`Self::is_paused`].
     pub(super) fn at_rest<T>(&self, work: impl FnOnce(bool) -> T) -> Result<T, Error> {
         let _order = self.lock_run_state()?;
         let was_running = !self.is_paused();
-        self.halt()?;
-        let done = work(was_running);
-        if was_running {
+        self.control.set_brief(was_running);
+        let done = self.halt().map(|()| work(was_running));
+        if was_running && done.is_ok() {
             self.proceed();
         }
-        Ok(done)
+        self.control.set_brief(false);
+        done
     }
 
     /// Undoes [`Self::pause`].
