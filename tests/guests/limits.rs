@@ -237,6 +237,8 @@ fn a_killed_monitor_leaves_no_store() {
 
 fn a_hibernated_guest_wakes_with_its_data_and_is_saved_and_forked_cold() {
     let (folder, mut config) = (scratch(), with_balloon(config(1, 192)));
+    // It would otherwise touch each page before the balloon gets it.
+    config["boot-source"] = boot_source("init_on_alloc=0");
     fs::write(folder.path().join("disk"), vec![0; 8 * MIB as usize]).unwrap();
     config["drives"] =
         json!([{ "drive_id": "disk", "is_root_device": false, "path_on_host": folder.path().join("disk") }]);
@@ -269,11 +271,18 @@ fn a_hibernated_guest_wakes_with_its_data_and_is_saved_and_forked_cold() {
     // The disk reads from pages of the guest's cache that are cold by then, and the balloon takes such pages.
     guest.shell("exec 3</dev/vda && dd if=/tmp/file of=/dev/vda bs=4M 2>/dev/null && rm /tmp/gone");
     hibernate(&guest);
-    guest.shell("sync");
-    let cold = guest.api.figure("cold_bytes");
+    // Before any input, which would bring the deleted file's pages back. Only the balloon lowers this sum.
+    let unclaimed = |guest: &Guest| {
+        let now = guest.api.get("/memory");
+        now["cold_bytes"].as_u64().unwrap() + now["refaulted_bytes"].as_u64().unwrap()
+    };
+    let before = unclaimed(&guest);
     guest.ask_balloon(48);
     guest.settle();
-    assert!(guest.api.figure("cold_bytes") < cold - 8 * MIB);
+    let taken = before.saturating_sub(unclaimed(&guest));
+    println!("emulated: the balloon has taken {} MiB of cold pages", taken / MIB);
+    assert!(taken > 8 * MIB);
+    guest.shell("sync");
     guest.shell("dd if=/dev/vda of=/tmp/file bs=1M count=4 iflag=direct 2>/dev/null && pattern check /tmp/file 4");
     guest.shell("pattern check /tmp/data 48");
     drop(guest);
