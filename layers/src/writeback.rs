@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::os::fd::AsRawFd;
 
 /// A layer grows by so much between two calls.
-pub(crate) const STRIDE: u64 = 8 << 20;
+pub(crate) const STRIDE: u64 = 2 << 20;
 
 /// It does not wait for the disk, unless that one's queue is full. The next flush still reports any failure.
 pub(crate) fn start(file: &File, bytes: Range<u64>) {
