@@ -24,11 +24,15 @@ pub(super) fn compile(role: Role) -> Result<BpfProgram> {
         let alternatives = rules.entry(*call).or_default();
         alternatives.extend((!alternatives.contains(&rule)).then_some(rule));
     }
-    let declined = DECLINED.into_iter().filter(|(call, _)| !free.contains(call) && !rules.contains_key(call));
-    let mut program = decide_by_number(&free, declined);
+    let mut program = decide_by_number(&free, declined(&permits));
     let by_arguments = SeccompFilter::new(rules, SeccompAction::Trap, SeccompAction::Allow, TargetArch::x86_64)?;
     program.extend(BpfProgram::try_from(by_arguments)?);
     Ok(program)
+}
+
+/// The calls that fail without ending the process, each with its error.
+fn declined(permits: &[Permit]) -> impl Iterator<Item = (i64, i32)> {
+    DECLINED.into_iter().filter(|(call, _)| permits.iter().all(|permit| permit.call != *call))
 }
 
 /// The start of a filter, for calls whose arguments do not matter. seccompiler has no third outcome for those that are
@@ -57,10 +61,8 @@ fn decide_by_number(free: &BTreeSet<i64>, declined: impl Iterator<Item = (i64, i
 
 /// A role declines its calls under another's `program` too, since the C library tries them.
 fn around(program: &[sock_filter], role: Role) -> BpfProgram {
-    let permits = role.permits();
-    let declined = DECLINED.into_iter().filter(|(call, _)| permits.iter().all(|permit| permit.call != *call));
     let allow = sock_filter { code: (BPF_RET | BPF_K) as u16, jt: 0, jf: 0, k: SeccompAction::Allow.into() };
-    let mut whole = decide_by_number(&BTreeSet::new(), declined);
+    let mut whole = decide_by_number(&BTreeSet::new(), declined(&role.permits()));
     whole.extend(program.iter().cloned().chain(program.is_empty().then_some(allow)));
     whole
 }
@@ -92,10 +94,6 @@ mod tests {
 
     use super::*;
 
-    const ROLES: [Role; 13] = {
-        use Role::*;
-        [Starter, Control, Vcpu, Paging, Memory, Evict, Disk, Digest, Network, Vsock, Governor, Plain, Dispatch]
-    };
     const VARIABLE: &str = "BELLOWS_TEST_ACTION";
 
     /// Evicting it takes helper threads, which a guest test with its one processor never starts.
@@ -143,7 +141,11 @@ mod tests {
     fn a_thread_can_do_its_own_work_and_no_other() {
         if let Ok(order) = std::env::var(VARIABLE) {
             let (role, action) = order.split_once(' ').unwrap();
-            signal_hook::low_level::exit(if attempt(ROLES[role.parse::<usize>().unwrap()], action) { 10 } else { 11 });
+            signal_hook::low_level::exit(if attempt(Role::ALL[role.parse::<usize>().unwrap()], action) {
+                10
+            } else {
+                11
+            });
         }
         let (folder, name) = (tempfile::tempdir().unwrap(), std::thread::current().name().unwrap().to_owned());
         let outcomes = |action: &str| {
@@ -155,18 +157,18 @@ mod tests {
                     (Some(10), _) => 'y',
                     (Some(11), _) => 'n',
                     (_, Some(libc::SIGSYS)) => 'X',
-                    _ => panic!("{:?} ended its {action} with {status}", ROLES[role]),
+                    _ => panic!("{:?} ended its {action} with {status}", Role::ALL[role]),
                 }
             };
-            String::from_iter((0..ROLES.len()).map(outcome))
+            String::from_iter((0..Role::ALL.len()).map(outcome))
         };
-        assert_eq!(["open", "flush"].map(outcomes), ["ynnnnnnnnnnnn", "yyXXXyyXXXXXy"]);
+        assert_eq!(["open", "flush"].map(outcomes), ["yynnnnnnnnnnnn", "yyyyXXXyyXXXXX"]);
         // These let every thread flush but a vCPU's, and say nothing of files.
-        assert_eq!(["custom-open", "custom-flush"].map(outcomes), ["ynnnnnnnnnnnn", "yynyyyyyyyyyy"]);
-        let evictions = Vec::from_iter(ROLES.into_iter().zip(outcomes("evict").chars()));
+        assert_eq!(["custom-open", "custom-flush"].map(outcomes), ["yynnnnnnnnnnnn", "yyyynyyyyyyyyy"]);
+        let evictions = Vec::from_iter(Role::ALL.into_iter().zip(outcomes("evict").chars()));
         assert!([Role::Control, Role::Evict].into_iter().all(|role| evictions.contains(&(role, 'y'))), "{evictions:?}");
-        assert_eq!(outcomes("ring"), "ynnnnnnnnnnnn");
-        assert_eq!(["thread", "narrow"].map(outcomes), ["yyXyXyXXXXXXy", "yyXXXXXXXXXXy"]);
-        assert_eq!(["connect", "remove", "exec", "signal"].map(outcomes), ["XXXXXXXXXXXXX"; 4]);
+        assert_eq!(outcomes("ring"), "yynnnnnnnnnnnn");
+        assert_eq!(["thread", "narrow"].map(outcomes), ["yyyyXyXyXXXXXX", "yyyyXXXXXXXXXX"]);
+        assert_eq!(["connect", "remove", "exec", "signal"].map(outcomes), ["XXXXXXXXXXXXXX"; 4]);
     }
 }
