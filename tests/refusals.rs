@@ -74,6 +74,7 @@ fn a_mistake_gets_one_line_with_its_cause_and_its_fix() {
         ("--mmds-size-limit 1k", 153, &["--mmds-size-limit"]),
         ("--enable-pci", 153, &["does not support PCI"]),
         ("--seccomp-filter text", 1, &["no file of seccompiler's"]),
+        ("run --seccomp-filter text", 1, &["no file of seccompiler's"]),
         ("run --disk absent", 152, &["disk \"/", "/absent\"", "No such file"]),
         ("run --disk .", 152, &["nor a block device"]),
         ("run --disk text --disk text:ro", 1, &["/text\" is in use"]),

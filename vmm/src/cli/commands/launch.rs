@@ -55,6 +55,7 @@ impl Flags {
     ) -> Result<u8> {
         self.id.as_deref().map(registry::check_free).transpose()?;
         self.api_sock.as_deref().map(Listener::check_free).transpose()?;
+        self.confinement.custom_filters()?;
         disk::check_free(&config.drives)?;
         placement::check_devices(reason, config)?;
         placement::move_over(reason, Some(memory), paths.chain(self.api_sock.as_deref()))
