@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::io::{self, Read, Write};
+use std::path::PathBuf;
 use std::process::Stdio;
 
 use bellows_tests::{Api, GREETING, Process, eventually, tiny_kernel};
@@ -57,7 +58,11 @@ fn i13_reads_and_stop_answer_while_a_handler_and_a_reader_are_stuck() {
     handler.signal(Signal::STOP);
     let socket = guest.path("api");
     let _save = Api::begin(&socket, "PUT /snapshot/create", &unfinished.create(json!({ "pause": true })));
-    eventually("the save has paused the guest", || guest.api.get("/")["state"] == "Paused");
+    let is_stuck = |task: PathBuf| fs::read_to_string(task.join("wchan")).is_ok_and(|it| it == "handle_userfault");
+    let is_the_save = |(name, task): (String, PathBuf)| name == "api call" && is_stuck(task);
+    eventually("the save waits for a page", || threads(&guest.console).into_iter().any(is_the_save));
+    // Nobody has to end that pause.
+    assert_eq!(guest.api.get("/")["state"], "Running");
     let calls = ["Paused", "Resumed"].repeat(10).into_iter();
     let mut calls = Vec::from_iter(calls.map(|state| Api::begin(&socket, "PATCH /vm", &json!({ "state": state }))));
 

@@ -121,7 +121,7 @@ impl Incremental {
             Some((layer.clone(), whole.ok()?))
         };
         let below = history.footing.as_ref().and_then(link);
-        vm.track_for_saves().map(|()| Self { folder, regions, below })
+        vm.log_for_saves().map(|()| Self { folder, regions, below })
     }
 
     pub(super) fn capture<'s>(

@@ -20,7 +20,7 @@ use super::{State, memory_file};
 use crate::config::{DriveCopy, SnapshotCreate, SnapshotType};
 use crate::error::{file_call, unusable};
 use crate::vm::{self, Base, Footing, Frozen, History};
-use crate::{Error, SnapshotError, Vm};
+use crate::{Error, Exit, SnapshotError, Vm};
 
 fn output_failed(path: &Path) -> impl Fn(guest_mm::Error) -> Error {
     move |error| match error {
@@ -165,7 +165,7 @@ impl Vm {
             history.begin_at(Base { stamp: moment.stamp, manifest, alone });
         }
         if let Some(hold) = hold.filter(|_| is_waiting()) {
-            hold.stop();
+            hold.end_vm(Exit::Stopped);
         } else {
             self.merge_disks_deeper_than(DEEP);
         }

@@ -33,8 +33,8 @@ struct State {
     order: Order,
     /// The cold store holds the vCPUs as a pause does, whatever the order.
     is_stalled: bool,
-    /// The pause is a short one of Bellows' own, which nobody has to end.
-    is_brief: bool,
+    /// The pause is one of Bellows' own, which nobody has to end.
+    is_held: bool,
     /// The vCPUs that are not waiting in `wait_while_paused`, by number.
     running: Vec<(u32, Kicker)>,
     /// What paused vCPUs have yet to do, by number. The end of the pause drops it.
@@ -71,7 +71,7 @@ impl Control {
         let state = State {
             order: Order::Pause,
             is_stalled: false,
-            is_brief: false,
+            is_held: false,
             running: Vec::new(),
             requests: BTreeMap::new(),
             on_exit: Some(on_exit),
@@ -120,13 +120,13 @@ impl Control {
     }
 
     /// While it is so, no pause shows in [`Self::is_paused`].
-    pub(super) fn set_brief(&self, is_brief: bool) {
-        self.state.lock().is_brief = is_brief;
+    pub(super) fn set_held(&self, is_held: bool) {
+        self.state.lock().is_held = is_held;
     }
 
     pub(super) fn is_paused(&self) -> bool {
         let state = self.state.lock();
-        state.order == Order::Pause && state.running.is_empty() && !state.is_brief
+        state.order == Order::Pause && state.running.is_empty() && !state.is_held
     }
 
     /// Has each of so many paused vCPUs answer `question` on its own thread, side by side.

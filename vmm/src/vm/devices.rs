@@ -54,10 +54,6 @@ pub(super) struct Devices {
 }
 
 impl Devices {
-    pub(super) fn set_paused(&self, paused: bool) {
-        self.virtio.iter().for_each(|attached| attached.device.set_paused(paused));
-    }
-
     pub(super) fn slots(&self) -> Vec<VirtioSlot> {
         VirtioSlot::all().take(self.virtio.len()).collect()
     }

@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
 
 use bellows_arch::layout::SNAPSHOT_STAMP;
 use bellows_confine::content::Stamp;
@@ -14,6 +14,7 @@ use parking_lot::MutexGuard;
 use vm_memory::{Bytes, GuestMemoryBackend};
 
 use super::job::JobState;
+use super::pause::Hold;
 use super::{Footing, Lineage, MachineState, PmemDigests, SealedDisks, Vm};
 use crate::config::VmConfig;
 use crate::disk::SavedDisks;
@@ -72,50 +73,6 @@ pub(crate) struct Moment {
     pub(crate) pmem: PmemDigests,
     pub(crate) job: Option<JobState>,
     pub(crate) machine: MachineState,
-}
-
-/// Keeps the VM paused for as long as the capture needs that.
-pub(crate) struct Hold<'v> {
-    vm: &'v Vm,
-    order: Option<MutexGuard<'v, ()>>,
-    was_running: bool,
-    since: Instant,
-    /// The pauses that are over, a recall's among them.
-    pause: Duration,
-}
-
-impl Hold<'_> {
-    fn release(&mut self) {
-        if let Some(_order) = self.order.take() {
-            if self.was_running {
-                self.vm.proceed();
-            }
-            self.pause += self.since.elapsed();
-        }
-    }
-
-    /// Stops the VM, whose devices do not go on either.
-    pub(crate) fn stop(mut self) {
-        self.was_running = false;
-        self.vm.stop();
-    }
-
-    /// How long the VM has been held so far.
-    pub(crate) fn pause(&self) -> Duration {
-        self.pause + self.order.as_ref().map_or(Duration::ZERO, |_| self.since.elapsed())
-    }
-
-    /// Returns how long the VM was held.
-    pub(crate) fn end(mut self) -> Duration {
-        self.release();
-        self.pause
-    }
-}
-
-impl Drop for Hold<'_> {
-    fn drop(&mut self) {
-        self.release();
-    }
 }
 
 pub(crate) struct Frozen<'v, C> {
@@ -183,7 +140,7 @@ impl Vm {
         lineage: &mut Lineage,
         in_the_pause: impl FnOnce() -> Result<(), Error>,
     ) -> Result<Frozen<'_, NewLayer<'_>>, Error> {
-        self.check_not_stalled().and_then(|()| self.track_lineage(lineage))?;
+        self.check_not_stalled().and_then(|()| self.log_for_forks(&mut lineage.log))?;
         let Frozen { moment, sealed, mut hold, .. } = self.freeze(history, lineage, Pace::Live, false, in_the_pause)?;
         let capture = self.space.capture_layer(Pace::Live, &lineage.latest, &lineage.dirty)?;
         if capture.is_live() {
@@ -210,9 +167,7 @@ impl Vm {
         let disks = self.prepare_disks(&images)?;
         // What is pending now need not be discarded in the pause.
         self.space.reclaim()?;
-        let order = Some(self.run_state.lock());
-        let hold = Hold { vm: self, order, was_running: !self.is_paused(), since: Instant::now(), pause };
-        self.halt()?;
+        let hold = self.hold(self.run_state.order.lock())?.after(pause);
         let config = self.config();
         if !images.iter().zip(self.images().values()).all(|((_, before), now)| std::ptr::eq(before.file(), now.file()))
         {
@@ -230,10 +185,10 @@ impl Vm {
 
     /// Adds what has been written since the last call to what the next diff, increment and fork must hold.
     fn read_dirty_logs(&self, history: &mut History, lineage: &mut Lineage, tracks_diffs: bool) -> Result<(), Error> {
-        if !tracks_diffs && !lineage.has_log() {
+        if !tracks_diffs && !lineage.log.is_on() {
             return Ok(());
         }
-        let dirty = self.take_log(lineage)?;
+        let dirty = self.take_log(&mut lineage.log)?;
         if tracks_diffs {
             history.dirty.get_or_insert_default().unite(&dirty);
         }
@@ -246,7 +201,7 @@ impl Vm {
 
     /// Saves of one pause have one stamp, so that their memory files are equal.
     fn stamp(&self, history: &mut History) -> Result<Stamp, Error> {
-        let resumes = self.resumes.load(Relaxed);
+        let resumes = self.run_state.resumes();
         if let Some((stamp, _)) = history.stamp.filter(|&(_, then)| then == resumes) {
             return Ok(stamp);
         }

@@ -32,10 +32,10 @@ fn unused(arena: Arena<'_>, hint: PageRange, written: &PageSet, trusts_zeros: bo
     let mut bytes = [0; PAGE];
     let mut is_zeros =
         |page: Gfn| arena.access().read_slice(&mut bytes, page.gpa().into()).is_ok() && bytes == [0; PAGE];
-    let mut unused = PageSet::default();
-    let pages = hint.iter().filter(|&page| !written.contains(page) || trusts_zeros && is_zeros(page));
-    pages.for_each(|page| unused.insert(PageRange::new(page.gpa(), ByteSize::PAGE).expect("it is a page of a range")));
-    unused.ranges().collect()
+    let pages = Vec::from_iter(hint.iter().filter(|&page| !written.contains(page) || trusts_zeros && is_zeros(page)));
+    let range_of = |run: &[Gfn]| PageRange::new(run[0].gpa(), ByteSize::from_pages(run.len() as u64));
+    let runs = pages.chunk_by(|page, next| page.gpa().get() + PAGE as u64 == next.gpa().get());
+    runs.map(|run| range_of(run).expect("it is part of a range")).collect()
 }
 
 /// Until the run is over, or the VM has gone.
@@ -53,7 +53,7 @@ fn serve(vm: &Weak<Vm>, hinting: &Hinting, run: HintRun, batch: ByteSize) -> Opt
         }
     }
     let vm = vm.upgrade()?;
-    vm.untrack_hints(&mut vm.lineage(), run);
+    vm.end_log_for_hints(&mut vm.lineage().log, run);
     Some(())
 }
 
@@ -76,13 +76,13 @@ impl Vm {
             return Err(ConfigError::Value(flaw.into()).into());
         }
         let mut lineage = self.lineage();
-        let run = self.track_hints(&mut lineage, || hinting.start(acknowledges))?;
+        let run = self.log_for_hints(&mut lineage.log, || hinting.start(acknowledges))?;
         let (vm, theirs) = (Arc::downgrade(self), hinting.clone());
         let batch = LEAST_BATCH.max(ByteSize::from_pages(self.memory_file_size().pages() / MOST_BATCHES));
         let thread = Builder::new().name("hints".into()).spawn(move || _ = serve(&vm, &theirs, run, batch));
         thread.map(drop).map_err(|error| {
             hinting.stop();
-            self.untrack_hints(&mut lineage, run);
+            self.end_log_for_hints(&mut lineage.log, run);
             host_call("start a thread")(error)
         })
     }
@@ -98,7 +98,7 @@ impl Vm {
                 return Ok(None);
             }
             // Another run has begun, and with it another log.
-            let Some(written) = self.written_during(&mut lineage, run)? else { return Ok(Some(ByteSize::ZERO)) };
+            let Some(written) = self.written_during(&mut lineage.log, run)? else { return Ok(Some(ByteSize::ZERO)) };
             let arena = self.space.arena(ArenaId(0));
             // A cold page takes no memory, and reading it might wait for the store.
             let has_cold_pages = |hint| self.space.occupancy(hint).is_ok_and(|it| it.cold > ByteSize::ZERO);

@@ -10,14 +10,12 @@ use std::sync::{Arc, Weak};
 use std::thread::Builder;
 
 use bellows_confine::broker::Channel;
-use bellows_devices::balloon::HintRun;
 use guest_mm::{ByteSize, Layers, PageSet};
 use parking_lot::MutexGuard;
 use serde::de::IgnoredAny;
 
-use super::{Vm, slots};
-use crate::Error;
-use crate::error::host_call;
+use super::Vm;
+use super::write_log::WriteLog;
 
 /// One living clone is reason enough to keep the layers, so only the latest are watched.
 const MOST_WATCHED: usize = 64;
@@ -29,14 +27,7 @@ pub(crate) struct Lineage {
     pub(super) latest: Layers,
     /// What may have changed since the latest, as of the last reading of the log.
     pub(super) dirty: PageSet,
-    /// Whether writes are logged for its sake.
-    is_tracked: bool,
-    /// Or for that of incremental saves, which never ends.
-    serves_saves: bool,
-    /// Or for that of a run of free page hints, with what has been written since it began.
-    hints: Option<(HintRun, PageSet)>,
-    /// What a run of hints has taken out of the log, and the next save or fork has yet to learn.
-    unclaimed: PageSet,
+    pub(super) log: WriteLog,
     /// Each is closed when its clone ends.
     clones: VecDeque<Arc<Channel>>,
     is_watched: bool,
@@ -44,11 +35,7 @@ pub(crate) struct Lineage {
 
 impl Lineage {
     pub(super) fn starting_from(own: Layers) -> Self {
-        Self { latest: own.clone(), is_tracked: own.depth() > 0, own, ..Self::default() }
-    }
-
-    pub(super) fn has_log(&self) -> bool {
-        self.is_tracked || self.serves_saves || self.hints.is_some()
+        Self { latest: own.clone(), log: WriteLog::new(own.depth() > 0), own, ..Self::default() }
     }
 
     /// Takes in a fork that has succeeded.
@@ -89,79 +76,13 @@ impl Vm {
         Some([own?, latest?].concat())
     }
 
-    fn log_writes(&self, lineage: &Lineage, on: bool) -> Result<(), Error> {
-        if self.config.lock().machine.track_dirty_pages || lineage.has_log() {
-            return Ok(());
-        }
-        slots::map_all(&self.machine, &self.space, on).map_err(host_call("have KVM log the guest's writes"))?;
-        self.space.track_dirty(on);
-        Ok(())
-    }
-
-    /// Before a fork's pause, since KVM then splits the EPT's huge pages. The log counts only from that pause on.
-    pub(super) fn track_lineage(&self, lineage: &mut Lineage) -> Result<(), Error> {
-        self.log_writes(lineage, true).map(|()| lineage.is_tracked = true)
-    }
-
-    /// The same before an incremental save.
-    pub(crate) fn track_for_saves(&self) -> Result<(), Error> {
-        let mut lineage = self.lineage();
-        self.log_writes(&lineage, true).map(|()| lineage.serves_saves = true)
-    }
-
-    /// The same for the run that `start` begins, which it calls in a pause.
-    pub(super) fn track_hints(&self, lineage: &mut Lineage, start: impl FnOnce() -> HintRun) -> Result<HintRun, Error> {
-        self.log_writes(lineage, true)?;
-        let begun = self.at_rest(|_| self.peek_at_log(lineage).map(|()| start())).flatten();
-        match begun {
-            Ok(run) => lineage.hints = Some((run, PageSet::default())),
-            // A log that stays on only costs time.
-            Err(_) => _ = self.log_writes(lineage, false),
-        }
-        begun
-    }
-
-    pub(super) fn untrack_hints(&self, lineage: &mut Lineage, run: HintRun) {
-        if lineage.hints.take_if(|(tracked, _)| *tracked == run).is_some() {
-            let _ = self.log_writes(lineage, false);
-        }
-    }
-
-    /// All that has been written since `run` began, unless that is not the latest. The VM is at rest.
-    pub(super) fn written_during<'l>(
-        &self,
-        lineage: &'l mut Lineage,
-        run: HintRun,
-    ) -> Result<Option<&'l PageSet>, Error> {
-        if lineage.hints.as_ref().is_none_or(|(tracked, _)| *tracked != run) {
-            return Ok(None);
-        }
-        self.peek_at_log(lineage)?;
-        Ok(lineage.hints.as_ref().map(|(_, written)| written))
-    }
-
-    fn peek_at_log(&self, lineage: &mut Lineage) -> Result<(), Error> {
-        let read = slots::take_dirty_log(&self.machine, &self.space, |range| self.space.mark_dirty(range));
-        read.map_err(host_call("read KVM's log of written pages"))?;
-        let dirty = self.space.take_dirty().expect("it is tracked");
-        lineage.hints.iter_mut().for_each(|(_, written)| written.unite(&dirty));
-        lineage.unclaimed.unite(&dirty);
-        Ok(())
-    }
-
-    /// What has been written since the last call. The VM is at rest, and its writes are logged.
-    pub(super) fn take_log(&self, lineage: &mut Lineage) -> Result<PageSet, Error> {
-        self.peek_at_log(lineage).map(|()| std::mem::take(&mut lineage.unclaimed))
-    }
-
     /// Goes back to those that it needs itself.
     fn let_layers_go(&self, lineage: &mut Lineage) {
         let kept = lineage.latest.shared_with(&lineage.own);
         lineage.dirty.unite(&lineage.latest.changes_above(kept.depth()));
         if kept.depth() == 0 {
-            (lineage.dirty, lineage.is_tracked) = (PageSet::default(), false);
-            // A log that stays on only costs time.
-            let _ = self.log_writes(lineage, false);
+            lineage.dirty = PageSet::default();
+            self.end_log_for_forks(&mut lineage.log);
         }
         lineage.latest = kept;
         self.layers.lock()[1] = lineage.latest.clone();

@@ -15,7 +15,6 @@ use bellows_confine::roles::{self, Role};
 use bellows_layers::{DEEP, TOO_DEEP};
 use guest_mm::{AddressSpace, Paging, Recall};
 
-use super::pause::pause_devices;
 use super::{Exit, Vm};
 use crate::Error;
 use crate::error::{host_call, unusable};
@@ -58,28 +57,21 @@ impl Vm {
         path: PathBuf,
         move_to_copy: impl FnOnce(&AddressSpace) -> Result<(), Error> + Send + 'static,
     ) -> Result<(), Error> {
-        let (run_state, control) = (self.run_state.clone(), self.control.clone());
-        let (devices, space) = (self.devices.virtio.clone(), self.space.clone());
-        let watched = path.clone();
+        let (run_state, space, watched) = (self.run_state.clone(), self.space.clone(), path.clone());
         let on_break = move |lease: &Lease| {
-            let _order = run_state.lock();
-            let (path, was_running) = (watched, !control.is_paused());
+            let (path, hold) = (watched, run_state.hold(run_state.order.lock()));
             // Pagers can change files under a guest that will not come to rest, as a mapping cannot.
             let is_mapped = || space.paging() == Paging::File || space.has_loans();
-            let is_ready = || control.pause().and_then(|()| pause_devices(&devices)).is_ok() || !is_mapped();
+            let is_ready = || run_state.halt().is_ok() || !is_mapped();
             while lease.has_held() && !is_ready() {}
             let moved = if lease.has_held() { move_to_copy(&space) } else { Err(changed_under_guest(&path)) };
             if let Err(error) = moved.and_then(|()| lease.end().then_some(()).ok_or_else(|| changed_under_guest(&path)))
             {
-                return control.end(Exit::Failed(error));
+                return hold.end_vm(Exit::Failed(error));
             }
             tracing::warn!(
                 "another process has opened {path:?} for writing, so the guest now runs from a private copy"
             );
-            if was_running {
-                devices.iter().for_each(|attached| attached.device.set_paused(false));
-                control.resume();
-            }
         };
         let watch = lease.watch(on_break).map_err(host_call("watch the memory file"))?;
         let lease = Arc::downgrade(&watch.lease);

@@ -36,9 +36,10 @@ mod start;
 mod state;
 mod unfinished;
 mod vcpu;
+mod write_log;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::AtomicBool;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
@@ -81,10 +82,7 @@ pub(crate) const INPUT_PATIENCE: Duration = Duration::from_millis(100);
 
 /// A guest with its threads. Dropping it stops the guest at once.
 pub struct Vm {
-    /// Orders pauses and resumes, which may wait long.
-    run_state: Arc<Mutex<()>>,
-    /// How often it has gone on. Relaxed: `run_state` orders it.
-    resumes: AtomicU64,
+    run_state: Arc<pause::RunState>,
     history: Mutex<History>,
     /// Relaxed: the fork's answer orders it before the next call.
     is_finishing_a_fork: AtomicBool,

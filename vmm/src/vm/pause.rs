@@ -3,84 +3,161 @@
 //! A vCPU or a device may be waiting for a page, a disk or a reader that never comes. So each wait for one has a
 //! deadline, and a pause that fails leaves the VM running.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use parking_lot::MutexGuard;
+use parking_lot::{Mutex, MutexGuard};
 
-use super::Vm;
+use super::control::Control;
 use super::devices::Attached;
+use super::job::Ports;
+use super::{Exit, Vm};
 use crate::Error;
 
 /// How long a pause waits for the devices, for a vCPU's state, and for a copy that stands still.
 pub(super) const PAUSE_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub(super) fn pause_devices(devices: &[Attached]) -> Result<(), Error> {
-    let deadline = Instant::now() + PAUSE_TIMEOUT;
-    devices.iter().for_each(|attached| attached.device.begin_pause());
-    let Some(stuck) = devices.iter().find(|attached| !attached.device.await_pause(deadline)) else {
-        return Ok(());
-    };
-    let id = stuck.id.as_ref().map(|id| format!(" {id}")).unwrap_or_default();
-    Err(Error::Stuck(format!("the {} device{id}", stuck.section)))
+/// All that a pause holds back.
+pub(super) struct RunState {
+    /// Orders pauses and resumes, which may wait long.
+    pub(super) order: Mutex<()>,
+    /// Relaxed: `order` orders it.
+    resumes: AtomicU64,
+    control: Arc<Control>,
+    virtio: Vec<Attached>,
+    job: Option<Arc<Ports>>,
+}
+
+impl RunState {
+    pub(super) fn new(control: Arc<Control>, virtio: Vec<Attached>, job: Option<Arc<Ports>>) -> Self {
+        Self { order: Mutex::new(()), resumes: 0.into(), control, virtio, job }
+    }
+
+    /// How often the VM has gone on.
+    pub(super) fn resumes(&self) -> u64 {
+        self.resumes.load(Relaxed)
+    }
+
+    /// For a caller that holds `order`. After an error some devices may be held back.
+    pub(super) fn halt(&self) -> Result<(), Error> {
+        self.control.pause()?;
+        let deadline = Instant::now() + PAUSE_TIMEOUT;
+        self.virtio.iter().for_each(|attached| attached.device.begin_pause());
+        let Some(stuck) = self.virtio.iter().find(|attached| !attached.device.await_pause(deadline)) else {
+            return Ok(());
+        };
+        let id = stuck.id.as_ref().map(|id| format!(" {id}")).unwrap_or_default();
+        Err(Error::Stuck(format!("the {} device{id}", stuck.section)))
+    }
+
+    fn proceed(&self) {
+        self.resumes.fetch_add(1, Relaxed);
+        self.job.iter().for_each(|job| job.go_on());
+        self.virtio.iter().for_each(|attached| attached.device.set_paused(false));
+        self.control.resume();
+    }
+
+    /// Its holder has yet to halt the VM.
+    pub(super) fn hold<'r>(&'r self, order: MutexGuard<'r, ()>) -> Hold<'r> {
+        let was_running = !self.control.is_paused();
+        self.control.set_held(was_running);
+        Hold { run_state: self, order: Some(order), was_running, since: Instant::now(), pause: Duration::ZERO }
+    }
+}
+
+/// A pause of Bellows' own. It ends by itself, and so does not show in [`Vm::is_paused`].
+pub(crate) struct Hold<'r> {
+    run_state: &'r RunState,
+    order: Option<MutexGuard<'r, ()>>,
+    was_running: bool,
+    since: Instant,
+    /// The pauses that are over.
+    pause: Duration,
+}
+
+impl Hold<'_> {
+    /// Counts an earlier `pause` as its own.
+    pub(super) fn after(mut self, pause: Duration) -> Self {
+        self.pause += pause;
+        self
+    }
+
+    pub(super) fn release(&mut self) {
+        if let Some(_order) = self.order.take() {
+            if self.was_running {
+                self.run_state.proceed();
+            }
+            self.run_state.control.set_held(false);
+            self.pause += self.since.elapsed();
+        }
+    }
+
+    /// Ends the VM, whose devices do not go on either.
+    pub(crate) fn end_vm(mut self, exit: Exit) {
+        self.was_running = false;
+        self.run_state.control.end(exit);
+    }
+
+    /// How long the VM has been held so far.
+    pub(crate) fn pause(&self) -> Duration {
+        self.pause + self.order.as_ref().map_or(Duration::ZERO, |_| self.since.elapsed())
+    }
+
+    /// Returns how long the VM was held.
+    pub(crate) fn end(mut self) -> Duration {
+        self.release();
+        self.pause
+    }
+}
+
+impl Drop for Hold<'_> {
+    fn drop(&mut self) {
+        self.release();
+    }
 }
 
 impl Vm {
     /// Halts the vCPUs and the devices. Pending discards go on. After an error the VM is as it was.
     pub fn pause(&self) -> Result<(), Error> {
         let _order = self.lock_run_state()?;
-        self.halt()
+        let was_running = !self.is_paused();
+        self.halt(was_running).inspect_err(|_| _ = was_running.then(|| self.run_state.proceed()))
     }
 
-    /// The same, for a caller that holds `run_state`.
-    pub(super) fn halt(&self) -> Result<(), Error> {
-        let was_running = !self.is_paused();
+    fn halt(&self, was_running: bool) -> Result<(), Error> {
         if was_running {
             self.check_not_stalled()?;
         }
-        let Err(error) = self.control.pause().and_then(|()| pause_devices(&self.devices.virtio)) else { return Ok(()) };
-        if was_running {
-            self.proceed();
-        }
         // A stall that has begun meanwhile is the cause.
-        self.check_not_stalled().and(Err(error))
+        self.run_state.halt().or_else(|error| self.check_not_stalled().and(Err(error)))
     }
 
-    /// Does `work` in a pause, and tells it whether that is its own. Such a pause does not show in [`Self::is_paused`].
+    /// Halts the VM until the hold ends.
+    pub(super) fn hold<'v>(&'v self, order: MutexGuard<'v, ()>) -> Result<Hold<'v>, Error> {
+        let hold = self.run_state.hold(order);
+        self.halt(hold.was_running).map(|()| hold)
+    }
+
+    /// Does `work` in a hold, and tells it whether the VM was running.
     pub(super) fn at_rest<T>(&self, work: impl FnOnce(bool) -> T) -> Result<T, Error> {
-        let _order = self.lock_run_state()?;
-        let was_running = !self.is_paused();
-        self.control.set_brief(was_running);
-        let done = self.halt().map(|()| work(was_running));
-        if was_running && done.is_ok() {
-            self.proceed();
-        }
-        self.control.set_brief(false);
-        done
+        self.hold(self.lock_run_state()?).map(|hold| work(hold.was_running))
     }
 
     /// Undoes [`Self::pause`].
     pub fn resume(&self) {
-        let _order = self.run_state.lock();
-        self.proceed();
+        let _order = self.run_state.order.lock();
+        self.run_state.proceed();
     }
 
     /// The same, unless a save or a fork holds the VM and stands still.
     pub(crate) fn try_resume(&self) -> Result<(), Error> {
-        self.lock_run_state().map(|_order| self.proceed())
-    }
-
-    /// The same, for a caller that holds `run_state`.
-    pub(super) fn proceed(&self) {
-        self.resumes.fetch_add(1, Relaxed);
-        self.job.iter().for_each(|job| job.go_on());
-        self.devices.set_paused(false);
-        self.control.resume();
+        self.lock_run_state().map(|_order| self.run_state.proceed())
     }
 
     /// Waits for a save or a fork that holds it, for as long as that gets on.
     pub(super) fn lock_run_state(&self) -> Result<MutexGuard<'_, ()>, Error> {
-        let order = self.progress.wait(PAUSE_TIMEOUT, |end| self.run_state.try_lock_until(end));
+        let order = self.progress.wait(PAUSE_TIMEOUT, |end| self.run_state.order.try_lock_until(end));
         order.ok_or_else(|| Error::Stuck("an earlier pause, save or fork".into()))
     }
 }

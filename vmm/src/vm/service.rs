@@ -38,7 +38,7 @@ impl Vm {
         self.devices.vsock.as_ref().ok_or(Error::NoAgent("the VM has no vsock device"))?;
         let deadline = Instant::now() + TIMEOUT;
         loop {
-            // The pause of a save or a fork ends by itself.
+            // The agent cannot answer while a save or a fork holds the VM.
             if self.lock_run_state().map(|_order| self.is_paused())? {
                 return Err(Error::NoAgent("it is paused: resume it"));
             }

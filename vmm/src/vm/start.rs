@@ -20,6 +20,7 @@ use super::identity::Identity;
 use super::limit::ColdStore;
 use super::machine::{Machine, Starters, apply_msrs};
 use super::memory::{self, Arenas};
+use super::pause::RunState;
 use super::service::Service;
 use super::state::{MachineState, Processors};
 use super::vcpu::{SharedByVcpus, Vcpu};
@@ -196,8 +197,7 @@ impl Vm {
         };
         let vcpus: Vec<_> = (0..).zip(fds).map(vcpu).collect();
         let vm = Self {
-            run_state: Arc::default(),
-            resumes: 0.into(),
+            run_state: RunState::new(control.clone(), devices.virtio.clone(), options.job.clone()).into(),
             history: Mutex::default(),
             is_finishing_a_fork: false.into(),
             layers: [options.layers.clone(), Default::default()].into(),

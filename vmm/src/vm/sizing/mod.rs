@@ -17,6 +17,7 @@ use parking_lot::Mutex;
 use super::Vm;
 use super::control::Control;
 use super::identity::Identity;
+use super::pause::RunState;
 use crate::Error;
 use crate::config::VmConfig;
 use crate::error::host_call;
@@ -51,7 +52,7 @@ struct Question {
 }
 
 struct Governor {
-    run_state: Arc<Mutex<()>>,
+    run_state: Arc<RunState>,
     config: Arc<Mutex<VmConfig>>,
     control: Arc<Control>,
     space: Arc<AddressSpace>,
@@ -117,7 +118,8 @@ impl Governor {
     fn tick(&mut self) -> Duration {
         // A save must find the devices as the pause has left them.
         let (run_state, config) = (self.run_state.clone(), self.config.clone());
-        let Some(_running) = run_state.try_lock().filter(|_| self.control.is_running() && self.balloon.is_driven())
+        let Some(_running) =
+            run_state.order.try_lock().filter(|_| self.control.is_running() && self.balloon.is_driven())
         else {
             self.question = None;
             return if self.control.is_running() { TICK } else { SLOW_TICK };
