@@ -7,8 +7,7 @@ use rustix::process::Signal;
 
 const BELLOWS: &str = env!("CARGO_BIN_EXE_bellows-under-test");
 const SHELLS: [&str; 5] = ["bash", "elvish", "fish", "powershell", "zsh"];
-const HIDDEN: [&str; 6] =
-    ["furnish", "open-input", "emulated-relay", "metadata-footprint", "start-time-us", "enable-pci"];
+const HIDDEN: [&str; 5] = ["furnish", "open-input", "emulated-relay", "metadata-footprint", "start-time-us"];
 
 #[track_caller]
 fn output(command: &mut Command) -> String {

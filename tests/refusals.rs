@@ -72,7 +72,6 @@ fn a_mistake_gets_one_line_with_its_cause_and_its_fix() {
         ("--metadata /dev/zero", 152, &["longer than a metadata file may be"]),
         ("--metadata good.json --mmds-size-limit 9", 152, &["may have 9", "raise --mmds-size-limit"]),
         ("--mmds-size-limit 1k", 153, &["--mmds-size-limit"]),
-        ("--enable-pci", 153, &["does not support PCI"]),
         ("--seccomp-filter text", 1, &["no file of seccompiler's"]),
         ("run --seccomp-filter text", 1, &["no file of seccompiler's"]),
         ("run --disk absent", 152, &["disk \"/", "/absent\"", "No such file"]),

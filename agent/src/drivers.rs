@@ -11,16 +11,20 @@ use crate::sys::{self, Error};
 use crate::text::{complain, shown, strings, text};
 
 const MODULE_INIT_COMPRESSED_FILE: i32 = 4;
+/// The virtio IDs of what may come later on a PCI bus: interfaces, disks and pmem.
+const PLUGGABLE: [u32; 3] = [1, 2, 27];
 
 pub fn start() {
     load_list(format_args!("{MODULE_LIST}"));
     let mut seen = 0u64;
-    sys::for_each_name(c"/sys/bus/virtio/devices", |device| {
-        if let Some(kind) = virtio_kind(device).filter(|&kind| kind < u64::BITS && seen & 1 << kind == 0) {
+    let mut load = |kind: u32| {
+        if kind < u64::BITS && seen & 1 << kind == 0 {
             seen |= 1 << kind;
             load_list(format_args!("{MODULE_LIST}.{kind}"));
         }
-    });
+    };
+    sys::for_each_name(c"/sys/bus/virtio/devices", |device| virtio_kind(device).into_iter().for_each(&mut load));
+    sys::for_each_name(c"/sys/class/pci_bus", |_| PLUGGABLE.into_iter().for_each(&mut load));
     sys::for_each_name(c"/sys/class/net", |interface| {
         let wanted = interface == c"lo" || interface.to_bytes().starts_with(b"eth");
         if let Some(Err(error)) = wanted.then(|| sys::bring_up(interface)) {

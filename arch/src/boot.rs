@@ -54,6 +54,8 @@ pub struct Machine<'a> {
     pub topology: Topology,
     /// The slots that hold a device.
     pub virtio: &'a [VirtioSlot],
+    /// Whether there is a PCI bus in the place of those.
+    pub has_pci: bool,
 }
 
 /// A kernel, an initrd and a command line that are known to fit a guest.
@@ -123,7 +125,7 @@ impl BootPlan {
         let initrd_size = self.load_initrd(memory)?;
         let words = |words: &[u64]| words.iter().flat_map(|word| word.to_le_bytes()).collect::<Vec<_>>();
         memory.write_slice(self.command_line.as_bytes(), layout::COMMAND_LINE)?;
-        memory.write_slice(&acpi::tables(machine.topology, machine.virtio), layout::ACPI)?;
+        memory.write_slice(&acpi::tables(machine), layout::ACPI)?;
         memory.write_slice(&vmclock::fields(0), layout::VMCLOCK)?;
         memory.write_slice(&mptable::tables(machine.topology), layout::MP_TABLES)?;
         memory.write_slice(&words(&registers::GDT), layout::GDT)?;

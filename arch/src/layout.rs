@@ -40,6 +40,8 @@ pub const DEVICE_GAP: Range<u64> = 3 * GIB..4 * GIB;
 pub const BOOT_TIMER: GuestAddress = GuestAddress(DEVICE_GAP.start);
 /// The 16 bytes of the VM generation ID. They are registers, so the monitor knows when the guest has read them.
 pub const GENERATION_REGISTERS: GuestAddress = GuestAddress(DEVICE_GAP.start + (1 << 20));
+/// Where the BARs of PCI functions lie.
+pub const PCI_WINDOW: Range<u64> = DEVICE_GAP.start + (16 << 20)..DEVICE_GAP.start + (32 << 20);
 pub(crate) const IO_APIC: u32 = 0xfec0_0000;
 pub(crate) const LOCAL_APIC: u32 = 0xfee0_0000;
 /// Three pages that KVM needs on Intel processors.
@@ -67,6 +69,13 @@ pub const POWER_OFF_COMMAND: u8 = SLEEP_TYPE_OFF << 2 | 1 << 5;
 
 /// The line of ACPI's event device, whose one event is a restore.
 pub const GENERATION_IRQ: Irq = Irq(3);
+
+/// The ports to PCI's configuration space.
+pub const PCI_PORTS: Range<u16> = 0xcf8..0xd00;
+/// Three words with a bit for each slot: those to let go of, those with a new function, and the one that the guest has let go of.
+pub const PCI_HOTPLUG_PORTS: Range<u16> = 0xae00..0xae0c;
+/// The line that tells of a change in those. A machine with PCI has no [`VirtioSlot`] to use it.
+pub const PCI_HOTPLUG_IRQ: Irq = Irq(5);
 
 /// The doorbell of arena calls. Each vCPU has its own behind these ports.
 pub const ARENA_CALL_PORTS: Range<u16> = 0x630..0x634;

@@ -62,7 +62,7 @@ fn what_does_not_fit_is_refused() {
 #[test]
 fn the_overlay_follows_the_initrd_on_a_word_boundary() {
     let memory = GuestMemoryMmap::<()>::from_ranges(&[(GuestAddress(0), 4 << 20)]).unwrap();
-    let machine = Machine { topology: Topology::new(1, false).unwrap(), virtio: &[] };
+    let machine = Machine { topology: Topology::new(1, false).unwrap(), virtio: &[], has_pci: false };
     let entry = plan(&elf(|_, _| {}), "", 4 * MIB).unwrap().load(&memory, machine).unwrap();
     assert_eq!(entry, Entry::Linux64(GuestAddress(2 * MIB)));
     assert_eq!(&memory.read_obj::<[u8; 4]>(GuestAddress(2 * MIB)).unwrap(), b"code");

@@ -6,7 +6,7 @@
 
 use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -37,6 +37,8 @@ enum Wait {
     IfAwake(Duration),
     Forever,
 }
+
+type Connect = fn(&Path) -> io::Result<UnixStream>;
 
 pub struct Client(pub PathBuf);
 
@@ -70,7 +72,7 @@ impl Client {
     pub fn upgrade(&self, path: &str, protocol: &str) -> Result<UnixStream> {
         let request =
             format!("PUT {path} HTTP/1.1\r\nHost: localhost\r\nConnection: upgrade\r\nUpgrade: {protocol}\r\n\r\n");
-        let (stream, _) = self.ask(&request, Wait::Forever)?;
+        let (stream, _) = self.ask(socket::connect_for_any_bytes, &request, Wait::Forever)?;
         Ok(stream.set_read_timeout(None).map(|()| stream)?)
     }
 
@@ -80,11 +82,11 @@ impl Client {
             "{method} {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Length: {}\r\n\r\n{body}",
             body.len()
         );
-        self.ask(&request, wait).map(|(_, body)| body)
+        self.ask(socket::connect, &request, wait).map(|(_, body)| body)
     }
 
-    fn ask(&self, request: &str, wait: Wait) -> Result<(UnixStream, Value)> {
-        let reply = self.exchange(request, wait).with_context(|| format!("no VM answers at {:?}", self.0))?;
+    fn ask(&self, connect: Connect, request: &str, wait: Wait) -> Result<(UnixStream, Value)> {
+        let reply = self.exchange(connect, request, wait).with_context(|| format!("no VM answers at {:?}", self.0))?;
         let Some((stream, code, body)) = reply else {
             bail!("no VM answers at {:?}: it has ended, or this is no API socket", self.0)
         };
@@ -95,8 +97,8 @@ impl Client {
     }
 
     /// Reads no further than the reply, since Firecracker leaves the connection open.
-    fn exchange(&self, request: &str, wait: Wait) -> Result<Option<(UnixStream, u16, Value)>> {
-        let mut stream = match socket::connect(&self.0) {
+    fn exchange(&self, connect: Connect, request: &str, wait: Wait) -> Result<Option<(UnixStream, u16, Value)>> {
+        let mut stream = match connect(&self.0) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => bail!(Silent::Full),
             connected => connected?,
         };

@@ -23,6 +23,8 @@ pub struct Sandbox<'a> {
     pub devices: &'a [&'a str],
     /// The broker closes its copies of these.
     pub ours_alone: &'a [BorrowedFd<'a>],
+    /// Those that the broker starts with. By default they are all.
+    pub rights: broker::Rights,
     /// What the broker puts on the command line of a clone.
     pub clone_flags: Vec<OsString>,
 }
@@ -34,7 +36,8 @@ impl Sandbox<'_> {
         let _ = process::local_time();
         let confine = || {
             roles::begin();
-            broker::start(self.ours_alone, &self.clone_flags).context("cannot start the broker")?;
+            broker::start(self.ours_alone, self.rights.clone(), &self.clone_flags)
+                .context("cannot start the broker")?;
             if self.landlock {
                 self.give_up_paths().context("cannot set Landlock up (do without it by --no-landlock)")?;
             }

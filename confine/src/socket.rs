@@ -2,6 +2,7 @@
 
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::os::linux::net::SocketAddrExt;
 use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
@@ -16,6 +17,7 @@ use serde::{Deserialize, Serialize};
 use crate::files::{folder, take_turn};
 
 pub const LONGEST_PATH: usize = 107;
+const ANY_BYTES: &str = "bellows-agent-";
 
 /// The sockets of this process that are to outlast it.
 static LASTING: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
@@ -87,8 +89,25 @@ pub fn remove(path: &Path) {
 
 /// Fails rather than wait for a listener whose queue is full.
 pub fn connect(path: &Path) -> io::Result<UnixStream> {
+    connect_as(None, path)
+}
+
+/// The same for a connection to the API that will carry what the user does not control, such as a file's content. Its own address
+/// says so, and the broker then takes nothing in it for a request.
+pub fn connect_for_any_bytes(path: &Path) -> io::Result<UnixStream> {
+    connect_as(Some(&format!("{ANY_BYTES}{:032x}", fastrand::u128(..))), path)
+}
+
+pub(crate) fn carries_any_bytes(connection: &UnixStream) -> bool {
+    connection
+        .peer_addr()
+        .map_or(true, |peer| peer.as_abstract_name().is_some_and(|name| name.starts_with(ANY_BYTES.as_bytes())))
+}
+
+fn connect_as(name: Option<&str>, path: &Path) -> io::Result<UnixStream> {
     let socket =
         socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?;
+    name.map(|name| rustix::net::bind(&socket, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)).transpose()?;
     rustix::net::connect(&socket, &SocketAddrUnix::new(path)?)?;
     let stream = UnixStream::from(socket);
     stream.set_nonblocking(false).map(|()| stream)

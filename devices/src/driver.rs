@@ -45,7 +45,7 @@ pub struct Transport {
 
 impl Transport {
     /// Builds a device that interrupts through `line`.
-    pub fn new<D: Device + 'static>(
+    pub fn new<D: Device>(
         line: EventFd,
         build: impl FnOnce(Arc<Interrupt>) -> io::Result<D>,
     ) -> io::Result<(Self, Arc<D>)> {

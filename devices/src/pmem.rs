@@ -51,6 +51,11 @@ impl Pmem {
         Ok(Self { shared: Arc::new(Shared { name, range, file: written, limiter, tally: Tally::default() }), worker })
     }
 
+    /// Where its file lies in the guest.
+    pub fn range(&self) -> PageRange {
+        self.shared.range
+    }
+
     /// Changes its rate limits.
     pub fn limit(&self, limits: Limits) {
         self.shared.limiter.update(limits);

@@ -5,6 +5,7 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
+use virtio_bindings::virtio_ids::VIRTIO_ID_PMEM;
 
 /// Why a device cannot take a saved state. It is of no use afterwards.
 #[derive(Debug, thiserror::Error)]
@@ -51,9 +52,49 @@ pub struct Virtio {
     /// As the device serves them. There are none unless it was started.
     pub(crate) live_queues: Vec<Queue>,
     pub(crate) device: Device,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) pci: Option<Pci>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Pci {
+    pub(crate) command: u16,
+    pub(crate) bar: u32,
+    pub(crate) msix: Msix,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Msix {
+    pub(crate) control: u16,
+    pub(crate) table: Vec<MsixVector>,
+    /// The configuration's vector, and then each queue's.
+    pub(crate) chosen: Vec<u16>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct MsixVector {
+    pub(crate) address: u64,
+    pub(crate) data: u32,
+    pub(crate) is_unmasked: bool,
+    pub(crate) is_pending: bool,
+}
+
+/// The PCI bus, without its functions.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PciBus {
+    pub(crate) address: u32,
+    /// A bit for each slot of which the guest has yet to hear that.
+    pub(crate) leaving: u32,
+    /// The same.
+    pub(crate) arrived: u32,
 }
 
 impl Virtio {
+    /// Of a pmem device: where its file lies in the guest.
+    pub fn pmem_address(&self) -> Option<u64> {
+        Some(u64::from_le_bytes(*self.config.first_chunk().filter(|_| self.device_type == VIRTIO_ID_PMEM)?))
+    }
+
     /// Of a disk: its size in sectors, and its serial number.
     pub fn disk(&self) -> Option<(u64, [u8; 20])> {
         let Device::Block { serial } = self.device else { return None };
@@ -93,6 +134,11 @@ pub enum Device {
         requested_bytes: u64,
         /// What it has.
         plugged_bytes: u64,
+    },
+    /// That of an interface with several pairs of queues.
+    Net {
+        /// Those on which its driver receives.
+        active_pairs: u16,
     },
     /// Connections end with a restore, so vsock has little.
     Vsock {

@@ -14,6 +14,8 @@ pub enum Kind {
     Memory,
     /// A disk.
     Disk,
+    /// The link to another process that serves one.
+    Vhost,
     /// A network interface.
     Network,
     /// vsock.

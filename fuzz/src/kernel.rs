@@ -92,7 +92,7 @@ pub fn kernel(bytes: &[u8]) -> Reached {
         (plan.footprint(), GuestMemoryMmap::<()>::from_ranges(&[(GuestAddress(0), ram as usize)]));
     let (memory, slots) = (memory.unwrap(), Vec::from_iter(VirtioSlot::all().take(input.index(20))));
     let topology = Topology::new(input.pick(&[1, 2, 2, 2, 2, 2, 2, 256]), false).unwrap();
-    let entry = match plan.load(&memory, Machine { topology, virtio: &slots }) {
+    let entry = match plan.load(&memory, Machine { topology, virtio: &slots, has_pci: slots.is_empty() }) {
         Ok(entry) => entry,
         Err(BootError::Kernel(_)) => return input.end("a load refused"),
         Err(error) => panic!("a plan that fits has failed: {error:?}"),

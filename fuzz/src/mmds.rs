@@ -37,6 +37,7 @@ struct Client {
 }
 
 struct Rig {
+    mmds: Arc<Mmds>,
     endpoint: Endpoint,
     now: Instant,
     /// The one at index N has the port N + 1.
@@ -51,7 +52,7 @@ impl Rig {
         options.requires_token = requires_token;
         let (service, now) = (Arc::new(Mmds::new(store, options).unwrap()), Instant::now());
         let (endpoint, clients) = (Endpoint::new(service.clone(), now), (0..40).map(|_| Client::default()).collect());
-        (Self { endpoint, now, clients, may_see_the_secret: !requires_token }, service)
+        (Self { mmds: service.clone(), endpoint, now, clients, may_see_the_secret: !requires_token }, service)
     }
 
     fn frame(&mut self, index: usize, control: TcpControl, payload: &[u8], input: &mut Input<'_>) -> Vec<u8> {
@@ -87,7 +88,7 @@ impl Rig {
 
     fn send(&mut self, index: usize, control: TcpControl, payload: &[u8]) {
         let frame = self.frame(index, control, payload, &mut Input::new(&[]));
-        assert!(self.endpoint.is_addressed_by(&frame[..Endpoint::HEAD]));
+        assert!(self.mmds.is_addressed_by(&frame[..Mmds::HEAD]));
         self.endpoint.receive(&frame, self.now);
         self.listen(&mut Input::new(&[]));
     }

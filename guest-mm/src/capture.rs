@@ -82,7 +82,7 @@ pub struct Capture<'s> {
 impl Captures {
     /// `narrow` may leave pages out, before any is protected. It must not touch guest memory.
     pub(crate) fn begin(&self, pace: Pace, narrow: impl FnOnce(&mut Capture<'_>)) -> Result<Capture<'_>, Error> {
-        self.backings.await_image()?;
+        self.backings.check_capture().and_then(|()| self.backings.await_image())?;
         if self.copy.set_capturing(true) {
             return Err(Error::Unsupported("the memory is being saved or forked already"));
         }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use crate::addr::BLOCK_PAGES;
 use crate::index::Design;
-use crate::{ByteSize, Error, FaultScope, Features, FileRegion, Region, RegionKind, Restore};
+use crate::{ByteSize, Error, FaultScope, Features, PageRange, Region, RegionKind, Restore};
 
 /// The page table's directory is flat, which costs 128 KiB per TiB below the highest region.
 const ADDRESS_LIMIT: u64 = 1 << 46;
@@ -103,8 +103,11 @@ impl Mechanisms {
 pub struct Config {
     /// At least one; ascending and disjoint.
     pub regions: Vec<Region>,
-    /// Ascending and disjoint.
-    pub files: Vec<FileRegion>,
+    /// Where [files](crate::AddressSpace::add_file) may lie, above all regions.
+    pub file_window: Option<PageRange>,
+    /// Makes each region a file that [another process can map](crate::AddressSpace::shared_regions). It takes kernel paging, and has
+    /// no transparent huge pages. Nothing sees that process's writes, so there is no capture, no eviction and no restore.
+    pub is_shared: bool,
     /// One for each vCPU, and for each other thread that changes the map.
     pub arenas: NonZeroUsize,
     /// `None` takes managed paging where the host allows it, and kernel paging elsewhere. With a
@@ -150,7 +153,8 @@ impl Config {
     pub fn new(regions: Vec<Region>, arenas: NonZeroUsize) -> Self {
         Self {
             regions,
-            files: Vec::new(),
+            file_window: None,
+            is_shared: false,
             arenas,
             paging: None,
             restore: None,
@@ -186,7 +190,7 @@ impl Config {
         if self.regions.is_empty() {
             return refuse("there is no region".into());
         }
-        let ranges = self.regions.iter().map(|region| region.range).chain(self.files.iter().map(|file| file.range));
+        let ranges = self.regions.iter().map(|region| region.range).chain(self.file_window);
         if !ranges.is_sorted_by(|a, b| a.end <= b.start) {
             return refuse("the regions overlap or are not in ascending order".into());
         }
@@ -222,6 +226,9 @@ impl Config {
         restore.map(|restore| restore.manifest.check(&self.regions)).transpose()?;
         let (has_file, records) = restore.map_or((false, false), |restore| (restore.file.is_some(), restore.record));
         match self.paging {
+            paging if self.is_shared && (restore.is_some() || paging.is_some_and(|it| it != Paging::Kernel)) => {
+                refuse("memory that another process maps needs kernel paging, and cannot be restored")
+            }
             paging if paging != Some(Paging::Managed) && restore.is_some_and(|it| it.manifest.frames.is_some()) => {
                 refuse("a compressed memory file needs managed paging")
             }

@@ -35,7 +35,7 @@ pub struct Region {
 /// shared with all who map the file. They count towards no limit, and no capture holds them.
 #[derive(Clone, Debug)]
 pub struct FileRegion {
-    /// Above all regions of memory. What lies past the file's end reads as zeros at first, and is not kept.
+    /// Within [the window](crate::Config::file_window). What lies past the file's end reads as zeros at first, and is not kept.
     pub range: PageRange,
     /// It must not be empty, nor become shorter.
     pub file: Arc<File>,

@@ -39,6 +39,7 @@ pub use name::{LayerId, Name};
 pub use overlay::Overlay;
 pub use stack::{NextTop, Stack};
 pub use view::View;
+pub use writeback::Growth;
 
 /// A layer holds whole pages, which are its clusters. So no write of a Linux guest's copies anything.
 pub const PAGE: u64 = 4096;

@@ -14,7 +14,7 @@ use rustix::fs::{FallocateFlags, fallocate};
 
 use crate::extents::{Content, Extents, place_of};
 use crate::qcow::{self, Ordering, Tables};
-use crate::{Destination, Folder, Layer, LayerId, Name, Operation, Origin, View};
+use crate::{Destination, Folder, Growth, Layer, LayerId, Name, Operation, Origin, View};
 use crate::{PAGE, Pages, bytes_of, is_zeros, length, pages_covering, writeback};
 
 /// A qcow2 file that has only what has been written through this.
@@ -51,10 +51,10 @@ impl Top {
         self.tables.flush()
     }
 
-    /// What it has grown by since the last call that gave something, once that is worth a call to the host.
-    pub(crate) fn take_growth(&mut self) -> Option<Range<u64>> {
+    pub(crate) fn take_growth(&mut self) -> Option<Growth> {
         let (start, end) = (self.written_back, self.ordering.end.load(Relaxed));
-        (end - start >= writeback::STRIDE).then(|| std::mem::replace(&mut self.written_back, end)..end)
+        let take = || Growth { file: self.file.clone(), bytes: std::mem::replace(&mut self.written_back, end)..end };
+        (end - start >= writeback::STRIDE).then(take)
     }
 
     /// Gives whole pages their clusters, of which those that have one keep it.

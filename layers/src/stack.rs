@@ -1,6 +1,6 @@
 //! A guest's disk.
 //!
-//! Threads: the disk's reads, writes and flushes. A save seals, and a merge runs on a thread of its own.
+//! Threads: the disk's, whose reads run side by side. A save seals, and a merge runs on a thread of its own.
 //! Lock order: the turn to merge, the turn to flush, and then the state, which no flush or merge holds while it waits for the host.
 
 use std::fs::File;
@@ -8,11 +8,11 @@ use std::io;
 use std::ops::Range;
 use std::sync::{Arc, Weak};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 
 use crate::layer::{Stamp, is_same_file};
 use crate::overlay::Top;
-use crate::{DEEP, Destination, Folder, Layer, LayerId, Name, Operation, Origin, Overlay, View, writeback};
+use crate::{DEEP, Destination, Folder, Growth, Layer, LayerId, Name, Operation, Origin, Overlay, View};
 
 struct State {
     disk: Overlay,
@@ -58,7 +58,7 @@ pub struct Stack {
     has_prompt_times: bool,
     merging: Mutex<()>,
     flushing: Mutex<()>,
-    state: Mutex<State>,
+    state: RwLock<State>,
 }
 
 /// It is durable, since it is about to be all that leads to the other layers.
@@ -110,36 +110,33 @@ impl Stack {
 
     /// Its sealed layers.
     pub fn sealed(&self) -> Arc<View> {
-        self.state.lock().disk.below.clone()
+        self.state.read().disk.below.clone()
     }
 
     /// Fills `to` with these bytes of the disk.
     pub fn read(&self, bytes: Range<u64>, to: &mut impl Destination) -> io::Result<()> {
-        let state = self.state.lock();
+        let state = self.state.read();
         if state.disk.read(bytes, to)? { state.check_top() } else { Ok(()) }
     }
 
     /// Gives these bytes of the disk the next ones `from` there. Until the tables are written, a kill may undo that.
     pub fn write(&self, bytes: Range<u64>, from: &mut impl Origin) -> io::Result<()> {
-        self.state.lock().for_writing()?.write(bytes, from)
+        self.state.write().for_writing()?.write(bytes, from)
     }
 
     /// Makes them zeros, and frees the space that the private layer had for them.
     pub fn zero(&self, bytes: Range<u64>) -> io::Result<()> {
-        self.state.lock().for_writing()?.zero(bytes)
+        self.state.write().for_writing()?.zero(bytes)
     }
 
     /// Has every finished write last as long as the host's cache does.
     pub fn write_tables(&self) -> io::Result<()> {
-        self.state.lock().disk.top.write_tables()
+        self.state.write().disk.top.write_tables()
     }
 
-    /// For a guest that is going to flush: has the host begin with what the private layer has gained.
-    pub fn start_writeback(&self) {
-        let mut state = self.state.lock();
-        let growth = state.disk.top.take_growth().map(|bytes| (state.disk.top.file.clone(), bytes));
-        drop(state);
-        growth.into_iter().for_each(|(file, bytes)| writeback::start(&file, bytes));
+    /// What the private layer has gained since the last call that gave something, once that is worth a call to the host.
+    pub fn take_growth(&self) -> Option<Growth> {
+        self.state.write().disk.top.take_growth()
     }
 
     fn name_top(&self, state: &mut State) -> io::Result<()> {
@@ -153,7 +150,7 @@ impl Stack {
     /// Makes every finished write durable.
     pub fn flush(&self) -> io::Result<()> {
         let _turn = self.flushing.lock();
-        let mut state = self.state.lock();
+        let mut state = self.state.write();
         state.check_top()?;
         state.disk.top.write_tables()?;
         let (top, others) = (state.disk.top.file.clone(), state.unflushed.clone());
@@ -166,21 +163,21 @@ impl Stack {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {}
                 flushed => flushed?,
             }
-            self.state.lock().unflushed.drain(..others.len());
+            self.state.write().unflushed.drain(..others.len());
         }
         top.sync_data()
     }
 
     /// For a disk whose guest has ended: writes the tables, and takes the room for growth away.
     pub fn finish(&self) -> io::Result<()> {
-        let mut state = self.state.lock();
+        let mut state = self.state.write();
         let top = &state.for_writing()?.top;
         top.write_tables().and_then(|()| top.trim())
     }
 
     /// Does all of a seal that can be done while the guest runs. There is one at a time.
     pub fn prepare_seal(&self) -> io::Result<NextTop<'_>> {
-        let mut state = self.state.lock();
+        let mut state = self.state.write();
         self.name_top(&mut state)?;
         let top = state.disk.top.file.clone();
         drop(state);
@@ -202,7 +199,7 @@ impl Stack {
         let mut merged = before.merge(&*self.folder, go_on)?;
         // Seals may have added layers meanwhile.
         for place in before.layers().len().. {
-            let mut state = self.state.lock();
+            let mut state = self.state.write();
             let Some(layer) = state.disk.below.layers().get(place).cloned() else {
                 state.disk.below = merged;
                 break;
@@ -223,7 +220,7 @@ impl NextTop<'_> {
     /// Returns the disk as it is now, and has later writes go to a new layer. It copies no data, and flushes nothing.
     /// After an error the disk is as it was.
     pub fn seal(mut self) -> io::Result<Arc<View>> {
-        let (folder, mut state) = (&*self.stack.folder, self.stack.state.lock());
+        let (folder, mut state) = (&*self.stack.folder, self.stack.state.write());
         if state.disk.top.extents.is_empty() {
             return Ok(state.disk.below.clone());
         }

@@ -7,13 +7,22 @@
 use std::fs::File;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
+use std::sync::Arc;
 
 /// A layer grows by so much between two calls.
 pub(crate) const STRIDE: u64 = 2 << 20;
 
-/// It does not wait for the disk, unless that one's queue is full. The next flush still reports any failure.
-pub(crate) fn start(file: &File, bytes: Range<u64>) {
-    let (offset, length) = (bytes.start as i64, (bytes.end - bytes.start) as i64);
-    // SAFETY: the descriptor is open, and the call takes no pointer.
-    unsafe { libc::sync_file_range(file.as_raw_fd(), offset, length, libc::SYNC_FILE_RANGE_WRITE) };
+/// A new part of a layer.
+pub struct Growth {
+    pub(crate) file: Arc<File>,
+    pub(crate) bytes: Range<u64>,
+}
+
+impl Growth {
+    /// It does not wait for the disk, unless that one's queue is full. The next flush still reports any failure.
+    pub fn start_writeback(self) {
+        let (offset, length) = (self.bytes.start as i64, (self.bytes.end - self.bytes.start) as i64);
+        // SAFETY: the descriptor is open, and the call takes no pointer.
+        unsafe { libc::sync_file_range(self.file.as_raw_fd(), offset, length, libc::SYNC_FILE_RANGE_WRITE) };
+    }
 }

@@ -33,6 +33,7 @@ mod limits;
 mod mmds;
 mod page_policies;
 mod passt;
+mod pci;
 mod pool;
 mod released;
 mod reports;
@@ -45,6 +46,7 @@ mod snapshots;
 mod streams;
 mod stuck;
 mod templates;
+mod vhost;
 mod whole_vm;
 mod workloads;
 
@@ -110,6 +112,7 @@ fn main() -> ExitCode {
         mmds::TESTS,
         page_policies::TESTS,
         passt::TESTS,
+        pci::TESTS,
         pool::TESTS,
         released::TESTS,
         reports::TESTS,
@@ -119,6 +122,7 @@ fn main() -> ExitCode {
         streams::TESTS,
         stuck::TESTS,
         templates::TESTS,
+        vhost::TESTS,
         whole_vm::TESTS,
         workloads::TESTS,
     ]
@@ -136,7 +140,10 @@ fn main() -> ExitCode {
         // This fills the cache, which the emulated host cannot.
         lab::debian_disk(BELLOWS.as_ref(), &tempfile::tempdir().unwrap());
     }
-    if trials.iter().any(|trial| is_chosen(trial) && trial.name().starts_with("whole_vm::")) {
+    if trials
+        .iter()
+        .any(|trial| is_chosen(trial) && ["vhost::", "whole_vm::"].iter().any(|it| trial.name().starts_with(it)))
+    {
         bellows_tests::qemu_img();
     }
     if trials.iter().any(|trial| is_chosen(trial) && trial.name().starts_with("passt::")) {

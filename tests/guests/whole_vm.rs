@@ -341,7 +341,7 @@ fn i12_generations_of_clones_stay_bounded() {
     for generation in 1..=generations {
         guest.shell(&format!("yes {generation} | head -c 65536 | tee /tmp/g{generation} >/data/g{generation} && sync"));
         let (next, at) = (format!("g{generation}"), |kind| folder.path().join(format!("g{generation}.{kind}")));
-        let copy = bellows_confine::broker::derived_name(&disk, &next);
+        let copy = bellows_confine::files::derived_name(&disk, &next);
         let drive = json!({ "drive_id": "disk0", "path_on_host": copy });
         let clone =
             json!({ "id": next, "api_sock": at("sock"), "console_sock": at("console"), "drive_overrides": [drive] });

@@ -53,10 +53,15 @@ pub fn default_guest(bellows: &Path) -> [PathBuf; 3] {
 
 /// Debian's `qemu-img`, which is downloaded into the cache the first time.
 pub fn qemu_img() -> Command {
+    qemu_tool("qemu-img")
+}
+
+/// Any program of its package.
+pub fn qemu_tool(name: &str) -> Command {
     let download = |into: &Path, scratch: &Path| Apt::new(scratch)?.unpack_program("qemu-img", &["qemu-utils"], into);
     let root = bellows_confine::folders::cached("qemu-utils-1", download).expect("qemu-img cannot be downloaded");
     let libraries = ["usr/lib/x86_64-linux-gnu", "lib/x86_64-linux-gnu"].map(|folder| root.join(folder));
-    let mut command = Command::new(root.join("usr/bin/qemu-img"));
+    let mut command = Command::new(root.join("usr/bin").join(name));
     command.env("LD_LIBRARY_PATH", std::env::join_paths(libraries).unwrap());
     command
 }

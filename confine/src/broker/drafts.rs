@@ -129,11 +129,6 @@ impl Draft {
         resolve(path).with_added_extension(FOLLOWING)
     }
 
-    /// Lets a monitor write `path` although its broker creates no files.
-    pub fn invite(path: &Path) -> io::Result<()> {
-        File::options().write(true).create_new(true).mode(0o600 | WANTED).open(Self::name(path)).map(drop)
-    }
-
     /// Gives them their names, in this order. They must have been flushed.
     pub fn commit(drafts: Vec<Self>) -> io::Result<()> {
         Self::commit_as(drafts, None)
@@ -149,11 +144,6 @@ impl Drop for Draft {
     fn drop(&mut self) {
         self.path.take().into_iter().for_each(|path| _ = super::act(Action::Abandon(path)));
     }
-}
-
-/// Whether somebody who may create files has made the draft already.
-pub(super) fn is_invited(path: &OsStr) -> bool {
-    Draft::name(path.as_ref()).symlink_metadata().is_ok_and(|found| found.is_file())
 }
 
 /// A link stays, and what it leads to is replaced.
@@ -269,9 +259,10 @@ mod tests {
     #[test]
     fn only_a_draft_that_nobody_wants_is_stale() {
         let folder = tempfile::tempdir().unwrap();
-        let paths = ["written", "invited", "forgotten", "left"].map(|name| folder.path().join(name));
+        let paths = ["written", "wanted", "forgotten", "left"].map(|name| folder.path().join(name));
         let _written = Draft::new(&paths[0], &[]).unwrap();
-        paths[1..3].iter().for_each(|path| Draft::invite(path).unwrap());
+        let want = |path| File::options().write(true).create_new(true).mode(0o600 | WANTED).open(Draft::name(path));
+        paths[1..3].iter().for_each(|path| drop(want(path).unwrap()));
         File::open(Draft::name(&paths[2])).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
         fs::write(Draft::name(&paths[3]), "half").unwrap();
         assert_eq!(paths.each_ref().map(|path| remove_stale(path, |_| ())), [false, false, true, true]);

@@ -14,10 +14,12 @@ mod drafts;
 pub mod held_image;
 mod in_place;
 pub mod passt;
+mod permits;
 mod private_copy;
 mod records;
 mod request;
 mod rights;
+mod witness;
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -25,6 +27,7 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use bellows_layers::Operation;
 use parking_lot::Mutex;
@@ -44,9 +47,11 @@ pub use copies::{Copies, borrow};
 pub use disk_folder::DiskFolder;
 pub use drafts::{Draft, MemoryDraft};
 pub use in_place::list_pages;
+pub use permits::PASST;
 pub use private_copy::PrivateCopy;
-pub use request::Request;
-pub use rights::{Reach, Rights, derived_name};
+pub use request::{Request, TapPart};
+pub use rights::{DiskRight, Fixtures, Rights};
+pub use witness::{MOST_UNREAD, is_worth_showing};
 
 /// How long the end of the monitor waits for that of the broker.
 const TIMEOUT: Timespec = Timespec { tv_sec: 2, tv_nsec: 0 };
@@ -62,8 +67,12 @@ enum Message {
     /// The same.
     HoldImage(OsString),
     RemoveTemporary(OsString),
-    /// Only the first counts, and a clone's second.
-    Restrict(Rights),
+    Restrict(Fixtures),
+    KeepDisk(DiskRight),
+    GiveUpDisk(String),
+    /// The client's connection comes with it.
+    BeginCall(u64),
+    EndCall(u64),
     /// Remove every socket, and end.
     Finish,
 }
@@ -80,12 +89,12 @@ struct Broker {
 
 static BROKER: OnceLock<Broker> = OnceLock::new();
 
-/// The process must have one thread. The broker closes its copies of `ours_alone`, and gives clones
+/// The process must have one thread. The broker closes its copies of `ours_alone`, starts with these `rights`, and gives clones
 /// the `flags`.
-pub(crate) fn start(ours_alone: &[BorrowedFd<'_>], flags: &[OsString]) -> io::Result<()> {
+pub(crate) fn start(ours_alone: &[BorrowedFd<'_>], rights: Rights, flags: &[OsString]) -> io::Result<()> {
     let (ours, theirs) = Channel::pair()?;
     let id = process::fork_helper(c"bellows broker", &[ours_alone, &[ours.0.as_fd()]].concat(), || {
-        let (kills, served) = (process::oom_kills(), serve(&theirs, flags));
+        let (kills, served) = (process::oom_kills(), serve(&theirs, rights, flags));
         drafts::abandon_all();
         copies::abandon_all();
         match served.map_err(|error| error.kind()) {
@@ -101,40 +110,31 @@ pub(crate) fn start(ours_alone: &[BorrowedFd<'_>], flags: &[OsString]) -> io::Re
 }
 
 /// Succeeds if the monitor has ended in good order.
-fn serve(monitor: &Channel, flags: &[OsString]) -> io::Result<()> {
-    let mut rights: Option<Rights> = None;
+fn serve(monitor: &Channel, mut rights: Rights, flags: &[OsString]) -> io::Result<()> {
     loop {
         let (message, descriptor) = monitor.receive()?;
         match message {
             Message::Reopen => give(monitor, descriptor.ok_or(Errno::MFILE.into()).and_then(reopen_memfd))?,
             Message::HoldImage(path) => {
-                let image =
-                    descriptor.filter(|_| rights.as_ref().is_none_or(|rights| rights.allow_beside_a_state(&path)));
+                let image = descriptor.filter(|_| rights.allow_image_at(&path));
                 monitor.send(&answer(
                     image.ok_or_else(refusal).and_then(|it| held_image::hold(&it.into(), path.as_ref())),
                 ))?
             }
             Message::Open(request) => {
-                let is_allowed = rights.as_ref().is_none_or(|rights| rights.allow(&request));
                 let opened = match &request {
-                    _ if !is_allowed => Err(refusal()),
+                    _ if !rights.allow(&request) => Err(refusal()),
                     Request::Clone(clone) => {
-                        clones::spawn(clone, flags, rights.as_ref().and_then(Rights::of_clones).as_ref())
+                        rights.of_clone(clone).ok_or_else(refusal).and_then(|it| clones::spawn(clone, flags, &it))
                     }
-                    Request::Successor(successor) => successor.spawn(flags, rights.as_ref()),
+                    Request::Successor(successor) => successor.spawn(flags, &rights.of_successor()),
                     _ => request.perform(),
                 };
                 give(monitor, opened)?;
             }
-            // A command that invites a save has seen to that itself.
-            Message::Do(Action::Settle { .. }) if !rights.as_ref().is_none_or(Rights::allow_settling) => {
-                monitor.send(&answer(Ok(())))?
-            }
-            Message::Do(action) if !rights.as_ref().is_none_or(|rights| rights.allow_action(&action)) => {
-                monitor.send(&answer(Err(refusal())))?
-            }
+            Message::Do(action) if !rights.allow_action(&action) => monitor.send(&answer(Err(refusal())))?,
             Message::InFolder(folder, operation) => {
-                let is_allowed = rights.as_ref().is_none_or(|rights| rights.allow_in_folder(&folder, &operation));
+                let is_allowed = rights.allow_in_folder(&folder, &operation);
                 match if is_allowed { operation.perform(folder.as_ref()) } else { Err(refusal()) } {
                     Ok(Some(file)) => give(monitor, Ok(file.into()))?,
                     other => monitor.send(&answer(other.map(drop)))?,
@@ -142,17 +142,22 @@ fn serve(monitor: &Channel, flags: &[OsString]) -> io::Result<()> {
             }
             Message::Do(action) => monitor.send(&answer(action.perform()))?,
             Message::RemoveTemporary(path) => request::remove_temporary(&path),
-            Message::Restrict(next) if rights.as_ref().is_none_or(|rights| rights.yield_to(&next)) => {
-                rights = Some(next)
+            Message::Restrict(fixtures) => rights.restrict(fixtures),
+            Message::KeepDisk(disk) => rights.keep_disk(disk),
+            Message::GiveUpDisk(id) => rights.give_up_disk(&id),
+            Message::BeginCall(number) => {
+                descriptor.into_iter().for_each(|connection| rights.begin_call(number, connection))
             }
-            Message::Restrict(_) => {}
+            Message::EndCall(number) => rights.end_call(number),
             Message::Finish => return Ok(()),
         }
     }
 }
 
 fn refusal() -> io::Error {
-    io::Error::other("the monitor has given up that right, which it keeps only if it is started with --api-sock")
+    io::Error::other(
+        "the broker has not seen a client of the API name that: send the request in one piece, on a connection that is idle",
+    )
 }
 
 fn give(monitor: &Channel, opened: io::Result<OwnedFd>) -> io::Result<()> {
@@ -236,9 +241,49 @@ pub fn remove_temporary(path: &Path) {
     }
 }
 
-/// Takes effect before any later request. A broker that is gone has no rights either.
-pub fn restrict(rights: Rights) {
-    BROKER.get().inspect(|broker| _ = broker.channel.send(&Message::Restrict(rights)));
+/// It takes effect before any later request, and has no answer. A broker that is gone has no rights either.
+fn tell(message: &Message) -> io::Result<()> {
+    match BROKER.get().map(|broker| broker.channel.send(message)) {
+        Some(Err(error)) if !matches!(error.kind(), io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset) => {
+            Err(error)
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Before the guest's first instruction. From then on the broker serves these, the VM's disks, and what a client names.
+pub fn restrict(fixtures: Fixtures) -> io::Result<()> {
+    tell(&Message::Restrict(fixtures))
+}
+
+/// Says that a drive has this image from now on. After [`restrict`] that counts only during the call that has named it.
+pub fn keep_disk(disk: DiskRight) -> io::Result<()> {
+    tell(&Message::KeepDisk(disk))
+}
+
+pub fn give_up_disk(id: &str) -> io::Result<()> {
+    tell(&Message::GiveUpDisk(id.into()))
+}
+
+/// While it lives, the broker grants what a client's request names.
+pub struct Call(u64);
+
+impl Call {
+    /// The request must stay unread in its `connection` until the call's last use of the broker.
+    pub fn begin(connection: BorrowedFd<'_>) -> Self {
+        // Relaxed: it only hands out numbers.
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        let number = NEXT.fetch_add(1, Relaxed);
+        // Whatever then needs the broker says what is wrong.
+        BROKER.get().inspect(|broker| _ = broker.channel.send_with(&Message::BeginCall(number), connection));
+        Self(number)
+    }
+}
+
+impl Drop for Call {
+    fn drop(&mut self) {
+        let _ = tell(&Message::EndCall(self.0));
+    }
 }
 
 /// Has the broker remove the process's sockets.
@@ -262,52 +307,29 @@ mod tests {
         std::fs::write(at("disk"), [0; 512]).unwrap();
         let _listeners = ["vsock_1", "other_1"].map(|name| std::os::unix::net::UnixListener::bind(at(name)).unwrap());
         let (ours, theirs) = Channel::pair().unwrap();
-        let broker = std::thread::spawn(move || serve(&theirs, &[]));
-        let draft = |name: &str| Request::Draft { path: at(name), spare: Vec::new(), memory: None };
+        let broker = std::thread::spawn(move || serve(&theirs, Rights::default(), &[]));
         let granted = || {
             let requests = [
-                Request::Disk { path: at("disk"), writable: false },
                 Request::Connect { socket: at("vsock"), port: 1 },
-                draft("invited"),
-                draft("disk"),
+                Request::Disk { path: at("disk"), writable: false },
+                Request::Draft { path: at("disk"), spare: Vec::new(), memory: None },
                 Request::Disk { path: at("disk"), writable: true },
                 Request::Connect { socket: at("other"), port: 1 },
+                Request::BackEnd(at("other_1")),
                 Request::Image(at("disk")),
                 Request::Sink(at("log")),
                 Request::ColdStore { path: Some(at("")), beside: false },
                 Request::Disk { path: "/proc/self/mem".into(), writable: false },
             ];
-            std::fs::write(at("invited.partial"), []).unwrap();
             let granted = requests.map(|request| if ask(&ours, request).is_ok() { 'y' } else { 'n' });
-            ["invited", "disk"]
-                .into_iter()
-                .for_each(|name| _ = exchange(&ours, &Message::Do(Action::Abandon(at(name)))));
+            exchange(&ours, &Message::Do(Action::Abandon(at("disk")))).unwrap();
             String::from_iter(granted)
         };
         assert_eq!(granted(), "yyyyyyyyyn");
-
-        let rights = |reach, is_writable| Rights {
-            reach,
-            vsock: Some(at("vsock")),
-            disks: vec![(at("disk"), is_writable)],
-            has_taps: false,
-            has_passt: false,
-            cold_path: None,
-        };
-        // The second try at wider rights must change nothing.
-        for reach in [Reach::Commands, Reach::Clients] {
-            ours.send(&Message::Restrict(rights(reach, false))).unwrap();
-            assert_eq!(granted(), "nyynnnnnnn");
-        }
-        let elsewhere = CloneRequest { api_sock: at("clone").into(), ..CloneRequest::default() };
-        assert!(ask(&ours, Request::Clone(elsewhere)).is_err());
-        assert!(!rights(Reach::Nobody, false).allow(&draft("invited")));
-        let of_a_clone = rights(Reach::Commands, true).of_clones().unwrap();
-        let may_write = |name| of_a_clone.allow(&Request::Disk { path: at(name), writable: true });
-        assert_eq!(["disk.vm2", "disk", "disk./../other", "other"].map(may_write), [true, false, false, false]);
-        let with_passt = Rights { has_passt: true, ..of_a_clone.clone() };
-        assert!(with_passt.allow(&Request::Passt(Vec::new())) && !with_passt.allow(&Request::Passt(vec![(80, 80)])));
-        assert!(!of_a_clone.allow(&Request::Passt(Vec::new())));
+        ours.send(&Message::Restrict(Fixtures { vsock: Some(at("vsock")), ..Fixtures::default() })).unwrap();
+        assert_eq!(granted(), "ynnnnnnnnn");
+        let unasked = CloneRequest { api_sock: at("clone").into(), ..CloneRequest::default() };
+        assert!(ask(&ours, Request::Clone(unasked)).is_err());
         drop(ours);
         assert!(broker.join().unwrap().is_err());
     }

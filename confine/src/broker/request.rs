@@ -4,12 +4,15 @@ use std::ffi::OsString;
 use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
+use std::os::linux::net::SocketAddrExt;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::net::{SocketAddr, UnixListener};
 use std::path::Path;
 
 use bellows_devices::net::Tap;
 use bellows_layers::Name;
 use rustix::fs::{OFlags, fcntl_setfl, fstatfs, inotify};
+use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 use super::drafts::{self, MemoryDraft};
@@ -47,7 +50,9 @@ pub enum Request {
     HeldDisk(OsString),
     /// A file or a FIFO for the log, the metrics or the console.
     Sink(OsString),
-    Tap(String),
+    Tap(String, TapPart),
+    /// A connection to a vhost-user back end.
+    BackEnd(OsString),
     /// The socket of a new passt, which forwards these TCP ports of the host's loopback to the guest's.
     Passt(Vec<(u16, u16)>),
     /// vsock's socket.
@@ -76,6 +81,16 @@ pub enum Request {
     Clone(CloneRequest),
     /// The same.
     Successor(SuccessorRequest),
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+pub enum TapPart {
+    /// One that has a single queue. Any other gives `EINVAL`.
+    Whole,
+    /// For one with several: what keeps other monitors off it, for as long as it is open.
+    Claim,
+    /// A further one of those.
+    Queue,
 }
 
 /// What becomes of drafts, and of layered disks.
@@ -146,12 +161,20 @@ fn watch_writers(path: &OsString) -> io::Result<OwnedFd> {
     Ok(events)
 }
 
-fn open_tap(name: &str) -> io::Result<Tap> {
+fn open_tap(name: &str, part: TapPart) -> io::Result<OwnedFd> {
     // A new one there would look right, and lead nowhere.
     if relay::has_moved() {
         return Err(io::Error::other("it cannot be reached from the emulated host"));
     }
-    Tap::open(name)
+    // Abstract names belong to the network's namespace, as a tap's does.
+    let claim = || UnixListener::bind_addr(&SocketAddr::from_abstract_name(format!("bellows tap {name}"))?);
+    let as_a_tap_would =
+        |error: io::Error| if error.kind() == io::ErrorKind::AddrInUse { Errno::BUSY.into() } else { error };
+    match part {
+        TapPart::Whole => Tap::open(name).map(Into::into),
+        TapPart::Queue => Tap::open_queue(name).map(Into::into),
+        TapPart::Claim => claim().map(Into::into).map_err(as_a_tap_would),
+    }
 }
 
 impl Request {
@@ -174,7 +197,8 @@ impl Request {
             Self::Clone(_) | Self::Successor(_) => {
                 return Err(io::Error::other("only the `bellows` command can do that"));
             }
-            Self::Tap(name) => open_tap(name)?.into(),
+            Self::Tap(name, part) => open_tap(name, *part)?,
+            Self::BackEnd(path) => crate::socket::connect(path.as_ref())?.into(),
             Self::Passt(published) => super::passt::start(published)?,
             Self::Listen(path, purpose) => relay::listen(path.as_ref(), *purpose)?.into(),
             Self::Connect { socket, port } => {

@@ -1,143 +1,207 @@
-//! What the broker still does once a guest runs, and may have taken the monitor over.
+//! What the broker still does once a guest runs, and may have taken the monitor over: work on what the VM has, and on what a client
+//! of the API is naming just now.
 
+use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
 use bellows_layers::Operation;
 use serde::{Deserialize, Serialize};
 
-use super::{Action, Request, copies, drafts};
+use super::permits::{self, CloneNames, Permit};
+use super::{Action, CloneRequest, Request, copies, witness};
 
-/// Who can name paths to the monitor.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
-pub enum Reach {
-    Nobody,
-    /// Bellows' own commands, through the runtime folder. The paths that they name follow rules.
-    Commands,
-    /// The parent of a clone that is being built, where that has `Commands`. The disks and the socket are its own.
-    Parent,
-    /// Any client of the API.
-    Clients,
+/// More than the API serves at once.
+const MOST_CALLS: usize = 32;
+
+/// The image of one of the VM's drives.
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+pub struct DiskRight {
+    pub id: String,
+    pub path: OsString,
+    pub is_writable: bool,
 }
 
-#[derive(Clone, Debug, Deserialize, Serialize)]
-pub struct Rights {
-    pub reach: Reach,
+/// What a VM has for all its life.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+pub struct Fixtures {
+    /// The addresses at which the API listens.
+    pub api: Vec<OsString>,
     pub vsock: Option<OsString>,
-    /// Each with whether it is writable.
-    pub disks: Vec<(OsString, bool)>,
-    pub has_taps: bool,
     pub has_passt: bool,
     pub cold_path: Option<OsString>,
+    /// Where `restore --record` writes.
+    pub working_set: Option<OsString>,
 }
 
-/// A name that has grown to this over the generations grows no further.
-const LONG_NAME: usize = 96;
-
-/// What `bellows fork` calls the counterpart of `path` for the clone `id`.
-pub fn derived_name(path: &Path, id: &str) -> PathBuf {
-    let is_long = path.file_name().is_some_and(|name| name.len() >= LONG_NAME);
-    if is_long { path.with_extension(id) } else { path.with_added_extension(id) }
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+enum Stage {
+    /// No guest has run, so the monitor may name anything.
+    #[default]
+    Starting,
+    /// A clone builds its VM from what its parent says.
+    Cloning,
+    Running,
 }
 
-fn is_derived(path: &OsStr, from: &OsStr) -> bool {
-    let id = Path::new(path).extension().and_then(OsStr::to_str);
-    path != from && id.is_some_and(|id| derived_name(from.as_ref(), id).as_os_str() == path)
-}
-
-fn is_in_runtime_folder(path: &Path) -> bool {
-    crate::folders::runtime().is_ok_and(|folder| path.parent() == Some(&folder))
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+pub struct Rights {
+    stage: Stage,
+    pub fixtures: Fixtures,
+    pub disks: Vec<DiskRight>,
+    /// By the monitor's number for each call that is being served.
+    calls: BTreeMap<u64, Vec<Permit>>,
 }
 
 impl Rights {
-    /// Those that a clone has from its start. `None` if it is as free as a new monitor.
-    pub(super) fn of_clones(&self) -> Option<Self> {
-        (self.reach != Reach::Clients).then(|| Self { reach: Reach::Parent, ..self.clone() })
+    fn permits(&self) -> impl Iterator<Item = &Permit> {
+        self.calls.values().flatten()
     }
 
-    /// Whether `next` may take their place. A clone's do so once, before its guest runs.
-    pub(super) fn yield_to(&self, next: &Self) -> bool {
-        (self.reach, next.reach) == (Reach::Parent, Reach::Commands)
+    fn has(&self, permit: &Permit) -> bool {
+        self.stage == Stage::Starting || self.permits().any(|held| held == permit)
     }
 
-    pub(super) fn allow_settling(&self) -> bool {
-        self.reach == Reach::Clients
+    /// Only the first call counts.
+    pub(super) fn restrict(&mut self, fixtures: Fixtures) {
+        if self.stage != Stage::Running {
+            (self.stage, self.fixtures, self.calls) = (Stage::Running, fixtures, BTreeMap::new());
+        }
     }
 
-    /// Whether a save may make `path`.
-    pub(super) fn allow_beside_a_state(&self, path: &OsStr) -> bool {
-        let is_invited = || drafts::is_invited(Path::new(path).with_file_name("state").as_ref());
-        self.reach == Reach::Clients || self.reach == Reach::Commands && is_invited()
+    pub(super) fn keep_disk(&mut self, disk: DiskRight) {
+        if self.disks.contains(&disk) || self.has(&Permit::Disk(disk.clone())) {
+            self.give_up_disk(&disk.id);
+            self.disks.push(disk);
+        }
     }
 
-    fn derives_from_a_disk(&self, path: &OsStr) -> bool {
-        self.disks.iter().any(|(own, _)| is_derived(path, own))
+    pub(super) fn give_up_disk(&mut self, id: &str) {
+        self.disks.retain(|disk| disk.id != id);
+    }
+
+    /// Grants what the client of `connection` has named.
+    pub(super) fn begin_call(&mut self, number: u64, connection: OwnedFd) {
+        let has_room =
+            self.stage == Stage::Running && self.calls.len() < MOST_CALLS && !self.calls.contains_key(&number);
+        let requests = has_room.then(|| witness::unread(connection, &self.fixtures.api)).flatten();
+        for (route, body) in requests.into_iter().flatten() {
+            let permits = permits::of(route, &body, &self.disks);
+            self.fixtures.has_passt |= permits.iter().any(|permit| matches!(permit, Permit::Passt(_)));
+            self.calls.entry(number).or_default().extend(permits);
+        }
+    }
+
+    pub(super) fn end_call(&mut self, number: u64) {
+        self.calls.remove(&number);
+    }
+
+    fn named_clone(&self, clone: &CloneRequest) -> Option<&CloneNames> {
+        self.permits().find_map(|permit| match permit {
+            Permit::Clone(named)
+                if (&named.api_sock, &named.console_sock, &named.log_path)
+                    == (&clone.api_sock, &clone.console_sock, &clone.log_path) =>
+            {
+                Some(&**named)
+            }
+            _ => None,
+        })
+    }
+
+    /// Those that a clone has until it has built its VM. `None` if no client has asked for it.
+    pub(super) fn of_clone(&self, clone: &CloneRequest) -> Option<Self> {
+        let named = self.named_clone(clone)?;
+        let permits = named.permits(&self.disks).chain(self.fixtures.has_passt.then_some(Permit::Passt(Vec::new())));
+        let cold_path = named.cold_path.clone().map(Into::into).or(self.fixtures.cold_path.clone());
+        let fixtures = Fixtures { cold_path, ..Fixtures::default() };
+        Some(Self { stage: Stage::Cloning, fixtures, disks: Vec::new(), calls: [(0, permits.collect())].into() })
+    }
+
+    /// What a successor may believe of the VM.
+    pub(super) fn of_successor(&self) -> Self {
+        Self { calls: BTreeMap::new(), ..self.clone() }
+    }
+
+    pub(super) fn allow_image_at(&self, path: &OsStr) -> bool {
+        let is_beside = |state: &PathBuf| state.parent() == Path::new(path).parent();
+        self.stage == Stage::Starting
+            || self.permits().any(|it| matches!(it, Permit::ImagesBeside(state) if is_beside(state)))
+    }
+
+    fn allow_file(&self, path: &OsStr) -> bool {
+        self.fixtures.working_set.as_deref() == Some(path) || self.has(&Permit::File(path.into()))
+    }
+
+    /// Of a drive or a pmem device that is being given to the VM.
+    fn allow_image(&self, wanted: &OsStr, writable: bool) -> bool {
+        self.permits().any(|permit| match permit {
+            Permit::Disk(DiskRight { path, is_writable, .. }) | Permit::Pmem { path, is_writable } => {
+                path == wanted && (*is_writable || !writable)
+            }
+            _ => false,
+        })
     }
 
     pub(super) fn allow_action(&self, action: &Action) -> bool {
-        match (action, self.reach) {
-            (_, Reach::Clients) => true,
-            (Action::MakeDisk(path), Reach::Commands) => {
-                self.derives_from_a_disk(path) || self.allow_beside_a_state(path)
-            }
-            (Action::RemoveDiskAtTheEnd(path), Reach::Parent) => self.derives_from_a_disk(path),
-            (
-                Action::MakeDisk(_) | Action::Borrow(_) | Action::RemoveDiskAtTheEnd(_) | Action::ReplaceDisk { .. },
-                _,
-            ) => false,
-            _ => true,
+        match action {
+            Action::MakeDisk(path) => self.has(&Permit::NewFolder(path.clone())),
+            Action::RemoveDiskAtTheEnd(path) => self.has(&Permit::Scratch(path.clone())),
+            Action::Settle { state, memory, .. } => self.allow_file(state) && self.allow_file(memory),
+            Action::Borrow(_) | Action::ReplaceDisk { .. } => self.stage == Stage::Starting,
+            // They reach only what has been granted before.
+            Action::Commit(..) | Action::Abandon(_) | Action::Copies(_) => true,
         }
     }
 
     pub(super) fn allow_in_folder(&self, folder: &OsStr, operation: &Operation) -> bool {
-        let own = self.disks.iter().find(|(own, _)| own == folder).map(|(_, is_writable)| *is_writable);
-        let may_change = match self.reach {
-            Reach::Clients => return true,
-            Reach::Parent => self.derives_from_a_disk(folder),
-            _ => own == Some(true) || copies::is_undecided(folder.as_ref()),
+        let may = |writable: bool| {
+            self.disks.iter().any(|own| own.path == folder && (own.is_writable || !writable))
+                || self.allow_image(folder, writable)
+                || copies::is_undecided(folder.as_ref())
         };
         match operation {
+            _ if self.stage == Stage::Starting => true,
             // A clone's later layers have names that its parent cannot know.
             Operation::Open(name) if name.is_sealed() && copies::is_lender(folder.as_ref()) => true,
-            Operation::Open(_) => may_change || own.is_some_and(|is_writable| !is_writable),
-            Operation::Link { from, name } => may_change && self.allow_in_folder(from, &Operation::Open(*name)),
-            _ => may_change,
+            Operation::Open(_) => may(false),
+            Operation::Link { from, name } => may(true) && self.allow_in_folder(from, &Operation::Open(*name)),
+            _ => may(true),
         }
     }
 
     pub(super) fn allow(&self, request: &Request) -> bool {
-        match (request, self.reach) {
-            (Request::Record { .. }, _) => true,
+        let Fixtures { vsock, cold_path, .. } = &self.fixtures;
+        match request {
+            _ if self.stage == Stage::Starting => true,
+            Request::Record { .. } | Request::FreeMemory => true,
             // One with a name is made before the guest runs.
-            (Request::ColdStore { path, beside }, _) => *path == self.cold_path && (*beside || path.is_none()),
-            (Request::Disk { path, writable } | Request::DiskLock { path, writable }, Reach::Parent) => {
-                self.disks.iter().any(|(own, is_writable)| match is_derived(path, own) {
-                    true => *is_writable || !writable,
-                    false => path == own && !is_writable && !writable,
-                })
-            }
-            (Request::DiskWatch(path), _) => self.allow(&Request::Disk { path: path.clone(), writable: true }),
-            (Request::Listen(socket, _), Reach::Parent) => {
-                self.vsock.as_ref().is_some_and(|own| is_derived(socket, own))
-            }
-            (Request::Tap(_), Reach::Parent) => self.has_taps,
-            (Request::Passt(published), Reach::Parent) => self.has_passt && published.is_empty(),
-            (_, Reach::Parent) => false,
-            (Request::Connect { socket, .. }, _) => self.vsock.as_ref() == Some(socket),
-            (Request::Disk { .. } | Request::Memory(_) | Request::Draft { .. } | Request::Clone(_), Reach::Clients) => {
+            Request::ColdStore { path, beside } => path == cold_path && (*beside || path.is_none()),
+            Request::Disk { path, writable: false } | Request::Image(path) if self.has(&Permit::Read(path.clone())) => {
                 true
             }
-            (Request::FreeMemory, Reach::Clients | Reach::Commands) => true,
-            (Request::DiskLock { .. } | Request::Successor(_), Reach::Clients) => true,
-            (Request::Successor(successor), Reach::Commands) => successor.is_invited(),
-            (Request::Draft { path, memory, .. }, Reach::Commands) => {
-                drafts::is_invited(path) && memory.as_ref().is_none_or(|memory| drafts::is_invited(&memory.state))
+            Request::Disk { path, writable } | Request::DiskLock { path, writable } => {
+                self.allow_image(path, *writable)
             }
-            (Request::Clone(clone), Reach::Commands) => {
-                clone.log_path.is_none()
-                    && clone.console_sock.iter().chain([&clone.api_sock]).all(|path| is_in_runtime_folder(path))
+            Request::DiskWatch(path) => self.allow_image(path, false),
+            Request::BackEnd(socket) => self.has(&Permit::BackEnd(socket.clone())),
+            Request::Tap(name, _) => self.has(&Permit::Tap(name.clone())),
+            Request::Passt(published) => self.has(&Permit::Passt(published.clone())),
+            Request::Listen(socket, _) => self.has(&Permit::Vsock(socket.clone())),
+            Request::Connect { socket, .. } => vsock.as_ref() == Some(socket),
+            Request::Memory(path) => self.allow_file(path),
+            Request::Draft { path, memory, .. } => {
+                self.allow_file(path) && memory.iter().all(|it| self.allow_file(&it.state))
             }
-            _ => false,
+            Request::Clone(clone) => self.named_clone(clone).is_some(),
+            Request::Successor(it) => {
+                self.has(&Permit::Rollback { state: it.state.clone(), memory: it.memory.clone() })
+            }
+            Request::Image(_) | Request::HeldDisk(_) | Request::Sink(_) | Request::Unnamed(_) => false,
         }
     }
 }
+
+#[cfg(test)]
+#[path = "rights_tests.rs"]
+mod tests;

@@ -1,5 +1,6 @@
 //! What can be known of a file: which it is, where it lies, and whether it changes.
 
+mod derived;
 mod lease;
 mod system;
 mod times;
@@ -10,6 +11,7 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
+pub use derived::derived_name;
 pub use lease::{Lease, Watch};
 pub use system::FileSystem;
 pub use times::FileTimes;

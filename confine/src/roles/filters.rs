@@ -26,6 +26,8 @@ pub enum Role {
     Disk,
     /// Reads a disk back, and has the broker remember what it holds.
     Digest,
+    /// Talks to the back end of a vhost-user disk.
+    Vhost,
     Network,
     Vsock,
     /// It asks the host what is resident.
@@ -84,6 +86,8 @@ fn everyone() -> Vec<Permit> {
         with_one_of(SYS_tgkill, 0, &[std::process::id()]),
         with_one_of(SYS_fcntl, 1, &[F_GETFD as u32]),
         ioctls(&[TCGETS, TCGETS2, TCSETS, TCSETS2, TIOCGPGRP, TIOCGWINSZ]),
+        // With PCI that is how a device interrupts, which without is a write.
+        with_one_of(SYS_ioctl, 1, &[KVM_SIGNAL_MSI]),
     ]
     .concat()
 }
@@ -129,7 +133,8 @@ fn zeroing() -> Vec<Permit> {
 fn vcpu() -> Vec<Permit> {
     let running = [KVM_RUN, KVM_KVMCLOCK_CTRL, KVM_IRQ_LINE];
     let explaining_a_failure = [KVM_GET_REGS, KVM_SET_GUEST_DEBUG, KVM_SET_USER_MEMORY_REGION];
-    with_one_of(SYS_ioctl, 1, &[running, explaining_a_failure].concat())
+    // The last moves the doorbells of a PCI function.
+    with_one_of(SYS_ioctl, 1, &[&running[..], &explaining_a_failure, &[KVM_IOEVENTFD]].concat())
 }
 
 /// A paused vCPU reads its own state.
@@ -173,6 +178,11 @@ fn leases() -> Vec<Permit> {
         .concat()
 }
 
+/// Building a device while the guest runs.
+fn plugging() -> Vec<Permit> {
+    [any(&[SYS_eventfd2, SYS_epoll_create1]), with_one_of(SYS_ioctl, 1, &[KVM_IOEVENTFD])].concat()
+}
+
 fn control() -> Vec<Permit> {
     [
         any(&[SYS_lseek, SYS_fstat, SYS_fstatfs, SYS_newfstatat, SYS_statx, SYS_fdatasync]),
@@ -180,6 +190,7 @@ fn control() -> Vec<Permit> {
         with_one_of(SYS_fcntl, 1, &[F_DUPFD_CLOEXEC as u32]),
         leases(),
         checking_a_lease(),
+        plugging(),
     ]
     .concat()
 }
@@ -187,7 +198,7 @@ fn control() -> Vec<Permit> {
 fn starter() -> Vec<Permit> {
     const ARCH_REQ_XCOMP_GUEST_PERM: u32 = 0x1025;
     [
-        any(&[SYS_open, SYS_openat, SYS_eventfd2, SYS_epoll_create1, SYS_socketpair, SYS_userfaultfd, SYS_pidfd_open]),
+        any(&[SYS_open, SYS_openat, SYS_socketpair, SYS_userfaultfd, SYS_pidfd_open]),
         any(&[SYS_io_uring_setup, SYS_io_uring_register]),
         with_one_of(SYS_fcntl, 1, &[F_GETFL as u32, F_SETFL as u32, F_SETFD as u32]),
         with_one_of(SYS_arch_prctl, 0, &[ARCH_REQ_XCOMP_GUEST_PERM]),
@@ -197,9 +208,12 @@ fn starter() -> Vec<Permit> {
 }
 
 impl Role {
-    pub(super) const ALL: [Self; 14] = {
+    pub(super) const ALL: [Self; 15] = {
         use Role::*;
-        [Starter, Loader, Control, Dispatch, Vcpu, Paging, Memory, Evict, Disk, Digest, Network, Vsock, Governor, Plain]
+        [
+            Starter, Loader, Control, Dispatch, Vcpu, Paging, Memory, Evict, Disk, Digest, Vhost, Network, Vsock,
+            Governor, Plain,
+        ]
     };
 
     pub(super) fn permits(self) -> Vec<Permit> {
@@ -220,10 +234,20 @@ impl Role {
             Self::Control => {
                 let trying_a_cold_store = [with_one_of(SYS_fcntl, 1, &[F_SETFL as u32]), any(&[SYS_preadv2])].concat();
                 // It may have to start pagers, which get its filter.
-                vec![control(), saving(), sockets(), paging(), evicting(), trying_a_cold_store, any(&[SYS_getrusage])]
+                vec![
+                    control(),
+                    saving(),
+                    sockets(),
+                    paging(),
+                    evicting(),
+                    trying_a_cold_store,
+                    any(&[SYS_getrusage]),
+                    ioctls(&[FIONREAD]),
+                ]
             }
             Self::Dispatch => {
-                let others = [Self::Paging, Self::Disk, Self::Network, Self::Vsock].map(Self::permits).concat();
+                let others =
+                    [Self::Paging, Self::Disk, Self::Vhost, Self::Network, Self::Vsock].map(Self::permits).concat();
                 vec![others, starting_narrower_threads(), any(&[SYS_sched_getattr, SYS_sched_setattr])]
             }
             Self::Vcpu => vec![vcpu(), saving_a_vcpu(), checking_a_lease(), paging()],
@@ -243,7 +267,8 @@ impl Role {
                     checking_a_lease(),
                 ]
             }
-            Self::Network => vec![moves_data(), ioctls(&[TUNSETOFFLOAD, FIONREAD])],
+            Self::Vhost => vec![any(&[SYS_sendmsg, SYS_recvmsg]), paging()],
+            Self::Network => vec![moves_data(), ioctls(&[TUNSETOFFLOAD, TUNSETQUEUE, FIONREAD])],
             Self::Vsock => vec![moves_data(), sockets()],
             Self::Plain => Vec::new(),
         };

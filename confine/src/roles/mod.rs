@@ -45,6 +45,7 @@ fn role_of(kind: Kind) -> Role {
     match kind {
         Kind::Memory | Kind::Entropy => Role::Memory,
         Kind::Disk => Role::Disk,
+        Kind::Vhost => Role::Vhost,
         Kind::Network => Role::Network,
         Kind::Vsock => Role::Vsock,
         _ => Role::Plain,
@@ -80,7 +81,7 @@ fn try_to_assume(role: Role) -> seccompiler::Result<()> {
             priority::hurry();
             process::outlive_file_size_limit();
         }
-        Role::Network | Role::Vsock => priority::hurry(),
+        Role::Vhost | Role::Network | Role::Vsock => priority::hurry(),
         Role::Evict => process::outlive_file_size_limit(),
         _ => {}
     }

@@ -162,13 +162,13 @@ mod tests {
             };
             String::from_iter((0..Role::ALL.len()).map(outcome))
         };
-        assert_eq!(["open", "flush"].map(outcomes), ["yynnnnnnnnnnnn", "yyyyXXXyyXXXXX"]);
+        assert_eq!(["open", "flush"].map(outcomes), ["yynnnnnnnnnnnnn", "yyyyXXXyyXXXXXX"]);
         // These let every thread flush but a vCPU's, and say nothing of files.
-        assert_eq!(["custom-open", "custom-flush"].map(outcomes), ["yynnnnnnnnnnnn", "yyyynyyyyyyyyy"]);
+        assert_eq!(["custom-open", "custom-flush"].map(outcomes), ["yynnnnnnnnnnnnn", "yyyynyyyyyyyyyy"]);
         let evictions = Vec::from_iter(Role::ALL.into_iter().zip(outcomes("evict").chars()));
         assert!([Role::Control, Role::Evict].into_iter().all(|role| evictions.contains(&(role, 'y'))), "{evictions:?}");
-        assert_eq!(outcomes("ring"), "yynnnnnnnnnnnn");
-        assert_eq!(["thread", "narrow"].map(outcomes), ["yyyyXyXyXXXXXX", "yyyyXXXXXXXXXX"]);
-        assert_eq!(["connect", "remove", "exec", "signal"].map(outcomes), ["XXXXXXXXXXXXXX"; 4]);
+        assert_eq!(outcomes("ring"), "yynnnnnnnnnnnnn");
+        assert_eq!(["thread", "narrow"].map(outcomes), ["yyyyXyXyXXXXXXX", "yyyyXXXXXXXXXXX"]);
+        assert_eq!(["connect", "remove", "exec", "signal"].map(outcomes), ["XXXXXXXXXXXXXXX"; 4]);
     }
 }

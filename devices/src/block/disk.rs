@@ -10,11 +10,12 @@ use std::sync::Arc;
 use bellows_layers::{Stack, View};
 use virtio_bindings::virtio_blk::VIRTIO_BLK_ID_BYTES;
 
+use super::writeback::Writeback;
 use super::zeroing::Zeroing;
 
 pub(super) const SECTOR: u64 = 512;
 
-/// Hears of all that a device does to an image's content, mostly on the device's thread.
+/// Hears of all that a device does to an image's content, mostly on the threads of its queues.
 pub trait Watcher: Send + Sync {
     /// These bytes have been read. An error fails the request.
     fn end_read(&self, bytes: Range<u64>) -> io::Result<()>;
@@ -47,6 +48,7 @@ pub struct Disk {
     pub(super) sectors: u64,
     pub(super) serial: [u8; VIRTIO_BLK_ID_BYTES as usize],
     pub(super) watcher: Option<Arc<dyn Watcher>>,
+    writeback: Option<Writeback>,
     spare_bytes: u64,
     /// `/dev/null`, which takes no flush.
     pub(super) is_placeholder: bool,
@@ -83,7 +85,8 @@ impl Disk {
         let serial = std::array::from_fn(|_| digits.next().unwrap_or(0));
         let (sectors, spare_bytes, is_placeholder) =
             (bytes / SECTOR, bytes % SECTOR, about.file_type().is_char_device());
-        Ok(Self { medium, file, sectors, serial, watcher: None, spare_bytes, is_placeholder })
+        let writeback = matches!(medium, Medium::Stack(_)).then(Writeback::new).transpose()?;
+        Ok(Self { medium, file, sectors, serial, watcher: None, writeback, spare_bytes, is_placeholder })
     }
 
     /// The size that the guest sees, in sectors of 512 bytes.
@@ -116,8 +119,8 @@ impl Disk {
     }
 
     pub(super) fn start_writeback(&self) {
-        if let Medium::Stack(stack) = &self.medium {
-            stack.start_writeback();
+        if let (Medium::Stack(stack), Some(writeback)) = (&self.medium, &self.writeback) {
+            stack.take_growth().into_iter().for_each(|growth| writeback.start(growth));
         }
     }
 

@@ -1,12 +1,14 @@
 //! virtio-blk: a file, a block device or a stack of layers, as a disk.
 //!
-//! Threads: one per disk. Data moves between the file and guest memory with no copy in between.
+//! Threads: one for each queue. Data moves between the file and guest memory with no copy in between.
 
 mod disk;
 mod flushes;
 mod requests;
 mod transfer;
 mod uring;
+mod vhost;
+mod writeback;
 mod zeroing;
 
 use std::io;
@@ -15,20 +17,21 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use virtio_bindings::virtio_blk::{
-    VIRTIO_BLK_F_DISCARD, VIRTIO_BLK_F_FLUSH, VIRTIO_BLK_F_RO, VIRTIO_BLK_F_SEG_MAX, VIRTIO_BLK_F_WRITE_ZEROES,
-    virtio_blk_config,
+    VIRTIO_BLK_F_DISCARD, VIRTIO_BLK_F_FLUSH, VIRTIO_BLK_F_MQ, VIRTIO_BLK_F_RO, VIRTIO_BLK_F_SEG_MAX,
+    VIRTIO_BLK_F_WRITE_ZEROES, virtio_blk_config,
 };
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
 
 pub use disk::{Disk, Medium, Watcher};
+pub use vhost::VhostBlock;
 
 use crate::Counts;
 use crate::counts::counts;
 use crate::limiter::{Limiter, Limits};
 use crate::saved::{self, RestoreError};
 use crate::threads::Kind;
-use crate::virtio::{Device, Features, Interrupt, Memory, Virtqueue, Worker};
+use crate::virtio::{Device, Features, Interrupt, MOST_LANES, Memory, Virtqueue, Worker};
 use flushes::Flushes;
 use uring::Uring;
 
@@ -64,42 +67,53 @@ pub struct Options {
     pub limits: Limits,
 }
 
-/// What the thread and the owner share.
+/// What the threads and the owner share.
 struct Shared {
     name: String,
     options: Options,
     disk: Mutex<Arc<Disk>>,
-    /// Only the thread locks it. It outlives a reset, since confinement forbids making another.
-    uring: Option<Mutex<Uring>>,
     limiter: Limiter,
     flushes: Flushes,
     tally: Tally,
+}
+
+/// What serves one queue.
+struct Lane {
+    worker: Worker,
+    /// Only the thread locks it. It outlives a reset, since confinement forbids making another.
+    uring: Option<Arc<Mutex<Uring>>>,
+}
+
+impl Lane {
+    fn new(shared: &Shared, memory: Memory) -> io::Result<Self> {
+        let uring = shared.options.asynchronous.then(Uring::new).transpose()?;
+        let worker = Worker::new(Kind::Disk, shared.name.clone(), memory)?;
+        uring.iter().try_for_each(|uring| worker.watch(uring))?;
+        Ok(Self { worker, uring: uring.map(|uring| Arc::new(uring.into())) })
+    }
 }
 
 /// A block device.
 pub struct Block {
     shared: Arc<Shared>,
     interrupt: Arc<Interrupt>,
-    worker: Worker,
+    lanes: Vec<Lane>,
 }
 
 impl Block {
-    /// `id` names its thread, and the disk in the log.
+    /// `id` names its threads, and the disk in the log.
     pub fn new(id: &str, disk: Disk, options: Options, memory: Memory, interrupt: Arc<Interrupt>) -> io::Result<Self> {
-        let (name, uring) = (format!("disk {id}"), options.asynchronous.then(Uring::new).transpose()?);
-        let worker = Worker::new(Kind::Disk, name.clone(), memory)?;
-        uring.iter().try_for_each(|uring| worker.watch(uring))?;
-        let (disk, uring, limiter) = (Mutex::new(Arc::new(disk)), uring.map(Mutex::new), Limiter::new(options.limits));
-        let shared = Arc::new(Shared {
-            name,
-            options,
-            disk,
-            uring,
-            limiter,
-            flushes: Flushes::default(),
-            tally: Tally::default(),
-        });
-        Ok(Self { shared, interrupt, worker })
+        let (name, disk, limiter) = (format!("disk {id}"), Mutex::new(Arc::new(disk)), Limiter::new(options.limits));
+        let shared = Shared { name, options, disk, limiter, flushes: Flushes::default(), tally: Tally::default() };
+        Ok(Self { lanes: vec![Lane::new(&shared, memory)?], shared: shared.into(), interrupt })
+    }
+
+    /// Gives it a further queue for each of these `memories`, up to [`MOST_LANES`] in all.
+    pub fn with_lanes(mut self, memories: Vec<Memory>) -> io::Result<Self> {
+        for memory in memories.into_iter().take(MOST_LANES - self.lanes.len()) {
+            self.lanes.push(Lane::new(&self.shared, memory)?);
+        }
+        Ok(self)
     }
 
     /// Serves later requests from `disk`, and tells the guest its size. Returns the earlier disk, on
@@ -146,8 +160,12 @@ impl Block {
     /// Changes its rate limits.
     pub fn limit(&self, limits: Limits) {
         self.shared.limiter.update(limits);
-        self.worker.wake();
+        self.workers().into_iter().for_each(Worker::wake);
     }
+}
+
+fn set_queue_count(config: &mut [u8], count: usize) {
+    config[offset_of!(virtio_blk_config, num_queues)..][..2].copy_from_slice(&(count as u16).to_le_bytes());
 }
 
 impl Device for Block {
@@ -160,14 +178,19 @@ impl Device for Block {
             .with(VIRTIO_RING_F_EVENT_IDX, true)
             .with(VIRTIO_RING_F_INDIRECT_DESC, true)
             .with(VIRTIO_BLK_F_SEG_MAX, true)
+            .with(VIRTIO_BLK_F_MQ, self.lanes.len() > 1)
             .with(VIRTIO_BLK_F_RO, self.shared.options.read_only)
             .with(VIRTIO_BLK_F_FLUSH, self.shared.options.flushes)
             .with(VIRTIO_BLK_F_DISCARD, !self.shared.options.read_only)
             .with(VIRTIO_BLK_F_WRITE_ZEROES, !self.shared.options.read_only)
     }
 
-    fn queue_count(&self, _: Features) -> usize {
-        1
+    fn queue_count(&self, features: Features) -> usize {
+        if features.has(VIRTIO_BLK_F_MQ) { self.lanes.len() } else { 1 }
+    }
+
+    fn needs_queue(&self, number: usize, _: Features) -> bool {
+        number == 0
     }
 
     fn config(&self) -> Vec<u8> {
@@ -184,6 +207,9 @@ impl Device for Block {
             config.resize(offset, 0);
             config.extend(value.to_le_bytes());
         }
+        if self.lanes.len() > 1 {
+            set_queue_count(&mut config, self.lanes.len());
+        }
         config
     }
 
@@ -191,11 +217,15 @@ impl Device for Block {
         // A driver that turns flushes down takes every finished write for durable.
         let writes_through = self.shared.options.flushes && !features.has(VIRTIO_BLK_F_FLUSH);
         let sends_flushes = features.has(VIRTIO_BLK_F_FLUSH);
-        self.worker.start(requests::Requests { shared: self.shared.clone(), writes_through, sends_flushes }, queues);
+        for queue in queues {
+            let (Lane { worker, uring }, shared) = (&self.lanes[queue.number()], self.shared.clone());
+            worker
+                .start(requests::Requests { shared, uring: uring.clone(), writes_through, sends_flushes }, vec![queue]);
+        }
     }
 
     fn workers(&self) -> Vec<&Worker> {
-        vec![&self.worker]
+        self.lanes.iter().map(|lane| &lane.worker).collect()
     }
 
     fn save(&self) -> saved::Device {

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use virtio_bindings::virtio_blk::*;
 
 use super::Shared;
@@ -94,6 +95,7 @@ impl Ticket {
 
 pub(super) struct Requests {
     pub(super) shared: Arc<Shared>,
+    pub(super) uring: Option<Arc<Mutex<Uring>>>,
     pub(super) writes_through: bool,
     pub(super) sends_flushes: bool,
 }
@@ -261,7 +263,7 @@ impl Requests {
         queue: &mut Virtqueue,
         work: impl FnOnce(&mut Ring<'_, '_>, Option<&mut Uring>) -> Result<T, Fault>,
     ) -> Result<T, Fault> {
-        let mut uring = self.shared.uring.as_ref().map(|uring| uring.lock());
+        let mut uring = self.uring.as_ref().map(|uring| uring.lock());
         let result = queue.open(memory.arena()).and_then(|mut ring| {
             let result = work(&mut ring, uring.as_deref_mut())?;
             ring.publish().map(|()| result)
@@ -279,7 +281,7 @@ impl Job for Requests {
     }
 
     fn has_requests_in_flight(&self) -> bool {
-        self.shared.uring.as_ref().is_some_and(|uring| !uring.lock().is_idle())
+        self.uring.as_ref().is_some_and(|uring| !uring.lock().is_idle())
     }
 
     fn settle(&mut self, memory: &Memory, queues: &mut [Virtqueue]) -> Result<(), Fault> {

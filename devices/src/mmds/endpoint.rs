@@ -33,9 +33,6 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    /// How much of a frame [`Self::is_addressed_by`] needs.
-    pub const HEAD: usize = 42;
-
     /// It has no connections.
     pub fn new(mmds: Arc<Mmds>, now: Instant) -> Self {
         let (mut wire, mut config) = (Wire::default(), Config::new(HardwareAddress::Ip));
@@ -55,27 +52,18 @@ impl Endpoint {
         }
     }
 
-    /// Whether the Ethernet frame that starts so is the service's, and not the network's.
-    pub fn is_addressed_by(&self, head: &[u8]) -> bool {
-        let target = match EthernetFrame::new_checked(head).map(|frame| frame.ethertype()) {
-            Ok(EthernetProtocol::Arp) => head.get(38..42),
-            Ok(EthernetProtocol::Ipv4) => head.get(30..34),
-            _ => None,
-        };
-        target == Some(&self.mmds.options.address.octets())
-    }
-
-    /// Takes such a frame.
+    /// Takes a frame that is [the service's](Mmds::is_addressed_by).
     pub fn receive(&mut self, frame: &[u8], now: Instant) {
         self.mmds.tally.rx_accepted.add(1);
         self.unanswered = 0;
         // The guest may have changed it since its head was read.
-        let taken = self.is_addressed_by(frame).then(|| EthernetFrame::new_unchecked(frame)).and_then(|frame| {
-            match frame.ethertype() {
+        let taken =
+            self.mmds.is_addressed_by(frame).then(|| EthernetFrame::new_unchecked(frame)).and_then(|frame| match frame
+                .ethertype()
+            {
                 EthernetProtocol::Arp => self.wire.answer_arp(frame.payload()),
                 _ => self.receive_packet(&frame, now),
-            }
-        });
+            });
         self.mmds.tally.rx_accepted_err.add(taken.is_none().into());
     }
 

@@ -14,6 +14,8 @@ use std::io;
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 
+use smoltcp::wire::{EthernetFrame, EthernetProtocol};
+
 pub use endpoint::Endpoint;
 pub use store::{Store, StoreError};
 
@@ -60,12 +62,25 @@ pub struct Mmds {
 }
 
 impl Mmds {
+    /// How much of a frame [`Self::is_addressed_by`] needs.
+    pub const HEAD: usize = 42;
+
     /// It takes no token of any other's.
     ///
     /// # Errors
     /// If the host gives no random bytes.
     pub fn new(store: Arc<Store>, options: Options) -> io::Result<Self> {
         Ok(Self { store, options, tokens: Tokens::new()?, tally: Tally::default() })
+    }
+
+    /// Whether the Ethernet frame that starts so is the service's, and not the network's.
+    pub fn is_addressed_by(&self, head: &[u8]) -> bool {
+        let target = match EthernetFrame::new_checked(head).map(|frame| frame.ethertype()) {
+            Ok(EthernetProtocol::Arp) => head.get(38..42),
+            Ok(EthernetProtocol::Ipv4) => head.get(30..34),
+            _ => None,
+        };
+        target == Some(&self.options.address.octets())
     }
 
     /// What it has done so far.

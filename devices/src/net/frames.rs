@@ -8,12 +8,13 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use guest_mm::ByteSize;
+use parking_lot::Mutex;
 use virtio_bindings::virtio_net::VIRTIO_NET_F_MRG_RXBUF;
 
-use super::{HEADER_BYTES, Shared, passt};
+use super::{HEADER_BYTES, Shared, Tap, passt};
 use crate::Count;
 use crate::complaint::complain;
-use crate::mmds::Endpoint;
+use crate::mmds::{Endpoint, Mmds};
 use crate::virtio::{BadRequest, Fault, Features, Job, Memory, Progress, Request, Ring, Side, Spans, Virtqueue};
 
 /// The header, an Ethernet header with a VLAN tag, and the longest IPv6 packet.
@@ -28,12 +29,23 @@ const BUFFER_COUNT_AT: usize = 10;
 /// How long the guest's frames wait while passt is behind.
 const RETRY: Duration = Duration::from_millis(1);
 
+/// The metadata service on one interface. Any pair may send to it, and the first has its answers.
+pub(super) struct Metadata {
+    pub(super) mmds: Arc<Mmds>,
+    pub(super) endpoint: Mutex<Endpoint>,
+    pub(super) wake_first_pair: Box<dyn Fn() + Send + Sync>,
+}
+
+/// The work on one pair of queues. The first also has the queue for commands.
 pub(super) struct Frames {
     shared: Arc<Shared>,
+    pair: usize,
+    /// How many the driver has set up.
+    pairs: u16,
     features: Features,
     has_begun: bool,
     frame: Vec<u8>,
-    mmds: Option<Endpoint>,
+    mmds: Option<Arc<Metadata>>,
     /// The guest's frame for passt or for that service, where the guest cannot change it after its check.
     outgoing: Vec<u8>,
     /// The length of the frame that waits in `frame`, if one does.
@@ -43,9 +55,16 @@ pub(super) struct Frames {
 }
 
 impl Frames {
-    pub(super) fn new(shared: Arc<Shared>, features: Features, mmds: Option<Endpoint>) -> Self {
+    pub(super) fn new(
+        shared: Arc<Shared>,
+        (pair, pairs): (usize, u16),
+        features: Features,
+        mmds: Option<Arc<Metadata>>,
+    ) -> Self {
         Self {
             shared,
+            pair,
+            pairs,
             features,
             has_begun: false,
             frame: vec![0; LONGEST],
@@ -56,9 +75,15 @@ impl Frames {
         }
     }
 
+    fn tap(&self) -> &Tap {
+        &self.shared.taps[self.pair % self.shared.taps.len()]
+    }
+
     fn begin(&self) {
-        let Shared { name, tap, options, .. } = &*self.shared;
+        let (Shared { name, options, .. }, tap) = (&*self.shared, self.tap());
+        self.shared.steer();
         if options.is_on_passt {
+            let _turn = self.shared.passt_turn.lock();
             // It could not deliver a connection to a published port before the guest's first frame.
             options.mac.inspect(|&mac| _ = passt::send(&tap.file, &mut passt::greeting(mac, Ipv4Addr::UNSPECIFIED)));
         } else if let Err(error) = tap.set_offloads(self.features) {
@@ -89,13 +114,14 @@ impl Frames {
 
     /// `None` unless the metadata service has taken the frame. A flawed one is left for the usual way to refuse.
     fn divert(&mut self, request: &Request, memory: &Memory) -> Option<()> {
-        let (mmds, len) = (self.mmds.as_mut()?, request.len(Side::FromGuest).checked_sub(HEADER_BYTES)?);
-        let (access, mut head) = (memory.arena().access(), [0; Endpoint::HEAD]);
-        let head = &mut head[..len.min(Endpoint::HEAD)];
+        let (service, len) = (self.mmds.as_ref()?, request.len(Side::FromGuest).checked_sub(HEADER_BYTES)?);
+        let (access, mut head) = (memory.arena().access(), [0; Mmds::HEAD]);
+        let head = &mut head[..len.min(Mmds::HEAD)];
         request.read_at(&access, HEADER_BYTES, head).ok()?;
-        (mmds.is_addressed_by(head) && HEADER_BYTES + len <= LONGEST).then(|| self.outgoing.resize(len, 0))?;
+        (service.mmds.is_addressed_by(head) && HEADER_BYTES + len <= LONGEST).then(|| self.outgoing.resize(len, 0))?;
         request.read_at(&access, HEADER_BYTES, &mut self.outgoing).ok()?;
-        mmds.receive(&self.outgoing, Instant::now());
+        service.endpoint.lock().receive(&self.outgoing, Instant::now());
+        (self.pair > 0).then(&service.wake_first_pair);
         Some(())
     }
 
@@ -104,7 +130,8 @@ impl Frames {
         if self.divert(&request, memory).is_some() {
             return ring.stage(request, 0).map(|()| Progress::Busy);
         }
-        let Shared { name, tap, options, is_linked, send_limiter, tally, .. } = &*self.shared;
+        let Shared { name, taps, options, is_linked, send_limiter, tally, .. } = &*self.shared;
+        let (tap, _turn) = (&taps[self.pair % taps.len()], options.is_on_passt.then(|| self.shared.passt_turn.lock()));
         if options.is_on_passt && is_linked.load(SeqCst) && !passt::takes_more(&tap.file) {
             ring.put_back([request]);
             return Ok(Progress::Idle(Some(Instant::now() + RETRY)));
@@ -141,10 +168,15 @@ impl Frames {
         ring.stage(request, 0).map(|()| Progress::Busy)
     }
 
+    /// The service, if its frames are this pair's to deliver.
+    fn answering(&self) -> Option<&Mutex<Endpoint>> {
+        self.mmds.as_ref().filter(|_| self.pair == 0).map(|service| &service.endpoint)
+    }
+
     /// The length of the next frame for the guest.
     fn next_frame(&mut self) -> Option<usize> {
         while self.waiting.is_none() && self.shared.is_linked.load(SeqCst) {
-            let mut file = &self.shared.tap.file;
+            let mut file = &self.shared.taps[self.pair].file;
             match if self.shared.options.is_on_passt {
                 passt::receive(file, &mut self.frame)
             } else {
@@ -185,7 +217,7 @@ impl Frames {
     /// Reads a frame straight into the guest. `None` leaves whatever is unusual to the way through `frame`.
     fn receive_in_place(&mut self, ring: &mut Ring<'_, '_>, memory: &Memory) -> Result<Option<Progress>, Fault> {
         // Every step ends on an empty tap, and asking costs far less than guards on buffers that stay unused.
-        if self.shared.tap.is_empty() {
+        if self.tap().is_empty() {
             return Ok(Some(Progress::Idle(None)));
         }
         let Some(buffers) = self.gather(ring, LONGEST)? else { return Ok(None) };
@@ -194,7 +226,7 @@ impl Frames {
         let is_usable = room(&buffers[0]) >= HEADER_BYTES
             && spans.add_all(buffers.iter().map(|buffer| (buffer, 0..room(buffer)))).is_ok()
             && spans.vector().iter().map(|span| span.iov_len).sum::<usize>() >= LONGEST;
-        let read = is_usable.then(|| spans.transfer(self.shared.tap.file.as_fd()));
+        let read = is_usable.then(|| spans.transfer(self.tap().file.as_fd()));
         let Some(Ok(len @ HEADER_BYTES..=LONGEST)) = read else {
             ring.put_back(buffers);
             return Ok(None);
@@ -218,7 +250,7 @@ impl Frames {
 
     fn receive(&mut self, ring: &mut Ring<'_, '_>, memory: &Memory) -> Result<Progress, Fault> {
         if self.waiting.is_none()
-            && let Some(frame) = self.mmds.as_mut().and_then(|mmds| mmds.transmit(Instant::now()))
+            && let Some(frame) = self.answering().and_then(|endpoint| endpoint.lock().transmit(Instant::now()))
         {
             self.frame[..HEADER_BYTES].fill(0);
             self.frame[HEADER_BYTES..][..frame.len()].copy_from_slice(&frame);
@@ -281,14 +313,20 @@ fn spread(mut frame: &[u8], buffers: &[Request], memory: &Memory) -> Result<Vec<
 
 impl Job for Frames {
     fn step(&mut self, memory: &Memory, queues: &mut [Virtqueue]) -> Result<Progress, Fault> {
-        if !std::mem::replace(&mut self.has_begun, true) {
+        if !std::mem::replace(&mut self.has_begun, true) && self.pair == 0 {
             self.begin();
         }
         // Sending comes first, since the host often answers at once.
-        let sent = queues[1].serve(memory.arena(), BATCH, |ring| self.send(ring, memory))?;
-        let received = queues[0].serve(memory.arena(), BATCH, |ring| self.receive(ring, memory))?;
+        let mut progress = queues[1].serve(memory.arena(), BATCH, |ring| self.send(ring, memory))?;
+        if self.pair < self.shared.taps.len() {
+            progress = progress.and(queues[0].serve(memory.arena(), BATCH, |ring| self.receive(ring, memory))?);
+        }
+        if let Some(commands) = queues.get_mut(2) {
+            progress =
+                progress.and(commands.serve(memory.arena(), BATCH, |ring| self.shared.obey(ring, memory, self.pairs))?);
+        }
         // A frame that waits has its own reason to wake.
-        let due = self.mmds.as_ref().filter(|_| self.waiting.is_none()).and_then(Endpoint::due);
-        Ok(sent.and(received).and(Progress::Idle(due)))
+        let due = self.answering().filter(|_| self.waiting.is_none()).and_then(|endpoint| endpoint.lock().due());
+        Ok(progress.and(Progress::Idle(due)))
     }
 }

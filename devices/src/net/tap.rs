@@ -44,6 +44,15 @@ impl Tap {
 
     /// Attaches to the tap `name`. One that does not exist is made, which takes `CAP_NET_ADMIN`.
     pub fn open(name: &str) -> io::Result<Self> {
+        Self::attach(name, 0)
+    }
+
+    /// Gives a tap that has several queues a further one. Any number of processes can.
+    pub fn open_queue(name: &str) -> io::Result<Self> {
+        Self::attach(name, libc::IFF_MULTI_QUEUE)
+    }
+
+    fn attach(name: &str, flags: c_int) -> io::Result<Self> {
         if !(1..=Self::LONGEST_NAME).contains(&name.len()) || name.contains('\0') {
             return Err(io::ErrorKind::InvalidInput.into());
         }
@@ -53,13 +62,25 @@ impl Tap {
         unsafe {
             let mut request: libc::ifreq = std::mem::zeroed();
             request.ifr_name = std::array::from_fn(|_| letters.next().unwrap_or(0) as _);
-            request.ifr_ifru.ifru_flags = (libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR) as _;
+            request.ifr_ifru.ifru_flags = (libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR | flags) as _;
             check(libc::ioctl(file.as_raw_fd(), libc::TUNSETIFF, &mut request))?;
             check(libc::ioctl(file.as_raw_fd(), libc::TUNSETVNETHDRSZ, &(HEADER_BYTES as c_int)))?;
         }
         // A tap keeps the offloads of its last user, and would queue frames that this guest cannot take.
         let tap = Self { file };
         tap.set_offloads(Features::default()).map(|()| tap)
+    }
+
+    /// For one of several queues. It can send either way.
+    pub(super) fn set_receiving(&self, is_receiving: bool) {
+        // SAFETY: as in `attach`.
+        unsafe {
+            let mut request: libc::ifreq = std::mem::zeroed();
+            request.ifr_ifru.ifru_flags =
+                if is_receiving { libc::IFF_ATTACH_QUEUE } else { libc::IFF_DETACH_QUEUE } as _;
+            // It fails if that is so already, or the tap has gone.
+            libc::ioctl(self.file.as_raw_fd(), libc::TUNSETQUEUE, &mut request);
+        }
     }
 
     /// Whether a read would certainly find no frame, and no error either.

@@ -16,12 +16,18 @@ pub(super) enum Cause {
 /// A transport's way to the guest. MMIO has one line for every cause, and MSI-X a vector for each.
 pub(super) trait Vectors: Debug + Send + Sync {
     fn raise(&self, cause: Cause);
+    /// The status register: what it has been raised for, and the driver has not acknowledged.
+    fn reasons(&self) -> u32;
+    /// Raises it for those of a saved device.
+    fn repeat(&self, reasons: u32);
+    /// Follows a reset of the device.
+    fn reset(&self);
 }
 
 /// A device's interrupt for what concerns it as a whole. Its transport gives it one.
 #[derive(Debug)]
 pub struct Interrupt {
-    vectors: Arc<dyn Vectors>,
+    pub(super) vectors: Arc<dyn Vectors>,
     needs_reset: AtomicBool,
 }
 
@@ -39,9 +45,14 @@ impl Interrupt {
     }
 
     /// Tells the driver that only a reset makes the device work again.
-    pub(super) fn demand_reset(&self) {
+    pub(crate) fn demand_reset(&self) {
         self.set_needs_reset(true);
         self.config_changed();
+    }
+
+    pub(super) fn reset(&self) {
+        self.vectors.reset();
+        self.set_needs_reset(false);
     }
 
     pub(super) fn demands_reset(&self) -> bool {
@@ -57,7 +68,7 @@ impl Interrupt {
 #[derive(Debug)]
 pub(super) struct QueueInterrupt {
     pub(super) device: Arc<Interrupt>,
-    number: usize,
+    pub(super) number: usize,
 }
 
 impl QueueInterrupt {

@@ -1,12 +1,16 @@
 //! What all virtio devices share: the transport knows registers, and a device knows queues.
 
+mod common;
 mod interrupt;
 mod mmio;
+pub mod pci;
 mod queue;
 mod request;
 mod spans;
+mod state;
 mod worker;
 
+use std::any::Any;
 use std::time::Instant;
 
 use crate::Counts;
@@ -21,6 +25,9 @@ pub(crate) use request::{BadRequest, Request, Side};
 pub(crate) use spans::Spans;
 pub use worker::Worker;
 pub(crate) use worker::{Job, Progress};
+
+/// The most queues of a disk, and pairs of queues of a network interface.
+pub const MOST_LANES: usize = 16;
 
 /// Feature bits, of the device and of virtio as a whole.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -39,7 +46,7 @@ impl Features {
 }
 
 /// A virtio device, as its transport sees it.
-pub trait Device: Send + Sync {
+pub trait Device: Any + Send + Sync {
     /// The device type of the virtio specification.
     fn kind(&self) -> u32;
     /// The device's own features.
@@ -48,17 +55,21 @@ pub trait Device: Send + Sync {
     fn required_features(&self) -> Features {
         Features::default()
     }
-    /// How many queues a driver that took `features` must set up.
+    /// How many queues a driver that took `features` may set up.
     fn queue_count(&self, features: Features) -> usize;
+    /// Whether it must set this one up.
+    fn needs_queue(&self, _number: usize, _features: Features) -> bool {
+        true
+    }
     /// The configuration space.
     fn config(&self) -> Vec<u8>;
     /// Hears that the driver has read from `offset` on in `config`.
     fn config_read(&self, _offset: usize, _config: &[u8]) {}
     /// Takes a write to the configuration space.
     fn write_config(&self, _offset: usize, _data: &[u8]) {}
-    /// Starts serving the queues.
+    /// Starts serving the queues, which ascend.
     fn start(&self, features: Features, queues: Vec<Virtqueue>);
-    /// The threads that serve them, in the order of their queues.
+    /// The threads that serve them.
     fn workers(&self) -> Vec<&Worker> {
         Vec::new()
     }

@@ -9,7 +9,7 @@ use std::sync::atomic::{Ordering, fence};
 
 use guest_mm::{Access, Arena, ByteSize};
 use smallvec::SmallVec;
-use virtio_queue::{Queue, QueueOwnedT, QueueT};
+use virtio_queue::{Queue, QueueOwnedT, QueueState, QueueT};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryError};
 use vmm_sys_util::eventfd::EventFd;
 
@@ -49,6 +49,25 @@ pub struct Virtqueue {
 }
 
 impl Virtqueue {
+    /// Its place among the device's.
+    pub(crate) fn number(&self) -> usize {
+        self.interrupt.number
+    }
+
+    pub(crate) fn state(&self) -> QueueState {
+        self.ring.state()
+    }
+
+    /// For a queue that another process serves.
+    pub(crate) fn doorbell(&self) -> &EventFd {
+        &self.doorbell
+    }
+
+    /// The same.
+    pub(crate) fn buffers_used(&self) {
+        self.interrupt.buffers_used();
+    }
+
     /// Checks the rings once for several requests.
     pub(crate) fn open<'s>(&mut self, arena: Arena<'s>) -> Result<Ring<'_, 's>, Fault> {
         let memory = arena.access();

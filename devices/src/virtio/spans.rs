@@ -2,7 +2,7 @@
 
 #![allow(unsafe_code)] // Vectored system calls on memory that no Rust reference may cover.
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_long};
 use std::fs::File;
 use std::io;
 use std::ops::Range;
@@ -162,11 +162,19 @@ impl<'s> Spans<'s> {
 
     /// `vector` has only its own bytes.
     fn call(&self, file: BorrowedFd<'_>, vector: &[iovec], offset: i64, flags: c_int) -> io::Result<usize> {
-        let call = if self.fills_guest() { libc::preadv2 } else { libc::pwritev2 };
+        let (file, count) = (c_long::from(file.as_raw_fd()), vector.len());
+        // The C library's wrappers and a vector of one each cost a read of a layered disk 1%, since that takes many calls.
+        let (call, buffer, count) = match vector {
+            [only] if self.fills_guest() && offset >= 0 && flags == 0 => {
+                (libc::SYS_pread64, only.iov_base.cast_const(), only.iov_len)
+            }
+            _ if self.fills_guest() => (libc::SYS_preadv2, vector.as_ptr().cast(), count),
+            _ => (libc::SYS_pwritev2, vector.as_ptr().cast(), count),
+        };
         loop {
             // SAFETY: `memory` keeps every span mapped and plugged, and writable if it is to be
             // filled. No reference covers guest memory, so its contents may change at any time.
-            let count = unsafe { call(file.as_raw_fd(), vector.as_ptr(), vector.len() as c_int, offset, flags) };
+            let count = unsafe { libc::syscall(call, file, buffer, count, offset, 0 as c_long, c_long::from(flags)) };
             match usize::try_from(count).map_err(|_| io::Error::last_os_error()) {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
                 result => return result,

@@ -19,7 +19,7 @@ use virtio_queue::QueueState;
 use vmm_sys_util::epoll::{ControlOperation, Epoll, EpollEvent, EventSet};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
-use super::mmio::QUEUE_SIZE;
+use super::common::QUEUE_SIZE;
 use super::{Fault, Memory, Virtqueue};
 use crate::complaint::complain;
 use crate::threads::{self, Kind};
@@ -50,6 +50,14 @@ pub(crate) trait Job: Send {
     fn step_briefly(&mut self, _memory: &Memory, _queues: &mut [Virtqueue]) -> Result<Progress, Fault> {
         Ok(Progress::Busy)
     }
+
+    /// Otherwise another process does.
+    fn hears_doorbells(&self) -> bool {
+        true
+    }
+
+    /// Follows the driver's reset, on the worker's thread.
+    fn end(&mut self, _queues: &[Virtqueue]) {}
 
     /// Whether the host is working on a request, which the end of the thread would cancel.
     fn has_requests_in_flight(&self) -> bool {
@@ -145,7 +153,7 @@ impl Worker {
     }
 
     pub(crate) fn start(&self, job: impl Job + 'static, queues: Vec<Virtqueue>) {
-        for queue in &queues {
+        for queue in queues.iter().filter(|_| job.hears_doorbells()) {
             if let Err(error) = self.shared.watch(ControlOperation::Add, &*queue.doorbell) {
                 complain!("cannot watch a queue: {error}");
                 queue.interrupt.device.demand_reset();
@@ -186,9 +194,9 @@ impl Worker {
         self.wake();
     }
 
-    /// Where the job is in each of its queues.
-    pub(super) fn positions(&self) -> Vec<QueueState> {
-        self.shared.state.lock().job.iter().flat_map(|job| &job.1).map(|queue| queue.ring.state()).collect()
+    /// Where the job is in each of its queues, by their numbers.
+    pub(super) fn positions(&self) -> Vec<(usize, QueueState)> {
+        self.shared.state.lock().job.iter().flat_map(|job| &job.1).map(|it| (it.number(), it.state())).collect()
     }
 
     /// Waits until the job has seen the requests that are in its queues now, unless it is paused.
@@ -233,7 +241,13 @@ impl Worker {
 
     /// Has the job take a step, without waiting for it.
     pub(crate) fn wake(&self) {
-        self.shared.alarm.write(1).expect("an eventfd takes 2^64 writes");
+        self.shared.wake();
+    }
+
+    /// The same, for the job of another worker.
+    pub(crate) fn waker(&self) -> impl Fn() + Send + Sync + use<> {
+        let shared = self.shared.clone();
+        move || shared.wake()
     }
 }
 
@@ -245,6 +259,10 @@ impl Drop for Worker {
 }
 
 impl Shared {
+    fn wake(&self) {
+        self.alarm.write(1).expect("an eventfd takes 2^64 writes");
+    }
+
     fn is_running(&self) -> bool {
         *self.activity.lock() == Activity::Running
     }
@@ -312,9 +330,10 @@ impl Shared {
         } else {
             state.work(name, |job, queues| job.settle(memory, queues));
         }
-        for queue in state.job.take_if(|_| order == Order::Stop).iter().flat_map(|job| &job.1) {
-            // Fails only where adding it had failed.
-            let _ = self.watch(ControlOperation::Delete, &*queue.doorbell);
+        if let Some((mut job, queues)) = state.job.take_if(|_| order == Order::Stop) {
+            job.end(&queues);
+            // Fails only for one that is not watched.
+            queues.iter().for_each(|queue| _ = self.watch(ControlOperation::Delete, &*queue.doorbell));
         }
         self.carried_out.notify_all();
     }

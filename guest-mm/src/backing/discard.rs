@@ -39,6 +39,9 @@ impl Backing {
 
     /// Gives the memory behind `ranges` back to the host.
     pub(crate) fn discard(&self, ranges: &[PageRange]) -> Result<(), Error> {
+        if let Some(export) = &self.export {
+            return ranges.iter().try_for_each(|&range| export.discard(self.range(), range));
+        }
         if let Some(pidfd) = self.shared.pidfd.as_ref().filter(|_| ranges.len() > 1) {
             let spans: Vec<_> = ranges.iter().map(|&range| self.span(range)).collect();
             if discard_vectored(pidfd.as_fd(), &spans).is_ok() {

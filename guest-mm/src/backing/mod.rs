@@ -15,12 +15,15 @@
 //! | `discard` | drains and evictions |
 //! | `plug` | keeping a guest off memory that it does not have |
 //! | `holes`, `exhaustion` | kernel paging with huge pages |
+//! | `export` | memory that another process maps too |
+//! | `file_regions` | files beside memory |
 //! | `file`, `external` | restores from a mapped file, or through a handler |
 
 mod cached;
 mod delegate;
 mod discard;
 mod exhaustion;
+mod export;
 mod external;
 mod file;
 mod file_regions;
@@ -93,7 +96,7 @@ impl Backings {
         let hosts = regions.iter().map(|backing| backing.host.clone()).collect();
         Ok(Self {
             memory: GuestRegionCollection::from_arc_regions(hosts).expect("the regions were validated"),
-            files: FileRegions::new(&config.files)?,
+            files: FileRegions::new(config.file_window),
             exhaustion: mode.hides_exhaustion().then(HugetlbExhaustion::default),
             regions,
             shared,

@@ -27,6 +27,8 @@ pub(super) struct Mode {
     pub(super) features: Features,
     /// Whether pagers may leave blocks to the host kernel.
     pub(super) delegates: bool,
+    /// Whether another process may map the memory.
+    pub(super) is_shared: bool,
 }
 
 /// Not modelled, since no model has a memory file.
@@ -64,6 +66,7 @@ fn open(scope: FaultScope, count: usize) -> io::Result<Vec<Uffd>> {
 fn choose_paging(config: &Config, features: Features) -> Result<(Paging, Vec<Uffd>, Option<io::Error>), Error> {
     let shards = || open(config.fault_scope, config.shards());
     Ok(match config.paging {
+        _ if config.is_shared => (Paging::Kernel, Vec::new(), None),
         Some(Paging::Managed) => (Paging::Managed, shards().map_err(Error::NoUserfaultfd)?, None),
         Some(Paging::External) => {
             let uffd = Uffd::open_for(config.fault_scope, UFFD_FEATURE_EVENT_REMOVE);
@@ -89,7 +92,10 @@ impl Mode {
     pub(super) fn choose(config: &Config) -> Result<Choice, Error> {
         let policy = Policy::read();
         let mut features = config.features.offered(policy);
-        match config.page_size {
+        let is_shared = config.is_shared;
+        let wanted =
+            if is_shared && config.page_size != PageSize::Hugetlb { PageSize::Adaptive } else { config.page_size };
+        match wanted {
             PageSize::Transparent if !features.huge_pages => {
                 return Err(Error::Unsupported(
                     "this host gives no transparent huge pages: set transparent_hugepage/enabled to madvise or always",
@@ -118,11 +124,11 @@ impl Mode {
         features.move_pages &= !maps_a_file(paging);
 
         let is_in_doubt = policy == Policy::Unknown && features.huge_pages && config.features.huge_by_default;
-        let may_be_huge = features.huge_by_default || is_in_doubt;
+        let may_be_huge = (features.huge_by_default || is_in_doubt) && !is_shared;
         let Sizing { page_size, transparent, advice } =
-            Sizing::choose(config.page_size, paging, config.restore.is_some(), features, may_be_huge);
+            Sizing::choose(wanted, paging, config.restore.is_some(), features, may_be_huge);
         let delegates = config.mechanisms.delegation && paging == Paging::Managed && features.write_protect;
-        let mode = Self { paging, page_size, transparent, advice, features, delegates };
+        let mode = Self { paging, page_size, transparent, advice, features, delegates, is_shared };
         let has_pool = config.regions.iter().any(|region| region.kind == RegionKind::Pool);
         if page_size == PageSize::Transparent && !mode.has_pagers() && has_pool {
             return Err(Error::Unsupported("a pool with transparent huge pages throughout needs managed paging"));
@@ -142,6 +148,7 @@ impl Mode {
             advice: Some(Advice::SmallPages),
             features: Features { move_pages: false, ..offered },
             delegates: config.mechanisms.delegation,
+            is_shared,
         });
         Ok(Choice { mode, later, uffds, fallback })
     }
@@ -207,6 +214,7 @@ impl Backing {
 
     fn why_no_eviction(&self) -> Option<&'static str> {
         match self.mode().paging {
+            _ if self.mode().is_shared => Some("eviction needs memory that no other process maps"),
             Paging::Managed if self.mode().is_hugetlb() => {
                 Some("eviction needs pages that are not of the hugetlb pool")
             }

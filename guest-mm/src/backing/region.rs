@@ -3,6 +3,7 @@
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
+use super::export::Export;
 use super::holes::Holes;
 use super::mode::{Mode, Modes};
 use crate::addr::BlockId;
@@ -44,12 +45,21 @@ pub(crate) struct Backing {
     first_stripe: usize,
     /// Present where a huge page can come unasked.
     pub(super) holes: Option<Holes>,
+    pub(super) export: Option<Export>,
 }
 
-fn map(Region { range, kind }: Region, mode: Mode, image: Option<&Image>) -> Result<HostRegion, Error> {
-    let len = range.size().bytes() as usize;
+fn map(
+    Region { range, kind }: Region,
+    mode: Mode,
+    image: Option<&Image>,
+) -> Result<(HostRegion, Option<Export>), Error> {
+    let (len, mut export) = (range.size().bytes() as usize, None);
     let mapping = match image.filter(|_| mode.maps_a_file()) {
         Some(image) => Mapping::of_file(&image.file(), image.layout.offset(range.first()), len),
+        None if mode.is_shared => Export::new(len, mode.is_hugetlb()).map(|(made, mapping)| {
+            export = Some(made);
+            mapping
+        }),
         None if mode.is_hugetlb() => Mapping::hugetlb(len),
         None => Mapping::new(len),
     };
@@ -61,7 +71,7 @@ fn map(Region { range, kind }: Region, mode: Mode, image: Option<&Image>) -> Res
         Some(advice) => mapping.all().advise(advice).map_err(host_call("advise", range))?,
         None => {}
     }
-    Ok(HostRegion { range, mapping })
+    Ok((HostRegion { range, mapping }, export))
 }
 
 impl Backing {
@@ -72,8 +82,10 @@ impl Backing {
             if shared.uffds.len() > 1 { total.div_ceil(MAX_STRIPES).next_multiple_of(MIN_STRIPE) } else { total };
         let mut stripes = 0;
         let back = |&region: &Region| {
+            let (host, export) = map(region, mode, shared.image.as_deref())?;
             let backing = Self {
-                host: map(region, mode, shared.image.as_deref())?.into(),
+                host: host.into(),
+                export,
                 kind: region.kind,
                 shared: shared.clone(),
                 stripe_pages,

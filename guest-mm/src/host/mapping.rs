@@ -34,6 +34,11 @@ impl Mapping {
         Self::accessible(len, 0)
     }
 
+    /// Addresses alone, which cannot be touched yet.
+    pub(crate) fn closed(len: usize) -> io::Result<Self> {
+        Self::inaccessible(len, libc::MAP_NORESERVE)
+    }
+
     /// A block to copy zeros from. Every page of it is the host's shared zero page, so it takes no memory.
     pub(crate) fn zeros() -> io::Result<Self> {
         let zeros = Self::new(BLOCK)?;
@@ -94,6 +99,8 @@ impl Drop for Mapping {
 #[repr(i32)]
 pub(crate) enum Advice {
     DontNeed = libc::MADV_DONTNEED,
+    /// Of a shared mapping: frees the file's pages, in every process that maps them.
+    Remove = libc::MADV_REMOVE,
     DontFork = libc::MADV_DONTFORK,
     WipeOnFork = libc::MADV_WIPEONFORK,
     DontDump = libc::MADV_DONTDUMP,

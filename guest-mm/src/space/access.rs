@@ -111,8 +111,7 @@ impl GuestMemory for Access<'_> {
         access: Permissions,
     ) -> GuestMemoryResult<impl GuestMemorySliceIterator<'a, ()>> {
         self.hold(at, count, access).ok_or(GuestMemoryError::InvalidGuestAddress(at))?;
-        let files = &self.space.backings.files.memory;
-        if files.address_in_range(at) {
+        if let Some(files) = self.space.backings.files.memory().filter(|files| files.address_in_range(at)) {
             return Ok(GuestMemoryBackend::get_slices(files, at, count));
         }
         if access.has_write() && self.space.dirty.is_on() {

@@ -45,7 +45,7 @@ use crate::index::Design;
 use crate::map::Map;
 use crate::reclaim::Reclaim;
 use crate::sync::Mutex;
-use crate::{ArenaId, ByteSize, Config, Error, Extent, Features, Gpa, HostRegion, PageRange, Paging};
+use crate::{ArenaId, ByteSize, Config, Error, Extent, Features, FileRegion, Gpa, HostRegion, PageRange, Paging};
 
 /// A guest's physical memory, with the threads that fill and reclaim it.
 ///
@@ -144,9 +144,19 @@ impl AddressSpace {
         &self.backings.memory
     }
 
-    /// The mappings of [`Config::files`], each with whether it is writable.
-    pub fn file_regions(&self) -> impl Iterator<Item = (&HostRegion, bool)> {
-        self.backings.files.iter()
+    /// Maps a file into a free part of [`Config::file_window`], and returns its host address, for a KVM memory slot.
+    pub fn add_file(&self, region: &FileRegion) -> Result<*mut u8, Error> {
+        self.backings.files.add(region)
+    }
+
+    /// Takes the file at `range` out again. An [`Access`] that is older raises `SIGSEGV` if it touches that.
+    pub fn remove_file(&self, range: PageRange) -> Result<(), Error> {
+        self.backings.files.remove(range)
+    }
+
+    /// Each region with the file that another process can map it by. There are none unless [`Config::is_shared`].
+    pub fn shared_regions(&self) -> impl Iterator<Item = (&HostRegion, &std::fs::File)> {
+        self.backings.iter().filter_map(|backing| backing.exported())
     }
 
     /// The guest address behind a host address, such as that of a `SIGBUS`. Takes no lock.

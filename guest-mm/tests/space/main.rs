@@ -5,6 +5,7 @@ mod async_reads;
 mod cold;
 mod compressed;
 mod delegation;
+mod exported;
 mod file_regions;
 mod increments;
 mod layers;

@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 
+use bellows_confine::broker::Fixtures;
 use bellows_confine::socket::{self, Purpose};
 
 #[derive(Debug, thiserror::Error)]
@@ -43,6 +44,12 @@ impl Listener {
 
     pub(crate) fn try_clone(&self) -> io::Result<Self> {
         self.0.try_clone().map(Self)
+    }
+
+    /// Has the broker hear the clients of `all`, and no others.
+    pub(crate) fn fixtures<'l>(all: impl IntoIterator<Item = &'l Self>) -> io::Result<Fixtures> {
+        let address = |it: &Self| Ok(it.0.local_addr()?.as_pathname().ok_or(io::ErrorKind::InvalidInput)?.into());
+        Ok(Fixtures { api: all.into_iter().map(address).collect::<io::Result<_>>()?, ..Fixtures::default() })
     }
 
     /// Checks that there could be one at `path`.

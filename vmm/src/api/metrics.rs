@@ -113,7 +113,9 @@ impl Metrics {
         }
         let mut line = Value::Object(sink.fixed.clone());
         line["utc_timestamp_ms"] = json!(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis());
-        let changes = totals.iter().map(|(key, total)| (key, total - sink.reported.get(key).unwrap_or(&0)));
+        // A device that has taken the id of an earlier one starts at zero.
+        let change = |key, total: u64| total.checked_sub(sink.reported.get(key).copied().unwrap_or(0)).unwrap_or(total);
+        let changes = totals.iter().map(|(key, &total)| (key, change(key, total)));
         for ((section, name), figure) in changes.chain(self.gauges.lock().iter().map(|(key, &figure)| (key, figure))) {
             line[section][name] = figure.into();
         }

@@ -100,6 +100,7 @@ impl Monitor {
     pub(super) fn restore(&self, request: &SnapshotLoad) -> Result<()> {
         self.launch(|config| {
             let rest = VmConfig {
+                pci: false,
                 memory: Default::default(),
                 cold_path: None,
                 serial: None,
@@ -183,6 +184,14 @@ impl Monitor {
         metrics.map(|metrics| self.set_metrics(metrics)).transpose()?;
         self.configure(|config| {
             *config = VmConfig { logger: config.logger.take(), metrics: config.metrics.take(), ..file };
+            Ok(())
+        })
+    }
+
+    /// Has a guest that boots get PCI. A restored one is as it was saved.
+    pub(crate) fn enable_pci(&self) -> Result<()> {
+        self.configure(|config| {
+            config.pci = true;
             Ok(())
         })
     }

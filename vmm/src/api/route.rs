@@ -9,6 +9,7 @@ use serde_json::{Map, Value};
 use super::Monitor;
 use super::caller::Caller;
 use super::content::{Answer, Content};
+use crate::Vm;
 use crate::config::{Body, ConfigError, any_json, from_json};
 
 /// A call whose body should be a `T`. The handler parses it, and so decides which of two mistakes is named.
@@ -77,6 +78,14 @@ impl Route {
 
     pub(super) fn patch<T: Body + 'static>(path: &'static str, act: fn(Call<T>) -> Result<()>) -> Self {
         Self::with_body("PATCH", path, act)
+    }
+
+    /// One that removes the device which its path names.
+    pub(super) fn delete(path: &'static str, remove: fn(&Vm, &str) -> Result<(), crate::Error>) -> Self {
+        Self::new("DELETE", path, move |monitor, _, id, body| {
+            ensure!(body.is_empty(), "this call takes no body");
+            Ok(remove(&*monitor.vm()?, id)?)
+        })
     }
 
     /// One whose body is empty, or an empty object.

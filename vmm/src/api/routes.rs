@@ -6,7 +6,7 @@ use serde_json::Value;
 use super::caller::Caller;
 use super::content::Content;
 use super::table::ROUTES;
-use super::{Monitor, controls, guest, settings};
+use super::{Monitor, controls, guest};
 use crate::config::{MmdsConfig, MmdsVersion, from_json};
 
 /// The fields that Firecracker has deprecated, by their route.
@@ -63,12 +63,18 @@ pub(super) fn call(monitor: &Monitor, method: &str, path: &str, body: &[u8]) -> 
 /// Makes a call, and counts it.
 pub(super) fn call_for(caller: &Caller, monitor: &Monitor, method: &str, path: &str, body: &[u8]) -> Reply {
     let path = format!("/{}", path.trim_matches('/'));
-    if matches!(kind(method, &path, body), Kind::Call | Kind::OfTheGuest) {
+    let kind = kind(method, &path, body);
+    if matches!(kind, Kind::Call | Kind::OfTheGuest) {
         monitor.await_setup();
     }
+    // Before the start the broker needs no client's word.
+    let shown = (kind == Kind::Call && monitor.vm().is_ok()).then(|| caller.show_to_the_broker()).transpose();
     let deprecated = deprecated_in(&path, body);
     let found = ROUTES.iter().filter(|route| route.method == method).find_map(|it| Some((it, it.id_in(&path)?)));
-    let body = found.map_or_else(|| Err(unknown(method, &path)), |(route, id)| route.call(monitor, caller, id, body));
+    let body = found.map_or_else(
+        || Err(unknown(method, &path)),
+        |(route, id)| shown.and_then(|_permits| route.call(monitor, caller, id, body)),
+    );
     let metrics = &monitor.metrics;
     metrics.count_calls(&method.to_lowercase(), path.split('/').nth(1).unwrap_or_default(), 1, body.is_err().into());
     if let Some(what) = &deprecated {
@@ -105,9 +111,6 @@ fn unknown(method: &str, path: &str) -> anyhow::Error {
     if ROUTES.iter().any(|route| route.method == method && route.collection() == Some(path)) {
         return anyhow!("the path must end in an id, as in {path}/NAME");
     }
-    if method == "DELETE" && ROUTES.iter().any(|route| route.id_in(path).is_some_and(|id| !id.is_empty())) {
-        return anyhow!(settings::NO_PCI);
-    }
     anyhow!("Invalid request method and/or path: {method} {path}")
 }
 
@@ -124,9 +127,9 @@ mod tests {
             ("GET", "/drives", "Invalid request method and/or path: GET /drives"),
             ("GET", "/drives/a", "Invalid request method and/or path: GET /drives/a"),
             ("PUT", "/drivesa", "Invalid request method"),
-            ("DELETE", "/drives", "Invalid request method"),
+            ("DELETE", "/drives", "must end in an id"),
             ("DELETE", "/balloon", "Invalid request method"),
-            ("DELETE", "/network-interfaces/a", "support PCI"),
+            ("DELETE", "/network-interfaces/a", "takes no body"),
             ("PATCH", "//drives/a/b/", "the path has the id \"a/b\" and the body \"a\""),
             ("PUT", "/memory/reclaim", "takes no fields"),
         ];

@@ -6,9 +6,6 @@ use super::route::Call;
 use crate::config::*;
 use crate::resources::HOST;
 
-pub(super) const NO_PCI: &str =
-    "Bellows does not support PCI, without which no device is removed, or added after the VM has started";
-
 pub(super) fn put<T: Body>(call: Call<T>, set: impl FnOnce(&mut VmConfig, T)) -> Result<()> {
     call.monitor.configure(|config| Ok(call.body().map(|section| set(config, section))?))
 }
@@ -56,12 +53,14 @@ pub(super) fn patch_memory(call: Call<MemoryUpdate>) -> Result<()> {
 }
 
 pub(super) fn put_drive(call: Call<DriveConfig>) -> Result<()> {
-    ensure!(call.monitor.vm().is_err(), NO_PCI);
+    let drive = call.body()?;
+    check_id(call.id, &drive.drive_id)?;
+    if let Ok(vm) = call.monitor.vm() {
+        return Ok(vm.add_drive(&drive)?);
+    }
     call.monitor.configure(|config| {
-        let drive = call.body()?;
-        check_id(call.id, &drive.drive_id)?;
         replace(&mut config.drives, drive.clone(), |old| old.drive_id == call.id);
-        Ok(config.check().and_then(|()| drive.check_image())?)
+        Ok(config.check().and_then(|()| if drive.socket.is_some() { Ok(()) } else { drive.check_image() })?)
     })
 }
 
@@ -72,10 +71,12 @@ pub(super) fn patch_drive(call: Call<DriveUpdate>) -> Result<()> {
 }
 
 pub(super) fn put_pmem(call: Call<PmemConfig>) -> Result<()> {
-    ensure!(call.monitor.vm().is_err(), NO_PCI);
+    let section = call.body()?;
+    check_id(call.id, &section.id)?;
+    if let Ok(vm) = call.monitor.vm() {
+        return Ok(vm.add_pmem(&section)?);
+    }
     call.monitor.configure(|config| {
-        let section = call.body()?;
-        check_id(call.id, &section.id)?;
         replace(&mut config.pmem, section.clone(), |old| old.id == call.id);
         config.check()?;
         Ok(section.open_file().map(drop)?)
@@ -89,10 +90,12 @@ pub(super) fn patch_pmem(call: Call<PmemUpdate>) -> Result<()> {
 }
 
 pub(super) fn put_interface(call: Call<NetworkConfig>) -> Result<()> {
-    ensure!(call.monitor.vm().is_err(), NO_PCI);
+    let interface = call.body()?;
+    check_id(call.id, &interface.iface_id)?;
+    if let Ok(vm) = call.monitor.vm() {
+        return Ok(vm.add_network_interface(&interface)?);
+    }
     call.monitor.configure(|config| {
-        let interface = call.body()?;
-        check_id(call.id, &interface.iface_id)?;
         replace(&mut config.network_interfaces, interface, |old| old.iface_id == call.id);
         Ok(())
     })

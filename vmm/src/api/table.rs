@@ -5,10 +5,13 @@ use std::sync::LazyLock;
 use super::content::Json;
 use super::route::Route;
 use super::{controls, guest, metadata, queries, settings};
+use crate::Vm;
 use crate::config::MemorySection;
 
 const BEFORE_BOOT: &str = "Before boot.";
 const AFTER_BOOT: &str = "After boot.";
+const PLUGGED: &str = "Before boot. With PCI, a new one also after boot.";
+const UNPLUGGED: &str = "After boot, with PCI. The guest gets 10 s to let go of it.";
 const WITH_HINTING: &str = "After boot, with free_page_hinting.";
 const WITH_MMDS: &str = "Before boot, or on a VM that has MMDS.";
 const WITH_THE_AGENT: &str = "On a running guest that has vsock, and Bellows' agent as its init.";
@@ -58,28 +61,33 @@ pub(super) static ROUTES: LazyLock<Vec<Route>> = LazyLock::new(|| {
             .example(r#"{"msr_modifiers": [{"addr": "0x10a", "bitmap": "0b0xxxx"}]}"#),
         Route::put("/drives/{drive_id}", settings::put_drive)
             .named("putDrive", "Add a disk, or replace one")
-            .when(BEFORE_BOOT)
+            .when(PLUGGED)
             .example(r#"{"drive_id": "root", "path_on_host": "debian.ext4", "is_root_device": true}"#),
         Route::patch("/drives/{drive_id}", settings::patch_drive)
             .named("patchDrive", "Change a disk's image or limits")
             .when(AFTER_BOOT)
             .example(r#"{"drive_id": "data", "path_on_host": "larger.img"}"#),
+        Route::delete("/drives/{drive_id}", Vm::remove_drive).named("deleteDrive", "Remove a disk").when(UNPLUGGED),
         Route::put("/pmem/{id}", settings::put_pmem)
             .named("putPmem", "Put a file into the guest's address space")
-            .when(BEFORE_BOOT)
+            .when(PLUGGED)
             .example(r#"{"id": "root", "path_on_host": "root.erofs", "root_device": true, "read_only": true}"#),
         Route::patch("/pmem/{id}", settings::patch_pmem)
             .named("patchPmem", "Change a pmem device's limits")
             .when(AFTER_BOOT)
             .example(r#"{"id": "data", "rate_limiter": {"ops": {"size": 10, "refill_time": 1000}}}"#),
+        Route::delete("/pmem/{id}", Vm::remove_pmem).named("deletePmem", "Remove a pmem device").when(UNPLUGGED),
         Route::put("/network-interfaces/{iface_id}", settings::put_interface)
             .named("putInterface", "Add a network interface, or replace one")
-            .when(BEFORE_BOOT)
+            .when(PLUGGED)
             .example(r#"{"iface_id": "eth0", "host_dev_name": "tap0"}"#),
         Route::patch("/network-interfaces/{iface_id}", settings::patch_interface)
             .named("patchInterface", "Change an interface's limits")
             .when(AFTER_BOOT)
             .example(r#"{"iface_id": "eth0", "tx_rate_limiter": {"ops": {"size": 1000, "refill_time": 100}}}"#),
+        Route::delete("/network-interfaces/{iface_id}", Vm::remove_network_interface)
+            .named("deleteInterface", "Remove a network interface")
+            .when(UNPLUGGED),
         Route::put("/mmds/config", |call| settings::put(call, |config, section| config.mmds = Some(section)))
             .named("putMmdsConfig", "Let the guest read metadata on some of its interfaces")
             .when(BEFORE_BOOT)

@@ -7,7 +7,7 @@ use std::thread::Builder;
 use std::time::Duration;
 
 use anyhow::Result;
-use bellows_confine::broker::{self, Reach, Rights};
+use bellows_confine::broker::Rights;
 use bellows_confine::process::{self, LogStyle, one_line};
 use bellows_confine::relay;
 use bellows_confine::roles::{self, Role};
@@ -31,7 +31,7 @@ pub(super) struct Flags {
     #[arg(value_parser = |json: &str| serde_json::from_str::<CloneConfig>(json))]
     config: CloneConfig,
     #[arg(value_parser = |json: &str| serde_json::from_str::<Rights>(json))]
-    rights: Option<Rights>,
+    rights: Rights,
     #[command(flatten)]
     confinement: confinement::Flags,
 }
@@ -99,10 +99,9 @@ fn start(flags: Flags, host: Host, parent: &Arc<Parent>, console: &Console) -> R
     let listeners = sockets.into_iter().flatten().map(listen).collect::<Result<Vec<_>>>()?;
     let ours =
         [parent.0.as_fd(), api.as_fd()].into_iter().chain(listeners.iter().map(|(listener, _)| listener.as_fd()));
-    flags.confinement.confine(host, Role::Starter, &Vec::from_iter(ours))?;
+    let fixtures = Listener::fixtures([&api])?;
     // The parent may have been taken over, and all that follows is its word.
-    let reach = if flags.rights.is_some() { Reach::Commands } else { Reach::Clients };
-    flags.rights.into_iter().for_each(broker::restrict);
+    flags.confinement.confine_to(flags.rights, host, Role::Starter, &Vec::from_iter(ours))?;
     process::start_log()?;
     parent.confirm()?;
 
@@ -125,7 +124,7 @@ fn start(flags: Flags, host: Host, parent: &Arc<Parent>, console: &Console) -> R
     }
     parent.confirm()?;
     let traits = Traits { has_own_identity: !clone.keep_identity, ..Traits::default() };
-    let hosting = VmProcess { id, listeners: vec![api], reach, traits }.open(&seat, parent.await_start()?)?;
+    let hosting = VmProcess { id, listeners: vec![api], fixtures, traits }.open(&seat, parent.await_start()?)?;
     let _ = parent.confirm();
     let _ = parent.report(vm.await_identity());
     let (listened, console) = (parent.clone(), console.clone());

@@ -1,11 +1,12 @@
 //! Confines the process around its VM.
 
 use std::ffi::OsString;
+use std::io;
 use std::os::fd::BorrowedFd;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use bellows_confine::broker::{self, Reach, Rights};
+use bellows_confine::broker::{self, Fixtures, Rights};
 use bellows_confine::roles::{self, CustomFilters, Role};
 use bellows_confine::sandbox::Sandbox;
 use bellows_confine::{folders, process};
@@ -42,6 +43,17 @@ impl Flags {
 
     /// `role` is the first thread's, and so the widest. The broker closes its copies of `ours_alone`.
     pub(super) fn confine(&self, host: Host, role: Role, ours_alone: &[BorrowedFd<'_>]) -> Result<()> {
+        self.confine_to(Rights::default(), host, role, ours_alone)
+    }
+
+    /// The same for a process whose broker has only these `rights` from its start.
+    pub(super) fn confine_to(
+        &self,
+        rights: Rights,
+        host: Host,
+        role: Role,
+        ours_alone: &[BorrowedFd<'_>],
+    ) -> Result<()> {
         // Both open files the first time.
         let _ = (kvm::has_hardware_virtualization(), vm::host_cores());
         let sandbox = Sandbox {
@@ -51,26 +63,25 @@ impl Flags {
             role,
             devices: &[kvm::DEVICE, "/dev/userfaultfd"],
             ours_alone,
+            rights,
             clone_flags: self.for_clones(host),
         };
         sandbox.enter()
     }
 }
 
-/// Gives up what only building a VM needs. For the first thread, before the guest runs.
-pub(super) fn tighten(vm: &Vm, reach: Reach) {
+/// Gives up what only building a VM needs. For the first thread, before the guest runs. `own` has what the VM does not know.
+pub(super) fn tighten(vm: &Vm, own: Fixtures) -> io::Result<()> {
     let config = vm.config();
-    let (has_taps, has_passt) =
-        (config.taps().next().is_some(), config.network_interfaces.iter().any(|it| it.is_on_passt()));
-    broker::restrict(Rights {
-        reach,
+    config.drives_with_images().iter().try_for_each(|drive| broker::keep_disk(drive.right()))?;
+    broker::restrict(Fixtures {
+        has_passt: config.network_interfaces.iter().any(|it| it.is_on_passt()),
         vsock: config.vsock.map(|vsock| vsock.uds_path.into()),
-        disks: config.drives.into_iter().map(|drive| (drive.path_on_host.into(), !drive.is_read_only)).collect(),
-        has_taps,
-        has_passt,
         cold_path: config.cold_path.map(Into::into),
-    });
+        ..own
+    })?;
     roles::assume(Role::Control);
     vm.start_watching();
     process::trim_heap();
+    Ok(())
 }

@@ -47,6 +47,9 @@ pub(super) struct Flags {
     /// Log the time until the guest says that it has booted
     #[arg(long)]
     pub(super) boot_timer: bool,
+    /// Put the virtio devices on a PCI bus, where they have several queues, and can come and go
+    #[arg(long)]
+    pub(super) enable_pci: bool,
     /// The longest body of an API call
     #[arg(long, value_name = "BYTES", default_value_t = LONGEST_BODY)]
     pub(super) http_api_max_payload_size: usize,
@@ -72,10 +75,6 @@ pub(super) struct Flags {
     start_time_cpu_us: Option<u64>,
     #[arg(long, hide = true)]
     parent_cpu_time_us: Option<u64>,
-
-    // It is known so that the refusal can name its feature.
-    #[arg(long, hide = true)]
-    enable_pci: bool,
 }
 
 impl Flags {
@@ -88,12 +87,6 @@ impl Flags {
         let limit = self.mmds_size_limit.unwrap_or(self.http_api_max_payload_size);
         let store = Metadata::new(limit);
         self.metadata.iter().try_for_each(|path| metadata_from_file(path, limit, &store)).map(|()| store)
-    }
-
-    pub(super) fn refuse_absent_features(&self) {
-        if self.enable_pci {
-            super::refuse_arguments(ConfigError::Unsupported("PCI (--enable-pci)"));
-        }
     }
 
     /// The times from the jailer's start until now, by their names in the metrics.

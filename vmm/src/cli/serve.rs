@@ -8,7 +8,7 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use bellows_confine::broker::{self, Reach, Request};
+use bellows_confine::broker::{self, Fixtures, Request};
 use bellows_confine::process;
 use bellows_confine::roles::Role;
 use bellows_devices::Overflow;
@@ -57,7 +57,6 @@ impl Flags {
 }
 
 pub(super) fn serve(flags: Flags, host: Host) -> Result<u8> {
-    flags.refuse_absent_features();
     let described = flags.describe_snapshot.as_deref().map(State::read).transpose()?.map(|state| state.format);
     if let Some(format) = described.or(flags.snapshot_version.then_some(snapshot::VERSION)) {
         super::print(format_args!("v{format}.0.0"));
@@ -66,7 +65,8 @@ pub(super) fn serve(flags: Flags, host: Host) -> Result<u8> {
     let (socket, moving) = (flags.socket(), placement::reason_to_move(host));
     // A process that moves never starts its log, and so leaves that to the one that it becomes.
     process::log_like_firecracker(flags.id.clone(), flags.logger().style(), flags.open_log()?);
-    let config = flags.config_file.as_deref().map(VmConfig::from_file).transpose()?;
+    let config =
+        flags.config_file.as_deref().map(|path| VmConfig::from_file_for(path, flags.enable_pci)).transpose()?;
     config.as_ref().map(|config| config.plan(HOST, Vec::new())).transpose()?;
     let metadata = Arc::new(flags.metadata()?);
 
@@ -79,6 +79,7 @@ pub(super) fn serve(flags: Flags, host: Host) -> Result<u8> {
     }
 
     let listener = socket.map(Listener::new).transpose()?;
+    let fixtures = Listener::fixtures(&listener)?;
     let role = if config.is_some() { Role::Starter } else { Role::Loader };
     flags.confinement.confine(host, role, listener.as_ref().map(AsFd::as_fd).as_slice())?;
     process::start_log()?;
@@ -89,6 +90,7 @@ pub(super) fn serve(flags: Flags, host: Host) -> Result<u8> {
         let _ = launches.send(Event::Launch(plan, backends, answer));
         answered.recv()?
     });
+    flags.enable_pci.then(|| monitor.enable_pci()).transpose()?;
     monitor.note_logger(flags.logger());
     flags.start_up_times().for_each(|(name, time)| monitor.note_start_up(name, time));
     let metrics =
@@ -108,7 +110,7 @@ pub(super) fn serve(flags: Flags, host: Host) -> Result<u8> {
     let exit = loop {
         match awaited.recv_timeout(period) {
             Ok(Event::Launch(plan, backends, answer)) => {
-                let launched = launch(&flags, host, plan, (backends, metadata.clone()), events.clone());
+                let launched = launch((&flags, &fixtures), host, plan, (backends, metadata.clone()), events.clone());
                 _ = answer.send(launched.inspect(|_| period = METRICS_PERIOD));
             }
             Ok(Event::Refused(error)) => return Err(error),
@@ -131,7 +133,7 @@ pub(super) fn serve(flags: Flags, host: Host) -> Result<u8> {
 }
 
 fn launch(
-    flags: &Flags,
+    (flags, fixtures): (&Flags, &Fixtures),
     host: Host,
     plan: Plan,
     (backends, metadata): (Backends, Arc<Metadata>),
@@ -154,7 +156,7 @@ fn launch(
         console::announce(&flags.id);
     }
     console::attach(Seat::of(&vm))?;
-    confinement::tighten(&vm, if flags.no_api { Reach::Nobody } else { Reach::Clients });
+    confinement::tighten(&vm, fixtures.clone()).context("cannot restrict the broker")?;
     if resume {
         vm.resume();
     }

@@ -7,7 +7,7 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use bellows_confine::broker::{Channel, Reach};
+use bellows_confine::broker::{Channel, Fixtures};
 use bellows_confine::process::{self, terminal};
 use serde::{Deserialize, Serialize};
 
@@ -27,7 +27,8 @@ pub(super) const NO_STATUS: u8 = 125;
 pub(super) struct VmProcess {
     pub(super) id: String,
     pub(super) listeners: Vec<Listener>,
-    pub(super) reach: Reach,
+    /// What its broker keeps beside those of the VM.
+    pub(super) fixtures: Fixtures,
     pub(super) traits: Traits,
 }
 
@@ -77,7 +78,7 @@ impl VmProcess {
         succession.acceptors.get_or_init(|| acceptors);
         let hosting = Hosting { succession, serving };
         last(&hosting)?;
-        confinement::tighten(&vm, self.reach);
+        confinement::tighten(&vm, self.fixtures)?;
         if resume {
             vm.resume();
         }

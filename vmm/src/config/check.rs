@@ -5,10 +5,12 @@ use std::num::NonZeroUsize;
 
 use bellows_arch::Topology;
 use bellows_arch::layout::VirtioSlot;
+use bellows_devices::block::VhostBlock;
 use bellows_devices::net::Tap;
+use bellows_devices::virtio::pci::SLOTS;
 use guest_mm::{AddressSpace, ByteSize};
 
-use super::{ConfigError, HotplugConfig, HugePages, MmdsConfig, Paging, PmemConfig, VmConfig};
+use super::{ConfigError, HotplugConfig, HugePages, IoEngine, MmdsConfig, Paging, PmemConfig, VmConfig};
 
 /// For boot memory, hotplug memory and the pool, each. One KVM memory slot holds less than twice this.
 pub(crate) const MAX_MIB: u64 = 4 << 20;
@@ -59,9 +61,7 @@ impl VmConfig {
         self.machine.named_template()?;
         check_size("boot memory (mem_size_mib)", self.machine.mem_size_mib)?;
         self.memory.pool_mib.map_or(Ok(()), |mib| check_size("the pool (pool_mib)", mib))?;
-        if self.drives.iter().any(|drive| drive.socket.is_some()) {
-            return Err(ConfigError::Unsupported("vhost-user drives (socket)"));
-        }
+        self.check_shared_memory()?;
         require!(
             matches!(self.memory.paging, Paging::Auto | Paging::Managed | Paging::Kernel),
             "that paging follows from a restore or a fork: choose auto, managed or kernel"
@@ -80,7 +80,7 @@ impl VmConfig {
             amount <= most,
             "a balloon of {amount} MiB is larger than the guest's memory of {most} MiB: lower amount_mib"
         );
-        let (count, most) = (self.virtio_count(), VirtioSlot::all().count());
+        let (count, most) = (self.virtio_count(), self.most_virtio_devices());
         require!(
             count <= most,
             "a guest cannot have {count} virtio devices: leave some out, so that there are at most {most}"
@@ -93,6 +93,30 @@ impl VmConfig {
             );
         }
         self.check_drives().and_then(|()| self.check_pmem()).and_then(|()| self.check_interfaces())
+    }
+
+    /// Nothing sees what a vhost-user back end writes to guest memory, so nothing may rely on that.
+    fn check_shared_memory(&self) -> Result<(), ConfigError> {
+        if self.vhost_sockets().next().is_none() {
+            return Ok(());
+        }
+        require!(
+            !self.memory.needs_a_cold_store() && self.memory.hibernate_after_s.unwrap_or(0) == 0,
+            "a guest with a vhost-user drive can have no limit, pool or hibernation: leave one of them out"
+        );
+        require!(self.memory.paging != Paging::Managed, "a vhost-user drive needs kernel paging: leave paging out");
+        require!(
+            !self.balloon.is_some_and(|balloon| balloon.free_page_hinting),
+            "a guest with a vhost-user drive cannot have free_page_hinting: use free_page_reporting"
+        );
+        let regions =
+            bellows_arch::layout::ram(self.boot_size().bytes()).len() + usize::from(self.memory.pool_mib.is_some());
+        let most = VhostBlock::MOST_REGIONS - regions;
+        require!(
+            self.hotplug_devices().get() <= most,
+            "a vhost-user drive leaves room for {most} hotplug_devices: use fewer"
+        );
+        Ok(())
     }
 
     /// For a clone, which chooses its own paging, before anything is copied for it.
@@ -151,7 +175,18 @@ impl VmConfig {
         for (place, drive) in self.drives.iter().enumerate() {
             let (id, earlier) = (&drive.drive_id, &self.drives[..place]);
             check_id("drive_id", id, earlier.iter().map(|other| &other.drive_id))?;
-            require!(!drive.path_on_host.as_os_str().is_empty(), "the drive {id} has no path_on_host: name its image");
+            let has_image = !drive.path_on_host.as_os_str().is_empty();
+            require!(has_image || drive.socket.is_some(), "the drive {id} has no path_on_host: name its image");
+            let is_ours =
+                has_image || drive.is_read_only || drive.rate_limiter.is_some() || drive.io_engine != IoEngine::Sync;
+            require!(
+                drive.socket.is_none() || !is_ours,
+                "the drive {id} is its vhost-user back end's to serve: leave path_on_host, is_read_only, io_engine and rate_limiter out"
+            );
+            require!(
+                drive.socket.is_none() || earlier.iter().all(|other| other.socket != drive.socket),
+                "the socket of {id} is another drive's too: give each its own"
+            );
             let root = earlier.iter().find(|other| other.is_root_device && drive.is_root_device);
             require!(
                 root.is_none(),
@@ -223,6 +258,10 @@ impl VmConfig {
             require!(mtu >= LEAST_MTU, "mtu cannot be {mtu}: choose {LEAST_MTU} to 65535");
         }
         Ok(())
+    }
+
+    pub(crate) fn most_virtio_devices(&self) -> usize {
+        if self.pci { SLOTS - 1 } else { VirtioSlot::all().count() }
     }
 
     pub(crate) fn virtio_count(&self) -> usize {

@@ -20,6 +20,10 @@ fn split(line: &str) -> (&str, &str) {
     line.split_at(line.match_indices("--").map(|(at, _)| at).find(|&at| is_word(at)).unwrap_or(line.len()))
 }
 
+fn without(line: &str, word: &str) -> String {
+    line.split_inclusive(char::is_whitespace).filter(|found| found.trim_end() != word).collect()
+}
+
 impl BootSource {
     pub(crate) fn given_arguments(&self) -> &str {
         self.boot_args.as_deref().unwrap_or(DEFAULT_BOOT_ARGS)
@@ -40,9 +44,12 @@ impl VmConfig {
         });
         // Linux would refuse an allocation that is larger than the guest is now. A later word overrides this one.
         let overcommit = if self.memory.auto_size { "sysctl.vm.overcommit_memory=1" } else { "" };
-        let no_pci = (!kernel.split_whitespace().any(|word| word == "pci=off")).then(|| "pci=off".to_owned());
+        let has_pci_off = kernel.split_whitespace().any(|word| word == "pci=off");
+        let no_pci = (!has_pci_off).then(|| "pci=off".to_owned());
         let slots = VirtioSlot::all().take(self.virtio_count()).map(VirtioSlot::kernel_argument);
-        let buses = Vec::from_iter(no_pci.into_iter().chain(slots)).join(" ");
+        let buses = Vec::from_iter(no_pci.into_iter().chain(slots).filter(|_| !self.pci)).join(" ");
+        // Clients send that word by habit, and with it the guest would find no device.
+        let kernel = if self.pci && has_pci_off { &without(kernel, "pci=off") } else { kernel };
         let join = |overcommit: &str, buses: &str| {
             let parts = [overcommit, kernel.trim_end(), root.as_deref().unwrap_or_default(), buses, init];
             Vec::from_iter(parts.into_iter().filter(|part| !part.is_empty())).join(" ")
@@ -73,6 +80,13 @@ mod tests {
         assert_eq!(line("quiet -- a -- b", &[root]), format!("quiet root=/dev/vda rw pci=off {slot} -- a -- b"));
         assert_eq!(line("pci=off", &[by_uuid]), format!("pci=off root=PARTUUID=0eaa91a0-01 ro {slot}"));
         assert_eq!(line("a=\"b -- c\" --d", &[]), "a=\"b -- c\" --d pci=off");
+    }
+
+    #[test]
+    fn a_guest_with_pci_is_left_to_find_its_devices() {
+        let mut config = VmConfig { pci: true, drives: vec![DriveConfig::new("data", "image")], ..VmConfig::default() };
+        config.boot_source.boot_args = Some("quiet pci=off a -- pci=off".into());
+        assert_eq!(config.command_line(), "quiet a -- pci=off");
     }
 
     #[test]

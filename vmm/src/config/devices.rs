@@ -7,19 +7,20 @@ use std::path::PathBuf;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::file::{lossy, lossy_if_any, or_default};
+use super::file::{lossy, lossy_if_any, null_if_empty, or_default};
 use super::{RateLimiter, TokenBucket};
 
 /// A disk.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
-#[schemars(rename = "Drive", extend("required" = ["drive_id", "path_on_host", "is_root_device"]))]
+#[schemars(rename = "Drive", extend("required" = ["drive_id", "is_root_device"]))]
 pub struct DriveConfig {
     /// Its name in the API.
     pub drive_id: String,
-    /// A file or a block device.
-    #[serde(default, deserialize_with = "or_default", serialize_with = "lossy")]
+    /// A file, a block device or a folder of layers. A drive has either this or `socket`.
+    #[serde(default, deserialize_with = "or_default", serialize_with = "null_if_empty")]
+    #[schemars(with = "Option<PathBuf>")]
     pub path_on_host: PathBuf,
     /// Makes it `/dev/vda`, and names it in `root=`.
     pub is_root_device: bool,
@@ -39,8 +40,7 @@ pub struct DriveConfig {
     pub io_engine: IoEngine,
     /// On reads and writes together.
     pub rate_limiter: Option<RateLimiter>,
-    /// Must be absent.
-    #[schemars(with = "Option<()>")]
+    /// That of a vhost-user back end, which serves the disk, and gets all of guest memory for that.
     pub socket: Option<String>,
 }
 
@@ -166,7 +166,7 @@ pub struct PublishedPort {
 
 impl NetworkConfig {
     /// In the place of a tap's name, which has no colon.
-    pub const PASST: &str = ":passt";
+    pub const PASST: &str = bellows_confine::broker::PASST;
 
     /// Whether passt serves it, and no tap.
     pub fn is_on_passt(&self) -> bool {

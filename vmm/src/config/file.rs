@@ -14,7 +14,7 @@ use super::*;
 /// Far more than any configuration, and little enough to read whatever file was named by mistake.
 const LONGEST: u64 = 1 << 20;
 /// Those of [`Sections`].
-const KEYS: [&str; 16] = [
+const KEYS: [&str; 17] = [
     "boot-source",
     "machine-config",
     "cpu-config",
@@ -24,6 +24,7 @@ const KEYS: [&str; 16] = [
     "mmds-config",
     "vsock",
     "agent",
+    "pci",
     "entropy",
     "serial",
     "balloon",
@@ -51,6 +52,7 @@ pub(crate) struct Sections {
     mmds_config: Option<MmdsConfig>,
     vsock: Option<VsockConfig>,
     agent: Option<bool>,
+    pci: Option<bool>,
     entropy: Option<EntropyConfig>,
     serial: Option<SerialConfig>,
     logger: Option<LoggerConfig>,
@@ -72,6 +74,10 @@ pub(super) fn lossy<S: Serializer>(path: &Path, to: S) -> Result<S::Ok, S::Error
 
 pub(super) fn lossy_if_any<S: Serializer>(path: &Option<PathBuf>, to: S) -> Result<S::Ok, S::Error> {
     path.as_deref().map(Path::to_string_lossy).serialize(to)
+}
+
+pub(super) fn null_if_empty<S: Serializer>(path: &Path, to: S) -> Result<S::Ok, S::Error> {
+    Some(path.to_string_lossy()).filter(|path| !path.is_empty()).serialize(to)
 }
 
 /// Clients write `null` for a field that they leave unset.
@@ -117,14 +123,21 @@ pub(crate) fn metadata_from_file(path: &Path, limit: usize, store: &Store) -> Re
 impl VmConfig {
     /// Reads and checks a config file. An unknown top-level key is logged as a warning.
     pub fn from_file(path: &Path) -> Result<Self, ConfigError> {
-        read("config file", path, LONGEST, |text| {
-            Self::parse_with(text, |path| read("CPU template", path, LONGEST, from_json))
-        })
+        Self::from_file_for(path, false)
+    }
+
+    /// The same for a VM that may have `pci` whatever the file says.
+    pub(crate) fn from_file_for(path: &Path, pci: bool) -> Result<Self, ConfigError> {
+        let parse = |text: &[u8]| Self::parse_with(text, |path| read("CPU template", path, LONGEST, from_json));
+        let mut config = read("config file", path, LONGEST, parse)?;
+        config.pci |= pci;
+        config.check().map(|()| config)
     }
 
     /// It opens no file that the text names.
     pub(crate) fn parse(text: &[u8]) -> Result<Self, ConfigError> {
         Self::parse_with(text, |_| Err(ConfigError::Syntax("only a config file may give cpu-config as a path".into())))
+            .and_then(|config| config.check().map(|()| config))
     }
 
     fn parse_with(
@@ -147,7 +160,7 @@ impl VmConfig {
             Some(_) => from_json::<InlineTemplate>(text)?.cpu_config,
         };
         let (memory, cold_path) = sections.memory.unwrap_or_default().split();
-        let config = Self {
+        Ok(Self {
             boot_source,
             machine: sections.machine_config.unwrap_or_default(),
             cpu,
@@ -161,12 +174,12 @@ impl VmConfig {
             mmds: sections.mmds_config,
             vsock: sections.vsock,
             agent: sections.agent.unwrap_or_default(),
+            pci: sections.pci.unwrap_or_default(),
             entropy: sections.entropy,
             serial: sections.serial,
             logger: sections.logger,
             metrics: sections.metrics,
-        };
-        config.check().map(|()| config)
+        })
     }
 
     /// The object that a config file would hold. A path that is not UTF-8 is shown approximately.
@@ -188,6 +201,7 @@ impl VmConfig {
             "metrics": self.metrics,
             "pmem": self.pmem,
             "agent": self.agent,
+            "pci": self.pci,
             "cpu-config": self.cpu,
             "mmds-config": self.mmds,
         })
@@ -210,7 +224,7 @@ mod tests {
             "drives": [{"drive_id": "a", "is_root_device": true, "path_on_host": "p", "io_engine": null}],
             "network-interfaces": [{"iface_id": "a", "host_dev_name": "t", "guest_mac": "06:00:AC:10:00:02",
                 "tx_rate_limiter": {"ops": {"size": 1, "refill_time": 2, "one_time_burst": 3}}}],
-            "vsock": {"guest_cid": 3, "uds_path": "v"}, "entropy": {}, "agent": true,
+            "vsock": {"guest_cid": 3, "uds_path": "v"}, "entropy": {}, "agent": true, "pci": true,
             "cpu-config": {"kvm_capabilities": ["7", "!56"], "msr_modifiers": [{"addr": "0x10a", "bitmap": "0b1_0x"}],
                 "cpuid_modifiers": [{"leaf": "0b1", "subleaf": "0x0", "flags": 0,
                     "modifiers": [{"register": "ecx", "bitmap": "0bx0", "comment": "why"}]}]},
@@ -243,7 +257,23 @@ mod tests {
             (r#""drives": [],"#, "trailing comma at line 2"),
             (r#""drives": [{}]"#, "drives[0]: missing field `drive_id`"),
             (r#""drives": [{"drive_id": "a", "is_root_device": true}]"#, "no path_on_host"),
-            (r#""drives": [{"drive_id": "a", "is_root_device": true, "socket": "s"}]"#, "support vhost-user"),
+            (
+                r#""drives": [{"drive_id": "a", "is_root_device": true, "socket": "s", "path_on_host": "p"}]"#,
+                "leave path_on_host",
+            ),
+            (
+                r#""drives": [{"drive_id": "a", "is_root_device": true, "socket": "s"}], "memory": {"limit_mib": 64}"#,
+                "no limit",
+            ),
+            (
+                r#""drives": [{"drive_id": "a", "is_root_device": true, "socket": "s"}], "memory": {"paging": "managed"}"#,
+                "kernel paging",
+            ),
+            (
+                r#""drives": [{"drive_id": "a", "is_root_device": true, "socket": "s"}],
+                "balloon": {"amount_mib": 0, "deflate_on_oom": true, "free_page_hinting": true}"#,
+                "free_page_hinting",
+            ),
             (r#""network-interfaces": [{"iface_id": "a", "host_dev_name": "t", "guest_mac": "1:2"}]"#, "six pairs"),
             (r#""network-interfaces": [{"iface_id": "a", "host_dev_name": "t", "mtu": 67}]"#, "68 to 65535"),
             (r#""network-interfaces": [{"iface_id": "a", "host_dev_name": "sixteen_letters_"}]"#, "1 to 15 bytes"),

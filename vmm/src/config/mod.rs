@@ -17,6 +17,7 @@ mod snapshots;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use bellows_devices::virtio::MOST_LANES;
 use guest_mm::ByteSize;
 
 pub(crate) use check::{MAX_MIB, check_name};
@@ -61,6 +62,8 @@ pub struct VmConfig {
     pub vsock: Option<VsockConfig>,
     /// `agent`: gives a guest without `vsock` that device all the same, for Bellows' agent alone.
     pub agent: bool,
+    /// `pci`: puts the virtio devices on a PCI bus, where disks and interfaces have several queues, and can come and go.
+    pub pci: bool,
     /// `entropy`
     pub entropy: Option<EntropyConfig>,
     /// `serial`
@@ -91,6 +94,21 @@ impl VmConfig {
 
     pub(crate) fn has_vsock_device(&self) -> bool {
         self.vsock.is_some() || self.agent
+    }
+
+    /// The queues of each disk, and the pairs of queues of each interface.
+    pub(crate) fn lanes(&self) -> usize {
+        if self.pci { MOST_LANES.min(self.machine.vcpu_count as usize) } else { 1 }
+    }
+
+    /// The drives that the monitor serves itself.
+    pub(crate) fn drives_with_images(&self) -> Vec<DriveConfig> {
+        self.drives.iter().filter(|drive| drive.socket.is_none()).cloned().collect()
+    }
+
+    /// Those of the others' back ends.
+    pub(crate) fn vhost_sockets(&self) -> impl Iterator<Item = &String> {
+        self.drives.iter().filter_map(|drive| drive.socket.as_ref())
     }
 
     pub(crate) fn published_ports(&self) -> Vec<PublishedPort> {
@@ -133,9 +151,6 @@ pub enum ConfigError {
     /// A value breaks a rule.
     #[error("{0}")]
     Value(String),
-    /// Firecracker has this feature, and Bellows does not.
-    #[error("Bellows does not support {0}: leave it out")]
-    Unsupported(&'static str),
     /// The vCPU count is wrong.
     #[error(transparent)]
     Topology(#[from] bellows_arch::TopologyError),

@@ -6,11 +6,11 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 
-use bellows_confine::broker::{self, Request};
+use bellows_confine::broker::{self, DiskRight, Request, TapPart};
 use bellows_confine::relay;
 use bellows_confine::socket::Purpose;
 
-use super::Resources;
+use super::{Link, Resources};
 use crate::Error;
 use crate::config::{ConfigError, DriveConfig, PmemConfig, PublishedPort};
 use crate::disk::{Image, PmemImage, SavedDisks};
@@ -24,6 +24,27 @@ pub(crate) fn refuse_vsock(path: &Path, cause: io::Error) -> ConfigError {
         what: format!("{path:?} for vsock"),
         cause,
         fix: "choose another path (uds_path, or --vsock)",
+    }
+}
+
+fn open_tap(name: &str, some: Option<Link>, queues: usize) -> io::Result<Link> {
+    let open = |part| broker::open::<OwnedFd>(Request::Tap(name.into(), part));
+    let mut link = match some.map_or_else(|| open(TapPart::Whole).map(Link::from), Ok) {
+        Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {
+            Link { queues: Vec::new(), claim: Some(open(TapPart::Claim)?.into()) }
+        }
+        link => link?,
+    };
+    while link.claim.is_some() && link.queues.len() < queues {
+        link.queues.push(open(TapPart::Queue)?.into());
+    }
+    link.queues.truncate(queues);
+    Ok(link)
+}
+
+impl DriveConfig {
+    pub(crate) fn right(&self) -> DiskRight {
+        DiskRight { id: self.drive_id.clone(), path: self.path_on_host.clone().into(), is_writable: !self.is_read_only }
     }
 }
 
@@ -50,17 +71,33 @@ impl Resources for Brokered {
         broker::open(Request::Sink(path.into())).map_err(refuse)
     }
 
-    fn tap(&self, name: &str) -> Result<OwnedFd, ConfigError> {
-        broker::open(Request::Tap(name.into())).map_err(|cause| {
+    fn tap(&self, name: &str, some: Option<Link>, queues: usize) -> Result<Link, ConfigError> {
+        open_tap(name, some, queues).map_err(|cause| {
             let fix = match cause.raw_os_error() {
                 Some(libc::EBUSY) => "stop the process that has it, or use another",
-                Some(libc::EINVAL) => "name a tap that has a single queue",
+                Some(libc::EINVAL) => "name a tap, and no other kind of interface",
                 Some(libc::ENOENT | libc::ENODEV | libc::EACCES) => "check /dev/net/tun and its permissions",
                 _ if relay::has_moved() => "create it and run Bellows in one `bellows emulate -- sh -c ...`",
                 _ => "create it with `ip tuntap add NAME mode tap user USER`",
             };
             ConfigError::Backend { what: format!("the tap {name:?}"), cause, fix }
         })
+    }
+
+    fn back_end(&self, socket: &str) -> Result<UnixStream, ConfigError> {
+        broker::open(Request::BackEnd(socket.into())).map_err(|cause| {
+            let fix = if relay::has_moved() {
+                "run it and Bellows in one `bellows emulate -- sh -c ...`"
+            } else {
+                "start it first"
+            };
+            ConfigError::Backend { what: format!("the vhost-user back end at {socket:?}"), cause, fix }
+        })
+    }
+
+    fn note_drive(&self, id: &str, drive: Option<&DriveConfig>) {
+        // A broker that has gone grants nothing anyway.
+        let _ = drive.map_or_else(|| broker::give_up_disk(id), |drive| broker::keep_disk(drive.right()));
     }
 
     fn passt(&self, published: &[PublishedPort]) -> Result<OwnedFd, ConfigError> {

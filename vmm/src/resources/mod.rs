@@ -8,6 +8,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
+use std::sync::Arc;
 
 pub(crate) use brokered::{INSTALL_PASST, refuse_vsock};
 
@@ -17,6 +18,21 @@ use crate::disk::{Image, PmemImage, SavedDisks};
 
 /// This host's, through the process's broker if it has one.
 pub(crate) const HOST: &dyn Resources = &brokered::Brokered;
+
+/// What lies behind a network interface.
+#[derive(Clone)]
+pub(crate) struct Link {
+    /// Those of a tap, or passt's socket.
+    pub(crate) queues: Vec<Arc<OwnedFd>>,
+    /// Keeps other monitors off a tap that has several queues, which the kernel does not.
+    pub(crate) claim: Option<Arc<OwnedFd>>,
+}
+
+impl From<OwnedFd> for Link {
+    fn from(only: OwnedFd) -> Self {
+        Self { queues: vec![only.into()], claim: None }
+    }
+}
 
 /// Each refusal names the thing, and what may help.
 pub(crate) trait Resources: Send + Sync {
@@ -35,7 +51,14 @@ pub(crate) trait Resources: Send + Sync {
     /// A file that is appended to, or a FIFO, which needs no reader yet. A write to it never waits.
     fn sink(&self, role: &str, path: &Path) -> Result<File, ConfigError>;
 
-    fn tap(&self, name: &str) -> Result<OwnedFd, ConfigError>;
+    /// The tap `name`, of which this process may have `some` already, with at most so many `queues`.
+    fn tap(&self, name: &str, some: Option<Link>, queues: usize) -> Result<Link, ConfigError>;
+
+    /// The connection to a vhost-user back end.
+    fn back_end(&self, socket: &str) -> Result<UnixStream, ConfigError>;
+
+    /// Says which image a drive of the running VM has from now on, if any. Later saves, forks and rollbacks may use that.
+    fn note_drive(&self, id: &str, drive: Option<&DriveConfig>);
 
     /// The socket of a new passt.
     fn passt(&self, published: &[PublishedPort]) -> Result<OwnedFd, ConfigError>;

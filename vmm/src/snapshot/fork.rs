@@ -177,11 +177,11 @@ impl Forking<'_> {
         suppliers: Vec<OwnedFd>,
         disks: &DiskCopies<'_>,
     ) -> Result<Vec<RunningClone>> {
-        let mut suppliers = suppliers.into_iter();
+        let (mut suppliers, mapped) = (suppliers.into_iter(), self.vm.pmem_files());
         ask_all(&self.links, |link| {
             let supplier = suppliers.next().expect("each clone has one");
             link.send_with(&files.len(), state.as_fd())?;
-            let pmem = self.vm.pmem.iter().map(|image| image.file.as_fd());
+            let pmem = mapped.iter().map(|it| it.image.file.as_fd());
             files
                 .iter()
                 .map(AsFd::as_fd)
@@ -316,6 +316,7 @@ impl Fork {
         is_awaited: IsAwaited<'_>,
         answer_early: Option<&(dyn Fn(Forked) + Sync)>,
     ) -> Result<Forked> {
+        vm.check_copyable()?;
         let (clones, mut history) = (self.clones(parent, &vm.config())?, vm.history()?);
         check_apart(vm, &clones)?;
         let admission =

@@ -82,6 +82,7 @@ impl Vm {
 
     /// The same. A VM stops only for a caller that `is_waiting` still, and so can learn of it.
     pub(crate) fn save_for(&self, request: &SnapshotCreate, is_waiting: impl Fn() -> bool + Sync) -> Result<(), Error> {
+        self.check_copyable()?;
         let disk_folders = request.check().and_then(|()| request.disk_folders())?;
         let base_folder = request.mem_base_path.as_deref().map(|path| request.name_of_folder(path)).transpose()?;
         if !request.live && !request.pause && !request.stop && !self.is_paused() {

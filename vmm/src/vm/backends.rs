@@ -1,18 +1,17 @@
-//! The taps and the socket that a configuration names. They are taken when it names them, as under
+//! The taps and the sockets that a configuration names. They are taken when it names them, as under
 //! Firecracker, so that a client can set them up before the guest starts.
 
 use std::collections::HashMap;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::net::UnixListener;
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use bellows_devices::net::Tap;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::config::{ConfigError, NetworkConfig, PublishedPort, VmConfig};
-use crate::resources::Resources;
+use crate::resources::{Link, Resources};
 
 /// Removed when it is dropped, which the end of the process does not do.
 struct Socket {
@@ -29,7 +28,10 @@ impl Drop for Socket {
 
 #[derive(Clone, Default)]
 pub(crate) struct Backends {
-    taps: HashMap<String, Arc<OwnedFd>>,
+    /// By `host_dev_name`.
+    pub(crate) links: HashMap<String, Link>,
+    /// By their sockets, until their devices have them.
+    pub(super) back_ends: HashMap<String, Arc<UnixStream>>,
     /// By the passt among them.
     published: Vec<PublishedPort>,
     vsock: Option<Arc<Socket>>,
@@ -43,36 +45,40 @@ impl Backends {
 
     /// Those of a VM that another process had, which also removes the socket.
     pub(crate) fn inherited(
-        taps: Vec<(String, OwnedFd)>,
+        links: HashMap<String, Link>,
         published: Vec<PublishedPort>,
         vsock: Option<(PathBuf, OwnedFd)>,
         resources: &'static dyn Resources,
     ) -> Self {
         let vsock = vsock.map(|(path, socket)| Arc::new(Socket { path, listener: socket.into(), resources }));
-        let taps = taps.into_iter().map(|(name, tap)| (name, tap.into())).collect();
-        Self { taps, published, vsock, socket_lasts: false }
+        Self { links, published, vsock, ..Self::default() }
     }
 
-    /// Of these `taps`, and then of the socket.
-    pub(crate) fn descriptors(&self, taps: &[String]) -> impl Iterator<Item = BorrowedFd<'_>> {
-        taps.iter().map(|name| self.taps[name].as_fd()).chain(self.vsock.iter().map(|socket| socket.listener.as_fd()))
+    pub(crate) fn vsock_descriptor(&self) -> Option<BorrowedFd<'_>> {
+        self.vsock.as_ref().map(|socket| socket.listener.as_fd())
+    }
+
+    /// That of an interface with so many `lanes`, which these may have already.
+    pub(super) fn link_for(
+        &self,
+        section: &NetworkConfig,
+        lanes: usize,
+        resources: &dyn Resources,
+    ) -> Result<Link, ConfigError> {
+        let (name, published) = (&section.host_dev_name, &section.publish);
+        match self.links.get(name).cloned() {
+            some if !section.is_on_passt() => resources.tap(name, some, lanes),
+            Some(open) if *published == self.published && !has_ended(&open.queues[0]) => Ok(open),
+            _ => resources.passt(published).map(Link::from),
+        }
     }
 
     /// Those of `config`, of which these may have some already.
     pub(crate) fn adapted_to(&self, config: &VmConfig, resources: &'static dyn Resources) -> Result<Self, ConfigError> {
-        let published = config.published_ports();
-        let tap = |section: &NetworkConfig| {
-            let name = &section.host_dev_name;
-            let tap = match self
-                .taps
-                .get(name)
-                .filter(|open| !section.is_on_passt() || published == self.published && !has_ended(open))
-            {
-                Some(open) => open.clone(),
-                None if section.is_on_passt() => resources.passt(&published)?.into(),
-                None => resources.tap(name)?.into(),
-            };
-            Ok((name.clone(), tap))
+        let link = |it: &NetworkConfig| Ok((it.host_dev_name.clone(), self.link_for(it, config.lanes(), resources)?));
+        let back_end = |socket: &String| {
+            let open = self.back_ends.get(socket).filter(|open| !has_ended(open)).cloned();
+            Ok((socket.clone(), open.map_or_else(|| resources.back_end(socket).map(Arc::new), Ok)?))
         };
         let socket = |path: &PathBuf| match self.vsock.clone().filter(|socket| socket.path == *path) {
             Some(open) => Ok(open),
@@ -81,15 +87,12 @@ impl Backends {
                 .map(|listener| Arc::new(Socket { path: path.clone(), listener, resources })),
         };
         Ok(Self {
-            taps: config.network_interfaces.iter().map(tap).collect::<Result<_, ConfigError>>()?,
+            links: config.network_interfaces.iter().map(link).collect::<Result<_, ConfigError>>()?,
+            back_ends: config.vhost_sockets().map(back_end).collect::<Result<_, ConfigError>>()?,
             vsock: config.vsock.as_ref().map(|section| socket(&section.uds_path)).transpose()?,
-            published,
+            published: config.published_ports(),
             socket_lasts: self.socket_lasts,
         })
-    }
-
-    pub(super) fn tap(&self, name: &str) -> io::Result<Tap> {
-        self.taps[name].try_clone().map(Tap::from)
     }
 
     pub(super) fn vsock(&self) -> io::Result<Option<UnixListener>> {
@@ -97,7 +100,7 @@ impl Backends {
     }
 }
 
-/// Whether the passt at its other end has.
+/// Whether the program at its other end has.
 fn has_ended(socket: &impl AsFd) -> bool {
     poll(&mut [PollFd::new(socket, PollFlags::empty())], Some(&Timespec::default())) == Ok(1)
 }

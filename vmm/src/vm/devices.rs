@@ -1,42 +1,34 @@
 //! Builds the devices, and wires them to KVM and the buses.
 
-use std::collections::BTreeMap;
 use std::io;
+use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 use bellows_agent::protocol::ROOM;
-use bellows_arch::layout::{self, Irq, VirtioSlot};
+use bellows_arch::layout;
 use bellows_devices::balloon::{self, Balloon};
-use bellows_devices::block::{self, Block, Disk};
+use bellows_devices::block::{self, Block, Disk, VhostBlock};
 use bellows_devices::entropy::Entropy;
 use bellows_devices::mem::{Hotplug, Mem};
 use bellows_devices::mmds::{Mmds, Store};
-use bellows_devices::net::{self, Net};
+use bellows_devices::net::{self, Net, Tap};
 use bellows_devices::pmem::Pmem;
-use bellows_devices::virtio::{Device, Interrupt, Memory, Mmio};
+use bellows_devices::virtio::{Device, Interrupt, Memory};
 use bellows_devices::vsock::Vsock;
 use bellows_devices::{Bus, Keyboard, Output, Serial};
-use guest_mm::{ByteSize, FileRegion, RegionKind};
-use kvm_ioctls::{IoEventAddress, VmFd};
-use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
+use guest_mm::{ByteSize, Region, RegionKind};
+use kvm_ioctls::VmFd;
 
 use super::control::Control;
 use super::job::{Ports, Streams};
 use super::memory::Arenas;
+use super::pmem::MappedFile;
 use super::power::Switch;
 use super::sizing::RoomPort;
+use super::virtio::{Section, Virtio, line};
 use super::{Backends, Exit, statistics_interval};
 use crate::config::*;
-use crate::resources::Resources;
-
-/// A virtio device, and its place in the metrics.
-#[derive(Clone)]
-pub(super) struct Attached {
-    pub(super) device: Arc<dyn Device>,
-    pub(super) transport: Arc<Mmio>,
-    pub(super) section: &'static str,
-    pub(super) id: Option<String>,
-}
+use crate::resources::{Link, Resources};
 
 pub(super) struct Devices {
     pub(super) serial: Arc<Serial>,
@@ -44,134 +36,122 @@ pub(super) struct Devices {
     pub(super) balloon: Option<Arc<Balloon>>,
     pub(super) hotplug: Option<Hotplug>,
     pub(super) room: Arc<RoomPort>,
-    pub(super) disks: BTreeMap<String, Arc<Block>>,
-    pub(super) pmem: BTreeMap<String, Arc<Pmem>>,
-    pub(super) interfaces: BTreeMap<String, Arc<Net>>,
     pub(super) metadata: Arc<Store>,
     pub(super) mmds: Option<Arc<Mmds>>,
     pub(super) vsock: Option<Arc<Vsock>>,
-    pub(super) virtio: Vec<Attached>,
+    pub(super) virtio: Arc<Virtio>,
+    /// With PCI, one for each queue's number. Every queue that has no arena of its own uses that of its number.
+    lanes: Vec<Memory>,
+}
+
+/// What a VM's devices are built on.
+pub(super) struct Parts<'a> {
+    pub(super) resources: &'static dyn Resources,
+    pub(super) machine: &'a Arc<VmFd>,
+    pub(super) control: &'a Arc<Control>,
+    /// The images of the drives that have one.
+    pub(super) disks: Vec<Disk>,
+    pub(super) pmem: &'a [Arc<MappedFile>],
+    pub(super) backends: &'a Backends,
+    pub(super) console: Arc<Output>,
+    pub(super) metadata: Arc<Store>,
+    pub(super) job: Option<&'a Arc<Ports>>,
+    /// The PCI slots of a saved VM's.
+    pub(super) slots: Vec<u8>,
 }
 
 impl Devices {
-    pub(super) fn slots(&self) -> Vec<VirtioSlot> {
-        VirtioSlot::all().take(self.virtio.len()).collect()
+    /// For a device that comes while the guest runs.
+    pub(super) fn wiring(&self) -> Wiring<'_> {
+        Wiring { virtio: &self.virtio, lanes: &self.lanes, arenas: None, slots: Vec::new().into_iter() }
     }
 
-    /// Puts the virtio devices on the `bus` of the vCPU that has `memory`.
-    pub(super) fn attach_for(&self, memory: &Memory, bus: &mut Bus) {
-        for (slot, attached) in VirtioSlot::all().zip(&self.virtio) {
-            let start = slot.address().0;
-            bus.insert(start..start + VirtioSlot::SIZE, Arc::new(attached.transport.clone().for_vcpu(memory.clone())));
-        }
-    }
-}
-
-pub(super) struct Wiring<'a> {
-    resources: &'static dyn Resources,
-    machine: &'a VmFd,
-    control: &'a Arc<Control>,
-    arenas: &'a mut Arenas,
-    pub(super) ports: Bus,
-    virtio: Vec<Attached>,
-}
-
-impl<'a> Wiring<'a> {
-    pub(super) fn new(
-        resources: &'static dyn Resources,
-        machine: &'a VmFd,
-        control: &'a Arc<Control>,
-        arenas: &'a mut Arenas,
-    ) -> Self {
-        Self { resources, machine, control, arenas, ports: Bus::default(), virtio: Vec::new() }
-    }
-
-    fn line(&self, irq: Irq) -> io::Result<EventFd> {
-        let line = EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC)?;
-        self.machine.register_irqfd(&line, irq.get())?;
-        Ok(line)
-    }
-
-    /// Gives a device the next slot, and an arena.
-    fn attach<D: Device + 'static>(
-        &mut self,
-        section: &'static str,
-        id: Option<&str>,
-        build: impl FnOnce(Memory, Arc<Interrupt>) -> io::Result<D>,
-    ) -> io::Result<Arc<D>> {
-        let slot = VirtioSlot::all().nth(self.virtio.len()).expect("the devices were counted");
-        let line = self.line(slot.irq())?;
-        let twins = self.virtio.iter().filter(|other| other.section == section).count();
-        let name = match id {
-            Some(id) => format!("{section} {id}"),
-            None if section == "memory_hotplug" => format!("hotplug {twins}"),
-            None => section.into(),
-        };
-        let (transport, device) = Mmio::new(line, |interrupt| build(self.arenas.next(name), interrupt))?;
-        let (transport, start) = (Arc::new(transport), slot.address().0);
-        for (queue, doorbell) in transport.doorbells() {
-            self.machine.register_ioevent(doorbell, &IoEventAddress::Mmio(start + Mmio::DOORBELL_OFFSET), queue)?;
-        }
-        self.virtio.push(Attached { device: device.clone(), transport, section, id: id.map(Into::into) });
-        Ok(device)
-    }
-
-    /// `disks` are the images of `config.drives`.
-    pub(super) fn build(
-        &mut self,
-        config: &VmConfig,
-        disks: Vec<Disk>,
-        backends: &Backends,
-        console: Arc<Output>,
-        metadata: Arc<Store>,
-        job: Option<&Arc<Ports>>,
-    ) -> io::Result<Devices> {
-        let serial = Arc::new(Serial::new(self.line(layout::SERIAL_IRQ)?, console));
+    /// Also returns the ports that all vCPUs have in common.
+    pub(super) fn new(config: &VmConfig, arenas: &mut Arenas, parts: Parts<'_>) -> io::Result<(Self, Bus)> {
+        let Parts { resources, machine, control, disks, pmem, backends, console, metadata, job, slots } = parts;
+        let mut ports = Bus::default();
+        let serial = Arc::new(Serial::new(line(machine, layout::SERIAL_IRQ)?, console));
         config.serial.as_ref().and_then(|section| section.rate_limiter).inspect(|bucket| serial.limit(bucket.rate()));
-        self.ports.insert(layout::SERIAL_PORTS, serial.clone());
-        let control = self.control.clone();
-        let keyboard = Arc::new(Keyboard::new(self.line(layout::KEYBOARD_IRQ)?, move || control.end(Exit::Reboot)));
-        self.ports.insert(layout::KEYBOARD_PORTS, keyboard.clone());
-        self.ports.insert(layout::SLEEP_PORT..layout::SLEEP_PORT + 1, Arc::new(Switch(self.control.clone())));
+        ports.insert(layout::SERIAL_PORTS, serial.clone());
+        let ended = control.clone();
+        let keyboard = Arc::new(Keyboard::new(line(machine, layout::KEYBOARD_IRQ)?, move || ended.end(Exit::Reboot)));
+        ports.insert(layout::KEYBOARD_PORTS, keyboard.clone());
+        ports.insert(layout::SLEEP_PORT..layout::SLEEP_PORT + 1, Arc::new(Switch(control.clone())));
         let room = Arc::new(RoomPort::new(config.memory.auto_size));
-        self.ports.insert(ROOM..ROOM + 4, room.clone());
+        ports.insert(ROOM..ROOM + 4, room.clone());
 
-        // Those that a guest needs most come first, since one with `noapic` has only lines up to 15.
-        let mut drives = Vec::from_iter(config.drives.iter().zip(disks));
+        let virtio = Arc::new(Virtio::new(machine.clone(), config.pci)?);
+        let lanes =
+            Vec::from_iter((0..config.lanes()).filter(|_| config.pci).map(|it| arenas.next(format!("queue {it}"))));
+        let reports = config.balloon.filter(|it| it.free_page_reporting).map(|_| arenas.next("page reports"));
+        let regions = arenas.regions.clone();
+        let mut wiring = Wiring { virtio: &virtio, lanes: &lanes, arenas: Some(arenas), slots: slots.into_iter() };
+        let mut disks = disks.into_iter();
+        let mut drives =
+            Vec::from_iter(config.drives.iter().map(|it| (it, it.socket.is_none().then(|| disks.next()).flatten())));
         drives.sort_by_key(|(section, _)| !section.is_root_device);
-        let disks = drives.into_iter().map(|(section, disk)| self.disk(section, disk)).collect::<io::Result<_>>()?;
-        let files = config.pmem.iter().zip(self.arenas.files.clone());
-        let pmem = files.map(|(section, file)| self.pmem(section, file)).collect::<io::Result<_>>()?;
+        for (section, disk) in drives {
+            match (disk, &section.socket) {
+                (Some(disk), _) => wiring.disk(section, disk)?,
+                (None, socket) => wiring
+                    .vhost_disk(section, backends.back_ends[socket.as_ref().expect("it has no image")].try_clone()?)?,
+            }
+        }
+        config.pmem.iter().zip(pmem).try_for_each(|(section, file)| wiring.pmem(section, file))?;
         let mmds = config.mmds.as_ref().map(|section| Mmds::new(metadata.clone(), section.options()).map(Arc::new));
         let mmds = mmds.transpose()?;
         let serves = |id| config.mmds.as_ref().is_some_and(|section| section.network_interfaces.contains(id));
-        let interfaces = config
-            .network_interfaces
-            .iter()
-            .map(|section| self.interface(section, backends, mmds.clone().filter(|_| serves(&section.iface_id))))
-            .collect::<io::Result<_>>()?;
-        let vsock = config.has_vsock_device().then(|| self.vsock(config.vsock.as_ref(), backends, job)).transpose()?;
+        for section in &config.network_interfaces {
+            wiring.interface(
+                section,
+                &backends.links[&section.host_dev_name],
+                mmds.clone().filter(|_| serves(&section.iface_id)),
+            )?;
+        }
+        let vsock = config
+            .has_vsock_device()
+            .then(|| wiring.vsock(config.vsock.as_ref(), backends, job, resources))
+            .transpose()?;
         let limits = config.entropy.map(|section| RateLimiter::limits(section.rate_limiter));
-        limits.map(|limits| self.attach("entropy", None, |memory, _| Entropy::new(limits, memory))).transpose()?;
-        let balloon = config.balloon.map(|section| self.balloon(section)).transpose()?;
-        let hotplug = config.hotplug.map(|section| self.hotplug(section)).transpose()?;
-        Ok(Devices {
-            serial,
-            keyboard,
-            balloon,
-            hotplug,
-            room,
-            disks,
-            pmem,
-            interfaces,
-            metadata,
-            mmds,
-            vsock,
-            virtio: std::mem::take(&mut self.virtio),
-        })
+        limits
+            .map(|limits| wiring.attach(Section::Entropy, None, |memory, _| Entropy::new(limits, memory)))
+            .transpose()?;
+        let balloon = config.balloon.map(|section| wiring.balloon(section, reports)).transpose()?;
+        let hotplug = config.hotplug.map(|section| wiring.hotplug(section, &regions)).transpose()?;
+        Ok((Self { serial, keyboard, balloon, hotplug, room, metadata, mmds, vsock, virtio, lanes }, ports))
+    }
+}
+
+/// Builds virtio devices.
+pub(super) struct Wiring<'a> {
+    virtio: &'a Virtio,
+    lanes: &'a [Memory],
+    /// `None` once the VM has been built.
+    arenas: Option<&'a mut Arenas>,
+    slots: std::vec::IntoIter<u8>,
+}
+
+impl Wiring<'_> {
+    /// Gives a device its place, and an arena.
+    fn attach<D: Device>(
+        &mut self,
+        section: Section,
+        id: Option<&str>,
+        build: impl FnOnce(Memory, Arc<Interrupt>) -> io::Result<D>,
+    ) -> io::Result<Arc<D>> {
+        let name = match section {
+            Section::Hotplug => format!("hotplug {}", self.virtio.count(|other| other == section)),
+            _ => section.name_with(id),
+        };
+        let memory = self.arenas.as_mut().map_or_else(|| self.lanes[0].clone(), |arenas| arenas.next(name));
+        self.virtio.attach((section, id), self.slots.next(), |interrupt| build(memory, interrupt))
     }
 
-    fn disk(&mut self, section: &DriveConfig, disk: Disk) -> io::Result<(String, Arc<Block>)> {
+    fn further_lanes(&self) -> Vec<Memory> {
+        self.lanes.iter().skip(1).cloned().collect()
+    }
+
+    pub(super) fn disk(&mut self, section: &DriveConfig, disk: Disk) -> io::Result<()> {
         let (id, mut options) = (&section.drive_id, block::Options::default());
         if disk.spare_bytes() > 0 {
             tracing::warn!(
@@ -183,32 +163,44 @@ impl<'a> Wiring<'a> {
         options.flushes = section.cache_type == CacheType::Writeback;
         options.asynchronous = section.io_engine == IoEngine::Async;
         options.limits = RateLimiter::limits(section.rate_limiter);
-        Ok((id.clone(), self.attach("block", Some(id), |memory, line| Block::new(id, disk, options, memory, line))?))
+        if self.arenas.is_none() && std::mem::take(&mut options.asynchronous) {
+            tracing::warn!(
+                "disk {id}: each queue serves one request at a time, since a running monitor can make no io_uring"
+            );
+        }
+        let lanes = self.further_lanes();
+        let build = |memory, interrupt| Block::new(id, disk, options, memory, interrupt)?.with_lanes(lanes);
+        self.attach(Section::Block, Some(id), build).map(drop)
     }
 
-    fn pmem(&mut self, section: &PmemConfig, region: FileRegion) -> io::Result<(String, Arc<Pmem>)> {
-        let (id, written) = (&section.id, region.is_writable.then_some(region.file));
+    pub(super) fn vhost_disk(&mut self, section: &DriveConfig, socket: UnixStream) -> io::Result<()> {
+        let (id, offer) = (&section.drive_id, (self.lanes.len(), section.cache_type == CacheType::Writeback));
+        self.attach(Section::Block, Some(id), |memory, interrupt| VhostBlock::new(id, socket, offer, memory, interrupt))
+            .map(drop)
+    }
+
+    pub(super) fn pmem(&mut self, section: &PmemConfig, file: &MappedFile) -> io::Result<()> {
+        let (id, written) = (&section.id, (!section.read_only).then(|| file.image.file.clone()));
         let limits = RateLimiter::limits(section.rate_limiter);
-        Ok((
-            id.clone(),
-            self.attach("pmem", Some(id), |memory, _| Pmem::new(id, region.range, written, limits, memory))?,
-        ))
+        self.attach(Section::Pmem, Some(id), |memory, _| Pmem::new(id, file.range, written, limits, memory)).map(drop)
     }
 
-    fn interface(
+    pub(super) fn interface(
         &mut self,
         section: &NetworkConfig,
-        backends: &Backends,
+        link: &Link,
         mmds: Option<Arc<Mmds>>,
-    ) -> io::Result<(String, Arc<Net>)> {
-        let (id, tap, mut options) =
-            (&section.iface_id, backends.tap(&section.host_dev_name)?, net::Options::default());
+    ) -> io::Result<()> {
+        let (id, lanes, mut options) = (&section.iface_id, self.further_lanes(), net::Options::default());
+        let taps = link.queues.iter().map(|queue| queue.try_clone().map(Tap::from)).collect::<io::Result<_>>()?;
         (options.mac, options.mtu) = (section.guest_mac.map(|mac| mac.0), section.mtu);
         options.is_on_passt = section.is_on_passt();
         options.receive_limits = RateLimiter::limits(section.rx_rate_limiter);
         options.send_limits = RateLimiter::limits(section.tx_rate_limiter);
-        let build = |memory, line| Net::new(id, tap, options, memory, line).map(|net| net.with_mmds(mmds));
-        Ok((id.clone(), self.attach("net", Some(id), build)?))
+        let build = |memory, interrupt| {
+            Net::with_lanes(id, taps, options, [vec![memory], lanes].concat(), interrupt).map(|net| net.with_mmds(mmds))
+        };
+        self.attach(Section::Net, Some(id), build).map(drop)
     }
 
     /// Without a `section` it serves the agent alone.
@@ -217,33 +209,33 @@ impl<'a> Wiring<'a> {
         section: Option<&VsockConfig>,
         backends: &Backends,
         job: Option<&Arc<Ports>>,
+        resources: &'static dyn Resources,
     ) -> io::Result<Arc<Vsock>> {
         let (listener, path) = (backends.vsock()?, section.map(|section| section.uds_path.clone()));
-        let (resources, streams) = (self.resources, Streams::start(job)?);
+        let streams = Streams::start(job)?;
         let connect = move |port| {
             let of_the_user = || resources.connect(path.as_ref().ok_or(io::ErrorKind::ConnectionRefused)?, port);
             streams.connect(port).unwrap_or_else(of_the_user)
         };
         let guest_cid = section.map_or(VsockConfig::new("").guest_cid, |section| section.guest_cid);
-        self.attach("vsock", None, |memory, _| Vsock::new(guest_cid, listener, connect, memory))
+        self.attach(Section::Vsock, None, |memory, _| Vsock::new(guest_cid, listener, connect, memory))
     }
 
-    fn balloon(&mut self, section: BalloonConfig) -> io::Result<Arc<Balloon>> {
+    fn balloon(&mut self, section: BalloonConfig, reports: Option<Memory>) -> io::Result<Arc<Balloon>> {
         let mut options = balloon::Options::default();
         options.target = ByteSize::from_mib(section.amount_mib);
         options.deflate_on_oom = section.deflate_on_oom;
         options.statistics_interval = statistics_interval(section.stats_polling_interval_s);
         options.hinting = section.free_page_hinting;
-        options.reporting = section.free_page_reporting.then(|| self.arenas.next("page reports"));
-        self.attach("balloon", None, |memory, line| Balloon::new(options, memory, line))
+        options.reporting = reports;
+        self.attach(Section::Balloon, None, |memory, line| Balloon::new(options, memory, line))
     }
 
-    fn hotplug(&mut self, section: HotplugConfig) -> io::Result<Hotplug> {
+    fn hotplug(&mut self, section: HotplugConfig, regions: &[Region]) -> io::Result<Hotplug> {
         let block = ByteSize::from_mib(section.block_size_mib);
-        let regions =
-            self.arenas.regions.clone().into_iter().filter(|region| matches!(region.kind, RegionKind::Hotplug { .. }));
+        let regions = regions.iter().filter(|region| matches!(region.kind, RegionKind::Hotplug { .. }));
         let devices = regions.map(|region| {
-            self.attach("memory_hotplug", None, |memory, line| Mem::new(region.range, block, memory, line))
+            self.attach(Section::Hotplug, None, |memory, line| Mem::new(region.range, block, memory, line))
         });
         Ok(Hotplug::new(devices.collect::<io::Result<_>>()?, ByteSize::from_mib(section.slot_size_mib)))
     }

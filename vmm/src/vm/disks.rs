@@ -7,12 +7,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bellows_confine::files::FileId;
-use bellows_devices::block::Disk;
+use bellows_devices::block::{Block, Disk, VhostBlock};
 use bellows_layers::{Folder, NextTop, View};
 use parking_lot::Mutex;
 
 use super::Vm;
 use super::io::unknown;
+use super::virtio::Section;
 use crate::config::{CacheType, ConfigError, DriveConfig, DriveCopy, DriveUpdate, RateLimiter};
 use crate::disk::{self, Image, LayeredImage, SavedDisk, SavedDisks};
 use crate::error::{file_call, host_call};
@@ -31,7 +32,7 @@ pub(super) struct PreparedDisk<'i> {
 
 pub(super) struct Images {
     /// By the drive's id. Locked after the configuration, and only for a moment.
-    open: Mutex<BTreeMap<String, Image>>,
+    pub(super) open: Mutex<BTreeMap<String, Image>>,
     /// How many of the guest's flushes each drive had failed at the latest freeze.
     failed_flushes: Mutex<Vec<u64>>,
     /// Those that are removed when the process ends.
@@ -51,32 +52,42 @@ impl Vm {
     /// Gives a disk another image, or other limits. The guest should not be using an image that is
     /// replaced by a different one.
     pub fn update_drive(&self, update: &DriveUpdate) -> Result<(), Error> {
-        let (id, disks) = (&update.drive_id, &self.devices.disks);
-        let block = disks.get(id).ok_or_else(|| unknown("drive", id, disks.keys()))?;
-        if update.path_on_host.is_none() && update.rate_limiter.is_none() {
-            return Err(ConfigError::Value(
-                "the body names nothing to change: set path_on_host or rate_limiter".into(),
-            )
-            .into());
-        }
-        let mut drive = self.drive(id);
+        let (id, drives) = (&update.drive_id, self.devices.virtio.of_section(Section::Block));
+        let absent = || unknown("drive", id, drives.keys());
+        let attached = drives.get(id).ok_or_else(absent)?;
+        let has_news = update.path_on_host.is_some() || update.rate_limiter.is_some();
+        let refuse = |flaw: &str| Err(ConfigError::Value(flaw.into()).into());
+        let block = match (attached.as_a::<Block>(), attached.as_a::<VhostBlock>()) {
+            (Some(block), _) if has_news => block,
+            (_, Some(served)) if !has_news => return served.refresh().map_err(host_call("ask for the disk's size")),
+            (Some(_), _) => return refuse("the body names nothing to change: set path_on_host or rate_limiter"),
+            _ => {
+                return refuse(
+                    "the image and the limits of a vhost-user drive are its back end's: send drive_id alone",
+                );
+            }
+        };
+        let (mut drive, image) = self.drive(id).zip(self.images().remove(id)).ok_or_else(absent)?;
         let mut next = None;
         if let Some(path) = &update.path_on_host {
             drive.path_on_host = path.clone();
-            let image = self.resources.replace_disk(&self.images()[id], &drive)?;
+            let image = self.resources.replace_disk(&image, &drive)?;
             next = Some((image.disk(&drive)?, image));
         }
 
         let mut config = self.config.lock();
-        let section = config.drives.iter_mut().find(|it| it.drive_id == *id).expect("the device has its section");
+        // The drive may have been removed meanwhile, and another added.
+        let is_still_there = self.blocks().get(id).is_some_and(|now| Arc::ptr_eq(now, &block));
+        let section = config.drives.iter_mut().find(|it| it.drive_id == *id && is_still_there).ok_or_else(absent)?;
         let earlier = next.map(|(disk, image)| {
-            section.path_on_host = drive.path_on_host;
+            section.path_on_host = drive.path_on_host.clone();
             self.images.open.lock().insert(id.clone(), image);
             block.replace(disk)
         });
         RateLimiter::patch(&mut section.rate_limiter, update.rate_limiter);
         block.limit(RateLimiter::limits(update.rate_limiter));
         drop(config);
+        earlier.iter().for_each(|_| self.resources.note_drive(id, Some(&drive)));
         // The guest's next flush no longer reaches it, and fails if this does.
         let earlier = earlier.filter(|_| drive.cache_type == CacheType::Writeback);
         if let Some(Err(error)) = earlier.map(|disk| block.flush_image(&disk)) {
@@ -85,9 +96,17 @@ impl Vm {
         Ok(())
     }
 
-    fn drive(&self, id: &str) -> DriveConfig {
-        let config = self.config.lock();
-        config.drives.iter().find(|drive| drive.drive_id == id).expect("the device has its section").clone()
+    fn drive(&self, id: &str) -> Option<DriveConfig> {
+        self.config.lock().drives.iter().find(|drive| drive.drive_id == id).cloned()
+    }
+
+    fn path_of(&self, id: &str) -> PathBuf {
+        self.drive(id).map(|drive| drive.path_on_host).unwrap_or_default()
+    }
+
+    /// The devices of the drives that have an image, by the drive's id.
+    fn blocks(&self) -> BTreeMap<String, Arc<Block>> {
+        self.devices.virtio.of_type()
     }
 
     /// By the drive's id.
@@ -96,13 +115,14 @@ impl Vm {
     }
 
     /// Each disk's image, by the drive's id.
-    pub(crate) fn disk_files(&self) -> BTreeMap<&str, FileId> {
-        self.devices.disks.iter().filter_map(|(id, disk)| Some((&**id, FileId::from(&disk.metadata().ok()?)))).collect()
+    pub(crate) fn disk_files(&self) -> BTreeMap<String, FileId> {
+        self.blocks().into_iter().filter_map(|(id, disk)| Some((id, FileId::from(&disk.metadata().ok()?)))).collect()
     }
 
     /// Those, and the pmem devices'.
     pub(crate) fn image_files(&self) -> impl Iterator<Item = FileId> {
-        let pmem = self.pmem.iter().filter_map(|image| image.file.metadata().ok().as_ref().map(FileId::from));
+        let pmem =
+            self.pmem_files().into_iter().filter_map(|it| it.image.file.metadata().ok().as_ref().map(FileId::from));
         self.disk_files().into_values().chain(pmem)
     }
 
@@ -118,7 +138,7 @@ impl Vm {
     }
 
     fn disk_failed(&self, action: &'static str, id: &str) -> impl FnOnce(io::Error) -> Error {
-        move |cause| SnapshotError::File { action, path: self.drive(id).path_on_host, cause }.into()
+        move |cause| SnapshotError::File { action, path: self.path_of(id), cause }.into()
     }
 
     /// Does now what a freeze would otherwise have to, such as the rest of a first pass. `images` are its own.
@@ -138,10 +158,11 @@ impl Vm {
 
     /// Takes the digests of the raw images, and seals the layered ones. The VM must be paused.
     pub(super) fn fix_disks(&self, disks: Vec<PreparedDisk<'_>>) -> Result<(SavedDisks, SealedDisks), Error> {
-        *self.images.failed_flushes.lock() = self.devices.disks.values().map(|disk| disk.failed_flushes()).collect();
+        let blocks = self.blocks();
+        *self.images.failed_flushes.lock() = blocks.values().map(|disk| disk.failed_flushes()).collect();
         let (mut saved, mut sealed) = (SavedDisks::default(), SealedDisks::new());
         for PreparedDisk { id, image, next_top } in disks {
-            self.devices.disks[id].check_nothing_lost().map_err(self.disk_failed("flush the disk", id))?;
+            blocks[id].check_nothing_lost().map_err(self.disk_failed("flush the disk", id))?;
             match image {
                 Image::Raw(raw) => {
                     let digest = raw.digest().map_err(self.disk_failed("read the disk", id))?;
@@ -173,7 +194,7 @@ impl Vm {
 
     /// Has each layered disk merged in the background that has more layers than `depth`.
     pub(crate) fn merge_disks_deeper_than(&self, depth: usize) {
-        self.layered_images().for_each(|(id, image)| image.merge_if_deeper_than(depth, &self.drive(&id).path_on_host));
+        self.layered_images().for_each(|(id, image)| image.merge_if_deeper_than(depth, &self.path_of(&id)));
     }
 
     pub(crate) fn cancel_merges(&self) {
@@ -215,7 +236,7 @@ impl Vm {
     /// guest's next flush fails too.
     pub(crate) fn flush_disks(&self) -> Result<(), Error> {
         let at_the_freeze = self.images.failed_flushes.lock().clone();
-        for ((id, disk), failed_before) in self.devices.disks.iter().zip(at_the_freeze) {
+        for ((id, disk), failed_before) in self.blocks().iter().zip(at_the_freeze) {
             let mut flushed = disk.flush_anyway();
             // The host has then reported the loss to the guest that ran on, and the saved one would not know of it.
             if flushed.is_ok() && disk.failed_flushes() != failed_before {
@@ -237,7 +258,7 @@ impl Vm {
             _ => {}
         };
         self.layered_images().for_each(|(id, image)| report(&id, "write its layer's tables", image.finish()));
-        self.devices.disks.iter().for_each(|(id, disk)| report(id, "flush its image", disk.flush()));
+        self.blocks().iter().for_each(|(id, disk)| report(id, "flush its image", disk.flush()));
         self.images().values().filter_map(Image::raw).for_each(|image| image.remember_at_the_end());
     }
 }

@@ -91,13 +91,24 @@ impl Vm {
 
     /// Whoever has it is the only one to save or fork.
     pub(crate) fn history(&self) -> Result<MutexGuard<'_, History>, Error> {
-        let refusal = || SnapshotError::Refused("the VM is being saved or forked already: wait for that".into()).into();
+        let flaw = "the VM is being saved or forked already, or a device comes or goes: wait for that";
+        let refusal = || SnapshotError::Refused(flaw.into()).into();
         if self.is_finishing_a_fork.load(Relaxed) {
             let history = self.progress.wait(COPY_TIMEOUT, |end| self.history.try_lock_until(end));
             history.ok_or_else(|| Error::Stuck("an earlier fork".into()))
         } else {
             self.history.try_lock().ok_or_else(refusal)
         }
+    }
+
+    pub(super) fn shares_memory(&self) -> bool {
+        self.space.shared_regions().next().is_some()
+    }
+
+    /// Refuses a save, a fork or a rollback before it makes anything.
+    pub(crate) fn check_copyable(&self) -> Result<(), SnapshotError> {
+        let flaw = "a guest that has booted with a vhost-user drive cannot be saved, forked or rolled back, since the back end writes to its memory unseen";
+        if self.shares_memory() { Err(SnapshotError::Refused(flaw.into())) } else { Ok(()) }
     }
 
     /// Waits for a save or a fork that is under way, for as long as it gets on.

@@ -5,8 +5,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bellows_devices::Counts;
+use bellows_devices::net::Net;
 
 use super::Vm;
+use super::virtio::Attached;
 use crate::config::{ConfigError, NetworkUpdate, RateLimiter};
 use crate::{Error, Metadata};
 
@@ -19,7 +21,7 @@ pub(super) fn unknown<'a>(what: &str, id: &str, known: impl Iterator<Item = &'a 
 
 /// Adds `counts` to those of the same names.
 fn add(sum: &mut Counts, counts: &Counts) {
-    sum.resize(counts.len(), ("", 0));
+    sum.resize(counts.len().max(sum.len()), ("", 0));
     sum.iter_mut().zip(counts).for_each(|(sum, &(name, count))| *sum = (name, sum.1 + count));
 }
 
@@ -31,13 +33,10 @@ impl Vm {
 
     /// Gives a network interface other limits.
     pub fn update_network_interface(&self, update: &NetworkUpdate) -> Result<(), Error> {
-        let (id, interfaces, mut config) = (&update.iface_id, &self.devices.interfaces, self.config.lock());
-        let net = interfaces.get(id).ok_or_else(|| unknown("network interface", id, interfaces.keys()))?;
-        let section = config
-            .network_interfaces
-            .iter_mut()
-            .find(|section| section.iface_id == *id)
-            .expect("the device has its section");
+        let (id, interfaces, mut config) = (&update.iface_id, self.devices.virtio.of_type::<Net>(), self.config.lock());
+        let found =
+            interfaces.get(id).zip(config.network_interfaces.iter_mut().find(|section| section.iface_id == *id));
+        let (net, section) = found.ok_or_else(|| unknown("network interface", id, interfaces.keys()))?;
         RateLimiter::patch(&mut section.rx_rate_limiter, update.rx_rate_limiter);
         RateLimiter::patch(&mut section.tx_rate_limiter, update.tx_rate_limiter);
         net.limit(RateLimiter::limits(update.rx_rate_limiter), RateLimiter::limits(update.tx_rate_limiter));
@@ -71,16 +70,25 @@ impl Vm {
         if self.devices.keyboard.press_ctrl_alt_del() { Ok(()) } else { Err(Error::NoDriver("i8042 keyboard")) }
     }
 
+    /// Takes a device out of its `slot`, and keeps what it has counted in its section's totals.
+    pub(super) fn retire(&self, attached: &Attached, slot: u8) {
+        let mut departed = self.departed.lock();
+        self.devices.virtio.detach(slot);
+        add(departed.entry(attached.section.name().into()).or_default(), &attached.device.counts());
+    }
+
     /// Totals since boot, by the sections and names of Firecracker's metrics. A disk or an interface has
     /// a section of its own, such as `block_root`, and is also part of `block` or `net`.
     pub fn counts(&self) -> BTreeMap<String, Vec<(&'static str, u64)>> {
         let own = [("uart", self.devices.serial.counts()), ("i8042", self.devices.keyboard.counts())];
         let mut sections = BTreeMap::from(own.map(|(section, counts)| (section.to_owned(), counts)));
         sections.extend(self.devices.mmds.as_ref().map(|mmds| ("mmds".into(), mmds.counts())));
-        for attached in &self.devices.virtio {
-            let counts = attached.device.counts();
-            add(sections.entry(attached.section.into()).or_default(), &counts);
-            sections.extend(attached.id.as_ref().map(|id| (format!("{}_{id}", attached.section), counts)));
+        let departed = self.departed.lock();
+        sections.extend(departed.clone());
+        for Attached { device, section, id, .. } in self.devices.virtio.all() {
+            let counts = device.counts();
+            add(sections.entry(section.name().into()).or_default(), &counts);
+            sections.extend(id.map(|id| (format!("{}_{id}", section.name()), counts)));
         }
         self.exits.iter().for_each(|exits| add(sections.entry("vcpu".into()).or_default(), &exits.counts()));
         sections

@@ -33,6 +33,7 @@ pub(super) struct ColdStore {
 fn check_eviction(space: &AddressSpace) -> Result<(), Error> {
     if let Some(reason) = space.why_no_eviction() {
         let fix = match space.paging() {
+            _ if space.shared_regions().next().is_some() => "boot it without a vhost-user drive",
             guest_mm::Paging::File => "see `bellows doctor`, or restore it with a limit",
             guest_mm::Paging::SharedImage => "fork it with a limit",
             guest_mm::Paging::External => "restore it with the File back end",

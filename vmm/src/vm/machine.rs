@@ -27,6 +27,8 @@ pub(super) enum Starters {
 
 pub(super) struct Machine {
     pub(super) fd: Arc<VmFd>,
+    /// Where the addresses end that a guest can reach.
+    pub(super) limit: ByteSize,
     supported: CpuId,
     topology: Topology,
 }
@@ -63,7 +65,7 @@ impl Machine {
                 result => break result.map_err(host_call("create a VM"))?,
             }
         };
-        Ok(Self { fd: Arc::new(fd), supported, topology })
+        Ok(Self { fd: Arc::new(fd), limit, supported, topology })
     }
 
     /// The interrupt controllers and the timer, all inside KVM.

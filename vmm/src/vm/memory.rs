@@ -9,7 +9,7 @@ use bellows_devices::Observer;
 use bellows_devices::arena_calls::ArenaCalls;
 use bellows_devices::mem::split;
 use bellows_devices::virtio::Memory;
-use guest_mm::{AddressSpace, ArenaId, ByteSize, FileRegion, Gpa, PageRange, PageSize, Region, RegionKind};
+use guest_mm::{AddressSpace, ArenaId, ByteSize, Gpa, PageRange, PageSize, Region, RegionKind};
 
 use super::Exit;
 use super::control::Control;
@@ -59,7 +59,6 @@ pub(crate) struct Instruments {
 pub(super) struct Arenas {
     pub(super) space: Arc<AddressSpace>,
     pub(super) regions: Vec<Region>,
-    pub(super) files: Vec<FileRegion>,
     /// Of the arenas that have been handed out.
     pub(super) names: Vec<String>,
     count: NonZeroUsize,
@@ -76,16 +75,17 @@ impl Arenas {
     pub(super) fn new(
         config: &VmConfig,
         regions: Vec<Region>,
-        files: Vec<FileRegion>,
+        file_window: Option<PageRange>,
         instruments: Instruments,
         control: &Arc<Control>,
     ) -> Result<Self, Error> {
         let topology = config.topology()?;
-        // Each virtio device has one thread, and free page reports another.
+        // Each virtio device has one, and so have free page reports, and with PCI each queue's number.
         let reports = config.balloon.is_some_and(|balloon| balloon.free_page_reporting);
-        let arenas = topology.count().saturating_add(config.virtio_count() + usize::from(reports));
+        let lanes = if config.pci { config.lanes() } else { 0 };
+        let arenas = topology.count().saturating_add(config.virtio_count() + usize::from(reports) + lanes);
         let mut settings = guest_mm::Config::new(regions, arenas);
-        settings.files = files;
+        (settings.file_window, settings.is_shared) = (file_window, config.vhost_sockets().next().is_some());
         settings.index = config.memory.index;
         settings.paging = match config.memory.paging {
             Paging::Managed => Some(guest_mm::Paging::Managed),
@@ -120,7 +120,6 @@ impl Arenas {
         Ok(Self {
             space: Arc::new(space),
             regions: settings.regions,
-            files: settings.files,
             names: (0..topology.count().get()).map(|vcpu| format!("vcpu {vcpu}")).collect(),
             count: arenas,
             control: control.clone(),

@@ -25,6 +25,7 @@ mod memory_source;
 mod options;
 mod pause;
 mod pic;
+mod plugging;
 mod pmem;
 mod power;
 mod progress;
@@ -36,8 +37,10 @@ mod start;
 mod state;
 mod unfinished;
 mod vcpu;
+mod virtio;
 mod write_log;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::thread::JoinHandle;
@@ -46,13 +49,12 @@ use std::time::Duration;
 use bellows_arch::layout;
 use bellows_confine::broker::Copies;
 use bellows_confine::content::ContentId;
-use bellows_devices::Output;
+use bellows_devices::{Counts, Output};
 use guest_mm::{AddressSpace, ArenaId, Layers};
 use parking_lot::Mutex;
 use vm_memory::Bytes;
 
 use crate::config::VmConfig;
-use crate::disk::PmemImage;
 use crate::kvm::Counters;
 use crate::resources::Resources;
 use control::Control;
@@ -106,7 +108,11 @@ pub struct Vm {
     devices: Devices,
     images: disks::Images,
     /// In the order of their sections.
-    pub(crate) pmem: Vec<PmemImage>,
+    pmem: Mutex<Vec<Arc<pmem::MappedFile>>>,
+    /// Held while a device is added or removed, and before the history.
+    plugging: Mutex<()>,
+    /// What the devices that have gone have counted, by section.
+    departed: Mutex<BTreeMap<String, Counts>>,
     service: Arc<service::Service>,
     /// Those that its restore has made.
     pub(crate) new_disks: Copies,
@@ -118,7 +124,7 @@ pub struct Vm {
     restores: Option<u64>,
     identity: Arc<identity::Identity>,
     resources: &'static dyn Resources,
-    pub(crate) backends: Backends,
+    backends: Mutex<Backends>,
     // KVM lets go of the memory before that is unmapped.
     machine: Arc<kvm_ioctls::VmFd>,
     space: Arc<AddressSpace>,
@@ -160,6 +166,10 @@ impl Vm {
             .access()
             .read_obj(layout::RESET_FLAG)
             .is_ok_and(|flag: u16| flag == layout::WARM_RESET)
+    }
+
+    pub(crate) fn backends(&self) -> Backends {
+        self.backends.lock().clone()
     }
 
     pub(crate) fn space(&self) -> &Arc<AddressSpace> {

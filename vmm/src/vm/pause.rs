@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 use parking_lot::{Mutex, MutexGuard};
 
 use super::control::Control;
-use super::devices::Attached;
 use super::job::Ports;
+use super::virtio::Virtio;
 use super::{Exit, Vm};
 use crate::Error;
 
@@ -25,12 +25,12 @@ pub(super) struct RunState {
     /// Relaxed: `order` orders it.
     resumes: AtomicU64,
     control: Arc<Control>,
-    virtio: Vec<Attached>,
+    virtio: Arc<Virtio>,
     job: Option<Arc<Ports>>,
 }
 
 impl RunState {
-    pub(super) fn new(control: Arc<Control>, virtio: Vec<Attached>, job: Option<Arc<Ports>>) -> Self {
+    pub(super) fn new(control: Arc<Control>, virtio: Arc<Virtio>, job: Option<Arc<Ports>>) -> Self {
         Self { order: Mutex::new(()), resumes: 0.into(), control, virtio, job }
     }
 
@@ -42,19 +42,19 @@ impl RunState {
     /// For a caller that holds `order`. After an error some devices may be held back.
     pub(super) fn halt(&self) -> Result<(), Error> {
         self.control.pause()?;
-        let deadline = Instant::now() + PAUSE_TIMEOUT;
-        self.virtio.iter().for_each(|attached| attached.device.begin_pause());
-        let Some(stuck) = self.virtio.iter().find(|attached| !attached.device.await_pause(deadline)) else {
+        let (all, deadline) = (self.virtio.all(), Instant::now() + PAUSE_TIMEOUT);
+        all.iter().for_each(|attached| attached.device.begin_pause());
+        let Some(stuck) = all.iter().find(|attached| !attached.device.await_pause(deadline)) else {
             return Ok(());
         };
         let id = stuck.id.as_ref().map(|id| format!(" {id}")).unwrap_or_default();
-        Err(Error::Stuck(format!("the {} device{id}", stuck.section)))
+        Err(Error::Stuck(format!("the {} device{id}", stuck.section.name())))
     }
 
     fn proceed(&self) {
         self.resumes.fetch_add(1, Relaxed);
         self.job.iter().for_each(|job| job.go_on());
-        self.virtio.iter().for_each(|attached| attached.device.set_paused(false));
+        self.virtio.all().iter().for_each(|attached| attached.device.set_paused(false));
         self.control.resume();
     }
 

@@ -3,9 +3,10 @@
 #![allow(unsafe_code)] // KVM trusts the host addresses that it is given.
 
 use std::io;
-use std::ops::{Range, RangeFrom};
+use std::ops::Range;
 
-use guest_mm::{AddressSpace, ByteSize, Gpa, PageRange, PageSet};
+use bellows_devices::virtio::pci::SLOTS;
+use guest_mm::{AddressSpace, ByteSize, FileRegion, Gpa, PageRange, PageSet};
 use kvm_bindings::{KVM_GUESTDBG_BLOCKIRQ, KVM_GUESTDBG_ENABLE, KVM_GUESTDBG_SINGLESTEP, KVM_MEM_LOG_DIRTY_PAGES};
 use kvm_bindings::{KVM_MEM_READONLY, KVMIO, kvm_guest_debug, kvm_pre_fault_memory, kvm_userspace_memory_region};
 use kvm_ioctls::{VcpuExit, VcpuFd, VmFd};
@@ -13,8 +14,13 @@ use vm_memory::GuestMemoryBackend;
 use vmm_sys_util::ioctl::ioctl_with_mut_ref;
 
 use super::kick::Interruptible;
+use crate::Error;
+use crate::error::host_call;
 
 vmm_sys_util::ioctl_iowr_nr!(KVM_PRE_FAULT_MEMORY, KVMIO, 0xd5, kvm_pre_fault_memory);
+
+/// The first slots are for files, of which no bus has room for more.
+pub(super) const FOR_FILES: Range<u32> = 0..SLOTS as u32;
 
 /// Maps `size` at `at`, which lie in one region. A size of zero deletes the slot.
 fn set(
@@ -25,9 +31,27 @@ fn set(
     size: ByteSize,
     flags: u32,
 ) -> Result<(), kvm_ioctls::Error> {
-    let of_a_file = || space.file_regions().find(|(file, _)| file.range().start() == at).map(|(file, _)| file.as_ptr());
-    let host =
-        space.host_memory().get_host_address(at.into()).ok().or_else(of_a_file).expect("the address lies in a region");
+    let host = space.host_memory().get_host_address(at.into()).expect("the address lies in a region");
+    give(vm, slot, (at, host), size, flags)
+}
+
+/// Has the `space` map a file, and gives that to the guest in a free `slot`.
+pub(super) fn add_file(vm: &VmFd, space: &AddressSpace, slot: u32, file: &FileRegion) -> Result<(), Error> {
+    let (at, flags) =
+        ((file.range.start(), space.add_file(file)?), if file.is_writable { 0 } else { KVM_MEM_READONLY });
+    let given = give(vm, slot, at, file.range.size(), flags).inspect_err(|_| _ = space.remove_file(file.range));
+    given.map_err(host_call("give KVM a pmem image"))
+}
+
+/// Undoes that, which empties the whole EPT. The VM is at rest.
+pub(super) fn remove_file(vm: &VmFd, space: &AddressSpace, slot: u32, range: PageRange) -> Result<(), Error> {
+    give(vm, slot, (range.start(), std::ptr::null_mut()), ByteSize::ZERO, 0)
+        .map_err(host_call("take a pmem image from KVM"))?;
+    Ok(space.remove_file(range)?)
+}
+
+/// `host` lies in a mapping that lasts as long as the address space.
+fn give(vm: &VmFd, slot: u32, (at, host): (Gpa, *mut u8), size: ByteSize, flags: u32) -> Result<(), kvm_ioctls::Error> {
     let slot = kvm_userspace_memory_region {
         slot,
         flags,
@@ -40,28 +64,13 @@ fn set(
     unsafe { vm.set_user_memory_region(slot) }
 }
 
-/// Those that memory may take. The files have the first.
-fn numbers(space: &AddressSpace) -> RangeFrom<u32> {
-    space.file_regions().count() as u32..
-}
-
 fn regions(space: &AddressSpace) -> impl Iterator<Item = (u32, PageRange)> {
-    numbers(space).zip(space.host_memory().iter().map(|region| region.range()))
+    (FOR_FILES.end..).zip(space.host_memory().iter().map(|region| region.range()))
 }
 
 /// One slot for each region, plugged or not: deleting a slot would empty the whole EPT. A later call
 /// changes only whether writes are logged.
 pub(super) fn map_all(vm: &VmFd, space: &AddressSpace, logs_writes: bool) -> Result<(), kvm_ioctls::Error> {
-    for (slot, (file, is_writable)) in (0..).zip(space.file_regions()) {
-        set(
-            vm,
-            space,
-            slot,
-            file.range().start(),
-            file.range().size(),
-            if is_writable { 0 } else { KVM_MEM_READONLY },
-        )?;
-    }
     let flags = if logs_writes { KVM_MEM_LOG_DIRTY_PAGES } else { 0 };
     regions(space).try_for_each(|(slot, range)| set(vm, space, slot, range.start(), range.size(), flags))
 }
@@ -121,7 +130,7 @@ fn runs(bitmap: &[u64]) -> Vec<Range<u64>> {
 /// and has the vCPU try its instruction once more.
 pub(super) fn locate_fault(vm: &VmFd, space: &AddressSpace, vcpu: &mut Interruptible) -> Option<Gpa> {
     regions(space).try_for_each(|(slot, range)| set(vm, space, slot, range.start(), ByteSize::ZERO, 0)).ok()?;
-    numbers(space)
+    (FOR_FILES.end..)
         .zip(space.extents())
         .try_for_each(|(slot, (range, _))| set(vm, space, slot, range.start(), range.size(), 0))
         .ok()?;

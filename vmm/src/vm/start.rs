@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 
 use super::boot_timer::BootTimer;
 use super::control::Control;
-use super::devices::Wiring;
+use super::devices::{Devices, Parts};
 use super::disks::Images;
 use super::generation::{self, Generation};
 use super::identity::Identity;
@@ -21,6 +21,7 @@ use super::limit::ColdStore;
 use super::machine::{Machine, Starters, apply_msrs};
 use super::memory::{self, Arenas};
 use super::pause::RunState;
+use super::pmem::MappedFile;
 use super::service::Service;
 use super::state::{MachineState, Processors};
 use super::vcpu::{SharedByVcpus, Vcpu};
@@ -101,12 +102,14 @@ impl Vm {
         let resources = options.resources;
         let timer = options.boot_timer.then(BootTimer::new);
         let (topology, regions) = (config.topology()?, memory::regions(config));
-        let (images, disks) = Images::new(&config.drives, resources.disks(&config.drives, &options.saved_disks)?)?;
+        let drives = config.drives_with_images();
+        let (images, disks) = Images::new(&drives, resources.disks(&drives, &options.saved_disks)?)?;
         let open_pmem = || config.pmem.iter().map(|section| resources.pmem(section)).collect();
         let pmem = options.pmem.map_or_else(open_pmem, Ok)?;
-        let files = pmem::regions(config, &regions, &pmem);
-        let highest = files.last().map_or(regions[regions.len() - 1].range, |file| file.range);
-        let backends = options.backends.adapted_to(config, resources)?;
+        let saved = if let Origin::Saved { state, .. } = origin { Some(state) } else { None };
+        let files = pmem::ranges(config, &regions, &pmem, saved)?;
+        let highest = files.iter().copied().max_by_key(|file| file.end()).unwrap_or(regions[regions.len() - 1].range);
+        let mut backends = options.backends.adapted_to(config, resources)?;
         let (console, overflow) = match config.serial.as_ref().and_then(|serial| serial.serial_out_path.as_ref()) {
             Some(path) => (Box::new(Lossy(resources.sink("console", path)?)) as Box<dyn Write + Send>, Overflow::Drop),
             None => (options.console, options.console_overflow),
@@ -121,7 +124,8 @@ impl Vm {
             Origin::Saved { state, .. } => (Processors::saved(&kvm, &machine, state)?, Default::default()),
         };
         let control = Arc::new(Control::new(options.on_exit));
-        let mut arenas = Arenas::new(config, regions, files, options.instruments, &control)?;
+        let window = pmem::window(config, &regions, &files, machine.limit);
+        let mut arenas = Arenas::new(config, regions, window, options.instruments, &control)?;
         let cold_store = ColdStore::new(config, resources, options.is_clone, &arenas.space, &control)?;
         let shortage = Arc::new(tokio::sync::Notify::new());
         let told = shortage.clone();
@@ -131,14 +135,29 @@ impl Vm {
         let logs_writes = config.machine.track_dirty_pages || options.layers.depth() > 0;
         arenas.space.track_dirty(logs_writes);
         slots::map_all(&machine.fd, &arenas.space, logs_writes).map_err(host_call("give KVM the guest's memory"))?;
+        let mut mapped = Vec::new();
+        for (section, file) in config.pmem.iter().zip(pmem.into_iter().zip(files)) {
+            mapped.push(MappedFile::new((&machine.fd, &arenas.space), section, file, &mapped)?);
+        }
         machine.add_chipset()?;
 
         let console = Output::new(console, overflow, options.on_console_error).map_err(host_call("start a thread"))?;
-        let (console, mut wiring) = (Arc::new(console), Wiring::new(resources, &machine.fd, &control, &mut arenas));
-        let devices = wiring
-            .build(config, disks, &backends, console.clone(), options.metadata.clone(), options.job.as_ref())
-            .map_err(host_call("set up the devices"))?;
-        let (mut ports, mut mmio) = (wiring.ports, Bus::default());
+        let console = Arc::new(console);
+        let parts = Parts {
+            resources,
+            machine: &machine.fd,
+            control: &control,
+            disks,
+            pmem: &mapped,
+            backends: &backends,
+            console: console.clone(),
+            metadata: options.metadata.clone(),
+            job: options.job.as_ref(),
+            slots: saved.map(MachineState::pci_slots).unwrap_or_default(),
+        };
+        let (devices, mut ports) = Devices::new(config, &mut arenas, parts).map_err(host_call("set up the devices"))?;
+        backends.back_ends.clear();
+        let mut mmio = Bus::default();
         options.job.iter().for_each(|job| job.attach(&mut ports, &devices.serial));
         if let Some(timer) = timer {
             mmio.insert(layout::BOOT_TIMER.0..layout::BOOT_TIMER.0 + 1, Arc::new(timer));
@@ -158,7 +177,8 @@ impl Vm {
         };
         let fds = match origin {
             Origin::Boot(plan, starters) => {
-                let entry = load(*plan, &space, bellows_arch::Machine { topology, virtio: &devices.slots() })?;
+                let (virtio, has_pci) = (&devices.virtio.mmio_slots(), config.pci);
+                let entry = load(*plan, &space, bellows_arch::Machine { topology, virtio, has_pci })?;
                 let fds = machine.add_vcpus(&processors.leaves, entry, starters)?;
                 fds.iter().try_for_each(|vcpu| apply_msrs(vcpu, &template)).map(|()| fds)?
             }
@@ -192,7 +212,7 @@ impl Vm {
                 ports.insert(layout::ARENA_CALL_PORTS, Arc::new(calls));
             }
             let mut mmio = mmio.clone();
-            devices.attach_for(&arenas.of_vcpu(number), &mut mmio);
+            devices.virtio.attach_for(&arenas.of_vcpu(number), &mut ports, &mut mmio);
             Vcpu { number, fd, ports, mmio, exits: Arc::default(), shared: shared.clone() }
         };
         let vcpus: Vec<_> = (0..).zip(fds).map(vcpu).collect();
@@ -215,7 +235,9 @@ impl Vm {
             console,
             devices,
             images,
-            pmem,
+            pmem: mapped.into(),
+            plugging: Mutex::default(),
+            departed: Mutex::default(),
             service,
             new_disks: Default::default(),
             counters,
@@ -225,7 +247,7 @@ impl Vm {
             restores,
             identity,
             resources,
-            backends,
+            backends: backends.into(),
             machine: machine.fd,
             space,
             source: Default::default(),

@@ -47,37 +47,26 @@ fn start(subcommand: &str, flags: &[OsString], prepare: impl FnOnce(&mut Command
     command.spawn()?.wait().map(|_| ours.into())
 }
 
-/// It gets no wider `rights` than the monitor has.
-pub(super) fn spawn(clone: &CloneRequest, flags: &[OsString], rights: Option<&Rights>) -> io::Result<OwnedFd> {
-    let (clone, rights) = (serde_json::to_string(clone)?, rights.map(serde_json::to_string).transpose()?);
+/// It starts with these `rights`.
+pub(super) fn spawn(clone: &CloneRequest, flags: &[OsString], rights: &Rights) -> io::Result<OwnedFd> {
+    let arguments = [serde_json::to_string(clone)?, serde_json::to_string(rights)?];
     rank_above_new_clones();
-    start(COMMAND, flags, |command| _ = process::sacrifice_first(command).arg(clone).args(rights).stderr(Stdio::null()))
+    start(COMMAND, flags, |command| _ = process::sacrifice_first(command).args(arguments).stderr(Stdio::null()))
 }
 
 /// The process that is to take a VM's place.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct SuccessorRequest {
     pub id: String,
-    /// Which snapshot it restores, as JSON.
-    pub rollback: String,
+    /// The snapshot that it restores.
+    pub state: PathBuf,
+    pub memory: PathBuf,
+    pub resumes: bool,
 }
 
 impl SuccessorRequest {
-    /// The file in which a command leaves `rollback`, for a monitor that may name no snapshot by itself.
-    pub fn invitation(&self) -> anyhow::Result<PathBuf> {
-        Ok(crate::folders::runtime()?.join(format!("{}.rollback", self.id)))
-    }
-
-    pub(super) fn is_invited(&self) -> bool {
-        let invitation = self.invitation().ok().filter(|_| !self.id.contains('/'));
-        invitation.and_then(|path| std::fs::read_to_string(path).ok()).is_some_and(|found| found == self.rollback)
-    }
-
-    /// It learns of the VM's disks and socket from these `rights`, and not from a monitor that may have been taken over.
-    pub(super) fn spawn(&self, flags: &[OsString], rights: Option<&Rights>) -> io::Result<OwnedFd> {
-        let rights = rights.ok_or_else(|| io::Error::other("the VM is still starting"))?;
-        // It is good for one rollback, also if its command has been killed.
-        let _ = self.invitation().ok().filter(|_| self.is_invited()).map(std::fs::remove_file);
+    /// It learns of the VM's disks and sockets from these `rights`, and not from a monitor that may have been taken over.
+    pub(super) fn spawn(&self, flags: &[OsString], rights: &Rights) -> io::Result<OwnedFd> {
         let arguments = [serde_json::to_string(self)?, serde_json::to_string(rights)?];
         start("successor", flags, |command| _ = command.args(arguments))
     }

@@ -23,19 +23,6 @@ impl Line {
         Self { edge, reasons: AtomicU32::new(0) }
     }
 
-    /// Without a reason there is no edge.
-    pub(super) fn raise_for(&self, reasons: u32) {
-        if reasons != 0 {
-            self.reasons.fetch_or(reasons, SeqCst);
-            // Fails only if the eventfd is full, and then an edge is on its way already.
-            let _ = self.edge.write(1);
-        }
-    }
-
-    pub(super) fn reasons(&self) -> u32 {
-        self.reasons.load(SeqCst)
-    }
-
     pub(super) fn acknowledge(&self, reasons: u32) {
         self.reasons.fetch_and(!reasons, SeqCst);
     }
@@ -43,9 +30,26 @@ impl Line {
 
 impl Vectors for Line {
     fn raise(&self, cause: Cause) {
-        self.raise_for(match cause {
+        self.repeat(match cause {
             Cause::Queue(_) => VIRTIO_MMIO_INT_VRING,
             Cause::Config => VIRTIO_MMIO_INT_CONFIG,
         });
+    }
+
+    fn reasons(&self) -> u32 {
+        self.reasons.load(SeqCst)
+    }
+
+    /// Without a reason there is no edge.
+    fn repeat(&self, reasons: u32) {
+        if reasons != 0 {
+            self.reasons.fetch_or(reasons, SeqCst);
+            // Fails only if the eventfd is full, and then an edge is on its way already.
+            let _ = self.edge.write(1);
+        }
+    }
+
+    fn reset(&self) {
+        self.acknowledge(u32::MAX);
     }
 }

@@ -9,7 +9,7 @@ use crate::api::table::ROUTES;
 use crate::config::{CloneConfig, from_json};
 
 /// Fields whose parser is lenient, so that a later check can say more.
-const CHECKED_LATER: [&str; 4] = ["cpu_template", "paging", "path_on_host", "snapshot_path"];
+const CHECKED_LATER: [&str; 3] = ["cpu_template", "paging", "snapshot_path"];
 
 struct Probe<'a> {
     name: String,

@@ -25,7 +25,7 @@ fn a_path_is_served_with_its_described_methods_alone() {
             // No route acts on a body that is no JSON.
             let reply = routes::call(&monitor, method, &path.replace(['{', '}'], ""), b"?").body;
             let refusal = reply.err().map(|error| error.to_string()).unwrap_or_default();
-            let is_served = !refusal.starts_with("Invalid request method") && !refusal.contains("does not support");
+            let is_served = !refusal.starts_with("Invalid request method");
             assert_eq!(is_served, described.contains(&(method.into(), path)), "{method} {path}: {refusal}");
         }
     }

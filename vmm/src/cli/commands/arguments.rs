@@ -176,6 +176,9 @@ pub(in crate::cli) struct Run {
     /// Run the first disk's own init instead of a shell
     #[arg(long, requires = "disks", conflicts_with_all = ["no_root", "command"])]
     pub(super) own_init: bool,
+    /// Put the devices on a PCI bus, where disks and network have a queue for each CPU, and can come and go
+    #[arg(long)]
+    pub(super) enable_pci: bool,
     /// A tap for the guest's network; may be repeated
     #[arg(long = "tap", value_name = "NAME")]
     pub(super) taps: Vec<String>,

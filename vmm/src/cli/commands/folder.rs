@@ -1,13 +1,11 @@
 //! A snapshot as people keep it: a folder with its files.
 
 use std::collections::BTreeSet;
+use std::fs;
 use std::path::{Path, PathBuf};
-use std::{fs, io};
 
-use anyhow::{Context, Result};
-use bellows_confine::broker::Draft;
 use bellows_confine::broker::held_image::PREFIX;
-use bellows_confine::{files, process};
+use bellows_confine::files;
 use bellows_layers::Name;
 
 use crate::snapshot::State;
@@ -80,13 +78,5 @@ pub(super) fn packing(is_compressed: bool, is_incremental: bool) -> &'static str
         (true, _) => ", compressed",
         (_, true) => ", incremental",
         _ => "",
-    }
-}
-
-/// Lets a monitor write `path` although its broker creates no files. It is undone when this process ends.
-pub(super) fn invite(path: &Path) -> Result<()> {
-    match process::create_temporary(Draft::name(path), || Draft::invite(path)) {
-        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
-        other => other.with_context(|| format!("cannot write {path:?}")),
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use bellows_agent::frame::Kind;
 use bellows_client::Client;
-use bellows_confine::broker::derived_name;
+use bellows_confine::files::derived_name;
 use bellows_confine::process;
 use guest_mm::ByteSize;
 use serde_json::{Value, json};
@@ -66,7 +66,7 @@ pub(in crate::cli) struct Flags {
 /// The drives of which each clone gets its own disk. It shares a raw image that is read-only, and no layered one, which may go
 /// with its parent.
 fn copied(config: &VmConfig) -> impl Iterator<Item = &DriveConfig> {
-    config.drives.iter().filter(|drive| !drive.is_read_only || drive.path_on_host.is_dir())
+    config.drives.iter().filter(|drive| drive.socket.is_none() && (!drive.is_read_only || drive.path_on_host.is_dir()))
 }
 
 /// Each clone's disks and vsock socket are named after the parent's, with its id at the end.

@@ -4,7 +4,6 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
 
 use anyhow::Result;
-use bellows_confine::broker::Reach;
 use bellows_confine::roles::Role;
 
 use super::detach::{self, Readiness};
@@ -64,12 +63,12 @@ impl Flags {
     /// Takes the name and the sockets, and confines the process. It does `between` with the name before that.
     pub(super) fn enter(self, host: Host, between: impl FnOnce(&str) -> Result<()>) -> Result<VmProcess> {
         let chosen = self.api_sock.as_deref().map(Listener::new).transpose()?;
-        let reach = if chosen.is_some() { Reach::Clients } else { Reach::Commands };
         let (id, named) = registry::enter(detach::name().filter(|_| self.detach).or(self.id))?;
         between(&id)?;
         let listeners = Vec::from_iter(chosen.into_iter().chain([named]));
         let ours: Vec<BorrowedFd<'_>> = listeners.iter().map(AsFd::as_fd).collect();
+        let fixtures = Listener::fixtures(&listeners)?;
         self.confinement.confine(host, Role::Starter, &ours)?;
-        Ok(VmProcess { id, listeners, reach, traits: Default::default() })
+        Ok(VmProcess { id, listeners, fixtures, traits: Default::default() })
     }
 }

@@ -37,6 +37,12 @@ pub(super) fn check_devices(reason: &str, config: &VmConfig) -> Result<()> {
              `bellows emulate -- sh -c ...`"
         );
     }
+    if let Some(socket) = config.vhost_sockets().next() {
+        bail!(
+            "the vhost-user back end at {socket:?} cannot map the memory of the emulated host ({reason}): run it and Bellows in one \
+             `bellows emulate -- sh -c ...`"
+        );
+    }
     config.drives.iter().try_for_each(DriveConfig::check_image)?;
     let mut sockets = config.vsock.iter().map(|vsock| &vsock.uds_path);
     Ok(sockets.try_for_each(|path| socket::check_free(path).map_err(|cause| refuse_vsock(path, cause)))?)

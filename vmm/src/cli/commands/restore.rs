@@ -4,13 +4,14 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use bellows_confine::broker::Draft;
 use bellows_confine::process::{self, output_failed, terminal};
 use bellows_confine::{files, relay};
 use rustix::fs::{Access, access};
 
 use super::detach::Readiness;
-use super::folder::{self, Files, Saved};
+use super::folder::{Files, Saved};
 use super::roll_back::roll_back;
 use super::{inspect, launch, limit, placement, publish, seconds};
 use crate::cli::console;
@@ -145,12 +146,14 @@ pub(super) fn restore(flags: Flags, host: Host) -> Result<u8> {
         return flags.launch.move_over(reason, &moment.config, memory, paths);
     }
     if flags.record.is_some() {
-        folder::invite(&files.working_set)?;
+        // A folder that takes no file is better known before the recording.
+        Draft::new(&files.working_set, &[]).with_context(|| format!("cannot write {:?}", files.working_set))?;
     } else if files.working_set.exists() {
         load.prefetch(&files.working_set).unwrap_or_else(|error| tracing::warn!("{error}; it is left out"));
     }
-    let vm_process =
+    let mut vm_process =
         flags.launch.enter(host, |id| flags.limiting.join(id, load.config()).map(|it| load.set_share(it)))?;
+    vm_process.fixtures.working_set = flags.record.map(|_| files.working_set.clone().into());
 
     let on_pipes = load.job().is_some_and(|job| job.on_pipes);
     let options = |on_exit| {

@@ -1,10 +1,8 @@
 //! `bellows restore --into`.
 
-use std::fs;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use bellows_confine::broker::SuccessorRequest;
 use bellows_confine::process;
 use serde_json::Value;
 
@@ -17,16 +15,10 @@ pub(super) fn roll_back(id: String, files: &Files) -> Result<u8> {
     let (api, start) = (Selector { id: Some(id.clone()), api_sock: None }.find()?, Instant::now());
     let [snapshot_path, mem_file_path] = [&files.state, &files.memory].map(std::path::absolute);
     let request = SnapshotRollback { snapshot_path: snapshot_path?, mem_file_path: mem_file_path?, resume_vm: None };
-    let rollback = serde_json::to_string(&request).with_context(|| format!("the API cannot name {:?}", files.state))?;
-    // The monitor may read no snapshot by itself.
-    let invitation = SuccessorRequest { id: id.clone(), rollback };
-    let path = invitation.invitation()?;
-    process::create_temporary(path.clone(), || fs::write(&path, &invitation.rollback))
-        .with_context(|| format!("cannot write {path:?}"))?;
-
+    let body = serde_json::to_value(request).with_context(|| format!("the API cannot name {:?}", files.state))?;
     let drives = || api.get::<Value>("/vm/config").map(|mut config| config["drives"].take());
     let before = drives()?;
-    api.put_and_wait("/snapshot/rollback", &serde_json::to_value(&request)?)?;
+    api.put_and_wait("/snapshot/rollback", &body)?;
     print(format_args!("rolled {id} back in {:.1?}", start.elapsed()));
     // A guest that was saved just before its end may have gone already.
     for now in drives().unwrap_or_default().as_array().into_iter().flatten().filter(|it| it["is_read_only"] != true) {

@@ -7,7 +7,6 @@ use std::path::Path;
 use std::sync::{Arc, mpsc};
 
 use anyhow::{Result, ensure};
-use bellows_arch::layout::VirtioSlot;
 use bellows_confine::folders;
 use bellows_confine::process::{output_failed, terminal};
 use bellows_images::roots::Root;
@@ -80,7 +79,7 @@ impl Run {
             let flaw = format!("--max-memory {most} is less than --memory {}: raise it, or leave it out", self.memory);
             return Err(ConfigError::Value(flaw).into());
         }
-        let mut config = VmConfig::default();
+        let mut config = VmConfig { pci: self.enable_pci, ..VmConfig::default() };
         (config.machine.vcpu_count, config.machine.mem_size_mib) = (self.cpus, self.memory.mib());
         let above = most.saturating_sub(self.memory).mib().next_multiple_of(HotplugConfig::MIN_SLOT_MIB);
         config.hotplug = (above > 0).then(|| HotplugConfig::new(above));
@@ -106,7 +105,7 @@ impl Run {
             ..NetworkConfig::new("eth0", NetworkConfig::PASST)
         }));
         config.pmem.extend(root.map(|root| PmemConfig { read_only: true, ..PmemConfig::new("root", &root.path) }));
-        config.agent = has_job && (config.virtio_count() < VirtioSlot::all().count() || !self.copies.is_empty());
+        config.agent = has_job && (config.virtio_count() < config.most_virtio_devices() || !self.copies.is_empty());
         self.limiting.apply(&mut config);
         config.check_whole()?;
 

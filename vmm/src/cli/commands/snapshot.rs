@@ -11,7 +11,7 @@ use bellows_confine::process;
 use bellows_layers::Local;
 
 use super::arguments::Selector;
-use super::folder::{self, Files};
+use super::folder::Files;
 use super::{copying, print, registry, run_state, snapshots};
 use crate::MemoryReport;
 use crate::config::{DriveConfig, DriveCopy, Paging, SnapshotCreate};
@@ -60,7 +60,6 @@ pub(super) fn snapshot(flags: &Flags) -> Result<u8> {
         .mode(0o700)
         .create(&folder)
         .with_context(|| format!("cannot create {folder:?}"))?;
-    [&files.state, &files.memory].into_iter().try_for_each(|path| folder::invite(path))?;
 
     let (drives, earlier) = (registry::config(&api)?.drives, files.layer_folders());
     let copy = |(place, drive): (usize, &DriveConfig)| {

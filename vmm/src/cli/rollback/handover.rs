@@ -1,5 +1,6 @@
 //! A rollback, from the side of the VM that is replaced.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -17,7 +18,8 @@ use crate::Vm;
 use crate::api::{Acceptors, Listener};
 use crate::cli::seat::{Occupant, Seat};
 use crate::cli::vm_process::Traits;
-use crate::config::{DriveConfig, PublishedPort, SnapshotRollback};
+use crate::config::{NetworkConfig, PublishedPort, SnapshotRollback};
+use crate::resources::Link;
 use crate::vm::Backends;
 
 /// Why the successor gives up, if it does.
@@ -27,10 +29,10 @@ pub(super) type Answer = Result<(), String>;
 #[derive(Deserialize, Serialize)]
 pub(super) struct Estate {
     pub(super) listeners: usize,
-    pub(super) taps: Vec<String>,
+    pub(super) interfaces: Vec<Interface>,
     pub(super) published: Vec<PublishedPort>,
-    /// In the order of the disks in the broker's rights.
-    pub(super) drives: Vec<Drive>,
+    /// Each drive's image, by its id.
+    pub(super) drives: BTreeMap<String, FileId>,
     /// The disks that go with the VM.
     pub(super) scratch_disks: Vec<OsString>,
     pub(super) limit_mib: Option<u64>,
@@ -42,17 +44,18 @@ pub(super) struct Estate {
     pub(super) first_mac: Option<[u8; 6]>,
 }
 
-/// One of the VM's, as it is now.
+/// One of the VM's. Its descriptors are the queues, and then the claim.
 #[derive(Deserialize, Serialize)]
-pub(super) struct Drive {
+pub(super) struct Interface {
     pub(super) id: String,
-    pub(super) path: OsString,
-    pub(super) file: Option<FileId>,
+    pub(super) tap: String,
+    pub(super) queues: usize,
+    pub(super) has_claim: bool,
 }
 
 /// What is left of a process that has been succeeded.
 pub(in crate::cli) enum Retired {
-    /// It keeps the taps, and vsock's socket its name.
+    /// It keeps the name of vsock's socket.
     Keeper(Arc<Line>, Backends),
     Successor,
 }
@@ -88,17 +91,19 @@ impl Succession {
     }
 
     fn bequeath(&self, vm: &Vm, link: &Channel, line: &Line) -> io::Result<()> {
-        let (config, files) = (vm.config(), vm.disk_files());
-        let drive = |DriveConfig { drive_id, path_on_host, .. }: &DriveConfig| Drive {
-            id: drive_id.clone(),
-            path: path_on_host.into(),
-            file: files.get(&**drive_id).copied(),
+        let (config, backends) = (vm.config(), vm.backends());
+        let links = config.network_interfaces.iter().map(|it| (it, &backends.links[&it.host_dev_name]));
+        let interface = |(section, link): (&NetworkConfig, &Link)| Interface {
+            id: section.iface_id.clone(),
+            tap: section.host_dev_name.clone(),
+            queues: link.queues.len(),
+            has_claim: link.claim.is_some(),
         };
         let estate = Estate {
             listeners: self.listeners.len(),
-            taps: config.network_interfaces.iter().map(|it| it.host_dev_name.clone()).collect(),
+            interfaces: links.clone().map(interface).collect(),
             published: config.published_ports(),
-            drives: config.drives.iter().map(drive).collect(),
+            drives: vm.disk_files(),
             scratch_disks: vm.scratch_disks().into_iter().map(Into::into).collect(),
             limit_mib: config.memory.limit_mib,
             share_mib: config.memory.share_mib,
@@ -109,19 +114,22 @@ impl Succession {
             first_mac: config.network_interfaces.first().and_then(|it| it.guest_mac).map(|mac| mac.0),
         };
         link.send_with(&estate, line.0.as_fd())?;
-        let mut others = self.listeners.iter().map(AsFd::as_fd).chain(vm.backends.descriptors(&estate.taps));
+        let taps = links.flat_map(|(_, link)| link.queues.iter().chain(&link.claim)).map(AsFd::as_fd);
+        let mut others = self.listeners.iter().map(AsFd::as_fd).chain(taps).chain(backends.vsock_descriptor());
         others.try_for_each(|descriptor| link.send_with(&(), descriptor))
     }
 
     /// Returns once the successor has the VM's place, or else with the VM as it was.
     pub(in crate::cli) fn roll_back(&self, request: &SnapshotRollback) -> Result<()> {
         let Occupant::Vm(vm) = self.seat.occupant() else { bail!("the VM has been rolled back meanwhile: ask again") };
+        vm.check_copyable()?;
         let _no_copy = vm.history()?;
         let (keepers_end, line) = match &self.line {
             Some(line) => (None, line.clone()),
             None => Channel::pair().map(|(ours, theirs)| (Some(Arc::new(Line(ours))), Line(theirs).into()))?,
         };
-        let request = SuccessorRequest { id: self.id.clone(), rollback: serde_json::to_string(request)? };
+        let SnapshotRollback { snapshot_path: state, mem_file_path: memory, resume_vm } = request.clone();
+        let request = SuccessorRequest { id: self.id.clone(), state, memory, resumes: resume_vm.unwrap_or(true) };
         let link =
             Channel::from(broker::open::<OwnedFd>(Request::Successor(request)).context("cannot start a monitor")?);
         // One that has gone may have said why.
@@ -145,7 +153,9 @@ impl Succession {
             return Err(error);
         }
         self.acceptors.wait().stop();
-        *outcome = Some(keepers_end.map_or(Retired::Successor, |line| Retired::Keeper(line, vm.backends.clone())));
+        let mut backends = vm.backends();
+        backends.links.clear();
+        *outcome = Some(keepers_end.map_or(Retired::Successor, |line| Retired::Keeper(line, backends)));
         // It says so once its disks have their names, and its guest runs.
         let runs = link.receive::<Answer>();
         vm.stop();

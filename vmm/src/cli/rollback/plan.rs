@@ -3,11 +3,11 @@
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail, ensure};
-use bellows_confine::broker::{self, Reach, Request, Rights, derived_name};
-use bellows_confine::files::FileId;
+use anyhow::{Context, Result, bail, ensure};
+use bellows_confine::broker::{self, Request, Rights, SuccessorRequest};
+use bellows_confine::files::{FileId, derived_name};
 
-use super::handover::Estate;
+use super::handover::{Estate, Interface};
 use crate::config::*;
 use crate::random::suffix;
 use crate::snapshot::{Load, State};
@@ -48,23 +48,18 @@ fn new_disk(id: &str, drive_id: &str, image: &Path, state: &Path) -> Result<Path
 
 /// A layered disk of the VM's own is rolled back under its name. A raw image is its user's, and stays as it is: the guest goes on
 /// with layers beside it.
-pub(super) fn plan(id: &str, request: &SnapshotRollback, estate: &Estate, rights: &Rights) -> Result<Plan> {
-    let (state_path, memory_path) = (&request.snapshot_path, &request.mem_file_path);
+pub(super) fn plan(request: &SuccessorRequest, estate: &Estate, rights: &Rights) -> Result<Plan> {
+    let SuccessorRequest { id, state: state_path, memory: memory_path, .. } = request;
     let state = State::read_for(state_path, memory_path)?;
     let (saved, held) = (&state.moment.config, state.disk_paths(state_path));
     let (mut load, mut replacements, mut scratch) =
         (SnapshotLoad::new(state_path, memory_path), Vec::new(), Vec::new());
     for DriveConfig { drive_id, is_read_only, .. } in &saved.drives {
-        let present = estate.drives.iter().zip(&rights.disks).find(|(drive, _)| drive.id == *drive_id);
+        let present = rights.disks.iter().find(|disk| disk.id == *drive_id);
         let (path, file, is_writable) = match present {
             _ if !held.contains_key(drive_id) && *is_read_only => continue,
             _ if !held.contains_key(drive_id) => bail!("the snapshot does not hold the disk of the drive {drive_id}"),
-            // Only a monitor that may name any file can have had its drive patched, and only its word counts.
-            Some((drive, (first, is_writable))) => (
-                PathBuf::from(if rights.reach == Reach::Clients { &drive.path } else { first }),
-                drive.file,
-                *is_writable,
-            ),
+            Some(disk) => (PathBuf::from(&disk.path), estate.drives.get(drive_id).copied(), disk.is_writable),
             None => {
                 bail!("the saved guest has a drive {drive_id}, and this VM has none: use `bellows restore` by itself")
             }
@@ -78,30 +73,34 @@ pub(super) fn plan(id: &str, request: &SnapshotRollback, estate: &Estate, rights
         scratch.extend((is_scratch || *is_read_only).then(|| drive_id.clone()));
     }
 
-    let (needed, given) = (saved.network_interfaces.len(), estate.taps.len());
+    let (needed, given) = (saved.network_interfaces.len(), estate.interfaces.len());
     ensure!(needed <= given, "the saved guest has {needed} network interfaces, and this VM has {given}");
-    let tap = |(it, name): (&NetworkConfig, &String)| NetworkOverride {
-        iface_id: it.iface_id.clone(),
-        host_dev_name: name.clone(),
-    };
-    load.network_overrides = saved.network_interfaces.iter().zip(&estate.taps).map(tap).collect();
+    // Each gets the tap of its namesake, or else the next that is left.
+    let is_named = |present: &&Interface| saved.network_interfaces.iter().any(|it| it.iface_id == present.id);
+    let mut others = estate.interfaces.iter().filter(|present| !is_named(present));
+    for NetworkConfig { iface_id, .. } in &saved.network_interfaces {
+        let present = estate.interfaces.iter().find(|present| present.id == *iface_id).or_else(|| others.next());
+        let host_dev_name = present.context("the VM has two interfaces with one id")?.tap.clone();
+        load.network_overrides.push(NetworkOverride { iface_id: iface_id.clone(), host_dev_name });
+    }
+    let has_passt = load.network_overrides.iter().any(|it| it.host_dev_name == NetworkConfig::PASST);
     ensure!(
-        saved.vsock.is_none() || rights.vsock.is_some(),
+        saved.vsock.is_none() || rights.fixtures.vsock.is_some(),
         "the saved guest has vsock, and this VM has no socket for it"
     );
     load.vsock_override =
-        saved.vsock.as_ref().and(rights.vsock.as_ref()).map(|path| VsockOverride { uds_path: path.into() });
+        saved.vsock.as_ref().and(rights.fixtures.vsock.as_ref()).map(|path| VsockOverride { uds_path: path.into() });
     (load.clock_realtime, load.track_dirty_pages) = (true, saved.machine.track_dirty_pages);
 
     // These are the host's choices, and no part of the guest's past.
-    let mut settings = VmConfig { cold_path: rights.cold_path.clone().map(Into::into), ..VmConfig::default() };
+    let mut settings = VmConfig { cold_path: rights.fixtures.cold_path.clone().map(Into::into), ..VmConfig::default() };
     settings.memory.limit_mib = estate.limit_mib.or(saved.memory.limit_mib.and(Some(0)));
     (settings.memory.share_mib, settings.memory.evict_ahead) = (estate.share_mib, estate.evicts_ahead);
     settings.memory.hibernate_after_s = estate.hibernate_after_s.or(saved.memory.hibernate_after_s.and(Some(0)));
     settings.memory.paging = if estate.has_pagers { Paging::Managed } else { Paging::Auto };
     let mut load = Load::open(&load, &settings)?;
     load.take_scratch_disks();
-    if estate.taps[..needed].iter().any(|name| name == NetworkConfig::PASST) {
+    if has_passt {
         load.publish(&estate.published)?;
     }
     if estate.traits.has_own_identity {

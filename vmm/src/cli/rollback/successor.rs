@@ -3,20 +3,21 @@
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, mpsc};
 
-use anyhow::{Context, Result};
-use bellows_confine::broker::{Channel, Rights, SuccessorRequest};
+use anyhow::{Context, Error, Result, ensure};
+use bellows_confine::broker::{Channel, Fixtures, Rights, SuccessorRequest};
 use bellows_confine::process::{self, one_line};
 use bellows_confine::roles::{self, Role};
 
 use super::Line;
-use super::handover::{Answer, Estate};
+use super::handover::{Answer, Estate, Interface};
 use super::plan::{Plan, Replacement, plan};
 use crate::api::Listener;
 use crate::cli::console_socket::Stream;
 use crate::cli::seat::Seat;
 use crate::cli::vm_process::{self, Ending, Hosting, VmProcess};
 use crate::cli::{FAILED, confinement};
-use crate::resources::HOST;
+use crate::config::check_name;
+use crate::resources::{HOST, Link};
 use crate::vm::Backends;
 use crate::{Host, Options, Vm};
 
@@ -50,11 +51,17 @@ fn build(Flags { request, rights, confinement }: Flags, host: Host, link: &Chann
     let line = Arc::new(Line(line.context(no_room)?.into()));
     let next = || -> Result<OwnedFd> { link.receive::<()>()?.1.context(no_room) };
     let listeners = (0..estate.listeners).map(|_| next().map(Listener::from)).collect::<Result<_>>()?;
-    let taps = estate.taps.iter().map(|name| Ok((name.clone(), next()?))).collect::<Result<_>>()?;
-    let vsock = rights.vsock.as_ref().map(|path| next().map(|socket| (path.into(), socket))).transpose()?;
+    let tap = |Interface { tap, queues, has_claim, .. }: &Interface| {
+        ensure!(*queues > 0, "the tap {tap:?} has no queue");
+        let queues = (0..*queues).map(|_| next().map(Arc::new)).collect::<Result<_>>()?;
+        Ok((tap.clone(), Link { queues, claim: has_claim.then(next).transpose()?.map(Arc::new) }))
+    };
+    let taps = estate.interfaces.iter().map(tap).collect::<Result<_>>()?;
+    let vsock = rights.fixtures.vsock.as_ref().map(|path| next().map(|socket| (path.into(), socket))).transpose()?;
 
-    let rollback = serde_json::from_str(&request.rollback)?;
-    let Plan { load, replacements, scratch } = plan(&request.id, &rollback, &estate, &rights)?;
+    // New disks are named after it.
+    check_name(&request.id).map_err(Error::msg)?;
+    let Plan { load, replacements, scratch } = plan(&request, &estate, &rights)?;
     let console = line.writer(if load.job().is_some_and(|job| job.on_pipes) { Stream::Stderr } else { Stream::Stdout });
     let options = |on_exit| {
         let mut options = Options::new(console, on_exit);
@@ -66,8 +73,9 @@ fn build(Flags { request, rights, confinement }: Flags, host: Host, link: &Chann
     };
     let pipes = [Stream::Stdout, Stream::Stderr].map(|stream| Box::new(line.writer(stream)) as _);
     let (vm, ending) = vm_process::restore_paused(load, options, pipes)?;
-    let process = VmProcess { id: request.id, listeners, reach: rights.reach, traits: estate.traits };
-    Ok(Heir { vm, ending, process, line, replacements, scratch, resumes: rollback.resume_vm.unwrap_or(true) })
+    let fixtures = Fixtures { api: rights.fixtures.api, ..Fixtures::default() };
+    let process = VmProcess { id: request.id, listeners, fixtures, traits: estate.traits };
+    Ok(Heir { vm, ending, process, line, replacements, scratch, resumes: request.resumes })
 }
 
 /// Passes the keeper's input on for as long as the VM is this process's, and ends the process with the keeper.

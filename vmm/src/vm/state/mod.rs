@@ -18,6 +18,7 @@ use super::Vm;
 use super::devices::Devices;
 use super::identity::AgentState;
 use super::machine::Machine;
+use super::virtio::Section;
 use crate::Error;
 use crate::config::VmConfig;
 use chipset::ChipsetState;
@@ -74,7 +75,16 @@ impl MachineState {
 
     /// The size in sectors and the serial number of the drive `id`.
     pub(crate) fn disk(&self, id: &str) -> Option<(u64, [u8; 20])> {
-        self.devices.disk(id)
+        self.devices.find(Section::Block, id)?.disk()
+    }
+
+    /// Where the pmem device `id` has its file.
+    pub(super) fn pmem_address(&self, id: &str) -> Option<u64> {
+        self.devices.find(Section::Pmem, id)?.pmem_address()
+    }
+
+    pub(super) fn pci_slots(&self) -> Vec<u8> {
+        self.devices.pci_slots()
     }
 
     pub(crate) fn check_fit(&self, config: &VmConfig) -> Result<(), Error> {

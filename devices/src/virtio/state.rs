@@ -1,8 +1,10 @@
-//! Saves a device with its transport, and restores it. Neither touches guest memory.
+//! Saves a device with what its driver has set up, and restores it. Neither touches guest memory.
+
+use std::collections::BTreeMap;
 
 use virtio_queue::QueueState;
 
-use super::{DRIVER_OK, FEATURES_OK, Mmio, QUEUE_SIZE, Setup};
+use super::common::{Common, DRIVER_OK, FEATURES_OK, QUEUE_SIZE, Setup};
 use crate::saved::{self, RestoreError};
 use crate::virtio::{Features, Virtqueue, Worker};
 
@@ -36,9 +38,8 @@ fn check_count(queues: &[saved::Queue], needed: usize) -> Result<(), RestoreErro
     if queues.len() == needed { Ok(()) } else { Err(RestoreError::QueueCount { saved: queues.len(), needed }) }
 }
 
-impl Mmio {
-    /// The state of a paused device. Changes nothing.
-    pub fn save(&self) -> saved::Virtio {
+impl Common {
+    pub(super) fn save(&self) -> saved::Virtio {
         let mut setup = self.setup.lock().clone();
         setup.refresh_config(&*self.device);
         saved::Virtio {
@@ -50,17 +51,23 @@ impl Mmio {
             selected_queue: setup.selected,
             config: setup.config,
             config_generation: setup.generation,
-            interrupt_reasons: self.line.reasons(),
+            interrupt_reasons: self.interrupt.vectors.reasons(),
             needs_reset: self.interrupt.demands_reset(),
             queues: setup.queues.into_iter().map(save_queue).collect(),
-            live_queues: self.device.workers().into_iter().flat_map(Worker::positions).map(save_queue).collect(),
+            live_queues: self.positions(setup.features).into_iter().map(save_queue).collect(),
             device: self.device.save(),
+            pci: None,
         }
     }
 
-    /// Gives a new device a saved state, and leaves it paused. The interrupt controller must have its
-    /// own state already, since this may raise the line.
-    pub fn restore(&self, state: &saved::Virtio) -> Result<(), RestoreError> {
+    /// One that the driver leaves unused is not ready.
+    fn positions(&self, features: Features) -> Vec<QueueState> {
+        let live = BTreeMap::from_iter(self.device.workers().into_iter().flat_map(Worker::positions));
+        let count = if live.is_empty() { 0 } else { self.device.queue_count(features) };
+        (0..count).map(|number| live.get(&number).copied().unwrap_or_default()).collect()
+    }
+
+    pub(super) fn restore(&self, state: &saved::Virtio) -> Result<(), RestoreError> {
         if state.device_type != self.device.kind() {
             return Err(RestoreError::OtherKind);
         }
@@ -88,8 +95,8 @@ impl Mmio {
         self.device.set_paused(true);
         self.device.restore(&state.device, !queues.is_empty())?;
         self.interrupt.set_needs_reset(state.needs_reset);
-        // The edge for a saved reason may not have reached the saved interrupt controller, so it is repeated.
-        self.line.raise_for(state.interrupt_reasons);
+        // The interrupt for a saved reason may not have reached the saved interrupt controller.
+        self.interrupt.vectors.repeat(state.interrupt_reasons);
         if !queues.is_empty() {
             self.device.start(features, queues);
             // A disk may have another size now, and a link may be up again.
@@ -105,8 +112,7 @@ impl Mmio {
             (Features(state.driver_features), state.needs_reset && state.live_queues.is_empty());
         let was_started = state.status & DRIVER_OK != 0 && !failed_to_start;
         check_count(&state.live_queues, if was_started { self.device.queue_count(features) } else { 0 })?;
-        let restore =
-            |(index, queue)| self.live_queue(index, restore_queue(queue), features).ok_or(RestoreError::Queue(index));
-        state.live_queues.iter().enumerate().map(restore).collect()
+        let states = Vec::from_iter(state.live_queues.iter().map(restore_queue));
+        self.live_queues(&states, features).map_err(RestoreError::Queue)
     }
 }

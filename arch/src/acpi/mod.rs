@@ -1,5 +1,7 @@
 //! ACPI tables for a hardware-reduced machine: processors, interrupts, devices, reset and power-off.
 
+mod pci;
+
 use acpi_tables::fadt::{FADTBuilder, Flags};
 use acpi_tables::gas::{AccessSize, AddressSpace, GAS};
 use acpi_tables::madt::{EnabledStatus, IoApic, LocalInterruptController, MADT, ProcessorLocalApic};
@@ -9,7 +11,7 @@ use acpi_tables::xsdt::XSDT;
 use acpi_tables::{Aml, aml};
 
 use crate::layout::{self, Irq, VirtioSlot};
-use crate::{Topology, vmclock};
+use crate::{Machine, Topology, vmclock};
 
 const OEM: [u8; 6] = *b"BELLOW";
 const TABLE: [u8; 8] = *b"BELLOWS ";
@@ -18,7 +20,7 @@ const GENERATION_ID: &str = "\\_SB_.VGEN";
 const VMCLOCK: &str = "\\_SB_.VCLK";
 
 /// All tables, as they lie at [`layout::ACPI`].
-pub(crate) fn tables(topology: Topology, virtio: &[VirtioSlot]) -> Vec<u8> {
+pub(crate) fn tables(Machine { topology, virtio, has_pci }: Machine<'_>) -> Vec<u8> {
     let mut image = vec![0; Rsdp::len()];
     let mut place = |table: &dyn Aml| {
         image.resize(image.len().next_multiple_of(16), 0);
@@ -26,7 +28,7 @@ pub(crate) fn tables(topology: Topology, virtio: &[VirtioSlot]) -> Vec<u8> {
         table.to_aml_bytes(&mut image);
         at
     };
-    let dsdt = place(&dsdt(virtio));
+    let dsdt = place(&dsdt(virtio, has_pci));
     let mut xsdt = XSDT::new(OEM, TABLE, 1);
     xsdt.add_entry(place(&fadt(dsdt)));
     xsdt.add_entry(place(&madt(topology)));
@@ -71,7 +73,7 @@ fn madt(topology: Topology) -> Sdt {
     madt
 }
 
-fn dsdt(virtio: &[VirtioSlot]) -> Sdt {
+fn dsdt(virtio: &[VirtioSlot], has_pci: bool) -> Sdt {
     let mut dsdt = Sdt::new(*b"DSDT", HEADER_BYTES, 2, OEM, TABLE, 1);
     let ports = layout::SERIAL_PORTS;
     let registers = aml::IO::new(ports.start, ports.start, 1, ports.len() as u8);
@@ -81,6 +83,9 @@ fn dsdt(virtio: &[VirtioSlot]) -> Sdt {
     for (index, slot) in virtio.iter().enumerate() {
         let registers = aml::Memory32Fixed::new(true, slot.address().0 as u32, VirtioSlot::SIZE as u32);
         dsdt.append_slice(&device(&format!("V{index:03}"), &"LNRO0005", index, &[&registers], slot.irq()));
+    }
+    if has_pci {
+        dsdt.append_slice(&[pci::host_bridge(), pci::hotplug_event()].concat());
     }
     dsdt.append_slice(&[generation_id(), vmclock(), restore_event()].concat());
     dsdt.append_slice(&bytes(&aml::Name::new("_S5_".into(), &aml::Package::new(vec![&layout::SLEEP_TYPE_OFF]))));
@@ -148,7 +153,11 @@ mod tests {
 
     #[test]
     fn the_largest_machine_fits_and_every_table_sums_to_zero() {
-        let image = tables(Topology::new(256, false).unwrap(), &VirtioSlot::all().collect::<Vec<_>>());
+        let image = tables(Machine {
+            topology: Topology::new(256, false).unwrap(),
+            virtio: &Vec::from_iter(VirtioSlot::all()),
+            has_pci: true,
+        });
         assert!(layout::ACPI.0 + image.len() as u64 <= layout::MP_TABLES.0);
         let sum = |bytes: &[u8]| bytes.iter().fold(0u8, |sum, byte| sum.wrapping_add(*byte));
         assert_eq!(sum(&image[..Rsdp::len()]), 0);

@@ -1,0 +1,43 @@
+//! The virtio-pci transport, and the one bus that its functions lie on.
+//!
+//! A function has one BAR, which the guest may move, and interrupts by MSI-X alone. It has no window onto that BAR in its
+//! configuration space, which only firmware uses.
+
+mod bus;
+mod function;
+mod header;
+mod msix;
+mod slots;
+
+use std::fmt::Debug;
+
+use vmm_sys_util::eventfd::EventFd;
+
+pub use bus::PciBus;
+pub use function::Function;
+pub use slots::Slots;
+
+/// The places on the bus. The first is the host bridge's.
+pub const SLOTS: usize = 32;
+
+/// What a function needs of the machine around it. A guest can make any call fail, and only loses by that.
+pub trait Chipset: Debug + Send + Sync {
+    /// Interrupts the guest as a write of `data` to `address` would.
+    fn send_message(&self, address: u64, data: u32);
+    /// Has the guest's writes to `address` ring `doorbell`, and not reach the bus.
+    fn connect(&self, doorbell: &EventFd, address: u64);
+    /// Undoes that.
+    fn disconnect(&self, doorbell: &EventFd, address: u64);
+}
+
+/// Gives a read its part of a register.
+fn read_part(register: u32, offset: u64, data: &mut [u8]) {
+    data.iter_mut().zip(&register.to_le_bytes()[offset as usize % 4..]).for_each(|(to, from)| *to = *from);
+}
+
+/// What a write makes of one.
+fn with_part(register: u32, offset: u64, data: &[u8]) -> u32 {
+    let mut bytes = register.to_le_bytes();
+    bytes[offset as usize % 4..].iter_mut().zip(data).for_each(|(to, from)| *to = *from);
+    u32::from_le_bytes(bytes)
+}
