@@ -43,7 +43,8 @@ fn every_thread_is_confined_and_the_guest_outlives_its_broker() {
     let mut guest = Guest::boot(&config);
 
     // A thread has the process's filter and its own. One that the dispatcher starts has that one's too.
-    let staying = ["api", "vcpu 0", "signals", "dispatcher"].into_iter().chain(has_userfaultfd().then_some("pager 1"));
+    let staying =
+        ["api", "fc_vcpu 0", "signals", "dispatcher"].into_iter().chain(has_userfaultfd().then_some("pager 1"));
     let on_call = ["reclaimer", "balloon", "disk d", "net n", "vsock", "entropy", "input", "output"];
     let mut unseen = Vec::from_iter(staying.map(|name| (name, 2)).chain(on_call.map(|name| (name, 3))));
     let mut balloon_mib = [8, 16].into_iter().cycle();

@@ -222,12 +222,11 @@ fn people_fork_a_command_with_its_disk() {
             "{id}"
         );
     }
-    // Without --api-sock, a monitor that has been taken over could write no file by this.
+    // The socket in the runtime folder takes a save, but none that would replace the guest's disk.
     let (api, elsewhere) = (Api::connect(&folder.path().join("vm1.sock")), folder.path().join("disk"));
-    let body = json!({ "snapshot_path": "state", "mem_file_path": elsewhere, "pause": true });
-    assert!(
-        api.call("PUT /snapshot/create", &body.to_string()).1["fault_message"].as_str().unwrap().contains("--api-sock")
-    );
+    let body = json!({ "snapshot_path": folder.path().join("state"), "mem_file_path": elsewhere, "pause": true });
+    let (status, reply) = api.call("PUT /snapshot/create", &body.to_string());
+    assert!(status == 400 && reply.to_string().contains("one of the VM's disks"), "{reply}");
 }
 
 fn a_clone_whose_etc_is_frozen_answers_and_learns_its_name_at_the_thaw() {

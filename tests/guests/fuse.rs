@@ -254,7 +254,7 @@ fn i13_a_pause_answers_when_the_cold_store_stalls_during_it() {
     eventually("the balloon waits for a page", || has_thread("balloon", "wchan", |place| place == "handle_userfault"));
     let pause = Api::begin(&guest.path("api"), "PATCH /vm", &json!({ "state": "Paused" }));
     // A vCPU that waits for a page inside KVM cannot take its kick.
-    let is_kicked = || has_thread("vcpu 0", "status", |status| !status.contains("SigPnd:\t0000000000000000"));
+    let is_kicked = || has_thread("fc_vcpu 0", "status", |status| !status.contains("SigPnd:\t0000000000000000"));
     eventually("the pause has begun", || is_kicked() || guest.api.get("/")["state"] == "Paused");
     fuse.set_reads(Reads::Failing);
     let refusal = io::read_to_string(pause).unwrap();

@@ -137,15 +137,15 @@ fn a_guest_outlasts_shortages_and_its_oom_kill_is_explained() {
     let (id, pid) = (guest.console.id(), Pid::from_raw(guest.console.id() as i32));
     let mut free = (0..).filter(|number| fs::read_link(format!("/proc/{id}/fd/{number}")).is_err());
     let allow = |most| prlimit(pid, Resource::Nofile, Rlimit { current: Some(most), maximum: Some(1024) }).unwrap();
-    let [none_free, one_free] = [(); 2].map(|()| free.next().unwrap());
-    // The broker starts both clones, but the monitor has no room for the second one's channel.
-    allow(one_free);
+    let [none_free, one_free, two_free] = [(); 3].map(|()| free.next().unwrap());
+    // The broker starts both clones. The monitor has room to show it the request, and for the first one's channel.
+    allow(two_free);
     let unheard = ["first", "second"]
         .map(|name| json!({ "api_sock": folder.path().join(name), "log_path": folder.path().join("log") }));
     assert_refused(&guest, "PUT /fork", json!({ "api_socks": unheard }), "cannot start a clone");
     eventually("only the monitor and its broker are left", || cgroup.processes() == 2);
     assert!(names(folder.path()).is_empty(), "a clone that nobody waits for has created a file");
-    for most in [none_free, one_free] {
+    for most in [none_free, one_free, two_free] {
         allow(most);
         assert_refused(&guest, "PUT /snapshot/create", save.clone(), "ulimit -n");
         assert_refused(&guest, "PUT /fork", fork.clone(), "ulimit -n");

@@ -17,7 +17,7 @@ crate::tests![
 ];
 
 /// How the names of the threads start that stay.
-const STAYING: [&str; 9] = ["bellows", "signals", "api", "dispatcher", "standby", "vcpu", "pager", "digest", "kvm-"];
+const STAYING: [&str; 9] = ["bellows", "signals", "api", "dispatcher", "standby", "fc_vcpu", "pager", "digest", "kvm-"];
 
 fn await_rest(monitor: &Process) {
     let busy = || {

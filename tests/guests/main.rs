@@ -31,6 +31,7 @@ mod lab;
 mod layered;
 mod limits;
 mod mmds;
+mod orchestrator;
 mod page_policies;
 mod passt;
 mod pci;
@@ -110,6 +111,7 @@ fn main() -> ExitCode {
         jail::TESTS,
         limits::TESTS,
         mmds::TESTS,
+        orchestrator::TESTS,
         page_policies::TESTS,
         passt::TESTS,
         pci::TESTS,

@@ -83,7 +83,7 @@ fn the_log_the_metrics_and_the_console_go_where_they_are_sent() {
     let log = read("log");
     assert!(
         log.lines().count() == 1 + usize::from(!has_userfaultfd())
-            && log.contains(" [told:vcpu 0:INFO:vmm/src/vm/boot_timer.rs:")
+            && log.contains(" [told:fc_vcpu 0:INFO:vmm/src/vm/boot_timer.rs:")
             && log.contains("] Guest-boot-time = "),
         "{log}"
     );

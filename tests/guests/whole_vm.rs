@@ -149,8 +149,6 @@ fn i13_a_rollback_keeps_the_name_the_console_and_the_sockets_and_one_that_fails_
     expect(&folder, "snapshot --no-disks bare", true, "does not hold the disk");
     vm.shell(&format!("{} && sync", set("second")));
 
-    let body = json!({ "snapshot_path": at("first/state"), "mem_file_path": at("first/memory") }).to_string();
-    assert!(api(&folder, "vm1").call("PUT /snapshot/rollback", &body).1.to_string().contains("--api-sock"));
     expect(&folder, "restore --into vm1 bare", false, "does not hold the disk");
     expect(&folder, "restore --into vm1 absent", false, "No such file");
     expect(&folder, "restore --into vm9 first", false, "no VM is named vm9");

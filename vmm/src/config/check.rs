@@ -60,6 +60,11 @@ impl VmConfig {
         self.topology()?;
         self.machine.named_template()?;
         check_size("boot memory (mem_size_mib)", self.machine.mem_size_mib)?;
+        require!(
+            self.machine.huge_pages != HugePages::Hugetlb || self.machine.mem_size_mib.is_multiple_of(2),
+            "mem_size_mib cannot be {} with 2M pages: choose a multiple of 2 MiB",
+            self.machine.mem_size_mib
+        );
         self.memory.pool_mib.map_or(Ok(()), |mib| check_size("the pool (pool_mib)", mib))?;
         self.check_shared_memory()?;
         require!(
@@ -195,7 +200,7 @@ impl VmConfig {
             let is_word =
                 |uuid: &String| !uuid.is_empty() && uuid.bytes().all(|byte| byte.is_ascii_graphic() && byte != b'"');
             require!(
-                drive.partuuid.as_ref().is_none_or(is_word),
+                !drive.is_root_device || drive.partuuid.as_ref().is_none_or(is_word),
                 "the partuuid of {id} is no single word: use what blkid shows"
             );
         }

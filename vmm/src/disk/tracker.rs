@@ -10,6 +10,7 @@ use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
 use std::num::NonZeroU64;
 use std::ops::Range;
+use std::os::unix::fs::FileTypeExt;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -43,7 +44,8 @@ pub(super) struct State {
     pub(super) has_been_written: bool,
     /// The storage may come to hold other bytes than were read, so no later process should rely on the ledger.
     pub(super) is_in_doubt: bool,
-    /// A read has failed. Nothing is tracked until somebody asks for the digest.
+    /// Nothing is tracked until somebody asks for the digest. That follows a failed read, and is how a block device
+    /// starts: it shows no holes and is never recalled, so every start would read all of it, saved or not.
     is_suspended: bool,
     is_closed: bool,
 }
@@ -80,7 +82,7 @@ impl Tracker {
             at_rest,
             has_been_written: false,
             is_in_doubt: false,
-            is_suspended: false,
+            is_suspended: file.metadata()?.file_type().is_block_device(),
             is_closed: false,
         };
         Ok(Self {

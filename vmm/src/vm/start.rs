@@ -80,7 +80,8 @@ impl Vm {
 
     fn with_threads((mut vm, vcpus): (Self, Vec<Vcpu>)) -> Result<Self, Error> {
         for vcpu in vcpus {
-            let thread = roles::spawn(Role::Vcpu, format!("vcpu {}", vcpu.number), || vcpu.bind().run());
+            // Kata Containers finds these threads by Firecracker's name, to put them under a pod's limits.
+            let thread = roles::spawn(Role::Vcpu, format!("fc_vcpu {}", vcpu.number), || vcpu.bind().run());
             vm.vcpus.push(thread.map_err(host_call("start a vCPU's thread"))?);
         }
         Ok(vm)
