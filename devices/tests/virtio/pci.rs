@@ -116,6 +116,7 @@ impl Rig {
 
     fn start(&mut self) {
         let (common, table) = (self.part(1), self.in_the_bar(self.config(self.msix() + 4)));
+        self.configure(0x04, &[2]);
         self.put(common + 0x14, &[0]);
         self.guest.write(MIB, &[0; Ring::BYTES as usize]);
         self.ring = Ring::new(MIB, 16);
@@ -173,6 +174,9 @@ fn a_masked_message_waits_also_through_a_snapshot() {
 fn the_doorbells_follow_the_bar_and_go_with_the_function() {
     let rig = Rig::new(&Guest::for_io());
     let (doorbells, first) = (|| Vec::from_iter(rig.machine.doorbells.lock().clone()), rig.part(2));
+    // Linux may yet give this address to a function that has come just before.
+    assert_eq!((rig.get(rig.part(1) + 0x12), doorbells()), (0, vec![]));
+    rig.configure(0x04, &[2]);
     assert_eq!(doorbells(), [first]);
     rig.configure(0x10, &[0xff; 4]);
     assert_eq!((rig.config(0x10), doorbells()), (0xffff_c000, vec![]));

@@ -1,11 +1,13 @@
 //! A VM's pmem devices: where their files lie in the guest, and what a save needs of them.
 
 use std::collections::BTreeMap;
+use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
 use bellows_arch::layout;
 use bellows_confine::broker;
+use bellows_confine::files::FileSystem;
 use bellows_devices::pmem::Pmem;
 use guest_mm::{AddressSpace, ByteSize, FileRegion, Gpa, PageRange, Region};
 use kvm_ioctls::VmFd;
@@ -40,12 +42,14 @@ impl MappedFile {
     ) -> Result<Arc<Self>, Error> {
         let mut free = slots::FOR_FILES.filter(|&slot| others.iter().all(|other| other.slot != slot));
         let slot = free.next().expect("the devices were counted");
-        slots::add_file(
-            machine,
-            space,
-            slot,
-            &FileRegion { range, file: image.file.clone(), is_writable: !section.read_only },
-        )?;
+        let region = FileRegion { range, file: image.file.clone(), is_writable: !section.read_only };
+        slots::add_file(machine, space, slot, &region).map_err(|error| {
+            if section.read_only || FileSystem::of(&image.file).is_local() {
+                return error;
+            }
+            let fix = "not every file system takes writes through a mapping: use a local one, or set read_only";
+            section.as_drive().refusal()(io::Error::other(format!("{error}; {fix}"))).into()
+        })?;
         Ok(Self { image, range, slot }.into())
     }
 

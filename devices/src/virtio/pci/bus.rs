@@ -75,11 +75,9 @@ impl PciBus {
             return Err(io::Error::other(format!("PCI slot {slot} is not free")));
         }
         let (function, device) = Function::new(self.chipset.clone(), self.window.clone(), build)?;
-        // The guest may have moved another's BAR to any place.
-        let is_free = |base: &u64| self.bases.iter().all(|other| other.load(Relaxed) != *base);
-        let base = self.window.clone().step_by(BAR_BYTES as usize).find(is_free);
-        function.change_header(|_| Header::at(base.expect("the window has room for all slots") as u32));
-        self.note_base(slot, &function);
+        // It answers nowhere until the guest enables it. The guest may be about to give this address to another
+        // function, whose notifications would then ring this one's doorbells.
+        function.change_header(|_| Header::new(0, self.window.start as u32 + u32::from(slot) * BAR_BYTES));
         Ok((self.slots[usize::from(slot)].0.write().insert(function.into()).clone(), device))
     }
 

@@ -37,11 +37,6 @@ impl Header {
         Self { command: command & COMMAND_BITS, bar: bar & !(BAR_BYTES - 1) }
     }
 
-    /// As firmware would leave it.
-    pub(super) fn at(bar: u32) -> Self {
-        Self::new(DECODES_MEMORY, bar)
-    }
-
     /// Where its BAR answers, which is only within the bus's `window`.
     pub(super) fn base(self, window: &Range<u64>) -> Option<u64> {
         Some(self.bar.into()).filter(|base| self.command & DECODES_MEMORY != 0 && window.contains(base))
