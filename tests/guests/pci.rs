@@ -3,6 +3,7 @@
 use std::fs;
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
+use std::os::unix::fs::MetadataExt;
 
 use bellows_devices::net::Tap;
 use bellows_tests::{Api, eventually};
@@ -174,4 +175,29 @@ fn a_guest_without_hotplug_keeps_what_it_uses_and_its_clones_get_what_it_was_giv
         remove(&sandbox.api(id), "/drives/data");
         assert_eq!(shell(id, "echo 1 >/sys/bus/pci/rescan; ls /sys/block | grep -c vd; true"), "0");
     }
+
+    let (api, mut fixed) = (sandbox.api("vm"), drive("data", sandbox.at("data")));
+    fixed["is_read_only"] = true.into();
+    api.send("PUT /drives/data", fixed);
+    sandbox.say("snapshot --id vm fixed");
+    remove(&api, "/drives/data");
+    // A save finishes one that was cut short, also under a relative name, and even if it then fails.
+    let (state, waiting) = (sandbox.at("fixed/state"), sandbox.at("fixed/state.next"));
+    let whole = fs::read(&state).unwrap();
+    fs::rename(&state, &waiting).and_then(|()| fs::copy(sandbox.at("saved/state"), &state)).unwrap();
+    let copies = json!([{ "drive_id": "absent", "path_on_host": "fixed/copy" }]);
+    let save = json!({ "snapshot_path": "fixed/state", "mem_file_path": "fixed/memory", "pause": true, "drive_copies": copies });
+    let (_, refusal) = api.call("PUT /snapshot/create", &save.to_string());
+    assert!(refusal.to_string().contains("absent"), "{refusal}");
+    assert!(fs::read(&state).unwrap() == whole && !waiting.exists());
+
+    // A disk that has come in the place of the saved one stays as it is, whether that was read-only or not.
+    let kept = || fs::metadata(sandbox.at("data.vm")).unwrap().ino();
+    let before = kept();
+    api.send("PUT /drives/data", drive("data", sandbox.at("data.vm")));
+    sandbox.say("restore --into vm fixed");
+    remove(&sandbox.api("vm"), "/drives/data");
+    sandbox.api("vm").send("PUT /drives/data", drive("data", sandbox.at("data.vm")));
+    sandbox.say("restore --into vm saved");
+    assert_eq!(kept(), before);
 }

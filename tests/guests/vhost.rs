@@ -94,7 +94,12 @@ fn a_back_end_serves_a_guest_whose_memory_is_freed_and_never_copied() {
     assert!(!saved.state.exists() && !saved.memory.exists());
     resize(folder.path(), "one", 16 * MIB);
     eventually("the guest sees the new size", || guest.shell("cat /sys/block/vda/size") == "32768");
+    // One that is slow to answer keeps its disk.
+    daemon.signal(Signal::STOP);
+    assert_refused(&guest, "PATCH /drives/one", json!({ "drive_id": "one" }), "has not answered");
+    daemon.signal(Signal::CONT);
     guest.api.send("PATCH /drives/one", json!({ "drive_id": "one" }));
+    guest.shell(read_back);
 
     let _silent = UnixListener::bind(at("silent.sock")).unwrap();
     assert_refused(&guest, "PUT /drives/silent", drive("silent"), "has not answered");

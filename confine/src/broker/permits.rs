@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use super::DiskRight;
 use super::witness::Route;
-use super::{DiskRight, Draft};
 
 /// In the place of a tap's name.
 pub const PASST: &str = ":passt";
@@ -143,15 +143,11 @@ pub(super) fn of(route: Route, body: &[u8], disks: &[DiskRight]) -> Vec<Permit> 
         Route::Save => {
             let (state, copies) = (names.snapshot_path, names.drive_copies.into_iter().flatten());
             let folders = copies.map(|copy| copy.path_on_host).chain(names.mem_base_path);
-            [
-                Permit::File(names.mem_file_path.into()),
-                Permit::File(state.clone().into()),
-                Permit::Read(Draft::leftover(&state).into()),
-            ]
-            .into_iter()
-            .chain(folders.map(|folder| Permit::NewFolder(folder.into())))
-            .chain((names.hold_pmem == Some(true)).then_some(Permit::ImagesBeside(state)))
-            .collect()
+            [Permit::File(names.mem_file_path.into()), Permit::File(state.clone().into())]
+                .into_iter()
+                .chain(folders.map(|folder| Permit::NewFolder(folder.into())))
+                .chain((names.hold_pmem == Some(true)).then_some(Permit::ImagesBeside(state)))
+                .collect()
         }
         Route::SaveWorkingSet => vec![Permit::File(names.working_set_path.into())],
         Route::Rollback => vec![Permit::Rollback { state: names.snapshot_path, memory: names.mem_file_path }],

@@ -27,6 +27,8 @@ use crate::{process, relay};
 pub enum Request {
     /// A kernel, an initrd, a state file or a working set.
     Image(OsString),
+    /// What waits to become this state file, after a save that was cut short. A confined monitor cannot resolve its name.
+    Leftover(OsString),
     /// A memory file, to be read without spoiling its [`checked::Version`].
     Memory(OsString),
     /// What [`checked`] remembers under this name.
@@ -181,6 +183,7 @@ impl Request {
     pub(super) fn perform(&self) -> io::Result<OwnedFd> {
         Ok(match self {
             Self::Image(path) => open_image(path)?.into(),
+            Self::Leftover(state) => open_image(&drafts::Draft::leftover(state.as_ref()).into())?.into(),
             Self::Memory(path) => open_image(path).inspect(checked::watch_accesses)?.into(),
             &Self::Record { name, writable } => records::open(name, writable)?.into(),
             Self::Disk { path, writable } => open_disk(path, *writable)?.into(),

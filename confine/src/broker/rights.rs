@@ -1,7 +1,7 @@
 //! What the broker still does once a guest runs, and may have taken the monitor over: work on what the VM has, and on what a client
 //! of the API is naming just now.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{OsStr, OsString};
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
@@ -50,6 +50,8 @@ pub struct Rights {
     stage: Stage,
     pub fixtures: Fixtures,
     pub disks: Vec<DiskRight>,
+    /// The drives whose image has come since the guest's start.
+    pub newcomers: BTreeSet<String>,
     /// By the monitor's number for each call that is being served.
     calls: BTreeMap<u64, Vec<Permit>>,
 }
@@ -71,14 +73,16 @@ impl Rights {
     }
 
     pub(super) fn keep_disk(&mut self, disk: DiskRight) {
-        if self.disks.contains(&disk) || self.has(&Permit::Disk(disk.clone())) {
+        if !self.disks.contains(&disk) && self.has(&Permit::Disk(disk.clone())) {
             self.give_up_disk(&disk.id);
+            self.newcomers.extend((self.stage == Stage::Running).then(|| disk.id.clone()));
             self.disks.push(disk);
         }
     }
 
     pub(super) fn give_up_disk(&mut self, id: &str) {
         self.disks.retain(|disk| disk.id != id);
+        self.newcomers.remove(id);
     }
 
     /// Grants what the client of `connection` has named.
@@ -115,7 +119,7 @@ impl Rights {
         let permits = named.permits(&self.disks).chain(self.fixtures.has_passt.then_some(Permit::Passt(Vec::new())));
         let cold_path = named.cold_path.clone().map(Into::into).or(self.fixtures.cold_path.clone());
         let fixtures = Fixtures { cold_path, ..Fixtures::default() };
-        Some(Self { stage: Stage::Cloning, fixtures, disks: Vec::new(), calls: [(0, permits.collect())].into() })
+        Some(Self { stage: Stage::Cloning, fixtures, calls: [(0, permits.collect())].into(), ..Self::default() })
     }
 
     /// What a successor may believe of the VM.
@@ -177,9 +181,7 @@ impl Rights {
             Request::Record { .. } | Request::FreeMemory => true,
             // One with a name is made before the guest runs.
             Request::ColdStore { path, beside } => path == cold_path && (*beside || path.is_none()),
-            Request::Disk { path, writable: false } | Request::Image(path) if self.has(&Permit::Read(path.clone())) => {
-                true
-            }
+            Request::Disk { path, writable: false } if self.has(&Permit::Read(path.clone())) => true,
             Request::Disk { path, writable } | Request::DiskLock { path, writable } => {
                 self.allow_image(path, *writable)
             }
@@ -189,7 +191,7 @@ impl Rights {
             Request::Passt(published) => self.has(&Permit::Passt(published.clone())),
             Request::Listen(socket, _) => self.has(&Permit::Vsock(socket.clone())),
             Request::Connect { socket, .. } => vsock.as_ref() == Some(socket),
-            Request::Memory(path) => self.allow_file(path),
+            Request::Memory(path) | Request::Leftover(path) => self.allow_file(path),
             Request::Draft { path, memory, .. } => {
                 self.allow_file(path) && memory.iter().all(|it| self.allow_file(&it.state))
             }

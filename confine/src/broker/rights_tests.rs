@@ -104,10 +104,12 @@ fn a_call_grants_what_it_names_and_only_while_it_lasts() {
         disk("s", true),
         successor("s"),
         successor("x"),
+        Request::Leftover("s".into()),
+        Request::Leftover("x".into()),
     ];
     let saved = json!({ "snapshot_path": "s", "mem_file_path": "m" });
-    assert_eq!(site.granted("PUT /snapshot/create", saved.clone(), &files), "yynnnn");
-    assert_eq!(site.granted("PUT /snapshot/rollback", saved, &files), "nnnnyn");
+    assert_eq!(site.granted("PUT /snapshot/create", saved.clone(), &files), "yynnnnyn");
+    assert_eq!(site.granted("PUT /snapshot/rollback", saved, &files), "nnnnynnn");
 }
 
 #[test]

@@ -48,6 +48,10 @@ const PASSED_ON: [u32; 9] = [
 /// As far as those reach.
 const CONFIG_BYTES: usize = offset_of!(virtio_blk_config, write_zeroes_may_unmap) + 4;
 
+fn no_disk(error: vhost::Error) -> io::Error {
+    io::Error::other(format!("its back end is no vhost-user disk, or has gone ({error})"))
+}
+
 /// Gives the back end up if `talk` takes too long, as it does with one that serves another VM.
 fn promptly<T>(socket: &UnixStream, talk: impl FnOnce() -> vhost::Result<T>) -> io::Result<T> {
     let (done, is_done) = mpsc::channel::<()>();
@@ -63,7 +67,7 @@ fn promptly<T>(socket: &UnixStream, talk: impl FnOnce() -> vhost::Result<T>) -> 
                 "its back end has not answered in {TIMEOUT:?}: does it serve another VM?"
             )));
         }
-        result.map_err(|error| io::Error::other(format!("its back end is no vhost-user disk, or has gone ({error})")))
+        result.map_err(no_disk)
     })
 }
 
@@ -84,13 +88,14 @@ impl VhostUserFrontendReqHandler for OnlyChanges {
 
 struct Shared {
     name: String,
-    socket: UnixStream,
     link: Frontend,
     /// QEMU's back end gives up at a resize unless it has this channel.
     requests: Mutex<FrontendReqHandler<OnlyChanges>>,
     /// Readable at a request, and when the back end has gone.
     events: Epoll,
     config: Mutex<Vec<u8>>,
+    /// Held by the one thread that may wait for a stalled back end on the owner's behalf.
+    asking: Mutex<()>,
     /// For each queue, what the back end writes to when it has used buffers.
     calls: Vec<EventFd>,
     interrupt: Arc<Interrupt>,
@@ -147,19 +152,23 @@ impl VhostBlock {
         let calls = (0..queues).map(|_| EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC)).collect::<io::Result<Vec<_>>>()?;
         let events = Epoll::new()?;
         events.ctl(ControlOperation::Add, requests.as_raw_fd(), EpollEvent::new(EventSet::IN, REQUEST))?;
-        events.ctl(ControlOperation::Add, socket.as_raw_fd(), EpollEvent::new(EventSet::READ_HANG_UP, REQUEST + 1))?;
+        events.ctl(ControlOperation::Add, link.as_raw_fd(), EpollEvent::new(EventSet::READ_HANG_UP, REQUEST + 1))?;
         calls.iter().try_for_each(|call| worker.watch(call)).and_then(|()| worker.watch(&events))?;
-        let (requests, config) = (requests.into(), config.into());
+        let (requests, config, asking) = (requests.into(), config.into(), Mutex::default());
         Ok(Self {
-            shared: Shared { name, socket, link, requests, events, config, calls, interrupt }.into(),
+            shared: Shared { name, link, requests, events, config, asking, calls, interrupt }.into(),
             features,
             worker,
         })
     }
 
-    /// Asks the back end for the disk's size again, and tells the guest.
+    /// Asks the back end for the disk's size again, and tells the guest. A slow back end keeps its disk, and may answer later.
     pub fn refresh(&self) -> io::Result<()> {
-        promptly(&self.shared.socket, || self.shared.refresh())
+        let late = || io::Error::other(format!("its back end has not answered in {TIMEOUT:?}"));
+        let (shared, (answer, answered)) = (self.shared.clone(), mpsc::channel());
+        let ask = move || shared.asking.try_lock_for(TIMEOUT).map(|_turn| answer.send(shared.refresh()));
+        Builder::new().name("probe".into()).spawn(ask)?;
+        answered.recv_timeout(TIMEOUT).map_err(|_| late())?.map_err(no_disk)
     }
 }
 

@@ -192,6 +192,20 @@ fn the_doorbells_follow_the_bar_and_go_with_the_function() {
 }
 
 #[test]
+fn a_function_that_the_guest_has_forgotten_gives_way_to_the_next_at_its_address() {
+    let mut rig = Rig::new(&Guest::for_io());
+    let (earlier, bar) = (SLOT - 1, rig.config(0x10));
+    rig.bus.insert(earlier, |_| Entropy::new(Limits::default(), rig.guest.memory(1))).unwrap();
+    for (offset, word) in [(0x10, bar), (0x04, 2)] {
+        rig.address(earlier, offset);
+        rig.bus.write(4, &word.to_le_bytes());
+    }
+    assert_eq!(rig.config_of(earlier, 0x04) & 2, 2);
+    rig.start();
+    assert_eq!((rig.ask(), rig.config_of(earlier, 0x04) & 2), (vec![MESSAGE], 0));
+}
+
+#[test]
 fn an_earlier_ejection_answers_no_later_request() {
     let rig = Rig::new(&Guest::new());
     let (slots, bit) = (rig.bus.hotplug(), (1u32 << SLOT).to_le_bytes());

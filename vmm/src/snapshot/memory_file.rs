@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use bellows_arch::layout::SNAPSHOT_STAMP;
-use bellows_confine::broker::{self, Draft, Request};
+use bellows_confine::broker::{self, Request};
 use bellows_confine::content::Stamp;
 use guest_mm::{ByteSize, Region};
 
@@ -42,16 +42,21 @@ pub(crate) fn is_compressed(file: &File) -> bool {
 
 /// Finishes a save of these two files that was cut short, or removes what it has left.
 pub(crate) fn settle(state: &Path, memory: &Path) -> Result<(), SnapshotError> {
-    let stamp = State::read(&Draft::leftover(state)).ok().map(|waiting| waiting.moment.stamp);
+    let stamp = State::leftover(state).map(|waiting| waiting.moment.stamp);
     broker::settle(state, memory, stamp).map_err(file_call("finish the interrupted save of", state))
 }
 
 impl State {
+    /// The one that waits to replace that at `path`.
+    fn leftover(path: &Path) -> Option<Self> {
+        Self::decode(broker::open::<File>(Request::Leftover(path.into())).ok()?).ok()
+    }
+
     /// The state at `path`, after [`settle`]. Where that fails, as it does for a reader who may not write there,
     /// whichever of the old and the new state `memory` is whole for.
     pub(crate) fn read_for(path: &Path, memory: &Path) -> Result<Self, SnapshotError> {
         let Err(unsettled) = settle(path, memory) else { return Self::read(path) };
-        let mut states = [Draft::leftover(path), path.into()].into_iter().filter_map(|path| Self::read(&path).ok());
+        let mut states = Self::leftover(path).into_iter().chain(Self::read(path).ok());
         states.find(|state| state.check_memory(memory).is_ok()).ok_or(unsettled)
     }
 

@@ -65,6 +65,17 @@ impl PciBus {
         self.bases[usize::from(slot)].store(function.base().unwrap_or(0), Relaxed);
     }
 
+    /// Silences whichever other function answers at `base`. Linux leaves one enabled that it has let go of, and gives its
+    /// address to the next.
+    fn make_room(&self, slot: u8, base: u64) {
+        for other in (0..SLOTS as u8).filter(|&it| it != slot && self.bases[usize::from(it)].load(Relaxed) == base) {
+            if let Some(function) = self.function(other) {
+                function.change_header(|header| Header::new(0, header.bar));
+                self.note_base(other, &function);
+            }
+        }
+    }
+
     /// Has `build` make a device, and puts it into a free `slot`. The owner changes one slot at a time.
     pub fn insert<D: Device>(
         &self,
@@ -137,6 +148,7 @@ impl Registers for PciBus {
         } else if let Some((slot, at)) = self.addressed(offset)
             && let Some(function) = self.function(slot)
         {
+            function.base_after(at, data).inspect(|&base| self.make_room(slot, base));
             function.write_config(at, data);
             self.note_base(slot, &function);
         }

@@ -93,14 +93,25 @@ impl Function {
         read_part(self.config_word(offset as usize / 4), offset, data);
     }
 
+    /// What a write makes of that `header`.
+    fn written(&self, header: Header, offset: u64, data: &[u8]) -> Header {
+        match offset as usize / 4 {
+            COMMAND => Header::new(with_part(header.command.into(), offset, data) as u16, header.bar),
+            BAR => Header::new(header.command, with_part(header.bar, offset, data)),
+            _ => header,
+        }
+    }
+
+    /// Where its BAR would answer after such a write.
+    pub(super) fn base_after(&self, offset: u64, data: &[u8]) -> Option<u64> {
+        self.written(*self.header.lock(), offset, data).base(&self.window)
+    }
+
     pub(super) fn write_config(&self, offset: u64, data: &[u8]) {
-        let index = offset as usize / 4;
-        let word = with_part(self.config_word(index), offset, data);
-        match index {
-            COMMAND => self.change_header(|header| Header::new(word as u16, header.bar)),
-            BAR => self.change_header(|header| Header::new(header.command, word)),
-            MSIX_CONTROL => self.msix.set_control((word >> 16) as u16),
-            _ => {}
+        if offset as usize / 4 == MSIX_CONTROL {
+            self.msix.set_control((with_part(self.config_word(MSIX_CONTROL), offset, data) >> 16) as u16);
+        } else {
+            self.change_header(|header| self.written(header, offset, data));
         }
     }
 

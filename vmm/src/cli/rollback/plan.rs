@@ -54,7 +54,7 @@ pub(super) fn plan(request: &SuccessorRequest, estate: &Estate, rights: &Rights)
     let (saved, held) = (&state.moment.config, state.disk_paths(state_path));
     let (mut load, mut replacements, mut scratch) =
         (SnapshotLoad::new(state_path, memory_path), Vec::new(), Vec::new());
-    for DriveConfig { drive_id, is_read_only, .. } in &saved.drives {
+    for DriveConfig { drive_id, is_read_only, path_on_host: saved_path, .. } in &saved.drives {
         let present = rights.disks.iter().find(|disk| disk.id == *drive_id);
         let (path, file, is_writable) = match present {
             _ if !held.contains_key(drive_id) && *is_read_only => continue,
@@ -65,7 +65,9 @@ pub(super) fn plan(request: &SuccessorRequest, estate: &Estate, rights: &Rights)
             }
         };
         let is_scratch = estate.scratch_disks.iter().any(|it| *it == path);
-        let own = file.filter(|&file| (is_writable || is_scratch) && folder_at(&path) == Some(file));
+        // One that has come in the place of the saved disk holds other data. A read-only drive's new disk goes with the VM.
+        let is_another = *is_read_only || rights.newcomers.contains(drive_id) && path != *saved_path;
+        let own = file.filter(|&file| (is_writable && !is_another || is_scratch) && folder_at(&path) == Some(file));
         let copy =
             if own.is_some() { derived_name(&path, &suffix()?) } else { new_disk(id, drive_id, &path, state_path)? };
         load.drive_copies.push(DriveCopy::new(drive_id, copy));
