@@ -31,11 +31,11 @@ pub(super) struct Arguments {
 pub(super) enum Command {
     #[cfg(feature = "commands")]
     #[command(flatten)]
-    ForPeople(super::commands::Command),
+    ForPeople(Box<super::commands::Command>),
     #[command(hide = true)]
     Clone(Box<clone::Flags>),
     #[command(hide = true)]
-    Successor(super::rollback::successor::Flags),
+    Successor(Box<super::rollback::successor::Flags>),
 }
 
 impl Arguments {

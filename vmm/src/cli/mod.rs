@@ -47,9 +47,9 @@ fn dispatch(Arguments { command, serve, host }: Arguments) -> Result<u8> {
     match command {
         None => serve::serve(serve, host),
         Some(Command::Clone(flags)) => clone::serve(*flags, host),
-        Some(Command::Successor(flags)) => rollback::successor::serve(flags, host),
+        Some(Command::Successor(flags)) => rollback::successor::serve(*flags, host),
         #[cfg(feature = "commands")]
-        Some(Command::ForPeople(command)) => commands::dispatch(command, host),
+        Some(Command::ForPeople(command)) => commands::dispatch(*command, host),
     }
 }
 
