@@ -8,8 +8,8 @@ use linux_loader::bootparam::{boot_e820_entry, boot_params};
 use linux_loader::start_info::{hvm_memmap_table_entry, hvm_modlist_entry, hvm_start_info};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryError};
 
-use crate::layout::{self, VirtioSlot};
-use crate::{Entry, Kernel, KernelError, Topology, acpi, kernel, mptable, registers, vmclock};
+use crate::layout;
+use crate::{Entry, Kernel, KernelError, Machine, acpi, kernel, mptable, registers, vmclock};
 
 const PAGE: u64 = 0x1000;
 /// Linux on x86 keeps this many bytes of its command line, beside the final zero.
@@ -45,17 +45,6 @@ pub enum BootError {
     /// Guest memory is not what the plan was made for, or a file shrank.
     #[error("cannot fill guest memory")]
     Memory(#[from] GuestMemoryError),
-}
-
-/// What the tables describe, beside memory.
-#[derive(Clone, Copy, Debug)]
-pub struct Machine<'a> {
-    /// The processors.
-    pub topology: Topology,
-    /// The slots that hold a device.
-    pub virtio: &'a [VirtioSlot],
-    /// Whether there is a PCI bus in the place of those.
-    pub has_pci: bool,
 }
 
 /// A kernel, an initrd and a command line that are known to fit a guest.

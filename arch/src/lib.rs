@@ -16,7 +16,8 @@ pub mod template;
 mod topology;
 pub mod vmclock;
 
-pub use boot::{BootError, BootPlan, COMMAND_LINE_LIMIT, Machine};
+pub use acpi::Machine;
+pub use boot::{BootError, BootPlan, COMMAND_LINE_LIMIT};
 pub use kernel::{Kernel, KernelError};
 pub use registers::Entry;
 pub use topology::{Topology, TopologyError, VcpuId};

@@ -11,13 +11,24 @@ use acpi_tables::xsdt::XSDT;
 use acpi_tables::{Aml, aml};
 
 use crate::layout::{self, Irq, VirtioSlot};
-use crate::{Machine, Topology, vmclock};
+use crate::{Topology, vmclock};
 
 const OEM: [u8; 6] = *b"BELLOW";
 const TABLE: [u8; 8] = *b"BELLOWS ";
 const HEADER_BYTES: u32 = 36;
 const GENERATION_ID: &str = "\\_SB_.VGEN";
 const VMCLOCK: &str = "\\_SB_.VCLK";
+
+/// What the tables describe, beside memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Machine<'a> {
+    /// The processors.
+    pub topology: Topology,
+    /// The slots that hold a device.
+    pub virtio: &'a [VirtioSlot],
+    /// Whether there is a PCI bus in the place of those.
+    pub has_pci: bool,
+}
 
 /// All tables, as they lie at [`layout::ACPI`].
 pub(crate) fn tables(Machine { topology, virtio, has_pci }: Machine<'_>) -> Vec<u8> {
