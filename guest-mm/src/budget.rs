@@ -220,6 +220,11 @@ impl Budget {
         self.used.sum()
     }
 
+    /// What may be used without any eviction.
+    pub(crate) fn mark(&self) -> u64 {
+        self.mark.load(Relaxed)
+    }
+
     /// Whether the evictor has work to do.
     pub(crate) fn is_pressed(&self) -> bool {
         let mark = self.mark.load(Relaxed);

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::Evictor;
 use super::ahead::Ahead;
-use super::victims::Victims;
+use super::victims::{Room, Victims};
 use crate::addr::{BLOCK_PAGES, BlockId};
 use crate::budget::grain;
 use crate::cold::{Compaction, Compactor, Segments};
@@ -189,7 +189,8 @@ impl Evictor {
         // What was lined up for the limit is out of date after this.
         *for_the_limit = Victims::default();
         let mut victims = Victims::passing_over(ahead.passed_over());
-        while left > 0 && victims.line_up(table, store, self.map.layout.extent(), budget.used(), 1) > 0 {
+        let room = || Room { limit: budget.used(), resident: budget.used().saturating_sub(store.staged().pages()) };
+        while left > 0 && victims.line_up(table, store, self.map.layout.extent(), room(), 1) > 0 {
             let Some((block, choose)) = victims.take().next() else { break };
             self.delegation.recall(self.arena, block)?;
             let evicted = self.evict(segments, 1, [(block, choose)].into_iter())?;
@@ -211,9 +212,10 @@ impl Evictor {
         let Self { store, table, budget, .. } = self;
         // Each packer leaves a segment that is not full, which should wait for more.
         let threads = self.threads.min((staging_share(Some(limit)) / BLOCK_PAGES).max(1) as usize);
+        let room = Room { limit: limit.pages(), resident: budget.mark().saturating_sub(staging_share(Some(limit))) };
         let (staged, mut evicted) = (segments.staged_pages(), 0);
         while evicted < budget.eviction_grain() / 2 {
-            let most = victims.line_up(table, store, self.map.layout.extent(), limit.pages(), threads);
+            let most = victims.line_up(table, store, self.map.layout.extent(), room, threads);
             if most == 0 {
                 break;
             }

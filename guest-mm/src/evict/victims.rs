@@ -33,6 +33,15 @@ struct Victim {
     is_guessed: bool,
 }
 
+/// The pages that the active and the inactive ones share.
+#[derive(Clone, Copy)]
+pub(super) struct Room {
+    pub(super) limit: u64,
+    /// What that leaves for resident pages at rest. Fills and writes that are under way take some of it for a moment, and the
+    /// inactive pages pay for those.
+    pub(super) resident: u64,
+}
+
 #[derive(Default)]
 pub(super) struct Victims {
     queue: VecDeque<Victim>,
@@ -52,9 +61,9 @@ impl Victims {
     }
 
     /// How many of the next, up to `most`, are worth a thread each. It is 0 only if there is none.
-    pub(super) fn line_up(&mut self, table: &Table, store: &Store, all: PageRange, limit: u64, most: usize) -> usize {
+    pub(super) fn line_up(&mut self, table: &Table, store: &Store, all: PageRange, room: Room, most: usize) -> usize {
         if self.queue.is_empty() {
-            self.survey(table, store, all, limit);
+            self.survey(table, store, all, room);
         }
         let large = self.queue.iter().take(most).take_while(|victim| victim.pages >= PAGES_PER_THREAD).count();
         large.max(1).min(self.queue.len())
@@ -75,7 +84,7 @@ impl Victims {
         })
     }
 
-    fn survey(&mut self, table: &Table, store: &Store, all: PageRange, limit: u64) {
+    fn survey(&mut self, table: &Table, store: &Store, all: PageRange, Room { limit, resident }: Room) {
         let [mut inactive, mut active] = [Vec::new(), Vec::new()];
         self.is_strict = std::mem::take(self.spared.get_mut()) > 0;
         self.to_collapse.clear();
@@ -101,13 +110,15 @@ impl Victims {
                 }
             });
         }
-        let inactive_pages: u64 = inactive.iter().map(|victim| victim.pages).sum();
+        let [inactive_pages, active_pages] =
+            [&inactive, &active].map(|list| list.iter().map(|victim| victim.pages).sum::<u64>());
         let least = limit / 16;
         store.set_affords_guesses(inactive_pages > limit / 4);
-        let (mut chosen, mut wanted) = if inactive_pages > least || active.is_empty() {
-            (inactive, inactive_pages / 2)
-        } else {
+        let is_crowded = active_pages + least > resident && inactive_pages <= least;
+        let (mut chosen, mut wanted) = if inactive.is_empty() || is_crowded && !active.is_empty() {
             (active, least / 2)
+        } else {
+            (inactive, inactive_pages / 2)
         };
         chosen.sort_by_key(|victim| (!victim.is_guessed, victim.since));
         let first = (chosen.len() as f64 * self.passed_over) as usize;
