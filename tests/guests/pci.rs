@@ -200,4 +200,31 @@ fn a_guest_without_hotplug_keeps_what_it_uses_and_its_clones_get_what_it_was_giv
     sandbox.api("vm").send("PUT /drives/data", drive("data", sandbox.at("data.vm")));
     sandbox.say("restore --into vm saved");
     assert_eq!(kept(), before);
+
+    // So does one that has taken the saved one's path too. The saved one itself is rolled back, also after it has been away.
+    let put = |name: &str| sandbox.api("vm").send("PUT /drives/data", drive("data", sandbox.at(name)));
+    let rename = |from: &str, to: &str| fs::rename(sandbox.at(from), sandbox.at(to)).unwrap();
+    let unplug = || remove(&sandbox.api("vm"), "/drives/data");
+    let disks = || fs::read_dir(sandbox.at("")).unwrap().count();
+    shell("vm", "umount /data && echo 1 >/sys/block/vda/device/../remove");
+    unplug();
+    make_ext4(&sandbox.at("other"), 16);
+    put("other");
+    sandbox.say("snapshot --id vm stranger");
+    sandbox.say("restore --into vm stranger");
+    unplug();
+    put("data.vm");
+    sandbox.say("snapshot --id vm layered");
+    unplug();
+    put("data.vm");
+    let count = disks();
+    sandbox.say("restore --into vm layered");
+    assert!(kept() != before && disks() == count);
+    unplug();
+    rename("data.vm", "moved");
+    rename("other.vm", "data.vm");
+    let before = kept();
+    put("data.vm");
+    sandbox.say("restore --into vm layered");
+    assert!(kept() == before && disks() == count + 1);
 }

@@ -133,15 +133,21 @@ fn vmclock() -> Vec<u8> {
 /// The Generic Event Device that tells both of those of a restore.
 fn restore_event() -> Vec<u8> {
     const CHANGED: u8 = 0x80;
-    let edge = aml::Interrupt::new(true, true, false, false, layout::GENERATION_IRQ.get());
     let paths = [GENERATION_ID, VMCLOCK].map(aml::Path::new);
     let [generation_id, vmclock] = paths.each_ref().map(|path| aml::Notify::new(path, &CHANGED));
+    event_device(0, layout::GENERATION_IRQ, vec![&generation_id, &vmclock])
+}
+
+/// A Generic Event Device, which has the guest run the `handler` at each interrupt.
+fn event_device(unit: u8, irq: Irq, handler: Vec<&dyn Aml>) -> Vec<u8> {
+    let edge = aml::Interrupt::new(true, true, false, false, irq.get());
     bytes(&aml::Device::new(
-        "\\_SB_.GED0".into(),
+        format!("\\_SB_.GED{unit}").as_str().into(),
         vec![
             &aml::Name::new("_HID".into(), &"ACPI0013"),
+            &aml::Name::new("_UID".into(), &unit),
             &aml::Name::new("_CRS".into(), &aml::ResourceTemplate::new(vec![&edge])),
-            &aml::Method::new("_EVT".into(), 1, true, vec![&generation_id, &vmclock]),
+            &aml::Method::new("_EVT".into(), 1, true, handler),
         ],
     ))
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use acpi_tables::Aml;
 use acpi_tables::aml::{self, FieldAccessType, FieldEntry, FieldLockRule, FieldUpdateRule};
 
-use super::bytes;
+use super::{bytes, event_device};
 use crate::layout;
 
 const BRIDGE: &str = "\\_SB_.PCI0";
@@ -84,15 +84,6 @@ fn tell_slots(word: &str, notice: u8) -> Encoded {
 
 /// A Generic Event Device. Departures come first, since a slot may have been given away again.
 pub(super) fn hotplug_event() -> Vec<u8> {
-    let edge = aml::Interrupt::new(true, true, false, false, layout::PCI_HOTPLUG_IRQ.get());
     let (leaving, arrived) = (tell_slots("LEAV", EJECT_REQUEST), tell_slots("NEWS", DEVICE_CHECK));
-    bytes(&aml::Device::new(
-        "\\_SB_.GED1".into(),
-        vec![
-            &aml::Name::new("_HID".into(), &"ACPI0013"),
-            &aml::Name::new("_UID".into(), &aml::ONE),
-            &aml::Name::new("_CRS".into(), &aml::ResourceTemplate::new(vec![&edge])),
-            &aml::Method::new("_EVT".into(), 1, true, vec![&leaving, &arrived]),
-        ],
-    ))
+    event_device(1, layout::PCI_HOTPLUG_IRQ, vec![&leaving, &arrived])
 }

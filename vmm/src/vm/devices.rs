@@ -140,7 +140,7 @@ impl Wiring<'_> {
         build: impl FnOnce(Memory, Arc<Interrupt>) -> io::Result<D>,
     ) -> io::Result<Arc<D>> {
         let name = match section {
-            Section::Hotplug => format!("hotplug {}", self.virtio.count(|other| other == section)),
+            Section::Hotplug => format!("hotplug {}", self.virtio.count(section)),
             _ => section.name_with(id),
         };
         let memory = self.arenas.as_mut().map_or_else(|| self.lanes[0].clone(), |arenas| arenas.next(name));

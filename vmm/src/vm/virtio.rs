@@ -106,8 +106,8 @@ impl Virtio {
         self.attached.read().clone()
     }
 
-    pub(super) fn count(&self, is_counted: impl Fn(Section) -> bool) -> usize {
-        self.attached.read().iter().filter(|attached| is_counted(attached.section)).count()
+    pub(super) fn count(&self, section: Section) -> usize {
+        self.attached.read().iter().filter(|attached| attached.section == section).count()
     }
 
     /// Those that have an id, by that.
@@ -121,7 +121,8 @@ impl Virtio {
     }
 
     pub(super) fn mmio_slots(&self) -> Vec<VirtioSlot> {
-        VirtioSlot::all().take(self.count(|_| self.pci.is_none())).collect()
+        let slot = |attached: &Attached| if let Place::Mmio(slot, _) = attached.place { Some(slot) } else { None };
+        self.attached.read().iter().filter_map(slot).collect()
     }
 
     /// Has `build` make a device, and gives it the PCI `slot` that it has had, or else the first free place.
@@ -135,7 +136,7 @@ impl Virtio {
             let slot = slot.or_else(|| pci.free_slots().next()).expect("the devices were counted");
             pci.insert(slot, build).map(|(function, device)| (Place::Pci(slot, function), device))?
         } else {
-            let slot = VirtioSlot::all().nth(self.count(|_| true)).expect("the devices were counted");
+            let slot = VirtioSlot::all().nth(self.attached.read().len()).expect("the devices were counted");
             let (transport, device) = Mmio::new(line(&self.machine, slot.irq())?, build)?;
             let at = IoEventAddress::Mmio(slot.address().0 + Mmio::DOORBELL_OFFSET);
             transport

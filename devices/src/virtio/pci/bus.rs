@@ -115,8 +115,6 @@ impl PciBus {
     pub fn restore(&self, state: &saved::PciBus) {
         self.address.store(state.address, Relaxed);
         self.hotplug.tell([state.leaving, state.arrived]);
-        // Otherwise one might come to lie where another has yet to leave.
-        (0..SLOTS as u8).filter_map(|slot| self.function(slot)).for_each(|it| it.change_header(|_| Header::new(0, 0)));
     }
 
     /// Gives a new function its saved state, and leaves it paused.

@@ -4,11 +4,13 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use bellows_confine::broker::{self, Request, Rights, SuccessorRequest};
+use bellows_confine::broker::{self, DiskFolder, Request, Rights, SuccessorRequest};
 use bellows_confine::files::{FileId, derived_name};
+use bellows_layers::{Folder, Operation};
 
 use super::handover::{Estate, Interface};
 use crate::config::*;
+use crate::disk::HeldDisk;
 use crate::random::suffix;
 use crate::snapshot::{Load, State};
 
@@ -33,6 +35,11 @@ fn open(path: &Path) -> std::io::Result<File> {
 /// Which folder has this very name. A link is its user's, and so is what it leads to.
 fn folder_at(path: &Path) -> Option<FileId> {
     broker::open::<File>(Request::HeldDisk(path.into())).and_then(|it| it.metadata()).ok().as_ref().map(FileId::from)
+}
+
+/// Whether the layered disk at `path` has grown from the one that a snapshot holds. After a merge it may seem not to.
+fn descends_from(saved: &HeldDisk, path: &Path) -> bool {
+    saved.view.highest().is_some_and(|name| name.is_sealed() && DiskFolder::new(path).get(Operation::Open(name)).is_ok())
 }
 
 /// A free name for the layers of a drive that goes on without its `image`. It lies beside that, or else beside the snapshot.
@@ -66,7 +73,11 @@ pub(super) fn plan(request: &SuccessorRequest, estate: &Estate, rights: &Rights)
         };
         let is_scratch = estate.scratch_disks.iter().any(|it| *it == path);
         // One that has come in the place of the saved disk holds other data. A read-only drive's new disk goes with the VM.
-        let is_another = *is_read_only || rights.newcomers.contains(drive_id) && path != *saved_path;
+        let is_the_saved = || {
+            let saved_disk = held.get(drive_id).and_then(|folder| state.open_disk(drive_id, folder).ok());
+            path == *saved_path && saved_disk.is_some_and(|disk| descends_from(&disk, &path))
+        };
+        let is_another = *is_read_only || rights.newcomers.contains(drive_id) && !is_the_saved();
         let own = file.filter(|&file| (is_writable && !is_another || is_scratch) && folder_at(&path) == Some(file));
         let copy =
             if own.is_some() { derived_name(&path, &suffix()?) } else { new_disk(id, drive_id, &path, state_path)? };
