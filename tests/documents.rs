@@ -58,6 +58,15 @@ fn bash_completes_commands_flags_and_values() {
 }
 
 #[test]
+fn each_commands_help_starts_as_the_list_describes_it() {
+    let list = bellows("-h");
+    for command in commands().into_iter().filter(|command| command != "help") {
+        let listed = list.lines().find_map(|line| line.strip_prefix(&format!("  {command} "))).unwrap();
+        assert_eq!(bellows(&format!("{command} -h")).lines().next(), Some(listed.trim()));
+    }
+}
+
+#[test]
 fn every_shell_is_offered_the_commands_and_nothing_hidden() {
     let commands = commands();
     for shell in SHELLS {

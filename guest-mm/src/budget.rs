@@ -6,6 +6,7 @@
 //! Threads: all charge and refund. The evictor alone rests here, and wakes those who wait.
 //! Lock order: a block of the page table, and then the state.
 
+use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use crate::addr::BLOCK_PAGES;
@@ -78,6 +79,9 @@ pub(crate) struct Budget {
     grain: std::sync::atomic::AtomicU64,
     /// Whether any block has credit for shared pages. The same: it is set under the block's lock, and cleared before a look at all.
     has_credit: std::sync::atomic::AtomicBool,
+    /// Whether `on_fill` is to hear of the next charge. The same: a stale value leaves that to the one after it.
+    is_fill_awaited: std::sync::atomic::AtomicBool,
+    pub(crate) on_fill: OnceLock<Box<dyn Fn() + Send + Sync>>,
     /// Spares the pagers the lock once the evictor has been told. Relaxed, for the same reason.
     is_told: CachePadded<AtomicBool>,
     state: CachePadded<Mutex<State>>,
@@ -92,6 +96,8 @@ impl Budget {
             mark: u64::MAX.into(),
             grain: BLOCK_PAGES.into(),
             has_credit: false.into(),
+            is_fill_awaited: false.into(),
+            on_fill: OnceLock::new(),
             is_told: CachePadded::default(),
             state: CachePadded::default(),
             news: Condvar::default(),
@@ -134,7 +140,14 @@ impl Budget {
             self.is_told.store(true, Relaxed);
             self.tell(&mut self.state.lock());
         }
+        if self.is_fill_awaited.load(Relaxed) && self.is_fill_awaited.swap(false, Relaxed) {
+            self.on_fill.get().inspect(|tell| tell());
+        }
         charged
+    }
+
+    pub(crate) fn watch_for_a_fill(&self) {
+        self.is_fill_awaited.store(true, Relaxed);
     }
 
     /// The pages around `offset` that one fill may take.

@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
 use std::process::Command;
+use std::time::{Duration, Instant};
 
 use bellows_tests::{Process, eventually};
 use rustix::fs::{CWD, FileType, Mode, mknodat};
@@ -14,6 +15,7 @@ use crate::lab::*;
 crate::tests![
     an_idle_guest_gives_up_its_threads_and_works_on_where_the_host_refuses_new_ones,
     i9_an_unread_console_holds_up_no_device_where_the_host_refuses_threads,
+    nothing_polls_an_idle_guest_and_all_that_rests_goes_on_when_it_is_needed,
 ];
 
 /// How the names of the threads start that stay.
@@ -88,4 +90,58 @@ fn i9_an_unread_console_holds_up_no_device_where_the_host_refuses_threads() {
     };
     eventually("the output waits for its reader", || threads(&monitor).into_iter().any(waits));
     write(&mut monitor, "second");
+}
+
+/// Until none of the monitor's threads but the vCPUs has run for longer than any of its ticks takes.
+fn await_silence(monitor: &Process) {
+    let switches = || {
+        let others =
+            threads(monitor).into_iter().filter(|(name, _)| !name.starts_with("fc_vcpu") && !name.starts_with("kvm-"));
+        let status = |task: std::path::PathBuf| fs::read_to_string(task.join("status")).unwrap_or_default();
+        let count = |text: String| String::from_iter(text.lines().filter(|line| line.contains("ctxt_switches")));
+        Vec::from_iter(others.map(|(name, task)| (name, count(status(task)))))
+    };
+    let (mut seen, mut since) = (switches(), Instant::now());
+    eventually(std::fmt::from_fn(|out| write!(out, "these are silent: {:?}", switches())), || {
+        if std::mem::replace(&mut seen, switches()) != seen {
+            since = Instant::now();
+        }
+        since.elapsed() > Duration::from_millis(2500)
+    });
+}
+
+fn nothing_polls_an_idle_guest_and_all_that_rests_goes_on_when_it_is_needed() {
+    let mut config = config(1, 384);
+    config["balloon"] = json!({ "amount_mib": 0, "deflate_on_oom": true, "stats_polling_interval_s": 1 });
+    config["memory"]["limit_mib"] = 160.into();
+    let mut guest = Guest::boot(&config);
+    let available = |guest: &Guest| guest.api.get("/balloon/statistics")["available_memory"].as_u64().unwrap();
+    eventually("the driver is up", || guest.api.get("/memory")["statistics_age_ms"].is_u64());
+    let before = available(&guest);
+    await_silence(&guest.console);
+    assert!(threads(&guest.console).iter().all(|(name, _)| name != "governor"));
+
+    guest.shell("pattern fill /tmp/data 8");
+    // It may take a busy host longer than a read waits.
+    eventually("a read brings new statistics", || available(&guest) < before - 4 * MIB);
+    assert_eq!(guest.api.figure("ballooned_bytes"), 0);
+    await_silence(&guest.console);
+
+    // Only faults tell the governor that the guest comes near its limit.
+    guest.shell("pattern fill /tmp/more 64");
+    eventually("the guest is asked for memory", || guest.api.figure("ballooned_bytes") > 0);
+    await_silence(&guest.console);
+    guest.set_state("Paused");
+    guest.api.send("PATCH /memory", json!({ "limit_mib": 0 }));
+    await_silence(&guest.console);
+    guest.set_state("Resumed");
+    eventually("it has that back", || guest.api.figure("ballooned_bytes") == 0);
+
+    guest.shell("rm /tmp/more");
+    guest.api.send("PATCH /memory", json!({ "hibernate_after_s": 2 }));
+    for _ in 0..2 {
+        eventually("it hibernates", || guest.api.get("/memory")["hibernating"] == true);
+        await_silence(&guest.console);
+        guest.shell("pattern check /tmp/data 8");
+    }
 }

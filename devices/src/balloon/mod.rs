@@ -51,7 +51,7 @@ pub struct Options {
     pub target: ByteSize,
     /// Lets the guest take pages back rather than kill a process.
     pub deflate_on_oom: bool,
-    /// How often to ask for statistics, if at all.
+    /// How often to ask for statistics, if at all, for as long as they are [heeded](Balloon::heed_statistics).
     pub statistics_interval: Option<Duration>,
     /// Lets the owner ask for free page hints.
     pub hinting: bool,
@@ -84,6 +84,8 @@ struct State {
     statistics: Statistics,
     /// Ask for them now, whatever the interval.
     statistics_wanted: bool,
+    /// How often the interval has passed since somebody has shown an interest in them.
+    unheeded_intervals: u32,
     /// The guest's buffer for them, and when it came.
     statistics_buffer: Option<(Request, Instant)>,
     overlap: Overlap,
@@ -161,7 +163,7 @@ impl Balloon {
     /// Asks for statistics now, and this often from then on. Has no effect if they were not offered.
     pub fn set_statistics_interval(&self, interval: Duration) {
         let mut state = self.state.lock();
-        (state.statistics_interval, state.statistics_wanted) = (Some(interval), true);
+        (state.statistics_interval, state.statistics_wanted, state.unheeded_intervals) = (Some(interval), true, 0);
         self.pages.wake();
     }
 
@@ -169,6 +171,15 @@ impl Balloon {
     pub fn ask_for_statistics(&self) {
         self.state.lock().statistics_wanted = true;
         self.pages.wake();
+    }
+
+    /// Keeps the statistics coming, which stop after three intervals without this call, so that an idle guest is left alone. Says
+    /// whether they are overdue for that, in which case new ones are on their way.
+    pub fn heed_statistics(&self) -> bool {
+        let mut state = self.state.lock();
+        let have_stopped = std::mem::take(&mut state.unheeded_intervals) >= statistics::UNHEEDED_INTERVALS;
+        have_stopped.then(|| self.pages.wake());
+        have_stopped && state.statistics.age() >= state.statistics_interval
     }
 
     /// The largest free page report around the time of the latest statistics, which may count its pages as used.

@@ -11,6 +11,9 @@ use super::{State, Tally};
 use crate::complaint::complain;
 use crate::virtio::{Fault, Progress, Virtqueue};
 
+/// After so many in which nobody has looked at the statistics, the guest is no longer asked.
+pub(super) const UNHEEDED_INTERVALS: u32 = 3;
+
 /// By tag, as Firecracker's API names them.
 const NAMES: [&str; 16] = [
     "swap_in",
@@ -100,11 +103,13 @@ impl Poller {
             return Ok(Progress::Busy);
         }
         let mut state = self.state.lock();
-        let interval =
-            if std::mem::take(&mut state.statistics_wanted) { Some(Duration::ZERO) } else { state.statistics_interval };
+        let is_wanted = std::mem::take(&mut state.statistics_wanted);
+        let periodic = state.statistics_interval.filter(|_| state.unheeded_intervals < UNHEEDED_INTERVALS);
+        let interval = if is_wanted { Some(Duration::ZERO) } else { periodic };
         let held = &mut state.statistics_buffer;
         let due = held.as_ref().zip(interval).and_then(|((_, since), interval)| since.checked_add(interval));
         let returned = held.take_if(|_| due.is_some_and(|due| due <= Instant::now()));
+        state.unheeded_intervals += u32::from(returned.is_some() && !is_wanted);
         drop(state);
         match returned {
             Some((request, _)) => queue.complete(arena, request, 0).map(|()| Progress::Busy),

@@ -154,6 +154,7 @@ fn statistics_come_with_the_size_of_a_report_beside_them() {
         if !report.is_empty() {
             driver.call(3, report);
         }
+        device.heed_statistics();
         driver.call(2, &[(SCRATCH, 10, 0)]);
         device.largest_report()
     };
@@ -194,6 +195,24 @@ fn statistics_are_read_and_asked_for_again() {
     device.set_statistics_interval(Duration::from_millis(1));
     for _ in 0..3 {
         driver.call(2, &[(SCRATCH, 30, 0)]);
+    }
+}
+
+#[test]
+fn statistics_that_nobody_heeds_stop_until_somebody_does() {
+    let (mut driver, device) = balloon(STATISTICS);
+    let received = |count: u64| device.counts().contains(&("stats_updates_count", count));
+    driver.submit(2, &[(SCRATCH, 10, 0)]);
+    eventually("the first have come", || received(1));
+    device.set_statistics_interval(Duration::from_millis(1));
+    for round in 1..3 {
+        eventually("the buffer comes back", || driver.is_answered(2));
+        (round..4).for_each(|_| driver.call(2, &[(SCRATCH, 10, 0)]));
+        driver.submit(2, &[(SCRATCH, 10, 0)]);
+        eventually("they have stopped", || {
+            device.statistics().age() > Some(Duration::from_millis(100)) && received(round * 3 + 2)
+        });
+        assert!(!driver.is_answered(2) && device.heed_statistics());
     }
 }
 

@@ -147,6 +147,16 @@ impl AddressSpace {
         self.on_shortage.get_or_init(|| Box::new(tell));
     }
 
+    /// Sets what [`Self::watch_for_a_fill`] leads to. It must return at once, and not call into this space. Only the first call counts.
+    pub fn on_fill(&self, tell: impl Fn() + Send + Sync + 'static) {
+        self.budget.on_fill.get_or_init(|| Box::new(tell));
+    }
+
+    /// Has that called once, when memory next comes to count towards the limit. So nobody need poll an idle guest's figures.
+    pub fn watch_for_a_fill(&self) {
+        self.budget.watch_for_a_fill();
+    }
+
     /// Why the cold store holds the guest up, if it does.
     pub fn stall(&self) -> Option<Stall> {
         self.budget.stall()

@@ -167,3 +167,16 @@ fn a_dense_hot_set_proves_itself_in_few_faults() {
     }
     assert!((1..hot.len() as u64 / 4).contains(&refaults), "{refaults} refaults for {} pages", hot.len());
 }
+
+#[test]
+fn a_watch_hears_of_the_next_fill_and_of_no_other() {
+    let (space, (tell, heard)) = (limited(8), std::sync::mpsc::channel());
+    space.on_fill(move || tell.send(()).unwrap());
+    write(&space, mib(0, 1).iter(), 1);
+    space.evict_all(drop).unwrap();
+    assert_eq!(heard.try_iter().count(), 0);
+    space.watch_for_a_fill();
+    check(&space, mib(0, 1).iter(), 1);
+    write(&space, mib(32, 16).iter(), 1);
+    assert_eq!(heard.try_iter().count(), 1);
+}

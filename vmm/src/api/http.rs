@@ -208,6 +208,15 @@ async fn call(server: Arc<Server>, progress: &Progress, request: Request<Incomin
             server.threads.await_start().await;
             Ok(work())
         }
+        Kind::Statistics => {
+            server.threads.await_start().await;
+            if let Ok(vm) = server.monitor.vm() {
+                for nap in vm.waits_for_statistics() {
+                    tokio::time::sleep(nap).await;
+                }
+            }
+            Ok(work())
+        }
         Kind::LongRead => {
             server.threads.await_start().await;
             server.threads.read(work).await

@@ -13,18 +13,22 @@ const LOOKS: u32 = 4;
 /// A guest idles if it runs for less than one part in so many of the time.
 const IDLING: u32 = 20;
 
-/// It sets no timer while there is no idle time.
+/// It sets no timer while there is no idle time, nor while the memory of a hibernating guest stays away.
 pub(super) async fn watch(monitor: &Arc<Monitor>, threads: &Threads) {
     let vcpu_time = || monitor.vm().map_or(Duration::ZERO, |vm| vm.vcpu_time());
     let (mut idle_looks, mut cpu) = (0, vcpu_time());
     loop {
+        if let Some(filled) = monitor.vm().ok().filter(|_| idle_looks > LOOKS).map(|vm| vm.next_fill()) {
+            filled.await;
+            cpu = vcpu_time();
+        }
         let after = monitor.config().memory.hibernate_after_s.filter(|&it| it > 0 && monitor.vm().is_ok());
         let look = after.map_or(Duration::MAX, |seconds| Duration::from_secs(seconds.into()) / LOOKS);
         let is_changed = tokio::time::timeout(look, monitor.idle_time_changed.notified()).await.is_ok();
         let before = std::mem::replace(&mut cpu, vcpu_time());
         let has_run = cpu.saturating_sub(before) * IDLING > look;
         let had_input = monitor.vm().is_ok_and(|vm| vm.space().take_input());
-        idle_looks = if is_changed || has_run || had_input { 0 } else { (idle_looks + 1).min(LOOKS + 2) };
+        idle_looks = if is_changed || has_run || had_input { 0 } else { (idle_looks + 1).min(LOOKS + 1) };
         if idle_looks == LOOKS {
             let monitor = monitor.clone();
             if let Err(error) = threads.call(move || controls::hibernate(&monitor).map(drop)).await.flatten() {

@@ -57,7 +57,7 @@ pub(super) fn balloon(monitor: &Monitor) -> Result<Json<BalloonConfig>> {
 
 pub(super) fn balloon_statistics(monitor: &Monitor) -> Result<Json<BalloonStatistics>> {
     let vm = monitor.vm()?;
-    let (statistics, target, actual) = (vm.balloon_statistics()?, vm.balloon()?.target(), vm.balloon()?.actual());
+    let (statistics, target, actual) = (vm.latest_statistics()?, vm.balloon()?.target(), vm.balloon()?.actual());
     Ok(Json(BalloonStatistics {
         target_pages: target.pages(),
         actual_pages: actual.pages(),

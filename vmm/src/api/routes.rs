@@ -29,6 +29,8 @@ pub(super) enum Kind {
     QuickRead,
     /// The same.
     Stop,
+    /// The same, after a short wait for the guest's statistics, which takes no thread.
+    Statistics,
     /// Time in proportion to the guest's size. It waits for nothing.
     LongRead,
     /// The same, after a wait for a shortage of memory, which takes no thread.
@@ -47,6 +49,7 @@ pub(super) fn kind(method: &str, path: &str, body: &[u8]) -> Kind {
     match (method, path.trim_matches('/')) {
         ("GET", "memory/demand/next") => Kind::LateRead,
         ("GET", path) if path.starts_with("memory") => Kind::LongRead,
+        ("GET", "balloon/statistics") => Kind::Statistics,
         ("GET", _) => Kind::QuickRead,
         ("PUT", "actions") if controls::is_stop(body) => Kind::Stop,
         ("PUT", path) if is_of_the_guest(path) => Kind::OfTheGuest,

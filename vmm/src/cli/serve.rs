@@ -111,7 +111,10 @@ pub(super) fn serve(flags: Flags, host: Host) -> Result<u8> {
         match awaited.recv_timeout(period) {
             Ok(Event::Launch(plan, backends, answer)) => {
                 let launched = launch((&flags, &fixtures), host, plan, (backends, metadata.clone()), events.clone());
-                _ = answer.send(launched.inspect(|_| period = METRICS_PERIOD));
+                if launched.as_ref().is_ok_and(|vm| vm.config().metrics.is_some()) {
+                    period = METRICS_PERIOD;
+                }
+                _ = answer.send(launched);
             }
             Ok(Event::Refused(error)) => return Err(error),
             Ok(Event::Ended(exit)) => break Ok(exit),

@@ -1,7 +1,8 @@
 //! Asking a running guest to grow and shrink.
 
 use std::num::NonZeroU16;
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use bellows_devices::balloon::{Balloon, Statistics};
 use bellows_devices::mem::Hotplug;
@@ -10,6 +11,9 @@ use guest_mm::ByteSize;
 use super::Vm;
 use crate::Error;
 use crate::config::{BalloonConfig, ConfigError};
+
+const STATISTICS_TIMEOUT: Duration = Duration::from_secs(2);
+const STATISTICS_NAP: Duration = Duration::from_millis(1);
 
 impl Vm {
     pub(crate) fn balloon(&self) -> Result<&Balloon, Error> {
@@ -34,8 +38,22 @@ impl Vm {
         Ok(())
     }
 
-    /// The guest's latest balloon statistics.
+    /// The guest's latest balloon statistics. If nobody has read any for some intervals, it waits up to 2 s for new ones.
     pub fn balloon_statistics(&self) -> Result<Statistics, Error> {
+        self.waits_for_statistics().for_each(std::thread::sleep);
+        self.latest_statistics()
+    }
+
+    /// Shows an interest in them. Gives the naps to take until they are no older than their interval.
+    pub(crate) fn waits_for_statistics(&self) -> impl Iterator<Item = Duration> {
+        let asked = Instant::now();
+        let balloon = self.devices.balloon.as_ref().filter(|balloon| balloon.heed_statistics());
+        let is_old = move |balloon: &&Arc<Balloon>| balloon.statistics().age().is_some_and(|age| age > asked.elapsed());
+        let may_come = move |_: &_| !self.control.is_paused() && asked.elapsed() < STATISTICS_TIMEOUT;
+        std::iter::from_fn(move || balloon.filter(is_old).map(|_| STATISTICS_NAP)).take_while(may_come)
+    }
+
+    pub(crate) fn latest_statistics(&self) -> Result<Statistics, Error> {
         let statistics = self.balloon()?.statistics();
         let enabled = self.config.lock().has_statistics();
         if enabled { Ok(statistics) } else { Err(Error::NoDevice("balloon statistics (stats_polling_interval_s)")) }

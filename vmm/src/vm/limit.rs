@@ -120,7 +120,7 @@ impl Vm {
         self.space.evict_ahead(changed.memory.evicts_ahead())?;
         *config = changed;
         drop(config);
-        self.wake_governor();
+        self.run_state.alarm.ring();
         Ok(())
     }
 
@@ -138,6 +138,13 @@ impl Vm {
             }
         }
         Ok(evicted)
+    }
+
+    /// Ends when memory next comes back. It does not keep the VM.
+    pub(crate) fn next_fill(&self) -> impl Future<Output = ()> + use<> {
+        let filled = self.filled.clone().notified_owned();
+        self.space.watch_for_a_fill();
+        filled
     }
 
     /// Why the cold store has paused the VM, if it has. The VM goes on by itself once that is put right.

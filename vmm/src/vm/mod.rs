@@ -101,6 +101,7 @@ pub struct Vm {
     governor: Mutex<Option<sizing::Handle>>,
     cold_store: limit::ColdStore,
     shortage: Arc<tokio::sync::Notify>,
+    filled: Arc<tokio::sync::Notify>,
     arena_names: Vec<String>,
     control: Arc<Control>,
     vcpus: Vec<JoinHandle<()>>,

@@ -11,6 +11,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::control::Control;
 use super::job::Ports;
+use super::sizing::Alarm;
 use super::virtio::Virtio;
 use super::{Exit, Vm};
 use crate::Error;
@@ -27,11 +28,13 @@ pub(super) struct RunState {
     control: Arc<Control>,
     virtio: Arc<Virtio>,
     job: Option<Arc<Ports>>,
+    /// The governor's, which rests during a pause.
+    pub(super) alarm: Arc<Alarm>,
 }
 
 impl RunState {
-    pub(super) fn new(control: Arc<Control>, virtio: Arc<Virtio>, job: Option<Arc<Ports>>) -> Self {
-        Self { order: Mutex::new(()), resumes: 0.into(), control, virtio, job }
+    pub(super) fn new(control: Arc<Control>, virtio: Arc<Virtio>, job: Option<Arc<Ports>>, alarm: Arc<Alarm>) -> Self {
+        Self { order: Mutex::new(()), resumes: 0.into(), control, virtio, job, alarm }
     }
 
     /// How often the VM has gone on.
@@ -56,6 +59,7 @@ impl RunState {
         self.job.iter().for_each(|job| job.go_on());
         self.virtio.all().iter().for_each(|attached| attached.device.set_paused(false));
         self.control.resume();
+        self.alarm.ring();
     }
 
     /// Its holder has yet to halt the VM.

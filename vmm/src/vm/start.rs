@@ -131,6 +131,12 @@ impl Vm {
         let shortage = Arc::new(tokio::sync::Notify::new());
         let told = shortage.clone();
         arenas.space.on_shortage(move || told.notify_one());
+        let (filled, alarm) = (Arc::new(tokio::sync::Notify::new()), Arc::<super::sizing::Alarm>::default());
+        let (told, rung) = (filled.clone(), alarm.clone());
+        arenas.space.on_fill(move || {
+            told.notify_waiters();
+            rung.ring();
+        });
         let working_set = prepare(&arenas.space)?;
         // Memory goes first: with the chipset in place, each new slot waits for a grace period.
         let logs_writes = config.machine.track_dirty_pages || options.layers.depth() > 0;
@@ -218,11 +224,12 @@ impl Vm {
         };
         let vcpus: Vec<_> = (0..).zip(fds).map(vcpu).collect();
         let vm = Self {
-            run_state: RunState::new(control.clone(), devices.virtio.clone(), options.job.clone()).into(),
+            run_state: RunState::new(control.clone(), devices.virtio.clone(), options.job.clone(), alarm).into(),
             history: Mutex::default(),
             is_finishing_a_fork: false.into(),
             layers: [options.layers.clone(), Default::default()].into(),
             shortage,
+            filled,
             lineage: Lineage::starting_from(options.layers).into(),
             progress: Default::default(),
             recorded_from: None,

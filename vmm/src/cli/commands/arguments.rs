@@ -13,7 +13,9 @@ use super::{
 };
 use crate::config::{Index, Paging, PublishedPort, check_name};
 
+// Building every command's flags would leave each monitor's heap in pieces.
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub(in crate::cli) enum Command {
     /// Boot a guest, and give a shell in it or run a command
     Run(Box<Run>),
@@ -206,7 +208,7 @@ pub(in crate::cli) struct Run {
     pub(super) command: Vec<OsString>,
 }
 
-/// Which running VM is meant.
+// Which running VM is meant. A doc comment would become the description of each command that has this.
 #[derive(Args)]
 #[group(multiple = false)]
 pub(in crate::cli) struct Selector {

@@ -22,7 +22,7 @@ use crate::cli::vm_process::NO_STATUS;
 /// So many signals go to the command. The next ends this process, since the guest may be beyond them.
 const MOST_SIGNALS: u32 = 3;
 
-/// What `run`, `exec` and `fork` say of a command's surroundings.
+// What `run`, `exec` and `fork` say of a command's surroundings. A doc comment would become each one's description.
 #[derive(clap::Args)]
 #[group(id = "surroundings")]
 pub(super) struct Surroundings {

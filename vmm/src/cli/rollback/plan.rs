@@ -39,7 +39,10 @@ fn folder_at(path: &Path) -> Option<FileId> {
 
 /// Whether the layered disk at `path` has grown from the one that a snapshot holds. After a merge it may seem not to.
 fn descends_from(saved: &HeldDisk, path: &Path) -> bool {
-    saved.view.highest().is_some_and(|name| name.is_sealed() && DiskFolder::new(path).get(Operation::Open(name)).is_ok())
+    saved
+        .view
+        .highest()
+        .is_some_and(|name| name.is_sealed() && DiskFolder::new(path).get(Operation::Open(name)).is_ok())
 }
 
 /// A free name for the layers of a drive that goes on without its `image`. It lies beside that, or else beside the snapshot.

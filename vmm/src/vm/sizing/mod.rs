@@ -1,16 +1,19 @@
-//! The governor: a thread that sizes the guest by its balloon statistics, for auto size and on the way to a
-//! limit. It only asks, and no fault waits for it (I7).
+//! The governor, which sizes the guest by its balloon statistics, for auto size and on the way to a limit. It only asks, and no
+//! fault waits for it (I7).
+//!
+//! It is on call. Without auto size it rests while the guest's memory does, until a fill, a resume or a new setting.
 
+mod alarm;
 mod policy;
 mod room;
 
-use std::sync::{Arc, mpsc};
-use std::thread::JoinHandle;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bellows_confine::roles::{self, Role};
 use bellows_devices::balloon::Balloon;
 use bellows_devices::mem::Hotplug;
+use bellows_on_call::{Duty, Next, OnCall};
 use guest_mm::{AddressSpace, ByteSize};
 use parking_lot::Mutex;
 
@@ -24,22 +27,24 @@ use crate::error::host_call;
 use policy::{Means, Policy, Reading, Setting};
 use room::Room;
 
+pub(super) use alarm::Alarm;
 pub(super) use room::RoomPort;
 
 const TICK: Duration = Duration::from_millis(200);
-/// For a guest whose memory has not changed for a while.
-const SLOW_TICK: Duration = Duration::from_secs(1);
+/// How long a guest near its limit is watched after its memory has last changed.
 const QUIET: Duration = Duration::from_secs(5);
 /// After meeting a busy page, Linux puts an unplug off for a minute or more unless it is asked again.
 const NUDGE: Duration = Duration::from_secs(10);
 
-/// Dropping it ends the thread.
-pub(super) struct Handle(Option<(mpsc::Sender<()>, JoinHandle<()>)>);
+/// Dropping it waits for the governor, which goes on until the VM has ended.
+pub(super) struct Handle {
+    alarm: Arc<Alarm>,
+    _on_call: OnCall,
+}
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        // A panic there has been reported already.
-        let _ = self.0.take().map(|(_, thread)| thread).map(JoinHandle::join);
+        self.alarm.ring();
     }
 }
 
@@ -74,7 +79,7 @@ fn owners_target(config: &VmConfig) -> ByteSize {
 }
 
 impl Vm {
-    /// Starts the thread, if `config` has a use for one and there is none.
+    /// Takes a governor on, if `config` has a use for one and there is none.
     pub(super) fn govern(&self, config: &VmConfig) -> Result<(), Error> {
         let mut handle = self.governor.lock();
         let has_work = |balloon: &Arc<Balloon>| {
@@ -83,7 +88,7 @@ impl Vm {
         };
         let balloon = self.devices.balloon.clone().filter(|_| handle.is_none() && config.has_statistics());
         let Some(balloon) = balloon.filter(has_work) else { return Ok(()) };
-        let governor = Governor {
+        let mut governor = Governor {
             run_state: self.run_state.clone(),
             config: self.config.clone(),
             control: self.control.clone(),
@@ -98,33 +103,57 @@ impl Vm {
             moved: (Instant::now(), ByteSize::ZERO),
             stirred: (Instant::now(), ByteSize::ZERO),
         };
-        let (wake, roused) = mpsc::channel();
-        let thread = roles::spawn(Role::Governor, "governor", move || governor.run(&roused));
-        *handle = Some(Handle(Some((wake, thread.map_err(host_call("start a thread"))?))));
+        let alarm = self.run_state.alarm.clone();
+        let take_on = || {
+            let (sources, prepare) = (vec![alarm.open()?], Box::new(|| roles::assume_on_call(Role::Governor)));
+            let duty = Duty { name: "governor".into(), sources, due: Some(Instant::now()), may_block: false, prepare };
+            duty.take_on(move |patience| governor.work(patience))
+        };
+        *handle = Some(Handle { _on_call: take_on().map_err(host_call("start the governor"))?, alarm });
         Ok(())
-    }
-
-    pub(super) fn wake_governor(&self) {
-        self.governor.lock().iter().flat_map(|handle| &handle.0).for_each(|(wake, _)| _ = wake.send(()));
     }
 }
 
 impl Governor {
-    fn run(mut self, roused: &mpsc::Receiver<()>) {
-        while roused.recv_timeout(self.tick()) != Err(mpsc::RecvTimeoutError::Disconnected) {}
+    fn work(&mut self, patience: Duration) -> Next {
+        let alarm = self.run_state.alarm.clone();
+        while !self.control.has_ended() {
+            // A ring earns a further tick, so a stream of faults rings only as often as it ticks.
+            let was_rung = alarm.take();
+            if was_rung {
+                self.stirred.0 = Instant::now();
+            }
+            if self.tick() || was_rung {
+                if patience.is_zero() {
+                    return Next::Rest(Some(Instant::now() + TICK));
+                }
+                alarm.wait(TICK);
+            } else {
+                // Its answer would be old by the next tick.
+                self.question = None;
+                self.space.watch_for_a_fill();
+                if !alarm.wait(patience) {
+                    return Next::Rest(None);
+                }
+            }
+        }
+        Next::Done
     }
 
-    /// Says when the next is due.
-    fn tick(&mut self) -> Duration {
-        // A save must find the devices as the pause has left them.
+    /// Says whether another is due.
+    fn tick(&mut self) -> bool {
         let (run_state, config) = (self.run_state.clone(), self.config.clone());
-        let Some(_running) =
-            run_state.order.try_lock().filter(|_| self.control.is_running() && self.balloon.is_driven())
-        else {
+        // A save must find the devices as the pause has left them.
+        let order = run_state.order.try_lock();
+        if !self.control.is_running() {
+            return false;
+        }
+        // Their holders may wait for other work that is on call.
+        let Some((_running, config)) = order.zip(config.try_lock()) else { return true };
+        if !self.balloon.is_driven() {
             self.question = None;
-            return if self.control.is_running() { TICK } else { SLOW_TICK };
-        };
-        let config = config.lock();
+            return config.memory.auto_size;
+        }
         let (owners, limit) = (owners_target(&config), config.memory.limit());
         let hotplug = config.hotplug.filter(|_| config.memory.auto_size && self.hotplug.iter().all(Hotplug::is_driven));
         let means = Means {
@@ -142,7 +171,7 @@ impl Governor {
         let stats = limit.and_then(|_| self.space.stats().ok()).unwrap_or_default();
         let own = stats.resident.saturating_sub(stats.shared).saturating_add(stats.cold);
         let is_pressed = limit.is_some_and(|limit| own.bytes() > limit.bytes() / 4 * 3);
-        if std::mem::replace(&mut self.stirred.1, own) != own || config.memory.auto_size {
+        if std::mem::replace(&mut self.stirred.1, own) != own {
             self.stirred.0 = Instant::now();
         }
         // A question would only bring a hibernating guest's pages back.
@@ -175,12 +204,9 @@ impl Governor {
                 Some(Question { at: Instant::now(), plugged: self.plugged(), ballooned: self.balloon.actual() });
             self.balloon.ask_for_statistics();
         }
-        match config.memory.auto_size || limit.is_some() {
-            false => Duration::MAX,
-            true if is_asleep => 5 * SLOW_TICK,
-            true if self.stirred.0.elapsed() > QUIET => SLOW_TICK,
-            true => TICK,
-        }
+        let is_answering = self.question.is_some_and(|question| question.at.elapsed() < QUIET);
+        let has_more_to_do = self.stirred.0.elapsed() < QUIET || self.policy.is_biding() && is_answering;
+        config.memory.auto_size || has_a_say && !is_asleep && has_more_to_do
     }
 
     fn room(&self, config: &VmConfig) -> Room {

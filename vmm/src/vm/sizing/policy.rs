@@ -83,6 +83,7 @@ pub(super) struct Policy {
     /// Since when the next unplug has been announced.
     notice: Option<Duration>,
     assured: Option<ByteSize>,
+    is_biding: bool,
 }
 
 fn times(size: ByteSize, factor: u64) -> ByteSize {
@@ -100,12 +101,18 @@ impl Policy {
             shrink: None,
             notice: None,
             assured: None,
+            is_biding: false,
         }
     }
 
     /// All that the guest may count on of its available memory, while some is about to be unplugged.
     pub(super) fn assured(&self) -> Option<ByteSize> {
         self.assured
+    }
+
+    /// Whether the latest reading would lead to a shrink once the calm is over.
+    pub(super) fn is_biding(&self) -> bool {
+        self.is_biding
     }
 
     fn lead(&mut self, now: Reading, means: Means) -> ByteSize {
@@ -147,6 +154,8 @@ impl Policy {
         } else {
             self.shrink(now, means, aim)
         };
+        self.is_biding =
+            self.ample_since.is_some() && now.is_reached && Self::step_down(now, means, aim) != now.setting;
         let unplugs = self.notice.is_some() || next.plugged < now.setting.plugged;
         self.assured = if unplugs { Some(times(reserve, 2)) } else { (!now.is_reached).then_some(now.spare.max(aim)) };
         next
