@@ -50,7 +50,7 @@ fn bash_completes_commands_flags_and_values() {
     offered.retain(|word| !word.starts_with('-'));
     assert_eq!(offered, commands());
     assert_eq!(complete("bellows --api"), ["--api-sock"]);
-    assert_eq!(complete("bellows run --max"), ["--max-memory"]);
+    assert_eq!(complete("bellows run --max-m"), ["--max-memory"]);
     assert_eq!(complete("bellows stress --guest "), ["builtin", "linux", "native"]);
     assert_eq!(complete("bellows demo --host e"), ["emulated"]);
     assert_eq!(complete("bellows resize --auto-size "), ["on", "off"]);

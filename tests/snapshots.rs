@@ -67,7 +67,7 @@ fn a_wrong_snapshot_is_refused_with_its_cause() {
     refused(&with_value("/memory/extents/0/bytes", json!(1u64 << 40)), "lies in no region");
     refused(&with_value("/memory/checksums", json!([])), "checksums");
     refused(&with_value("/memory/data", json!("00")), "map of the memory");
-    refused(&with_value("/config/machine-config/vcpu_count", json!(0)), "1 to 256");
+    refused(&with_value("/config/machine-config/vcpu_count", json!(0)), "1 to 1024");
 
     let state = with_value("/config/drives/0/is_read_only", json!(true));
     refused(&state, "cannot read the memory file");

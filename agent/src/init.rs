@@ -8,6 +8,7 @@ use rustix::system::{RebootCommand, reboot, sethostname};
 use rustix::termios::tcdrain;
 
 use crate::boot_args::BootArgs;
+use crate::cpus::Cpus;
 use crate::identity::{self, Identity};
 use crate::job::Job;
 use crate::pipes::{self, Outputs};
@@ -39,7 +40,7 @@ pub fn run() -> ! {
     let terminal = sys::open(c"/dev/ttyS0", OFlags::RDWR | OFlags::NOCTTY);
     let is_on_a_disk = settle_root(given);
     given.filter(|job| job.settings.has("network")).inspect(|_| network::set_up(is_on_a_disk));
-    let identity = Identity::listen();
+    let (identity, cpus) = (Identity::listen(), Cpus::watch());
     let claim = |_| Ports::claim(protocol::PORTS).expect("the kernel must allow ioperm (CONFIG_X86_IOPL_IOPERM)");
     let (ports, job) = (given.as_ref().map(claim), given.unwrap_or_default());
 
@@ -65,7 +66,7 @@ pub fn run() -> ! {
             service.launch(pipes.as_ref().map_or([&terminal; 3], |pipes| pipes.each_ref()).map(AsFd::as_fd))
         };
         (pipes, service.launching) = (None, None);
-        let end = supervise(child, signals.as_fd(), &mut outputs, &mut throttle, &identity, &service);
+        let end = supervise(child, signals.as_fd(), &mut outputs, &mut throttle, &identity, &cpus, &service);
         if !matches!(end, End::Exited(KILLED)) {
             break end;
         }
@@ -161,12 +162,21 @@ fn supervise(
     outputs: &mut Option<Outputs>,
     throttle: &mut Throttle,
     identity: &Identity,
+    cpus: &Cpus,
     service: &Service,
 ) -> End {
     loop {
         let [one, other] = outputs.as_ref().map_or([(None, PollFlags::IN); 2], Outputs::wanted);
-        let wanted = [(Some(signals), PollFlags::IN), (service.listener(), PollFlags::IN), one, other];
-        let [has_signal, has_client, ready @ ..] = sys::wait_for(wanted, None);
+        let wanted = [
+            (Some(signals), PollFlags::IN),
+            (service.listener(), PollFlags::IN),
+            (cpus.events(), PollFlags::IN),
+            one,
+            other,
+        ];
+        let [has_signal, has_client, has_events, ready @ ..] = sys::wait_for(wanted, None);
+        // A command that follows a resize finds its CPUs.
+        has_events.then(|| cpus.start_new());
         outputs.iter_mut().for_each(|outputs| outputs.advance(ready));
         // A clone takes its identity before it runs anything.
         if !has_signal {

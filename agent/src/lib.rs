@@ -10,6 +10,7 @@
 mod account;
 mod boot_args;
 mod churn;
+mod cpus;
 mod disks;
 mod drivers;
 pub mod frame;

@@ -24,7 +24,7 @@ pub fn for_vcpu(supported: &[Leaf], topology: Topology, vcpu: VcpuId) -> Vec<Lea
         match leaf.function {
             1 => {
                 set(&mut leaf.ebx, 16..24, ids);
-                set(&mut leaf.ebx, 24..32, id);
+                set(&mut leaf.ebx, 24..32, id & 0xff);
                 set(&mut leaf.ecx, 5..6, 0); // VMX
                 set(&mut leaf.ecx, 15..16, 0); // Performance capabilities
                 set(&mut leaf.ecx, 24..25, 1); // TSC deadline timer, which KVM's APIC always has
@@ -46,6 +46,8 @@ pub fn for_vcpu(supported: &[Leaf], topology: Topology, vcpu: VcpuId) -> Vec<Lea
                 }
                 continue;
             }
+            // KVM's extended destination id: an interrupt's address has seven further bits of the APIC id.
+            0x4000_0001 if topology.has_wide_ids() => set(&mut leaf.eax, 15..16, 1),
             0x8000_0001 => {
                 set(&mut leaf.ecx, 2..3, 0); // SVM
                 set(&mut leaf.ecx, 23..24, 0); // Core performance counters
@@ -54,7 +56,7 @@ pub fn for_vcpu(supported: &[Leaf], topology: Topology, vcpu: VcpuId) -> Vec<Lea
                 set(&mut leaf.ecx, 0..8, topology.threads() - 1);
                 set(&mut leaf.ecx, 12..16, topology.id_bits());
             }
-            0x8000_001e => (leaf.eax, leaf.ebx, leaf.ecx) = (id, ((siblings - 1) << 8) | (id / siblings), 0),
+            0x8000_001e => (leaf.eax, leaf.ebx, leaf.ecx) = (id, ((siblings - 1) << 8) | ((id / siblings) & 0xff), 0),
             _ => {}
         }
         leaves.push(leaf);
@@ -98,5 +100,14 @@ mod tests {
         assert_eq!((leaves[0].ebx, leaves[0].ecx), (0xffff_0000, 0x8100_0000));
         let levels: Vec<_> = leaves[1..].iter().map(|leaf| (leaf.eax, leaf.ebx, leaf.ecx, leaf.edx)).collect();
         assert_eq!(levels, [(1, 2, 0x100, 255), (8, 256, 0x201, 255), (0, 0, 2, 255)]);
+    }
+
+    #[test]
+    fn a_wide_id_spills_into_no_other_field_and_the_guest_is_told_how_to_address_it() {
+        let supported = [1, 0x4000_0001, 0x8000_001e].map(|function| Leaf { function, ..Leaf::default() });
+        let last = |vcpus| Topology::new(vcpus, false).map(|it| for_vcpu(&supported, it, it.vcpus().last().unwrap()));
+        let [basic, kvm, amd] = last(0x302).unwrap()[..] else { panic!("a leaf has come or gone") };
+        assert_eq!((basic.ebx >> 24, kvm.eax, amd.eax, amd.ebx), (1, 1 << 15, 0x301, 1));
+        assert_eq!(last(256).unwrap()[1].eax, 0);
     }
 }

@@ -21,6 +21,8 @@ pub(crate) const PAGE_TABLES: GuestAddress = GuestAddress(0x9000);
 pub(crate) const COMMAND_LINE: GuestAddress = GuestAddress(0x2_0000);
 /// What a PC keeps for its firmware. It is backed, but the guest is told that it is reserved.
 pub(crate) const FIRMWARE: Range<u64> = 0x9_fc00..0x10_0000;
+/// The ACPI table of processors that come and go lies at the end of this.
+pub(crate) const PROCESSORS: Range<u64> = 0xa_0000..VMCLOCK.0;
 /// The page of the VMClock device.
 pub const VMCLOCK: GuestAddress = GuestAddress(0xd_d000);
 /// A page that is left to the monitor, to mark which snapshot a memory file belongs to.
@@ -42,7 +44,8 @@ pub const BOOT_TIMER: GuestAddress = GuestAddress(DEVICE_GAP.start);
 pub const GENERATION_REGISTERS: GuestAddress = GuestAddress(DEVICE_GAP.start + (1 << 20));
 /// Where the BARs of PCI functions lie.
 pub const PCI_WINDOW: Range<u64> = DEVICE_GAP.start + (16 << 20)..DEVICE_GAP.start + (32 << 20);
-pub(crate) const IO_APIC: u32 = 0xfec0_0000;
+/// Where the I/O APIC's page starts.
+pub const IO_APIC: u32 = 0xfec0_0000;
 pub(crate) const LOCAL_APIC: u32 = 0xfee0_0000;
 /// Three pages that KVM needs on Intel processors.
 pub const KVM_TSS: GuestAddress = GuestAddress(0xfffb_d000);
@@ -67,7 +70,7 @@ pub(crate) const SLEEP_TYPE_OFF: u8 = 5;
 /// The sleep type for "off", with the enable bit.
 pub const POWER_OFF_COMMAND: u8 = SLEEP_TYPE_OFF << 2 | 1 << 5;
 
-/// The line of ACPI's event device, whose one event is a restore.
+/// The line of the ACPI event device that tells of a restore.
 pub const GENERATION_IRQ: Irq = Irq(3);
 
 /// The ports to PCI's configuration space.
@@ -76,6 +79,12 @@ pub const PCI_PORTS: Range<u16> = 0xcf8..0xd00;
 pub const PCI_HOTPLUG_PORTS: Range<u16> = 0xae00..0xae0c;
 /// The line that tells of a change in those. A machine with PCI has no [`VirtioSlot`] to use it.
 pub const PCI_HOTPLUG_IRQ: Irq = Irq(5);
+
+/// Five words for vCPUs that come and go: the next news, the vCPU that is asked about and whether that is there, one that the guest
+/// has let go of, and its answer to news.
+pub const VCPU_HOTPLUG_PORTS: Range<u16> = 0xae10..0xae24;
+/// The line that tells of news there. It is shared, since no other is free: Linux takes neither 0 nor 2 from ACPI.
+pub const VCPU_HOTPLUG_IRQ: Irq = GENERATION_IRQ;
 
 /// The doorbell of arena calls. Each vCPU has its own behind these ports.
 pub const ARENA_CALL_PORTS: Range<u16> = 0x630..0x634;

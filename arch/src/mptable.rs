@@ -51,8 +51,9 @@ fn entries(topology: Topology) -> Vec<Vec<u8>> {
     const FROM_THE_PIC: u8 = 3;
     const ALL_PROCESSORS: u8 = Topology::BROADCAST_ID as u8;
 
-    // An id has eight bits here, so the last of 256 vCPUs cannot be listed.
-    let processors = topology.vcpus().filter(|vcpu| vcpu.get() < Topology::BROADCAST_ID).map(|vcpu| {
+    // An id has eight bits here, so only the first 255 vCPUs can be listed.
+    let is_listed = |&vcpu: &VcpuId| vcpu.get() < Topology::BROADCAST_ID && topology.starts_with(vcpu);
+    let processors = topology.vcpus().filter(is_listed).map(|vcpu| {
         let flags = if vcpu == VcpuId::BOOT { ENABLED | BOOTS } else { ENABLED };
         [&[PROCESSOR, vcpu.get() as u8, LOCAL_APIC_VERSION, flags][..], &[0; 16]].concat()
     });

@@ -6,6 +6,7 @@ use std::ops::RangeInclusive;
 pub type Msr = (u32, u64);
 
 const TSC: u32 = 0x10;
+const TSC_ADJUST: u32 = 0x3b;
 const TSC_DEADLINE: u32 = 0x6e0;
 const ASYNC_FAULTS_ENABLE: u32 = 0x4b56_4d02;
 /// The memory type ranges, which KVM has but does not list.
@@ -31,6 +32,14 @@ pub fn to_save(listed: &[u32]) -> Vec<u32> {
     indexes.sort_unstable();
     indexes.dedup();
     indexes
+}
+
+/// `saved` with the TSC of the `first` vCPU, unless the guest has set the two apart. A save reads each in its own time, and KVM keeps
+/// only those in step that come within a second of each other.
+pub fn in_step_with(first: &[Msr], saved: &[Msr]) -> Vec<Msr> {
+    let find = |msrs: &[Msr], index| msrs.iter().copied().find(|msr| msr.0 == index);
+    let tsc = find(first, TSC).filter(|_| find(first, TSC_ADJUST) == find(saved, TSC_ADJUST));
+    saved.iter().map(|&msr| tsc.filter(|_| msr.0 == TSC).unwrap_or(msr)).collect()
 }
 
 /// The writes that restore `saved`, in their order. `is_first` says that no other vCPU has had its own yet.
@@ -66,6 +75,13 @@ mod tests {
         let written = |deadline| [(TSC, 77), (VECTOR, 0xf3), (TSC_DEADLINE, deadline), (ASYNC_FAULTS_ENABLE, 9)];
         assert_eq!(to_restore(&saved(99), false), written(99));
         assert_eq!(to_restore(&saved(0), false), written(77));
+    }
+
+    #[test]
+    fn vcpus_that_were_in_step_get_one_tsc() {
+        let first = [(TSC, 5), (TSC_ADJUST, 0)];
+        assert_eq!(in_step_with(&first, &[(TSC, 9), (TSC_ADJUST, 0)]), first);
+        assert_eq!(in_step_with(&first, &[(TSC, 9), (TSC_ADJUST, 4)]), [(TSC, 9), (TSC_ADJUST, 4)]);
     }
 
     #[test]

@@ -26,18 +26,30 @@ pub enum TopologyError {
     /// Sibling threads come in pairs.
     #[error("{0} vCPUs cannot be paired for smt: choose 1 or an even number")]
     Unpaired(u32),
+    /// More than there is room for.
+    #[error(
+        "a guest with room for {most} vCPUs cannot have {count}: choose fewer, or start it with a higher --max-cpus (max_vcpu_count)"
+    )]
+    NoRoom {
+        /// What it was to have.
+        count: u32,
+        /// What it can have.
+        most: u32,
+    },
 }
 
-/// One socket of cores, each with one or two threads.
+/// One socket of cores, each with one or two threads. Some of its places may be empty at first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Topology {
     vcpus: u32,
     threads_per_core: u32,
+    /// With hotplug, how many of the first are there from the start.
+    plugged: Option<u32>,
 }
 
 impl Topology {
-    /// Without interrupt remapping, the I/O APIC can address no more.
-    pub const MAX_VCPUS: u32 = 256;
+    /// KVM's own limit, unless Linux was built for more.
+    pub const MAX_VCPUS: u32 = 1024;
     /// In xAPIC mode this id means "all", so only an x2APIC can have it.
     pub(crate) const BROADCAST_ID: u32 = 0xff;
 
@@ -49,16 +61,26 @@ impl Topology {
         } else if !vcpus.is_multiple_of(threads_per_core) {
             Err(TopologyError::Unpaired(vcpus))
         } else {
-            Ok(Self { vcpus, threads_per_core })
+            Ok(Self { vcpus, threads_per_core, plugged: None })
         }
     }
 
-    /// The number of vCPUs.
+    /// The same for a guest that starts with `count` vCPUs, which can come and go up to `most`.
+    pub fn with_hotplug(count: u32, most: u32, smt: bool) -> Result<Self, TopologyError> {
+        let whole = Self::new(count, smt).and(Self::new(most, smt))?;
+        if count <= most {
+            Ok(Self { plugged: Some(count), ..whole })
+        } else {
+            Err(TopologyError::NoRoom { count, most })
+        }
+    }
+
+    /// The most vCPUs that the guest can have.
     pub fn count(self) -> NonZeroUsize {
         NonZeroUsize::new(self.vcpus as usize).expect("checked when built")
     }
 
-    /// Each vCPU in turn.
+    /// Each of those in turn.
     pub fn vcpus(self) -> impl Iterator<Item = VcpuId> {
         (0..self.vcpus).map(VcpuId)
     }
@@ -66,6 +88,19 @@ impl Topology {
     /// Whether the APICs must be in x2APIC mode before the guest starts.
     pub fn needs_x2apic(self) -> bool {
         self.vcpus > Self::BROADCAST_ID
+    }
+
+    /// Whether an id has more than the eight bits that KVM's I/O APIC can address.
+    pub fn has_wide_ids(self) -> bool {
+        self.vcpus > Self::BROADCAST_ID + 1
+    }
+
+    pub(crate) fn has_hotplug(self) -> bool {
+        self.plugged.is_some()
+    }
+
+    pub(crate) fn starts_with(self, vcpu: VcpuId) -> bool {
+        self.plugged.is_none_or(|count| vcpu.0 < count)
     }
 
     pub(crate) fn threads(self) -> u32 {

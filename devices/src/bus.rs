@@ -11,6 +11,18 @@ pub trait Registers: Send + Sync {
     fn write(&self, offset: u64, data: &[u8]);
 }
 
+/// Gives a read its part of a register.
+pub(crate) fn read_part(register: u32, offset: u64, data: &mut [u8]) {
+    data.iter_mut().zip(&register.to_le_bytes()[offset as usize % 4..]).for_each(|(to, from)| *to = *from);
+}
+
+/// What a write makes of one.
+pub(crate) fn with_part(register: u32, offset: u64, data: &[u8]) -> u32 {
+    let mut bytes = register.to_le_bytes();
+    bytes[offset as usize % 4..].iter_mut().zip(data).for_each(|(to, from)| *to = *from);
+    u32::from_le_bytes(bytes)
+}
+
 /// One address space of devices. It is fixed before the vCPUs start, so they share no lock.
 #[derive(Clone, Default)]
 pub struct Bus {

@@ -14,6 +14,7 @@ mod counts;
 #[doc(hidden)]
 pub mod driver;
 pub mod entropy;
+pub mod io_apic;
 mod keyboard;
 pub mod limiter;
 pub mod mem;
@@ -26,6 +27,7 @@ pub mod pmem;
 pub mod saved;
 mod serial;
 pub mod threads;
+mod vcpu_hotplug;
 pub mod virtio;
 pub mod vsock;
 
@@ -35,3 +37,4 @@ pub use keyboard::Keyboard;
 pub use observer::{Observer, Operation};
 pub use output::{Output, Overflow};
 pub use serial::Serial;
+pub use vcpu_hotplug::VcpuHotplug;

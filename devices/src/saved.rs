@@ -2,7 +2,7 @@
 //!
 //! Counts and rate limits are not saved: they begin anew.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_ids::VIRTIO_ID_PMEM;
@@ -31,6 +31,26 @@ pub enum RestoreError {
     /// The named part has a value that the device never gives it.
     #[error("its state has an impossible {0}")]
     Impossible(&'static str),
+}
+
+/// The I/O APIC of a machine with wide APIC ids.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct IoApic {
+    pub(crate) selected: u8,
+    pub(crate) id: u8,
+    pub(crate) entries: Vec<u64>,
+}
+
+/// Which vCPUs a guest has.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct VcpuHotplug {
+    pub(crate) requested: u32,
+    pub(crate) unplugged: BTreeSet<u32>,
+    /// They may run, and the guest has yet to say that it has taken them.
+    pub(crate) offered: BTreeSet<u32>,
+    /// Those of which there is news.
+    pub(crate) unread: BTreeSet<u32>,
+    pub(crate) asked: u32,
 }
 
 /// A virtio device with its transport.

@@ -91,7 +91,7 @@ pub fn kernel(bytes: &[u8]) -> Reached {
     let (footprint, memory) =
         (plan.footprint(), GuestMemoryMmap::<()>::from_ranges(&[(GuestAddress(0), ram as usize)]));
     let (memory, slots) = (memory.unwrap(), Vec::from_iter(VirtioSlot::all().take(input.index(20))));
-    let topology = Topology::new(input.pick(&[1, 2, 2, 2, 2, 2, 2, 256]), false).unwrap();
+    let topology = Topology::new(input.pick(&[1, 2, 2, 2, 2, 2, 256, 1024]), false).unwrap();
     let entry = match plan.load(&memory, Machine { topology, virtio: &slots, has_pci: slots.is_empty() }) {
         Ok(entry) => entry,
         Err(BootError::Kernel(_)) => return input.end("a load refused"),

@@ -121,7 +121,7 @@ const BEFORE_BOOT: &[(&str, &str, &str)] = &[
     ("PUT /machine-config", "[2, 256]", "JSON object"),
     ("PUT /machine-config", r#"{"vcpu_count": 2}"#, "mem_size_mib"),
     ("PUT /machine-config", r#"{"vcpu_count": 2, "mem_size_mib": 256} x"#, "trailing"),
-    ("PUT /machine-config", r#"{"vcpu_count": 257, "mem_size_mib": 256}"#, "1 to 256"),
+    ("PUT /machine-config", r#"{"vcpu_count": 1025, "mem_size_mib": 256}"#, "1 to 1024"),
     ("PATCH /machine-config", r#"{"vcpu_count": 2, "mem_size_mib": -1}"#, "mem_size_mib"),
     ("PATCH /machine-config", r#"{"vcpu_count": 2, "colour": "red"}"#, "colour"),
     ("PATCH /machine-config", r#"{"huge_pages": "1G"}"#, "huge_pages"),

@@ -47,6 +47,7 @@ mod snapshots;
 mod streams;
 mod stuck;
 mod templates;
+mod vcpus;
 mod vhost;
 mod whole_vm;
 mod workloads;
@@ -124,6 +125,7 @@ fn main() -> ExitCode {
         streams::TESTS,
         stuck::TESTS,
         templates::TESTS,
+        vcpus::TESTS,
         vhost::TESTS,
         whole_vm::TESTS,
         workloads::TESTS,

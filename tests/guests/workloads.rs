@@ -5,7 +5,7 @@ use bellows_tests::{Rows, assert_caught, assert_passed, json_of};
 use crate::lab::{bellows, scratch, shelved, sized};
 
 crate::tests![
-    the_built_in_guest_passes_on_1_and_on_256_vcpus [Userfaultfd],
+    the_built_in_guest_passes_on_1_and_on_1024_vcpus [Userfaultfd],
     i2_the_built_in_guest_catches_a_discard_that_outlasts_its_take_back [Userfaultfd],
     i7_the_built_in_guest_presses_on_a_limit_with_64_vcpus [Userfaultfd],
     linux_passes_a_stress_run [Userfaultfd],
@@ -15,8 +15,8 @@ crate::tests![
     a_peer_that_is_no_monitor_is_named_and_other_rows_stand,
 ];
 
-fn the_built_in_guest_passes_on_1_and_on_256_vcpus() {
-    for (cpus, seconds) in [(1, sized(3, 8)), (256, sized(5, 10))] {
+fn the_built_in_guest_passes_on_1_and_on_1024_vcpus() {
+    for (cpus, seconds) in [(1, sized(3, 8)), (1024, sized(5, 10))] {
         let outcome =
             json_of(&mut bellows(&scratch(), &format!("stress --cpus {cpus} --seconds {seconds} --seed 1 --json")));
         assert_passed(&outcome, "emulated", "alloc map free protect unprotect");

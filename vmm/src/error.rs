@@ -26,6 +26,9 @@ pub enum Error {
         /// The top of what KVM can map.
         limit: ByteSize,
     },
+    /// The host's KVM was built for fewer.
+    #[error("this host's KVM gives a guest at most {0} vCPUs: choose fewer")]
+    TooManyVcpus(usize),
     /// The CPU template does not fit this host.
     #[error("cannot use the CPU template: {0}")]
     Template(String),

@@ -1,14 +1,16 @@
 //! ACPI tables for a hardware-reduced machine: processors, interrupts, devices, reset and power-off.
 
 mod pci;
+mod processors;
 
 use acpi_tables::fadt::{FADTBuilder, Flags};
 use acpi_tables::gas::{AccessSize, AddressSpace, GAS};
-use acpi_tables::madt::{EnabledStatus, IoApic, LocalInterruptController, MADT, ProcessorLocalApic};
+use acpi_tables::madt::{IoApic, LocalInterruptController, MADT};
 use acpi_tables::rsdp::Rsdp;
 use acpi_tables::sdt::Sdt;
 use acpi_tables::xsdt::XSDT;
 use acpi_tables::{Aml, aml};
+use vm_memory::GuestAddress;
 
 use crate::layout::{self, Irq, VirtioSlot};
 use crate::{Topology, vmclock};
@@ -30,8 +32,21 @@ pub struct Machine<'a> {
     pub has_pci: bool,
 }
 
-/// All tables, as they lie at [`layout::ACPI`].
-pub(crate) fn tables(Machine { topology, virtio, has_pci }: Machine<'_>) -> Vec<u8> {
+/// Code that has been encoded already.
+struct Encoded(Vec<u8>);
+
+impl Aml for Encoded {
+    fn to_aml_bytes(&self, sink: &mut dyn acpi_tables::AmlSink) {
+        sink.vec(&self.0);
+    }
+}
+
+/// All tables, in pieces that each have their address.
+pub(crate) fn tables(machine: Machine<'_>) -> Vec<(GuestAddress, Vec<u8>)> {
+    let topology = machine.topology;
+    let processors = topology.has_hotplug().then(|| bytes(&processors::ssdt(topology)));
+    let processors =
+        processors.map(|it| (GuestAddress(layout::PROCESSORS.end - it.len().next_multiple_of(16) as u64), it));
     let mut image = vec![0; Rsdp::len()];
     let mut place = |table: &dyn Aml| {
         image.resize(image.len().next_multiple_of(16), 0);
@@ -39,13 +54,14 @@ pub(crate) fn tables(Machine { topology, virtio, has_pci }: Machine<'_>) -> Vec<
         table.to_aml_bytes(&mut image);
         at
     };
-    let dsdt = place(&dsdt(virtio, has_pci));
+    let dsdt = place(&dsdt(machine));
     let mut xsdt = XSDT::new(OEM, TABLE, 1);
     xsdt.add_entry(place(&fadt(dsdt)));
     xsdt.add_entry(place(&madt(topology)));
+    processors.iter().for_each(|(at, _)| xsdt.add_entry(at.0));
     let root = bytes(&Rsdp::new(OEM, place(&xsdt)));
     image[..root.len()].copy_from_slice(&root);
-    image
+    [(layout::ACPI, image)].into_iter().chain(processors).collect()
 }
 
 fn bytes(item: &dyn Aml) -> Vec<u8> {
@@ -67,24 +83,18 @@ fn fadt(dsdt: u64) -> impl Aml {
 }
 
 fn madt(topology: Topology) -> Sdt {
-    const LOCAL_X2APIC: [u8; 4] = [9, 16, 0, 0];
     // The crate's own table has no x2APIC entry, so only its header is used.
     let header = bytes(&MADT::new(OEM, TABLE, 1, LocalInterruptController::Address(layout::LOCAL_APIC)));
     let mut madt = Sdt::new(*b"APIC", HEADER_BYTES, 6, OEM, TABLE, 1);
     madt.append_slice(&header[HEADER_BYTES as usize..]);
-    for id in topology.vcpus().map(|vcpu| vcpu.get()) {
-        if id < Topology::BROADCAST_ID {
-            madt.append_slice(&bytes(&ProcessorLocalApic::new(id as u8, id as u8, EnabledStatus::Enabled)));
-        } else {
-            let enabled = (EnabledStatus::Enabled as u32).to_le_bytes();
-            madt.append_slice([LOCAL_X2APIC, id.to_le_bytes(), enabled, id.to_le_bytes()].as_flattened());
-        }
-    }
+    madt.append_slice(&Vec::from_iter(
+        topology.vcpus().flat_map(|it| processors::local_apic(it, topology.starts_with(it))),
+    ));
     madt.append_slice(&bytes(&IoApic::new(0, layout::IO_APIC, 0)));
     madt
 }
 
-fn dsdt(virtio: &[VirtioSlot], has_pci: bool) -> Sdt {
+fn dsdt(Machine { topology, virtio, has_pci }: Machine<'_>) -> Sdt {
     let mut dsdt = Sdt::new(*b"DSDT", HEADER_BYTES, 2, OEM, TABLE, 1);
     let ports = layout::SERIAL_PORTS;
     let registers = aml::IO::new(ports.start, ports.start, 1, ports.len() as u8);
@@ -98,7 +108,7 @@ fn dsdt(virtio: &[VirtioSlot], has_pci: bool) -> Sdt {
     if has_pci {
         dsdt.append_slice(&[pci::host_bridge(), pci::hotplug_event()].concat());
     }
-    dsdt.append_slice(&[generation_id(), vmclock(), restore_event()].concat());
+    dsdt.append_slice(&[generation_id(), vmclock(), restore_event(topology)].concat());
     dsdt.append_slice(&bytes(&aml::Name::new("_S5_".into(), &aml::Package::new(vec![&layout::SLEEP_TYPE_OFF]))));
     dsdt
 }
@@ -130,12 +140,13 @@ fn vmclock() -> Vec<u8> {
     ))
 }
 
-/// The Generic Event Device that tells both of those of a restore.
-fn restore_event() -> Vec<u8> {
+/// The Generic Event Device that tells both of those of a restore, and the processors of their news. Each ignores an event that is not its own.
+fn restore_event(topology: Topology) -> Vec<u8> {
     const CHANGED: u8 = 0x80;
     let paths = [GENERATION_ID, VMCLOCK].map(aml::Path::new);
     let [generation_id, vmclock] = paths.each_ref().map(|path| aml::Notify::new(path, &CHANGED));
-    event_device(0, layout::GENERATION_IRQ, vec![&generation_id, &vmclock])
+    let scan = Encoded(if topology.has_hotplug() { processors::scan() } else { Vec::new() });
+    event_device(0, layout::GENERATION_IRQ, vec![&generation_id, &vmclock, &scan])
 }
 
 /// A Generic Event Device, which has the guest run the `handler` at each interrupt.
@@ -170,14 +181,16 @@ mod tests {
 
     #[test]
     fn the_largest_machine_fits_and_every_table_sums_to_zero() {
-        let image = tables(Machine {
-            topology: Topology::new(256, false).unwrap(),
+        let pieces = tables(Machine {
+            topology: Topology::with_hotplug(1, Topology::MAX_VCPUS, false).unwrap(),
             virtio: &Vec::from_iter(VirtioSlot::all()),
             has_pci: true,
         });
+        let [(_, image), (start, processors)] = &pieces[..] else { panic!("{} pieces", pieces.len()) };
+        assert!(start.0 >= layout::PROCESSORS.start && start.0 + processors.len() as u64 <= layout::PROCESSORS.end);
         assert!(layout::ACPI.0 + image.len() as u64 <= layout::MP_TABLES.0);
         let sum = |bytes: &[u8]| bytes.iter().fold(0u8, |sum, byte| sum.wrapping_add(*byte));
-        assert_eq!(sum(&image[..Rsdp::len()]), 0);
+        assert_eq!([sum(&image[..Rsdp::len()]), sum(processors)], [0, 0]);
         let (mut at, mut names) = (Rsdp::len().next_multiple_of(16), Vec::new());
         while at < image.len() {
             let length = u32::from_le_bytes(image[at + 4..at + 8].try_into().unwrap()) as usize;

@@ -2,10 +2,9 @@
 
 use std::ops::Range;
 
-use acpi_tables::Aml;
 use acpi_tables::aml::{self, FieldAccessType, FieldEntry, FieldLockRule, FieldUpdateRule};
 
-use super::{bytes, event_device};
+use super::{Encoded, bytes, event_device};
 use crate::layout;
 
 const BRIDGE: &str = "\\_SB_.PCI0";
@@ -13,15 +12,6 @@ const BRIDGE: &str = "\\_SB_.PCI0";
 const SLOTS: Range<u32> = 1..32;
 const DEVICE_CHECK: u8 = 1;
 const EJECT_REQUEST: u8 = 3;
-
-/// Code that has been encoded already.
-struct Encoded(Vec<u8>);
-
-impl Aml for Encoded {
-    fn to_aml_bytes(&self, sink: &mut dyn acpi_tables::AmlSink) {
-        sink.vec(&self.0);
-    }
-}
 
 fn for_each_slot(code: impl Fn(u32) -> Vec<u8>) -> Encoded {
     Encoded(SLOTS.flat_map(code).collect())

@@ -133,8 +133,9 @@ fn zeroing() -> Vec<Permit> {
 fn vcpu() -> Vec<Permit> {
     let running = [KVM_RUN, KVM_KVMCLOCK_CTRL, KVM_IRQ_LINE];
     let explaining_a_failure = [KVM_GET_REGS, KVM_SET_GUEST_DEBUG, KVM_SET_USER_MEMORY_REGION];
-    // The last moves the doorbells of a PCI function.
-    with_one_of(SYS_ioctl, 1, &[&running[..], &explaining_a_failure, &[KVM_IOEVENTFD]].concat())
+    // The doorbells of a PCI function, and the lines of our own I/O APIC.
+    let moving = [KVM_IOEVENTFD, KVM_SET_GSI_ROUTING];
+    with_one_of(SYS_ioctl, 1, &[&running[..], &explaining_a_failure, &moving].concat())
 }
 
 /// A paused vCPU reads its own state.

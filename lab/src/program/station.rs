@@ -11,8 +11,8 @@ use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::{Call, Cpu, PAGE, Span, Status};
 
-/// The boot memory that the program needs: 16 MiB for code and tables, and 512 stations.
-pub const RAM: u64 = 32 << 20;
+/// The boot memory that the program needs: 16 MiB for code and tables, and 1,024 stations.
+pub const RAM: u64 = 48 << 20;
 
 /// The station of the vCPU with this number.
 #[derive(Clone, Copy)]

@@ -32,6 +32,7 @@ body!(SetState { state: RunState });
 body!(SetBalloon { amount_mib: u32 });
 body!(SetInterval { stats_polling_interval_s: u16 });
 body!(SetHotplug { requested_size_mib: u32 });
+body!(SetVcpus { requested_vcpu_count: u32 });
 body!(SaveWorkingSet { working_set_path: PathBuf });
 
 #[derive(Deserialize, JsonSchema)]
@@ -98,6 +99,10 @@ pub(super) fn start_hinting(call: Call<StartHinting>) -> Result<()> {
 
 pub(super) fn stop_hinting(monitor: &Monitor) -> Result<()> {
     Ok(monitor.vm()?.hinting().map(|hinting| hinting.stop())?)
+}
+
+pub(super) fn set_vcpus(call: Call<SetVcpus>) -> Result<()> {
+    Ok(call.monitor.vm()?.set_vcpus(call.body()?.requested_vcpu_count)?)
 }
 
 pub(super) fn set_hotplug(call: Call<SetHotplug>) -> Result<()> {

@@ -80,6 +80,16 @@ pub(super) fn hotplug(monitor: &Monitor) -> Result<Json<HotplugStatus>> {
     }))
 }
 
+pub(super) fn vcpus(monitor: &Monitor) -> Result<Json<VcpuStatus>> {
+    let vm = monitor.vm()?;
+    let (plugged_vcpu_count, config) = (vm.plugged_vcpus()?, vm.config());
+    Ok(Json(VcpuStatus {
+        max_vcpu_count: config.most_vcpus(),
+        plugged_vcpu_count,
+        requested_vcpu_count: config.machine.vcpu_count,
+    }))
+}
+
 pub(super) fn copy_progress(monitor: &Monitor) -> Result<Json<CopyProgress>> {
     let (done, total) = monitor.vm()?.copy_progress();
     Ok(Json(CopyProgress { done_bytes: done.bytes(), total_bytes: total.bytes() }))

@@ -77,6 +77,14 @@ pub(super) struct HotplugStatus {
     pub(super) requested_size_mib: u64,
 }
 
+#[derive(Serialize, JsonSchema)]
+pub(super) struct VcpuStatus {
+    pub(super) max_vcpu_count: u32,
+    /// Those that the guest has taken, and not let go of.
+    pub(super) plugged_vcpu_count: u32,
+    pub(super) requested_vcpu_count: u32,
+}
+
 /// The figures agree with each other only at rest.
 #[derive(Serialize, JsonSchema)]
 #[schemars(rename = "MemoryReport")]

@@ -17,8 +17,9 @@ const WITH_MMDS: &str = "Before boot, or on a VM that has MMDS.";
 const WITH_THE_AGENT: &str = "On a running guest that has vsock, and Bellows' agent as its init.";
 
 /// How the paths start that Firecracker does not have.
-pub(super) const OWN: [&str; 8] = [
+pub(super) const OWN: [&str; 9] = [
     "/memory",
+    "/hotplug/vcpus",
     "/agent",
     "/exec",
     "/files",
@@ -159,6 +160,17 @@ pub(super) static ROUTES: LazyLock<Vec<Route>> = LazyLock::new(|| {
             .named("patchHotplug", "Ask the guest to have this much plugged")
             .when("Once the guest's driver is up.")
             .example(r#"{"requested_size_mib": 1024}"#),
+        Route::get("/hotplug/vcpus", queries::vcpus)
+            .named("getVcpus", "Show how many vCPUs the guest has")
+            .when(AFTER_BOOT),
+        Route::put("/hotplug/vcpus", |call| settings::put(call, |config, section| config.vcpu_hotplug = Some(section)))
+            .named("putVcpus", "Make room for vCPUs to come and go")
+            .when(BEFORE_BOOT)
+            .example(r#"{"max_vcpu_count": 16}"#),
+        Route::patch("/hotplug/vcpus", controls::set_vcpus)
+            .named("patchVcpus", "Ask the guest to have this many vCPUs")
+            .when(AFTER_BOOT)
+            .example(r#"{"requested_vcpu_count": 4}"#),
         Route::get("/memory", queries::memory).named("getMemory", "Show the memory's settings and figures"),
         Route::put("/memory", |call| {
             settings::put(call, |config, section: MemorySection| {

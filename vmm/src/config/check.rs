@@ -10,15 +10,15 @@ use bellows_devices::net::Tap;
 use bellows_devices::virtio::pci::SLOTS;
 use guest_mm::{AddressSpace, ByteSize};
 
-use super::{ConfigError, HotplugConfig, HugePages, IoEngine, MmdsConfig, Paging, PmemConfig, VmConfig};
+use super::{ConfigError, HotplugConfig, HugePages, IoEngine, MachineConfig, MmdsConfig, Paging, PmemConfig, VmConfig};
 
 /// For boot memory, hotplug memory and the pool, each. One KVM memory slot holds less than twice this.
 pub(crate) const MAX_MIB: u64 = 4 << 20;
+pub(crate) const MAX_PAGER_THREADS: NonZeroUsize = NonZeroUsize::new(256).unwrap();
 const MAX_HOTPLUG_DEVICES: usize = 8;
 /// Linux adds memory in pieces of at most this size, and a region is aligned to no more.
 const MAX_BLOCK_MIB: u64 = bellows_arch::layout::HOTPLUG_ALIGNMENT >> 20;
 
-/// The lower ones mean the hypervisor, the guest itself and the host.
 /// The vsock addresses that mean the host and anybody. A guest that had one could not tell itself from them.
 const RESERVED_CIDS: [u32; 2] = [2, u32::MAX];
 /// What IPv4 needs.
@@ -72,7 +72,7 @@ impl VmConfig {
             "that paging follows from a restore or a fork: choose auto, managed or kernel"
         );
         self.check_limit()?;
-        let (threads, most) = (self.memory.pager_threads.map_or(1, NonZeroUsize::get), Topology::MAX_VCPUS as usize);
+        let (threads, most) = (self.memory.pager_threads.unwrap_or(NonZeroUsize::MIN), MAX_PAGER_THREADS);
         require!(threads <= most, "pager_threads cannot be {threads}: choose 1 to {most}");
         let devices = self.hotplug_devices().get();
         require!(
@@ -281,7 +281,11 @@ impl VmConfig {
     }
 
     pub(crate) fn topology(&self) -> Result<Topology, ConfigError> {
-        Ok(Topology::new(self.machine.vcpu_count, self.machine.smt)?)
+        let MachineConfig { vcpu_count, smt, .. } = self.machine;
+        Ok(match self.vcpu_hotplug {
+            Some(hotplug) => Topology::with_hotplug(vcpu_count, hotplug.max_vcpu_count, smt)?,
+            None => Topology::new(vcpu_count, smt)?,
+        })
     }
 
     pub(crate) fn hotplug_devices(&self) -> NonZeroUsize {

@@ -14,10 +14,11 @@ use super::*;
 /// Far more than any configuration, and little enough to read whatever file was named by mistake.
 const LONGEST: u64 = 1 << 20;
 /// Those of [`Sections`].
-const KEYS: [&str; 17] = [
+const KEYS: [&str; 18] = [
     "boot-source",
     "machine-config",
     "cpu-config",
+    "vcpu-hotplug",
     "drives",
     "pmem",
     "network-interfaces",
@@ -43,6 +44,7 @@ pub(crate) struct Sections {
     /// In a file, it may also be the path of a file that holds it.
     #[schemars(with = "Option<CpuConfig>")]
     cpu_config: Option<Value>,
+    vcpu_hotplug: Option<VcpuHotplugConfig>,
     balloon: Option<BalloonConfig>,
     memory_hotplug: Option<HotplugConfig>,
     memory: Option<MemorySection>,
@@ -164,6 +166,7 @@ impl VmConfig {
             boot_source,
             machine: sections.machine_config.unwrap_or_default(),
             cpu,
+            vcpu_hotplug: sections.vcpu_hotplug,
             balloon: sections.balloon,
             hotplug: sections.memory_hotplug,
             memory,
@@ -203,6 +206,7 @@ impl VmConfig {
             "agent": self.agent,
             "pci": self.pci,
             "cpu-config": self.cpu,
+            "vcpu-hotplug": self.vcpu_hotplug,
             "mmds-config": self.mmds,
         })
     }
@@ -225,6 +229,7 @@ mod tests {
             "network-interfaces": [{"iface_id": "a", "host_dev_name": "t", "guest_mac": "06:00:AC:10:00:02",
                 "tx_rate_limiter": {"ops": {"size": 1, "refill_time": 2, "one_time_burst": 3}}}],
             "vsock": {"guest_cid": 3, "uds_path": "v"}, "entropy": {}, "agent": true, "pci": true,
+            "vcpu-hotplug": {"max_vcpu_count": 4},
             "cpu-config": {"kvm_capabilities": ["7", "!56"], "msr_modifiers": [{"addr": "0x10a", "bitmap": "0b1_0x"}],
                 "cpuid_modifiers": [{"leaf": "0b1", "subleaf": "0x0", "flags": 0,
                     "modifiers": [{"register": "ecx", "bitmap": "0bx0", "comment": "why"}]}]},
@@ -305,7 +310,12 @@ mod tests {
             (r#""memory": {"limit_mib": 64, "paging": "kernel"}"#, "needs managed paging"),
             (r#""memory": {"cold_path": ""}"#, "cold_path is empty"),
             (r#""memory": {"pager_threads": 0}"#, "memory.pager_threads: invalid value"),
-            (r#""machine-config": {"vcpu_count": 257, "mem_size_mib": 128}"#, "choose 1 to 256"),
+            (r#""machine-config": {"vcpu_count": 1025, "mem_size_mib": 128}"#, "choose 1 to 1024"),
+            (r#""vcpu-hotplug": {"max_vcpu_count": 0}"#, "choose 1 to 1024"),
+            (
+                r#""machine-config": {"vcpu_count": 3, "mem_size_mib": 128}, "vcpu-hotplug": {"max_vcpu_count": 2}"#,
+                "room for 2 vCPUs",
+            ),
             (r#""machine-config": {"vcpu_count": 3, "mem_size_mib": 128, "smt": true}"#, "an even number"),
             (r#""machine-config": {"vcpu_count": 1, "mem_size_mib": 0}"#, "cannot be 0 MiB"),
             (r#""balloon": {"amount_mib": 129, "deflate_on_oom": true}"#, "larger than the guest's memory"),

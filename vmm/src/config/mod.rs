@@ -20,7 +20,7 @@ use std::path::{Path, PathBuf};
 use bellows_devices::virtio::MOST_LANES;
 use guest_mm::ByteSize;
 
-pub(crate) use check::{MAX_MIB, check_name};
+pub(crate) use check::{MAX_MIB, MAX_PAGER_THREADS, check_name};
 pub use cpu::CpuConfig;
 pub use devices::*;
 pub(crate) use file::{Sections, metadata_from_file};
@@ -41,6 +41,8 @@ pub struct VmConfig {
     pub machine: MachineConfig,
     /// `cpu-config`, which comes before the `cpu_template` of `machine`. It is made by serde.
     pub cpu: Option<CpuConfig>,
+    /// `vcpu-hotplug`. With it, the `vcpu_count` of a running guest's `machine` is what that has last been asked to have.
+    pub vcpu_hotplug: Option<VcpuHotplugConfig>,
     /// `balloon`
     pub balloon: Option<BalloonConfig>,
     /// `memory-hotplug`
@@ -85,11 +87,16 @@ impl VmConfig {
         self.boot_size().saturating_add(ByteSize::from_mib(self.hotplug.map_or(0, |hotplug| hotplug.total_size_mib)))
     }
 
+    /// The vCPUs that the guest has room for.
+    pub(crate) fn most_vcpus(&self) -> u32 {
+        self.vcpu_hotplug.map_or(self.machine.vcpu_count, |hotplug| hotplug.max_vcpu_count)
+    }
+
     /// An allowance for the monitor, its broker, and the tables of KVM and the host for so much `plugged` memory.
     pub(crate) fn overhead(&self, plugged: ByteSize) -> ByteSize {
         const PROCESSES: u64 = 4 << 20;
         const PER_VCPU: u64 = 256 << 10;
-        ByteSize::new(PROCESSES + PER_VCPU * u64::from(self.machine.vcpu_count) + plugged.bytes() / 256)
+        ByteSize::new(PROCESSES + PER_VCPU * u64::from(self.most_vcpus()) + plugged.bytes() / 256)
     }
 
     pub(crate) fn has_vsock_device(&self) -> bool {
@@ -98,7 +105,7 @@ impl VmConfig {
 
     /// The queues of each disk, and the pairs of queues of each interface.
     pub(crate) fn lanes(&self) -> usize {
-        if self.pci { MOST_LANES.min(self.machine.vcpu_count as usize) } else { 1 }
+        if self.pci { MOST_LANES.min(self.most_vcpus() as usize) } else { 1 }
     }
 
     /// The drives that the monitor serves itself.

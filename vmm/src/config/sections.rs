@@ -129,6 +129,24 @@ pub struct BalloonConfig {
     pub free_page_reporting: bool,
 }
 
+/// Room for vCPUs that come and go after boot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+#[schemars(rename = "VcpuHotplug")]
+pub struct VcpuHotplugConfig {
+    /// The most that the guest can have.
+    #[schemars(range(min = 1, max = bellows_arch::Topology::MAX_VCPUS))]
+    pub max_vcpu_count: u32,
+}
+
+impl VcpuHotplugConfig {
+    /// With room for so many.
+    pub fn new(max_vcpu_count: u32) -> Self {
+        Self { max_vcpu_count }
+    }
+}
+
 /// Memory that can be plugged after boot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields)]

@@ -3,7 +3,7 @@
 //! A vCPU looks at the order only after a kick, so a running one shares no cache line with another.
 //! The order changes under the lock, before the kicks, so none is missed.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{OnceLock, mpsc};
 use std::time::Duration;
 
@@ -36,22 +36,24 @@ struct State {
     /// The pause is one of Bellows' own, which nobody has to end.
     is_held: bool,
     /// The vCPUs that are not waiting in `wait_while_paused`, by number.
-    running: Vec<(u32, Kicker)>,
+    running: BTreeMap<u32, Kicker>,
+    /// Those that the guest does not have. They wait as in a pause, so it cannot start them.
+    unplugged: BTreeSet<u32>,
     /// What paused vCPUs have yet to do, by number. The end of the pause drops it.
     requests: BTreeMap<u32, VcpuRequest>,
     on_exit: Option<Box<dyn FnOnce(Exit) + Send>>,
 }
 
 impl State {
-    fn holds(&self) -> bool {
-        self.order == Order::Pause || self.order == Order::Run && self.is_stalled
+    fn holds(&self, vcpu: u32) -> bool {
+        self.order == Order::Pause || self.order == Order::Run && (self.is_stalled || self.unplugged.contains(&vcpu))
     }
 
     fn give(&mut self, order: Order, changed: &Condvar) {
         if self.order != order && self.order != Order::Stop {
             self.order = order;
             self.requests.clear();
-            self.running.iter().for_each(|(_, kicker)| kicker.kick());
+            self.running.values().for_each(|kicker| kicker.kick());
             changed.notify_all();
         }
     }
@@ -59,7 +61,10 @@ impl State {
 
 pub(super) struct Control {
     state: Mutex<State>,
+    /// For the vCPUs.
     changed: Condvar,
+    /// For a pause. On one with theirs, each vCPU that comes to rest would wake all others.
+    rested: Condvar,
     /// Each vCPU asks it before it goes on from a kick or a pause, and so after the process has been suspended.
     /// An error ends the VM.
     pub(super) precondition: OnceLock<Precondition>,
@@ -72,11 +77,17 @@ impl Control {
             order: Order::Pause,
             is_stalled: false,
             is_held: false,
-            running: Vec::new(),
+            running: BTreeMap::new(),
+            unplugged: BTreeSet::new(),
             requests: BTreeMap::new(),
             on_exit: Some(on_exit),
         };
-        Self { state: Mutex::new(state), changed: Condvar::new(), precondition: OnceLock::new() }
+        Self {
+            state: Mutex::new(state),
+            changed: Condvar::new(),
+            rested: Condvar::new(),
+            precondition: OnceLock::new(),
+        }
     }
 
     /// An error has ended the VM.
@@ -95,7 +106,7 @@ impl Control {
     pub(super) fn pause(&self) -> Result<(), Error> {
         let mut state = self.state.lock();
         state.give(Order::Pause, &self.changed);
-        if self.changed.wait_while_for(&mut state, |state| !state.running.is_empty(), VCPU_TIMEOUT).timed_out() {
+        if self.rested.wait_while_for(&mut state, |state| !state.running.is_empty(), VCPU_TIMEOUT).timed_out() {
             state.give(Order::Run, &self.changed);
             return Err(Error::Busy);
         }
@@ -106,8 +117,20 @@ impl Control {
     pub(super) fn set_stalled(&self, is_stalled: bool) {
         let mut state = self.state.lock();
         state.is_stalled = is_stalled;
-        state.running.iter().filter(|_| is_stalled).for_each(|(_, kicker)| kicker.kick());
+        state.running.values().filter(|_| is_stalled).for_each(|kicker| kicker.kick());
         self.changed.notify_all();
+    }
+
+    /// The same for those vCPUs alone.
+    pub(super) fn set_unplugged(&self, unplugged: &BTreeSet<u32>) {
+        let state = &mut *self.state.lock();
+        unplugged
+            .difference(&state.unplugged)
+            .filter_map(|vcpu| state.running.get(vcpu))
+            .for_each(|kicker| kicker.kick());
+        if !std::mem::replace(&mut state.unplugged, unplugged.clone()).is_subset(unplugged) {
+            self.changed.notify_all();
+        }
     }
 
     pub(super) fn is_running(&self) -> bool {
@@ -173,22 +196,21 @@ impl Control {
     /// it has said yes, the thread must call it again before it ends.
     pub(super) fn wait_while_paused(&self, vcpu: u32, kicker: Kicker, fd: &VcpuFd) -> bool {
         let mut state = self.state.lock();
-        state.running.retain(|(number, _)| *number != vcpu);
-        if state.holds() {
+        if state.running.remove(&vcpu).is_some() && state.running.is_empty() {
+            self.rested.notify_all();
+        }
+        if state.holds(vcpu) {
             // The guest's watchdog is told of a pause. That fails while it has no clock to be told by.
-            let _ = fd.kvmclock_ctrl();
+            let _ = MutexGuard::unlocked(&mut state, || fd.kvmclock_ctrl());
         }
-        if state.running.is_empty() {
-            self.changed.notify_all();
-        }
-        while state.holds() {
+        while state.holds(vcpu) {
             match state.requests.remove(&vcpu) {
                 Some(request) => MutexGuard::unlocked(&mut state, || request(fd)),
                 None => self.changed.wait(&mut state),
             }
         }
         if state.order == Order::Run {
-            state.running.push((vcpu, kicker));
+            state.running.insert(vcpu, kicker);
         }
         state.order == Order::Run
     }

@@ -9,18 +9,21 @@ use bellows_arch::layout;
 use bellows_devices::balloon::{self, Balloon};
 use bellows_devices::block::{self, Block, Disk, VhostBlock};
 use bellows_devices::entropy::Entropy;
+use bellows_devices::io_apic::IoApic;
 use bellows_devices::mem::{Hotplug, Mem};
 use bellows_devices::mmds::{Mmds, Store};
 use bellows_devices::net::{self, Net, Tap};
 use bellows_devices::pmem::Pmem;
 use bellows_devices::virtio::{Device, Interrupt, Memory};
 use bellows_devices::vsock::Vsock;
-use bellows_devices::{Bus, Keyboard, Output, Serial};
+use bellows_devices::{Bus, Keyboard, Output, Serial, VcpuHotplug};
 use guest_mm::{ByteSize, Region, RegionKind};
 use kvm_ioctls::VmFd;
 
 use super::control::Control;
+use super::interrupts::Routes;
 use super::job::{Ports, Streams};
+use super::machine::Machine;
 use super::memory::Arenas;
 use super::pmem::MappedFile;
 use super::power::Switch;
@@ -33,6 +36,9 @@ use crate::resources::{Link, Resources};
 pub(super) struct Devices {
     pub(super) serial: Arc<Serial>,
     pub(super) keyboard: Arc<Keyboard>,
+    /// Present unless KVM has one.
+    pub(super) io_apic: Option<Arc<IoApic>>,
+    pub(super) vcpu_hotplug: Option<Arc<VcpuHotplug>>,
     pub(super) balloon: Option<Arc<Balloon>>,
     pub(super) hotplug: Option<Hotplug>,
     pub(super) room: Arc<RoomPort>,
@@ -47,7 +53,7 @@ pub(super) struct Devices {
 /// What a VM's devices are built on.
 pub(super) struct Parts<'a> {
     pub(super) resources: &'static dyn Resources,
-    pub(super) machine: &'a Arc<VmFd>,
+    pub(super) machine: &'a Machine,
     pub(super) control: &'a Arc<Control>,
     /// The images of the drives that have one.
     pub(super) disks: Vec<Disk>,
@@ -69,7 +75,9 @@ impl Devices {
     /// Also returns the ports that all vCPUs have in common.
     pub(super) fn new(config: &VmConfig, arenas: &mut Arenas, parts: Parts<'_>) -> io::Result<(Self, Bus)> {
         let Parts { resources, machine, control, disks, pmem, backends, console, metadata, job, slots } = parts;
-        let mut ports = Bus::default();
+        let io_apic =
+            (!machine.has_kvms_chipset()).then(|| Arc::new(IoApic::new(Arc::new(Routes(machine.fd.clone())))));
+        let (machine, mut ports) = (&machine.fd, Bus::default());
         let serial = Arc::new(Serial::new(line(machine, layout::SERIAL_IRQ)?, console));
         config.serial.as_ref().and_then(|section| section.rate_limiter).inspect(|bucket| serial.limit(bucket.rate()));
         ports.insert(layout::SERIAL_PORTS, serial.clone());
@@ -79,6 +87,9 @@ impl Devices {
         ports.insert(layout::SLEEP_PORT..layout::SLEEP_PORT + 1, Arc::new(Switch(control.clone())));
         let room = Arc::new(RoomPort::new(config.memory.auto_size));
         ports.insert(ROOM..ROOM + 4, room.clone());
+
+        let vcpu_hotplug = config.vcpu_hotplug.map(|_| vcpu_hotplug(config, machine, control.clone())).transpose()?;
+        vcpu_hotplug.iter().for_each(|it| ports.insert(layout::VCPU_HOTPLUG_PORTS, it.clone()));
 
         let virtio = Arc::new(Virtio::new(machine.clone(), config.pci)?);
         let lanes =
@@ -118,8 +129,30 @@ impl Devices {
             .transpose()?;
         let balloon = config.balloon.map(|section| wiring.balloon(section, reports)).transpose()?;
         let hotplug = config.hotplug.map(|section| wiring.hotplug(section, &regions)).transpose()?;
-        Ok((Self { serial, keyboard, balloon, hotplug, room, metadata, mmds, vsock, virtio, lanes }, ports))
+        Ok((
+            Self {
+                serial,
+                keyboard,
+                io_apic,
+                vcpu_hotplug,
+                balloon,
+                hotplug,
+                room,
+                metadata,
+                mmds,
+                vsock,
+                virtio,
+                lanes,
+            },
+            ports,
+        ))
     }
+}
+
+fn vcpu_hotplug(config: &VmConfig, machine: &VmFd, control: Arc<Control>) -> io::Result<Arc<VcpuHotplug>> {
+    let (count, most, line) =
+        (config.machine.vcpu_count, config.most_vcpus(), line(machine, layout::VCPU_HOTPLUG_IRQ)?);
+    Ok(VcpuHotplug::new(count, most, line, move |unplugged| control.set_unplugged(unplugged)).into())
 }
 
 /// Builds virtio devices.

@@ -4,6 +4,7 @@ use std::num::NonZeroU16;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use bellows_devices::VcpuHotplug;
 use bellows_devices::balloon::{Balloon, Statistics};
 use bellows_devices::mem::Hotplug;
 use guest_mm::ByteSize;
@@ -84,6 +85,27 @@ impl Vm {
         }
         hotplug.request(size);
         Ok(())
+    }
+
+    fn vcpu_hotplug(&self) -> Result<&VcpuHotplug, Error> {
+        self.devices.vcpu_hotplug.as_deref().ok_or(Error::NoDevice("vCPU hotplug (--max-cpus, or /hotplug/vcpus)"))
+    }
+
+    /// Asks the guest to have this many vCPUs, and returns at once. Those that are to go run until it has let go of them.
+    pub fn set_vcpus(&self, count: u32) -> Result<(), Error> {
+        // A save must find the device as its configuration has it.
+        let (hotplug, _order, mut config) = (self.vcpu_hotplug()?, self.lock_run_state()?, self.config.lock());
+        let mut changed = config.clone();
+        changed.machine.vcpu_count = count;
+        changed.topology()?;
+        hotplug.request(count);
+        *config = changed;
+        Ok(())
+    }
+
+    /// How many vCPUs the guest has taken, and not let go of.
+    pub fn plugged_vcpus(&self) -> Result<u32, Error> {
+        self.vcpu_hotplug().map(VcpuHotplug::plugged)
     }
 
     /// Does every pending discard now, and returns what that freed.

@@ -5,10 +5,12 @@ use std::sync::Arc;
 
 use bellows_arch::template::{Template, Unfit};
 use bellows_arch::{Entry, Topology, VcpuId, cpuid, layout, registers};
+use bellows_devices::io_apic;
 use guest_mm::{ByteSize, PageRange};
 use kvm_bindings::*;
 use kvm_ioctls::{Kvm, VcpuFd, VmFd};
 
+use super::side_by_side::for_each_vcpu;
 use super::{host_cpu, pic};
 use crate::Error;
 use crate::config::VmConfig;
@@ -52,6 +54,9 @@ pub(super) fn apply_msrs(vcpu: &VcpuFd, template: &Template) -> Result<(), Error
 impl Machine {
     /// `highest` is the last range of its address space.
     pub(super) fn new(kvm: &Kvm, topology: Topology, highest: PageRange) -> Result<Self, Error> {
+        if topology.count().get() > kvm.get_max_vcpus() {
+            return Err(Error::TooManyVcpus(kvm.get_max_vcpus()));
+        }
         host_cpu::request_amx();
         let supported = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).map_err(host_call("read KVM's CPUID"))?;
         let limit = ByteSize::new(1 << cpuid::physical_address_bits(supported.as_slice()));
@@ -68,17 +73,28 @@ impl Machine {
         Ok(Self { fd: Arc::new(fd), limit, supported, topology })
     }
 
-    /// The interrupt controllers and the timer, all inside KVM.
+    /// Whether KVM has all interrupt controllers and the timer. A machine with wide APIC ids has an I/O APIC of ours, and neither PIC nor PIT.
+    pub(super) fn has_kvms_chipset(&self) -> bool {
+        !self.topology.has_wide_ids()
+    }
+
+    /// As far as it is inside KVM.
     pub(super) fn add_chipset(&self) -> Result<(), Error> {
+        let enable = |cap, argument: u64| {
+            self.fd.enable_cap(&kvm_enable_cap { cap, args: [argument, 0, 0, 0], ..Default::default() })
+        };
         self.fd.set_tss_address(layout::KVM_TSS.0 as usize).map_err(host_call("place KVM's task state"))?;
-        self.fd.create_irq_chip().map_err(host_call("create the interrupt controllers"))?;
-        pic::mask_at_reset(&self.fd).map_err(host_call("mask the PIC"))?;
-        let timer = kvm_pit_config { flags: KVM_PIT_SPEAKER_DUMMY, ..Default::default() };
-        self.fd.create_pit2(timer).map_err(host_call("create the timer"))?;
+        if self.has_kvms_chipset() {
+            self.fd.create_irq_chip().map_err(host_call("create the interrupt controllers"))?;
+            pic::mask_at_reset(&self.fd).map_err(host_call("mask the PIC"))?;
+            let timer = kvm_pit_config { flags: KVM_PIT_SPEAKER_DUMMY, ..Default::default() };
+            self.fd.create_pit2(timer).map_err(host_call("create the timer"))?;
+        } else {
+            enable(KVM_CAP_SPLIT_IRQCHIP, io_apic::LINES as u64).map_err(host_call("create the local APICs"))?;
+        }
         if self.topology.needs_x2apic() {
             let flags = KVM_X2APIC_API_USE_32BIT_IDS | KVM_X2APIC_API_DISABLE_BROADCAST_QUIRK;
-            let cap = kvm_enable_cap { cap: KVM_CAP_X2APIC_API, args: [flags.into(), 0, 0, 0], ..Default::default() };
-            self.fd.enable_cap(&cap).map_err(host_call("address 256 vCPUs"))?;
+            enable(KVM_CAP_X2APIC_API, flags.into()).map_err(host_call("address more than 255 vCPUs"))?;
         }
         Ok(())
     }
@@ -102,15 +118,15 @@ impl Machine {
         if !left_off.is_empty() {
             tracing::warn!("the CPU template cannot turn on what this host does not offer: {}", left_off.join(", "));
         }
-        Ok(self.for_each_vcpu(&leaves))
+        Ok(self.leaves_of_each(&leaves))
     }
 
     /// The most that it can show each.
     pub(super) fn possible_leaves(&self) -> Vec<Leaves> {
-        self.for_each_vcpu(self.supported.as_slice())
+        self.leaves_of_each(self.supported.as_slice())
     }
 
-    fn for_each_vcpu(&self, leaves: &[kvm_cpuid_entry2]) -> Vec<Leaves> {
+    fn leaves_of_each(&self, leaves: &[kvm_cpuid_entry2]) -> Vec<Leaves> {
         self.topology.vcpus().map(|id| cpuid::for_vcpu(leaves, self.topology, id)).collect()
     }
 
@@ -122,13 +138,13 @@ impl Machine {
     }
 
     pub(super) fn add_vcpus(&self, leaves: &[Leaves], entry: Entry, starters: Starters) -> Result<Vec<VcpuFd>, Error> {
-        let entry = |id| (id == VcpuId::BOOT || starters == Starters::All).then_some(entry);
-        let add = |(id, leaves)| self.add_vcpu(id, leaves, entry(id)).map_err(host_call("create a vCPU"));
-        self.topology.vcpus().zip(leaves).map(add).collect()
+        let entry = |number| (number == VcpuId::BOOT.get() || starters == Starters::All).then_some(entry);
+        for_each_vcpu(leaves, |number, leaves| self.add_vcpu(number, leaves, entry(number)))
+            .map_err(host_call("create a vCPU"))
     }
 
-    fn add_vcpu(&self, id: VcpuId, leaves: &Leaves, entry: Option<Entry>) -> io::Result<VcpuFd> {
-        let vcpu = self.bare_vcpu(id.get(), leaves)?;
+    fn add_vcpu(&self, number: u32, leaves: &Leaves, entry: Option<Entry>) -> io::Result<VcpuFd> {
+        let vcpu = self.bare_vcpu(number, leaves)?;
         let msrs = registers::boot_msrs();
         if let Some(refused) = msrs.get(vcpu.set_msrs(&Msrs::from_entries(&msrs).map_err(io::Error::other)?)?) {
             return Err(io::Error::other(format!("KVM refuses MSR {:#x}", refused.index)));

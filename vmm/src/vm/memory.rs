@@ -14,7 +14,7 @@ use guest_mm::{AddressSpace, ArenaId, ByteSize, Gpa, PageRange, PageSize, Region
 use super::Exit;
 use super::control::Control;
 use crate::Error;
-use crate::config::{HugePages, Paging, VmConfig};
+use crate::config::{HugePages, MAX_PAGER_THREADS, Paging, VmConfig};
 
 /// Boot memory, and above it one region for each hotplug device, and then the pool. The config must
 /// have been checked.
@@ -105,7 +105,8 @@ impl Arenas {
             HugePages::Transparent => PageSize::Transparent,
             HugePages::Hugetlb => PageSize::Hugetlb,
         };
-        settings.pager_threads = Some(config.memory.pager_threads.unwrap_or(topology.count().min(host_cores())));
+        settings.pager_threads =
+            Some(config.memory.pager_threads.unwrap_or(topology.count().min(host_cores()).min(MAX_PAGER_THREADS)));
         settings.on_pager_start = || roles::assume(Role::Paging);
         settings.on_reclaimer_start = || roles::assume_on_call(Role::Paging);
         settings.on_evictor_start = || roles::assume(Role::Evict);

@@ -152,7 +152,7 @@ impl Vm {
         let console = Arc::new(console);
         let parts = Parts {
             resources,
-            machine: &machine.fd,
+            machine: &machine,
             control: &control,
             disks,
             pmem: &mapped,
@@ -165,6 +165,7 @@ impl Vm {
         let (devices, mut ports) = Devices::new(config, &mut arenas, parts).map_err(host_call("set up the devices"))?;
         backends.back_ends.clear();
         let mut mmio = Bus::default();
+        devices.io_apic.iter().for_each(|it| mmio.insert(layout::IO_APIC..layout::IO_APIC + 0x1000, it.clone()));
         options.job.iter().for_each(|job| job.attach(&mut ports, &devices.serial));
         if let Some(timer) = timer {
             mmio.insert(layout::BOOT_TIMER.0..layout::BOOT_TIMER.0 + 1, Arc::new(timer));

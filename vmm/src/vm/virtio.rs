@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use bellows_arch::layout::{self, Irq, VirtioSlot};
 use bellows_devices::Bus;
+use bellows_devices::io_apic::Message;
 use bellows_devices::virtio::pci::{Chipset, Function, PciBus};
 use bellows_devices::virtio::{Device, Interrupt, Memory, Mmio};
-use kvm_bindings::kvm_msi;
 use kvm_ioctls::{IoEventAddress, NoDatamatch, VmFd};
 use parking_lot::RwLock;
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
@@ -68,8 +68,7 @@ struct InKvm(Arc<VmFd>);
 
 impl Chipset for InKvm {
     fn send_message(&self, address: u64, data: u32) {
-        let (address_lo, address_hi) = (address as u32, (address >> 32) as u32);
-        let _ = self.0.signal_msi(kvm_msi { address_lo, address_hi, data, ..Default::default() });
+        super::interrupts::send(&self.0, Message { address, data });
     }
 
     fn connect(&self, doorbell: &EventFd, address: u64) {

@@ -13,6 +13,7 @@ use std::fmt::Debug;
 
 use vmm_sys_util::eventfd::EventFd;
 
+use crate::bus::{read_part, with_part};
 pub use bus::PciBus;
 pub use function::Function;
 pub use slots::Slots;
@@ -28,16 +29,4 @@ pub trait Chipset: Debug + Send + Sync {
     fn connect(&self, doorbell: &EventFd, address: u64);
     /// Undoes that.
     fn disconnect(&self, doorbell: &EventFd, address: u64);
-}
-
-/// Gives a read its part of a register.
-fn read_part(register: u32, offset: u64, data: &mut [u8]) {
-    data.iter_mut().zip(&register.to_le_bytes()[offset as usize % 4..]).for_each(|(to, from)| *to = *from);
-}
-
-/// What a write makes of one.
-fn with_part(register: u32, offset: u64, data: &[u8]) -> u32 {
-    let mut bytes = register.to_le_bytes();
-    bytes[offset as usize % 4..].iter_mut().zip(data).for_each(|(to, from)| *to = *from);
-    u32::from_le_bytes(bytes)
 }

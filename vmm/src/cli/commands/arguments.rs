@@ -27,7 +27,7 @@ pub(in crate::cli) enum Command {
     Logs(logs::Flags),
     /// List, get or remove the images in the cache
     Images(images::Flags),
-    /// Grow or shrink a running guest, or change its limit
+    /// Grow or shrink a running guest, or change its limit or its vCPUs
     Resize(resize::Flags),
     /// Move all of an idle guest's memory to disk, from where it comes back on demand
     Hibernate {
@@ -160,9 +160,12 @@ pub(in crate::cli) struct Run {
     /// Added to the kernel's command line
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     pub(super) boot_args: Option<String>,
-    /// The number of vCPUs, up to 256
+    /// The number of vCPUs, up to 1024
     #[arg(long, value_name = "N", default_value_t = 1)]
     pub(super) cpus: u32,
+    /// The most vCPUs that `resize --cpus` can give it; without this their number is fixed
+    #[arg(long, value_name = "N")]
+    pub(super) max_cpus: Option<u32>,
     /// Memory at boot
     #[arg(long, value_name = "SIZE", default_value = "512M", value_parser = size::parse)]
     pub(super) memory: ByteSize,

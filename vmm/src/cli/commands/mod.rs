@@ -6,6 +6,7 @@ mod bench;
 mod completions;
 mod copying;
 mod cp;
+mod cpus;
 mod demo;
 mod detach;
 mod doctor;

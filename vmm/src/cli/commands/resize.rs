@@ -33,7 +33,7 @@ fn switch() -> impl TypedValueParser<Value = bool> {
 
 #[derive(clap::Args)]
 #[group(id = "resize")]
-#[command(group = clap::ArgGroup::new("change").args(["size", "limit", "auto_size"]).required(true).multiple(true))]
+#[command(group = clap::ArgGroup::new("change").args(["size", "limit", "auto_size", "cpus"]).required(true).multiple(true))]
 pub(in crate::cli) struct Flags {
     /// The new size, such as 2G or 384M
     #[arg(value_parser = size::parse)]
@@ -45,6 +45,9 @@ pub(in crate::cli) struct Flags {
     #[arg(long, value_name = "on|off", num_args = 0..=1, default_missing_value = "on", hide_possible_values = true)]
     #[arg(value_parser = switch(), ignore_case = true)]
     auto_size: Option<bool>,
+    /// The new number of vCPUs, up to the guest's --max-cpus
+    #[arg(long, value_name = "N")]
+    cpus: Option<u32>,
     #[command(flatten)]
     vm: Selector,
 }
@@ -193,6 +196,7 @@ impl Guest<'_> {
 
 pub(super) fn resize(flags: &Flags) -> Result<u8> {
     let api = flags.vm.find()?;
+    flags.cpus.map(|count| super::cpus::set_count(&api, count)).transpose()?;
     if let Some(is_on) = flags.auto_size {
         api.call("PATCH", "/memory", &json!({ "auto_size": is_on }))?;
         print(if is_on { "the guest sizes itself" } else { "the guest keeps the size that it is given" });

@@ -81,6 +81,7 @@ impl Run {
         }
         let mut config = VmConfig { pci: self.enable_pci, ..VmConfig::default() };
         (config.machine.vcpu_count, config.machine.mem_size_mib) = (self.cpus, self.memory.mib());
+        config.vcpu_hotplug = self.max_cpus.map(crate::config::VcpuHotplugConfig::new);
         let above = most.saturating_sub(self.memory).mib().next_multiple_of(HotplugConfig::MIN_SLOT_MIB);
         config.hotplug = (above > 0).then(|| HotplugConfig::new(above));
         config.balloon = Some(BalloonConfig {

@@ -22,7 +22,7 @@ pub(in crate::cli) struct Flags {
     /// The structure that maps guest-physical ranges
     #[arg(long, value_name = "NAME", default_value_t, value_parser = super::index::one())]
     index: Index,
-    /// The number of vCPUs, up to 256 [default: one per core, and at least 4]
+    /// The number of vCPUs, up to 1024 [default: one per core, and at least 4]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=i64::from(Topology::MAX_VCPUS)))]
     cpus: Option<u32>,
     /// How long to run [default: 10, and 60 for Linux]

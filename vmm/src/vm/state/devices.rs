@@ -15,6 +15,10 @@ pub(super) struct DevicesState {
     virtio: Vec<Slot>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pci: Option<saved::PciBus>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    io_apic: Option<saved::IoApic>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    vcpu_hotplug: Option<saved::VcpuHotplug>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -39,11 +43,17 @@ fn refusal(name: &str) -> impl FnOnce(RestoreError) -> Error {
     move |flaw| Error::Unrestorable(format!("the device {name:?}: {flaw}"))
 }
 
+fn require<'s, T>(state: &'s Option<T>, name: &str) -> Result<&'s T, Error> {
+    state.as_ref().ok_or_else(|| Error::Unrestorable(format!("it lacks the state of its {name}")))
+}
+
 impl DevicesState {
     pub(super) fn save(devices: &Devices) -> Self {
         let (virtio, pci) =
             (devices.virtio.all().iter().map(Slot::of).collect(), devices.virtio.pci.as_ref().map(|it| it.save()));
-        Self { serial: devices.serial.save(), keyboard: devices.keyboard.save(), virtio, pci }
+        let (io_apic, vcpu_hotplug) =
+            (devices.io_apic.as_ref().map(|it| it.save()), devices.vcpu_hotplug.as_ref().map(|it| it.save()));
+        Self { serial: devices.serial.save(), keyboard: devices.keyboard.save(), virtio, pci, io_apic, vcpu_hotplug }
     }
 
     pub(super) fn pci_slots(&self) -> Vec<u8> {
@@ -65,13 +75,18 @@ impl DevicesState {
 
     /// Leaves the devices paused. There must be as many as were saved.
     pub(super) fn restore(&self, devices: &Devices) -> Result<(), Error> {
+        // First, since the others interrupt through it.
+        if let Some(io_apic) = &devices.io_apic {
+            io_apic.restore(require(&self.io_apic, "I/O APIC")?).map_err(refusal("I/O APIC"))?;
+        }
+        if let Some(hotplug) = &devices.vcpu_hotplug {
+            hotplug.restore(require(&self.vcpu_hotplug, "vCPU hotplug")?).map_err(refusal("vCPU hotplug"))?;
+        }
         devices.serial.restore(&self.serial).map_err(refusal("serial"))?;
         devices.keyboard.restore(&self.keyboard).map_err(refusal("keyboard"))?;
         let pci = devices.virtio.pci.as_ref();
         if let Some(pci) = pci {
-            pci.restore(
-                self.pci.as_ref().ok_or_else(|| Error::Unrestorable("it lacks the state of its PCI bus".into()))?,
-            );
+            pci.restore(require(&self.pci, "PCI bus")?);
         }
         for (Slot { name: saved, state, .. }, attached) in self.virtio.iter().zip(devices.virtio.all()) {
             if *saved != attached.name() {

@@ -18,6 +18,7 @@ use super::Vm;
 use super::devices::Devices;
 use super::identity::AgentState;
 use super::machine::Machine;
+use super::side_by_side::for_each_vcpu;
 use super::virtio::Section;
 use crate::Error;
 use crate::config::VmConfig;
@@ -48,7 +49,7 @@ impl Vm {
         let vcpus = self.control.ask(self.vcpus.len(), move |number, fd| VcpuState::save(number, fd, &processors))?;
         let &(_, tsc_read) = vcpus.first().ok_or(Error::NotPaused)?;
         Ok(MachineState {
-            chipset: ChipsetState::save(&self.machine, tsc_read)?,
+            chipset: ChipsetState::save(&self.machine, self.devices.io_apic.is_none(), tsc_read)?,
             devices: DevicesState::save(&self.devices),
             has_read_generation_id: self.generation.has_been_read(),
             agent: self.identity.save(),
@@ -105,11 +106,9 @@ impl MachineState {
         clock_realtime: bool,
     ) -> Result<Vec<VcpuFd>, Error> {
         // KVM keeps the TSCs in step only if they are written close together, so all vCPUs exist by then.
-        let create = |(number, vcpu): (u32, &VcpuState)| vcpu.create(number, machine);
-        let fds = (0..).zip(&self.vcpus).map(create).collect::<Result<Vec<_>, _>>()?;
-        let restore = |(number, (vcpu, fd)): (_, (&VcpuState, _))| vcpu.restore(number, fd, processors);
-        let tscs_written = self.vcpus.iter().zip(&fds).enumerate().map(restore).collect::<Result<Vec<_>, _>>()?;
-        self.chipset.restore(&machine.fd, tscs_written[0], clock_realtime)?;
+        let fds = for_each_vcpu(&self.vcpus, |number, vcpu| vcpu.create(number, machine))?;
+        let restore = |number, fd: &VcpuFd| self.vcpus[number as usize].restore(number, fd, &self.vcpus[0], processors);
+        self.chipset.restore(machine, for_each_vcpu(&fds, restore)?[0], clock_realtime)?;
         self.devices.restore(devices)?;
         Ok(fds)
     }

@@ -20,6 +20,22 @@ pub(super) fn deserialize<'de, T: FromBytes, D: Deserializer<'de>>(from: D) -> R
     read(&hex::deserialize::<_, Vec<u8>>(from)?)
 }
 
+/// One whose field may be absent.
+pub(super) mod optional {
+    use super::*;
+
+    pub(crate) fn serialize<T: IntoBytes + Immutable, S: Serializer>(
+        value: &Option<T>,
+        to: S,
+    ) -> Result<S::Ok, S::Error> {
+        super::serialize(value.as_slice(), to)
+    }
+
+    pub(crate) fn deserialize<'de, T: FromBytes, D: Deserializer<'de>>(from: D) -> Result<Option<T>, D::Error> {
+        super::deserialize(from).map(Some)
+    }
+}
+
 /// Several of them in one string.
 pub(super) mod list {
     use super::*;

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use bellows_arch::features;
-use bellows_arch::msrs::Msr;
+use bellows_arch::msrs::{Msr, in_step_with};
 use kvm_bindings::*;
 use kvm_ioctls::{Cap, VcpuFd};
 use serde::{Deserialize, Serialize};
@@ -91,7 +91,13 @@ impl VcpuState {
     }
 
     /// Returns when the TSC was written.
-    pub(super) fn restore(&self, number: usize, fd: &VcpuFd, processors: &Processors) -> Result<Instant, Error> {
+    pub(super) fn restore(
+        &self,
+        number: u32,
+        fd: &VcpuFd,
+        first: &Self,
+        processors: &Processors,
+    ) -> Result<Instant, Error> {
         fd.set_regs(&self.regs).map_err(host_call("restore a vCPU's registers"))?;
         // They hold the APIC's mode, which decides how its state is read.
         fd.set_sregs(&self.special_registers()).map_err(host_call("restore a vCPU's special registers"))?;
@@ -101,7 +107,7 @@ impl VcpuState {
         fd.set_mp_state(kvm_mp_state { mp_state: self.mp_state }).map_err(host_call("restore a vCPU's run state"))?;
         fd.set_lapic(&self.lapic).map_err(host_call("restore a vCPU's APIC"))?;
         let tsc_written = Instant::now();
-        msrs::restore(fd, &self.msrs, number == 0)?;
+        msrs::restore(fd, &in_step_with(&first.msrs, &self.msrs), number == 0)?;
         // Last, since setting registers drops a pending exception.
         fd.set_vcpu_events(&self.events).map_err(host_call("restore a vCPU's events"))?;
         // The guest's watchdog is told of the gap. That fails while it has no clock to be told by.

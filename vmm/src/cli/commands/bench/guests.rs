@@ -4,7 +4,6 @@ use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, anyhow};
-use bellows_arch::Topology;
 use bellows_confine::process;
 use bellows_lab::Kind;
 use bellows_lab::bench::{Benchmark, Document, Method, Row, Settings};
@@ -25,7 +24,7 @@ pub(super) struct Guests<'a> {
 
 impl Guests<'_> {
     fn vcpus(&self) -> impl Iterator<Item = usize> {
-        self.settings.vcpus.iter().copied().filter(|&count| count <= Topology::MAX_VCPUS as usize)
+        self.settings.vcpus.iter().copied()
     }
 
     pub(super) fn run_here(&self, host: Host, report: &Report) {

@@ -8,7 +8,6 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
-use bellows_arch::Topology;
 use bellows_confine::{process, relay};
 use bellows_lab::bench::{Benchmark, Better, Document, Machine, Method, Row, Sample, Settings};
 
@@ -26,10 +25,6 @@ pub(super) fn bench(flags: &Flags, host: Host) -> Result<u8> {
     let moving = placement::reason_to_move_unprivileged(host);
     let by_default = |guest| guest == Guest::Native || (moving.is_none() && !relay::is_inside());
     let plays = |guest| if flags.guest.is_empty() { by_default(guest) } else { flags.guest.contains(&guest) };
-    if flags.guest.contains(&Guest::Builtin) && settings.vcpus.iter().any(|&count| count > Topology::MAX_VCPUS as usize)
-    {
-        refuse_arguments(format_args!("the built-in guest has at most {} vCPUs: lower --vcpus", Topology::MAX_VCPUS));
-    }
     let sweeps = || {
         selection
             .iter()
