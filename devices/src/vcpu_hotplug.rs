@@ -81,9 +81,8 @@ impl VcpuHotplug {
     pub fn restore(&self, saved: &saved::VcpuHotplug) -> Result<(), RestoreError> {
         let saved::VcpuHotplug { requested, unplugged, offered, unread, .. } = saved;
         let fits = [unplugged, offered, unread].into_iter().flatten().all(|&vcpu| vcpu < self.most);
-        let is_possible = fits && unplugged.is_disjoint(offered) && unplugged.iter().all(|vcpu| vcpu >= requested);
         let state = &mut *self.state.lock();
-        if !is_possible || *requested != state.requested {
+        if !fits || !unplugged.is_disjoint(offered) || *requested != state.requested {
             return Err(RestoreError::Impossible("set of vCPUs"));
         }
         *state = saved.clone();
@@ -93,16 +92,25 @@ impl VcpuHotplug {
 
     fn eject(&self, vcpu: u32) {
         let state = &mut *self.state.lock();
-        if vcpu < state.requested {
-            // It has been asked for again meanwhile, or was never meant to go.
-            state.offered.insert(vcpu);
-            state.unread.insert(vcpu);
-        } else if vcpu < self.most {
+        if vcpu < self.most {
             state.offered.remove(&vcpu);
             state.unread.remove(&vcpu);
             state.unplugged.insert(vcpu);
+            self.publish(state);
         }
-        self.publish(state);
+    }
+
+    /// One that has gone although it is wanted comes back once the guest has seen it gone. Linux would otherwise take the ejection
+    /// for failed, and leave the vCPU offline.
+    fn is_there(&self, state: &mut saved::VcpuHotplug) -> bool {
+        let vcpu = state.asked;
+        let is_there = vcpu < self.most && !state.unplugged.contains(&vcpu);
+        if vcpu < state.requested && state.unplugged.remove(&vcpu) {
+            state.offered.insert(vcpu);
+            state.unread.insert(vcpu);
+            self.publish(state);
+        }
+        is_there
     }
 }
 
@@ -115,7 +123,7 @@ impl Registers for VcpuHotplug {
                 state.unread.pop_first().map(|vcpu| vcpu | DEVICE_CHECK)
             }
             NEWS => state.unread.pop_last().map(|vcpu| vcpu | EJECT_REQUEST),
-            IS_THERE => Some((state.asked < self.most && !state.unplugged.contains(&state.asked)).into()),
+            IS_THERE => Some(self.is_there(state).into()),
             _ => None,
         };
         read_part(word.unwrap_or(0), 0, data);
@@ -192,9 +200,11 @@ mod tests {
     #[test]
     fn i9_one_that_goes_unasked_is_offered_again_and_no_word_gets_the_guest_another() {
         let bench = Bench::new(2);
-        for word in [1, 4, u32::MAX, 0x1_0003] {
+        for word in [4, u32::MAX, 0x1_0003, 1] {
             (0..20).for_each(|offset| bench.set(offset, word));
         }
+        assert_eq!(bench.standing(), (1, vec![1, 2, 3]));
+        assert_eq!([bench.get(IS_THERE), bench.get(IS_THERE)], [0, 1]);
         assert_eq!((bench.news(), bench.standing()), (vec![0x1_0001], (1, vec![2, 3])));
     }
 
@@ -205,10 +215,10 @@ mod tests {
         let saved = first.device.save();
         second.device.restore(&saved).unwrap();
         assert_eq!((second.news(), second.standing()), (vec![0x3_0002], (3, vec![3])));
-        for unplugged in [0, 4] {
-            assert!(
-                second.device.restore(&saved::VcpuHotplug { unplugged: [unplugged].into(), ..saved.clone() }).is_err()
-            );
+        for (unplugged, offered) in [(3, 3), (4, 1)] {
+            let wrong =
+                saved::VcpuHotplug { unplugged: [unplugged].into(), offered: [offered].into(), ..saved.clone() };
+            assert!(second.device.restore(&wrong).is_err());
         }
     }
 }
