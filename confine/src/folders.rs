@@ -30,6 +30,12 @@ pub fn cache() -> Result<PathBuf> {
     folder.with_context(|| format!("there is no home folder for the cache: set {CACHE_VARIABLE}"))
 }
 
+/// Holds the certificates of a migration, unless its user names another. It may not exist yet.
+pub fn credentials() -> Result<PathBuf> {
+    let folder = variable("XDG_CONFIG_HOME").or_else(|| Some(std::env::home_dir()?.join(".config")));
+    Ok(folder.context("there is no home folder for the certificates: name another with --tls")?.join("bellows/tls"))
+}
+
 /// Holds a socket for each VM of `bellows run`.
 pub fn runtime() -> Result<PathBuf> {
     let (chosen, user) = (variable(RUNTIME_VARIABLE), rustix::process::geteuid().as_raw());

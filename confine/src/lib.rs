@@ -14,6 +14,7 @@
 
 #![expect(missing_docs, reason = "it is internal, so comments are left for what a name cannot say")]
 
+pub mod address;
 pub mod broker;
 pub mod content;
 pub mod files;

@@ -1,4 +1,4 @@
-//! What a hostile guest or a damaged file can do to the monitor (I9), as functions over bytes.
+//! What a hostile guest, a damaged file or a migration's source can do to the monitor (I9), as functions over bytes.
 //!
 //! Each target panics if one of its oracles fails, and otherwise returns the states that it has reached.
 //! `targets/` runs them under libFuzzer, and `tests/seeded.rs` on seeded noise. None opens `/dev/kvm` or a
@@ -9,6 +9,8 @@ mod guest;
 mod input;
 mod json;
 mod kernel;
+#[cfg(feature = "monitor")]
+mod migration;
 mod mmds;
 #[cfg(feature = "monitor")]
 mod monitor;
@@ -19,6 +21,8 @@ use std::collections::BTreeSet;
 
 pub use arena::arena;
 pub use kernel::kernel;
+#[cfg(feature = "monitor")]
+pub use migration::migration;
 pub use mmds::mmds;
 #[cfg(feature = "monitor")]
 pub use monitor::{api, config, state};

@@ -128,3 +128,18 @@ fn state_files() {
     let states = ["a damaged file", "a forged file refused", "a forged file taken", "a device restored"];
     run(bellows_fuzz::state, 600, 300, &states);
 }
+
+#[test]
+#[cfg(feature = "monitor")]
+fn migration_streams() {
+    let states = [
+        "a parcel placed",
+        "a stream refused",
+        "a disk checked",
+        "a layer over another",
+        "a state",
+        "an outline refused",
+        "a verdict",
+    ];
+    run(bellows_fuzz::migration, 300, 400, &states);
+}

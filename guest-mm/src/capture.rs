@@ -5,20 +5,19 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::ops::Range;
 use std::sync::Arc;
 
-use crate::addr::{BLOCK_PAGES, BlockId};
+use crate::addr::BlockId;
 use crate::backing::Backings;
-use crate::cold::{ColdBlock, ColdRead, STRIDE, StoreSlot, Table};
-use crate::error::{OnFailure, host_call};
-use crate::host::{BLOCK, IoBuffer, PAGE};
+use crate::cold::{ColdBlock, ColdRead, StoreSlot, Table};
+use crate::error::OnFailure;
+use crate::host::{BLOCK, IoBuffer};
 use crate::live_copy::LiveCopy;
 use crate::map::{Map, Origin};
 use crate::mask::Mask;
 use crate::memory_file::{FileLayout, Writer};
+use crate::places::Places;
 use crate::reclaim::Reclaim;
-use crate::source::{self, SourceRef};
 use crate::table::{Flags, Pages, is_filled};
 use crate::{ArenaId, BlockPages, ByteSize, Error, Manifest, PageSet, Sink};
 
@@ -33,26 +32,6 @@ pub enum Pace {
     Paused,
     /// As soon as the capture exists, if [`Capture::is_live`] says so.
     Live,
-}
-
-/// Where a block's bytes are. Pages that are in none of these are zeros.
-#[derive(Default)]
-struct Places<'s> {
-    memory: Mask,
-    image: Mask,
-    sources: Vec<(SourceRef<'s>, Mask)>,
-    cold: Vec<ColdRead<'s>>,
-}
-
-impl Places<'_> {
-    fn pages(&self) -> Mask {
-        let others = self.sources.iter().map(|source| source.1).chain(self.cold.iter().map(ColdRead::data));
-        others.fold(self.memory | self.image, |all, other| all | other)
-    }
-}
-
-fn bytes_of(run: &Range<usize>) -> Range<usize> {
-    run.start * PAGE..run.end * PAGE
 }
 
 /// What it takes to make a capture.
@@ -103,6 +82,32 @@ impl Captures {
             self.copy.protect(&Vec::from_iter(in_memory.map(|(&block, _)| block)))?;
         }
         Ok(capture)
+    }
+
+    /// Adds to `places` where some `plugged` pages of one extent in one block are, and returns those that are in the balloon.
+    /// The caller keeps drains away.
+    pub(crate) fn locate<'s>(
+        &'s self,
+        (block, plugged): (BlockId, Mask),
+        origin: Origin,
+        places: &mut Places<'s>,
+    ) -> Result<Mask, Error> {
+        let backing = self.backings.of_block(block);
+        let (pages, flags, cold) = self.at_rest(block, plugged);
+        let Some(memory) = backing.mapped_data(block, plugged, &pages, &flags)? else {
+            self.reclaim.delegation.recall(ARENA, block)?;
+            return self.locate((block, plugged), origin, places);
+        };
+        let absent = plugged & !pages.ballooned & !memory & !pages.cold;
+        places.memory |= memory;
+        places.cold.extend(cold);
+        if let Some(image) = backing.image().filter(|_| origin == Origin::Image || backing.falls_back_to_image()) {
+            places.image |= absent & image.data_of(block);
+        } else if let (Origin::Source(source), true) = (origin, absent.any()) {
+            // Under a running guest it may have been replaced just now, which makes these pages dirty.
+            places.sources.extend(self.map.sources.try_get(ARENA, source).map(|source| (source, absent)));
+        }
+        Ok(pages.ballooned & plugged)
     }
 
     /// A block's state, and the cold ones of its `plugged` pages. A fault may outlast the pause, since KVM's
@@ -199,22 +204,8 @@ impl Capture<'_> {
 impl<'s> Capture<'s> {
     /// Notes where the `plugged` pages of one extent in one block are.
     fn survey(&mut self, block: BlockId, plugged: Mask, origin: Origin) -> Result<(), Error> {
-        let backing = self.of.backings.of_block(block);
-        let (pages, flags, cold) = self.of.at_rest(block, plugged);
-        self.manifest.ballooned.add(block, pages.ballooned & plugged);
-        let Some(memory) = backing.mapped_data(block, plugged, &pages, &flags)? else {
-            return self.of.reclaim.delegation.recall(ARENA, block).and_then(|()| self.survey(block, plugged, origin));
-        };
-        let absent = plugged & !pages.ballooned & !memory & !pages.cold;
-
         let mut places = self.unread.remove(&block).unwrap_or_default();
-        places.memory |= memory;
-        places.cold.extend(cold);
-        if let Some(image) = backing.image().filter(|_| origin == Origin::Image || backing.falls_back_to_image()) {
-            places.image |= absent & image.data_of(block);
-        } else if let (Origin::Source(source), true) = (origin, absent.any()) {
-            places.sources.push((self.of.map.sources.try_get(ARENA, source).expect("an extent keeps it"), absent));
-        }
+        self.manifest.ballooned.add(block, self.of.locate((block, plugged), origin, &mut places)?);
         if places.pages().any() {
             self.unread.insert(block, places);
         }
@@ -270,24 +261,8 @@ impl<'s> Capture<'s> {
     /// Reads a block's pages to their places in a block's worth of bytes, and is done with it.
     fn read(&mut self, block: BlockId, into: &mut [u8], scratch: &mut IoBuffer) -> Result<(), Error> {
         let backing = self.of.backings.of_block(block);
-        for run in self.unread[&block].memory.runs() {
-            backing.span(block.pages(run.clone())).volatile().copy_to(&mut into[bytes_of(&run)]);
-        }
-        let places = self.pass(block)?;
-        if let Some(image) = backing.image() {
-            image.read_block(block, places.image, into).map_err(host_call("read the image of", block.range()))?;
-        }
-        for cold in &places.cold {
-            for start in (0..BLOCK_PAGES as usize).step_by(STRIDE) {
-                cold.read(start..start + STRIDE, &mut into[start * PAGE..], scratch)?;
-            }
-        }
-        for (from, mask) in &places.sources {
-            for run in mask.runs() {
-                source::read(from.as_ref(), block.pages(run.clone()), &mut into[bytes_of(&run)])?;
-            }
-        }
-        Ok(())
+        self.unread[&block].read_memory(backing, block, into);
+        self.pass(block)?.read_others(backing, block, into, scratch)
     }
 }
 

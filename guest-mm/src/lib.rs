@@ -37,6 +37,7 @@
 //! | check the books against the host | [`AddressSpace::audit`] |
 //! | save it, paused or live | [`AddressSpace::capture`], and a file or a [`Sink`] |
 //! | start from a save | [`Config::restore`], [`AddressSpace::prefetch`] |
+//! | move it to another address space while the guest runs | [`AddressSpace::packer`], [`AddressSpace::unpack`], [`AddressSpace::await_from`] |
 //! | serve another monitor's faults from a memory file | [`handler`] |
 //! | back a range with other bytes than zeros | [`Arena::add_source`], [`Arena::plug_from`] |
 //! | choose an index, use one alone, or add one | [`index`] |
@@ -88,6 +89,7 @@ mod two_level;
 mod config;
 mod host;
 mod memory_file;
+mod parcel;
 
 // What is known of guest memory, and what lies behind it.
 mod backing;
@@ -99,6 +101,7 @@ mod table;
 mod cold;
 mod delegation;
 mod live_copy;
+mod places;
 
 // That work.
 mod capture;
@@ -128,9 +131,10 @@ pub use host::{FaultScope, Features, HostRegion, prepare_for_confinement, probe_
 pub use increment::{Changed, Changes, Increment};
 pub use layering::NewLayer;
 pub use memory_file::{Damage, Frame, Layers, Manifest, Restore, WorkingSet};
-pub use page_set::PageSet;
+pub use page_set::{BlockPages, PageSet};
+pub use parcel::Parcel;
 pub use region::{Extent, FileRegion, Region, RegionKind};
-pub use sink::{BlockPages, Sink};
+pub use sink::Sink;
 pub use source::{Source, SourceHandle};
-pub use space::{Access, AddressSpace, Arena, ArenaStats, Cursor, Flaw, Occupancy, Stats, Worker};
+pub use space::{Access, AddressSpace, Arena, ArenaStats, Cursor, Flaw, Occupancy, Packer, Stats, Worker};
 pub use stall::Stall;

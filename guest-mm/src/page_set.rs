@@ -11,13 +11,52 @@ use crate::addr::{BLOCK_PAGES, BlockId};
 use crate::mask::Mask;
 use crate::{ByteSize, Gfn, Gpa, PageRange};
 
+/// Some pages of one 2 MiB block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct BlockPages {
+    pub(crate) block: BlockId,
+    pub(crate) mask: Mask,
+}
+
+impl BlockPages {
+    /// The bytes of a block's number, and of a bit for each of its pages.
+    pub(crate) const BYTES: usize = 8 + Mask::BYTES;
+
+    /// The whole block.
+    pub fn block(self) -> PageRange {
+        self.block.range()
+    }
+
+    /// The pages, ascending.
+    pub fn ranges(self) -> impl Iterator<Item = PageRange> {
+        self.mask.ranges(self.block)
+    }
+
+    /// The size of all of them.
+    pub fn size(self) -> ByteSize {
+        ByteSize::from_pages(self.mask.count())
+    }
+
+    /// As one block of [`PageSet::to_bytes`].
+    pub fn to_bytes(self) -> Vec<u8> {
+        self.block.0.to_le_bytes().into_iter().chain(self.mask.to_bytes()).collect()
+    }
+
+    /// Undoes that. `None` if it cannot have made these bytes, or they name no page.
+    pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
+        let (number, bits) = bytes.split_first_chunk()?;
+        let (number, mask) = (u64::from_le_bytes(*number), Mask::from_bytes(bits.try_into().ok()?));
+        let range = PageRange::new(Gpa::new(number.checked_mul(ByteSize::BLOCK.bytes())?), ByteSize::BLOCK).ok()?;
+        mask.any().then_some(Self { block: BlockId(range.start / BLOCK_PAGES), mask })
+    }
+}
+
 /// Any pages. It takes a bit for each page of the 2 MiB blocks in which it has one.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct PageSet(BTreeMap<BlockId, Mask>);
 
 impl PageSet {
-    /// The bytes of a block's number, and of a bit for each of its pages.
-    pub(crate) const RECORD: usize = 8 + Mask::BYTES;
+    pub(crate) const RECORD: usize = BlockPages::BYTES;
 
     /// The pages of a file that are not wholly in a hole, each with its place there for an address. That is
     /// all of them where the file system tells of no holes.
@@ -62,20 +101,27 @@ impl PageSet {
         self.blocks().flat_map(|(block, mask)| mask.ranges(block))
     }
 
+    /// The same, a block at a time.
+    pub fn by_block(&self) -> impl ExactSizeIterator<Item = BlockPages> {
+        self.blocks().map(|(block, mask)| BlockPages { block, mask })
+    }
+
+    /// Those of them that lie in `range`.
+    pub fn within(&self, range: PageRange) -> impl Iterator<Item = BlockPages> {
+        let parts = Mask::per_block(range).map(|(block, mask)| BlockPages { block, mask: mask & self.of(block) });
+        parts.filter(|part| part.mask.any())
+    }
+
     /// For each block that has a page, ascending: its address divided by 2 MiB, in 8 bytes, and then
     /// 64 bytes with a bit for each page. Both are little-endian. This encoding never changes.
     pub fn to_bytes(&self) -> Vec<u8> {
-        self.blocks().flat_map(|(block, mask)| block.0.to_le_bytes().into_iter().chain(mask.to_bytes())).collect()
+        self.by_block().flat_map(BlockPages::to_bytes).collect()
     }
 
     /// Undoes [`Self::to_bytes`]. `None` if that cannot have made these bytes.
     pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
         let (records, []) = bytes.as_chunks::<{ Self::RECORD }>() else { return None };
-        let entry = |record: &[u8; Self::RECORD]| {
-            let (number, bits) = (u64::from_le_bytes(*record.first_chunk()?), Mask::from_bytes(record.last_chunk()?));
-            let range = PageRange::new(Gpa::new(number.checked_mul(ByteSize::BLOCK.bytes())?), ByteSize::BLOCK).ok()?;
-            bits.any().then_some((BlockId(range.start / BLOCK_PAGES), bits))
-        };
+        let entry = |record: &[u8; Self::RECORD]| BlockPages::from_bytes(record).map(|it| (it.block, it.mask));
         let entries: Vec<_> = records.iter().map(entry).collect::<Option<_>>()?;
         entries.is_sorted_by(|a, b| a.0 < b.0).then(|| Self(entries.into_iter().collect()))
     }

@@ -2,28 +2,8 @@
 
 use std::io;
 
+use crate::BlockPages;
 use crate::PageRange;
-use crate::addr::BlockId;
-use crate::mask::Mask;
-
-/// The pages of one 2 MiB block that a [`Capture`](crate::Capture) holds. All its other pages are zeros.
-#[derive(Clone, Copy, Debug)]
-pub struct BlockPages {
-    pub(crate) block: BlockId,
-    pub(crate) mask: Mask,
-}
-
-impl BlockPages {
-    /// The whole block.
-    pub fn block(self) -> PageRange {
-        self.block.range()
-    }
-
-    /// The pages, ascending.
-    pub fn ranges(self) -> impl Iterator<Item = PageRange> {
-        self.mask.ranges(self.block)
-    }
-}
 
 /// Takes the blocks of a [`Capture`](crate::Capture), each once and in any order. It must not touch guest memory.
 pub trait Sink {
@@ -37,7 +17,7 @@ pub trait Sink {
         true
     }
 
-    /// `bytes` is as long as a block, and has `pages` in their places. The rest of it is the sink's to use.
+    /// `bytes` is as long as a block, and has `pages` in their places. The block's other pages are zeros, and their places are the sink's to use.
     ///
     /// # Errors
     /// One ends the capture, with [`Error::Output`](crate::Error::Output).

@@ -57,16 +57,19 @@ impl View {
     }
 }
 
+/// Cuts `bytes`, which start at a page boundary, into runs of pages. Each comes with its offset in them, and whether it is zeros.
+pub fn runs_of_pages(bytes: &[u8]) -> impl Iterator<Item = (u64, &[u8], bool)> {
+    let (mut pages, mut start) = (bytes.chunks(PAGE as usize).map(|page| (page.len(), is_zeros(page))).peekable(), 0);
+    std::iter::from_fn(move || {
+        let (first, are_zeros) = pages.next()?;
+        let rest: usize = std::iter::from_fn(|| pages.next_if(|page| page.1 == are_zeros)).map(|page| page.0).sum();
+        let run = (start as u64, &bytes[start..][..first + rest], are_zeros);
+        start += first + rest;
+        Some(run)
+    })
+}
+
 /// Leaves out the pages that are zeros.
 pub fn write_sparsely(to: &File, offset: u64, bytes: &[u8]) -> io::Result<()> {
-    let are_zeros = Vec::from_iter(bytes.chunks(PAGE as usize).map(is_zeros));
-    let mut start = 0;
-    for run in are_zeros.chunk_by(|one, next| one == next) {
-        let end = (start + run.len() * PAGE as usize).min(bytes.len());
-        if !run[0] {
-            to.write_all_at(&bytes[start..end], offset + start as u64)?;
-        }
-        start = end;
-    }
-    Ok(())
+    runs_of_pages(bytes).filter(|run| !run.2).try_for_each(|(start, run, _)| to.write_all_at(run, offset + start))
 }

@@ -78,12 +78,15 @@ fn describe(name: Name, file: &Arc<File>) -> io::Result<Description> {
     if matches!(name, Name::Raw(_)) { describe_raw(file) } else { qcow::describe(file.clone()) }
 }
 
+pub(crate) fn data_bytes(extents: &Extents) -> u64 {
+    let data = extents.iter().filter(|(_, content)| **content != Content::Zeros);
+    data.map(|(pages, _)| offset_of(pages.end - pages.start)).sum()
+}
+
 impl Layer {
     pub(crate) fn new(folder: &dyn Folder, name: Name, file: Arc<File>, extents: &Extents) -> io::Result<Self> {
         let stamp = folder.has_prompt_times(&file).then(|| Stamp::of(&file)).transpose()?;
-        let data = extents.iter().filter(|(_, content)| **content != Content::Zeros);
-        let data_bytes = data.map(|(pages, _)| offset_of(pages.end - pages.start)).sum();
-        Ok(Self { name, file, stamp, data_bytes })
+        Ok(Self { name, file, stamp, data_bytes: data_bytes(extents) })
     }
 
     pub(crate) fn read(folder: &dyn Folder, name: Name, file: Arc<File>) -> io::Result<(Self, Description)> {

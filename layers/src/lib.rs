@@ -31,7 +31,7 @@ use std::io;
 use std::ops::Range;
 
 pub use buffers::{Destination, Origin};
-pub use export::write_sparsely;
+pub use export::{runs_of_pages, write_sparsely};
 pub use folder::{Folder, Local, Operation, flush_folder};
 pub use layer::{Layer, Stamp};
 pub use merge::{DEEP, TOO_DEEP};

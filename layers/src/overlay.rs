@@ -222,6 +222,11 @@ impl Overlay {
         self.seal_as(folder, Name::Sealed(LayerId::random()?), false)
     }
 
+    /// The same for a copy of a layer that has this `id` elsewhere, empty or not.
+    pub fn seal_with(self, folder: &dyn Folder, id: LayerId) -> io::Result<Arc<View>> {
+        self.seal_as(folder, Name::Sealed(id), false)
+    }
+
     /// One that `replaces` a layer is made durable first.
     pub(crate) fn seal_as(mut self, folder: &dyn Folder, name: Name, replaces: bool) -> io::Result<Arc<View>> {
         self.top.write_tables().and_then(|()| self.top.trim())?;

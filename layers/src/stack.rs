@@ -10,7 +10,7 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::{Mutex, RwLock};
 
-use crate::layer::{Stamp, is_same_file};
+use crate::layer::{Stamp, data_bytes, is_same_file};
 use crate::overlay::Top;
 use crate::{DEEP, Destination, Folder, Growth, Layer, LayerId, Name, Operation, Origin, Overlay, View};
 
@@ -111,6 +111,11 @@ impl Stack {
     /// Its sealed layers.
     pub fn sealed(&self) -> Arc<View> {
         self.state.read().disk.below.clone()
+    }
+
+    /// How much data its private layer has.
+    pub fn private_bytes(&self) -> u64 {
+        data_bytes(&self.state.read().disk.top.extents)
     }
 
     /// Fills `to` with these bytes of the disk.

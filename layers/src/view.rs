@@ -27,13 +27,18 @@ pub struct View {
 
 impl View {
     /// Of a disk that is all zeros.
-    pub(crate) fn blank(bytes: u64) -> Self {
+    pub fn blank(bytes: u64) -> Self {
         Self { bytes, layers: Vec::new(), data: Arc::default() }
     }
 
     /// Seals `file`, which is a raw image and the [`Name::Unfinished`] of `folder`.
     pub fn of_raw(folder: &dyn Folder, file: File) -> io::Result<Self> {
-        let name = Name::Raw(LayerId::random()?);
+        Self::of_raw_as(folder, file, LayerId::random()?)
+    }
+
+    /// The same for a copy of a layer that has this `id` elsewhere.
+    pub fn of_raw_as(folder: &dyn Folder, file: File, id: LayerId) -> io::Result<Self> {
+        let name = Name::Raw(id);
         folder.apply(Operation::Rename(Name::Unfinished, name))?;
         Self::open_at(folder, name, file)
     }

@@ -30,6 +30,7 @@ mod jail;
 mod lab;
 mod layered;
 mod limits;
+mod migration;
 mod mmds;
 mod orchestrator;
 mod page_policies;
@@ -47,9 +48,12 @@ mod snapshots;
 mod streams;
 mod stuck;
 mod templates;
+mod upgrades;
 mod vcpus;
 mod vhost;
 mod whole_vm;
+#[path = "../../migration/tests/moves/wire.rs"]
+mod wire;
 mod workloads;
 
 use std::process::ExitCode;
@@ -111,6 +115,7 @@ fn main() -> ExitCode {
         interruptions::TESTS,
         jail::TESTS,
         limits::TESTS,
+        migration::TESTS,
         mmds::TESTS,
         orchestrator::TESTS,
         page_policies::TESTS,
@@ -125,6 +130,7 @@ fn main() -> ExitCode {
         streams::TESTS,
         stuck::TESTS,
         templates::TESTS,
+        upgrades::TESTS,
         vcpus::TESTS,
         vhost::TESTS,
         whole_vm::TESTS,
@@ -144,10 +150,10 @@ fn main() -> ExitCode {
         // This fills the cache, which the emulated host cannot.
         lab::debian_disk(BELLOWS.as_ref(), &tempfile::tempdir().unwrap());
     }
-    if trials
-        .iter()
-        .any(|trial| is_chosen(trial) && ["vhost::", "whole_vm::"].iter().any(|it| trial.name().starts_with(it)))
-    {
+    if trials.iter().any(|trial| {
+        is_chosen(trial)
+            && ["migration::", "upgrades::", "vhost::", "whole_vm::"].iter().any(|it| trial.name().starts_with(it))
+    }) {
         bellows_tests::qemu_img();
     }
     if trials.iter().any(|trial| is_chosen(trial) && trial.name().starts_with("passt::")) {

@@ -11,6 +11,11 @@ use crate::{TIMEOUT, eventually};
 /// A connection to the API.
 pub struct Api(UnixStream);
 
+fn last_request(route: &str, body: &Value) -> String {
+    let body = body.to_string();
+    format!("{route} HTTP/1.1\r\nConnection: close\r\nContent-Length: {}\r\n\r\n{body}", body.len())
+}
+
 impl Api {
     /// Waits for the socket to appear.
     pub fn connect(socket: &Path) -> Self {
@@ -26,10 +31,17 @@ impl Api {
 
     /// Sends a call on a connection of its own, and does not wait for the answer.
     pub fn begin(socket: &Path, route: &str, body: &Value) -> UnixStream {
-        let (Self(mut stream), body) = (Self::connect(socket), body.to_string());
-        write!(stream, "{route} HTTP/1.1\r\nConnection: close\r\nContent-Length: {}\r\n\r\n{body}", body.len())
-            .unwrap();
+        let Self(mut stream) = Self::connect(socket);
+        stream.write_all(last_request(route, body).as_bytes()).unwrap();
         stream
+    }
+
+    /// Makes a call to a monitor that may refuse it, or be gone.
+    pub fn try_once(socket: &Path, route: &str, body: &Value) {
+        let _ = UnixStream::connect(socket).and_then(|mut stream| {
+            stream.write_all(last_request(route, body).as_bytes())?;
+            stream.read_to_end(&mut Vec::new())
+        });
     }
 
     /// The status, and the body or null. `route` is a method and a path.

@@ -77,6 +77,9 @@ pub enum Error {
     /// A saved machine does not fit this host, or its configuration.
     #[error("cannot restore the snapshot: {0}")]
     Unrestorable(String),
+    /// A guest that was to come here has stayed where it was, or cannot get all of its memory.
+    #[error("the migration has failed: {0}")]
+    Migration(String),
     /// The guest used memory that it does not have.
     #[error("the guest touched memory at {0} that is unplugged or protected")]
     Forbidden(Gpa),

@@ -1,12 +1,16 @@
-//! The private parsers, for the fuzz targets. Nothing here is stable, and nothing opens a path.
+//! The private parsers, for the fuzz targets. Nothing here is stable, and nothing opens a path that its input names.
 
+use std::path::Path;
 use std::sync::Arc;
 
+use bellows_confine::broker::Copies;
 use bellows_confine::process::one_line;
+use bellows_migration::{Migration, Stream};
 use serde_json::Value;
 
 use crate::api::{self, Monitor};
 use crate::config::VmConfig;
+use crate::migration::IncomingDisks;
 use crate::snapshot::{self, State};
 use crate::vm;
 
@@ -36,6 +40,13 @@ pub fn state(file: &[u8]) -> Result<Vec<u8>, String> {
     assert!(!moment.machine.summary().is_empty());
     moment.machine.check_fit(&moment.config).map_err(|error| one_line(&error))?;
     Ok(State::encode(&moment, snapshot_type, (&manifest, base.as_ref()), disk_folders))
+}
+
+/// Takes rounds of a guest's disks, of which only `data` is expected, at `path`. That goes with the result.
+pub fn disks<'a>(migration: &'a Migration, path: &Path) -> impl FnMut(&mut Stream) -> anyhow::Result<()> + use<'a> {
+    let (mut disks, mut made) =
+        (IncomingDisks::new(migration, &[], [("data".into(), path.into())].into()), Copies::default());
+    move |stream| disks.take_round(stream, &mut made)
 }
 
 /// The API of a monitor whose VM cannot start.

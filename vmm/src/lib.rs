@@ -39,6 +39,7 @@ mod error;
 #[doc(hidden)]
 pub mod fuzzing;
 mod kvm;
+mod migration;
 mod random;
 mod resources;
 mod snapshot;

@@ -1,9 +1,11 @@
-//! Messages between the monitor and its broker or its clones. All are the same binary, so they have no version.
+//! Messages between the monitor and its broker, its clones or its successor. Only the last may be another binary.
 
 use std::io::{self, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::*;
 use serde::Serialize;
@@ -58,6 +60,13 @@ impl Channel {
     pub fn hang_up(&self) {
         let _ = shutdown(&self.0, Shutdown::Write);
         while self.receive::<serde::de::IgnoredAny>().is_ok() {}
+    }
+
+    /// Waits for no longer than `time` until the other end is closed, and says whether it is.
+    pub fn is_closed_within(&self, time: Duration) -> bool {
+        // With no events asked for, only its end counts.
+        retry_on_intr(|| poll(&mut [PollFd::new(&self.0, PollFlags::empty())], Timespec::try_from(time).ok().as_ref()))
+            == Ok(1)
     }
 
     /// Fails once the other end is closed.

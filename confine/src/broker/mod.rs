@@ -28,12 +28,12 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
 use bellows_layers::Operation;
 use parking_lot::Mutex;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{OFlags, SealFlags, fcntl_get_seals, fcntl_getfl};
-use rustix::io::{Errno, retry_on_intr};
+use rustix::io::Errno;
 use rustix::process::{Pid, WaitOptions, waitpid};
 use serde::{Deserialize, Serialize};
 
@@ -42,7 +42,7 @@ use crate::process;
 use request::Action;
 
 pub use channel::Channel;
-pub use clones::{CloneRequest, SuccessorRequest};
+pub use clones::{CloneRequest, SuccessorRequest, Task};
 pub use copies::{Copies, borrow};
 pub use disk_folder::DiskFolder;
 pub use drafts::{Draft, MemoryDraft};
@@ -50,11 +50,11 @@ pub use in_place::list_pages;
 pub use permits::PASST;
 pub use private_copy::PrivateCopy;
 pub use request::{Request, TapPart};
-pub use rights::{DiskRight, Fixtures, Rights};
+pub use rights::{CREDENTIALS, DiskRight, Fixtures, Rights};
 pub use witness::{MOST_UNREAD, is_worth_showing};
 
 /// How long the end of the monitor waits for that of the broker.
-const TIMEOUT: Timespec = Timespec { tv_sec: 2, tv_nsec: 0 };
+const TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Deserialize, Serialize)]
 enum Message {
@@ -290,8 +290,7 @@ impl Drop for Call {
 fn finish() {
     let Some(Broker { id, channel, .. }) = BROKER.get() else { return };
     let _ = channel.send(&Message::Finish);
-    // With no events asked for, only its end counts.
-    if retry_on_intr(|| poll(&mut [PollFd::new(&channel.0, PollFlags::empty())], Some(&TIMEOUT))) == Ok(1) {
+    if channel.is_closed_within(TIMEOUT) {
         let _ = waitpid(Some(*id), WaitOptions::empty());
     }
 }

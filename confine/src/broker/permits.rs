@@ -35,6 +35,12 @@ pub(super) enum Permit {
         state: PathBuf,
         memory: PathBuf,
     },
+    /// A migration's destination.
+    Peer(String),
+    /// The certificates and the key in this folder may be read.
+    Credentials(PathBuf),
+    /// It may be started as the VM's successor.
+    Binary(PathBuf),
 }
 
 /// The names in a body. Each route has some of them, and the monitor checks all the rest.
@@ -56,6 +62,9 @@ struct Names {
     working_set_path: PathBuf,
     api_socks: Vec<Entry>,
     copy_disks: Option<bool>,
+    address: String,
+    tls_path: Option<PathBuf>,
+    binary_path: PathBuf,
 }
 
 #[derive(Deserialize)]
@@ -151,6 +160,10 @@ pub(super) fn of(route: Route, body: &[u8], disks: &[DiskRight]) -> Vec<Permit> 
         }
         Route::SaveWorkingSet => vec![Permit::File(names.working_set_path.into())],
         Route::Rollback => vec![Permit::Rollback { state: names.snapshot_path, memory: names.mem_file_path }],
+        Route::Migrate => {
+            [Permit::Peer(names.address)].into_iter().chain(names.tls_path.map(Permit::Credentials)).collect()
+        }
+        Route::Upgrade => vec![Permit::Binary(names.binary_path)],
         Route::Fork => {
             let mut permits = Vec::new();
             for entry in names.api_socks {

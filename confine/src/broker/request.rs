@@ -17,6 +17,7 @@ use serde::{Deserialize, Serialize};
 
 use super::drafts::{self, MemoryDraft};
 use super::{CloneRequest, SuccessorRequest, checked, clones, cold_store, commit, copies, disk_folder, records};
+use crate::address::Address;
 use crate::content::{ContentId, Stamp};
 use crate::files::{self, FileId};
 use crate::socket::Purpose;
@@ -25,7 +26,7 @@ use crate::{process, relay};
 /// Each gives a descriptor.
 #[derive(Debug, Deserialize, Serialize)]
 pub enum Request {
-    /// A kernel, an initrd, a state file or a working set.
+    /// A kernel, an initrd, a state file, a working set, a certificate or its key.
     Image(OsString),
     /// What waits to become this state file, after a save that was cut short. A confined monitor cannot resolve its name.
     Leftover(OsString),
@@ -64,6 +65,10 @@ pub enum Request {
         socket: OsString,
         port: u32,
     },
+    /// A socket on which a migration's source calls.
+    Door(String),
+    /// A connection to such an [`Address`].
+    Peer(String),
     /// A file that is to take this name, unless one to spare has it.
     Draft {
         path: OsString,
@@ -202,6 +207,8 @@ impl Request {
             }
             Self::Tap(name, part) => open_tap(name, *part)?,
             Self::BackEnd(path) => crate::socket::connect(path.as_ref())?.into(),
+            Self::Door(address) => address.parse::<Address>().map_err(io::Error::other)?.listen()?,
+            Self::Peer(address) => address.parse::<Address>().map_err(io::Error::other)?.connect()?,
             Self::Passt(published) => super::passt::start(published)?,
             Self::Listen(path, purpose) => relay::listen(path.as_ref(), *purpose)?.into(),
             Self::Connect { socket, port } => {

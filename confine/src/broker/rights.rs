@@ -10,10 +10,12 @@ use bellows_layers::Operation;
 use serde::{Deserialize, Serialize};
 
 use super::permits::{self, CloneNames, Permit};
-use super::{Action, CloneRequest, Request, copies, witness};
+use super::{Action, CloneRequest, Request, Task, copies, witness};
 
 /// More than the API serves at once.
 const MOST_CALLS: usize = 32;
+/// The files in a folder for TLS: the authority's certificate, the host's own, and that one's key.
+pub const CREDENTIALS: [&str; 3] = ["ca.pem", "cert.pem", "key.pem"];
 
 /// The image of one of the VM's drives.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
@@ -196,10 +198,15 @@ impl Rights {
                 self.allow_file(path) && memory.iter().all(|it| self.allow_file(&it.state))
             }
             Request::Clone(clone) => self.named_clone(clone).is_some(),
-            Request::Successor(it) => {
-                self.has(&Permit::Rollback { state: it.state.clone(), memory: it.memory.clone() })
-            }
-            Request::Image(_) | Request::HeldDisk(_) | Request::Sink(_) | Request::Unnamed(_) => false,
+            Request::Successor(successor) => self.has(&match successor.task.clone() {
+                Task::RollBack { state, memory, .. } => Permit::Rollback { state, memory },
+                Task::Upgrade { binary } => Permit::Binary(binary),
+            }),
+            Request::Peer(address) => self.has(&Permit::Peer(address.clone())),
+            Request::Image(path) => self.permits().any(|permit| {
+                matches!(permit, Permit::Credentials(folder) if CREDENTIALS.iter().any(|name| folder.join(name) == *path))
+            }),
+            Request::Door(_) | Request::HeldDisk(_) | Request::Sink(_) | Request::Unnamed(_) => false,
         }
     }
 }

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::*;
-use crate::broker::{MemoryDraft, SuccessorRequest, TapPart};
+use crate::broker::{MemoryDraft, SuccessorRequest, TapPart, Task};
 
 const VARIABLE: &str = "BELLOWS_TEST_CLIENT";
 
@@ -95,7 +95,10 @@ fn a_call_grants_what_it_names_and_only_while_it_lasts() {
     assert_eq!(site.granted("PUT /network-interfaces/a", published, &links), "nnny");
 
     let successor = |state: &str| {
-        Request::Successor(SuccessorRequest { id: "vm".into(), state: state.into(), memory: "m".into(), resumes: true })
+        Request::Successor(SuccessorRequest {
+            id: "vm".into(),
+            task: Task::RollBack { state: state.into(), memory: "m".into(), resumes: true },
+        })
     };
     let files = [
         draft("s", None),

@@ -30,6 +30,8 @@ pub(super) enum Route {
     SaveWorkingSet,
     Rollback,
     Fork,
+    Migrate,
+    Upgrade,
 }
 
 impl Route {
@@ -46,6 +48,8 @@ impl Route {
             ("PUT", ("snapshot", "working-set")) => Self::SaveWorkingSet,
             ("PUT", ("snapshot", "rollback")) => Self::Rollback,
             ("PUT", ("fork", "")) => Self::Fork,
+            ("PUT", ("migration", "send")) => Self::Migrate,
+            ("PUT", ("upgrade", "")) => Self::Upgrade,
             _ => return None,
         })
     }

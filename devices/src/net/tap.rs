@@ -71,6 +71,12 @@ impl Tap {
         tap.set_offloads(Features::default()).map(|()| tap)
     }
 
+    /// What to write to a tap so that switches learn where `mac` is: a broadcast request of reverse ARP, which nobody answers.
+    pub fn announcement(mac: [u8; 6]) -> Vec<u8> {
+        const REQUEST: [u8; 10] = [0x80, 0x35, 0, 1, 8, 0, 6, 4, 0, 3];
+        [&[0; HEADER_BYTES][..], &[0xff; 6], &mac, &REQUEST, &mac, &[0; 4], &mac, &[0; 22]].concat()
+    }
+
     /// For one of several queues. It can send either way.
     pub(super) fn set_receiving(&self, is_receiving: bool) {
         // SAFETY: as in `attach`.

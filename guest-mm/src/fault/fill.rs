@@ -9,10 +9,11 @@ use crate::backing::{Backing, FillUnit};
 use crate::events::Event;
 use crate::host::{FilePart, PAGE, Span};
 use crate::mask::Mask;
+use crate::memory_file::Room;
 use crate::sabotage::Sabotage;
 use crate::source::{self, Source, SourceRef};
 use crate::table::Flags;
-use crate::{Error, PageRange};
+use crate::{Error, PageRange, Parcel};
 
 /// Pages that a pager has claimed. No discard starts on them until they are published (I3).
 #[must_use = "the pages stay claimed until they are filled"]
@@ -34,17 +35,29 @@ impl Fill<'_> {
 impl Pager<'_> {
     /// After a failure, the pages that the host lacks are as they were before the claim.
     pub(crate) fn fill(&mut self, fill: Fill<'_>) -> Result<(), Error> {
+        self.fill_from(fill, None)
+    }
+
+    /// The same, where a `parcel` may stand in for the source.
+    pub(super) fn fill_from(&mut self, fill: Fill<'_>, parcel: Option<&Parcel<'_>>) -> Result<(), Error> {
         let Fill { pages, plan, source } = fill;
         let backing = self.faults.backings.of(pages.first());
         // Only a page that nobody waits for can be given back meanwhile, and a drain takes a while to come.
         Sabotage::I3.dawdle(Duration::from_millis(if pages.pages() > 1 { 15 } else { 0 }));
         let image =
             backing.image().filter(|image| plan.content == Content::Image && image.data_in(pages).next().is_some());
-        let load = |mut frames: Span<'_>| image.is_none_or(|image| image.read_data(pages, &mut frames).is_ok());
+        let load = |mut frames: Span<'_>| {
+            parcel
+                .iter()
+                .flat_map(|it| it.runs(plan.mask))
+                .for_each(|(run, bytes)| frames.put(run.start * PAGE, bytes));
+            image.is_none_or(|image| image.read_data(pages, &mut frames).is_ok())
+        };
         let moved = plan.huge && self.pool.move_into(backing, pages, load);
-        let mut result = match (&source, image) {
+        let source = parcel.map(|parcel| parcel as &dyn Source).or(source.as_ref().map(|source| source.as_ref()));
+        let mut result = match (source, image) {
             _ if moved => Ok(()),
-            (Some(source), _) => self.copy_source(backing, pages, plan.protected, source.as_ref()),
+            (Some(source), _) => self.copy_source(backing, pages, plan.protected, source),
             (_, Some(image)) if image.file_part(pages).is_some_and(|part| self.scratch.take_fetched(&part)) => {
                 let bytes = &*self.scratch.get(pages.size().bytes() as usize).expect("they have been read into it");
                 backing.copy_in(pages, plan.protected, |offset| bytes[offset..].into())

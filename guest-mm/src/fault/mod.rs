@@ -24,6 +24,7 @@ mod readers;
 mod refault;
 mod serve;
 mod share;
+mod supply;
 mod thread;
 pub(crate) mod window;
 

@@ -13,7 +13,7 @@ mod working_set;
 mod writer;
 
 pub use frames::Frame;
-pub(crate) use image::{Encoding, FileLayout, Image};
+pub(crate) use image::{Encoding, FileLayout, Image, Room};
 pub use layers::Layers;
 pub(crate) use layers::{Entry, Layer, room_above};
 pub use manifest::Manifest;

@@ -47,7 +47,7 @@ impl<'s> Cursor<'s> {
         self.extents().map(|(range, _)| range.size()).sum()
     }
 
-    fn extents_in(&self, range: PageRange) -> Result<Entries, Error> {
+    pub(super) fn extents_in(&self, range: PageRange) -> Result<Entries, Error> {
         if !self.range().covers(range) {
             return Err(Error::OutOfBounds(range));
         }

@@ -2,9 +2,11 @@
 
 mod access;
 mod arena;
+mod arrival;
 mod audit;
 mod balloon;
 mod cursor;
+mod departure;
 mod limit;
 mod occupancy;
 mod parts;
@@ -26,6 +28,7 @@ pub use access::Access;
 pub use arena::Arena;
 pub use audit::Flaw;
 pub use cursor::Cursor;
+pub use departure::Packer;
 pub use occupancy::Occupancy;
 pub use stats::{ArenaStats, Stats, Worker};
 

@@ -10,8 +10,8 @@ use super::rivals::indexes::{self, Pattern};
 use super::rivals::parts;
 use super::snapshots::{fork, layers, save, stream, working_set};
 use super::{
-    MAX_VCPUS, Row, Settings, Sweep, balloon, cold, density, growth, index, layered_disk, memory, path, serial, sweep,
-    traced, trapped,
+    MAX_VCPUS, Row, Settings, Sweep, balloon, cold, density, growth, index, layered_disk, memory, migration, path,
+    serial, sweep, traced, trapped,
 };
 use crate::program::Script;
 
@@ -168,6 +168,21 @@ pub const CATALOGUE: &[Benchmark] = &[
         layers::ready,
     ),
     fixed("fork-again", "A second fork of 2 GiB after a random 1% has changed, until all is copied", layers::again),
+    fixed(
+        "migrate",
+        "A migration over TLS on loopback, until it is done: of 4 GiB with a quarter in use, or /full with all of it",
+        migration::whole,
+    ),
+    fixed(
+        "migrate-downtime",
+        "The pause in such a migration of 2 GiB in use, with a hot set of 16 MiB",
+        migration::downtime,
+    ),
+    fixed(
+        "post-copy-fault",
+        "The 99th percentile of a fault on a remote page, during the background copy of 2 GiB",
+        migration::fault,
+    ),
     rivals(
         "fork-disk",
         "A fork of a layered disk with 2 GiB of data, of which a random 1% has changed, until the clone has it open",

@@ -14,6 +14,7 @@ mod html;
 mod index;
 mod layered_disk;
 mod memory;
+mod migration;
 mod path;
 mod rivals;
 mod rounds;

@@ -58,6 +58,12 @@ impl Anonymous {
         unsafe { &*parts(self.used.part(address / PAGE, 1)).0.cast() }
     }
 
+    pub(crate) fn bytes(&mut self) -> &mut [u8] {
+        let (at, len) = parts(self.used);
+        // SAFETY: the range is mapped and initialised until `self` is dropped, and this borrow excludes all others.
+        unsafe { std::slice::from_raw_parts_mut(at.cast(), len) }
+    }
+
     /// Where it lies in this process.
     pub(super) fn place(&self) -> Span {
         self.used

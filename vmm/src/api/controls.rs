@@ -141,7 +141,8 @@ pub(super) fn fork(call: Call<Fork>) -> Result<Json<Forked>> {
 }
 
 pub(super) fn roll_back(call: Call<SnapshotRollback>) -> Result<()> {
-    call.monitor.roll_back(&call.body()?)
+    let request = call.body()?;
+    call.monitor.succession("rolled back", "load the snapshot in a new process")?.roll_back(&request)
 }
 
 /// If `work` succeeds, its time goes into the metrics.

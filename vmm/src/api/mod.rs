@@ -13,6 +13,7 @@ mod listener;
 mod metadata;
 mod metrics;
 mod monitor;
+mod moves;
 mod openapi;
 mod prometheus;
 mod queries;
@@ -27,7 +28,7 @@ mod threads;
 pub(crate) use answers::await_answers;
 pub(crate) use http::{AGENT_PROTOCOL, Acceptors, LONGEST_BODY, Serving, serve};
 pub(crate) use listener::{Listener, Refusal};
-pub(crate) use monitor::{Monitor, Plan};
+pub(crate) use monitor::{Monitor, Plan, Succeed};
 pub(crate) use openapi::openapi;
 #[cfg(feature = "commands")]
 pub(crate) use prometheus::{PROMETHEUS, Page};

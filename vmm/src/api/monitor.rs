@@ -2,17 +2,19 @@
 //!
 //! Lock order: the setup, and then the stage. A read takes only the stage, which nobody holds for more than a moment.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use bellows_confine::process;
+use bellows_migration::{Migration, Phase};
 use parking_lot::Mutex;
 
 use super::metrics::Metrics;
-use crate::config::{LoggerConfig, MetricsConfig, SnapshotLoad, SnapshotRollback, VmConfig};
+use crate::config::{LoggerConfig, MetricsConfig, SnapshotLoad, SnapshotRollback, Upgrade, VmConfig};
+use crate::migration::Reception;
 use crate::resources::HOST;
 use crate::snapshot::Load;
 use crate::vm::Backends;
@@ -22,11 +24,18 @@ use crate::{Metadata, Vm};
 pub(crate) enum Plan {
     Boot(Box<VmConfig>),
     Restore { load: Box<Load>, resume: bool },
+    Receive(Box<Reception>),
 }
 
 type Launch = Box<dyn Fn(Plan, Backends) -> Result<Arc<Vm>> + Send + Sync>;
 
-type RollBack = Box<dyn Fn(&SnapshotRollback) -> Result<()> + Send + Sync>;
+/// A process that can hand its VM's place to another.
+pub(crate) trait Succeed: Send + Sync {
+    fn roll_back(&self, request: &SnapshotRollback) -> Result<()>;
+
+    /// It can be cancelled for as long as it `is_awaited`.
+    fn upgrade(&self, request: &Upgrade, migration: &Migration, is_awaited: &(dyn Fn() -> bool + Sync)) -> Result<()>;
+}
 
 #[expect(clippy::large_enum_variant, reason = "a process has one")]
 enum Stage {
@@ -39,8 +48,9 @@ pub(crate) struct Monitor {
     /// Held by whoever configures or starts the VM, which opens files. `None` once it has started.
     setup: Mutex<Option<(Backends, Launch)>>,
     stage: Mutex<Stage>,
-    /// Present if the process can hand its VM's place to another.
-    roll_back: Option<RollBack>,
+    succession: OnceLock<Arc<dyn Succeed>>,
+    /// The latest.
+    migration: Mutex<Option<Migration>>,
     /// SeqCst: a stop sets it and then looks at the stage, and a start does the reverse, so one of them sees both.
     is_stopped: AtomicBool,
     /// The log's settings, which a call changes only in part.
@@ -57,32 +67,34 @@ impl Monitor {
         metadata: Arc<Metadata>,
         launch: impl Fn(Plan, Backends) -> Result<Arc<Vm>> + Send + Sync + 'static,
     ) -> Arc<Self> {
-        Self::at(
-            id,
-            metadata,
-            Stage::Configuring(VmConfig::default()),
-            Some((Backends::with_lasting_socket(), Box::new(launch))),
-            None,
-        )
+        Self::with(id, metadata, Some((Backends::with_lasting_socket(), Box::new(launch))))
     }
 
-    /// For a VM that runs already.
-    pub(crate) fn of(id: String, vm: Arc<Vm>, roll_back: RollBack) -> Arc<Self> {
-        Self::at(id, vm.metadata().clone(), Stage::Started(vm), None, Some(roll_back))
+    /// For a process that builds its VM by itself, and then has it [occupy](Self::occupy) this.
+    pub(crate) fn vacant(id: String, metadata: Arc<Metadata>) -> Arc<Self> {
+        Self::with(id, metadata, None)
     }
 
-    fn at(
-        id: String,
-        metadata: Arc<Metadata>,
-        stage: Stage,
-        setup: Option<(Backends, Launch)>,
-        roll_back: Option<RollBack>,
-    ) -> Arc<Self> {
+    pub(crate) fn occupy(&self, vm: &Arc<Vm>, succession: Arc<dyn Succeed>) {
+        self.succession.get_or_init(|| succession);
+        self.enter(vm);
+    }
+
+    fn enter(&self, vm: &Arc<Vm>) {
+        *self.stage.lock() = Stage::Started(vm.clone());
+        if self.is_stopped.load(SeqCst) {
+            vm.stop();
+        }
+        self.idle_time_changed.notify_one();
+    }
+
+    fn with(id: String, metadata: Arc<Metadata>, setup: Option<(Backends, Launch)>) -> Arc<Self> {
         Arc::new(Self {
             id,
             setup: Mutex::new(setup),
-            stage: Mutex::new(stage),
-            roll_back,
+            stage: Mutex::new(Stage::Configuring(VmConfig::default())),
+            succession: OnceLock::new(),
+            migration: Mutex::default(),
             is_stopped: false.into(),
             logger: Mutex::default(),
             metadata,
@@ -98,6 +110,13 @@ impl Monitor {
 
     /// Restores a VM. After an error the same holds.
     pub(super) fn restore(&self, request: &SnapshotLoad) -> Result<()> {
+        self.bring("a snapshot cannot be loaded", |settings| {
+            Ok(Plan::Restore { load: Load::open(request, settings)?.into(), resume: request.resume_vm })
+        })
+    }
+
+    /// The same for any guest that has a configuration of its own. `plan` gets the sections that such a one leaves open.
+    pub(super) fn bring(&self, refusal: &str, plan: impl FnOnce(&VmConfig) -> Result<Plan>) -> Result<()> {
         self.launch(|config| {
             let rest = VmConfig {
                 pci: false,
@@ -110,32 +129,42 @@ impl Monitor {
             };
             ensure!(
                 rest == VmConfig::default(),
-                "a snapshot cannot be loaded once a machine or a device is configured: use a new process"
+                "{refusal} once a machine or a device is configured: use a new process"
             );
-            Ok(Plan::Restore { load: Load::open(request, config)?.into(), resume: request.resume_vm })
+            plan(config)
         })
     }
 
-    pub(super) fn roll_back(&self, request: &SnapshotRollback) -> Result<()> {
-        let Some(roll_back) = &self.roll_back else {
-            bail!(
-                "only a VM of `bellows run`, `restore` or a fork can be rolled back: load the snapshot in a new process"
-            );
-        };
-        roll_back(request)
+    pub(super) fn succession(&self, action: &str, fix: &str) -> Result<&dyn Succeed> {
+        let refusal = || anyhow!("only a VM of `bellows run`, `restore`, `receive` or a fork can be {action}: {fix}");
+        self.succession.get().map(|it| &**it).ok_or_else(refusal)
+    }
+
+    pub(super) fn migration(&self) -> Option<Migration> {
+        self.migration.lock().clone()
+    }
+
+    /// Has the API tell of this one, unless another is under way.
+    pub(crate) fn begin_migration(&self, migration: &Migration) -> Result<()> {
+        let mut latest = self.migration.lock();
+        let is_over = |earlier: &Migration| matches!(earlier.status().state, Phase::Done | Phase::Failed);
+        ensure!(latest.as_ref().is_none_or(is_over), "a migration is under way already: wait for it, or cancel it");
+        *latest = Some(migration.clone());
+        Ok(())
+    }
+
+    /// Whether it has a VM that may be another monitor's.
+    pub(super) fn is_handing_over(&self) -> bool {
+        self.vm().is_ok() && self.migration().is_some_and(|migration| migration.holds_the_vm())
     }
 
     fn launch(&self, plan: impl FnOnce(&VmConfig) -> Result<Plan>) -> Result<()> {
         let mut setup = self.setup.lock();
         let Some((backends, launch)) = &*setup else { bail!("the VM has been started already") };
         let vm = launch(plan(&self.config())?, backends.clone())?;
-        *self.stage.lock() = Stage::Started(vm.clone());
+        self.enter(&vm);
         *setup = None;
-        if self.is_stopped.load(SeqCst) {
-            vm.stop();
-        }
         self.metrics.flush(&vm);
-        self.idle_time_changed.notify_one();
         Ok(())
     }
 

@@ -28,7 +28,7 @@ fn settings(memory: MemoryConfig) -> MemoryReport {
 }
 
 pub(super) fn instance(monitor: &Monitor) -> Result<Json<Instance>> {
-    let halted = monitor.vm().map(|vm| (vm.is_paused(), vm.stall().is_some())).ok();
+    let halted = monitor.vm().map(|vm| (vm.is_paused() || monitor.is_handing_over(), vm.stall().is_some())).ok();
     Ok(Json(Instance {
         app_name: "Bellows",
         id: monitor.id.clone(),

@@ -67,17 +67,22 @@ pub(super) fn call(monitor: &Monitor, method: &str, path: &str, body: &[u8]) -> 
 pub(super) fn call_for(caller: &Caller, monitor: &Monitor, method: &str, path: &str, body: &[u8]) -> Reply {
     let path = format!("/{}", path.trim_matches('/'));
     let kind = kind(method, &path, body);
-    if matches!(kind, Kind::Call | Kind::OfTheGuest) {
+    // A guest that is being received holds the setup, and its migration can be cancelled meanwhile.
+    let acts_on_the_vm = matches!(kind, Kind::Call | Kind::OfTheGuest) && path != "/migration";
+    if acts_on_the_vm {
         monitor.await_setup();
     }
     // Before the start the broker needs no client's word.
     let shown = (kind == Kind::Call && monitor.vm().is_ok()).then(|| caller.show_to_the_broker()).transpose();
     let deprecated = deprecated_in(&path, body);
     let found = ROUTES.iter().filter(|route| route.method == method).find_map(|it| Some((it, it.id_in(&path)?)));
-    let body = found.map_or_else(
-        || Err(unknown(method, &path)),
-        |(route, id)| shown.and_then(|_permits| route.call(monitor, caller, id, body)),
-    );
+    let body = match found {
+        None => Err(unknown(method, &path)),
+        Some(_) if acts_on_the_vm && monitor.is_handing_over() => Err(anyhow!(
+            "the guest is being handed over, and may be another monitor's: see `bellows migrate --status` (GET /migration)"
+        )),
+        Some((route, id)) => shown.and_then(|_permits| route.call(monitor, caller, id, body)),
+    };
     let metrics = &monitor.metrics;
     metrics.count_calls(&method.to_lowercase(), path.split('/').nth(1).unwrap_or_default(), 1, body.is_err().into());
     if let Some(what) = &deprecated {

@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use super::content::Json;
 use super::route::Route;
-use super::{controls, guest, metadata, queries, settings};
+use super::{controls, guest, metadata, moves, queries, settings};
 use crate::Vm;
 use crate::config::MemorySection;
 
@@ -17,13 +17,15 @@ const WITH_MMDS: &str = "Before boot, or on a VM that has MMDS.";
 const WITH_THE_AGENT: &str = "On a running guest that has vsock, and Bellows' agent as its init.";
 
 /// How the paths start that Firecracker does not have.
-pub(super) const OWN: [&str; 9] = [
+pub(super) const OWN: [&str; 11] = [
     "/memory",
     "/hotplug/vcpus",
     "/agent",
     "/exec",
     "/files",
     "/fork",
+    "/migration",
+    "/upgrade",
     "/snapshot/rollback",
     "/snapshot/working-set",
     "/snapshot/progress",
@@ -215,7 +217,7 @@ pub(super) static ROUTES: LazyLock<Vec<Route>> = LazyLock::new(|| {
             ),
         Route::put("/snapshot/rollback", controls::roll_back)
             .named("rollBack", "Put a saved VM in this one's place")
-            .when("On a VM of `bellows run`, `bellows restore` or a fork. It closes every connection after its answer.")
+            .when("On a VM of `bellows run`, `restore`, `receive` or a fork. It closes every connection after its answer.")
             .example(r#"{"snapshot_path": "saved/state", "mem_file_path": "saved/memory"}"#),
         Route::put("/snapshot/working-set", controls::save_working_set)
             .named("saveWorkingSet", "End a recording, and write its pages")
@@ -243,5 +245,24 @@ pub(super) static ROUTES: LazyLock<Vec<Route>> = LazyLock::new(|| {
             .named("fork", "Clone the VM into new processes that share its memory")
             .when("After boot. If one clone cannot start, none does.")
             .example(r#"{"api_socks": ["a.sock", {"api_sock": "b.sock", "console_sock": "b.console"}]}"#),
+        Route::put("/migration/send", moves::send)
+            .named("sendVm", "Move the VM to another monitor, and end this one")
+            .when("After boot. Closing the connection cancels it, until the hand-over.")
+            .example(r#"{"address": "host2:4000", "tls_path": "/etc/bellows/tls", "downtime_ms": 100}"#),
+        Route::put("/migration/receive", moves::receive)
+            .named("receiveVm", "Wait for a VM from another monitor, and go on with it")
+            .when("In the place of a boot. Only /memory, /serial, /logger and /metrics may come before.")
+            .example(r#"{"address": "0.0.0.0:4000", "tls_path": "/etc/bellows/tls", "disks_path": "/var/lib/disks"}"#),
+        Route::get("/migration", moves::status)
+            .named("getMigration", "Show how far the latest migration or upgrade has come")
+            .when("Once one has begun."),
+        Route::patch("/migration", moves::update)
+            .named("patchMigration", "Cancel it, or say where a guest that is in doubt is to run")
+            .when("While one is under way.")
+            .example(r#"{"cancel": true}"#),
+        Route::put("/upgrade", moves::upgrade)
+            .named("upgrade", "Hand the VM to another binary on this host")
+            .when("On a VM that can be rolled back. It closes every connection after its answer.")
+            .example(r#"{"binary_path": "/usr/local/bin/bellows"}"#),
     ]
 });

@@ -35,7 +35,7 @@ pub(super) enum Command {
     #[command(hide = true)]
     Clone(Box<clone::Flags>),
     #[command(hide = true)]
-    Successor(Box<super::rollback::successor::Flags>),
+    Successor(Box<super::succession::successor::Flags>),
 }
 
 impl Arguments {

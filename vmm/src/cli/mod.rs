@@ -9,9 +9,9 @@ mod console;
 mod console_socket;
 mod firecracker;
 mod placement;
-mod rollback;
 mod seat;
 mod serve;
+mod succession;
 mod vm_process;
 
 use std::io::Write;
@@ -47,7 +47,7 @@ fn dispatch(Arguments { command, serve, host }: Arguments) -> Result<u8> {
     match command {
         None => serve::serve(serve, host),
         Some(Command::Clone(flags)) => clone::serve(*flags, host),
-        Some(Command::Successor(flags)) => rollback::successor::serve(*flags, host),
+        Some(Command::Successor(flags)) => succession::successor::serve(*flags, host),
         #[cfg(feature = "commands")]
         Some(Command::ForPeople(command)) => commands::dispatch(*command, host),
     }

@@ -1,11 +1,11 @@
-//! Where a process's input goes: to its VM, and after a rollback to the process that has taken that one's place.
+//! Where a process's input goes: to its VM, and after a rollback or an upgrade to the process that has taken that one's place.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::rollback::Line;
+use super::succession::Line;
 use crate::Vm;
 use crate::vm::INPUT_PATIENCE;
 
@@ -32,6 +32,12 @@ impl Seat {
 
     pub(super) fn occupant(&self) -> Occupant {
         self.0.lock().occupant.clone()
+    }
+
+    /// For a process whose API is not served yet.
+    pub(super) fn vm(&self) -> Arc<Vm> {
+        let Occupant::Vm(vm) = self.occupant() else { unreachable!("only the API can give a seat away") };
+        vm
     }
 
     /// Says whether the input had ended before.

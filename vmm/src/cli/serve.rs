@@ -129,6 +129,7 @@ pub(super) fn serve(flags: Flags, host: Host) -> Result<u8> {
         Ok(Exit::PowerOff) => tracing::info!("the guest has powered off"),
         Ok(Exit::Reboot) => tracing::info!("the guest has reset its machine, which ends it"),
         Ok(Exit::Stopped) => tracing::info!("the guest has been stopped"),
+        Ok(Exit::Migrated) => tracing::info!("the guest has moved to another monitor"),
         Ok(Exit::Failed(error)) => return Err(error.into()),
         Err(status) => return Ok(status),
     }
@@ -147,11 +148,16 @@ fn launch(
     // As under Firecracker, a guest runs on although nobody reads its console.
     (options.host, options.console_overflow) = (host, Overflow::Drop);
     (options.boot_timer, options.backends, options.metadata) = (flags.boot_timer, backends, metadata);
+    let (on_status, mut arrival) = (move |status| _ = finished.send(Event::Finished(status)), None);
     let (vm, resume, news) = match plan {
         Plan::Boot(config) => (Vm::paused(&config, options)?, true, "has started"),
         Plan::Restore { load, resume } => {
-            let on_status = move |status| _ = finished.send(Event::Finished(status));
             (load.restore_with_job(options, standard_outputs(), on_status)?, resume, "has been restored")
+        }
+        Plan::Receive(reception) => {
+            let (vm, arrived) = reception.receive(|_| options, standard_outputs(), on_status)?;
+            arrival = Some(arrived);
+            (vm, false, "has been received")
         }
     };
     let vm = Arc::new(vm);
@@ -160,6 +166,7 @@ fn launch(
     }
     console::attach(Seat::of(&vm))?;
     confinement::tighten(&vm, fixtures.clone()).context("cannot restrict the broker")?;
+    arrival.map(|arrival| arrival.conclude(vm.clone(), |_| ())).transpose()?;
     if resume {
         vm.resume();
     }

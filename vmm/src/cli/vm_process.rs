@@ -1,4 +1,4 @@
-//! What `run`, `restore` and a clone do around their VM: its name, sockets and confinement, and its end.
+//! What `run`, `restore`, `receive` and a clone do around their VM: its name, sockets and confinement, and its end.
 
 use std::fs::File;
 use std::io;
@@ -12,13 +12,13 @@ use bellows_confine::process::{self, terminal};
 use serde::{Deserialize, Serialize};
 
 use super::confinement;
-use super::rollback::{Line, Retired, Succession};
-use super::seat::{Occupant, Seat};
-use crate::api::{self, Listener, Monitor, Serving};
+use super::seat::Seat;
+use super::succession::{Line, Retired, Succession};
+use crate::api::{self, Acceptors, Listener, Monitor, Serving};
 use crate::snapshot::Load;
 use crate::vm::INPUT_PATIENCE;
 use crate::vm::job::Pipes;
-use crate::{Exit, Options, Vm};
+use crate::{Exit, Metadata, Options, Vm};
 
 /// The exit status when the guest ends without one from its command.
 pub(super) const NO_STATUS: u8 = 125;
@@ -54,31 +54,47 @@ pub(super) struct Hosting {
     serving: Serving,
 }
 
+/// One whose API is served before it has a VM.
+pub(super) struct Lobby {
+    process: VmProcess,
+    pub(super) monitor: Arc<Monitor>,
+    serving: Serving,
+    acceptors: Acceptors,
+    /// The API waits for this to be dropped, so that no client finds the VM paused.
+    pub(super) starting: Option<mpsc::Sender<()>>,
+}
+
 impl VmProcess {
     /// Serves the API for the VM in `seat`, and lets the guest run if it is to.
     pub(super) fn open(self, seat: &Seat, resume: bool) -> io::Result<Hosting> {
-        self.open_on(None, seat, resume, |_| Ok(()))
+        self.serve(seat.vm().metadata().clone())?.admit(None, seat, resume, |_| Ok(()))
     }
 
-    /// The same for a process that may have a `line` to a keeper. It does `last` before it gives up its rights.
-    pub(super) fn open_on(
+    /// For a VM that is to have this `metadata`.
+    pub(super) fn serve(self, metadata: Arc<Metadata>) -> io::Result<Lobby> {
+        let (monitor, (starting, started)) = (Monitor::vacant(self.id.clone(), metadata), mpsc::channel());
+        let listeners = self.listeners.iter().map(Listener::try_clone).collect::<io::Result<Vec<_>>>()?;
+        let (serving, acceptors) = api::serve(listeners, &monitor, api::LONGEST_BODY, move || _ = started.recv())?;
+        Ok(Lobby { process: self, monitor, serving, acceptors, starting: Some(starting) })
+    }
+}
+
+impl Lobby {
+    /// As [`VmProcess::open`], for a process that may have a `line` to a keeper. It does `last` before it gives up its rights.
+    pub(super) fn admit(
         self,
         line: Option<Arc<Line>>,
         seat: &Seat,
         resume: bool,
         last: impl FnOnce(&Hosting) -> io::Result<()>,
     ) -> io::Result<Hosting> {
-        let Occupant::Vm(vm) = seat.occupant() else { unreachable!("only the API can give a seat away") };
-        let succession = Arc::new(Succession::new(self.id.clone(), self.traits, seat.clone(), &self.listeners, line)?);
-        let theirs = succession.clone();
-        let monitor = Monitor::of(self.id, vm.clone(), Box::new(move |request| theirs.roll_back(request)));
-        // The API waits for the channel to close, so that no client finds the VM paused.
-        let (_starting, started) = mpsc::channel::<()>();
-        let (serving, acceptors) = api::serve(self.listeners, &monitor, api::LONGEST_BODY, move || _ = started.recv())?;
-        succession.acceptors.get_or_init(|| acceptors);
+        let (Self { process, monitor, serving, acceptors, starting: _starting }, vm) = (self, seat.vm());
+        let VmProcess { id, listeners, fixtures, traits } = process;
+        let succession = Arc::new(Succession::new((id, traits), seat.clone(), (listeners, acceptors), line));
+        monitor.occupy(&vm, succession.clone());
         let hosting = Hosting { succession, serving };
         last(&hosting)?;
-        confinement::tighten(&vm, self.fixtures)?;
+        confinement::tighten(&vm, fixtures)?;
         if resume {
             vm.resume();
         }
@@ -133,6 +149,10 @@ pub(super) fn conclude(vm: &Vm, exit: Exit, too_early: Option<&str>) -> Result<u
     terminal::restore();
     match (exit, too_early) {
         (Exit::Failed(error), _) => return Err(error.into()),
+        (Exit::Migrated, _) => {
+            process::notice("the guest has moved to another monitor, where its output goes from now on");
+            return Ok(0);
+        }
         (Exit::Reboot, _) if vm.reset_was_warm() => {
             process::notice("the guest's kernel has panicked: its reason is above")
         }
@@ -154,17 +174,24 @@ pub(super) enum Ending {
     },
 }
 
+pub(super) type OnExit = Box<dyn FnOnce(Exit) + Send>;
+
 /// A paused VM, and the channel that tells of its end or its job's.
 pub(super) fn restore_paused(
     load: Load,
-    options: impl FnOnce(Box<dyn FnOnce(crate::Exit) + Send>) -> Options,
+    options: impl FnOnce(OnExit) -> Options,
     pipes: Pipes,
 ) -> Result<(Arc<Vm>, mpsc::Receiver<Ending>)> {
+    let (on_exit, on_status, ending) = endings();
+    Ok((Arc::new(load.restore_with_job(options(on_exit), pipes, on_status)?), ending))
+}
+
+/// What a VM calls at its end, what its job does, and the channel that tells of either.
+pub(super) fn endings() -> (OnExit, impl FnOnce(u8) + Send + 'static, mpsc::Receiver<Ending>) {
     let (ended, ending) = mpsc::channel();
     let finished = ended.clone();
-    let options = options(Box::new(move |exit| _ = ended.send(Ending::Guest { exit, command_started: true })));
-    let on_status = move |status| _ = finished.send(Ending::Status(status));
-    Ok((Arc::new(load.restore_with_job(options, pipes, on_status)?), ending))
+    let on_exit = move |exit| _ = ended.send(Ending::Guest { exit, command_started: true });
+    (Box::new(on_exit), move |status| _ = finished.send(Ending::Status(status)), ending)
 }
 
 /// Returns the exit status.

@@ -78,6 +78,11 @@ impl LayeredImage {
         }
     }
 
+    /// How much data its private layer has.
+    pub(crate) fn private_bytes(&self) -> u64 {
+        self.stack().map_or(0, |stack| stack.private_bytes())
+    }
+
     /// Of one of its own views.
     pub(crate) fn digest(&self, view: &View) -> io::Result<Digest> {
         self.sums.of(view)

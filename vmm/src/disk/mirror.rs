@@ -1,11 +1,9 @@
 //! Makes layers of a raw image while its guest writes to it.
 //!
-//! It notes the sum of each chunk that it copies. Where that differs from the image's ledger, it copies again. So a
-//! pause reads only what the guest has written since the round before. And the next mirror goes on from this one's layers,
-//! with a layer for what has changed since.
+//! The next mirror goes on from this one's layers, with a layer for what has changed since.
 
 use std::fs::File;
-use std::io::{self, Seek, SeekFrom};
+use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -14,7 +12,7 @@ use bellows_confine::broker::DiskFolder;
 use bellows_layers::{DEEP, Folder, Name, Operation, Overlay, Stamp, View, check_size, write_sparsely};
 use rustix::fs::ioctl_ficlone;
 
-use super::digest::{self, PIECE};
+use super::follower::{Follower, Progress};
 use super::ledger::Ledger;
 use super::{RawImage, layer_sums};
 
@@ -23,9 +21,6 @@ const MOST_ROUNDS: usize = 4;
 /// So little is left for the pause.
 const SMALL_REST: u64 = 8 << 20;
 const MOST_REFLECTIONS: usize = 3;
-
-/// Hears before each batch of how far a round has come, and may end it with an error.
-pub(crate) type Progress<'a> = &'a dyn Fn(u64) -> io::Result<()>;
 
 /// What an earlier mirror has left. It keeps no file open, so the layers still go with their last user.
 pub(crate) struct Reflection {
@@ -58,11 +53,19 @@ enum Target {
     Changes(Box<Overlay>),
 }
 
+impl Target {
+    fn write(&mut self, offset: u64, piece: &[u8], is_blank: bool) -> io::Result<()> {
+        match self {
+            Self::Changes(overlay) => overlay.update(offset, piece),
+            Self::Copy(file) | Self::Reflink(file) if is_blank => write_sparsely(file, offset, piece),
+            Self::Copy(file) | Self::Reflink(file) => file.write_all_at(piece, offset),
+        }
+    }
+}
+
 pub(crate) struct Mirror {
-    image: Arc<RawImage>,
+    follower: Follower,
     target: Target,
-    /// Of what that holds.
-    ledger: Ledger,
 }
 
 impl Mirror {
@@ -71,22 +74,24 @@ impl Mirror {
         check_size(image.bytes())?;
         let file = folder.get(Operation::Create(Name::Unfinished))?;
         if ioctl_ficlone(&file, image.file()).is_ok() {
-            return Ok(Self { image, target: Target::Reflink(file), ledger: Ledger::new(0) });
+            return Ok(Self { follower: Follower { image, ledger: Ledger::new(0) }, target: Target::Reflink(file) });
         }
-        let mut mirror = match Self::go_on(&image, folder, progress)? {
+        let Self { mut follower, mut target } = match Self::go_on(&image, folder, progress)? {
             Some(mirror) => mirror,
             None => {
-                let mut mirror = Self { image, target: Target::Copy(file), ledger: Ledger::new(0) };
-                mirror.copy_all(progress).map(|()| mirror)?
+                let follower = Follower::new(image)?;
+                file.set_len(follower.digest().bytes)?;
+                Self { follower, target: Target::Copy(file) }
             }
         };
         for _ in 0..MOST_ROUNDS {
-            mirror.image.catch_up()?;
-            if mirror.copy_differences(&mirror.image.tracker.ledger_so_far(), progress)? <= SMALL_REST {
+            if follower.round(&mut |offset, piece, is_blank| target.write(offset, piece, is_blank), progress)?
+                <= SMALL_REST
+            {
                 break;
             }
         }
-        Ok(mirror)
+        Ok(Self { follower, target })
     }
 
     /// From the latest reflection that is still there.
@@ -102,74 +107,27 @@ impl Mirror {
                 below = below.merge(folder, &|| progress(0))?;
             }
             let target = Target::Changes(Overlay::new(folder, below)?.into());
-            return Ok(Some(Self { image: image.clone(), target, ledger: latest.ledger.clone() }));
+            return Ok(Some(Self {
+                follower: Follower { image: image.clone(), ledger: latest.ledger.clone() },
+                target,
+            }));
         }
         Ok(None)
     }
 
-    fn copy_chunks(&mut self, chunks: impl IntoIterator<Item = usize>) -> io::Result<()> {
-        let mut buffer = [0; PIECE];
-        for chunk in chunks {
-            let is_blank = self.ledger.sum(chunk) == 0;
-            let write = |offset, piece: &[u8]| match &mut self.target {
-                Target::Changes(overlay) => overlay.update(offset, piece),
-                Target::Copy(file) | Target::Reflink(file) if is_blank => write_sparsely(file, offset, piece),
-                Target::Copy(file) | Target::Reflink(file) => file.write_all_at(piece, offset),
-            };
-            let sum = digest::read(self.image.file(), self.ledger.chunks.bytes(chunk), &mut buffer, write)?;
-            self.ledger.set(chunk, sum);
-        }
-        Ok(())
-    }
-
-    /// Trusts no ledger, and so also finds what another process has written.
-    fn copy_all(&mut self, progress: Progress<'_>) -> io::Result<()> {
-        self.ledger = Ledger::new(self.image.file().seek(SeekFrom::End(0))?);
-        let chunks = self.ledger.chunks;
-        if let Target::Copy(file) = &self.target {
-            file.set_len(chunks.disk_bytes)?;
-        }
-        while self.ledger.is_in_first_pass() {
-            let batch = self.image.tracker.next_data(chunks, self.ledger.first_unread);
-            progress(chunks.bytes(batch.start).start.min(chunks.disk_bytes))?;
-            self.ledger.first_unread = batch.end;
-            self.copy_chunks(batch)?;
-        }
-        Ok(())
-    }
-
-    /// Returns how much that was.
-    fn copy_differences(&mut self, theirs: &Ledger, progress: Progress<'_>) -> io::Result<u64> {
-        let chunks = self.ledger.chunks;
-        if theirs.chunks != chunks {
-            return Err(io::Error::other("its size has changed meanwhile"));
-        }
-        let differing = Vec::from_iter((0..chunks.count()).filter(|&it| theirs.sum(it) != self.ledger.sum(it)));
-        for batch in differing.chunks(chunks.per_batch()) {
-            progress(chunks.disk_bytes)?;
-            self.copy_chunks(batch.iter().copied())?;
-        }
-        Ok(differing.len() as u64 * chunks.chunk_bytes)
-    }
-
     /// Makes the layers equal to the image, whose device must be paused.
     pub(crate) fn finish(&mut self, progress: Progress<'_>) -> io::Result<()> {
-        let theirs = self.image.tracker.with_ledger(Ledger::clone)?;
-        if let Target::Reflink(file) = &self.target {
-            self.ledger = theirs;
-            return Ok(ioctl_ficlone(file, self.image.file())?);
+        let Self { follower, target } = self;
+        if let Target::Reflink(file) = target {
+            follower.ledger = follower.image.tracker.with_ledger(Ledger::clone)?;
+            return Ok(ioctl_ficlone(file, follower.image.file())?);
         }
-        self.copy_differences(&theirs, progress)?;
-        if self.ledger.digest() != theirs.digest() {
-            self.image.tracker.suspect();
-            return Err(io::Error::other("another process has written to it"));
-        }
-        Ok(())
+        follower.finish(&mut |offset, piece, is_blank| target.write(offset, piece, is_blank), progress)
     }
 
     /// Seals the layers in their `folder`. A later mirror looks for them there, and in the `others` that are to share them.
     pub(crate) fn seal(self, folder: &DiskFolder, others: impl Iterator<Item = PathBuf>) -> io::Result<Arc<View>> {
-        let Self { image, target, ledger } = self;
+        let Self { follower: Follower { image, ledger }, target } = self;
         let view = match target {
             Target::Reflink(file) | Target::Copy(file) => View::of_raw(folder, file)?.into(),
             Target::Changes(overlay) => overlay.seal(folder)?,

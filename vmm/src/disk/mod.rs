@@ -2,6 +2,7 @@
 
 mod audit;
 mod digest;
+mod follower;
 mod held;
 mod image;
 mod layer_sums;
@@ -13,12 +14,14 @@ mod open;
 mod outside;
 mod pmem;
 mod raw;
+mod replica;
 mod saved;
 #[cfg(test)]
 mod tests;
 mod tracker;
 
 pub(crate) use digest::Digest;
+pub(crate) use follower::Follower;
 pub(crate) use held::HeldDisk;
 pub(crate) use image::Image;
 pub(crate) use layer_sums::read_all;
@@ -28,4 +31,5 @@ pub(crate) use mirror::Mirror;
 pub(crate) use outside::answer_for_image;
 pub(crate) use pmem::PmemImage;
 pub(crate) use raw::RawImage;
+pub(crate) use replica::Replica;
 pub(crate) use saved::{SavedDisk, SavedDisks, Traces};

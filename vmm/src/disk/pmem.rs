@@ -78,7 +78,12 @@ impl PmemImage {
 
     /// Reads all of it.
     pub(crate) fn read_digest(&self) -> io::Result<Digest> {
-        let sum = digest::read(&self.file, 0..self.bytes, &mut [0; PIECE], |_, _| Ok(()))?;
+        self.read(|_, _| Ok(()))
+    }
+
+    /// The same, and `visit` gets each piece with its offset.
+    pub(crate) fn read(&self, visit: impl FnMut(u64, &[u8]) -> io::Result<()>) -> io::Result<Digest> {
+        let sum = digest::read(&self.file, 0..self.bytes, &mut [0; PIECE], visit)?;
         Ok(Digest { bytes: self.bytes, sum: sum.to_be_bytes() })
     }
 

@@ -28,7 +28,7 @@ pub(crate) struct RawImage {
     pub(super) tracker: Arc<Tracker>,
     /// The latest is the last.
     pub(super) reflections: Mutex<Vec<Reflection>>,
-    _lock: Lock,
+    lock: Lock,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -47,8 +47,22 @@ pub(super) fn remember(tracker: &Tracker) {
 
 impl RawImage {
     pub(super) fn start(drive: &DriveConfig, file: File) -> Result<Arc<Self>, Error> {
-        let lock = Lock::take(drive, &file)?;
+        Self::under(Lock::take(drive, &file)?, drive, file, false)
+    }
+
+    /// The one that another monitor has had until now, from its [`Self::descriptors`]. They hold its lock.
+    pub(crate) fn inherit(drive: &DriveConfig, file: File, outside: Option<File>) -> Result<Arc<Self>, Error> {
+        Self::under(Lock { outside }, drive, file, true)
+    }
+
+    pub(crate) fn descriptors(&self) -> (&File, Option<&File>) {
+        (self.file(), self.lock.outside.as_ref())
+    }
+
+    fn under(lock: Lock, drive: &DriveConfig, file: File, is_inherited: bool) -> Result<Arc<Self>, Error> {
         let recall = |file: &File, bytes| match &lock.outside {
+            // The outside answers once for each lock.
+            Some(_) if is_inherited => None,
             Some(stream) => outside::ask(stream, bytes),
             None => recall(file, bytes),
         };
@@ -64,7 +78,7 @@ impl RawImage {
             })
         });
         let thread = Some(thread.map_err(host_call("start a thread"))?);
-        Ok(Arc::new(Self { tracker, reflections: Mutex::default(), _lock: lock, thread }))
+        Ok(Arc::new(Self { tracker, reflections: Mutex::default(), lock, thread }))
     }
 
     pub(crate) fn file(&self) -> &File {

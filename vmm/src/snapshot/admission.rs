@@ -14,7 +14,8 @@ use crate::config::VmConfig;
 /// What is left to the parent, and covers the block that is being written.
 const MARGIN: u64 = ByteSize::from_mib(8).bytes();
 
-fn free_memory() -> io::Result<ByteSize> {
+/// What the host and the cgroups have left.
+pub(crate) fn free_memory() -> io::Result<ByteSize> {
     let mut bytes = [0; 8];
     broker::open::<PipeReader>(Request::FreeMemory)?.read_exact(&mut bytes)?;
     Ok(ByteSize::new(u64::from_le_bytes(bytes)))

@@ -65,7 +65,7 @@ pub(crate) struct Load {
 }
 
 /// The saved VM's, changed by those that were set for the restore.
-fn memory_settings(saved: MemoryConfig, wanted: MemoryConfig) -> Result<MemoryConfig, ConfigError> {
+pub(crate) fn memory_settings(saved: MemoryConfig, wanted: MemoryConfig) -> Result<MemoryConfig, ConfigError> {
     let devices = |config: MemoryConfig| config.hotplug_devices.map_or(1, usize::from);
     if wanted.hotplug_devices.is_some() && devices(wanted) != devices(saved)
         || wanted.pool_mib.or(saved.pool_mib) != saved.pool_mib

@@ -33,6 +33,8 @@ struct State {
     order: Order,
     /// The cold store holds the vCPUs as a pause does, whatever the order.
     is_stalled: bool,
+    /// So does a migration, for a part of the time.
+    is_braked: bool,
     /// The pause is one of Bellows' own, which nobody has to end.
     is_held: bool,
     /// The vCPUs that are not waiting in `wait_while_paused`, by number.
@@ -46,7 +48,8 @@ struct State {
 
 impl State {
     fn holds(&self, vcpu: u32) -> bool {
-        self.order == Order::Pause || self.order == Order::Run && (self.is_stalled || self.unplugged.contains(&vcpu))
+        self.order == Order::Pause
+            || self.order == Order::Run && (self.is_stalled || self.is_braked || self.unplugged.contains(&vcpu))
     }
 
     fn give(&mut self, order: Order, changed: &Condvar) {
@@ -76,6 +79,7 @@ impl Control {
         let state = State {
             order: Order::Pause,
             is_stalled: false,
+            is_braked: false,
             is_held: false,
             running: BTreeMap::new(),
             unplugged: BTreeSet::new(),
@@ -115,10 +119,20 @@ impl Control {
 
     /// Returns at once: a vCPU may be waiting for a page.
     pub(super) fn set_stalled(&self, is_stalled: bool) {
+        self.hold_all(|state| &mut state.is_stalled, is_stalled);
+    }
+
+    /// The same.
+    pub(super) fn set_braked(&self, is_braked: bool) {
+        self.hold_all(|state| &mut state.is_braked, is_braked);
+    }
+
+    fn hold_all(&self, reason: fn(&mut State) -> &mut bool, on: bool) {
         let mut state = self.state.lock();
-        state.is_stalled = is_stalled;
-        state.running.values().filter(|_| is_stalled).for_each(|kicker| kicker.kick());
-        self.changed.notify_all();
+        if std::mem::replace(reason(&mut state), on) != on {
+            state.running.values().filter(|_| on).for_each(|kicker| kicker.kick());
+            self.changed.notify_all();
+        }
     }
 
     /// The same for those vCPUs alone.

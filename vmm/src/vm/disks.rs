@@ -201,6 +201,11 @@ impl Vm {
         self.layered_images().for_each(|(_, image)| image.cancel_merge());
     }
 
+    /// For a VM that has ended, and whose images another monitor writes to now.
+    pub(crate) fn disown_disks(&self) {
+        self.images.open.lock().clear();
+    }
+
     pub(crate) fn keep_new_disks(&self) -> Result<(), Error> {
         self.new_disks.keep().map_err(host_call("keep the new disks"))
     }

@@ -1,4 +1,4 @@
-//! Fixing one moment of a VM, for a save or a fork.
+//! Fixing one moment of a VM, for a save, a fork or a migration.
 //!
 //! Lock order: the history, the lineage, and then the run state.
 
@@ -91,7 +91,7 @@ impl Vm {
 
     /// Whoever has it is the only one to save or fork.
     pub(crate) fn history(&self) -> Result<MutexGuard<'_, History>, Error> {
-        let flaw = "the VM is being saved or forked already, or a device comes or goes: wait for that";
+        let flaw = "the VM is being saved or forked already, or moves, or a device comes or goes: wait for that";
         let refusal = || SnapshotError::Refused(flaw.into()).into();
         if self.is_finishing_a_fork.load(Relaxed) {
             let history = self.progress.wait(COPY_TIMEOUT, |end| self.history.try_lock_until(end));
@@ -107,7 +107,7 @@ impl Vm {
 
     /// Refuses a save, a fork or a rollback before it makes anything.
     pub(crate) fn check_copyable(&self) -> Result<(), SnapshotError> {
-        let flaw = "a guest that has booted with a vhost-user drive cannot be saved, forked or rolled back, since the back end writes to its memory unseen";
+        let flaw = "a guest that has booted with a vhost-user drive cannot be saved, forked, moved or rolled back, since the back end writes to its memory unseen";
         if self.shares_memory() { Err(SnapshotError::Refused(flaw.into())) } else { Ok(()) }
     }
 
@@ -161,7 +161,7 @@ impl Vm {
     }
 
     /// All but the capture.
-    fn freeze(
+    pub(super) fn freeze(
         &self,
         history: &mut History,
         lineage: &mut Lineage,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bellows_devices::Counts;
-use bellows_devices::net::Net;
+use bellows_devices::net::{Net, Tap};
 
 use super::Vm;
 use super::virtio::Attached;
@@ -62,6 +62,15 @@ impl Vm {
                 );
             }
             std::thread::sleep(Duration::from_millis(5));
+        }
+    }
+
+    /// Has the switches behind its taps learn where the guest's addresses are now.
+    pub(crate) fn announce_addresses(&self) {
+        let (config, backends) = (self.config(), self.backends());
+        for (tap, mac) in config.taps().filter_map(|it| Some((backends.links.get(&it.host_dev_name)?, it.guest_mac?))) {
+            // A tap that is down takes no frame. The guest's own next one does the same.
+            let _ = rustix::io::write(&tap.queues[0], &Tap::announcement(mac.0));
         }
     }
 

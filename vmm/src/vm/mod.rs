@@ -4,6 +4,7 @@ mod backends;
 mod boot_timer;
 mod control;
 mod demand;
+mod departure;
 mod devices;
 mod disks;
 mod elastic;
@@ -32,6 +33,7 @@ mod power;
 mod progress;
 mod report;
 mod service;
+mod shell;
 mod side_by_side;
 mod sizing;
 mod slots;
@@ -53,7 +55,7 @@ use bellows_confine::broker::Copies;
 use bellows_confine::content::ContentId;
 use bellows_devices::{Counts, Output};
 use guest_mm::{AddressSpace, ArenaId, Layers};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use vm_memory::Bytes;
 
 use crate::config::VmConfig;
@@ -66,6 +68,7 @@ use job::Ports;
 
 pub(crate) use backends::Backends;
 pub(crate) use demand::Demand;
+pub(crate) use departure::Departure;
 pub(crate) use disks::SealedDisks;
 pub(crate) use footing::{BaseLayer, Footing};
 pub(crate) use freeze::{Base, Frozen, History, Moment};
@@ -78,6 +81,7 @@ pub(crate) use memory::{Instruments, host_cores, regions};
 pub use options::{Exit, Options};
 pub(crate) use pmem::PmemDigests;
 pub use report::MemoryReport;
+pub(crate) use shell::Shell;
 pub(crate) use state::MachineState;
 pub(crate) use vcpu::Vcpu;
 
@@ -98,6 +102,8 @@ pub struct Vm {
     /// The snapshot whose working set is recorded.
     pub(crate) recorded_from: Option<ContentId>,
     job: Option<Arc<Ports>>,
+    /// Read while input is offered.
+    input: RwLock<()>,
     /// Kept current. Its lock also orders the other changes, and is never held across a wait.
     config: Arc<Mutex<VmConfig>>,
     governor: Mutex<Option<sizing::Handle>>,
@@ -146,6 +152,11 @@ impl Vm {
         self.control.end(Exit::Stopped);
     }
 
+    /// The same with a failure.
+    pub(crate) fn fail(&self, error: crate::Error) {
+        self.control.end(Exit::Failed(error));
+    }
+
     /// Whether the VM is paused.
     pub fn is_paused(&self) -> bool {
         self.control.is_paused()
@@ -182,8 +193,14 @@ impl Vm {
     /// Feeds the input pipe of its job, or else the console, and says whether the guest has taken the bytes within `patience`.
     /// None mean the pipe's end. A guest that is about to take a new identity gets no input before that.
     pub(crate) fn offer_to_job(&self, bytes: &[u8], patience: Duration) -> bool {
+        let Some(_input) = self.input.try_read_for(patience) else { return false };
         (!bytes.is_empty()).then(|| self.space.wake());
         match self.job.as_ref().filter(|job| job.is_on_pipes()) {
+            // It is offered again, perhaps to a successor.
+            _ if self.run_state.is_final() => {
+                std::thread::sleep(patience);
+                false
+            }
             _ if self.awaits_identity(patience) => false,
             Some(job) => job.send_within(bytes, patience),
             None => self.devices.serial.send_within(bytes, patience),

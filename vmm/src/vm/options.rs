@@ -23,6 +23,8 @@ pub enum Exit {
     Reboot,
     /// Its owner has stopped it.
     Stopped,
+    /// It runs in another monitor now.
+    Migrated,
     /// The monitor stopped it.
     Failed(Error),
 }

@@ -4,7 +4,7 @@
 //! deadline, and a pause that fails leaves the VM running.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
@@ -25,6 +25,8 @@ pub(super) struct RunState {
     pub(super) order: Mutex<()>,
     /// Relaxed: `order` orders it.
     resumes: AtomicU64,
+    /// The guest goes on elsewhere, so its devices never may here. Relaxed, for the same reason.
+    is_final: AtomicBool,
     control: Arc<Control>,
     virtio: Arc<Virtio>,
     job: Option<Arc<Ports>>,
@@ -34,7 +36,11 @@ pub(super) struct RunState {
 
 impl RunState {
     pub(super) fn new(control: Arc<Control>, virtio: Arc<Virtio>, job: Option<Arc<Ports>>, alarm: Arc<Alarm>) -> Self {
-        Self { order: Mutex::new(()), resumes: 0.into(), control, virtio, job, alarm }
+        Self { order: Mutex::new(()), resumes: 0.into(), is_final: false.into(), control, virtio, job, alarm }
+    }
+
+    pub(super) fn is_final(&self) -> bool {
+        self.is_final.load(Relaxed)
     }
 
     /// How often the VM has gone on.
@@ -55,6 +61,9 @@ impl RunState {
     }
 
     fn proceed(&self) {
+        if self.is_final() {
+            return;
+        }
         self.resumes.fetch_add(1, Relaxed);
         self.job.iter().for_each(|job| job.go_on());
         self.virtio.all().iter().for_each(|attached| attached.device.set_paused(false));
@@ -98,9 +107,13 @@ impl Hold<'_> {
     }
 
     /// Ends the VM, whose devices do not go on either.
-    pub(crate) fn end_vm(mut self, exit: Exit) {
-        self.was_running = false;
+    pub(crate) fn end_vm(self, exit: Exit) {
+        self.run_state.is_final.store(true, Relaxed);
         self.run_state.control.end(exit);
+    }
+
+    pub(super) fn was_running(&self) -> bool {
+        self.was_running
     }
 
     /// How long the VM has been held so far.

@@ -12,22 +12,19 @@ use guest_mm::{AddressSpace, ArenaId, ByteSize, Gpa, PageRange, PageSet};
 use parking_lot::Mutex;
 
 use super::boot_timer::BootTimer;
-use super::control::Control;
 use super::devices::{Devices, Parts};
 use super::disks::Images;
 use super::generation::{self, Generation};
 use super::identity::Identity;
-use super::limit::ColdStore;
-use super::machine::{Machine, Starters, apply_msrs};
-use super::memory::{self, Arenas};
+use super::machine::{Starters, apply_msrs};
 use super::pause::RunState;
-use super::pmem::MappedFile;
 use super::service::Service;
-use super::state::{MachineState, Processors};
+use super::state::MachineState;
 use super::vcpu::{SharedByVcpus, Vcpu};
-use super::{Lineage, Options, Vm, pmem, slots};
+use super::{Lineage, Options, Shell, Vm, slots};
 use crate::Error;
 use crate::config::{ConfigError, VmConfig};
+use crate::disk::Image;
 use crate::error::host_call;
 use crate::kvm::Counters;
 
@@ -37,7 +34,11 @@ enum Origin<'a> {
     Saved { state: &'a MachineState, clock_realtime: bool },
 }
 
-impl Origin<'_> {
+impl<'a> Origin<'a> {
+    fn saved(&self) -> Option<&'a MachineState> {
+        if let Self::Saved { state, .. } = self { Some(state) } else { None }
+    }
+
     fn boot(config: &VmConfig, options: &mut Options, starters: Starters) -> Result<Self, Error> {
         Ok(Self::Boot(config.plan(options.resources, std::mem::take(&mut options.overlay))?.into(), starters))
     }
@@ -94,60 +95,65 @@ impl Vm {
         Self::assemble(config, options, origin, |_| Ok(PageSet::default())).inspect(|(vm, _)| vm.control.resume())
     }
 
-    fn assemble(
+    /// The paused VM of a guest whose memory has come into `shell`, with its drives' `images`. Its clock has gone on meanwhile.
+    pub(crate) fn from_shell(
         config: &VmConfig,
         options: Options,
+        (shell, images): (Shell, Vec<Image>),
+        state: &MachineState,
+    ) -> Result<Self, Error> {
+        config.check_whole()?;
+        state.check_fit(config)?;
+        let origin = Origin::Saved { state, clock_realtime: true };
+        Self::furnish(config, options, origin, images, |_| Ok(shell)).and_then(Self::with_threads)
+    }
+
+    fn assemble(
+        config: &VmConfig,
+        mut options: Options,
         origin: Origin<'_>,
         prepare: impl FnOnce(&AddressSpace) -> Result<PageSet, Error>,
     ) -> Result<(Self, Vec<Vcpu>), Error> {
         let resources = options.resources;
-        let timer = options.boot_timer.then(BootTimer::new);
-        let (topology, regions) = (config.topology()?, memory::regions(config));
-        let drives = config.drives_with_images();
-        let (images, disks) = Images::new(&drives, resources.disks(&drives, &options.saved_disks)?)?;
+        let images = resources.disks(&config.drives_with_images(), &options.saved_disks)?;
         let open_pmem = || config.pmem.iter().map(|section| resources.pmem(section)).collect();
-        let pmem = options.pmem.map_or_else(open_pmem, Ok)?;
-        let saved = if let Origin::Saved { state, .. } = origin { Some(state) } else { None };
-        let files = pmem::ranges(config, &regions, &pmem, saved)?;
-        let highest = files.iter().copied().max_by_key(|file| file.end()).unwrap_or(regions[regions.len() - 1].range);
+        let (saved, pmem) = (origin.saved(), options.pmem.take().map_or_else(open_pmem, Ok)?);
+        Self::furnish(config, options, origin, images, |options| Shell::new(config, options, (saved, pmem), prepare))
+    }
+
+    /// Gives a shell its devices and its state. It asks for the shell once it has all that the host may refuse.
+    fn furnish(
+        config: &VmConfig,
+        mut options: Options,
+        origin: Origin<'_>,
+        images: Vec<Image>,
+        shell: impl FnOnce(&mut Options) -> Result<Shell, Error>,
+    ) -> Result<(Self, Vec<Vcpu>), Error> {
+        let (resources, topology, saved) = (options.resources, config.topology()?, origin.saved());
+        let timer = options.boot_timer.then(BootTimer::new);
+        let (images, disks) = Images::new(&config.drives_with_images(), images)?;
         let mut backends = options.backends.adapted_to(config, resources)?;
-        let (console, overflow) = match config.serial.as_ref().and_then(|serial| serial.serial_out_path.as_ref()) {
-            Some(path) => (Box::new(Lossy(resources.sink("console", path)?)) as Box<dyn Write + Send>, Overflow::Drop),
+        let sink = config.serial.as_ref().and_then(|serial| serial.serial_out_path.as_ref());
+        let sink = sink.map(|path| resources.sink("console", path)).transpose()?;
+        let Shell {
+            mut arenas,
+            cold_store,
+            mapped,
+            machine,
+            vcpus,
+            processors,
+            template,
+            control,
+            shortage,
+            filled,
+            alarm,
+            working_set,
+        } = shell(&mut options)?;
+
+        let (console, overflow) = match sink {
+            Some(sink) => (Box::new(Lossy(sink)) as Box<dyn Write + Send>, Overflow::Drop),
             None => (options.console, options.console_overflow),
         };
-        let kvm = options.host.open_kvm()?;
-        let machine = Machine::new(&kvm, topology, highest)?;
-        let (processors, template) = match origin {
-            Origin::Boot(..) => {
-                let template = machine.template(config)?;
-                (Processors::new(&kvm, &machine, &template)?, template)
-            }
-            Origin::Saved { state, .. } => (Processors::saved(&kvm, &machine, state)?, Default::default()),
-        };
-        let control = Arc::new(Control::new(options.on_exit));
-        let window = pmem::window(config, &regions, &files, machine.limit);
-        let mut arenas = Arenas::new(config, regions, window, options.instruments, &control)?;
-        let cold_store = ColdStore::new(config, resources, options.is_clone, &arenas.space, &control)?;
-        let shortage = Arc::new(tokio::sync::Notify::new());
-        let told = shortage.clone();
-        arenas.space.on_shortage(move || told.notify_one());
-        let (filled, alarm) = (Arc::new(tokio::sync::Notify::new()), Arc::<super::sizing::Alarm>::default());
-        let (told, rung) = (filled.clone(), alarm.clone());
-        arenas.space.on_fill(move || {
-            told.notify_waiters();
-            rung.ring();
-        });
-        let working_set = prepare(&arenas.space)?;
-        // Memory goes first: with the chipset in place, each new slot waits for a grace period.
-        let logs_writes = config.machine.track_dirty_pages || options.layers.depth() > 0;
-        arenas.space.track_dirty(logs_writes);
-        slots::map_all(&machine.fd, &arenas.space, logs_writes).map_err(host_call("give KVM the guest's memory"))?;
-        let mut mapped = Vec::new();
-        for (section, file) in config.pmem.iter().zip(pmem.into_iter().zip(files)) {
-            mapped.push(MappedFile::new((&machine.fd, &arenas.space), section, file, &mapped)?);
-        }
-        machine.add_chipset()?;
-
         let console = Output::new(console, overflow, options.on_console_error).map_err(host_call("start a thread"))?;
         let console = Arc::new(console);
         let parts = Parts {
@@ -191,7 +197,7 @@ impl Vm {
                 fds.iter().try_for_each(|vcpu| apply_msrs(vcpu, &template)).map(|()| fds)?
             }
             Origin::Saved { state, clock_realtime } => {
-                let fds = state.restore(&machine, &processors, &devices, clock_realtime)?;
+                state.restore((&machine, &vcpus), &processors, &devices, clock_realtime)?;
                 *service.is_up.lock() = state.agent_serves;
                 generation.restore(state.has_read_generation_id);
                 generation.announce(&space, restores).map_err(host_call("tell the guest of its new generation"))?;
@@ -200,13 +206,10 @@ impl Vm {
                     .iter()
                     .try_for_each(|agent| identity.restore(agent))
                     .map_err(host_call("make an identity"))?;
-                fds
+                vcpus
             }
         };
-        // KVM would log each of those pages as written, and the next diff would hold them all.
-        if !logs_writes {
-            slots::pre_fault(&fds[0], &working_set);
-        }
+        slots::pre_fault(&fds[0], &working_set);
         let shared = Arc::new(SharedByVcpus {
             generation: generation.clone(),
             control: control.clone(),
@@ -235,6 +238,7 @@ impl Vm {
             progress: Default::default(),
             recorded_from: None,
             job: options.job,
+            input: Default::default(),
             config: Arc::new(Mutex::new(config.clone())),
             governor: Mutex::default(),
             cold_store,

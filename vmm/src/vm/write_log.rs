@@ -1,4 +1,4 @@
-//! The log of the guest's writes, which is on for as long as it has a reader: forks, incremental saves, or a run of free page hints.
+//! The log of the guest's writes, which is on for as long as it has a reader: forks, incremental saves, a migration, or a run of free page hints.
 
 use bellows_devices::balloon::HintRun;
 use guest_mm::PageSet;
@@ -14,7 +14,9 @@ pub(super) struct WriteLog {
     serves_saves: bool,
     /// With what has been written since it began.
     hints: Option<(HintRun, PageSet)>,
-    /// What a run of hints has taken out of the log, and the next save or fork has yet to learn.
+    /// What a migration has yet to learn.
+    migration: Option<PageSet>,
+    /// What either has taken out of the log, and the next save or fork has yet to learn.
     unclaimed: PageSet,
 }
 
@@ -23,8 +25,13 @@ impl WriteLog {
         Self { serves_forks, ..Self::default() }
     }
 
+    /// As of the log's last reading.
+    pub(super) fn take_for_migration(&mut self) -> PageSet {
+        self.migration.as_mut().map(std::mem::take).unwrap_or_default()
+    }
+
     pub(super) fn is_on(&self) -> bool {
-        self.serves_forks || self.serves_saves || self.hints.is_some()
+        self.serves_forks || self.serves_saves || self.hints.is_some() || self.migration.is_some()
     }
 }
 
@@ -77,6 +84,23 @@ impl Vm {
         }
     }
 
+    /// The same before a migration's first pause.
+    pub(super) fn log_for_migration(&self, log: &mut WriteLog) -> Result<(), Error> {
+        self.switch_log(log, true).map(|()| log.migration = Some(PageSet::default()))
+    }
+
+    pub(super) fn end_log_for_migration(&self, log: &mut WriteLog) {
+        if log.migration.take().is_some() {
+            self.end_unread_log(log);
+        }
+    }
+
+    /// What has been written since the last call, if a migration has asked for the log. The VM is at rest.
+    pub(super) fn take_for_migration(&self, log: &mut WriteLog) -> Result<PageSet, Error> {
+        log.migration.is_some().then(|| self.peek_at_log(log)).transpose()?;
+        Ok(log.take_for_migration())
+    }
+
     /// All that has been written since `run` began, unless that is not the latest. The VM is at rest.
     pub(super) fn written_during<'l>(&self, log: &'l mut WriteLog, run: HintRun) -> Result<Option<&'l PageSet>, Error> {
         if log.hints.as_ref().is_none_or(|(logged, _)| *logged != run) {
@@ -95,7 +119,11 @@ impl Vm {
         let read = slots::take_dirty_log(&self.machine, &self.space, |range| self.space.mark_dirty(range));
         read.map_err(host_call("read KVM's log of written pages"))?;
         let mut dirty = self.space.take_dirty().expect("it is tracked");
-        log.hints.iter_mut().for_each(|(_, written)| written.unite(&dirty));
+        log.hints
+            .iter_mut()
+            .map(|(_, written)| written)
+            .chain(&mut log.migration)
+            .for_each(|written| written.unite(&dirty));
         dirty.unite(&std::mem::take(&mut log.unclaimed));
         Ok(dirty)
     }

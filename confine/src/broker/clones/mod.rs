@@ -1,4 +1,4 @@
-//! Starts the processes of a fork, and that of a rollback.
+//! Starts the processes of a fork, and the successor of a rollback or an upgrade.
 
 pub(super) mod free_memory;
 
@@ -36,12 +36,17 @@ fn rank_above_new_clones() {
     }
 }
 
-/// Starts this program again as a process of its own, with the monitor's `flags`. Returns the channel to it.
-fn start(subcommand: &str, flags: &[OsString], prepare: impl FnOnce(&mut Command)) -> io::Result<OwnedFd> {
+/// Starts this program again, or another `binary`, as a process of its own with the monitor's `flags`. Returns the channel to it.
+fn start(
+    (binary, subcommand): (Option<&Path>, &str),
+    flags: &[OsString],
+    prepare: impl FnOnce(&mut Command),
+) -> io::Result<OwnedFd> {
     // The link holds also after the binary has been replaced. A jail has none, and the jailer gives a full path.
-    let (own, name) = (Path::new("/proc/self/exe"), std::env::args_os().next().unwrap_or_default());
-    let (mut command, (ours, theirs)) =
-        (Command::new(if own.exists() { own.as_os_str() } else { &name }), Channel::pair()?);
+    let (own, name) =
+        (Path::new("/proc/self/exe"), binary.map(Into::into).or(std::env::args_os().next()).unwrap_or_default());
+    let program = if binary.is_none() && own.exists() { own.as_os_str() } else { &name };
+    let (mut command, (ours, theirs)) = (Command::new(program), Channel::pair()?);
     command.arg0(&name).arg(subcommand).args(flags).stdin(OwnedFd::from(theirs)).stdout(Stdio::null());
     prepare(process::detach(&mut command));
     command.spawn()?.wait().map(|_| ours.into())
@@ -51,23 +56,36 @@ fn start(subcommand: &str, flags: &[OsString], prepare: impl FnOnce(&mut Command
 pub(super) fn spawn(clone: &CloneRequest, flags: &[OsString], rights: &Rights) -> io::Result<OwnedFd> {
     let arguments = [serde_json::to_string(clone)?, serde_json::to_string(rights)?];
     rank_above_new_clones();
-    start(COMMAND, flags, |command| _ = process::sacrifice_first(command).args(arguments).stderr(Stdio::null()))
+    start((None, COMMAND), flags, |command| _ = process::sacrifice_first(command).args(arguments).stderr(Stdio::null()))
 }
 
-/// The process that is to take a VM's place.
+/// The process that is to take a VM's place. After an upgrade a later release reads it and the [`Rights`], so their names stay.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct SuccessorRequest {
     pub id: String,
-    /// The snapshot that it restores.
-    pub state: PathBuf,
-    pub memory: PathBuf,
-    pub resumes: bool,
+    pub task: Task,
+}
+
+/// Where a successor's guest comes from.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub enum Task {
+    RollBack {
+        state: PathBuf,
+        memory: PathBuf,
+        resumes: bool,
+    },
+    /// The successor is this program, and takes the running guest.
+    Upgrade {
+        binary: PathBuf,
+    },
 }
 
 impl SuccessorRequest {
     /// It learns of the VM's disks and sockets from these `rights`, and not from a monitor that may have been taken over.
     pub(super) fn spawn(&self, flags: &[OsString], rights: &Rights) -> io::Result<OwnedFd> {
         let arguments = [serde_json::to_string(self)?, serde_json::to_string(rights)?];
-        start("successor", flags, |command| _ = command.args(arguments))
+        // A bare name would be looked for in the `PATH`.
+        let binary = if let Task::Upgrade { binary } = &self.task { Some(Path::new(".").join(binary)) } else { None };
+        start((binary.as_deref(), "successor"), flags, |command| _ = command.args(arguments))
     }
 }

@@ -100,7 +100,7 @@ impl Parent {
 }
 
 /// Inverts the first word of `page`. It writes as a device does, whose writes are logged without KVM.
-pub(super) fn flip(space: &AddressSpace, page: &Span) -> Result<()> {
+pub(in crate::bench) fn flip(space: &AddressSpace, page: &Span) -> Result<()> {
     let word = space.words(page.start)[0].load(Relaxed);
     Ok(space.arena(ArenaId(0)).access().write_obj(!word, GuestAddress(page.start))?)
 }

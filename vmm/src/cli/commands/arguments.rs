@@ -8,8 +8,8 @@ use clap::{Args, Subcommand, ValueHint};
 use guest_mm::ByteSize;
 
 use super::{
-    bench, cp, exec, fork, images, inspect, launch, limit, logs, pager, pool, publish, resize, restore, size, snapshot,
-    snapshots, stress, top,
+    bench, cp, exec, fork, images, inspect, launch, limit, logs, migrate, pager, pool, publish, receive, resize,
+    restore, size, snapshot, snapshots, stress, top, way,
 };
 use crate::config::{Index, Paging, PublishedPort, check_name};
 
@@ -56,6 +56,14 @@ pub(in crate::cli) enum Command {
     Inspect(inspect::Flags),
     /// Clone a running guest into new processes that share its memory
     Fork(fork::Flags),
+    /// Move a running guest to another monitor, on this host or another
+    Migrate(Box<migrate::Flags>),
+    /// Wait for such a guest, and go on with it
+    Receive(Box<receive::Flags>),
+    /// Make the certificates with which hosts trust each other in a migration
+    Credentials(way::Issue),
+    /// Hand a running guest to a new Bellows, with its sockets, disks and network
+    Upgrade(migrate::UpgradeFlags),
     /// Halt a guest's vCPUs and devices, until `resume`
     Pause {
         #[command(flatten)]

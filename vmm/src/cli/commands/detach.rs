@@ -32,6 +32,8 @@ pub(super) enum Readiness {
     Vm,
     /// Its agent says that its command has started.
     Command,
+    /// It waits for a migration, and has no guest yet.
+    Listening,
 }
 
 /// The name that this process's guest is to have, if this is the command that is run again.
@@ -65,6 +67,7 @@ fn await_start(api: &Client, recorder: &mut Child, readiness: Readiness) -> Resu
     }
     Ok(match (readiness == Readiness::Command).then(|| exec::ask(api, Kind::Start, &Settings::default())) {
         Some(Ok(session)) => session.finish(&[], || true, |_, _| ()).is_ok(),
+        _ if readiness == Readiness::Listening => api.get::<serde_json::Value>("/migration").is_ok(),
         // A guest with a kernel of its own may have no way to tell. Unlike a read, this call waits for a VM that is being built.
         _ => api.put_and_wait("/memory/reclaim", &serde_json::Value::Null).is_ok(),
     })

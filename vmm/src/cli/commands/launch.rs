@@ -1,4 +1,4 @@
-//! The flags that `run` and `restore` share: the VM's name and sockets, and its process's confinement.
+//! The flags that `run`, `restore` and `receive` share: the VM's name and sockets, and its process's confinement.
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
@@ -44,12 +44,12 @@ impl Flags {
         detach::start(self.id.as_deref(), readiness, stays_open, self.json)
     }
 
-    /// Runs this command again on the emulated host, where it needs so much `memory` and also uses `paths`.
+    /// Runs this command again on the emulated host, where it needs so much `memory`, if that is known, and also uses `paths`.
     pub(super) fn move_over<'a>(
         &'a self,
         reason: &str,
         config: &VmConfig,
-        memory: guest_mm::ByteSize,
+        memory: Option<guest_mm::ByteSize>,
         paths: impl Iterator<Item = &'a std::path::Path>,
     ) -> Result<u8> {
         self.id.as_deref().map(registry::check_free).transpose()?;
@@ -57,7 +57,7 @@ impl Flags {
         self.confinement.custom_filters()?;
         disk::check_free(&config.drives)?;
         placement::check_devices(reason, config)?;
-        placement::move_over(reason, Some(memory), paths.chain(self.api_sock.as_deref()))
+        placement::move_over(reason, memory, paths.chain(self.api_sock.as_deref()))
     }
 
     /// Takes the name and the sockets, and confines the process. It does `between` with the name before that.

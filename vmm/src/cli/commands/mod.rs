@@ -23,10 +23,12 @@ mod launch;
 mod limit;
 mod logs;
 mod man;
+mod migrate;
 mod pager;
 mod placement;
 mod pool;
 mod publish;
+mod receive;
 mod registry;
 mod resize;
 mod restore;
@@ -41,6 +43,7 @@ mod status;
 mod stress;
 mod survey;
 mod top;
+mod way;
 
 use anyhow::Result;
 use bellows_images::Images;
@@ -73,6 +76,10 @@ pub(super) fn dispatch(command: Command, host: Host) -> Result<u8> {
         Command::Restore(flags) => restore::restore(*flags, host),
         Command::Inspect(flags) => inspect::inspect(&flags),
         Command::Fork(flags) => fork::fork(flags),
+        Command::Migrate(flags) => migrate::migrate(*flags),
+        Command::Receive(flags) => receive::receive(*flags, host),
+        Command::Credentials(flags) => way::credentials(flags),
+        Command::Upgrade(flags) => migrate::upgrade(flags),
         Command::Pause { vm } => run_state::pause(&vm.find()?).map(|()| 0),
         Command::Resume { vm } => run_state::resume(&vm.find()?).map(|()| 0),
         Command::Stop { all: true, .. } => run_state::stop_all(),

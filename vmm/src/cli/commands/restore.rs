@@ -143,7 +143,7 @@ pub(super) fn restore(flags: Flags, host: Host) -> Result<u8> {
         // A refusal need not wait for the emulated host.
         moment.disks.open(&moment.config.drives)?;
         let paths = [&*files.state, &files.memory].into_iter().chain(moment.config.cold_path.as_deref());
-        return flags.launch.move_over(reason, &moment.config, memory, paths);
+        return flags.launch.move_over(reason, &moment.config, Some(memory), paths);
     }
     if flags.record.is_some() {
         // A folder that takes no file is better known before the recording.

@@ -142,7 +142,7 @@ pub(super) fn run(arguments: Run, host: Host) -> Result<u8> {
         return arguments.launch.detach(if config.agent { Readiness::Command } else { Readiness::Vm }, is_shell);
     }
     if let Some(reason) = placement::reason_to_move(host) {
-        return arguments.launch.move_over(reason, &config, config.max_size(), config.paths());
+        return arguments.launch.move_over(reason, &config, Some(config.max_size()), config.paths());
     }
     // With auto size, the agent gives the kernel some of the plugged memory.
     let is_too_large = config.max_size().mib() > config.boot_size().mib() * SAFE_GROWTH + HotplugConfig::MIN_SLOT_MIB;

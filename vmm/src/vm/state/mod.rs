@@ -97,19 +97,27 @@ impl MachineState {
         check("virtio devices", self.devices.count(), config.virtio_count())
     }
 
-    /// Creates the vCPUs. Each part comes after those that it sends its pending interrupts to.
+    /// KVM keeps the TSCs in step only if they are written close together, so all vCPUs are made before any is restored.
+    pub(super) fn create_vcpus(&self, machine: &Machine) -> Result<Vec<VcpuFd>, Error> {
+        for_each_vcpu(&self.vcpus, |number, vcpu| vcpu.create(number, machine))
+    }
+
+    /// Restores the first vCPU on a machine that never runs, to see whether this host takes its registers.
+    pub(super) fn rehearse(&self, machine: &Machine, processors: &Processors) -> Result<(), Error> {
+        let first = &self.vcpus[0];
+        first.restore(0, &first.create(0, machine)?, first, processors).map(drop)
+    }
+
+    /// Each part comes after those that it sends its pending interrupts to.
     pub(super) fn restore(
         &self,
-        machine: &Machine,
+        (machine, fds): (&Machine, &[VcpuFd]),
         processors: &Processors,
         devices: &Devices,
         clock_realtime: bool,
-    ) -> Result<Vec<VcpuFd>, Error> {
-        // KVM keeps the TSCs in step only if they are written close together, so all vCPUs exist by then.
-        let fds = for_each_vcpu(&self.vcpus, |number, vcpu| vcpu.create(number, machine))?;
+    ) -> Result<(), Error> {
         let restore = |number, fd: &VcpuFd| self.vcpus[number as usize].restore(number, fd, &self.vcpus[0], processors);
-        self.chipset.restore(machine, for_each_vcpu(&fds, restore)?[0], clock_realtime)?;
-        self.devices.restore(devices)?;
-        Ok(fds)
+        self.chipset.restore(machine, for_each_vcpu(fds, restore)?[0], clock_realtime)?;
+        self.devices.restore(devices)
     }
 }

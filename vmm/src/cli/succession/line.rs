@@ -64,7 +64,7 @@ impl Line {
                 Ok((Message::Ended(ending), _)) => return ending.map_err(|cause| anyhow!(cause)),
                 // Linux says so once, and before the last words, of a process that has left input unread.
                 Err(error) if error.kind() == io::ErrorKind::ConnectionReset => continue,
-                _ => bail!("the monitor that has run the guest since its rollback has been killed"),
+                _ => bail!("the monitor that has run the guest since its rollback or upgrade has been killed"),
             };
             to.write_all(&bytes).and_then(|()| to.flush()).unwrap_or_else(output_failed);
         }

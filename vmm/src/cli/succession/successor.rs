@@ -1,24 +1,26 @@
 //! The process that takes a VM's place, which a broker starts.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::sync::{Arc, mpsc};
+use std::time::Duration;
 
-use anyhow::{Context, Error, Result, ensure};
-use bellows_confine::broker::{Channel, Fixtures, Rights, SuccessorRequest};
+use anyhow::{Error, Result};
+use bellows_confine::broker::{Channel, Fixtures, Rights, SuccessorRequest, Task};
 use bellows_confine::process::{self, one_line};
 use bellows_confine::roles::{self, Role};
+use bellows_migration::{Migration, Security};
 
-use super::Line;
-use super::handover::{Answer, Estate, Interface};
-use super::plan::{Plan, Replacement, plan};
-use crate::api::Listener;
+use super::estate::{Estate, Holdings};
+use super::handover::Answer;
+use super::rollback::{DiskPlan, Replacement};
+use super::{Line, rollback, upgrade};
 use crate::cli::console_socket::Stream;
 use crate::cli::seat::Seat;
 use crate::cli::vm_process::{self, Ending, Hosting, VmProcess};
 use crate::cli::{FAILED, confinement};
 use crate::config::check_name;
-use crate::resources::{HOST, Link};
-use crate::vm::Backends;
+use crate::migration::{Arrival, Reception, watched};
+use crate::vm::job::JobState;
 use crate::{Host, Options, Vm};
 
 #[derive(clap::Args)]
@@ -39,43 +41,43 @@ struct Heir {
     ending: mpsc::Receiver<Ending>,
     process: VmProcess,
     line: Arc<Line>,
-    replacements: Vec<Replacement>,
-    scratch: Vec<String>,
+    disks: DiskPlan,
     resumes: bool,
+    /// That of an upgrade.
+    arrival: Option<Arrival>,
 }
 
 fn build(Flags { request, rights, confinement }: Flags, host: Host, link: &Channel) -> Result<Heir> {
     confinement.confine(host, Role::Starter, &[link.as_fd()])?;
-    let no_room = "there is no room for a descriptor";
-    let (estate, line) = link.receive::<Estate>()?;
-    let line = Arc::new(Line(line.context(no_room)?.into()));
-    let next = || -> Result<OwnedFd> { link.receive::<()>()?.1.context(no_room) };
-    let listeners = (0..estate.listeners).map(|_| next().map(Listener::from)).collect::<Result<_>>()?;
-    let tap = |Interface { tap, queues, has_claim, .. }: &Interface| {
-        ensure!(*queues > 0, "the tap {tap:?} has no queue");
-        let queues = (0..*queues).map(|_| next().map(Arc::new)).collect::<Result<_>>()?;
-        Ok((tap.clone(), Link { queues, claim: has_claim.then(next).transpose()?.map(Arc::new) }))
-    };
-    let taps = estate.interfaces.iter().map(tap).collect::<Result<_>>()?;
-    let vsock = rights.fixtures.vsock.as_ref().map(|path| next().map(|socket| (path.into(), socket))).transpose()?;
-
+    let (estate, Holdings { line, listeners, backends }) = Estate::inherit(link, &rights)?;
     // New disks are named after it.
     check_name(&request.id).map_err(Error::msg)?;
-    let Plan { load, replacements, scratch } = plan(&request, &estate, &rights)?;
-    let console = line.writer(if load.job().is_some_and(|job| job.on_pipes) { Stream::Stderr } else { Stream::Stdout });
-    let options = |on_exit| {
+    let (on_exit, on_status, ending) = vm_process::endings();
+    let options = |job: Option<&JobState>| {
+        let console = line.writer(if job.is_some_and(|job| job.on_pipes) { Stream::Stderr } else { Stream::Stdout });
         let mut options = Options::new(console, on_exit);
         // The cold store's name is the keeper's.
-        options.backends = Backends::inherited(taps, estate.published.clone(), vsock, HOST);
-        (options.host, options.is_clone) = (host, true);
+        (options.backends, options.host, options.is_clone) = (backends, host, true);
         (options.on_console_error, options.keeps_new_disks) = (drop, false);
         options
     };
     let pipes = [Stream::Stdout, Stream::Stderr].map(|stream| Box::new(line.writer(stream)) as _);
-    let (vm, ending) = vm_process::restore_paused(load, options, pipes)?;
+    let (vm, disks, resumes, arrival) = match request.task {
+        Task::RollBack { state, memory, resumes } => {
+            let (load, disks) = rollback::plan(&request.id, [&state, &memory], &estate, &rights)?;
+            let options = options(load.job());
+            (load.restore_with_job(options, pipes, on_status)?, disks, resumes, None)
+        }
+        Task::Upgrade { .. } => {
+            let (door, site, disks) = upgrade::inherit(link, &estate, &rights)?;
+            let reception = Reception { migration: Migration::incoming(), link: (door, Security::Plain), site };
+            let (vm, arrival) = reception.receive(options, pipes, on_status)?;
+            (vm, disks, arrival.is_running, Some(arrival))
+        }
+    };
     let fixtures = Fixtures { api: rights.fixtures.api, ..Fixtures::default() };
     let process = VmProcess { id: request.id, listeners, fixtures, traits: estate.traits };
-    Ok(Heir { vm, ending, process, line, replacements, scratch, resumes: request.resumes })
+    Ok(Heir { vm: vm.into(), ending, process, line, disks, resumes, arrival })
 }
 
 /// Passes the keeper's input on for as long as the VM is this process's, and ends the process with the keeper.
@@ -89,7 +91,7 @@ fn follow_keeper(line: &Arc<Line>, seat: Seat, hosting: &Hosting, has_input_ende
         has_input_ended.then(|| seat.send(&[]));
         let next = || {
             line.await_input();
-            // What is typed after a rollback is the next successor's.
+            // What is typed after a hand-over is the next successor's.
             let outcome = succession.outcome.lock();
             outcome.is_none().then(|| line.take_input())?
         };
@@ -100,14 +102,23 @@ fn follow_keeper(line: &Arc<Line>, seat: Seat, hosting: &Hosting, has_input_ende
 
 /// Does all that can fail before it tells the earlier VM to go, and removes that one's disks only afterwards (I13).
 fn take_over(heir: Heir, link: &Channel) -> Result<impl FnOnce() + use<>> {
-    let Heir { vm, ending, process, line, replacements, scratch, resumes } = heir;
-    link.send(&Answer::Ok(()))?;
-    // The earlier VM is paused from here on.
-    let ((has_input_ended, _), seat, traits) = (link.receive()?, Seat::of(&vm), process.traits);
+    let Heir { vm, ending, process, line, disks: DiskPlan { replacements, scratch }, resumes, arrival } = heir;
+    // The earlier VM is paused from here on. In an upgrade it is already, and the guest's state says whether its input has ended.
+    let has_input_ended = arrival.is_none() && link.send(&Answer::Ok(())).and_then(|()| link.receive())?.0;
+    let (seat, traits) = (Seat::of(&vm), process.traits);
     let commit = |hosting: &Hosting| {
+        let succession = hosting.succession();
+        // Until the guest is this process's, the keeper's input is not.
+        let _no_input = succession.outcome.lock();
         follow_keeper(&line, seat.clone(), hosting, has_input_ended)?;
-        vm.keep_new_disks().map_err(std::io::Error::other)?;
-        link.send(&Answer::Ok(()))?;
+        if let Some(mut arrival) = arrival {
+            let migration = arrival.migration.clone();
+            let look = || _ = link.is_closed_within(Duration::ZERO).then(|| migration.end());
+            watched(look, || arrival.await_verdict()).map_err(std::io::Error::other)?;
+        } else {
+            vm.keep_new_disks().map_err(std::io::Error::other)?;
+            link.send(&Answer::Ok(()))?;
+        }
         for Replacement { drive_id, path, old } in replacements {
             vm.replace_folder(&drive_id, &path, old)
                 .unwrap_or_else(|error| tracing::warn!("{error}; it keeps its new name"));
@@ -117,7 +128,7 @@ fn take_over(heir: Heir, link: &Channel) -> Result<impl FnOnce() + use<>> {
         }
         Ok(())
     };
-    let hosting = process.open_on(Some(line.clone()), &seat, resumes, commit)?;
+    let hosting = process.serve(vm.metadata().clone())?.admit(Some(line.clone()), &seat, resumes, commit)?;
     let _ = link.send(&Answer::Ok(()));
     Ok(move || {
         let ending = ending.recv();

@@ -1,14 +1,14 @@
-//! Where a successor's disks, taps and socket come from.
+//! Where the disks, taps and socket of a rollback's successor come from.
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use bellows_confine::broker::{self, DiskFolder, Request, Rights, SuccessorRequest};
+use bellows_confine::broker::{self, DiskFolder, Request, Rights};
 use bellows_confine::files::{FileId, derived_name};
 use bellows_layers::{Folder, Operation};
 
-use super::handover::{Estate, Interface};
+use super::estate::{Estate, Interface};
 use crate::config::*;
 use crate::disk::HeldDisk;
 use crate::random::suffix;
@@ -21,8 +21,9 @@ pub(super) struct Replacement {
     pub(super) old: FileId,
 }
 
-pub(super) struct Plan {
-    pub(super) load: Load,
+/// What a successor does to its disks once the guest is its own.
+#[derive(Default)]
+pub(super) struct DiskPlan {
     pub(super) replacements: Vec<Replacement>,
     /// The drives whose disks go with the VM.
     pub(super) scratch: Vec<String>,
@@ -33,7 +34,7 @@ fn open(path: &Path) -> std::io::Result<File> {
 }
 
 /// Which folder has this very name. A link is its user's, and so is what it leads to.
-fn folder_at(path: &Path) -> Option<FileId> {
+pub(super) fn folder_at(path: &Path) -> Option<FileId> {
     broker::open::<File>(Request::HeldDisk(path.into())).and_then(|it| it.metadata()).ok().as_ref().map(FileId::from)
 }
 
@@ -58,8 +59,12 @@ fn new_disk(id: &str, drive_id: &str, image: &Path, state: &Path) -> Result<Path
 
 /// A layered disk of the VM's own is rolled back under its name. A raw image is its user's, and stays as it is: the guest goes on
 /// with layers beside it.
-pub(super) fn plan(request: &SuccessorRequest, estate: &Estate, rights: &Rights) -> Result<Plan> {
-    let SuccessorRequest { id, state: state_path, memory: memory_path, .. } = request;
+pub(super) fn plan(
+    id: &str,
+    [state_path, memory_path]: [&Path; 2],
+    estate: &Estate,
+    rights: &Rights,
+) -> Result<(Load, DiskPlan)> {
     let state = State::read_for(state_path, memory_path)?;
     let (saved, held) = (&state.moment.config, state.disk_paths(state_path));
     let (mut load, mut replacements, mut scratch) =
@@ -74,7 +79,7 @@ pub(super) fn plan(request: &SuccessorRequest, estate: &Estate, rights: &Rights)
                 bail!("the saved guest has a drive {drive_id}, and this VM has none: use `bellows restore` by itself")
             }
         };
-        let is_scratch = estate.scratch_disks.iter().any(|it| *it == path);
+        let is_scratch = estate.is_scratch(&path);
         // One that has come in the place of the saved disk holds other data. A read-only drive's new disk goes with the VM.
         let is_the_saved = || {
             let saved_disk = held.get(drive_id).and_then(|folder| state.open_disk(drive_id, folder).ok());
@@ -108,12 +113,9 @@ pub(super) fn plan(request: &SuccessorRequest, estate: &Estate, rights: &Rights)
         saved.vsock.as_ref().and(rights.fixtures.vsock.as_ref()).map(|path| VsockOverride { uds_path: path.into() });
     (load.clock_realtime, load.track_dirty_pages) = (true, saved.machine.track_dirty_pages);
 
-    // These are the host's choices, and no part of the guest's past.
-    let mut settings = VmConfig { cold_path: rights.fixtures.cold_path.clone().map(Into::into), ..VmConfig::default() };
+    let mut settings = estate.settings(rights);
     settings.memory.limit_mib = estate.limit_mib.or(saved.memory.limit_mib.and(Some(0)));
-    (settings.memory.share_mib, settings.memory.evict_ahead) = (estate.share_mib, estate.evicts_ahead);
     settings.memory.hibernate_after_s = estate.hibernate_after_s.or(saved.memory.hibernate_after_s.and(Some(0)));
-    settings.memory.paging = if estate.has_pagers { Paging::Managed } else { Paging::Auto };
     let mut load = Load::open(&load, &settings)?;
     load.take_scratch_disks();
     if has_passt {
@@ -122,5 +124,5 @@ pub(super) fn plan(request: &SuccessorRequest, estate: &Estate, rights: &Rights)
     if estate.traits.has_own_identity {
         load.renew_identity(Some(id), estate.first_mac)?;
     }
-    Ok(Plan { load, replacements, scratch })
+    Ok((load, DiskPlan { replacements, scratch }))
 }

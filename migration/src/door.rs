@@ -1,0 +1,85 @@
+//! Takes the streams that come to a destination. A stranger, or another migration's source, is turned away and harms nothing.
+//!
+//! Threads: one that accepts, and one for each stream, which inherit the first one's rights.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::{Arc, OnceLock};
+use std::thread::Builder;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use rustix::event::PollFlags;
+
+use crate::connection::{Patience, TICK};
+use crate::message::{Hello, MOST_STREAMS, Purpose, Session, VERSION};
+use crate::stream::broken;
+use crate::{Connection, Halt, Security, Stream};
+
+/// For a caller to say who it is.
+const GREETING: Duration = Duration::from_secs(10);
+/// Further callers wait for a thread to end.
+const MOST_THREADS: usize = 4 * MOST_STREAMS;
+
+/// Where streams come from. It is readable when one does.
+pub trait Listener: AsFd + Send + 'static {
+    /// The next one. `BrokenPipe` says that there will be no more.
+    fn accept(&self) -> io::Result<OwnedFd>;
+}
+
+/// What the door's threads share.
+pub(crate) struct Door<F> {
+    pub(crate) security: Security,
+    /// Closes the door.
+    pub(crate) halt: Halt,
+    pub(crate) session: OnceLock<Session>,
+    /// Gets each stream on its own thread.
+    pub(crate) admit: F,
+}
+
+impl<F: Fn(Stream, Purpose) + Send + Sync + 'static> Door<F> {
+    pub(crate) fn keep(self, listener: impl Listener) {
+        let (patience, door) = (Patience { halt: self.halt.clone(), silence: Duration::MAX }, Arc::new(self));
+        let mut callers = 0u64;
+        while patience.wait(listener.as_fd(), PollFlags::IN).is_ok() && !(door.halt)() {
+            let socket = match (Arc::strong_count(&door) <= MOST_THREADS).then(|| listener.accept()) {
+                Some(Ok(socket)) => socket,
+                Some(Err(error)) if error.kind() == io::ErrorKind::BrokenPipe => return,
+                _ => {
+                    std::thread::sleep(TICK);
+                    continue;
+                }
+            };
+            callers += 1;
+            let (door, is_worth_a_line) = (door.clone(), callers <= 8 || callers.is_power_of_two());
+            let serve = move || match door.greet(socket) {
+                Ok((stream, purpose)) => (door.admit)(stream, purpose),
+                Err(error) if is_worth_a_line && !(door.halt)() => tracing::warn!("turned a caller away: {error:#}"),
+                Err(_) => {}
+            };
+            // The source finds its stream closed.
+            let _ = Builder::new().name("migration".into()).spawn(serve);
+        }
+    }
+
+    fn greet(&self, socket: OwnedFd) -> Result<(Stream, Purpose)> {
+        let connection = Connection::new(socket, &self.security, self.halt.clone(), GREETING).map_err(broken)?;
+        let mut stream = Stream::new(connection, 0);
+        let mut judge = || {
+            let Hello { bellows_migration: version, session, purpose } = stream.receive()?.0;
+            ensure!(
+                version == VERSION,
+                "the source speaks version {version} of the protocol, and the destination {VERSION}"
+            );
+            if purpose == Purpose::Control {
+                ensure!(self.session.set(session).is_ok(), "this destination has a guest already");
+            }
+            ensure!(self.session.get() == Some(&session), "this destination knows no such migration");
+            Ok(purpose)
+        };
+        let purpose = judge().inspect_err(|error| stream.refuse(&format!("{error:#}")))?;
+        // The stream's next use meets the same failure.
+        let _ = stream.send(&(), &[]);
+        Ok((stream, purpose))
+    }
+}

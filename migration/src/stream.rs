@@ -1,0 +1,152 @@
+//! Frames on a connection. All that is read is untrusted.
+//!
+//! A frame has three little-endian words of 32 bits: the length of its message, the length of its payload, and the CRC-32 of
+//! those two words and all that follows. The message is JSON: `{"Ok": ...}`, or `{"Err": "cause"}` from a side that gives up.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::time::Duration;
+
+use anyhow::{Context, Error, Result, ensure};
+use serde::Serialize;
+use serde::de::{DeserializeOwned, IgnoredAny};
+
+use crate::{Connection, Halt};
+
+const HEADER: usize = 12;
+const LONGEST_MESSAGE: usize = 64 << 10;
+/// A block of memory, or a piece of a disk.
+pub(crate) const BULK: usize = 2 << 20;
+/// The state of the largest machine.
+pub(crate) const STATE: usize = 1 << 30;
+/// What is read or written at a time. A shorter payload goes out together with its message.
+const STRIDE: usize = 64 << 10;
+const LONGEST_CAUSE: usize = 2000;
+/// For the last frame on a stream that has failed.
+const BRIEF: Duration = Duration::from_secs(1);
+
+/// Why the other side has given up.
+#[derive(Debug)]
+pub(crate) struct Refusal(String);
+
+impl std::fmt::Display for Refusal {
+    fn fmt(&self, to: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        // It may reach a terminal.
+        let words = self.0.chars().take(LONGEST_CAUSE).map(|letter| if letter.is_control() { ' ' } else { letter });
+        write!(to, "the other side says: {}", String::from_iter(words))
+    }
+}
+
+impl std::error::Error for Refusal {}
+
+#[derive(Debug, thiserror::Error)]
+#[error("the connection has been closed")]
+pub(crate) struct Closed;
+
+pub(crate) fn broken(error: io::Error) -> Error {
+    match error.kind() {
+        ErrorKind::UnexpectedEof | ErrorKind::BrokenPipe | ErrorKind::ConnectionReset => Closed.into(),
+        _ => error.into(),
+    }
+}
+
+/// One connection of a migration.
+pub struct Stream {
+    connection: Connection,
+    buffer: Vec<u8>,
+    pub(crate) longest_payload: usize,
+    /// It lets other threads run after each stride, since faults go first.
+    pub(crate) gives_way: bool,
+    /// A frame has been written in part.
+    is_torn: bool,
+}
+
+impl Stream {
+    pub(crate) fn new(connection: Connection, longest_payload: usize) -> Self {
+        Self { connection, buffer: Vec::new(), longest_payload, gives_way: false, is_torn: false }
+    }
+
+    pub(crate) fn wait_for(&mut self, silence: Duration) {
+        self.connection.patience().silence = silence;
+    }
+
+    pub(crate) fn wait_until(&mut self, halt: Halt) {
+        self.connection.patience().halt = halt;
+    }
+
+    /// A payload has up to 2 MiB.
+    pub fn send(&mut self, message: &impl Serialize, payload: &[u8]) -> Result<()> {
+        ensure!(!(self.connection.patience().halt)(), "the migration has been given up");
+        self.write(&Ok(message), payload)
+    }
+
+    fn write<T: Serialize>(&mut self, message: &Result<T, &str>, payload: &[u8]) -> Result<()> {
+        ensure!(!self.is_torn, "the connection has failed");
+        ensure!(payload.len() <= self.longest_payload, "{} bytes are too many for one frame", payload.len());
+        let mut head = vec![0; HEADER];
+        serde_json::to_writer(&mut head, message)?;
+        let lengths = [head.len() - HEADER, payload.len()].map(|length| (length as u32).to_le_bytes());
+        let sum = checksum(lengths.as_flattened(), &[&head[HEADER..], payload]);
+        head[..HEADER].copy_from_slice([lengths[0], lengths[1], sum].as_flattened());
+        let (first, rest) = payload.split_at(if payload.len() < STRIDE { payload.len() } else { 0 });
+        head.extend(first);
+        self.is_torn = true;
+        for part in [&head[..]].into_iter().chain(rest.chunks(STRIDE)) {
+            self.connection.write_all(part).and_then(|()| self.connection.flush()).map_err(broken)?;
+            self.gives_way.then(std::thread::yield_now);
+        }
+        self.is_torn = false;
+        Ok(())
+    }
+
+    /// The next message, and its payload. It fails with the other side's cause if that has given up.
+    pub fn receive<T: DeserializeOwned>(&mut self) -> Result<(T, &[u8])> {
+        let mut header = [[0; 4]; 3];
+        let (first, rest) = header.as_flattened_mut().split_at_mut(3);
+        self.connection.read_exact(first).map_err(broken)?;
+        // So starts a record of TLS. As a length it would be too long.
+        ensure!(!matches!(first, [20..=23, 3, 1..=3]), "the other side uses TLS, and this one does not");
+        self.connection.read_exact(rest).map_err(broken)?;
+        let [message, payload, _] = header.map(|word| u32::from_le_bytes(word) as usize);
+        ensure!(
+            message <= LONGEST_MESSAGE && payload <= self.longest_payload,
+            "the other side is no Bellows, or has sent a frame that is too long"
+        );
+        // The buffer grows only as the bytes come.
+        let length = message + payload;
+        for start in (0..length).step_by(STRIDE) {
+            let end = length.min(start + STRIDE);
+            self.buffer.resize(end.max(self.buffer.len()), 0);
+            self.connection.read_exact(&mut self.buffer[start..end]).map_err(broken)?;
+            self.gives_way.then(std::thread::yield_now);
+        }
+        let frame = &self.buffer[..length];
+        ensure!(checksum(header[..2].as_flattened(), &[frame]) == header[2], "a frame has been damaged on its way");
+        let (message, payload) = frame.split_at(message);
+        let message: Result<T, String> =
+            serde_json::from_slice(message).context("the other side breaks the protocol")?;
+        Ok((message.map_err(Refusal)?, payload))
+    }
+
+    /// Tells the other side why this one gives up, if that takes no time.
+    pub(crate) fn refuse(&mut self, cause: &str) {
+        self.be_brief();
+        let _ = self.write::<()>(&Err(&String::from_iter(cause.chars().take(LONGEST_CAUSE))), &[]);
+    }
+
+    /// Why the other side has given up, if it has just said so.
+    pub(crate) fn last_words(&mut self) -> Option<Error> {
+        self.be_brief();
+        self.receive::<IgnoredAny>().err().filter(|error| error.is::<Refusal>())
+    }
+
+    fn be_brief(&mut self) {
+        self.wait_until(std::sync::Arc::new(|| false));
+        self.wait_for(BRIEF);
+    }
+}
+
+fn checksum(lengths: &[u8], parts: &[&[u8]]) -> [u8; 4] {
+    let mut sum = crc32fast::Hasher::new();
+    [lengths].iter().chain(parts).for_each(|part| sum.update(part));
+    sum.finalize().to_le_bytes()
+}

@@ -1,0 +1,34 @@
+//! The source in post-copy. Its guest is paused for good, so it keeps no account: any page can be asked for again.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use guest_mm::{AddressSpace, Packer};
+
+use crate::message::Purpose;
+use crate::sender::{Dialler, REDIAL};
+use crate::{Migration, Stream};
+
+fn serve(stream: &mut Stream, packer: &mut Packer<'_>, migration: &Migration) -> Result<()> {
+    stream.wait_for(Duration::MAX);
+    loop {
+        let parcel = packer.pack(stream.receive_wish()?).context("cannot read the guest's memory");
+        let parcel = parcel.inspect_err(|error| tracing::error!("{error:#}"))?;
+        stream.send_parcel(&parcel)?;
+        migration.lock().status.memory_bytes += parcel.bytes().len() as u64;
+    }
+}
+
+/// Answers on one stream, and on each that it dials in its place, until the migration ends.
+pub(crate) fn supply(space: &AddressSpace, (first, purpose): (Stream, Purpose), dialler: &Dialler<'_>) {
+    let (migration, mut packer, mut stream) = (&dialler.migration, space.packer(), Ok(first));
+    loop {
+        // Before the hand-over that ends the migration.
+        let _ =
+            stream.and_then(|mut it| serve(&mut it, &mut packer, migration)).map_err(|error| migration.fail(&error));
+        if migration.wait_for(REDIAL, |state| state.is_over || state.custody.has_failed()) {
+            return;
+        }
+        stream = dialler.open(purpose);
+    }
+}
