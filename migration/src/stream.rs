@@ -4,7 +4,7 @@
 //! those two words and all that follows. The message is JSON: `{"Ok": ...}`, or `{"Err": "cause"}` from a side that gives up.
 
 use std::io::{self, ErrorKind, Read, Write};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Error, Result, ensure};
 use serde::Serialize;
@@ -133,10 +133,12 @@ impl Stream {
         let _ = self.write::<()>(&Err(&String::from_iter(cause.chars().take(LONGEST_CAUSE))), &[]);
     }
 
-    /// Why the other side has given up, if it has just said so.
+    /// Why the other side has given up, if it has just said so. What it has said before that is skipped.
     pub(crate) fn last_words(&mut self) -> Option<Error> {
         self.be_brief();
-        self.receive::<IgnoredAny>().err().filter(|error| error.is::<Refusal>())
+        let start = Instant::now();
+        let error = std::iter::from_fn(|| (start.elapsed() < 2 * BRIEF).then(|| self.receive::<IgnoredAny>().err()));
+        error.flatten().next().filter(|error| error.is::<Refusal>())
     }
 
     fn be_brief(&mut self) {
@@ -149,4 +151,23 @@ fn checksum(lengths: &[u8], parts: &[&[u8]]) -> [u8; 4] {
     let mut sum = crc32fast::Hasher::new();
     [lengths].iter().chain(parts).for_each(|part| sum.update(part));
     sum.finalize().to_le_bytes()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::net::UnixStream;
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::Security;
+
+    #[test]
+    fn last_words_are_heard_behind_what_was_on_its_way() {
+        let [mut ours, mut theirs] = <[_; 2]>::from(UnixStream::pair().unwrap()).map(|socket| {
+            Stream::new(Connection::new(socket.into(), &Security::Plain, Arc::new(|| false), BRIEF).unwrap(), BULK)
+        });
+        theirs.send(&"Disks", &[]).and_then(|()| theirs.send(&1, &[7; 100])).unwrap();
+        theirs.refuse("no more");
+        assert_eq!(ours.last_words().unwrap().to_string(), "the other side says: no more");
+    }
 }
