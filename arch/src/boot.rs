@@ -114,7 +114,9 @@ impl BootPlan {
         let initrd_size = self.load_initrd(memory)?;
         let words = |words: &[u64]| words.iter().flat_map(|word| word.to_le_bytes()).collect::<Vec<_>>();
         memory.write_slice(self.command_line.as_bytes(), layout::COMMAND_LINE)?;
-        acpi::tables(machine).into_iter().try_for_each(|(at, tables)| memory.write_slice(&tables, at))?;
+        acpi::tables(machine, self.ram_bytes)
+            .into_iter()
+            .try_for_each(|(at, tables)| memory.write_slice(&tables, at))?;
         memory.write_slice(&vmclock::fields(0), layout::VMCLOCK)?;
         memory.write_slice(&mptable::tables(machine.topology), layout::MP_TABLES)?;
         memory.write_slice(&words(&registers::GDT), layout::GDT)?;

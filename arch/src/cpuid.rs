@@ -53,10 +53,13 @@ pub fn for_vcpu(supported: &[Leaf], topology: Topology, vcpu: VcpuId) -> Vec<Lea
                 set(&mut leaf.ecx, 23..24, 0); // Core performance counters
             }
             0x8000_0008 => {
-                set(&mut leaf.ecx, 0..8, topology.threads() - 1);
+                set(&mut leaf.ecx, 0..8, topology.threads_per_socket() - 1);
                 set(&mut leaf.ecx, 12..16, topology.id_bits());
             }
-            0x8000_001e => (leaf.eax, leaf.ebx, leaf.ecx) = (id, ((siblings - 1) << 8) | ((id / siblings) & 0xff), 0),
+            0x8000_001e => {
+                let (core, socket) = (id % ids / siblings, id / ids);
+                (leaf.eax, leaf.ebx, leaf.ecx) = (id, ((siblings - 1) << 8) | (core & 0xff), socket & 0xff);
+            }
             _ => {}
         }
         leaves.push(leaf);
@@ -67,7 +70,7 @@ pub fn for_vcpu(supported: &[Leaf], topology: Topology, vcpu: VcpuId) -> Vec<Lea
 /// Threads, cores, and the end of the list.
 fn levels(function: u32, topology: Topology, vcpu: VcpuId) -> impl Iterator<Item = Leaf> {
     let siblings = topology.threads_per_core();
-    let levels = [(1, siblings.ilog2(), siblings), (2, topology.id_bits(), topology.threads()), (0, 0, 0)];
+    let levels = [(1, siblings.ilog2(), siblings), (2, topology.id_bits(), topology.threads_per_socket()), (0, 0, 0)];
     (0..).zip(levels).map(move |(index, (kind, shift, threads))| Leaf {
         function,
         index,
@@ -100,6 +103,20 @@ mod tests {
         assert_eq!((leaves[0].ebx, leaves[0].ecx), (0xffff_0000, 0x8100_0000));
         let levels: Vec<_> = leaves[1..].iter().map(|leaf| (leaf.eax, leaf.ebx, leaf.ecx, leaf.edx)).collect();
         assert_eq!(levels, [(1, 2, 0x100, 255), (8, 256, 0x201, 255), (0, 0, 2, 255)]);
+    }
+
+    #[test]
+    fn no_socket_lies_on_two_nodes() {
+        for (vcpus, nodes, smt, socket_bits) in [(16, 2, true, 3), (12, 2, true, 1), (9, 3, false, 0), (6, 1, false, 3)]
+        {
+            let topology = Topology::new(vcpus, smt).unwrap().with_nodes(nodes.try_into().unwrap()).unwrap();
+            let socket = |vcpu| levels(0xb, topology, vcpu).nth(1).map(|it| (it.eax, it.edx >> it.eax)).unwrap();
+            for (vcpu, next) in topology.vcpus().zip(topology.vcpus().skip(1)) {
+                assert_eq!(socket(vcpu).0, socket_bits);
+                assert!(topology.node_of(vcpu) == topology.node_of(next) || socket(vcpu) != socket(next));
+            }
+        }
+        assert!(Topology::new(6, true).unwrap().with_nodes(2.try_into().unwrap()).is_err());
     }
 
     #[test]

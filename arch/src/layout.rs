@@ -1,5 +1,6 @@
 //! Where things are: addresses, I/O ports and interrupt lines.
 
+use std::num::NonZeroU32;
 use std::ops::Range;
 
 use vm_memory::GuestAddress;
@@ -137,6 +138,15 @@ pub fn ram(bytes: u64) -> Vec<Range<u64>> {
     ranges.into_iter().filter(|range| !range.is_empty()).collect()
 }
 
+/// The part of that which one of so many NUMA `nodes` has. All get as many whole blocks of 2 MiB, and the last also the rest.
+pub fn ram_of(node: u32, nodes: NonZeroU32, bytes: u64) -> Vec<Range<u64>> {
+    let each = (bytes / u64::from(nodes.get())) >> 21 << 21;
+    let (before, is_last) = (u64::from(node) * each, node + 1 == nodes.get());
+    let start = ram(before).last().map_or(0, |range| range.end);
+    let ranges = ram(if is_last { bytes } else { before + each }).into_iter();
+    ranges.map(|range| range.start.max(start)..range.end).filter(|range| !range.is_empty()).collect()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -145,5 +155,13 @@ mod tests {
     fn ram_steps_over_the_device_gap() {
         assert_eq!(ram(3 * GIB), vec![0..3 * GIB; 1]);
         assert_eq!(ram(5 * GIB), [0..3 * GIB, 4 * GIB..6 * GIB]);
+    }
+
+    #[test]
+    fn nodes_share_all_ram_in_whole_blocks() {
+        let of = |nodes: u32, bytes| Vec::from_iter((0..nodes).map(|it| ram_of(it, nodes.try_into().unwrap(), bytes)));
+        assert_eq!(of(2, 4 * GIB), [vec![0..2 * GIB; 1], vec![2 * GIB..3 * GIB, 4 * GIB..5 * GIB]]);
+        assert_eq!(of(2, 6 * GIB), [[0..3 * GIB; 1], [4 * GIB..7 * GIB; 1]]);
+        assert_eq!(of(3, 101 << 20).concat(), [0..32 << 20, 32 << 20..64 << 20, 64 << 20..101 << 20]);
     }
 }

@@ -1,6 +1,7 @@
 //! How many vCPUs there are, and how they are grouped.
 
-use std::num::NonZeroUsize;
+use std::num::{NonZeroU32, NonZeroUsize};
+use std::ops::Range;
 
 /// A vCPU's number, which is also its APIC id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -26,6 +27,16 @@ pub enum TopologyError {
     /// Sibling threads come in pairs.
     #[error("{0} vCPUs cannot be paired for smt: choose 1 or an even number")]
     Unpaired(u32),
+    /// Each node has as many whole cores as the others.
+    #[error("{vcpus} vCPUs cannot be dealt evenly to {nodes} NUMA nodes: choose a multiple of {step}")]
+    Uneven {
+        /// Those that there is room for.
+        vcpus: u32,
+        /// How many nodes there were to be.
+        nodes: u32,
+        /// The least that would do.
+        step: u32,
+    },
     /// More than there is room for.
     #[error(
         "a guest with room for {most} vCPUs cannot have {count}: choose fewer, or start it with a higher --max-cpus (max_vcpu_count)"
@@ -38,11 +49,12 @@ pub enum TopologyError {
     },
 }
 
-/// One socket of cores, each with one or two threads. Some of its places may be empty at first.
+/// Equal NUMA nodes of cores, each with one or two threads. Some of the places may be empty at first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Topology {
     vcpus: u32,
     threads_per_core: u32,
+    nodes: NonZeroU32,
     /// With hotplug, how many of the first are there from the start.
     plugged: Option<u32>,
 }
@@ -61,7 +73,7 @@ impl Topology {
         } else if !vcpus.is_multiple_of(threads_per_core) {
             Err(TopologyError::Unpaired(vcpus))
         } else {
-            Ok(Self { vcpus, threads_per_core, plugged: None })
+            Ok(Self { vcpus, threads_per_core, nodes: NonZeroU32::MIN, plugged: None })
         }
     }
 
@@ -73,6 +85,29 @@ impl Topology {
         } else {
             Err(TopologyError::NoRoom { count, most })
         }
+    }
+
+    /// Deals the vCPUs out to so many nodes, each of which gets neighbouring ids.
+    pub fn with_nodes(self, nodes: NonZeroU32) -> Result<Self, TopologyError> {
+        match nodes.get().saturating_mul(self.threads_per_core) {
+            step if self.vcpus.is_multiple_of(step) => Ok(Self { nodes, ..self }),
+            step => Err(TopologyError::Uneven { vcpus: self.vcpus, nodes: nodes.get(), step }),
+        }
+    }
+
+    /// How many NUMA nodes there are.
+    pub fn nodes(self) -> NonZeroU32 {
+        self.nodes
+    }
+
+    /// The numbers of a node's vCPUs.
+    pub fn vcpus_of(self, node: u32) -> Range<u32> {
+        let each = self.vcpus / self.nodes;
+        node * each..(node + 1) * each
+    }
+
+    pub(crate) fn node_of(self, vcpu: VcpuId) -> u32 {
+        vcpu.0 / (self.vcpus / self.nodes)
     }
 
     /// The most vCPUs that the guest can have.
@@ -107,12 +142,18 @@ impl Topology {
         self.vcpus
     }
 
+    /// A socket's ids start at a multiple of a power of two, and no socket may lie on two nodes. So a node has several
+    /// unless its count is a power of two.
+    pub(crate) fn threads_per_socket(self) -> u32 {
+        if self.nodes == NonZeroU32::MIN { self.vcpus } else { 1 << (self.vcpus / self.nodes).trailing_zeros() }
+    }
+
     pub(crate) fn threads_per_core(self) -> u32 {
         self.threads_per_core
     }
 
-    /// The APIC id bits that tell the threads of the socket apart.
+    /// The APIC id bits that tell the threads of a socket apart.
     pub(crate) fn id_bits(self) -> u32 {
-        self.vcpus.next_power_of_two().ilog2()
+        self.threads_per_socket().next_power_of_two().ilog2()
     }
 }

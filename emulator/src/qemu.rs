@@ -23,6 +23,7 @@ const PROCESSOR: &str = "max,-erms,-fsrm,-fzrm,-fsrs,-fsrc";
 #[derive(Clone, Copy)]
 pub struct HostSize {
     pub cpus: NonZeroUsize,
+    pub nodes: NonZeroUsize,
     pub memory: ByteSize,
 }
 
@@ -33,7 +34,19 @@ impl HostSize {
         let machine = rustix::system::sysinfo();
         let most = ByteSize::new(machine.totalram * u64::from(machine.mem_unit) / 4 * 3);
         let wanted = size.unwrap_or(ByteSize::from_mib(7 << 10)).saturating_add(ByteSize::from_mib(1024));
-        Self { cpus: NonZeroUsize::MIN, memory: wanted.min(most) }
+        Self { cpus: NonZeroUsize::MIN, nodes: NonZeroUsize::MIN, memory: wanted.min(most) }
+    }
+
+    /// With several nodes each CPU is a socket, and the nodes take those in turn.
+    fn options(self) -> Vec<String> {
+        let (cpus, nodes) = (self.cpus.get(), self.nodes.get());
+        let (each, sockets) = (self.memory.mib() / nodes as u64, if nodes > 1 { cpus } else { 1 });
+        let mut line = format!("-smp {cpus},sockets={sockets} -m {}", each * nodes as u64);
+        for node in (0..nodes).filter(|_| nodes > 1) {
+            line += &format!(" -object memory-backend-ram,id=node{node},size={each}M -numa node,memdev=node{node}");
+            line.extend((node..cpus).step_by(nodes).map(|cpu| format!(",cpus={cpu}")));
+        }
+        line.split(' ').map(String::from).collect()
     }
 }
 
@@ -57,7 +70,7 @@ impl Qemu {
             .env("QEMU_MODULE_DIR", "qemu/usr/lib/x86_64-linux-gnu/qemu")
             .args(["-L", "qemu/usr/share/qemu", "-L", "qemu/usr/share/seabios", "-no-user-config"])
             .args(["-accel", "tcg,thread=multi", "-cpu", PROCESSOR, "-display", "none", "-nodefaults", "-no-reboot"])
-            .args(["-smp", &size.cpus.to_string(), "-m", &size.memory.mib().to_string()])
+            .args(size.options())
             .args(["-chardev", &format!("file,id=log,append=on,path={log_name}"), "-serial", "chardev:log"])
             .args(["-chardev", "socket,id=relay,fd=0", "-device", "virtio-serial-pci"])
             .args(["-device", "virtserialport,chardev=relay"])

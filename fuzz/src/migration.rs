@@ -59,6 +59,11 @@ fn parcel(input: &mut Input<'_>) -> Vec<u8> {
     let length = input.mostly(data.iter().map(|byte| u64::from(byte.count_ones()) * PAGE).sum(), 30).min(3 << 20);
     let (label, bytes) =
         (hex::encode([&block.to_le_bytes()[..], &covered, &data, &backed].concat()), input.filler(length as usize));
+    if input.one_in(4) {
+        let mut places = vec![None; bytes.len() / PAGE as usize];
+        input.one_in(4).then(|| places.insert(input.index(places.len() + 1), input.one_in(2).then(|| input.byte())));
+        return frame(input, json!({ "Remainder": { "label": label, "places": places } }), &bytes);
+    }
     frame(input, json!({ "Parcel": label }), &bytes)
 }
 
@@ -161,7 +166,8 @@ pub fn migration(bytes: &[u8]) -> Reached {
             let Ok(()) = receiver.lay_out(&space, &outline) else { return Some("an outline refused") };
             Some(if receiver.into_handover().await_verdict().is_ok() { "a verdict" } else { "a state" })
         };
-        receive()
+        // In post-copy a destination that runs the guest would go on saying what it lacks.
+        (receive(), migration.end()).0
     });
     (migration.status().memory_bytes > 0).then(|| input.reach("a parcel placed"));
     ["a disk checked", "a layer over another"].into_iter().take(checked).for_each(|state| input.reach(state));

@@ -37,6 +37,7 @@ pub fn config(bytes: &[u8]) -> Reached {
     });
     file["entropy"]["rate_limiter"] = json!({ "ops": { "size": 1, "refill_time": 2, "one_time_burst": 3 } });
     (file["pmem"], file["agent"]) = (json!([{ "id": "a", "path_on_host": "a", "read_only": true }]), true.into());
+    file["numa"] = json!({ "node_count": 1, "host_nodes": [0] });
     file["logger"] = json!({ "log_path": "log", "level": "Debug" });
     let text = if input.one_in(16) { input.bytes(bytes.len()).into() } else { json::edited(file, &mut input) };
     match fuzzing::config(&text) {

@@ -1,13 +1,15 @@
 //! How to build an address space.
 
+use std::collections::BTreeSet;
 use std::num::NonZeroUsize;
+use std::ops::Range;
 use std::sync::LazyLock;
 use std::thread::available_parallelism;
 use std::time::Duration;
 
 use crate::addr::BLOCK_PAGES;
 use crate::index::Design;
-use crate::{ByteSize, Error, FaultScope, Features, PageRange, Region, RegionKind, Restore};
+use crate::{ByteSize, Error, FaultScope, Features, HostNode, PageRange, Region, RegionKind, Restore};
 
 /// The page table's directory is flat, which costs 128 KiB per TiB below the highest region.
 const ADDRESS_LIMIT: u64 = 1 << 46;
@@ -97,6 +99,17 @@ impl Mechanisms {
     };
 }
 
+/// Keeps part of the memory, and the work on it, on one NUMA node of the host.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Binding {
+    /// Several bindings may name one node.
+    pub node: HostNode,
+    /// Each is whole 2 MiB blocks of one region that is no pool.
+    pub ranges: Vec<PageRange>,
+    /// The arenas whose own parts of the pool lie there too.
+    pub arenas: Range<usize>,
+}
+
 /// The settings of an [`AddressSpace`](crate::AddressSpace).
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -110,6 +123,8 @@ pub struct Config {
     pub is_shared: bool,
     /// One for each vCPU, and for each other thread that changes the map.
     pub arenas: NonZeroUsize,
+    /// The host decides where the rest lies. Each node that they name gets at least one pager.
+    pub bindings: Vec<Binding>,
     /// `None` takes managed paging where the host allows it, and kernel paging elsewhere. With a
     /// memory file, both `None` and kernel paging mean [`Paging::File`].
     pub paging: Option<Paging>,
@@ -156,6 +171,7 @@ impl Config {
             file_window: None,
             is_shared: false,
             arenas,
+            bindings: Vec::new(),
             paging: None,
             restore: None,
             track_dirty: false,
@@ -182,7 +198,22 @@ impl Config {
     }
 
     pub(crate) fn shards(&self) -> usize {
-        self.pager_threads.unwrap_or_else(|| Self::default_pager_threads(self.arenas)).get()
+        let wanted = self.pager_threads.unwrap_or_else(|| Self::default_pager_threads(self.arenas));
+        wanted.get().max(self.host_nodes().len())
+    }
+
+    /// Those of the bindings, once each and ascending.
+    pub(crate) fn host_nodes(&self) -> Vec<HostNode> {
+        Vec::from_iter(BTreeSet::from_iter(self.bindings.iter().map(|binding| binding.node)))
+    }
+
+    /// Each arena's own part of the pool. There are none if the pool is too small to divide.
+    pub(crate) fn private_parts(&self) -> Vec<PageRange> {
+        let Some(pool) = self.regions.iter().find(|region| region.kind == RegionKind::Pool) else { return Vec::new() };
+        match pool.range.pages() / 2 / self.arenas.get() as u64 / BLOCK_PAGES * BLOCK_PAGES {
+            0 => Vec::new(),
+            each => pool.range.chunks(each).take(self.arenas.get()).collect(),
+        }
     }
 
     pub(crate) fn validate(&self) -> Result<(), Error> {
@@ -218,7 +249,23 @@ impl Config {
                 return refuse(format!("a slot of {slot} is no multiple of 2 MiB"));
             }
         }
-        self.validate_restore()
+        self.validate_bindings().and_then(|()| self.validate_restore())
+    }
+
+    fn validate_bindings(&self) -> Result<(), Error> {
+        let mut ranges = Vec::from_iter(self.bindings.iter().flat_map(|binding| &binding.ranges).copied());
+        ranges.sort_by_key(|range| range.start);
+        let fits = |range: &PageRange| {
+            let has_it = |region: &Region| region.kind != RegionKind::Pool && region.range.covers(*range);
+            let ends_well =
+                range.end.is_multiple_of(BLOCK_PAGES) || self.regions.iter().any(|it| it.range.end == range.end);
+            range.start.is_multiple_of(BLOCK_PAGES) && ends_well && self.regions.iter().any(has_it)
+        };
+        match ranges.iter().find(|range| !fits(range)) {
+            Some(range) => Err(Error::Config(format!("the bound range {range} is not whole blocks of one region"))),
+            None if ranges.is_sorted_by(|a, b| a.end <= b.start) => Ok(()),
+            None => Err(Error::Config("the bound ranges overlap".into())),
+        }
     }
 
     fn validate_restore(&self) -> Result<(), Error> {

@@ -36,6 +36,12 @@ pub enum Error {
          hugetlb.2MB.max or memory.max"
     )]
     NoHugePages,
+    /// The host lacks this NUMA node, or the node has no memory, or the process's cpuset leaves it out.
+    #[error("the host has no NUMA node {0} with memory that this process may use")]
+    NoNode(u16),
+    /// The host's kernel has no NUMA, or a filter refuses `mbind`.
+    #[error("the host does not let this process bind memory to a NUMA node")]
+    NoNuma(#[source] io::Error),
     /// The range does not lie within one region, or within the cursor's range.
     #[error("{0} is out of bounds")]
     OutOfBounds(PageRange),

@@ -117,9 +117,10 @@ impl Captures {
             let file = File::from(memfd_create("bellows image", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);
             file.set_len(Layer::file_size(&layout, entries.len() + unwritten.len()))?;
             fcntl_add_seals(&file, SealFlags::GROW | SealFlags::SHRINK)?;
-            io::Result::Ok(file.into())
+            io::Result::Ok(file)
         };
         let (file, window) = (create().map_err(Error::Output)?, None);
+        let file = self.backings.bind_file(&file, &layout).map(|()| file.into())?;
         let builder =
             Builder { below, layout, file, window, entries, unwritten, clients: Vec::new(), stored: ByteSize::ZERO };
         Ok(NewLayer { capture, builder })

@@ -11,6 +11,7 @@
 //!
 //! Guarantee: only [`Custody`](custody::Custody) says who may run the guest, and never says so on both sides.
 
+mod cargo;
 mod connection;
 mod custody;
 mod door;

@@ -2,12 +2,9 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result};
-use guest_mm::{BlockPages, Parcel};
+use anyhow::Result;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-
-use crate::Stream;
 
 pub(crate) const VERSION: u32 = 1;
 /// Of each kind.
@@ -34,10 +31,14 @@ pub(crate) struct Session(#[serde(with = "hex")] [u8; 16]);
 
 impl Session {
     pub(crate) fn random() -> Result<Self> {
-        let mut bytes = [0; 16];
-        rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty()))?;
-        Ok(Self(bytes))
+        random().map(Self)
     }
+}
+
+pub(crate) fn random<const BYTES: usize>() -> Result<[u8; BYTES]> {
+    let mut bytes = [0; BYTES];
+    rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty()))?;
+    Ok(bytes)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
@@ -96,26 +97,14 @@ pub(crate) enum Cargo {
     EndOfRound,
     /// The destination asks for these pages.
     Wanted(#[serde(with = "hex")] Vec<u8>),
-}
-
-impl Stream {
-    pub(crate) fn send_parcel(&mut self, parcel: &Parcel<'_>) -> Result<()> {
-        self.send(&Cargo::Parcel(parcel.label()), parcel.bytes())
-    }
-
-    /// `None` at the end of a round.
-    pub(crate) fn receive_parcel(&mut self) -> Result<Option<Parcel<'_>>> {
-        let parcel = match self.receive()? {
-            (Cargo::EndOfRound, _) => return Ok(None),
-            (Cargo::Parcel(label), bytes) => Parcel::from_parts(&label, bytes),
-            (Cargo::Wanted(_), _) => None,
-        };
-        parcel.map(Some).context("the other side has sent an impossible block")
-    }
-
-    pub(crate) fn receive_wish(&mut self) -> Result<BlockPages> {
-        let wanted =
-            if let (Cargo::Wanted(pages), _) = self.receive()? { BlockPages::from_bytes(&pages) } else { None };
-        wanted.context("the other side has asked for an impossible block")
-    }
+    /// The source is about to send these, and waits for the next.
+    Coming(#[serde(with = "hex")] Vec<u8>),
+    /// The payload has the 128 bits of XXH3 of each page that the destination holds ready for the next parcel.
+    Held { seed: u64 },
+    /// A parcel, each page of which is either the held one in that place, or the payload's next.
+    Remainder {
+        #[serde(with = "hex")]
+        label: Vec<u8>,
+        places: Vec<Option<u16>>,
+    },
 }

@@ -9,10 +9,11 @@ use std::io;
 use std::sync::{Arc, OnceLock};
 use std::thread::{Builder, scope};
 
-use anyhow::{Context, Result};
-use guest_mm::{AddressSpace, BlockPages, ByteSize, Gpa, PageRange, PageSet, Parcel, Source};
+use anyhow::{Context, Result, bail};
+use guest_mm::{AddressSpace, BlockPages, ByteSize, Gpa, PageRange, PageSet, Parcel, Source, Stock};
 use parking_lot::{Condvar, Mutex};
 
+use crate::cargo::{Delivery, Held};
 use crate::connection::TICK;
 use crate::custody::Custody;
 use crate::message::{Cargo, LAPSE, MOST_STREAMS, Purpose};
@@ -32,13 +33,20 @@ pub(crate) struct Remote {
     migration: Migration,
     /// The other pages are zeros.
     pub(crate) awaited: OnceLock<PageSet>,
+    pub(crate) stock: OnceLock<Stock>,
     lanes: Mutex<Lanes>,
     freed: Condvar,
 }
 
 impl Remote {
     pub(crate) fn new(migration: Migration) -> Self {
-        Self { migration, awaited: OnceLock::new(), lanes: Mutex::default(), freed: Condvar::new() }
+        Self {
+            migration,
+            awaited: OnceLock::new(),
+            stock: OnceLock::new(),
+            lanes: Mutex::default(),
+            freed: Condvar::new(),
+        }
     }
 
     pub(crate) fn add(&self, mut stream: Stream, purpose: Purpose) {
@@ -87,11 +95,16 @@ impl Remote {
         while !is_pointless() {
             let Some((mut stream, purpose)) = self.take(is_fault) else { continue };
             let mut ask = || {
+                let mut held = Held::default();
+                self.stock.get().map(|stock| held.offer(&mut stream, stock, pages)).transpose()?;
                 stream.send(&Cargo::Wanted(pages.to_bytes()), &[])?;
-                let parcel = stream.receive_parcel()?.filter(|parcel| parcel.pages() == pages);
-                let parcel = parcel.context("the source has sent other pages than were asked for")?;
-                self.migration.lock().status.memory_bytes += parcel.bytes().len() as u64;
-                anyhow::Ok(take(&parcel))
+                match held.receive(&mut stream)? {
+                    Delivery::Parcel(parcel, sent) if parcel.pages() == pages => {
+                        self.migration.lock().status.memory_bytes += sent;
+                        Ok(take(&parcel))
+                    }
+                    _ => bail!("the source has sent other pages than were asked for"),
+                }
             };
             match ask() {
                 Ok(taken) => {

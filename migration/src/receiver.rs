@@ -5,9 +5,10 @@ use std::sync::{Arc, OnceLock, mpsc};
 use std::time::Duration;
 
 use anyhow::{Context, Error, Result, bail, ensure};
-use guest_mm::{AddressSpace, Manifest, PageSet};
+use guest_mm::{AddressSpace, Manifest, PageSet, Stock};
 use parking_lot::RwLock;
 
+use crate::cargo::{Delivery, Held};
 use crate::custody::{Custody, Event};
 use crate::door::Door;
 use crate::message::{Cargo, LAPSE, Order, Purpose, Word};
@@ -36,10 +37,18 @@ struct Shared {
 impl Shared {
     fn take_parcels(&self, stream: &mut Stream) -> Result<()> {
         stream.wait_for(Duration::MAX);
+        let (mut held, no_stock) = (Held::default(), Stock::default());
         loop {
-            let Some(parcel) = stream.receive_parcel()? else {
-                stream.send(&Cargo::EndOfRound, &[])?;
-                continue;
+            let (parcel, sent) = match held.receive(stream)? {
+                Delivery::Parcel(parcel, sent) => (parcel, sent),
+                Delivery::Coming(pages) => {
+                    held.offer(stream, self.remote.stock.get().unwrap_or(&no_stock), pages)?;
+                    continue;
+                }
+                Delivery::EndOfRound => {
+                    stream.send(&Cargo::EndOfRound, &[])?;
+                    continue;
+                }
             };
             let space = self.space.read();
             space
@@ -48,7 +57,7 @@ impl Shared {
                 .unpack(&parcel)
                 .context("cannot take the guest's memory")?;
             self.parcels.fetch_add(1, Relaxed);
-            self.migration.lock().status.memory_bytes += parcel.bytes().len() as u64;
+            self.migration.lock().status.memory_bytes += sent;
         }
     }
 
@@ -161,6 +170,11 @@ impl Receiver {
         self.converse(|control| control.send(&(), answer))
     }
 
+    /// Has the source leave out each page that `stock` has too. It learns their hashes. Only the first call counts.
+    pub fn draw_on(&mut self, stock: Stock) {
+        self.shared.remote.stock.get_or_init(|| stock);
+    }
+
     /// Fills a new `space`, and has `disks` take each of their rounds. Returns the machine's state, when the guest is paused.
     pub fn copy(
         &mut self,
@@ -172,7 +186,7 @@ impl Receiver {
             let is_post_copy = shared.migration.lock().status.mode == Mode::PostCopy;
             is_post_copy.then(|| space.check_sources()).transpose().context("this destination cannot do post-copy")?;
             *shared.space.write() = Some(space.clone());
-            control.send(&(), &[])?;
+            control.send(&(), &shared.remote.stock.get().map(|stock| stock.pages().to_bytes()).unwrap_or_default())?;
             loop {
                 match control.receive()? {
                     (Order::Disks, _) => disks(control)?,

@@ -11,6 +11,7 @@ use anyhow::{Context, Result, ensure};
 use guest_mm::{AddressSpace, BlockPages, Packer, PageSet};
 use parking_lot::Mutex;
 
+use crate::cargo::Hashes;
 use crate::connection::TICK;
 use crate::message::{Cargo, Order};
 use crate::pace::Pace;
@@ -61,6 +62,8 @@ pub(crate) struct Rounds<'a> {
     pub(crate) lanes: Vec<(&'a mut Stream, Packer<'a>)>,
     pub(crate) disks: &'a mut dyn Disks,
     pub(crate) pace: Pace,
+    /// The pages for which the destination has a stock.
+    pub(crate) stocked: PageSet,
     /// Relaxed: the end of a round's threads orders it.
     pub(crate) parcels: &'a AtomicU64,
 }
@@ -94,7 +97,7 @@ impl Rounds<'_> {
 
     /// Says whether the guest has stayed paused. If it `is_paused`, it goes on once the round is late.
     fn round(&mut self, pages: &PageSet, guest: &mut dyn Guest, mut is_paused: bool) -> Result<bool> {
-        let Self { migration, control, lanes, disks, pace, parcels } = self;
+        let Self { migration, control, lanes, disks, pace, stocked, parcels } = self;
         let sent = || {
             let status = &migration.lock().status;
             status.memory_bytes + status.disk_bytes
@@ -108,9 +111,9 @@ impl Rounds<'_> {
         scope(|scope| {
             // Nothing is sent on it. It is closed when all threads are done.
             let (working, work) = mpsc::channel::<()>();
-            let (migration, parcels, next) = (&**migration, &**parcels, &next);
+            let (migration, parcels, next, stocked) = (&**migration, &**parcels, &next, is_first.then_some(&*stocked));
             let memory = lanes.iter_mut().map(|(stream, packer)| -> Box<dyn FnOnce() -> Result<()> + Send> {
-                Box::new(move || send_memory((stream, packer), next, is_first, (migration, parcels)))
+                Box::new(move || send_memory((stream, packer), next, stocked, (migration, parcels)))
             });
             let disks = || control.send(&Order::Disks, &[]).and_then(|()| disks.send_round(control));
             for job in memory.chain([Box::new(disks) as _]) {
@@ -141,24 +144,27 @@ impl Rounds<'_> {
     }
 }
 
-/// One stream's share of a round. In the first, the destination's memory is all zeros.
+/// One stream's share of a round. Only the first has `stocked`, and there the destination's memory is all zeros.
 fn send_memory(
     (stream, packer): (&mut Stream, &mut Packer<'_>),
     next: &dyn Fn() -> Option<BlockPages>,
-    is_first: bool,
+    stocked: Option<&PageSet>,
     (migration, parcels): (&Migration, &AtomicU64),
 ) -> Result<()> {
     while let Some(pages) = next() {
         let parcel = packer.pack(pages).context("cannot read the guest's memory")?;
-        if !is_first || !parcel.bytes().is_empty() {
-            stream.send_parcel(&parcel)?;
+        let (has_data, mut sent) = (!parcel.bytes().is_empty(), 0);
+        if stocked.is_none() || has_data {
+            let may_be_held = stocked.is_some_and(|stocked| stocked.within(pages.block()).next().is_some());
+            let hashes = may_be_held.then(|| Hashes::ask(stream, pages)).transpose()?;
+            sent = hashes.unwrap_or_default().send(stream, &parcel)?;
             parcels.fetch_add(1, Relaxed);
         }
         let status = &mut migration.lock().status;
-        status.memory_bytes += parcel.bytes().len() as u64;
+        status.memory_bytes += sent;
         status.remaining_bytes -= pages.size().bytes();
     }
     stream.send(&Cargo::EndOfRound, &[])?;
-    ensure!(stream.receive_parcel()?.is_none(), "the destination has sent memory");
+    ensure!(matches!(stream.receive()?.0, Cargo::EndOfRound), "the destination has spoken out of turn");
     Ok(())
 }

@@ -8,7 +8,7 @@ use std::thread::{Builder, scope};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Error, Result, anyhow};
-use guest_mm::AddressSpace;
+use guest_mm::{AddressSpace, PageSet};
 
 use crate::custody::{Custody, Event};
 use crate::message::{Hello, LAPSE, Order, Purpose, STALL, Session, VERSION, Word};
@@ -140,7 +140,8 @@ impl<'a> Sender<'a> {
     pub fn copy(&mut self, space: &AddressSpace, guest: &mut dyn Guest, disks: &mut dyn Disks) -> Result<()> {
         self.step(|Self { dialler, plan, control, lanes, parcels, .. }| {
             // It comes once the destination has an address space.
-            control.receive::<()>()?;
+            let stocked = PageSet::from_bytes(control.receive::<()>()?.1)
+                .context("the destination has named impossible pages")?;
             let express = if plan.mode == Mode::PostCopy { plan.express_streams } else { 0 };
             for purpose in [vec![Purpose::Bulk; plan.streams], vec![Purpose::Express; express]].concat() {
                 lanes.push((dialler.open(purpose)?, purpose));
@@ -148,7 +149,8 @@ impl<'a> Sender<'a> {
             let lanes =
                 lanes.iter_mut().filter(|_| plan.mode == Mode::PreCopy).map(|lane| (&mut lane.0, space.packer()));
             let (migration, pace) = (&dialler.migration, Pace::new(plan.downtime));
-            let copied = Rounds { migration, control, lanes: lanes.collect(), disks, pace, parcels }.run(space, guest);
+            let copied =
+                Rounds { migration, control, lanes: lanes.collect(), disks, pace, stocked, parcels }.run(space, guest);
             guest.brake(false);
             copied.inspect_err(|_| guest.resume())
         })

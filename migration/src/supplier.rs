@@ -5,6 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use guest_mm::{AddressSpace, Packer};
 
+use crate::cargo::Hashes;
 use crate::message::Purpose;
 use crate::sender::{Dialler, REDIAL};
 use crate::{Migration, Stream};
@@ -12,10 +13,11 @@ use crate::{Migration, Stream};
 fn serve(stream: &mut Stream, packer: &mut Packer<'_>, migration: &Migration) -> Result<()> {
     stream.wait_for(Duration::MAX);
     loop {
-        let parcel = packer.pack(stream.receive_wish()?).context("cannot read the guest's memory");
+        let (pages, hashes) = Hashes::receive_wish(stream)?;
+        let parcel = packer.pack(pages).context("cannot read the guest's memory");
         let parcel = parcel.inspect_err(|error| tracing::error!("{error:#}"))?;
-        stream.send_parcel(&parcel)?;
-        migration.lock().status.memory_bytes += parcel.bytes().len() as u64;
+        let sent = hashes.send(stream, &parcel)?;
+        migration.lock().status.memory_bytes += sent;
     }
 }
 

@@ -11,7 +11,7 @@ use libtest_mimic::{Completion, Failed};
 use parking_lot::Mutex;
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter, TargetArch, apply_filter};
 
-use crate::{Test, conditions, shelf};
+use crate::{Test, conditions, numa, shelf};
 
 /// The argument that makes this program the host's side.
 pub const SERVE: &str = "--serve-tests";
@@ -25,9 +25,9 @@ struct Host {
 }
 
 impl Host {
-    fn start() -> Self {
+    fn start(flags: &[&str]) -> Self {
         let mut command = Command::new(crate::BELLOWS);
-        command.arg("emulate").args(conditions::suite().map(|suite| format!("--suite={suite}")));
+        command.arg("emulate").args(flags).args(conditions::suite().map(|suite| format!("--suite={suite}")));
         command.args(["--", "env"]).args(shelf::search_paths()).arg(std::env::current_exe().unwrap()).arg(SERVE);
         let mut process = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         Self { answers: BufReader::new(process.stdout.take().unwrap()), process }
@@ -63,13 +63,14 @@ static IDLE: Mutex<Vec<Host>> = Mutex::new(Vec::new());
 
 /// Runs a test on a host that has nothing else to do. One on which a test has failed gets no other.
 pub fn run(name: &str, shows_output: bool) -> Result<Completion, Failed> {
-    let mut host = IDLE.lock().pop().unwrap_or_else(Host::start);
+    let own_flags = name.starts_with("numa::").then_some(numa::HOST);
+    let mut host = own_flags.map(Host::start).or_else(|| IDLE.lock().pop()).unwrap_or_else(|| Host::start(&[]));
     let (output, completion) = host.run(name);
     let completion = completion.ok_or(&output)?;
     if shows_output {
         print!("{}", output.replace("\n\n", "\n").trim_start());
     }
-    IDLE.lock().push(host);
+    IDLE.lock().extend(own_flags.is_none().then_some(host));
     Ok(completion)
 }
 

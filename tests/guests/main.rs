@@ -32,6 +32,7 @@ mod layered;
 mod limits;
 mod migration;
 mod mmds;
+mod numa;
 mod orchestrator;
 mod page_policies;
 mod passt;
@@ -117,6 +118,7 @@ fn main() -> ExitCode {
         limits::TESTS,
         migration::TESTS,
         mmds::TESTS,
+        numa::TESTS,
         orchestrator::TESTS,
         page_policies::TESTS,
         passt::TESTS,

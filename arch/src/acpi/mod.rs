@@ -1,5 +1,6 @@
 //! ACPI tables for a hardware-reduced machine: processors, interrupts, devices, reset and power-off.
 
+mod nodes;
 mod pci;
 mod processors;
 
@@ -42,7 +43,7 @@ impl Aml for Encoded {
 }
 
 /// All tables, in pieces that each have their address.
-pub(crate) fn tables(machine: Machine<'_>) -> Vec<(GuestAddress, Vec<u8>)> {
+pub(crate) fn tables(machine: Machine<'_>, ram_bytes: u64) -> Vec<(GuestAddress, Vec<u8>)> {
     let topology = machine.topology;
     let processors = topology.has_hotplug().then(|| bytes(&processors::ssdt(topology)));
     let processors =
@@ -58,6 +59,10 @@ pub(crate) fn tables(machine: Machine<'_>) -> Vec<(GuestAddress, Vec<u8>)> {
     let mut xsdt = XSDT::new(OEM, TABLE, 1);
     xsdt.add_entry(place(&fadt(dsdt)));
     xsdt.add_entry(place(&madt(topology)));
+    if topology.nodes().get() > 1 {
+        xsdt.add_entry(place(&nodes::srat(topology, ram_bytes)));
+        xsdt.add_entry(place(&nodes::slit(topology)));
+    }
     processors.iter().for_each(|(at, _)| xsdt.add_entry(at.0));
     let root = bytes(&Rsdp::new(OEM, place(&xsdt)));
     image[..root.len()].copy_from_slice(&root);
@@ -181,11 +186,9 @@ mod tests {
 
     #[test]
     fn the_largest_machine_fits_and_every_table_sums_to_zero() {
-        let pieces = tables(Machine {
-            topology: Topology::with_hotplug(1, Topology::MAX_VCPUS, false).unwrap(),
-            virtio: &Vec::from_iter(VirtioSlot::all()),
-            has_pci: true,
-        });
+        let topology = Topology::with_hotplug(1, Topology::MAX_VCPUS, false).unwrap();
+        let topology = topology.with_nodes(8.try_into().unwrap()).unwrap();
+        let pieces = tables(Machine { topology, virtio: &Vec::from_iter(VirtioSlot::all()), has_pci: true }, 1 << 40);
         let [(_, image), (start, processors)] = &pieces[..] else { panic!("{} pieces", pieces.len()) };
         assert!(start.0 >= layout::PROCESSORS.start && start.0 + processors.len() as u64 <= layout::PROCESSORS.end);
         assert!(layout::ACPI.0 + image.len() as u64 <= layout::MP_TABLES.0);
@@ -198,6 +201,6 @@ mod tests {
             names.push(&image[at..at + 4]);
             at = (at + length).next_multiple_of(16);
         }
-        assert_eq!(names, [b"DSDT", b"FACP", b"APIC", b"XSDT"]);
+        assert_eq!(names, [b"DSDT", b"FACP", b"APIC", b"SRAT", b"SLIT", b"XSDT"]);
     }
 }

@@ -29,13 +29,15 @@ fn name_of(id: u32) -> Path {
     Path::new(&format!("C{id:03X}"))
 }
 
-fn processor(vcpu: VcpuId) -> Vec<u8> {
+fn processor(vcpu: VcpuId, topology: Topology) -> Vec<u8> {
     let id = vcpu.get();
+    let node = (topology.nodes().get() > 1).then(|| bytes(&aml::Name::new("_PXM".into(), &topology.node_of(vcpu))));
     bytes(&aml::Device::new(
         name_of(id),
         vec![
             &aml::Name::new("_HID".into(), &"ACPI0007"),
             &aml::Name::new("_UID".into(), &id),
+            &Encoded(node.unwrap_or_default()),
             &aml::Name::new("_MAT".into(), &aml::BufferData::new(local_apic(vcpu, true))),
             &aml::Method::new(
                 "_STA".into(),
@@ -110,7 +112,7 @@ pub(super) fn ssdt(topology: Topology) -> Sdt {
                 words,
             ),
             &methods(topology),
-            &Encoded(topology.vcpus().flat_map(processor).collect()),
+            &Encoded(topology.vcpus().flat_map(|vcpu| processor(vcpu, topology)).collect()),
         ],
     )));
     ssdt

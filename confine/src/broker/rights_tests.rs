@@ -113,6 +113,24 @@ fn a_call_grants_what_it_names_and_only_while_it_lasts() {
     let saved = json!({ "snapshot_path": "s", "mem_file_path": "m" });
     assert_eq!(site.granted("PUT /snapshot/create", saved.clone(), &files), "yynnnnyn");
     assert_eq!(site.granted("PUT /snapshot/rollback", saved, &files), "nnnnynnn");
+
+    let upgrade = |binary: &str| {
+        Request::Successor(SuccessorRequest { id: "vm".into(), task: Task::Upgrade { binary: binary.into() } })
+    };
+    let moves = [
+        Request::Peer("there:1".into()),
+        Request::Peer("there:2".into()),
+        Request::Door("there:1".into()),
+        Request::Image("tls/key.pem".into()),
+        Request::Image("tls/other.pem".into()),
+        disk("tls/key.pem", true),
+        upgrade("new"),
+        upgrade("other"),
+    ];
+    let all = json!({ "address": "there:1", "tls_path": "tls", "binary_path": "new" });
+    assert_eq!(site.granted("PUT /migration/send", all.clone(), &moves), "ynnynnnn");
+    assert_eq!(site.granted("PUT /upgrade", all.clone(), &moves), "nnnnnnyn");
+    assert_eq!(site.granted("PUT /migration/receive", all, &moves), "nnnnnnnn");
 }
 
 #[test]

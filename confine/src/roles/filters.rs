@@ -98,6 +98,9 @@ fn paging() -> Vec<Permit> {
         ioctl_family(linux_raw_sys::general::UFFDIO),
         any(&[SYS_mincore, SYS_pread64, SYS_fadvise64, SYS_sysinfo]),
         with_one_of(SYS_process_madvise, 3, &[MADV_DONTNEED as u32]),
+        // For NUMA. Without flags, the first moves no page that another process maps.
+        with_one_of(SYS_mbind, 5, &[0]),
+        with_one_of(SYS_sched_setaffinity, 0, &[0]),
     ]
     .concat()
 }

@@ -20,6 +20,7 @@ use crate::saved::{self, RestoreError};
 use crate::threads::Kind;
 use crate::virtio::{Device, Features, Interrupt, Memory, Virtqueue, Worker};
 
+const ACPI_PXM: u32 = 0;
 const UNPLUGGED_INACCESSIBLE: u32 = 1;
 
 counts!(Tally {
@@ -46,6 +47,7 @@ struct State {
 pub struct Mem {
     region: PageRange,
     block: ByteSize,
+    node: Option<u16>,
     state: Arc<Mutex<State>>,
     tally: Arc<Tally>,
     interrupt: Arc<Interrupt>,
@@ -57,7 +59,12 @@ impl Mem {
     /// of two that divides its address and size.
     pub fn new(region: PageRange, block: ByteSize, memory: Memory, interrupt: Arc<Interrupt>) -> io::Result<Self> {
         let worker = Worker::new(Kind::Memory, format!("mem {}G", region.start().get() >> 30), memory)?;
-        Ok(Self { region, block, state: Arc::default(), tally: Arc::default(), interrupt, worker })
+        Ok(Self { region, block, node: None, state: Arc::default(), tally: Arc::default(), interrupt, worker })
+    }
+
+    /// Tells the guest which of ACPI's NUMA nodes the memory joins.
+    pub fn on_node(self, node: Option<u16>) -> Self {
+        Self { node, ..self }
     }
 
     fn request(&self, size: ByteSize) {
@@ -72,12 +79,12 @@ impl Device for Mem {
     }
 
     fn features(&self) -> Features {
-        Features::default().with(UNPLUGGED_INACCESSIBLE, true)
+        self.required_features().with(ACPI_PXM, self.node.is_some())
     }
 
     /// A guest that may read unplugged memory would be stopped for it (I5).
     fn required_features(&self) -> Features {
-        self.features()
+        Features::default().with(UNPLUGGED_INACCESSIBLE, true)
     }
 
     fn queue_count(&self, _: Features) -> usize {
@@ -85,7 +92,7 @@ impl Device for Mem {
     }
 
     fn config(&self) -> Vec<u8> {
-        let (state, node, size) = (self.state.lock(), 0, self.region.size().bytes());
+        let (state, node, size) = (self.state.lock(), self.node.map_or(0, u64::from), self.region.size().bytes());
         let (start, usable) = (self.region.start().get(), size);
         let fields = [self.block.bytes(), node, start, size, usable, state.plugged.bytes(), state.requested.bytes()];
         fields.map(u64::to_le_bytes).concat()

@@ -114,9 +114,11 @@ fn remap(backing: &Backing, image: &Image, block: BlockId, [held, saved]: &mut [
     span.map_file(&file, image.layout.offset(pages.first())).map_err(host_call("map", pages))?;
     // As for the mapping that this replaces, with whose other blocks it must merge again.
     backing.mode().advice.inspect(|&advice| _ = span.advise(advice));
+    // The guest gets its pages back even if this fails.
+    let bound = backing.bind(pages);
 
     for run in differing(held, saved, touched).runs() {
         span.after(run.start * PAGE).volatile().copy_from(&held[run.start * PAGE..run.end * PAGE]);
     }
-    Ok(())
+    bound
 }

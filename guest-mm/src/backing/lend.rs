@@ -57,7 +57,8 @@ impl Backing {
 
     /// Puts a private mapping of the file in the place of whole blocks that hold nothing.
     pub(crate) fn lend(&self, image: &Image, run: PageRange) -> Result<(), Error> {
-        self.span(run).map_file(&image.file(), image.layout.offset(run.first())).map_err(host_call("map", run))
+        self.span(run).map_file(&image.file(), image.layout.offset(run.first())).map_err(host_call("map", run))?;
+        self.bind(run)
     }
 
     /// Moves the page tables of lent blocks of one stripe away, and traps their faults again. It copies no page.
@@ -71,6 +72,7 @@ impl Backing {
         span.map_closed().map_err(host_call("map", run))?;
         // As for the rest of the stripe, with which it must merge again.
         self.mode().advice.inspect(|&advice| _ = span.advise(advice));
+        self.bind(run)?;
         self.set_up_stripe(run)?;
         self.protect(run, Protection::ReadWrite).map(|()| moved)
     }

@@ -15,6 +15,7 @@
 //! | `discard` | drains and evictions |
 //! | `plug` | keeping a guest off memory that it does not have |
 //! | `holes`, `exhaustion` | kernel paging with huge pages |
+//! | `placement` | keeping pages and their shards on the host's NUMA nodes |
 //! | `export` | memory that another process maps too |
 //! | `file_regions` | files beside memory |
 //! | `file`, `external` | restores from a mapped file, or through a handler |
@@ -32,6 +33,7 @@ mod holes;
 mod lend;
 mod mode;
 mod page_sizes;
+mod placement;
 mod plug;
 mod region;
 mod residency;
@@ -59,6 +61,7 @@ use exhaustion::HugetlbExhaustion;
 use file_regions::FileRegions;
 pub use mode::can_limit_clones;
 use mode::{Choice, Mode, Modes};
+use placement::Placement;
 use region::Shared;
 
 /// The backings of all regions.
@@ -83,6 +86,7 @@ impl Backings {
         let shared = Arc::new(Shared {
             modes: Modes { first: mode, later, is_later: false.into() },
             uffds,
+            placement: Placement::new(config),
             pidfd: mode.features.vectored_discard.then(own_pidfd).and_then(Result::ok),
             split_probe: may_protect_huge_pages.then(SplitProbe::new).flatten(),
             has_pagemap: Pagemap::get().is_some(),

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::export::Export;
 use super::holes::Holes;
 use super::mode::{Mode, Modes};
+use super::placement::Placement;
 use crate::addr::BlockId;
 use crate::error::host_call;
 use crate::host::{Advice, Mapping, Protection, Span, SplitProbe, Uffd, across_mappings};
@@ -20,8 +21,9 @@ const MAX_STRIPES: u64 = 1000;
 /// What the backings of one address space have in common.
 pub(super) struct Shared {
     pub(super) modes: Modes,
-    /// Stripe `i` of the whole space belongs to shard `i % uffds.len()`.
+    /// One for each shard.
     pub(super) uffds: Vec<Uffd>,
+    pub(super) placement: Placement,
     /// Present where discards can be vectored.
     pub(super) pidfd: Option<OwnedFd>,
     /// Present where a huge page may be write-protected.
@@ -93,6 +95,7 @@ impl Backing {
                 holes: Holes::new(mode, region.kind, total),
             };
             stripes += region.range.pages().div_ceil(stripe_pages) as usize;
+            backing.bind(region.range)?;
             backing.stripes(region.range).try_for_each(|stripe| backing.set_up_stripe(stripe))?;
             backing.seal_all_slots().map(|()| backing)
         };
@@ -149,7 +152,9 @@ impl Backing {
     }
 
     pub(crate) fn shard(&self, page: Gfn) -> usize {
-        (self.first_stripe + self.stripe_index(page) as usize) % self.shared.uffds.len()
+        let index = self.stripe_index(page);
+        let first = Gfn(self.range().start + index * self.stripe_pages);
+        self.shared.placement.shard(self.first_stripe + index as usize, first, self.shared.uffds.len())
     }
 
     pub(super) fn uffd(&self, page: Gfn) -> &Uffd {

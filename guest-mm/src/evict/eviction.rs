@@ -10,7 +10,7 @@ use crate::addr::{BLOCK_PAGES, BlockId};
 use crate::backing::Backing;
 use crate::cold::{ColdBlock, NewRuns, Packer, Segments};
 use crate::events::Event;
-use crate::host::PAGE;
+use crate::host::{PAGE, on_node};
 use crate::mask::Mask;
 use crate::sabotage::Sabotage;
 use crate::table::{Flags, Pages};
@@ -47,7 +47,9 @@ impl Evictor {
                 jobs,
                 || (),
                 |(packer, (block, choose))| {
-                    self.claim(block, packer.grain, choose).map_or(Ok(0), |eviction| eviction.perform(Some(packer)))
+                    on_node(self.backings.node_of(block), || {
+                        self.claim(block, packer.grain, choose).map_or(Ok(0), |eviction| eviction.perform(Some(packer)))
+                    })
                 },
             );
             evicted.into_iter().sum()

@@ -8,12 +8,14 @@ use crate::backing::Backing;
 use crate::budget::Budget;
 use crate::counter::Counter;
 use crate::host::{Advice, BLOCK, Mapping, Span};
-use crate::{ArenaId, PageRange};
+use crate::{ArenaId, HostNode, PageRange};
 
 pub(super) struct HugePagePool<'c> {
     /// Mapped on demand. Unmapping it when idle also sheds any page table that a split or a
     /// shortage of huge pages left in it, which would keep that frame small for good.
     frames: Option<Mapping>,
+    /// Where they lie. A move takes a frame as it is, whatever the policy at its new place.
+    node: Option<HostNode>,
     /// The first so many frames are zeroed and resident.
     ready: usize,
     /// How many the next fault is expected to take.
@@ -26,7 +28,7 @@ pub(super) struct HugePagePool<'c> {
 
 impl<'c> HugePagePool<'c> {
     pub(super) fn new(budget: &'c Budget, pooled: &'c Counter, arena: ArenaId) -> Self {
-        Self { frames: None, ready: 0, wanted: 0, budget, pooled, arena }
+        Self { frames: None, node: None, ready: 0, wanted: 0, budget, pooled, arena }
     }
 
     pub(super) fn is_short(&self) -> bool {
@@ -37,11 +39,19 @@ impl<'c> HugePagePool<'c> {
         self.frames.is_some()
     }
 
+    /// Gives up the frames that are not for blocks on `node`.
+    fn turn_to(&mut self, node: Option<HostNode>) {
+        if std::mem::replace(&mut self.node, node) != node {
+            self.empty();
+        }
+    }
+
     /// Notes the demand, and says how much of it to plan for: all that the limit and the host allow, and at least one.
     ///
     /// A stream that outruns the pool waits here for the rest. Answering with fewer frames would bring its next fault
     /// sooner, and on each fault the host zeroes a huge page only to throw it away.
-    pub(super) fn offer(&mut self, wanted: usize) -> usize {
+    pub(super) fn offer(&mut self, wanted: usize, node: Option<HostNode>) -> usize {
+        self.turn_to(node);
         self.wanted = wanted;
         while wanted > 1 && self.is_short() {
             self.refill_one();
@@ -68,6 +78,7 @@ impl<'c> HugePagePool<'c> {
             none => {
                 let frames = Mapping::new(MAX_FRAMES * BLOCK)?;
                 frames.all().advise(Advice::HugePages)?;
+                self.node.map(|node| frames.all().bind(node)).transpose()?;
                 none.insert(frames)
             }
         };
@@ -82,6 +93,7 @@ impl<'c> HugePagePool<'c> {
         pages: PageRange,
         load: impl FnOnce(Span<'_>) -> bool,
     ) -> bool {
+        self.turn_to(backing.node_of(pages.first().block()));
         let frames = self.take((pages.pages() / BLOCK_PAGES) as usize);
         let moved = frames.is_some_and(|frames| load(frames) && backing.move_in(pages, frames));
         if !moved {

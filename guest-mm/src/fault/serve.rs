@@ -197,7 +197,8 @@ impl<'f> Pager<'f> {
         let first = fill.pages.first();
         let backing = self.faults.backings.of(first);
         let origin = if fill.plan.content == Content::Image { Origin::Image } else { Origin::Zeros };
-        for ahead in 1..self.pool.offer(stream.frames()) as u8 {
+        let node = backing.node_of(first.block());
+        for ahead in 1..self.pool.offer(stream.frames(), node) as u8 {
             let block = BlockId(first.block().0 + u64::from(ahead));
             let claim = |pages: &mut Pages, flags: &mut Flags| {
                 let extent = self.extent(block.range().first(), block.range());
@@ -210,7 +211,8 @@ impl<'f> Pager<'f> {
                 }
                 fits
             };
-            if !backing.stripe(first).covers(block.range()) || !self.faults.table.update(self.arena, block, claim) {
+            let is_alike = backing.stripe(first).covers(block.range()) && backing.node_of(block) == node;
+            if !is_alike || !self.faults.table.update(self.arena, block, claim) {
                 return;
             }
             fill.pages.end += BLOCK_PAGES;

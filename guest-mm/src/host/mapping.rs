@@ -1,6 +1,6 @@
 //! Private host memory, and the system calls that act on it.
 
-// Wraps mmap, mremap, madvise, mprotect, mincore, pread and pwrite.
+// Wraps mmap, mremap, madvise, mprotect, mbind, mincore, pread and pwrite.
 #![allow(unsafe_code)]
 
 use std::fs::File;
@@ -9,6 +9,7 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 
 use vm_memory::VolatileSlice;
 
+use super::HostNode;
 use crate::ByteSize;
 
 pub(crate) const PAGE: usize = ByteSize::PAGE.bytes() as usize;
@@ -190,6 +191,18 @@ impl<'m> Span<'m> {
     pub(crate) fn protect(self, protection: Protection) -> io::Result<()> {
         // SAFETY: as in `advise`. An access that the protection forbids raises a signal.
         check(unsafe { libc::mprotect(self.as_ptr().cast(), self.len, protection as i32) })
+    }
+
+    /// Has the host take the span's further pages from `node` alone.
+    pub(crate) fn bind(self, HostNode(node): HostNode) -> io::Result<()> {
+        let mut nodes = vec![0u64; usize::from(node) / 64 + 1];
+        nodes[usize::from(node) / 64] = 1 << (node % 64);
+        // Linux reads one bit less than it is told.
+        let (mode, bits) = (libc::MPOL_BIND as usize, nodes.len() * 64 + 1);
+        // SAFETY: `nodes` has that many bits, and a policy changes no contents.
+        check(
+            unsafe { libc::syscall(libc::SYS_mbind, self.as_ptr(), self.len, mode, nodes.as_ptr(), bits, 0usize) } as _
+        )
     }
 
     fn keep_private(self) -> io::Result<()> {

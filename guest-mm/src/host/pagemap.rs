@@ -28,11 +28,12 @@ pub(crate) enum Wanted {
 static PAGEMAP: LazyLock<Option<(u32, File)>> =
     LazyLock::new(|| File::open("/proc/self/pagemap").ok().map(|file| (std::process::id(), file)));
 
-/// Opens what saves and file mappings need of `/proc`, and the switches for huge pages in `/sys`, for a process
+/// Opens what saves and file mappings need of `/proc`, and the NUMA nodes and the switches for huge pages in `/sys`, for a process
 /// that is about to lose its paths. Without the first, a save on a host that has swap reads untouched pages too,
 /// unless a pager of ours knows them, and a file's cached pages count as resident.
 pub fn prepare_for_confinement() {
     LazyLock::force(&PAGEMAP);
+    LazyLock::force(&super::node::PROCESSORS);
     super::thp::open_switches();
 }
 

@@ -21,10 +21,7 @@ impl Layout {
         let mut layout = Self { regions, sections: Vec::new(), private: Vec::new(), shared: None };
         for &Region { range, kind } in &config.regions {
             if kind == RegionKind::Pool {
-                let each = range.pages() / 2 / arenas as u64 / BLOCK_PAGES * BLOCK_PAGES;
-                if each > 0 {
-                    layout.private = range.chunks(each).take(arenas).collect();
-                }
+                layout.private = config.private_parts();
                 layout.shared = range.gaps(layout.private.iter().copied()).next();
                 layout.sections.extend(layout.private.iter().chain(&layout.shared));
                 if !config.mechanisms.arenas {

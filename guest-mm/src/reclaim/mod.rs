@@ -28,6 +28,7 @@ use crate::budget::Budget;
 use crate::cold::{StoreSlot, Table};
 use crate::delegation::Delegation;
 use crate::events::{Event, Events};
+use crate::host::on_node;
 use crate::live_copy::LiveCopy;
 use crate::map::Map;
 use crate::sync::RwLockWriteGuard;
@@ -114,8 +115,13 @@ impl Reclaim {
         let threads = if from_logs { self.threads_for(&blocks) } else { 1 };
         // Each takes neighbouring blocks, since the host splits the huge pages of one stripe in turn.
         let shares = blocks.chunks(blocks.len().div_ceil(threads).max(1)).collect();
+        let node_of = |&block: &BlockId| self.backings.node_of(block).filter(|_| from_logs);
+        let drain_share = |share: &[BlockId]| {
+            let parts = share.chunk_by(|a, b| node_of(a) == node_of(b));
+            parts.map(|part| on_node(node_of(&part[0]), || self.drain_share(part, from_logs))).fold(Ok(()), Result::and)
+        };
         let note_start = || self.events.add_time(self.arena, Event::SerialNanosecond, start);
-        let results = helpers::share_out("drain", shares, note_start, |share| self.drain_share(share, from_logs));
+        let results = helpers::share_out("drain", shares, note_start, drain_share);
         self.events.add_time(self.arena, Event::DrainNanosecond, start);
         Result::from_iter(results).map(|()| blocks)
     }

@@ -43,7 +43,7 @@ use crate::error::OnFailure;
 use crate::events::{Event, Events};
 use crate::evict::{Evictor, OnShortage};
 use crate::fault::Faults;
-use crate::host::PAGE;
+use crate::host::{PAGE, on_node};
 use crate::index::Design;
 use crate::map::Map;
 use crate::reclaim::Reclaim;
@@ -123,7 +123,8 @@ impl AddressSpace {
         for shard in threads.pagers..count {
             let (faults, on_failure) = (self.faults.clone(), self.on_failure.clone());
             let (arena, stop) = (self.arenas.pager(shard), threads.stop.clone().expect("the space has threads"));
-            let serve = move || faults.pager(arena).run(shard, stop.as_fd(), &*on_failure);
+            let node = self.backings.node_of_shard(shard);
+            let serve = move || on_node(node, || faults.pager(arena).run(shard, stop.as_fd(), &*on_failure));
             threads.spawn(format!("pager {shard}"), threads.on_pager_start, serve)?;
             threads.pagers += 1;
         }

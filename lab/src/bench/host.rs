@@ -31,6 +31,18 @@ fn order(places: impl IntoIterator<Item = (usize, usize, usize)>) -> Vec<Process
     all
 }
 
+/// The same processors, with each socket's first before any socket's second.
+fn across_sockets(within: &[Processor]) -> Vec<Processor> {
+    let rank = |cpu: &Processor| {
+        within.iter().filter(|other| (other.sibling, other.socket) == (cpu.sibling, cpu.socket) && *other < cpu).count()
+    };
+    let mut all = within.to_vec();
+    all.sort_by_cached_key(|cpu| (cpu.sibling, rank(cpu), cpu.socket));
+    all
+}
+
+static ACROSS_SOCKETS: LazyLock<Vec<Processor>> = LazyLock::new(|| across_sockets(&PROCESSORS));
+
 static PROCESSORS: LazyLock<Vec<Processor>> = LazyLock::new(|| {
     // The main thread's, which is never bound.
     let main = rustix::thread::Pid::from_raw(std::process::id() as i32);
@@ -47,7 +59,8 @@ pub(super) fn pin(settings: &Settings, thread: usize) -> Result<()> {
     if !settings.pin {
         return Ok(());
     }
-    let (mut set, cpu) = (CpuSet::new(), PROCESSORS[thread % PROCESSORS.len()].number);
+    let order = if settings.across_sockets { &ACROSS_SOCKETS } else { &PROCESSORS };
+    let (mut set, cpu) = (CpuSet::new(), order[thread % order.len()].number);
     set.set(cpu);
     sched_setaffinity(None, &set).with_context(|| format!("cannot bind a thread to processor {cpu}"))
 }
@@ -121,9 +134,11 @@ pub(super) fn page_faults() -> Result<u64> {
 #[cfg(test)]
 mod tests {
     #[test]
-    fn threads_fill_a_socket_before_the_next_and_share_cores_last() {
+    fn threads_fill_a_socket_before_the_next_or_take_them_in_turn_and_share_cores_last() {
         // Numbers alternate between two sockets, and neighbours in a socket are siblings.
         let order = super::order((0..8).map(|cpu| (cpu, cpu % 2, cpu / 4)));
         assert_eq!(order.iter().map(|cpu| cpu.number).collect::<Vec<_>>(), [0, 4, 1, 5, 2, 6, 3, 7]);
+        let across = super::across_sockets(&order);
+        assert_eq!(across.iter().map(|cpu| cpu.number).collect::<Vec<_>>(), [0, 1, 4, 5, 2, 3, 6, 7]);
     }
 }

@@ -165,7 +165,9 @@ pub fn html(document: &Document) -> Result<String> {
         table(&mut page, rows)?;
         page += "</details>\n";
     }
-    let pinned = if settings.pin {
+    let pinned = if settings.across_sockets {
+        "bound to processors, on all sockets in turn and second threads of a core last"
+    } else if settings.pin {
         "bound to processors, socket by socket and second threads of a core last"
     } else {
         "left to the scheduler"

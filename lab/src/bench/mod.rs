@@ -60,6 +60,9 @@ pub struct Settings {
     pub seconds: f64,
     /// Whether each thread is bound to a processor.
     pub pin: bool,
+    /// Whether those take the sockets in turn, and do not fill one first.
+    #[serde(default)]
+    pub across_sockets: bool,
     /// What sweeps compare with the full design.
     pub variants: Vec<Variant>,
     /// The indexes that the user has named.

@@ -1,5 +1,6 @@
 //! What arrives, and what is not sent.
 
+use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixListener;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
@@ -7,10 +8,10 @@ use std::thread::scope;
 use std::time::Duration;
 
 use bellows_migration::{Migration, Mode, Phase, Plan, Security};
-use guest_mm::{AddressSpace, ArenaId, ByteSize, Paging};
+use guest_mm::{AddressSpace, ArenaId, ByteSize, Pace, Paging, Stock};
 
 use crate::guest::{HOTPLUG, Machine, config, mib, space};
-use crate::rig::{eventually, migrate, plan, receive, send};
+use crate::rig::{eventually, migrate, migrate_with, plan, receive, send};
 use crate::wire::{Wire, message};
 
 const SIZE: u64 = 32;
@@ -78,6 +79,30 @@ fn i1_post_copy_brings_every_page_while_the_guest_does_the_same_at_the_destinati
         drop(machine);
         pages.check(&there);
         assert_eq!(there.audit().unwrap(), None);
+    }
+}
+
+#[test]
+fn i12_what_the_destination_has_is_not_sent_and_damage_to_that_only_saves_less() {
+    for (mode, is_compressed) in [Mode::PreCopy, Mode::PostCopy].into_iter().flat_map(|it| [(it, false), (it, true)]) {
+        let settings = config(SIZE, Paging::Managed);
+        let (mut machine, there, file) = (Machine::new(&settings), space(&settings), tempfile::tempfile().unwrap());
+        let (space, mut pages) = (machine.space.clone(), machine.pages.lock());
+        pages.write(&space, mib(0, 16).iter(), 1);
+        let capture = space.capture(Pace::Paused).unwrap();
+        let saved = if is_compressed { capture.write_compressed(&file, drop) } else { capture.write(&file, drop) };
+        pages.write(&space, mib(0, 4).iter().step_by(4).chain(mib(20, 2).iter()), 2);
+        pages.write(&space, mib(6, 1).iter(), 0);
+        drop(pages);
+        // One page has changed, and the last block cannot be read.
+        (!is_compressed).then(|| file.write_all_at(b"wrong", 9 << 20).and_then(|()| file.set_len(15 << 20)).unwrap());
+        let mut stock = Stock::default();
+        stock.add_below(file, saved.unwrap().into(), &settings.regions).unwrap();
+
+        let expected = machine.expected();
+        let status = migrate_with(Some(stock), plan(mode), &mut machine, &there, || ());
+        assert_eq!(status.memory_bytes, (3 << 20) + if is_compressed { 0 } else { (2 << 20) + 4096 }, "{mode:?}");
+        expected.check(&there);
     }
 }
 

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use bellows_migration::*;
-use guest_mm::{AddressSpace, ByteSize, Extent, Gpa, Manifest, PageRange, PageSet};
+use guest_mm::{AddressSpace, ByteSize, Extent, Gpa, Manifest, PageRange, PageSet, Stock};
 
 use crate::guest::Machine;
 
@@ -65,10 +65,20 @@ pub fn send(
 
 /// Returns once the guest may run.
 pub fn receive(migration: &Migration, link: (UnixListener, Security), space: &Arc<AddressSpace>) -> Result<Handover> {
+    receive_with(None, migration, link, space)
+}
+
+fn receive_with(
+    stock: Option<Stock>,
+    migration: &Migration,
+    link: (UnixListener, Security),
+    space: &Arc<AddressSpace>,
+) -> Result<Handover> {
     let spawn = |door| std::thread::Builder::new().spawn(door).map(drop);
     let (mut receiver, offer) = Receiver::await_offer(migration, (Door(link.0), link.1), spawn)?;
     assert_eq!(offer, b"offer");
     receiver.accept(b"answer")?;
+    stock.into_iter().for_each(|stock| receiver.draw_on(stock));
     let (extents, ballooned): Outline = serde_json::from_slice(&receiver.copy(space, |_| Ok(()))?)?;
     let extent =
         |[start, bytes]: [u64; 2]| (PageRange::new(Gpa::new(start), ByteSize::new(bytes)).unwrap(), Extent::Ram);
@@ -83,12 +93,22 @@ pub fn receive(migration: &Migration, link: (UnixListener, Security), space: &Ar
 /// A whole migration that must succeed, on a direct connection. `meanwhile` runs the guest at the destination, beside the rest of
 /// a post-copy. Returns the source's figures.
 pub fn migrate(plan: Plan, machine: &mut Machine, to: &Arc<AddressSpace>, meanwhile: impl FnOnce() + Send) -> Status {
+    migrate_with(None, plan, machine, to, meanwhile)
+}
+
+pub fn migrate_with(
+    stock: Option<Stock>,
+    plan: Plan,
+    machine: &mut Machine,
+    to: &Arc<AddressSpace>,
+    meanwhile: impl FnOnce() + Send,
+) -> Status {
     let (folder, outgoing) = (tempfile::tempdir().unwrap(), Migration::outgoing());
     let path = folder.path().join("door");
     let listener = UnixListener::bind(&path).unwrap();
     std::thread::scope(|scope| {
         scope.spawn(move || {
-            let handover = receive(&Migration::incoming(), (listener, Security::Plain), to).unwrap();
+            let handover = receive_with(stock, &Migration::incoming(), (listener, Security::Plain), to).unwrap();
             scope.spawn(meanwhile);
             handover.finish(to).unwrap();
             handover.linger();

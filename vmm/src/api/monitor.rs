@@ -121,6 +121,7 @@ impl Monitor {
             let rest = VmConfig {
                 pci: false,
                 memory: Default::default(),
+                numa: None,
                 cold_path: None,
                 serial: None,
                 logger: None,

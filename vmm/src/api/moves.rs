@@ -42,8 +42,8 @@ pub(super) fn receive(call: Call<MigrationReceive>) -> Result<Json<Status>> {
     let plan = |settings: &_| {
         let reception = Reception {
             migration: migration.clone(),
+            site: Site::of(&request, &monitor.id, settings)?,
             link: way.open()?,
-            site: Site::of(&request, &monitor.id, settings),
         };
         monitor.begin_migration(&migration).map(|()| Plan::Receive(reception.into()))
     };

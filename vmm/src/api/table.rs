@@ -17,9 +17,10 @@ const WITH_MMDS: &str = "Before boot, or on a VM that has MMDS.";
 const WITH_THE_AGENT: &str = "On a running guest that has vsock, and Bellows' agent as its init.";
 
 /// How the paths start that Firecracker does not have.
-pub(super) const OWN: [&str; 11] = [
+pub(super) const OWN: [&str; 12] = [
     "/memory",
     "/hotplug/vcpus",
+    "/numa",
     "/agent",
     "/exec",
     "/files",
@@ -173,6 +174,10 @@ pub(super) static ROUTES: LazyLock<Vec<Route>> = LazyLock::new(|| {
             .named("patchVcpus", "Ask the guest to have this many vCPUs")
             .when(AFTER_BOOT)
             .example(r#"{"requested_vcpu_count": 4}"#),
+        Route::put("/numa", |call| settings::put(call, |config, section| config.numa = Some(section)))
+            .named("putNuma", "Give the guest NUMA nodes, and bind them to the host's")
+            .when("Before boot. Before a load or a migration, it chooses the host's nodes.")
+            .example(r#"{"host_nodes": [0, 1]}"#),
         Route::get("/memory", queries::memory).named("getMemory", "Show the memory's settings and figures"),
         Route::put("/memory", |call| {
             settings::put(call, |config, section: MemorySection| {

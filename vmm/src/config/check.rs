@@ -10,7 +10,10 @@ use bellows_devices::net::Tap;
 use bellows_devices::virtio::pci::SLOTS;
 use guest_mm::{AddressSpace, ByteSize};
 
-use super::{ConfigError, HotplugConfig, HugePages, IoEngine, MachineConfig, MmdsConfig, Paging, PmemConfig, VmConfig};
+use super::{
+    ConfigError, HotplugConfig, HugePages, IoEngine, MachineConfig, MmdsConfig, NumaConfig, Paging, PmemConfig,
+    VmConfig,
+};
 
 /// For boot memory, hotplug memory and the pool, each. One KVM memory slot holds less than twice this.
 pub(crate) const MAX_MIB: u64 = 4 << 20;
@@ -57,7 +60,8 @@ fn check_id<'a>(field: &str, id: &str, mut earlier: impl Iterator<Item = &'a Str
 impl VmConfig {
     /// Checks every value, and opens no file.
     pub fn check(&self) -> Result<(), ConfigError> {
-        self.topology()?;
+        self.processors()?;
+        self.numa.iter().try_for_each(NumaConfig::check)?;
         self.machine.named_template()?;
         check_size("boot memory (mem_size_mib)", self.machine.mem_size_mib)?;
         require!(
@@ -160,6 +164,7 @@ impl VmConfig {
     /// [`Self::check`], and what holds only once all sections are there, which may come in any order.
     pub(crate) fn check_whole(&self) -> Result<(), ConfigError> {
         self.check()?;
+        self.check_nodes()?;
         let is_off = !self.memory.auto_size;
         require!(
             is_off || self.hotplug.is_some(),
@@ -168,6 +173,21 @@ impl VmConfig {
         require!(
             is_off || self.has_statistics(),
             "auto size needs the guest's statistics: give the VM a balloon with a stats_polling_interval_s"
+        );
+        Ok(())
+    }
+
+    fn check_nodes(&self) -> Result<(), ConfigError> {
+        let (nodes, mib) = (self.topology()?.nodes().get(), self.machine.mem_size_mib);
+        let least = u64::from(nodes) * NumaConfig::LEAST_MIB;
+        require!(
+            nodes == 1 || mib >= least,
+            "{mib} MiB of boot memory are too little for {nodes} NUMA nodes: give the guest at least {least}"
+        );
+        let devices = self.hotplug_devices().get();
+        require!(
+            devices.is_multiple_of(nodes as usize),
+            "hotplug_devices cannot be {devices} with {nodes} NUMA nodes: choose a multiple of {nodes}, or leave it out"
         );
         Ok(())
     }
@@ -281,6 +301,11 @@ impl VmConfig {
     }
 
     pub(crate) fn topology(&self) -> Result<Topology, ConfigError> {
+        Ok(self.processors()?.with_nodes(self.nodes())?)
+    }
+
+    /// As if there were one node.
+    fn processors(&self) -> Result<Topology, ConfigError> {
         let MachineConfig { vcpu_count, smt, .. } = self.machine;
         Ok(match self.vcpu_hotplug {
             Some(hotplug) => Topology::with_hotplug(vcpu_count, hotplug.max_vcpu_count, smt)?,
@@ -289,7 +314,19 @@ impl VmConfig {
     }
 
     pub(crate) fn hotplug_devices(&self) -> NonZeroUsize {
-        self.memory.hotplug_devices.unwrap_or(NonZeroUsize::MIN)
+        self.memory.hotplug_devices.unwrap_or(self.nodes().try_into().expect("the host has 64 bits"))
+    }
+}
+
+impl NumaConfig {
+    fn check(&self) -> Result<(), ConfigError> {
+        let (count, bound, most) = (self.stated_count().unwrap_or(1), self.host_nodes.len(), Self::MAX_NODES);
+        require!((1..=most).contains(&count), "a guest cannot have {count} NUMA nodes: choose 1 to {most}");
+        require!(
+            bound == 0 || bound == count as usize,
+            "the guest's NUMA nodes number {count}, and its host nodes {bound}: name one for each, or none"
+        );
+        Ok(())
     }
 }
 

@@ -14,11 +14,12 @@ use super::*;
 /// Far more than any configuration, and little enough to read whatever file was named by mistake.
 const LONGEST: u64 = 1 << 20;
 /// Those of [`Sections`].
-const KEYS: [&str; 18] = [
+const KEYS: [&str; 19] = [
     "boot-source",
     "machine-config",
     "cpu-config",
     "vcpu-hotplug",
+    "numa",
     "drives",
     "pmem",
     "network-interfaces",
@@ -45,6 +46,7 @@ pub(crate) struct Sections {
     #[schemars(with = "Option<CpuConfig>")]
     cpu_config: Option<Value>,
     vcpu_hotplug: Option<VcpuHotplugConfig>,
+    numa: Option<NumaConfig>,
     balloon: Option<BalloonConfig>,
     memory_hotplug: Option<HotplugConfig>,
     memory: Option<MemorySection>,
@@ -167,6 +169,7 @@ impl VmConfig {
             machine: sections.machine_config.unwrap_or_default(),
             cpu,
             vcpu_hotplug: sections.vcpu_hotplug,
+            numa: sections.numa,
             balloon: sections.balloon,
             hotplug: sections.memory_hotplug,
             memory,
@@ -207,6 +210,7 @@ impl VmConfig {
             "pci": self.pci,
             "cpu-config": self.cpu,
             "vcpu-hotplug": self.vcpu_hotplug,
+            "numa": self.numa,
             "mmds-config": self.mmds,
         })
     }

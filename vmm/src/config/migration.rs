@@ -53,12 +53,24 @@ pub(crate) struct MigrationReceive {
     #[serde(default, deserialize_with = "or_default")]
     #[schemars(with = "Option<Vec<PathBuf>>")]
     pub(crate) base_paths: Vec<PathBuf>,
+    /// A snapshot whose pages need not be sent.
+    pub(crate) base_snapshot: Option<BaseSnapshot>,
     /// A tap for each of the guest's interfaces, in their order.
     #[serde(default, deserialize_with = "or_default")]
     #[schemars(with = "Option<Vec<String>>")]
     pub(crate) host_dev_names: Vec<String>,
     /// The socket for a guest that has vsock.
     pub(crate) uds_path: Option<PathBuf>,
+}
+
+/// The files of a snapshot that a guest has been restored from, or saved to.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct BaseSnapshot {
+    /// The state file.
+    pub(crate) snapshot_path: PathBuf,
+    /// The memory file.
+    pub(crate) mem_file_path: PathBuf,
 }
 
 /// The body of `PATCH /migration`. It needs exactly one field.

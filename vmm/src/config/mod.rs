@@ -9,6 +9,7 @@ mod file;
 mod json;
 mod migration;
 mod mmds;
+mod numa;
 mod rates;
 mod reporting;
 pub(crate) mod schema;
@@ -28,6 +29,7 @@ pub(crate) use file::{Sections, metadata_from_file};
 pub(crate) use json::{Body, any_json, from_json};
 pub(crate) use migration::*;
 pub use mmds::*;
+pub use numa::NumaConfig;
 pub use rates::*;
 pub use reporting::*;
 pub use sections::*;
@@ -45,6 +47,8 @@ pub struct VmConfig {
     pub cpu: Option<CpuConfig>,
     /// `vcpu-hotplug`. With it, the `vcpu_count` of a running guest's `machine` is what that has last been asked to have.
     pub vcpu_hotplug: Option<VcpuHotplugConfig>,
+    /// `numa`
+    pub numa: Option<NumaConfig>,
     /// `balloon`
     pub balloon: Option<BalloonConfig>,
     /// `memory-hotplug`

@@ -78,6 +78,7 @@ impl Reception {
             site.places.iter().filter(|(_, place)| is_new(place)).map(|(id, place)| (id.clone(), place.path().clone()));
         let (new, bases) = (BTreeMap::from_iter(new), std::mem::take(&mut site.bases));
         let mut disks = IncomingDisks::new(&migration, &bases, new.clone());
+        site.stock.take().into_iter().for_each(|stock| receiver.draw_on(stock));
         let state = receiver.copy(shell.space(), |stream| disks.take_round(stream, &mut made))?;
         let (extras, state) = receiver.converse(|_| note::decode(&state))?;
         receiver.lay_out(shell.space(), &state.manifest)?;

@@ -5,11 +5,12 @@ use std::fs::File;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
+use guest_mm::Stock;
 
 use crate::config::*;
 use crate::disk::PmemImage;
 use crate::random::suffix;
-use crate::snapshot::memory_settings;
+use crate::snapshot::{memory_settings, open_stock};
 use crate::vm;
 
 /// Where a drive's data is to be.
@@ -24,7 +25,7 @@ pub(crate) enum Place {
 
 #[derive(Default)]
 pub(crate) struct Site {
-    /// Its `memory`, `cold_path`, `serial`, `logger` and `metrics` count, as for a load.
+    /// Its `memory`, `numa`, `cold_path`, `serial`, `logger` and `metrics` count, as for a load.
     pub(crate) settings: VmConfig,
     /// In the order of the interfaces.
     pub(crate) taps: Vec<String>,
@@ -37,6 +38,8 @@ pub(crate) struct Site {
     /// The source's own.
     pub(crate) pmem: Option<Vec<PmemImage>>,
     pub(crate) bases: Vec<PathBuf>,
+    /// The memory of a snapshot that the guest may have pages in common with.
+    pub(crate) stock: Option<Stock>,
     pub(crate) removes_disks: bool,
 }
 
@@ -57,8 +60,10 @@ fn shape(config: &VmConfig) -> impl PartialEq + use<> {
 
 impl Site {
     /// That of a request to the monitor `id`.
-    pub(crate) fn of(request: &MigrationReceive, id: &str, settings: &VmConfig) -> Self {
-        Self {
+    pub(crate) fn of(request: &MigrationReceive, id: &str, settings: &VmConfig) -> Result<Self> {
+        let open = |base: &BaseSnapshot| open_stock(&base.snapshot_path, &base.mem_file_path);
+        Ok(Self {
+            stock: request.base_snapshot.as_ref().map(open).transpose()?,
             settings: settings.clone(),
             taps: request.host_dev_names.clone(),
             vsock: request.uds_path.clone(),
@@ -66,7 +71,7 @@ impl Site {
             bases: request.base_paths.clone(),
             removes_disks: request.remove_disks,
             ..Self::default()
-        }
+        })
     }
 
     pub(super) fn new_folder(&self, kind: &str, number: usize) -> Result<PathBuf> {
@@ -83,13 +88,13 @@ impl Site {
         }
         let writable = offered.pmem.iter().find(|section| !section.read_only && self.pmem.is_none());
         ensure!(writable.is_none(), "a guest with a writable pmem device cannot move: remove the device first");
-        let memory = memory_settings(offered.memory, self.settings.memory)?;
+        let memory = memory_settings(&offered, self.settings.memory)?;
         self.localise(VmConfig { memory, ..offered })
     }
 
     /// The same for the one of the last pause. Its memory keeps the settings of the `earlier`, which has been admitted.
     pub(super) fn readmit(&self, last: VmConfig, earlier: &VmConfig) -> Result<VmConfig> {
-        let last = VmConfig { memory: earlier.memory, ..last };
+        let last = VmConfig { memory: earlier.memory, numa: earlier.numa.clone(), ..last };
         ensure!(
             last.check_whole().is_ok() && shape(&last) == shape(earlier),
             "the guest is not the one that was offered"
@@ -98,6 +103,7 @@ impl Site {
     }
 
     fn localise(&self, mut config: VmConfig) -> Result<VmConfig> {
+        config.rebind(self.settings.numa.as_ref())?;
         let VmConfig { cold_path, serial, logger, metrics, .. } = self.settings.clone();
         (config.cold_path, config.serial, config.logger, config.metrics) = (cold_path, serial, logger, metrics);
         ensure!(config.vhost_sockets().next().is_none(), "a guest with a vhost-user drive cannot move");

@@ -65,9 +65,9 @@ pub(crate) struct Load {
 }
 
 /// The saved VM's, changed by those that were set for the restore.
-pub(crate) fn memory_settings(saved: MemoryConfig, wanted: MemoryConfig) -> Result<MemoryConfig, ConfigError> {
-    let devices = |config: MemoryConfig| config.hotplug_devices.map_or(1, usize::from);
-    if wanted.hotplug_devices.is_some() && devices(wanted) != devices(saved)
+pub(crate) fn memory_settings(config: &VmConfig, wanted: MemoryConfig) -> Result<MemoryConfig, ConfigError> {
+    let saved = config.memory;
+    if wanted.hotplug_devices.is_some_and(|devices| devices != config.hotplug_devices())
         || wanted.pool_mib.or(saved.pool_mib) != saved.pool_mib
     {
         return Err(ConfigError::Value(
@@ -95,7 +95,7 @@ fn scratch_disks(config: &VmConfig, removes_all: bool, is_made: impl Fn(&DriveCo
 }
 
 impl Load {
-    /// Of `settings` it takes the sections that a snapshot leaves open: `memory`, `serial`, `logger` and `metrics`.
+    /// Of `settings` it takes the sections that a snapshot leaves open: `memory`, `numa`, `serial`, `logger` and `metrics`.
     pub(crate) fn open(request: &SnapshotLoad, settings: &VmConfig) -> Result<Self, Error> {
         let (state_path, MemoryBackend { backend_type, backend_path: path }) =
             (&request.snapshot_path, request.backend()?);
@@ -129,7 +129,8 @@ impl Load {
         config.pmem = sections;
         config.machine.track_dirty_pages = request.track_dirty_pages || request.enable_diff_snapshots;
         config.machine.huge_pages = request.huge_pages.unwrap_or(config.machine.huge_pages);
-        config.memory = memory_settings(config.memory, settings.memory)?;
+        config.memory = memory_settings(config, settings.memory)?;
+        config.rebind(settings.numa.as_ref())?;
         config.cold_path = settings.cold_path.clone();
         (config.serial, config.logger, config.metrics) =
             (settings.serial.clone(), settings.logger.clone(), settings.metrics.clone());

@@ -15,6 +15,7 @@ mod pmem;
 mod protection;
 mod save;
 mod state;
+mod stock;
 mod target;
 
 pub(crate) use admission::free_memory;
@@ -27,3 +28,4 @@ pub(crate) use handler::{ASKS_FOR_FILE, HERE_IS_FILE};
 pub(crate) use load::{Load, memory_settings};
 pub(crate) use memory_file::{is_compressed, open as open_memory_file, settle};
 pub(crate) use state::State;
+pub(crate) use stock::open_stock;

@@ -128,7 +128,7 @@ impl Devices {
             .map(|limits| wiring.attach(Section::Entropy, None, |memory, _| Entropy::new(limits, memory)))
             .transpose()?;
         let balloon = config.balloon.map(|section| wiring.balloon(section, reports)).transpose()?;
-        let hotplug = config.hotplug.map(|section| wiring.hotplug(section, &regions)).transpose()?;
+        let hotplug = config.hotplug.map(|section| wiring.hotplug(config, section, &regions)).transpose()?;
         Ok((
             Self {
                 serial,
@@ -264,11 +264,14 @@ impl Wiring<'_> {
         self.attach(Section::Balloon, None, |memory, line| Balloon::new(options, memory, line))
     }
 
-    fn hotplug(&mut self, section: HotplugConfig, regions: &[Region]) -> io::Result<Hotplug> {
+    fn hotplug(&mut self, config: &VmConfig, section: HotplugConfig, regions: &[Region]) -> io::Result<Hotplug> {
         let block = ByteSize::from_mib(section.block_size_mib);
         let regions = regions.iter().filter(|region| matches!(region.kind, RegionKind::Hotplug { .. }));
-        let devices = regions.map(|region| {
-            self.attach(Section::Hotplug, None, |memory, line| Mem::new(region.range, block, memory, line))
+        let devices = (0..).zip(regions).map(|(number, region)| {
+            let node = (config.nodes().get() > 1).then(|| config.node_of_hotplug(number) as u16);
+            self.attach(Section::Hotplug, None, |memory, line| {
+                Ok(Mem::new(region.range, block, memory, line)?.on_node(node))
+            })
         });
         Ok(Hotplug::new(devices.collect::<io::Result<_>>()?, ByteSize::from_mib(section.slot_size_mib)))
     }

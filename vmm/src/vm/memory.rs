@@ -86,6 +86,7 @@ impl Arenas {
         let arenas = topology.count().saturating_add(config.virtio_count() + usize::from(reports) + lanes);
         let mut settings = guest_mm::Config::new(regions, arenas);
         (settings.file_window, settings.is_shared) = (file_window, config.vhost_sockets().next().is_some());
+        settings.bindings = super::nodes::bindings(config, &settings.regions)?;
         settings.index = config.memory.index;
         settings.paging = match config.memory.paging {
             Paging::Managed => Some(guest_mm::Paging::Managed),

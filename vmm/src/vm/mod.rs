@@ -24,6 +24,7 @@ mod machine;
 mod map;
 mod memory;
 mod memory_source;
+mod nodes;
 mod options;
 mod pause;
 mod pic;

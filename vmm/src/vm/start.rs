@@ -21,7 +21,7 @@ use super::pause::RunState;
 use super::service::Service;
 use super::state::MachineState;
 use super::vcpu::{SharedByVcpus, Vcpu};
-use super::{Lineage, Options, Shell, Vm, slots};
+use super::{Lineage, Options, Shell, Vm, nodes, slots};
 use crate::Error;
 use crate::config::{ConfigError, VmConfig};
 use crate::disk::Image;
@@ -80,9 +80,13 @@ impl Vm {
     }
 
     fn with_threads((mut vm, vcpus): (Self, Vec<Vcpu>)) -> Result<Self, Error> {
+        let config = vm.config();
+        let (nodes, each) = (nodes::host_nodes(&config)?, config.topology()?.vcpus_of(0).len());
         for vcpu in vcpus {
+            let node = nodes.get(vcpu.number as usize / each);
             // Kata Containers finds these threads by Firecracker's name, to put them under a pod's limits.
-            let thread = roles::spawn(Role::Vcpu, format!("fc_vcpu {}", vcpu.number), || vcpu.bind().run());
+            let spawn = || roles::spawn(Role::Vcpu, format!("fc_vcpu {}", vcpu.number), || vcpu.bind().run());
+            let thread = if let Some(node) = node { node.visit(spawn) } else { spawn() };
             vm.vcpus.push(thread.map_err(host_call("start a vCPU's thread"))?);
         }
         Ok(vm)

@@ -174,6 +174,11 @@ pub(in crate::cli) struct Run {
     /// The most vCPUs that `resize --cpus` can give it; without this their number is fixed
     #[arg(long, value_name = "N")]
     pub(super) max_cpus: Option<u32>,
+    /// NUMA nodes, which share the vCPUs and the memory evenly [default: one for each of --host-nodes, or 1]
+    #[arg(long, value_name = "N")]
+    pub(super) nodes: Option<u32>,
+    #[command(flatten)]
+    pub(super) binding: super::nodes::Flags,
     /// Memory at boot
     #[arg(long, value_name = "SIZE", default_value = "512M", value_parser = size::parse)]
     pub(super) memory: ByteSize,
@@ -236,6 +241,9 @@ pub(in crate::cli) struct Emulate {
     /// The emulated host's CPUs. With more than one, QEMU can lose a guest
     #[arg(long, value_name = "N", default_value = "1")]
     pub(super) cpus: NonZeroUsize,
+    /// The emulated host's NUMA nodes, which share its CPUs and its memory
+    #[arg(long, value_name = "N", default_value = "1")]
+    pub(super) nodes: NonZeroUsize,
     /// The emulated host's memory [default: 8G, or three quarters of this machine's]
     #[arg(long, value_name = "SIZE", value_parser = size::parse)]
     pub(super) memory: Option<ByteSize>,

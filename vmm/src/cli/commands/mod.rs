@@ -24,6 +24,7 @@ mod limit;
 mod logs;
 mod man;
 mod migrate;
+mod nodes;
 mod pager;
 mod placement;
 mod pool;

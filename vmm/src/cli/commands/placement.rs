@@ -76,17 +76,18 @@ pub(in crate::cli) fn serve_on_emulated_host(reason: &str, flags: &Flags, config
     move_over(reason, config.as_ref().map(VmConfig::max_size), paths)
 }
 
-pub(super) fn emulate(Emulate { cpus, memory, suite, command }: Emulate) -> Result<u8> {
+pub(super) fn emulate(Emulate { cpus, nodes, memory, suite, command }: Emulate) -> Result<u8> {
     ensure!(!relay::is_inside(), "this is the emulated host already: run the command directly");
     ensure!(memory.is_none_or(|size| size.mib() >= 512), "the emulated host needs more memory: give it at least 512M");
     ensure!(cpus.get() <= 64, "the emulated host cannot have {cpus} CPUs: choose 1 to 64");
+    ensure!(nodes.get() <= 8, "the emulated host cannot have {nodes} NUMA nodes: choose 1 to 8");
     // The command may want the default guest, and has no network there.
     let assets = Assets::prepare(suite.as_ref())?;
     Images::prepare()?;
     bellows_emulator::run(
         command,
         &assets,
-        HostSize { cpus, memory: memory.unwrap_or(HostSize::for_guest(None).memory) },
+        HostSize { cpus, nodes, memory: memory.unwrap_or(HostSize::for_guest(None).memory) },
         disk::answer_for_image,
     )
 }

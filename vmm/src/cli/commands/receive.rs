@@ -12,12 +12,14 @@ use guest_mm::ByteSize;
 use rustix::fs::{Access, access};
 
 use super::detach::Readiness;
-use super::{launch, limit, placement, publish, way};
+use super::folder::Files;
+use super::{launch, limit, nodes, placement, publish, way};
 use crate::cli::console;
 use crate::cli::seat::Seat;
 use crate::cli::vm_process::{endings, finish, standard_outputs};
 use crate::config::*;
 use crate::migration::{Reception, Site, Way};
+use crate::snapshot::open_stock;
 use crate::vm::job::JobState;
 use crate::{Host, Metadata, Options};
 
@@ -32,7 +34,7 @@ pub(in crate::cli) struct Flags {
     /// The folder in which the guest's disks are made. Layers that a disk there has already are not sent
     #[arg(long, value_name = "FOLDER", default_value = ".")]
     disks_in: PathBuf,
-    /// A further snapshot or layered disk whose layers need not be sent; may be repeated
+    /// A snapshot or a layered disk whose layers need not be sent; may be repeated. Of the first snapshot, the memory counts too
     #[arg(long = "base", value_name = "FOLDER")]
     bases: Vec<PathBuf>,
     /// Remove the guest's disks when it ends, with all that it has written
@@ -60,6 +62,8 @@ pub(in crate::cli) struct Flags {
     #[arg(long, value_name = "PATH")]
     cold_path: Option<PathBuf>,
     #[command(flatten)]
+    binding: nodes::Flags,
+    #[command(flatten)]
     launch: launch::Flags,
 }
 
@@ -83,11 +87,14 @@ impl Flags {
         ensure!(is_writable, "cannot write to {:?}: choose another --disks-in", self.disks_in);
         let mut settings = VmConfig {
             cold_path: self.cold_path.as_deref().map(std::path::absolute).transpose()?,
+            numa: self.binding.section(),
             ..VmConfig::default()
         };
         (settings.memory.paging, settings.memory.limit_mib) = (self.paging, self.limit.map(ByteSize::mib));
         let has_passt = self.net || !self.published.is_empty();
+        let snapshot = self.bases.iter().map(|folder| Files::in_folder(folder)).find(|files| files.state.exists());
         Ok(Site {
+            stock: snapshot.map(|files| open_stock(&files.state, &files.memory)).transpose()?,
             settings,
             taps: if has_passt { vec![NetworkConfig::PASST.into()] } else { self.taps.clone() },
             published: self.published.clone(),

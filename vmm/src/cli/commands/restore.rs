@@ -13,7 +13,7 @@ use rustix::fs::{Access, access};
 use super::detach::Readiness;
 use super::folder::{Files, Saved};
 use super::roll_back::roll_back;
-use super::{inspect, launch, limit, placement, publish, seconds};
+use super::{inspect, launch, limit, nodes, placement, publish, seconds};
 use crate::cli::console;
 use crate::cli::seat::Seat;
 use crate::cli::vm_process::{finish, restore_paused, standard_outputs};
@@ -29,7 +29,7 @@ pub(in crate::cli) struct Flags {
     saved: Saved,
     /// Roll this running VM back to the snapshot. It keeps its name, sockets, console, taps and limit
     #[arg(long, value_name = "ID", value_parser = check_name)]
-    #[arg(conflicts_with_all = ["record", "paging", "disks", "swapped", "disks_in", "rm", "taps", "published", "vsock", "limiting", "terms", "launch"])]
+    #[arg(conflicts_with_all = ["record", "paging", "disks", "swapped", "disks_in", "rm", "taps", "published", "vsock", "limiting", "binding", "terms", "launch"])]
     into: Option<String>,
     /// Read all files first even if they are known to be unchanged, to find damage that their disk has done
     #[arg(long)]
@@ -63,6 +63,8 @@ pub(in crate::cli) struct Flags {
     vsock: Option<PathBuf>,
     #[command(flatten)]
     limiting: limit::Flags,
+    #[command(flatten)]
+    binding: nodes::Flags,
     #[command(flatten)]
     launch: launch::Flags,
 }
@@ -112,7 +114,7 @@ impl Flags {
         request.vsock_override = self.vsock.clone().map(|uds_path| VsockOverride { uds_path });
         (request.record_working_set, request.clock_realtime) = (self.record.is_some(), true);
         request.remove_disks = self.rm;
-        let mut settings = VmConfig::default();
+        let mut settings = VmConfig { numa: self.binding.section(), ..VmConfig::default() };
         settings.memory.paging = self.paging;
         self.limiting.apply(&mut settings);
         let mut load = Load::open(&request, &settings)?;

@@ -82,7 +82,10 @@ impl Run {
         let mut config = VmConfig { pci: self.enable_pci, ..VmConfig::default() };
         (config.machine.vcpu_count, config.machine.mem_size_mib) = (self.cpus, self.memory.mib());
         config.vcpu_hotplug = self.max_cpus.map(crate::config::VcpuHotplugConfig::new);
-        let above = most.saturating_sub(self.memory).mib().next_multiple_of(HotplugConfig::MIN_SLOT_MIB);
+        config.numa = self.binding.section();
+        self.nodes.inspect(|&count| config.numa.get_or_insert_default().node_count = Some(count));
+        let step = HotplugConfig::MIN_SLOT_MIB * u64::from(config.nodes().get());
+        let above = most.saturating_sub(self.memory).mib().next_multiple_of(step);
         config.hotplug = (above > 0).then(|| HotplugConfig::new(above));
         config.balloon = Some(BalloonConfig {
             deflate_on_oom: true,

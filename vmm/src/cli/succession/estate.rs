@@ -17,7 +17,7 @@ use super::Line;
 use crate::Vm;
 use crate::api::Listener;
 use crate::cli::vm_process::Traits;
-use crate::config::{self, NetworkConfig, PublishedPort, VmConfig};
+use crate::config::{self, NetworkConfig, NumaConfig, PublishedPort, VmConfig};
 use crate::resources::{HOST, Link};
 use crate::vm::Backends;
 
@@ -36,6 +36,7 @@ pub(super) struct Estate {
     evicts_ahead: bool,
     pub(super) hibernate_after_s: Option<u32>,
     has_pagers: bool,
+    host_nodes: Vec<u16>,
     pub(super) traits: Traits,
     pub(super) first_mac: Option<[u8; 6]>,
 }
@@ -88,6 +89,7 @@ impl Estate {
             evicts_ahead: config.memory.evict_ahead,
             hibernate_after_s: config.memory.hibernate_after_s,
             has_pagers: matches!(vm.space().paging(), Paging::Managed | Paging::SharedImage),
+            host_nodes: config.numa.iter().flat_map(|numa| numa.host_nodes.clone()).collect(),
             traits,
             first_mac: config.network_interfaces.first().and_then(|it| it.guest_mac).map(|mac| mac.0),
         };
@@ -125,6 +127,7 @@ impl Estate {
     pub(super) fn settings(&self, rights: &Rights) -> VmConfig {
         let mut settings =
             VmConfig { cold_path: rights.fixtures.cold_path.clone().map(Into::into), ..VmConfig::default() };
+        settings.numa = Some(NumaConfig::bound_to(self.host_nodes.clone()));
         let memory = &mut settings.memory;
         (memory.limit_mib, memory.hibernate_after_s) = (self.limit_mib, self.hibernate_after_s);
         (memory.share_mib, memory.evict_ahead) = (self.share_mib, self.evicts_ahead);

@@ -38,6 +38,9 @@ pub(in crate::cli) struct Flags {
     /// Bind each vCPU's thread to a processor, socket by socket
     #[arg(long)]
     pin: bool,
+    /// Bind them to all sockets in turn instead
+    #[arg(long)]
+    across_sockets: bool,
     /// What to leave out in further runs of each sweep [default: each in turn, and none with several indexes]
     #[arg(long, value_name = "NAME,...", value_delimiter = ',', value_parser = variant())]
     variants: Option<Vec<Option<Variant>>>,
@@ -145,7 +148,8 @@ impl Flags {
             vcpus,
             repeat: self.repeat,
             seconds: self.seconds.as_secs_f64(),
-            pin: self.pin,
+            pin: self.pin || self.across_sockets,
+            across_sockets: self.across_sockets,
             variants,
             indexes,
             quick: self.quick,
