@@ -147,8 +147,9 @@ pub fn migration(bytes: &[u8]) -> Reached {
             // The three answers are the same frame, and the last says that memory may come.
             let is_ready = control.write_all(&opening).and_then(|()| control.read_exact(&mut [0; 3 * 23])).is_ok();
             let _kept_open = is_ready.then(connect).transpose()?.map(|mut bulk| {
-                // Its answers are to the greeting and to the end of the round.
-                bulk.set_read_timeout(Some(std::time::Duration::from_millis(50)))?;
+                // Its answers are to the greeting and to the end of the round. In post-copy it reads nothing unasked.
+                let patience = Some(std::time::Duration::from_millis(50));
+                bulk.set_read_timeout(patience).and_then(|()| bulk.set_write_timeout(patience))?;
                 bulk.write_all(&memory).and_then(|()| bulk.read_exact(&mut [0; 23 + 31])).map(|()| bulk)
             });
             play(control, &rest);
