@@ -70,11 +70,13 @@ pub(crate) enum Delivery<'b> {
     EndOfRound,
 }
 
-/// The pages that a destination holds ready for one block.
+/// A destination's room for one block.
 #[derive(Default)]
 pub(crate) struct Held {
+    /// Those that it holds ready.
     pages: Vec<u8>,
-    /// The bytes of the latest parcel that has used them.
+    frame: Vec<u8>,
+    /// The bytes of the latest parcel that has used both.
     whole: Vec<u8>,
 }
 
@@ -89,25 +91,27 @@ impl Held {
         stream.send(&Cargo::Held { seed }, &Vec::from_iter(hashes))
     }
 
-    pub(crate) fn receive<'b>(&'b mut self, stream: &'b mut Stream) -> Result<Delivery<'b>> {
-        let (cargo, payload) = stream.receive()?;
+    pub(crate) fn receive(&mut self, stream: &mut Stream) -> Result<Delivery<'_>> {
+        let (cargo, payload) = stream.receive_into(&mut self.frame)?;
         let parcel = |label, bytes| Some(Delivery::Parcel(Parcel::from_parts(label, bytes)?, payload.len() as u64));
         let delivery = match &cargo {
             Cargo::EndOfRound => Some(Delivery::EndOfRound),
             Cargo::Coming(pages) => BlockPages::from_bytes(pages).map(Delivery::Coming),
             Cargo::Parcel(label) => parcel(label, payload),
-            Cargo::Remainder { label, places } => self.complete(places, payload).and_then(|bytes| parcel(label, bytes)),
+            Cargo::Remainder { label, places } => {
+                complete(&mut self.whole, places, [&self.pages, payload]).and_then(|bytes| parcel(label, bytes))
+            }
             Cargo::Wanted(_) | Cargo::Held { .. } => None,
         };
         delivery.context("the other side has sent an impossible block")
     }
+}
 
-    fn complete(&mut self, places: &[Option<u16>], rest: &[u8]) -> Option<&[u8]> {
-        let mut rest = rest.chunks(PAGE);
-        self.whole.clear();
-        for place in (places.len() <= BLOCK_PAGES).then_some(places)? {
-            self.whole.extend(place.map_or_else(|| rest.next(), |at| self.pages.chunks(PAGE).nth(at.into()))?);
-        }
-        rest.next().is_none().then_some(&self.whole)
+fn complete<'w>(whole: &'w mut Vec<u8>, places: &[Option<u16>], [held, rest]: [&[u8]; 2]) -> Option<&'w [u8]> {
+    let mut rest = rest.chunks(PAGE);
+    whole.clear();
+    for place in (places.len() <= BLOCK_PAGES).then_some(places)? {
+        whole.extend(place.map_or_else(|| rest.next(), |at| held.chunks(PAGE).nth(at.into()))?);
     }
+    rest.next().is_none().then_some(whole)
 }

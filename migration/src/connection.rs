@@ -57,7 +57,7 @@ impl Patience {
     }
 }
 
-struct Socket(OwnedFd, Patience);
+struct Socket(Arc<OwnedFd>, Patience);
 
 impl Socket {
     fn when_ready(&self, events: PollFlags, mut call: impl FnMut() -> rustix::io::Result<usize>) -> io::Result<usize> {
@@ -116,6 +116,11 @@ fn explain(error: rustls::Error) -> io::Error {
 impl Connection {
     /// On a socket that is connected. A wait fails once the other side has been silent for so long, or `halt` says so.
     pub fn new(socket: OwnedFd, security: &Security, halt: Halt, silence: Duration) -> io::Result<Self> {
+        Self::sharing(socket.into(), security, Patience { halt, silence })
+    }
+
+    /// The same for a socket that another thread may shut down.
+    pub(crate) fn sharing(socket: Arc<OwnedFd>, security: &Security, patience: Patience) -> io::Result<Self> {
         let tls = match security {
             Security::Plain => None,
             Security::Dialling(config, name) => {
@@ -123,7 +128,7 @@ impl Connection {
             }
             Security::Listening(config) => Some(ServerConnection::new(config.clone()).map(Into::into)),
         };
-        let socket = BufReader::with_capacity(READ_AHEAD, Socket(socket, Patience { halt, silence }));
+        let socket = BufReader::with_capacity(READ_AHEAD, Socket(socket, patience));
         let mut connection = Self { socket, tls: tls.transpose().map_err(explain)?.map(Box::new) };
         while connection.tls.as_ref().is_some_and(|tls| tls.is_handshaking()) {
             connection.flush().and_then(|()| connection.take_records())?;

@@ -2,6 +2,7 @@
 //!
 //! Threads: one that accepts, and one for each stream, which inherit the first one's rights.
 
+use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, OnceLock};
@@ -9,7 +10,9 @@ use std::thread::Builder;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use parking_lot::Mutex;
 use rustix::event::PollFlags;
+use rustix::net::{Shutdown, shutdown};
 
 use crate::connection::{Patience, TICK};
 use crate::message::{Hello, MOST_STREAMS, Purpose, Session, VERSION};
@@ -18,8 +21,10 @@ use crate::{Connection, Halt, Security, Stream};
 
 /// For a caller to say who it is.
 const GREETING: Duration = Duration::from_secs(10);
+/// As many as a source dials at once. A further caller takes the place of the earliest, so slow strangers cannot block the door.
+const MOST_GREETERS: usize = 2 * MOST_STREAMS + 1;
 /// Further callers wait for a thread to end.
-const MOST_THREADS: usize = 4 * MOST_STREAMS;
+const MOST_THREADS: usize = 2 * MOST_GREETERS;
 
 /// Where streams come from. It is readable when one does.
 pub trait Listener: AsFd + Send + 'static {
@@ -33,6 +38,8 @@ pub(crate) struct Door<F> {
     /// Closes the door.
     pub(crate) halt: Halt,
     pub(crate) session: OnceLock<Session>,
+    /// Those that have yet to say who they are, from the earliest on.
+    pub(crate) greeters: Mutex<VecDeque<Arc<OwnedFd>>>,
     /// Gets each stream on its own thread.
     pub(crate) admit: F,
 }
@@ -63,7 +70,23 @@ impl<F: Fn(Stream, Purpose) + Send + Sync + 'static> Door<F> {
     }
 
     fn greet(&self, socket: OwnedFd) -> Result<(Stream, Purpose)> {
-        let connection = Connection::new(socket, &self.security, self.halt.clone(), GREETING).map_err(broken)?;
+        let (socket, mut greeters) = (Arc::new(socket), self.greeters.lock());
+        greeters.push_back(socket.clone());
+        if greeters.len() > MOST_GREETERS {
+            let _ = greeters.pop_front().map(|earliest| shutdown(earliest, Shutdown::Both));
+        }
+        drop(greeters);
+        let heard = self.hear(socket.clone());
+        self.greeters.lock().retain(|other| !Arc::ptr_eq(other, &socket));
+        let (mut stream, purpose) = heard?;
+        // The stream's next use meets the same failure.
+        let _ = stream.send(&(), &[]);
+        Ok((stream, purpose))
+    }
+
+    fn hear(&self, socket: Arc<OwnedFd>) -> Result<(Stream, Purpose)> {
+        let patience = Patience { halt: self.halt.clone(), silence: GREETING };
+        let connection = Connection::sharing(socket, &self.security, patience).map_err(broken)?;
         let mut stream = Stream::new(connection, 0);
         let mut judge = || {
             let Hello { bellows_migration: version, session, purpose } = stream.receive()?.0;
@@ -78,8 +101,6 @@ impl<F: Fn(Stream, Purpose) + Send + Sync + 'static> Door<F> {
             Ok(purpose)
         };
         let purpose = judge().inspect_err(|error| stream.refuse(&format!("{error:#}")))?;
-        // The stream's next use meets the same failure.
-        let _ = stream.send(&(), &[]);
         Ok((stream, purpose))
     }
 }

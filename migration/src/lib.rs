@@ -38,7 +38,7 @@ pub use issue::issue;
 pub use message::{MOST_STREAMS, Mode};
 pub use migration::{Migration, Phase, Status};
 pub use receiver::{Handover, Receiver};
-pub use rounds::{Disks, Guest};
+pub use rounds::{Disks, Guest, Witness};
 pub use sender::{Dial, Outcome, Plan, Sender};
 pub use stream::Stream;
 pub use tls::Credentials;

@@ -11,10 +11,22 @@ const LAST_TRIES: u32 = 4;
 /// A shorter copy in the pause is not worth another round.
 const NEGLIGIBLE: Duration = Duration::from_millis(2);
 
+#[derive(Default)]
+struct Speed {
+    bytes: u64,
+    time: Duration,
+}
+
+impl Speed {
+    fn time_for(&self, bytes: u64) -> Duration {
+        self.time.mul_f64((bytes as f64 / self.bytes.max(1) as f64).min(1e6))
+    }
+}
+
 pub(crate) struct Pace {
     downtime: Duration,
-    sent: u64,
-    spent: Duration,
+    overall: Speed,
+    latest: Speed,
     /// The least that a round has left.
     least: u64,
     setbacks: u32,
@@ -22,7 +34,7 @@ pub(crate) struct Pace {
 
 impl Pace {
     pub(crate) fn new(downtime: Duration) -> Self {
-        Self { downtime, sent: 0, spent: Duration::ZERO, least: u64::MAX, setbacks: 0 }
+        Self { downtime, overall: Speed::default(), latest: Speed::default(), least: u64::MAX, setbacks: 0 }
     }
 
     /// The part of the downtime for copying. The rest is for the machine's state.
@@ -30,12 +42,15 @@ impl Pace {
         self.downtime / 2
     }
 
-    pub(crate) fn note_round(&mut self, bytes: u64, time: Duration) {
-        (self.sent, self.spent) = (self.sent + bytes, self.spent + time);
+    /// It has `sent` so many bytes to settle those that were `due`.
+    pub(crate) fn note_round(&mut self, sent: u64, due: u64, time: Duration) {
+        self.overall = Speed { bytes: self.overall.bytes + sent, time: self.overall.time + time };
+        self.latest = Speed { bytes: sent.max(due), time };
     }
 
+    /// Both speeds err on the slow side, by the time that has gone into anything but sending.
     fn time_for(&self, bytes: u64) -> Duration {
-        self.spent.mul_f64((bytes as f64 / self.sent.max(1) as f64).min(1e6))
+        self.overall.time_for(bytes).min(self.latest.time_for(bytes))
     }
 
     pub(crate) fn fits(&self, bytes: u64) -> bool {
@@ -82,7 +97,7 @@ mod tests {
         let (mut pace, mut left) = (Pace::new(Duration::from_millis(100)), 4000 * MIB);
         loop {
             let time = SECOND.mul_f64(left as f64 / (1000 * MIB) as f64);
-            pace.note_round(left, time);
+            pace.note_round(left, left, time);
             let written = by_vcpus * pace.share_of(time).as_secs_f64() + by_devices * time.as_secs_f64();
             left = (hot_mib * MIB).min((written * MIB as f64) as u64);
             if pace.is_time(left) {
@@ -98,6 +113,16 @@ mod tests {
         assert_eq!(migrate(50_000.0, 0.0, 16).unwrap(), (0, 16));
         let (throttle, last) = migrate(10_000.0, 0.0, 2000).unwrap();
         assert!((93..=99).contains(&throttle) && last <= 50, "{throttle} {last}");
+    }
+
+    #[test]
+    fn a_long_first_round_that_has_sent_nothing_does_not_spoil_the_estimate() {
+        let (mut pace, left) = (Pace::new(Duration::from_millis(100)), MIB / 8);
+        pace.note_round(0, 0, 20 * SECOND);
+        assert!(!pace.is_time(left));
+        pace.go_on(left).unwrap();
+        pace.note_round(0, left, SECOND / 1000);
+        assert_eq!((pace.is_time(left), pace.throttle_percent()), (true, 0));
     }
 
     #[test]

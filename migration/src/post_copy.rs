@@ -85,31 +85,33 @@ impl Remote {
         found
     }
 
+    fn ask<'h>(&self, stream: &mut Stream, held: &'h mut Held, pages: BlockPages) -> Result<Parcel<'h>> {
+        self.stock.get().map(|stock| held.offer(stream, stock, pages)).transpose()?;
+        stream.send(&Cargo::Wanted(pages.to_bytes()), &[])?;
+        match held.receive(stream)? {
+            Delivery::Parcel(parcel, sent) if parcel.pages() == pages => {
+                self.migration.lock().status.memory_bytes += sent;
+                Ok(parcel)
+            }
+            _ => bail!("the source has sent other pages than were asked for"),
+        }
+    }
+
     /// Gives `take` what `pages` hold, however many connections that needs. It does not if `is_pointless` comes first.
     fn fetch<T>(
         &self,
         (pages, is_fault): (BlockPages, bool),
+        held: &mut Held,
         is_pointless: impl Fn() -> bool,
-        mut take: impl FnMut(&Parcel<'_>) -> T,
+        take: impl FnOnce(&Parcel<'_>) -> T,
     ) -> Option<T> {
         while !is_pointless() {
             let Some((mut stream, purpose)) = self.take(is_fault) else { continue };
-            let mut ask = || {
-                let mut held = Held::default();
-                self.stock.get().map(|stock| held.offer(&mut stream, stock, pages)).transpose()?;
-                stream.send(&Cargo::Wanted(pages.to_bytes()), &[])?;
-                match held.receive(&mut stream)? {
-                    Delivery::Parcel(parcel, sent) if parcel.pages() == pages => {
-                        self.migration.lock().status.memory_bytes += sent;
-                        Ok(take(&parcel))
-                    }
-                    _ => bail!("the source has sent other pages than were asked for"),
-                }
-            };
-            match ask() {
-                Ok(taken) => {
+            match self.ask(&mut stream, held, pages) {
+                Ok(parcel) => {
+                    // `take` may wait for a fault, which may need this stream.
                     self.give_back(stream, purpose);
-                    return Some(taken);
+                    return Some(take(&parcel));
                 }
                 // Before the VM is whole that ends the migration. Later the source dials another.
                 Err(error) => _ = self.migration.fail(&error),
@@ -123,10 +125,10 @@ impl Remote {
         let queue = Mutex::new(self.awaited.get().into_iter().flat_map(PageSet::by_block));
         let next = || queue.lock().next();
         let work = || {
+            let (mut held, is_halted) = (Held::default(), || self.migration.is_halted());
             while let Some(pages) = next() {
                 if let Some(lacking) = space.lacking(pages) {
-                    let supplied =
-                        self.fetch((lacking, false), || self.migration.is_halted(), |parcel| space.supply(parcel));
+                    let supplied = self.fetch((lacking, false), &mut held, is_halted, |parcel| space.supply(parcel));
                     supplied.context("the VM has been stopped")??;
                 }
                 // The last byte stays until the sources have been let go.
@@ -169,7 +171,8 @@ impl Source for RemoteSource {
         for pages in remote.awaited.get().into_iter().flat_map(|awaited| awaited.within(range)) {
             let part = pages.block().intersect(range).expect("its pages lie there");
             let into = &mut into[(part.start().get() - at.get()) as usize..][..part.size().bytes() as usize];
-            remote.fetch((pages, true), is_pointless, |parcel| parcel.read(part.start(), into)).transpose()?;
+            let read = |parcel: &Parcel<'_>| parcel.read(part.start(), into);
+            remote.fetch((pages, true), &mut Held::default(), is_pointless, read).transpose()?;
         }
         Ok(())
     }

@@ -141,7 +141,8 @@ impl Receiver {
         });
         let ((offers, offered), theirs) = (mpsc::channel(), shared.clone());
         let admit = move |stream, purpose| theirs.admit(stream, purpose, &offers);
-        let door = Door { security, halt: migration.halt(), session: OnceLock::new(), admit };
+        let door =
+            Door { security, halt: migration.halt(), session: OnceLock::new(), greeters: Default::default(), admit };
         let started = spawn(Box::new(move || door.keep(listener))).context("cannot start a thread");
         started.inspect_err(|error| _ = migration.fail(error))?;
         let control = offered.recv().map_err(|_| migration.cause())?;

@@ -33,7 +33,15 @@ pub trait Guest {
 
     /// Holds its vCPUs back, or lets them go on. It waits for nothing.
     fn brake(&self, on: bool);
+
+    /// For post-copy, which reads its memory after the state has been checked.
+    fn witness(&self) -> Witness {
+        Box::new(|| Ok(()))
+    }
 }
+
+/// Fails unless all that has been read of a guest's memory so far was the guest's.
+pub type Witness = Box<dyn Fn() -> Result<()> + Sync>;
 
 /// Whatever else of a guest's must be at the destination before it runs there.
 pub trait Disks: Send {
@@ -106,6 +114,7 @@ impl Rounds<'_> {
             (state.status.rounds, state.status.remaining_bytes) = (state.status.rounds + 1, pages.size().bytes());
             state.status.rounds == 1
         });
+        let due = pages.size().bytes() + disks.backlog();
         let (start, before, queue) = (Instant::now(), sent(), Mutex::new(pages.by_block()));
         let next = || queue.lock().next();
         scope(|scope| {
@@ -129,17 +138,14 @@ impl Rounds<'_> {
             }
             std::mem::take(&mut is_paused).then(|| guest.resume());
             let share = pace.share_of(TICK);
-            loop {
-                guest.brake(false);
-                let is_done_early = is_done(share);
-                // It stays on until the next round.
+            while !is_done(share) {
                 guest.brake(share < TICK);
-                if is_done_early || is_done(TICK - share) {
-                    break;
-                }
+                is_done(TICK - share);
+                guest.brake(false);
             }
         });
-        pace.note_round(sent() - before, start.elapsed());
+        // The first one also covers what need not be sent, which says nothing of later ones.
+        pace.note_round(sent() - before, if is_first { 0 } else { due }, start.elapsed());
         if migration.is_halted() { Err(migration.cause()) } else { Ok(is_paused) }
     }
 }

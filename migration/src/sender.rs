@@ -151,7 +151,6 @@ impl<'a> Sender<'a> {
             let (migration, pace) = (&dialler.migration, Pace::new(plan.downtime));
             let copied =
                 Rounds { migration, control, lanes: lanes.collect(), disks, pace, stocked, parcels }.run(space, guest);
-            guest.brake(false);
             copied.inspect_err(|_| guest.resume())
         })
     }
@@ -160,7 +159,7 @@ impl<'a> Sender<'a> {
     /// all memory. While the connection is broken, that lasts until it is back or the migration is [settled](Migration::settle).
     pub fn hand_over(self, space: &AddressSpace, guest: &mut dyn Guest, state: &[u8]) -> Outcome {
         let Self { dialler, plan, mut control, line, lanes, parcels } = self;
-        let migration = &dialler.migration;
+        let (migration, witness) = (&dialler.migration, guest.witness());
         let send_state = |control: &mut Stream| {
             control.wait_for(plan.downtime.max(BUILDING));
             if plan.mode == Mode::PostCopy {
@@ -176,7 +175,7 @@ impl<'a> Sender<'a> {
             for lane in lanes {
                 let started = Builder::new()
                     .name("migration".into())
-                    .spawn_scoped(scope, || supplier::supply(space, lane, &dialler));
+                    .spawn_scoped(scope, || supplier::supply((space, &witness), lane, &dialler));
                 let _ = started.context("cannot start a thread").map_err(|error| migration.fail(&error));
             }
             let heard = send_state(&mut control).and_then(|()| exchange(&mut control, migration, guest, plan));

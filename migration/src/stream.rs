@@ -100,26 +100,39 @@ impl Stream {
 
     /// The next message, and its payload. It fails with the other side's cause if that has given up.
     pub fn receive<T: DeserializeOwned>(&mut self) -> Result<(T, &[u8])> {
+        Self::read(&mut self.connection, (self.longest_payload, self.gives_way), &mut self.buffer)
+    }
+
+    /// The same, for a payload that is still needed when the stream has gone on to other work.
+    pub(crate) fn receive_into<'b, T: DeserializeOwned>(&mut self, buffer: &'b mut Vec<u8>) -> Result<(T, &'b [u8])> {
+        Self::read(&mut self.connection, (self.longest_payload, self.gives_way), buffer)
+    }
+
+    fn read<'b, T: DeserializeOwned>(
+        connection: &mut Connection,
+        (longest_payload, gives_way): (usize, bool),
+        buffer: &'b mut Vec<u8>,
+    ) -> Result<(T, &'b [u8])> {
         let mut header = [[0; 4]; 3];
         let (first, rest) = header.as_flattened_mut().split_at_mut(3);
-        self.connection.read_exact(first).map_err(broken)?;
+        connection.read_exact(first).map_err(broken)?;
         // So starts a record of TLS. As a length it would be too long.
         ensure!(!matches!(first, [20..=23, 3, 1..=3]), "the other side uses TLS, and this one does not");
-        self.connection.read_exact(rest).map_err(broken)?;
+        connection.read_exact(rest).map_err(broken)?;
         let [message, payload, _] = header.map(|word| u32::from_le_bytes(word) as usize);
         ensure!(
-            message <= LONGEST_MESSAGE && payload <= self.longest_payload,
+            message <= LONGEST_MESSAGE && payload <= longest_payload,
             "the other side is no Bellows, or has sent a frame that is too long"
         );
         // The buffer grows only as the bytes come.
         let length = message + payload;
         for start in (0..length).step_by(STRIDE) {
             let end = length.min(start + STRIDE);
-            self.buffer.resize(end.max(self.buffer.len()), 0);
-            self.connection.read_exact(&mut self.buffer[start..end]).map_err(broken)?;
-            self.gives_way.then(std::thread::yield_now);
+            buffer.resize(end.max(buffer.len()), 0);
+            connection.read_exact(&mut buffer[start..end]).map_err(broken)?;
+            gives_way.then(std::thread::yield_now);
         }
-        let frame = &self.buffer[..length];
+        let frame = &buffer[..length];
         ensure!(checksum(header[..2].as_flattened(), &[frame]) == header[2], "a frame has been damaged on its way");
         let (message, payload) = frame.split_at(message);
         let message: Result<T, String> =

@@ -8,13 +8,14 @@ use guest_mm::{AddressSpace, Packer};
 use crate::cargo::Hashes;
 use crate::message::Purpose;
 use crate::sender::{Dialler, REDIAL};
-use crate::{Migration, Stream};
+use crate::{Migration, Stream, Witness};
 
-fn serve(stream: &mut Stream, packer: &mut Packer<'_>, migration: &Migration) -> Result<()> {
+fn serve(stream: &mut Stream, (packer, witness): (&mut Packer<'_>, &Witness), migration: &Migration) -> Result<()> {
     stream.wait_for(Duration::MAX);
     loop {
         let (pages, hashes) = Hashes::receive_wish(stream)?;
         let parcel = packer.pack(pages).context("cannot read the guest's memory");
+        let parcel = parcel.and_then(|parcel| witness().map(|()| parcel));
         let parcel = parcel.inspect_err(|error| tracing::error!("{error:#}"))?;
         let sent = hashes.send(stream, &parcel)?;
         migration.lock().status.memory_bytes += sent;
@@ -22,12 +23,17 @@ fn serve(stream: &mut Stream, packer: &mut Packer<'_>, migration: &Migration) ->
 }
 
 /// Answers on one stream, and on each that it dials in its place, until the migration ends.
-pub(crate) fn supply(space: &AddressSpace, (first, purpose): (Stream, Purpose), dialler: &Dialler<'_>) {
+pub(crate) fn supply(
+    (space, witness): (&AddressSpace, &Witness),
+    (first, purpose): (Stream, Purpose),
+    dialler: &Dialler<'_>,
+) {
     let (migration, mut packer, mut stream) = (&dialler.migration, space.packer(), Ok(first));
     loop {
         // Before the hand-over that ends the migration.
-        let _ =
-            stream.and_then(|mut it| serve(&mut it, &mut packer, migration)).map_err(|error| migration.fail(&error));
+        let _ = stream
+            .and_then(|mut it| serve(&mut it, (&mut packer, witness), migration))
+            .map_err(|error| migration.fail(&error));
         if migration.wait_for(REDIAL, |state| state.is_over || state.custody.has_failed()) {
             return;
         }

@@ -6,8 +6,10 @@ use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::mpsc::channel;
 
 use bellows_tests::{Api, eventually, state_file};
+use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
@@ -22,6 +24,7 @@ crate::tests![
     i13_a_cut_or_a_kill_at_each_step_leaves_one_owner,
     a_destination_refuses_what_it_cannot_run_and_takes_no_name_from_the_source,
     i12_post_copy_goes_on_after_a_broken_connection[Userfaultfd],
+    i13_a_change_in_the_last_pause_is_refused_and_a_monitor_that_got_no_guest_can_boot_one,
 ];
 
 /// No test depends on the emulator's speed.
@@ -351,4 +354,26 @@ fn i12_post_copy_goes_on_after_a_broken_connection() {
     assert_eq!(to.count_up(), 2);
     assert_eq!((answer(sending).unwrap().0, from.console.wait().success()), (200, true));
     assert_eq!((phase(&to), to.count_up()), ("Done".into(), 3));
+}
+
+fn i13_a_change_in_the_last_pause_is_refused_and_a_monitor_that_got_no_guest_can_boot_one() {
+    let (from, (idle, refused)) = (source(&[("PUT /mmds", json!({ "is": "old" }))]), destination(json!({})));
+    idle.api.send("PATCH /migration", json!({ "cancel": true }));
+    assert_eq!(answer(refused).unwrap().0, 400);
+    idle.start_counter(&[]).set_state("Paused");
+
+    let ((to, receiving), (stalled, stall), (open, gate)) = (destination(json!({})), channel(), channel::<()>());
+    let gate = Mutex::new(gate);
+    let wire = Wire::new(&to.path("door"), move |frame| {
+        !message(frame).contains("State") || stalled.send(()).is_err() || gate.lock().recv().is_err()
+    });
+    let sending = begin_sending(&from, &wire.path, "PreCopy");
+    stall.recv().unwrap();
+    let change = Api::begin(&from.path("api"), "PUT /mmds", &json!({ "is": "new" }));
+    // Time for the call to be carried out, which it must not be.
+    std::thread::sleep(std::time::Duration::from_secs(1));
+    drop(open);
+    assert_eq!([sending, receiving].map(|call| answer(call).unwrap().0), [200; 2]);
+    assert!(answer(change).is_none_or(|(status, _)| status == 400));
+    assert_eq!(to.api.get("/mmds"), json!({ "is": "old" }));
 }

@@ -10,7 +10,10 @@ use bellows_tests::{Api, Process, eventually};
 use crate::lab::*;
 use crate::layered::*;
 
-crate::tests![i13_an_upgrade_keeps_the_guest_its_sockets_and_its_disks_and_one_that_fails_keeps_the_old_monitor];
+crate::tests![
+    i13_an_upgrade_keeps_the_guest_its_sockets_and_its_disks_and_one_that_fails_keeps_the_old_monitor,
+    i13_a_command_that_ends_during_an_upgrade_gives_its_status,
+];
 
 fn i13_an_upgrade_keeps_the_guest_its_sockets_and_its_disks_and_one_that_fails_keeps_the_old_monitor() {
     let (folder, cgroup) = (scratch(), Cgroup::new("upgrade"));
@@ -77,4 +80,24 @@ fn i13_an_upgrade_keeps_the_guest_its_sockets_and_its_disks_and_one_that_fails_k
     assert_eq!((vm.rest().trim(), vm.wait().code()), ("last words", Some(7)));
     eventually("all processes have ended", || cgroup.is_empty());
     assert_clean_ext4(&disk);
+}
+
+fn i13_a_command_that_ends_during_an_upgrade_gives_its_status() {
+    let folder = scratch();
+    let at = |name: &str| folder.path().join(name);
+    let mut vm = Process::spawn(run(&folder, "-- sh"));
+    vm.shell("true");
+    let [begun, gate] = [at("begun"), at("gate")].map(|path| path.display().to_string());
+    let script = format!("#!/bin/sh\n: >{begun}\nuntil [ -e {gate} ]; do sleep 0.1; done\n");
+    fs::write(at("slow"), script).unwrap();
+    fs::set_permissions(at("slow"), fs::Permissions::from_mode(0o755)).unwrap();
+    std::thread::scope(|scope| {
+        let upgrade =
+            scope.spawn(|| expect(&folder, "upgrade --downtime 600000 --binary slow", false, "command has ended"));
+        eventually("the new binary has begun", || at("begun").exists());
+        vm.send("exit 7\n");
+        upgrade.join().unwrap();
+    });
+    fs::write(at("gate"), "").unwrap();
+    assert_eq!(vm.wait().code(), Some(7));
 }

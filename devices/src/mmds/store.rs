@@ -70,11 +70,13 @@ impl Store {
         self.replace(document)
     }
 
+    /// Fails unless a document of so many `bytes` would fit.
+    pub fn check_size(&self, bytes: usize) -> Result<(), StoreError> {
+        if bytes > self.limit { Err(StoreError::TooLarge { bytes, limit: self.limit }) } else { Ok(()) }
+    }
+
     fn replace(&self, document: Value) -> Result<(), StoreError> {
-        let (bytes, limit) = (document.to_string().len(), self.limit);
-        if bytes > limit {
-            return Err(StoreError::TooLarge { bytes, limit });
-        }
+        self.check_size(document.to_string().len())?;
         let _old = self.document.lock().replace(document.into());
         Ok(())
     }

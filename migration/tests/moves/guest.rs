@@ -126,6 +126,8 @@ pub struct Machine {
     pub space: Arc<AddressSpace>,
     pub pages: Arc<Mutex<Pages>>,
     pub is_braked: Arc<AtomicBool>,
+    /// Its memory may read as another's.
+    pub is_spoilt: Arc<AtomicBool>,
     paused: Option<Instant>,
     /// How long each pause has lasted that has ended.
     pub pauses: Vec<Duration>,
@@ -137,6 +139,7 @@ impl Machine {
             space: space(config),
             pages: Arc::default(),
             is_braked: Arc::default(),
+            is_spoilt: Arc::default(),
             paused: None,
             pauses: Vec::new(),
         }
@@ -173,5 +176,10 @@ impl bellows_migration::Guest for Machine {
 
     fn brake(&self, on: bool) {
         self.is_braked.store(on, Relaxed);
+    }
+
+    fn witness(&self) -> bellows_migration::Witness {
+        let is_spoilt = self.is_spoilt.clone();
+        Box::new(move || if is_spoilt.load(Relaxed) { anyhow::bail!("spoilt") } else { Ok(()) })
     }
 }

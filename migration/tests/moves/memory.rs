@@ -269,3 +269,41 @@ fn i12_a_fault_overtakes_a_background_copy_that_stands_still_and_waits_out_a_bro
     };
     assert_eq!(over_a_wire((&mut machine, plan(Mode::PostCopy)), hold, touch), [Ok(()), Ok(())]);
 }
+
+#[test]
+fn a_fault_in_the_block_that_is_on_its_way_gets_the_stream_that_it_shares() {
+    let (mut machine, (stalled, stall), (open, gate)) = (filled(), mpsc::channel(), mpsc::channel::<()>());
+    let (expected, gate) = (machine.expected(), parking_lot::Mutex::new(gate));
+    let hold =
+        move |frame: &mut Vec<u8>| !is_a_parcel(frame) || stalled.send(()).is_err() || gate.lock().recv().is_err();
+    let touch = move |_: [&Migration; 2], _: &Wire, there: &AddressSpace| {
+        stall.recv().unwrap();
+        scope(|scope| {
+            scope.spawn(|| expected.check_only(there, mib(1, 1).iter().take(1)));
+            // Time for the fault to claim its page. If it is later than that, it does not have to wait.
+            std::thread::sleep(Duration::from_millis(300));
+            drop(open);
+        });
+    };
+    let plan = Plan { streams: 1, express_streams: 0, ..plan(Mode::PostCopy) };
+    assert_eq!(over_a_wire((&mut machine, plan), hold, touch), [Ok(()), Ok(())]);
+}
+
+#[test]
+fn i12_post_copy_sends_nothing_that_was_read_after_the_memory_has_been_spoilt() {
+    let mut machine = filled();
+    let is_spoilt = machine.is_spoilt.clone();
+    let spoil = move |frame: &mut Vec<u8>| {
+        is_spoilt.fetch_or(message(frame).contains("Go"), Relaxed);
+        true
+    };
+    let give_up = |sides: [&Migration; 2], _: &Wire, _: &AddressSpace| {
+        eventually("the guest runs", || sides[1].status().state == Phase::PostCopy);
+        std::thread::sleep(Duration::from_millis(500));
+        let statuses = sides.map(Migration::status);
+        sides.iter().for_each(|side| side.end());
+        assert_eq!(statuses.map(|status| status.memory_bytes), [0, 0]);
+    };
+    let [_, received] = over_a_wire((&mut machine, plan(Mode::PostCopy)), spoil, give_up);
+    assert_eq!(received.unwrap_err(), "the VM has been stopped");
+}

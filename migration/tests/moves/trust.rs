@@ -50,6 +50,27 @@ fn only_hosts_of_one_authority_meet_and_strangers_harm_nothing() {
 }
 
 #[test]
+fn strangers_that_never_end_their_greeting_do_not_block_the_door() {
+    let (folder, incoming) = (tempfile::tempdir().unwrap(), Migration::incoming());
+    let (mut machine, there) = (Machine::new(&config(8, Paging::Managed)), space(&config(8, Paging::Managed)));
+    let path = folder.path().join("door");
+    let link = (UnixListener::bind(&path).unwrap(), Security::Plain);
+    std::thread::scope(|scope| {
+        let receiver = scope.spawn(|| receive(&incoming, link, &there).unwrap().linger());
+        let strangers = Vec::from_iter((0..100).map(|_| UnixStream::connect(&path).unwrap()));
+        scope.spawn(move || {
+            let start_of_a_long_frame = 60_000u32.to_le_bytes().into_iter().chain(std::iter::repeat(0));
+            for byte in start_of_a_long_frame.take_while(|_| !receiver.is_finished()) {
+                strangers.iter().for_each(|mut stranger| _ = stranger.write(&[byte]));
+                std::thread::sleep(std::time::Duration::from_millis(100));
+            }
+        });
+        let sent = send(&Migration::outgoing(), (&path, Security::Plain), plan(Mode::PreCopy), &mut machine);
+        sent.inspect_err(|_| incoming.end()).unwrap();
+    });
+}
+
+#[test]
 fn wrong_credentials_are_named() {
     let ours = made();
     let copy = || rewritten(&ours, str::to_owned);

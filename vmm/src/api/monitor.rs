@@ -162,7 +162,12 @@ impl Monitor {
     fn launch(&self, plan: impl FnOnce(&VmConfig) -> Result<Plan>) -> Result<()> {
         let mut setup = self.setup.lock();
         let Some((backends, launch)) = &*setup else { bail!("the VM has been started already") };
-        let vm = launch(plan(&self.config())?, backends.clone())?;
+        let plan = plan(&self.config())?;
+        if !matches!(plan, Plan::Receive(_)) {
+            // One that has failed was another guest's.
+            self.migration.lock().take();
+        }
+        let vm = launch(plan, backends.clone())?;
         self.enter(&vm);
         *setup = None;
         self.metrics.flush(&vm);

@@ -1,5 +1,7 @@
 //! Takes a request to its route. A refusal changes nothing.
 
+use std::time::Duration;
+
 use anyhow::{Result, anyhow};
 use serde_json::Value;
 
@@ -16,6 +18,9 @@ pub(super) const DEPRECATED: [(&str, &str); 4] = [
     ("/snapshot/load", "mem_file_path"),
     ("/snapshot/load", "enable_diff_snapshots"),
 ];
+
+/// How often a call that waits for a migration's last pause looks whether the guest has gone.
+const TURN: Duration = Duration::from_millis(20);
 
 pub(super) struct Reply {
     pub(super) body: Result<Option<Content>>,
@@ -74,6 +79,13 @@ pub(super) fn call_for(caller: &Caller, monitor: &Monitor, method: &str, path: &
     }
     // Before the start the broker needs no client's word.
     let shown = (kind == Kind::Call && monitor.vm().is_ok()).then(|| caller.show_to_the_broker()).transpose();
+    // The calls that move it take turns by its history, and a command in the guest may last for ever.
+    let must_travel = kind == Kind::Call && !path.starts_with("/migration") && path != "/upgrade";
+    let vm = monitor.vm().ok().filter(|_| must_travel);
+    let _departure_waits = vm.as_ref().and_then(|vm| {
+        let tries = std::iter::repeat_with(|| vm.hold_departure(TURN));
+        tries.take_while(|_| !monitor.is_handing_over()).flatten().next()
+    });
     let deprecated = deprecated_in(&path, body);
     let found = ROUTES.iter().filter(|route| route.method == method).find_map(|it| Some((it, it.id_in(&path)?)));
     let body = match found {

@@ -59,7 +59,8 @@ impl LayeredImage {
         let layers = layers.map_err(|flaw| unusable("disk", path, flaw))?;
         let (merger, is_merge_cancelled) = Default::default();
         let image = Self { folder, handle, layers, sums, merger, is_merge_cancelled, _lock: lock };
-        image.make_room().map_err(|flaw| unusable("disk", path, flaw))?;
+        // A disk that has just been sealed opens at once, as it must in a migration's pause.
+        image.make_room(TOO_DEEP + 1).map_err(|flaw| unusable("disk", path, flaw))?;
         Ok(image.into())
     }
 
@@ -88,15 +89,15 @@ impl LayeredImage {
         self.sums.of(view)
     }
 
-    /// For a disk whose merges in the background have not kept up.
-    fn make_room(&self) -> io::Result<()> {
-        let stack = self.stack().filter(|stack| stack.sealed().layers().len() >= TOO_DEEP);
+    /// For a disk whose merges in the background have not kept up, so that it has this many layers.
+    fn make_room(&self, too_deep: usize) -> io::Result<()> {
+        let stack = self.stack().filter(|stack| stack.sealed().layers().len() >= too_deep);
         stack.map_or(Ok(()), |stack| merge(stack, &self.sums, &|| Ok(())))
     }
 
     /// `None` if it is read-only.
     pub(crate) fn prepare_seal(&self) -> io::Result<Option<NextTop<'_>>> {
-        self.make_room()?;
+        self.make_room(TOO_DEEP)?;
         self.stack().map(|stack| stack.prepare_seal()).transpose()
     }
 

@@ -65,6 +65,7 @@ impl Replica {
         let is_new = self.view.layers().is_empty();
         if own < self.view.layers().len() {
             (self.view, self.flushed) = (self.view.lowest(own)?.into(), self.flushed.min(own));
+            self.folder.apply(Operation::KeepOnly(self.view.layers().iter().map(|layer| layer.name()).collect()))?;
         }
         let wanted = layers.iter().enumerate().rev().filter(|(_, name)| is_new && name.is_sealed());
         for ((place, &name), base) in wanted.flat_map(|layer| bases.iter().map(move |base| (layer, base))) {

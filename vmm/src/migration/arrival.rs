@@ -23,7 +23,8 @@ pub(crate) struct Arrival {
 
 impl Arrival {
     /// Fails unless the guest is to run here.
-    pub(crate) fn await_verdict(&mut self) -> Result<()> {
+    pub(crate) fn await_verdict(&mut self, vm: &Vm) -> Result<()> {
+        vm.has_ended().then(|| self.migration.end());
         self.handover.await_verdict()?;
         // They have been handed out, so they stay even with a broker that is gone.
         let _ = std::mem::take(&mut self.made).keep();
@@ -41,7 +42,7 @@ impl Arrival {
             let (migration, no_copy) = (self.migration.clone(), vm.history());
             let look = || _ = vm.has_ended().then(|| migration.end());
             let concluded = watched(look, || {
-                self.await_verdict()?;
+                self.await_verdict(&vm)?;
                 self.is_running.then(|| vm.resume());
                 vm.announce_addresses();
                 on_running(&self.lasting);

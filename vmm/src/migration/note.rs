@@ -3,7 +3,6 @@
 use anyhow::{Context, Error, Result};
 use bellows_layers::Name;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
 use crate::config::SnapshotType;
 use crate::disk::Digest;
@@ -46,10 +45,11 @@ pub(super) enum Note {
 }
 
 /// What a snapshot leaves out.
-#[derive(Default, Deserialize, Serialize)]
+#[derive(Deserialize, Serialize)]
 pub(super) struct Extras {
     pub(super) is_running: bool,
-    pub(super) metadata: Option<Value>,
+    /// As text, which is measured before it is parsed.
+    pub(super) metadata: Option<String>,
 }
 
 /// One line of JSON, and then a state file.

@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use bellows_confine::broker::{Copies, DiskFolder};
+use bellows_confine::files::FileId;
 use bellows_confine::roles::{self, Role};
 use bellows_layers::Name;
 use bellows_migration::{Migration, Receiver, Security, Stream};
@@ -14,6 +15,7 @@ use super::note::{self, Acceptance};
 use super::{Arrival, Door, Place, Site};
 use crate::config::{DriveConfig, VmConfig};
 use crate::disk::{Image, PmemImage, RawImage};
+use crate::snapshot::State;
 use crate::vm::Shell;
 use crate::vm::job::{JobState, Pipes, Ports};
 use crate::{Options, Vm};
@@ -61,8 +63,9 @@ impl Reception {
         let spawn = |door| roles::spawn(Role::Control, "migration", door).map(drop);
         let (mut receiver, offer) = Receiver::await_offer(&migration, link, spawn)?;
         let (mut config, early, mut options) = receiver.converse(|_| {
-            let early = note::decode(&offer)?.1.moment;
+            let (extras, State { moment: early, .. }) = note::decode(&offer)?;
             let (config, mut options) = (site.admit(early.config)?, options(early.job.as_ref()));
+            extras.metadata.map(|text| options.metadata.check_size(text.len())).transpose()?;
             options.backends = options.backends.adapted_to(&config, options.resources)?;
             Ok((config, early.machine, options))
         })?;
@@ -87,7 +90,12 @@ impl Reception {
             let open =
                 |drive: &DriveConfig| match site.places.remove(&drive.drive_id).context("two drives have one id")? {
                     Place::Inherited(_, file, outside) => Ok(Image::Raw(RawImage::inherit(drive, file, outside)?)),
-                    Place::Shared(_) => Ok(Image::open(drive)?),
+                    Place::Shared(path, known) => {
+                        let image = Image::open(drive)?;
+                        let is_same = FileId::from(&image.file().metadata()?) == known;
+                        ensure!(is_same, "the disk {path:?} has been replaced: patch its drive to the guest's own");
+                        Ok(image)
+                    }
                     Place::New(path) => {
                         let replica = disks.replica(&drive.drive_id)?;
                         let finished =
@@ -97,7 +105,10 @@ impl Reception {
                     }
                 };
             let images = config.drives.iter().map(open).collect::<Result<_>>()?;
-            extras.metadata.map(|document| options.metadata.put(document)).transpose()?;
+            if let Some(text) = extras.metadata {
+                options.metadata.check_size(text.len())?;
+                options.metadata.put(serde_json::from_str(&text).context("the source breaks the protocol")?)?;
+            }
             let resume = |job| Ports::resume(job, pipes, options.on_console_error, on_status);
             options.job = state.moment.job.as_ref().map(resume).transpose()?;
             let vm = Vm::from_shell(&config, options, (shell, images), &state.moment.machine)?;

@@ -31,11 +31,17 @@ pub(crate) fn send<'v>(
     is_awaited: &(dyn Fn() -> bool + Sync),
 ) -> Result<Departure<'v>> {
     let look = || {
+        let _ = vm.check_job_goes_on().map_err(|ended| migration.cancel(&ended.to_string()));
         vm.has_ended().then(|| migration.end());
         (!is_awaited()).then(|| migration.cancel("the client has gone"));
     };
     let work = || {
-        let offer = note::encode(&Extras::default(), &departure.glimpse()?, &Default::default());
+        let metadata = || vm.metadata().get().map(|document| document.to_string());
+        let offer = note::encode(
+            &Extras { is_running: false, metadata: metadata() },
+            &departure.glimpse()?,
+            &Default::default(),
+        );
         let (mut sender, answer) = Sender::offer(migration, link, plan, &offer)?;
         let mut disks = sender.converse(|stream| {
             let Acceptance { has_drives, has_pmem } =
@@ -44,16 +50,13 @@ pub(crate) fn send<'v>(
             let pmem =
                 sections.iter().zip(&files).filter(|_| !has_pmem).map(|(section, file)| (&*section.id, &file.image));
             send_pmem(stream, migration, pmem)?;
-            OutgoingDisks::new(
-                migration,
-                departure.images.clone().into_iter().filter(|(id, _)| !has_drives.contains(id)),
-            )
+            departure.staying = has_drives;
+            OutgoingDisks::new(migration, departure.travelling())
         })?;
         sender.copy(vm.space(), &mut departure, &mut disks)?;
-        let metadata = vm.metadata().get().map(|document| (*document).clone());
-        let state = departure
-            .moment()
-            .map(|(moment, is_running)| note::encode(&Extras { is_running, metadata }, moment, &vm.space().outline()));
+        let state = departure.moment().map(|(moment, is_running)| {
+            note::encode(&Extras { is_running, metadata: metadata() }, moment, &vm.space().outline())
+        });
         let state = state.map_err(|error| {
             departure.resume();
             sender.give_up(&error.into())

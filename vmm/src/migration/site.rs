@@ -5,6 +5,7 @@ use std::fs::File;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
+use bellows_confine::files::FileId;
 use guest_mm::Stock;
 
 use crate::config::*;
@@ -17,8 +18,8 @@ use crate::vm;
 pub(crate) enum Place {
     /// In this new folder.
     New(PathBuf),
-    /// In the read-only disk there, which the source has too.
-    Shared(PathBuf),
+    /// In the read-only disk there, which must be this one of the source's.
+    Shared(PathBuf, FileId),
     /// In the raw image there, of which these are the source's own descriptors.
     Inherited(PathBuf, File, Option<File>),
 }
@@ -45,7 +46,7 @@ pub(crate) struct Site {
 
 impl Place {
     pub(crate) fn path(&self) -> &PathBuf {
-        let (Self::New(path) | Self::Shared(path) | Self::Inherited(path, ..)) = self;
+        let (Self::New(path) | Self::Shared(path, _) | Self::Inherited(path, ..)) = self;
         path
     }
 }

@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use bellows_layers::DEEP;
+use bellows_migration::Witness;
 use guest_mm::{Pace, PageSet};
-use parking_lot::{MutexGuard, RwLockWriteGuard};
+use parking_lot::{MutexGuard, RwLockReadGuard, RwLockWriteGuard};
 
 use super::{Exit, Frozen, History, Moment, Vm};
 use crate::Error;
@@ -21,7 +22,9 @@ const WORTH_A_LAYER: u64 = 256 << 10;
 pub(crate) struct Departure<'v> {
     vm: &'v Vm,
     /// As they were at the start.
-    pub(crate) images: BTreeMap<String, Image>,
+    images: BTreeMap<String, Image>,
+    /// The drives whose very files the destination has.
+    pub(crate) staying: Vec<String>,
     /// Input that came after the state was read would be lost, so it waits.
     paused: Option<(Frozen<'v, ()>, RwLockWriteGuard<'v, ()>)>,
     history: MutexGuard<'v, History>,
@@ -31,16 +34,28 @@ impl Vm {
     /// With `logs_writes`, for pre-copy.
     pub(crate) fn depart(&self, logs_writes: bool) -> Result<Departure<'_>, Error> {
         self.check_copyable()?;
-        let departure = Departure { vm: self, history: self.history()?, images: self.images(), paused: None };
+        let (history, images) = (self.history()?, self.images());
+        let departure = Departure { vm: self, history, images, staying: Vec::new(), paused: None };
         self.check_not_stalled().and_then(|()| self.recall_loans())?;
         // A merge would take layers away that have been sent.
         self.cancel_merges();
         logs_writes.then(|| self.log_for_migration(&mut self.lineage().log)).transpose()?;
         Ok(departure)
     }
+
+    /// Keeps a migration from its last pause for as long as the result lives, so that a change goes with the guest. `None` while
+    /// that pause lasts.
+    pub(crate) fn hold_departure(&self, patience: Duration) -> Option<RwLockReadGuard<'_, ()>> {
+        self.input.try_read_for(patience)
+    }
 }
 
 impl Departure<'_> {
+    /// The others, by their ids.
+    pub(crate) fn travelling(&self) -> impl Iterator<Item = (String, Image)> {
+        self.images.clone().into_iter().filter(|(id, _)| !self.staying.contains(id))
+    }
+
     /// The VM as it is in a short pause, without its disks, for the destination to judge.
     pub(crate) fn glimpse(&self) -> Result<Moment, Error> {
         let read = |_| self.vm.machine_state().map(|machine| (machine, self.vm.job.as_ref().map(|ports| ports.save())));
@@ -53,6 +68,8 @@ impl Departure<'_> {
     /// The VM as it is in the present pause, and whether it is to run on.
     pub(crate) fn moment(&mut self) -> Result<(&Moment, bool), Error> {
         let (Frozen { moment, sealed, hold, .. }, _) = self.paused.as_mut().ok_or(Error::NotPaused)?;
+        // Nothing has read these, and the pause is no time for that.
+        sealed.retain(|id, _| !self.staying.contains(id));
         self.vm.digest_sealed(sealed, &mut moment.disks).and_then(|()| self.vm.check_memory_file())?;
         Ok((moment, hold.was_running()))
     }
@@ -96,6 +113,12 @@ impl bellows_migration::Guest for Departure<'_> {
 
     fn brake(&self, on: bool) {
         self.vm.control.set_braked(on);
+    }
+
+    /// A memory file's lease may run out meanwhile, since a paused VM cannot move to a copy.
+    fn witness(&self) -> Witness {
+        let control = self.vm.control.clone();
+        Box::new(move || Ok(control.check_precondition()?))
     }
 }
 

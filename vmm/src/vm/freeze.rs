@@ -111,6 +111,12 @@ impl Vm {
         if self.shares_memory() { Err(SnapshotError::Refused(flaw.into())) } else { Ok(()) }
     }
 
+    /// A guest whose command has ended only waits to be stopped.
+    pub(crate) fn check_job_goes_on(&self) -> Result<(), SnapshotError> {
+        let has_ended = self.job.as_ref().is_some_and(|job| job.has_ended());
+        if has_ended { Err(SnapshotError::Refused("the guest's command has ended".into())) } else { Ok(()) }
+    }
+
     /// Waits for a save or a fork that is under way, for as long as it gets on.
     pub(super) fn await_copy(&self) {
         let wait_until =
@@ -179,6 +185,7 @@ impl Vm {
         // What is pending now need not be discarded in the pause.
         self.space.reclaim()?;
         let hold = self.hold(self.run_state.order.lock())?.after(pause);
+        self.check_job_goes_on()?;
         let config = self.config();
         if !images.iter().zip(self.images().values()).all(|((_, before), now)| std::ptr::eq(before.file(), now.file()))
         {

@@ -103,7 +103,7 @@ pub struct Vm {
     /// The snapshot whose working set is recorded.
     pub(crate) recorded_from: Option<ContentId>,
     job: Option<Arc<Ports>>,
-    /// Read while input is offered.
+    /// Read while input is offered, or a call changes the VM.
     input: RwLock<()>,
     /// Kept current. Its lock also orders the other changes, and is never held across a wait.
     config: Arc<Mutex<VmConfig>>,

@@ -114,7 +114,7 @@ fn take_over(heir: Heir, link: &Channel) -> Result<impl FnOnce() + use<>> {
         if let Some(mut arrival) = arrival {
             let migration = arrival.migration.clone();
             let look = || _ = link.is_closed_within(Duration::ZERO).then(|| migration.end());
-            watched(look, || arrival.await_verdict()).map_err(std::io::Error::other)?;
+            watched(look, || arrival.await_verdict(&vm)).map_err(std::io::Error::other)?;
         } else {
             vm.keep_new_disks().map_err(std::io::Error::other)?;
             link.send(&Answer::Ok(()))?;

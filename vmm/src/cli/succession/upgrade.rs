@@ -76,15 +76,15 @@ pub(super) fn inherit(link: &Channel, estate: &Estate, rights: &Rights) -> Resul
     let mut plan = DiskPlan::default();
     for DiskRight { id, path, is_writable } in &rights.disks {
         let path = PathBuf::from(path);
-        let is_scratch = estate.is_scratch(&path);
+        let (is_scratch, &old) = (estate.is_scratch(&path), estate.drives.get(id).context("the VM has no such drive")?);
         if site.places.contains_key(id) || !is_writable && !is_scratch {
-            site.places.entry(id.clone()).or_insert(Place::Shared(path));
+            site.places.entry(id.clone()).or_insert(Place::Shared(path, old));
             continue;
         }
-        let old = estate.drives.get(id).copied().filter(|&old| folder_at(&path) == Some(old));
-        let old = old.with_context(|| {
-            format!("the disk {path:?} is a link, or has been moved: patch the drive {id} to its own path")
-        })?;
+        ensure!(
+            folder_at(&path) == Some(old),
+            "the disk {path:?} is a link, or has been moved: patch the drive {id} to its own path"
+        );
         site.places.insert(id.clone(), Place::New(derived_name(&path, &suffix()?)));
         site.bases.push(path.clone());
         plan.replacements.push(Replacement { drive_id: id.clone(), path, old });

@@ -146,6 +146,11 @@ impl Ports {
         }
     }
 
+    /// Its status has been taken, so no copy of the guest would ever give one.
+    pub(super) fn has_ended(&self) -> bool {
+        self.on_status.lock().is_none()
+    }
+
     pub(crate) fn is_on_pipes(&self) -> bool {
         self.outputs.is_some()
     }
