@@ -13,6 +13,7 @@
 
 mod cargo;
 mod connection;
+mod courtesy;
 mod custody;
 mod door;
 #[cfg(feature = "issuing")]

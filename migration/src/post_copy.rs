@@ -15,6 +15,7 @@ use parking_lot::{Condvar, Mutex};
 
 use crate::cargo::{Delivery, Held};
 use crate::connection::TICK;
+use crate::courtesy::Courtesy;
 use crate::custody::Custody;
 use crate::message::{Cargo, LAPSE, MOST_STREAMS, Purpose};
 use crate::{Migration, Stream};
@@ -51,7 +52,7 @@ impl Remote {
 
     pub(crate) fn add(&self, mut stream: Stream, purpose: Purpose) {
         stream.wait_for(LAPSE);
-        stream.gives_way = purpose == Purpose::Bulk;
+        stream.courtesy = (purpose == Purpose::Bulk).then(Courtesy::new);
         if self.migration.lock().custody == Custody::Receiving {
             self.lanes.lock().counts[usize::from(purpose == Purpose::Express)] += 1;
         }

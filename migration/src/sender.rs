@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Error, Result, anyhow};
 use guest_mm::{AddressSpace, PageSet};
 
+use crate::courtesy::Courtesy;
 use crate::custody::{Custody, Event};
 use crate::message::{Hello, LAPSE, Order, Purpose, STALL, Session, VERSION, Word};
 use crate::migration::Line;
@@ -82,7 +83,7 @@ impl Dialler<'_> {
         // A side that refuses it may have said why.
         let sent = stream.send(&Hello { bellows_migration: VERSION, session: self.session, purpose }, &[]);
         stream.receive::<()>().and(sent)?;
-        stream.gives_way = (purpose, self.mode) == (Purpose::Bulk, Mode::PostCopy);
+        stream.courtesy = ((purpose, self.mode) == (Purpose::Bulk, Mode::PostCopy)).then(Courtesy::new);
         Ok(stream)
     }
 }

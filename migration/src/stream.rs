@@ -7,9 +7,11 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Error, Result, ensure};
+use crc32fast::Hasher;
 use serde::Serialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 
+use crate::courtesy::Courtesy;
 use crate::{Connection, Halt};
 
 const HEADER: usize = 12;
@@ -54,15 +56,15 @@ pub struct Stream {
     connection: Connection,
     buffer: Vec<u8>,
     pub(crate) longest_payload: usize,
-    /// It lets other threads run after each stride, since faults go first.
-    pub(crate) gives_way: bool,
+    /// With it, it gives way after each stride.
+    pub(crate) courtesy: Option<Courtesy>,
     /// A frame has been written in part.
     is_torn: bool,
 }
 
 impl Stream {
     pub(crate) fn new(connection: Connection, longest_payload: usize) -> Self {
-        Self { connection, buffer: Vec::new(), longest_payload, gives_way: false, is_torn: false }
+        Self { connection, buffer: Vec::new(), longest_payload, courtesy: None, is_torn: false }
     }
 
     pub(crate) fn wait_for(&mut self, silence: Duration) {
@@ -85,59 +87,62 @@ impl Stream {
         let mut head = vec![0; HEADER];
         serde_json::to_writer(&mut head, message)?;
         let lengths = [head.len() - HEADER, payload.len()].map(|length| (length as u32).to_le_bytes());
-        let sum = checksum(lengths.as_flattened(), &[&head[HEADER..], payload]);
-        head[..HEADER].copy_from_slice([lengths[0], lengths[1], sum].as_flattened());
+        let mut sum = Hasher::new();
+        for part in [lengths.as_flattened(), &head[HEADER..]].into_iter().chain(payload.chunks(4 * STRIDE)) {
+            sum.update(part);
+            (part.len() >= STRIDE).then(|| self.give_way());
+        }
+        head[..HEADER].copy_from_slice([lengths[0], lengths[1], sum.finalize().to_le_bytes()].as_flattened());
         let (first, rest) = payload.split_at(if payload.len() < STRIDE { payload.len() } else { 0 });
         head.extend(first);
         self.is_torn = true;
         for part in [&head[..]].into_iter().chain(rest.chunks(STRIDE)) {
             self.connection.write_all(part).and_then(|()| self.connection.flush()).map_err(broken)?;
-            self.gives_way.then(std::thread::yield_now);
+            self.give_way();
         }
         self.is_torn = false;
         Ok(())
     }
 
+    fn give_way(&mut self) {
+        self.courtesy.iter_mut().for_each(Courtesy::give_way);
+    }
+
     /// The next message, and its payload. It fails with the other side's cause if that has given up.
     pub fn receive<T: DeserializeOwned>(&mut self) -> Result<(T, &[u8])> {
-        Self::read(&mut self.connection, (self.longest_payload, self.gives_way), &mut self.buffer)
+        let mut buffer = std::mem::take(&mut self.buffer);
+        let received = self.receive_into(&mut buffer).map(|(message, payload)| (message, payload.len()));
+        self.buffer = buffer;
+        received.map(|(message, length)| (message, &self.buffer[..length]))
     }
 
-    /// The same, for a payload that is still needed when the stream has gone on to other work.
+    /// The same, with the payload at the start of a `buffer` that can outlast the stream's next use.
     pub(crate) fn receive_into<'b, T: DeserializeOwned>(&mut self, buffer: &'b mut Vec<u8>) -> Result<(T, &'b [u8])> {
-        Self::read(&mut self.connection, (self.longest_payload, self.gives_way), buffer)
-    }
-
-    fn read<'b, T: DeserializeOwned>(
-        connection: &mut Connection,
-        (longest_payload, gives_way): (usize, bool),
-        buffer: &'b mut Vec<u8>,
-    ) -> Result<(T, &'b [u8])> {
         let mut header = [[0; 4]; 3];
         let (first, rest) = header.as_flattened_mut().split_at_mut(3);
-        connection.read_exact(first).map_err(broken)?;
+        self.connection.read_exact(first).map_err(broken)?;
         // So starts a record of TLS. As a length it would be too long.
         ensure!(!matches!(first, [20..=23, 3, 1..=3]), "the other side uses TLS, and this one does not");
-        connection.read_exact(rest).map_err(broken)?;
+        self.connection.read_exact(rest).map_err(broken)?;
         let [message, payload, _] = header.map(|word| u32::from_le_bytes(word) as usize);
         ensure!(
-            message <= LONGEST_MESSAGE && payload <= longest_payload,
+            message <= LONGEST_MESSAGE && payload <= self.longest_payload,
             "the other side is no Bellows, or has sent a frame that is too long"
         );
+        let (mut text, mut sum) = (vec![0; message], Hasher::new());
+        self.connection.read_exact(&mut text).map_err(broken)?;
+        [header[..2].as_flattened(), &text].iter().for_each(|part| sum.update(part));
         // The buffer grows only as the bytes come.
-        let length = message + payload;
-        for start in (0..length).step_by(STRIDE) {
-            let end = length.min(start + STRIDE);
+        for start in (0..payload).step_by(STRIDE) {
+            let end = payload.min(start + STRIDE);
             buffer.resize(end.max(buffer.len()), 0);
-            connection.read_exact(&mut buffer[start..end]).map_err(broken)?;
-            gives_way.then(std::thread::yield_now);
+            self.connection.read_exact(&mut buffer[start..end]).map_err(broken)?;
+            sum.update(&buffer[start..end]);
+            self.give_way();
         }
-        let frame = &buffer[..length];
-        ensure!(checksum(header[..2].as_flattened(), &[frame]) == header[2], "a frame has been damaged on its way");
-        let (message, payload) = frame.split_at(message);
-        let message: Result<T, String> =
-            serde_json::from_slice(message).context("the other side breaks the protocol")?;
-        Ok((message.map_err(Refusal)?, payload))
+        ensure!(sum.finalize().to_le_bytes() == header[2], "a frame has been damaged on its way");
+        let message: Result<T, String> = serde_json::from_slice(&text).context("the other side breaks the protocol")?;
+        Ok((message.map_err(Refusal)?, &buffer[..payload]))
     }
 
     /// Tells the other side why this one gives up, if that takes no time.
@@ -158,12 +163,6 @@ impl Stream {
         self.wait_until(std::sync::Arc::new(|| false));
         self.wait_for(BRIEF);
     }
-}
-
-fn checksum(lengths: &[u8], parts: &[&[u8]]) -> [u8; 4] {
-    let mut sum = crc32fast::Hasher::new();
-    [lengths].iter().chain(parts).for_each(|part| sum.update(part));
-    sum.finalize().to_le_bytes()
 }
 
 #[cfg(test)]
