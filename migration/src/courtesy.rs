@@ -1,4 +1,5 @@
-//! Lets faults have a core that post-copy's background copy holds. Linux would let them wait for the end of its slice.
+//! Lets faults have a core that post-copy's background copy holds. Linux would let them wait for the end of its slice, so its threads
+//! ask for a long one, which others may cut short, and yield often.
 //!
 //! A thread that yields to a busy one loses a whole slice, and on a busy host the copy would crawl. So such losses have a budget.
 
@@ -7,7 +8,7 @@ use std::time::{Duration, Instant};
 /// No fault takes this long, and no step of the copy.
 const SLICE: Duration = Duration::from_millis(1);
 /// Slices that are lost may take one part in so many of the time.
-const PARTS: u32 = 10;
+const PARTS: u32 = 2;
 /// They may come all at once for so much of it.
 const CREDIT: Duration = Duration::from_millis(300);
 
@@ -60,8 +61,8 @@ mod tests {
     }
 
     #[test]
-    fn it_always_gives_way_to_faults_and_loses_a_tenth_of_its_time_to_a_busy_host() {
+    fn it_always_gives_way_to_faults_and_loses_half_of_its_time_to_a_busy_host() {
         assert_eq!(yields(|step| Duration::from_micros(if step % 500 == 0 { 4000 } else { 100 })), 100_000);
-        assert!((130..160).contains(&yields(|_| Duration::from_millis(4))));
+        assert!((1250..1350).contains(&yields(|_| Duration::from_millis(4))));
     }
 }

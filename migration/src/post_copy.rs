@@ -10,6 +10,7 @@ use std::sync::{Arc, OnceLock};
 use std::thread::{Builder, scope};
 
 use anyhow::{Context, Result, bail};
+use bellows_confine::process::priority;
 use guest_mm::{AddressSpace, BlockPages, ByteSize, Gpa, PageRange, PageSet, Parcel, Source, Stock};
 use parking_lot::{Condvar, Mutex};
 
@@ -126,6 +127,7 @@ impl Remote {
         let queue = Mutex::new(self.awaited.get().into_iter().flat_map(PageSet::by_block));
         let next = || queue.lock().next();
         let work = || {
+            priority::make_way();
             let (mut held, is_halted) = (Held::default(), || self.migration.is_halted());
             while let Some(pages) = next() {
                 if let Some(lacking) = space.lacking(pages) {

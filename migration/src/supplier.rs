@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use bellows_confine::process::priority;
 use guest_mm::{AddressSpace, Packer};
 
 use crate::cargo::Hashes;
@@ -29,6 +30,7 @@ pub(crate) fn supply(
     dialler: &Dialler<'_>,
 ) {
     let (migration, mut packer, mut stream) = (&dialler.migration, space.packer(), Ok(first));
+    (purpose == Purpose::Bulk).then(priority::make_way);
     loop {
         // Before the hand-over that ends the migration.
         let _ = stream

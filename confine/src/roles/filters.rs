@@ -162,6 +162,10 @@ fn saving() -> Vec<Permit> {
     .concat()
 }
 
+fn choosing_its_slice() -> Vec<Permit> {
+    [SYS_sched_getattr, SYS_sched_setattr].map(|call| with_one_of(call, 0, &[0])).concat()
+}
+
 /// Taking connections on a listener, and descriptors from the broker, and making pairs of the kinds that reach no other socket.
 fn sockets() -> Vec<Permit> {
     let pairs = [SOCK_SEQPACKET, SOCK_STREAM].map(|kind| with_bits(SYS_socketpair, 1, 0xf, kind as u32)).concat();
@@ -245,6 +249,7 @@ impl Role {
                     paging(),
                     evicting(),
                     trying_a_cold_store,
+                    choosing_its_slice(),
                     any(&[SYS_getrusage]),
                     ioctls(&[FIONREAD]),
                 ]
@@ -252,7 +257,7 @@ impl Role {
             Self::Dispatch => {
                 let others =
                     [Self::Paging, Self::Disk, Self::Vhost, Self::Network, Self::Vsock].map(Self::permits).concat();
-                vec![others, starting_narrower_threads(), any(&[SYS_sched_getattr, SYS_sched_setattr])]
+                vec![others, starting_narrower_threads(), choosing_its_slice()]
             }
             Self::Vcpu => vec![vcpu(), saving_a_vcpu(), checking_a_lease(), paging()],
             Self::Paging => vec![paging(), starting_threads(), any(&[SYS_getrusage, SYS_io_uring_enter])],
