@@ -7,37 +7,30 @@ use std::time::{Duration, Instant};
 
 /// No fault takes this long, and no step of the copy.
 const SLICE: Duration = Duration::from_millis(1);
-/// Slices that are lost may take one part in so many of the time.
-const PARTS: u32 = 2;
-/// They may come all at once for so much of it.
-const CREDIT: Duration = Duration::from_millis(300);
+/// What each step may lose: about half of its own time. The clock would be no measure, since the two sides lose in turns.
+const ALLOWANCE: Duration = Duration::from_micros(25);
+/// So much may be lost at once.
+const CREDIT: Duration = Duration::from_millis(50);
 
+#[derive(Default)]
 pub(crate) struct Courtesy {
-    /// When the losses so far will have been made up for.
-    even_at: Instant,
+    /// The losses that no step has made up for.
+    debt: Duration,
 }
 
 impl Courtesy {
-    pub(crate) fn new() -> Self {
-        Self { even_at: Instant::now() }
-    }
-
+    /// After each step of the copy.
     pub(crate) fn give_way(&mut self) {
-        let start = Instant::now();
-        if self.is_affordable(start) {
+        self.step(|| {
+            let start = Instant::now();
             std::thread::yield_now();
-            self.note(start, start.elapsed());
-        }
+            start.elapsed()
+        });
     }
 
-    fn is_affordable(&self, now: Instant) -> bool {
-        self.even_at < now + CREDIT
-    }
-
-    fn note(&mut self, start: Instant, away: Duration) {
-        if away > SLICE {
-            self.even_at = self.even_at.max(start) + away * PARTS;
-        }
+    fn step(&mut self, be_away: impl FnOnce() -> Duration) {
+        self.debt = self.debt.saturating_sub(ALLOWANCE);
+        self.debt += (self.debt < CREDIT).then(be_away).filter(|&away| away > SLICE).unwrap_or_default();
     }
 }
 
@@ -45,24 +38,21 @@ impl Courtesy {
 mod tests {
     use super::*;
 
-    /// In how many of 100,000 steps of 50 µs it gives way, when each time that takes so long.
-    fn yields(away: impl Fn(u32) -> Duration) -> usize {
-        let (mut courtesy, mut now) = (Courtesy::new(), Instant::now());
-        let step = |&step: &u32| {
-            now += Duration::from_micros(50);
-            let gives_way = courtesy.is_affordable(now);
-            if gives_way {
-                courtesy.note(now, away(step));
-                now += away(step);
-            }
-            gives_way
-        };
-        (0..100_000).filter(step).count()
+    /// In how many of 100,000 steps it gives way, when that takes so many microseconds in each.
+    fn yields(away: impl Fn(u32) -> u64) -> u32 {
+        let (mut courtesy, mut count) = (Courtesy::default(), 0);
+        for step in 0..100_000 {
+            courtesy.step(|| {
+                count += 1;
+                Duration::from_micros(away(step))
+            });
+        }
+        count
     }
 
     #[test]
-    fn it_always_gives_way_to_faults_and_loses_half_of_its_time_to_a_busy_host() {
-        assert_eq!(yields(|step| Duration::from_micros(if step % 500 == 0 { 4000 } else { 100 })), 100_000);
-        assert!((1250..1350).contains(&yields(|_| Duration::from_millis(4))));
+    fn it_always_gives_way_to_faults_and_loses_only_its_allowance_to_a_busy_host() {
+        assert_eq!(yields(|step| if step % 500 == 0 { 4000 } else { 100 }), 100_000);
+        assert_eq!(yields(|_| 5000), 510);
     }
 }

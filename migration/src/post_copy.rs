@@ -53,7 +53,7 @@ impl Remote {
 
     pub(crate) fn add(&self, mut stream: Stream, purpose: Purpose) {
         stream.wait_for(LAPSE);
-        stream.courtesy = (purpose == Purpose::Bulk).then(Courtesy::new);
+        stream.courtesy = (purpose == Purpose::Bulk).then(Courtesy::default);
         if self.migration.lock().custody == Custody::Receiving {
             self.lanes.lock().counts[usize::from(purpose == Purpose::Express)] += 1;
         }

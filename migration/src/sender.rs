@@ -83,7 +83,7 @@ impl Dialler<'_> {
         // A side that refuses it may have said why.
         let sent = stream.send(&Hello { bellows_migration: VERSION, session: self.session, purpose }, &[]);
         stream.receive::<()>().and(sent)?;
-        stream.courtesy = ((purpose, self.mode) == (Purpose::Bulk, Mode::PostCopy)).then(Courtesy::new);
+        stream.courtesy = ((purpose, self.mode) == (Purpose::Bulk, Mode::PostCopy)).then(Courtesy::default);
         Ok(stream)
     }
 }
