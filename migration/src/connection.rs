@@ -9,7 +9,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendAncillaryBuffer, SendFlags, recv, sendmsg};
 use rustls::pki_types::ServerName;
-use rustls::{ClientConfig, ClientConnection, ServerConfig, ServerConnection};
+use rustls::{CertificateError, ClientConfig, ClientConnection, ServerConfig, ServerConnection};
 
 /// How often a wait asks its [`Halt`].
 pub(crate) const TICK: Duration = Duration::from_millis(50);
@@ -107,6 +107,9 @@ fn explain(error: rustls::Error) -> io::Error {
     io::Error::other(match error {
         rustls::Error::AlertReceived(alert) => {
             format!("the other side has refused our certificate or our TLS ({alert:?})")
+        }
+        rustls::Error::InvalidCertificate(CertificateError::BadSignature | CertificateError::UnknownIssuer) => {
+            format!("TLS has failed: {error}: give both hosts the same folder of credentials")
         }
         rustls::Error::InvalidMessage(_) => "the other side does not speak TLS".into(),
         other => format!("TLS has failed: {other}"),

@@ -15,6 +15,7 @@ mod cargo;
 mod connection;
 mod courtesy;
 mod custody;
+mod dialler;
 mod door;
 #[cfg(feature = "issuing")]
 mod issue;
@@ -33,6 +34,7 @@ mod tls;
 
 pub use connection::{Connection, Halt, Security};
 pub use custody::Side;
+pub use dialler::Dial;
 pub use door::Listener;
 #[cfg(feature = "issuing")]
 pub use issue::issue;
@@ -40,6 +42,6 @@ pub use message::{MOST_STREAMS, Mode};
 pub use migration::{Migration, Phase, Status};
 pub use receiver::{Handover, Receiver};
 pub use rounds::{Disks, Guest, Witness};
-pub use sender::{Dial, Outcome, Plan, Sender};
+pub use sender::{Outcome, Plan, Sender};
 pub use stream::Stream;
 pub use tls::Credentials;

@@ -185,7 +185,10 @@ impl Receiver {
         let shared = self.shared.clone();
         self.converse(|control| {
             let is_post_copy = shared.migration.lock().status.mode == Mode::PostCopy;
-            is_post_copy.then(|| space.check_sources()).transpose().context("this destination cannot do post-copy")?;
+            is_post_copy
+                .then(|| space.check_sources())
+                .transpose()
+                .context("post-copy needs managed paging at the destination")?;
             *shared.space.write() = Some(space.clone());
             control.send(&(), &shared.remote.stock.get().map(|stock| stock.pages().to_bytes()).unwrap_or_default())?;
             loop {

@@ -1,7 +1,5 @@
 //! The source's side, step by step.
 
-use std::io;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::thread::{Builder, scope};
@@ -10,22 +8,17 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Error, Result, anyhow};
 use guest_mm::{AddressSpace, PageSet};
 
-use crate::courtesy::Courtesy;
 use crate::custody::{Custody, Event};
-use crate::message::{Hello, LAPSE, Order, Purpose, STALL, Session, VERSION, Word};
+use crate::dialler::{Dial, Dialler, REDIAL};
+use crate::message::{LAPSE, Order, Purpose, Word};
 use crate::migration::Line;
 use crate::pace::Pace;
 use crate::rounds::Rounds;
-use crate::stream::{BULK, Refusal, STATE, broken};
-use crate::{Connection, Disks, Guest, Halt, Migration, Mode, Security, Stream, supplier};
+use crate::stream::Refusal;
+use crate::{Disks, Guest, Halt, Migration, Mode, Phase, Security, Status, Stream, supplier};
 
-/// The pause between two tries to connect.
-pub(crate) const REDIAL: Duration = Duration::from_millis(200);
 /// The guest is paused while the destination builds its VM. That is given up after so long, or after the downtime if that is longer.
 const BUILDING: Duration = Duration::from_secs(10);
-
-/// Gives a new socket to the destination.
-pub type Dial<'a> = &'a (dyn Fn() -> io::Result<OwnedFd> + Sync);
 
 /// How a guest is to move.
 #[derive(Clone, Copy, Debug)]
@@ -60,32 +53,8 @@ pub enum Outcome {
     Moved,
     /// It has been resumed.
     Stayed(Error),
-}
-
-pub(crate) struct Dialler<'a> {
-    pub(crate) migration: Migration,
-    dial: Dial<'a>,
-    security: Security,
-    session: Session,
-    mode: Mode,
-}
-
-impl Dialler<'_> {
-    pub(crate) fn open(&self, purpose: Purpose) -> Result<Stream> {
-        self.open_until(purpose, self.migration.halt())
-    }
-
-    fn open_until(&self, purpose: Purpose, halt: Halt) -> Result<Stream> {
-        let silence = if purpose == Purpose::Verdict { LAPSE } else { STALL };
-        let connection =
-            Connection::new((self.dial)().map_err(broken)?, &self.security, halt, silence).map_err(broken)?;
-        let mut stream = Stream::new(connection, if purpose == Purpose::Control { STATE } else { BULK });
-        // A side that refuses it may have said why.
-        let sent = stream.send(&Hello { bellows_migration: VERSION, session: self.session, purpose }, &[]);
-        stream.receive::<()>().and(sent)?;
-        stream.courtesy = ((purpose, self.mode) == (Purpose::Bulk, Mode::PostCopy)).then(Courtesy::default);
-        Ok(stream)
-    }
+    /// It has been stopped while the destination still needed it.
+    Abandoned(Error),
 }
 
 /// After an error of any step the guest is the source's, and the destination has been told as far as it can be.
@@ -102,17 +71,17 @@ impl<'a> Sender<'a> {
     /// Connects, and has the destination judge the `machine`. Also returns its answer.
     pub fn offer(
         migration: &Migration,
-        (dial, security): (Dial<'a>, Security),
+        link: (Dial<'a>, Security),
         plan: Plan,
         machine: &[u8],
     ) -> Result<(Self, Vec<u8>)> {
         migration.lock().status.mode = plan.mode;
         let connect = || {
-            let dialler =
-                Dialler { migration: migration.clone(), dial, security, session: Session::random()?, mode: plan.mode };
+            let dialler = Dialler::new(migration, link, plan.mode)?;
             anyhow::Ok((dialler.open(Purpose::Control)?, dialler))
         };
-        let (control, dialler) = connect().inspect_err(|error| _ = migration.fail(error))?;
+        let (control, dialler) =
+            connect().inspect_err(|error| _ = migration.fail(error)).map_err(|_| migration.cause())?;
         let mut sender = Self { dialler, plan, control, line: migration.line(), lanes: Vec::new(), parcels: 0.into() };
         let answer = sender.step(|Self { control, .. }| {
             // The destination may have whole disks to read before it answers. A host that is gone ends the connection.
@@ -198,8 +167,21 @@ impl<'a> Sender<'a> {
             migration.change(|state| state.is_over = true);
             is_told
         });
-        if migration.lock().custody != Custody::Kept {
-            return Outcome::Moved;
+        match migration.status() {
+            Status { state: Phase::Failed, .. } => {}
+            Status { state: Phase::Done, .. } => return Outcome::Moved,
+            // Only its end can keep a local destination from hearing the word.
+            _ if plan.is_local => return Outcome::Moved,
+            Status { mode: Mode::PostCopy, remaining_bytes, .. } => {
+                let lacking = remaining_bytes.div_ceil(1 << 20);
+                let loss =
+                    anyhow!("the VM has been stopped while the destination lacked {lacking} MiB, so the guest is lost");
+                return Outcome::Abandoned(loss);
+            }
+            _ => {
+                let doubt = "the VM has been stopped before the destination said that it runs the guest: see `bellows migrate --status` there";
+                return Outcome::Abandoned(anyhow!(doubt));
+            }
         }
         if !is_told {
             tell_of_staying(control, &dialler);

@@ -7,8 +7,8 @@ use bellows_confine::process::priority;
 use guest_mm::{AddressSpace, Packer};
 
 use crate::cargo::Hashes;
+use crate::dialler::{Dialler, REDIAL};
 use crate::message::Purpose;
-use crate::sender::{Dialler, REDIAL};
 use crate::{Migration, Stream, Witness};
 
 fn serve(stream: &mut Stream, (packer, witness): (&mut Packer<'_>, &Witness), migration: &Migration) -> Result<()> {

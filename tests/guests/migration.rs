@@ -357,12 +357,18 @@ fn i12_post_copy_goes_on_after_a_broken_connection() {
 }
 
 fn i13_a_change_in_the_last_pause_is_refused_and_a_monitor_that_got_no_guest_can_boot_one() {
-    let (from, (idle, refused)) = (source(&[("PUT /mmds", json!({ "is": "old" }))]), destination(json!({})));
+    let (idle, refused) = destination(json!({}));
     idle.api.send("PATCH /migration", json!({ "cancel": true }));
     assert_eq!(answer(refused).unwrap().0, 400);
     idle.start_counter(&[]).set_state("Paused");
 
-    let ((to, receiving), (stalled, stall), (open, gate)) = (destination(json!({})), channel(), channel::<()>());
+    let from = source(&[
+        ("PUT /network-interfaces/eth0", json!({ "iface_id": "eth0", "host_dev_name": "leaves1" })),
+        ("PUT /mmds/config", json!({ "network_interfaces": ["eth0"], "version": "V2" })),
+        ("PUT /mmds", json!({ "is": "old" })),
+    ]);
+    let (to, receiving) = destination(json!({ "host_dev_names": ["comes1"] }));
+    let ((stalled, stall), (open, gate)) = (channel(), channel::<()>());
     let gate = Mutex::new(gate);
     let wire = Wire::new(&to.path("door"), move |frame| {
         !message(frame).contains("State") || stalled.send(()).is_err() || gate.lock().recv().is_err()

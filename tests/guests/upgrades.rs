@@ -5,6 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
+use bellows_layers::{Local, View};
 use bellows_tests::{Api, Process, eventually};
 
 use crate::lab::*;
@@ -12,7 +13,7 @@ use crate::layered::*;
 
 crate::tests![
     i13_an_upgrade_keeps_the_guest_its_sockets_and_its_disks_and_one_that_fails_keeps_the_old_monitor,
-    i13_a_command_that_ends_during_an_upgrade_gives_its_status,
+    i13_a_replaced_disk_or_a_command_that_ends_gives_an_upgrade_up,
 ];
 
 fn i13_an_upgrade_keeps_the_guest_its_sockets_and_its_disks_and_one_that_fails_keeps_the_old_monitor() {
@@ -82,22 +83,31 @@ fn i13_an_upgrade_keeps_the_guest_its_sockets_and_its_disks_and_one_that_fails_k
     assert_clean_ext4(&disk);
 }
 
-fn i13_a_command_that_ends_during_an_upgrade_gives_its_status() {
+fn i13_a_replaced_disk_or_a_command_that_ends_gives_an_upgrade_up() {
     let folder = scratch();
     let at = |name: &str| folder.path().join(name);
-    let mut vm = Process::spawn(run(&folder, "-- sh"));
+    for disk in ["fixed", "other"] {
+        fs::create_dir(at(disk)).unwrap();
+        View::blank(MIB).add_top(&Local(at(disk))).unwrap();
+    }
+    let mut vm = Process::spawn(run(&folder, "--disk fixed:ro --no-root --paging kernel -- sh"));
     vm.shell("true");
-    let [begun, gate] = [at("begun"), at("gate")].map(|path| path.display().to_string());
-    let script = format!("#!/bin/sh\n: >{begun}\nuntil [ -e {gate} ]; do sleep 0.1; done\n");
-    fs::write(at("slow"), script).unwrap();
+    expect(&folder, "upgrade --downtime 600000", true, "upgraded");
+    assert_eq!(Api::connect(&at("vm1.sock")).get("/memory")["paging"], "kernel");
+    fs::rename(at("fixed"), at("own")).and_then(|()| fs::rename(at("other"), at("fixed"))).unwrap();
+    expect(&folder, "upgrade --downtime 600000", false, "has been replaced");
+
+    fs::write(at("slow"), format!("#!/bin/sh\necho $$ >{}\nsleep 600\n", at("begun").display())).unwrap();
     fs::set_permissions(at("slow"), fs::Permissions::from_mode(0o755)).unwrap();
     std::thread::scope(|scope| {
         let upgrade =
             scope.spawn(|| expect(&folder, "upgrade --downtime 600000 --binary slow", false, "command has ended"));
         eventually("the new binary has begun", || at("begun").exists());
+        expect(&folder, "resize --limit 100M", false, "change them afterwards");
         vm.send("exit 7\n");
         upgrade.join().unwrap();
     });
-    fs::write(at("gate"), "").unwrap();
+    let hung = Path::new("/proc").join(fs::read_to_string(at("begun")).unwrap().trim());
+    eventually("the new binary has been ended", || fs::read_link(hung.join("exe")).is_err());
     assert_eq!(vm.wait().code(), Some(7));
 }

@@ -70,6 +70,7 @@ enum Message {
     Restrict(Fixtures),
     KeepDisk(DiskRight),
     GiveUpDisk(String),
+    KillSuccessor,
     /// The client's connection comes with it.
     BeginCall(u64),
     EndCall(u64),
@@ -111,6 +112,7 @@ pub(crate) fn start(ours_alone: &[BorrowedFd<'_>], rights: Rights, flags: &[OsSt
 
 /// Succeeds if the monitor has ended in good order.
 fn serve(monitor: &Channel, mut rights: Rights, flags: &[OsString]) -> io::Result<()> {
+    let mut successor = None;
     loop {
         let (message, descriptor) = monitor.receive()?;
         match message {
@@ -127,7 +129,10 @@ fn serve(monitor: &Channel, mut rights: Rights, flags: &[OsString]) -> io::Resul
                     Request::Clone(clone) => {
                         rights.of_clone(clone).ok_or_else(refusal).and_then(|it| clones::spawn(clone, flags, &it))
                     }
-                    Request::Successor(successor) => successor.spawn(flags, &rights.of_successor()),
+                    Request::Successor(wanted) => wanted.spawn(flags, &rights.of_successor()).map(|(link, process)| {
+                        successor = process;
+                        link
+                    }),
                     _ => request.perform(),
                 };
                 give(monitor, opened)?;
@@ -145,6 +150,7 @@ fn serve(monitor: &Channel, mut rights: Rights, flags: &[OsString]) -> io::Resul
             Message::Restrict(fixtures) => rights.restrict(fixtures),
             Message::KeepDisk(disk) => rights.keep_disk(disk),
             Message::GiveUpDisk(id) => rights.give_up_disk(&id),
+            Message::KillSuccessor => successor.take().into_iter().for_each(clones::Successor::kill),
             Message::BeginCall(number) => {
                 descriptor.into_iter().for_each(|connection| rights.begin_call(number, connection))
             }
@@ -263,6 +269,11 @@ pub fn keep_disk(disk: DiskRight) -> io::Result<()> {
 
 pub fn give_up_disk(id: &str) -> io::Result<()> {
     tell(&Message::GiveUpDisk(id.into()))
+}
+
+/// The latest that has been started.
+pub fn kill_successor() -> io::Result<()> {
+    tell(&Message::KillSuccessor)
 }
 
 /// While it lives, the broker grants what a client's request names.

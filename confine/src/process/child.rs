@@ -49,6 +49,13 @@ pub fn detach(command: &mut Command) -> &mut Command {
     unsafe { command.pre_exec(detach) }
 }
 
+/// Before the program starts, its process writes its id to its standard input, in the machine's byte order.
+pub(crate) fn announce(command: &mut Command) -> &mut Command {
+    let announce = || Ok(rustix::io::write(rustix::stdio::stdin(), &std::process::id().to_ne_bytes()).map(drop)?);
+    // SAFETY: the closure makes two system calls, and neither allocates nor locks.
+    unsafe { command.pre_exec(announce) }
+}
+
 /// The program has `socket` as descriptor 3, and outlives the readers of its output. The socket must stay open until it has started.
 pub fn give_socket<'c>(command: &'c mut Command, socket: BorrowedFd<'_>) -> &'c mut Command {
     let number = socket.as_raw_fd();

@@ -23,6 +23,7 @@ use rustix::io::Errno;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 pub use after_kill::{oom_kills, tidy_after_kill};
+pub(crate) use child::announce;
 pub use child::{detach, fork_helper, give_socket, lead_session, sacrifice_first, tie};
 pub use clocks::{cpu_time, cpu_time_of, file_time, local_time, uptime};
 pub use leftovers::*;

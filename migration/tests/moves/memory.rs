@@ -304,6 +304,7 @@ fn i12_post_copy_sends_nothing_that_was_read_after_the_memory_has_been_spoilt() 
         sides.iter().for_each(|side| side.end());
         assert_eq!(statuses.map(|status| status.memory_bytes), [0, 0]);
     };
-    let [_, received] = over_a_wire((&mut machine, plan(Mode::PostCopy)), spoil, give_up);
+    let [sent, received] = over_a_wire((&mut machine, plan(Mode::PostCopy)), spoil, give_up);
+    assert_eq!(sent.unwrap_err(), "the VM has been stopped while the destination lacked 32 MiB, so the guest is lost");
     assert_eq!(received.unwrap_err(), "the VM has been stopped");
 }

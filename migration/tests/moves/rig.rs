@@ -59,7 +59,7 @@ pub fn send(
     let state = serde_json::to_vec::<Outline>(&(extents.collect(), outline.ballooned.to_bytes()))?;
     match sender.hand_over(&space, machine, &state) {
         Outcome::Moved => Ok(()),
-        Outcome::Stayed(cause) => Err(cause),
+        Outcome::Stayed(cause) | Outcome::Abandoned(cause) => Err(cause),
     }
 }
 

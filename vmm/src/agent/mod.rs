@@ -79,7 +79,9 @@ pub(crate) fn quoted(message: &str) -> anyhow::Error {
 }
 
 fn lost() -> anyhow::Error {
-    anyhow!("the guest has ended, has been rolled back, or has run out of memory, before it was done")
+    anyhow!(
+        "the guest has ended, has moved, has been rolled back or upgraded, or has run out of memory, before it was done"
+    )
 }
 
 fn garbled() -> anyhow::Error {

@@ -492,3 +492,17 @@ fn i12_a_layered_disk_has_the_digest_of_its_raw_image_through_seals_and_merges()
     }
     assert_eq!(read_all(&layered.sealed()).unwrap(), image.digest().unwrap());
 }
+
+#[test]
+fn a_replica_that_goes_back_keeps_no_layer_above() {
+    let folder = folder();
+    let (path, disk) = new_disk(&folder, "replica");
+    let names = [(); 3].map(|()| bellows_layers::Name::Sealed(bellows_layers::LayerId::random().unwrap()));
+    let mut replica = Replica::new(disk, MIB).unwrap();
+    for name in names {
+        replica.begin(name).and_then(|()| replica.write(0, &[7; 4096])).and_then(|()| replica.seal()).unwrap();
+    }
+    assert_eq!(replica.go_back_to(&names[..1], &[]).unwrap(), 1);
+    let left = Vec::from_iter(fs::read_dir(path).unwrap().map(|entry| entry.unwrap().file_name()));
+    assert_eq!(left, [names[0].to_string().as_str()]);
+}

@@ -40,7 +40,8 @@ impl Arrival {
     ) -> std::io::Result<()> {
         let body = move || {
             let (migration, no_copy) = (self.migration.clone(), vm.history());
-            let look = || _ = vm.has_ended().then(|| migration.end());
+            // The source of a guest that has run to its end is let go as any other, so that nobody runs that again.
+            let look = || _ = (vm.has_ended() && !vm.has_ended_itself()).then(|| migration.end());
             let concluded = watched(look, || {
                 self.await_verdict(&vm)?;
                 self.is_running.then(|| vm.resume());

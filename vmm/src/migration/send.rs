@@ -63,7 +63,7 @@ pub(crate) fn send<'v>(
         })?;
         match sender.hand_over(vm.space(), &mut departure, &state) {
             Outcome::Moved => Ok(()),
-            Outcome::Stayed(cause) => Err(cause),
+            Outcome::Stayed(cause) | Outcome::Abandoned(cause) => Err(cause),
         }
     };
     watched(look, work).inspect_err(|error| _ = migration.cancel(&format!("{error:#}"))).map(|()| departure)

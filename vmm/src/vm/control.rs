@@ -44,6 +44,8 @@ struct State {
     /// What paused vCPUs have yet to do, by number. The end of the pause drops it.
     requests: BTreeMap<u32, VcpuRequest>,
     on_exit: Option<Box<dyn FnOnce(Exit) + Send>>,
+    /// The guest has switched itself off, or has reset the machine.
+    has_ended_itself: bool,
 }
 
 impl State {
@@ -85,6 +87,7 @@ impl Control {
             unplugged: BTreeSet::new(),
             requests: BTreeMap::new(),
             on_exit: Some(on_exit),
+            has_ended_itself: false,
         };
         Self {
             state: Mutex::new(state),
@@ -156,6 +159,10 @@ impl Control {
         !matches!(self.state.lock().order, Order::Run | Order::Pause)
     }
 
+    pub(super) fn has_ended_itself(&self) -> bool {
+        self.state.lock().has_ended_itself
+    }
+
     /// While it is so, no pause shows in [`Self::is_paused`].
     pub(super) fn set_held(&self, is_held: bool) {
         self.state.lock().is_held = is_held;
@@ -201,6 +208,7 @@ impl Control {
 
     /// Stops the vCPUs and tells the owner why. The first reason counts.
     pub(super) fn end(&self, exit: Exit) {
+        self.state.lock().has_ended_itself |= matches!(exit, Exit::PowerOff | Exit::Reboot);
         if let Some(on_exit) = self.stop() {
             on_exit(exit);
         }

@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use bellows_layers::DEEP;
 use bellows_migration::Witness;
 use guest_mm::{Pace, PageSet};
@@ -17,6 +17,9 @@ use crate::disk::Image;
 
 /// A private layer with less waits for the last pause.
 const WORTH_A_LAYER: u64 = 256 << 10;
+
+/// Input and further calls wait behind a last pause that waits for a call.
+const LONGEST_CALL: Duration = Duration::from_secs(30);
 
 /// Dropping it leaves the VM as it was.
 pub(crate) struct Departure<'v> {
@@ -92,7 +95,9 @@ impl bellows_migration::Guest for Departure<'_> {
     }
 
     fn pause(&mut self) -> Result<PageSet> {
-        let (input, mut lineage) = (self.vm.input.write(), self.vm.lineage());
+        let input = self.vm.input.try_write_for(LONGEST_CALL);
+        let input = input.context("a call that changes the guest takes long: try again when it is done")?;
+        let mut lineage = self.vm.lineage();
         let frozen = self.vm.freeze(&mut self.history, &mut lineage, Pace::Paused, false, || Ok(()))?;
         let is_same = |(before, now): (&Image, &Image)| std::ptr::eq(before.file(), now.file());
         ensure!(

@@ -64,4 +64,9 @@ impl Vm {
     pub(crate) fn has_ended(&self) -> bool {
         self.control.has_ended()
     }
+
+    /// Whether that was the guest's own doing.
+    pub(crate) fn has_ended_itself(&self) -> bool {
+        self.control.has_ended_itself()
+    }
 }

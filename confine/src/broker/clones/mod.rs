@@ -9,6 +9,8 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Pid, PidfdFlags, Signal, kill_process_group, pidfd_open};
 use serde::{Deserialize, Serialize};
 
 use super::{Channel, Rights};
@@ -82,10 +84,26 @@ pub enum Task {
 
 impl SuccessorRequest {
     /// It learns of the VM's disks and sockets from these `rights`, and not from a monitor that may have been taken over.
-    pub(super) fn spawn(&self, flags: &[OsString], rights: &Rights) -> io::Result<OwnedFd> {
+    pub(super) fn spawn(&self, flags: &[OsString], rights: &Rights) -> io::Result<(OwnedFd, Option<Successor>)> {
         let arguments = [serde_json::to_string(self)?, serde_json::to_string(rights)?];
         // A bare name would be looked for in the `PATH`.
         let binary = if let Task::Upgrade { binary } = &self.task { Some(Path::new(".").join(binary)) } else { None };
-        start((binary.as_deref(), "successor"), flags, |command| _ = command.args(arguments))
+        let link = start((binary.as_deref(), "successor"), flags, |it| _ = process::announce(it).args(arguments))?;
+        let mut id = [0; 4];
+        rustix::io::retry_on_intr(|| rustix::io::read(&link, &mut id))?;
+        let open = |id| Some(Successor(id, pidfd_open(id, PidfdFlags::empty()).ok()?));
+        Ok((link, Pid::from_raw(i32::from_ne_bytes(id)).and_then(open)))
+    }
+}
+
+/// Its process, which leads a group.
+pub(super) struct Successor(Pid, OwnedFd);
+
+impl Successor {
+    /// With what it has started. The id of one that has ended may be another's.
+    pub(super) fn kill(self) {
+        if poll(&mut [PollFd::new(&self.1, PollFlags::IN)], Some(&Timespec::default())) == Ok(0) {
+            let _ = kill_process_group(self.0, Signal::KILL);
+        }
     }
 }

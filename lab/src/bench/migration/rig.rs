@@ -123,7 +123,7 @@ pub(super) fn migrate(
         let receiver = scope.spawn(receive);
         let (mut sender, _) = Sender::offer(&outgoing, (&dial, security), plan, &[]).inspect_err(|_| incoming.end())?;
         sender.copy(from, &mut machine, &mut ())?;
-        if let Outcome::Stayed(cause) = sender.hand_over(from, &mut machine, &[]) {
+        if let Outcome::Stayed(cause) | Outcome::Abandoned(cause) = sender.hand_over(from, &mut machine, &[]) {
             return Err(cause);
         }
         receiver.join().expect("no benchmark panics")

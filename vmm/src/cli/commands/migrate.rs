@@ -103,7 +103,9 @@ fn describe(status: &Status) -> String {
         ),
         Phase::PostCopy => format!("post-copy: {} MiB to go", ByteSize::new(status.remaining_bytes).mib()),
         Phase::Interrupted => {
-            format!("post-copy is interrupted ({cause}), and goes on when the connection is back; stop neither side")
+            format!(
+                "post-copy is interrupted ({cause}), and goes on when the connection is back. To stop either side loses the guest. If the destination has ended, `bellows migrate --settle here` at the source runs it as it was at the hand-over"
+            )
         }
         Phase::Done => format!("done: {sent}"),
         Phase::Failed => format!("failed: {cause}"),

@@ -144,7 +144,8 @@ impl Succeed for Succession {
 
     fn upgrade(&self, request: &Upgrade, migration: &Migration, is_awaited: &(dyn Fn() -> bool + Sync)) -> Result<()> {
         let (vm, plan) = (self.vm()?, migration::plan(Mode::PreCopy, request.downtime_ms, None)?);
-        let refusal = || format!("cannot upgrade to {:?}, so the guest goes on", request.binary_path);
+        let fate = || if vm.has_ended() || vm.check_job_goes_on().is_err() { "" } else { ", so the guest goes on" };
+        let refusal = || format!("cannot upgrade to {:?}{}", request.binary_path, fate());
         let departure = vm.depart(true)?;
         upgrade::check_room(&vm).with_context(refusal)?;
         let heir = self.start(&vm, Task::Upgrade { binary: request.binary_path.clone() }).with_context(refusal)?;
@@ -161,6 +162,10 @@ impl Succeed for Succession {
             drop(switchboard);
             // One that has failed by itself knows best why. Its new disks go with it.
             let own = heir.link.is_closed_within(ENDING).then(|| heir.link.receive::<Answer>());
+            // One that hangs would keep the disks' locks, and its copy of the memory.
+            if own.is_none() && broker::kill_successor().is_ok() {
+                heir.link.is_closed_within(ENDING);
+            }
             match own {
                 Some(Ok((Err(cause), _))) if migration.has_lost_its_peer() => anyhow!(cause),
                 Some(_) if migration.has_lost_its_peer() => {
