@@ -91,7 +91,7 @@ fn i13_a_replaced_disk_or_a_command_that_ends_gives_an_upgrade_up() {
         View::blank(MIB).add_top(&Local(at(disk))).unwrap();
     }
     let mut vm = Process::spawn(run(&folder, "--disk fixed:ro --no-root --paging kernel -- sh"));
-    vm.shell("true");
+    let shell = vm.shell("echo $$");
     expect(&folder, "upgrade --downtime 600000", true, "upgraded");
     assert_eq!(Api::connect(&at("vm1.sock")).get("/memory")["paging"], "kernel");
     fs::rename(at("fixed"), at("own")).and_then(|()| fs::rename(at("other"), at("fixed"))).unwrap();
@@ -104,10 +104,11 @@ fn i13_a_replaced_disk_or_a_command_that_ends_gives_an_upgrade_up() {
             scope.spawn(|| expect(&folder, "upgrade --downtime 600000 --binary slow", false, "command has ended"));
         eventually("the new binary has begun", || at("begun").exists());
         expect(&folder, "resize --limit 100M", false, "change them afterwards");
-        vm.send("exit 7\n");
+        // The guest may end before it answers.
+        bellows(&folder, &format!("exec -- kill -KILL {shell}")).output().unwrap();
         upgrade.join().unwrap();
     });
     let hung = Path::new("/proc").join(fs::read_to_string(at("begun")).unwrap().trim());
     eventually("the new binary has been ended", || fs::read_link(hung.join("exe")).is_err());
-    assert_eq!(vm.wait().code(), Some(7));
+    assert_eq!(vm.wait().code(), Some(137));
 }

@@ -10,7 +10,7 @@ use guest_mm::Paging;
 use parking_lot::Mutex;
 
 use crate::guest::{Machine, config, mib, space};
-use crate::rig::{eventually, plan, receive, send};
+use crate::rig::{Abandoned, eventually, plan, receive, send};
 use crate::wire::{Wire, message};
 
 const SOURCE: usize = 0;
@@ -42,8 +42,10 @@ fn trial(mode: Mode, step: usize, victim: Option<usize>) -> Option<Fate> {
     let has_passed = |word: &str| seen.lock().iter().any(|message| message.contains(word));
     let mut settled = None;
     let runs = scope(|scope| {
-        let source =
-            scope.spawn(|| send(&sides[SOURCE], (&wire.path, Security::Plain), plan(mode), &mut machine).is_err());
+        let source = scope.spawn(|| {
+            send(&sides[SOURCE], (&wire.path, Security::Plain), plan(mode), &mut machine)
+                .is_err_and(|error| !error.is::<Abandoned>())
+        });
         let destination = scope.spawn(|| {
             let Ok(handover) = receive(&sides[DESTINATION], (listener, Security::Plain), &there) else { return false };
             handover.finish(&there).is_ok().then(|| expected.check(&there));

@@ -43,6 +43,11 @@ pub fn plan(mode: Mode) -> Plan {
 
 type Outline = (Vec<[u64; 2]>, Vec<u8>);
 
+/// After any other error of a source's, its guest runs.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Abandoned(String);
+
 /// Its state is its outline.
 pub fn send(
     migration: &Migration,
@@ -59,7 +64,8 @@ pub fn send(
     let state = serde_json::to_vec::<Outline>(&(extents.collect(), outline.ballooned.to_bytes()))?;
     match sender.hand_over(&space, machine, &state) {
         Outcome::Moved => Ok(()),
-        Outcome::Stayed(cause) | Outcome::Abandoned(cause) => Err(cause),
+        Outcome::Stayed(cause) => Err(cause),
+        Outcome::Abandoned(cause) => Err(Abandoned(cause.to_string()).into()),
     }
 }
 
