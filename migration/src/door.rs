@@ -50,7 +50,7 @@ impl<F: Fn(Stream, Purpose) + Send + Sync + 'static> Door<F> {
         let mut callers = 0u64;
         while patience.wait(listener.as_fd(), PollFlags::IN).is_ok() && !(door.halt)() {
             let socket = match (Arc::strong_count(&door) <= MOST_THREADS).then(|| listener.accept()) {
-                Some(Ok(socket)) => socket,
+                Some(Ok(socket)) => Arc::new(socket),
                 Some(Err(error)) if error.kind() == io::ErrorKind::BrokenPipe => return,
                 _ => {
                     std::thread::sleep(TICK);
@@ -58,26 +58,34 @@ impl<F: Fn(Stream, Purpose) + Send + Sync + 'static> Door<F> {
                 }
             };
             callers += 1;
-            let (door, is_worth_a_line) = (door.clone(), callers <= 8 || callers.is_power_of_two());
-            let serve = move || match door.greet(socket) {
-                Ok((stream, purpose)) => (door.admit)(stream, purpose),
-                Err(error) if is_worth_a_line && !(door.halt)() => tracing::warn!("turned a caller away: {error:#}"),
+            door.line_up(socket.clone());
+            let (shared, caller) = (door.clone(), socket.clone());
+            let is_worth_a_line = callers <= 8 || callers.is_power_of_two();
+            let serve = move || match shared.greet(caller) {
+                Ok((stream, purpose)) => (shared.admit)(stream, purpose),
+                Err(error) if is_worth_a_line && !(shared.halt)() => tracing::warn!("turned a caller away: {error:#}"),
                 Err(_) => {}
             };
             // The source finds its stream closed.
-            let _ = Builder::new().name("migration".into()).spawn(serve);
+            let _ = Builder::new().name("migration".into()).spawn(serve).inspect_err(|_| door.forget(&socket));
         }
     }
 
-    fn greet(&self, socket: OwnedFd) -> Result<(Stream, Purpose)> {
-        let (socket, mut greeters) = (Arc::new(socket), self.greeters.lock());
-        greeters.push_back(socket.clone());
+    fn line_up(&self, socket: Arc<OwnedFd>) {
+        let mut greeters = self.greeters.lock();
+        greeters.push_back(socket);
         if greeters.len() > MOST_GREETERS {
             let _ = greeters.pop_front().map(|earliest| shutdown(earliest, Shutdown::Both));
         }
-        drop(greeters);
+    }
+
+    fn forget(&self, socket: &Arc<OwnedFd>) {
+        self.greeters.lock().retain(|other| !Arc::ptr_eq(other, socket));
+    }
+
+    fn greet(&self, socket: Arc<OwnedFd>) -> Result<(Stream, Purpose)> {
         let heard = self.hear(socket.clone());
-        self.greeters.lock().retain(|other| !Arc::ptr_eq(other, &socket));
+        self.forget(&socket);
         let (mut stream, purpose) = heard?;
         // The stream's next use meets the same failure.
         let _ = stream.send(&(), &[]);
