@@ -9,7 +9,7 @@
 //! | [`Sender::hand_over`], with the machine's state | Builds a paused VM; [`Handover::await_verdict`], and lets it run |
 //! | In post-copy, serves pages: for faults on the *express* streams, and for the rest on the bulk ones | [`Handover::finish`] |
 //!
-//! Guarantee: only [`Custody`](custody::Custody) says who may run the guest, and never says so on both sides.
+//! Guarantee: only `Custody` says who may run the guest, and never says so on both sides.
 
 mod cargo;
 mod connection;
