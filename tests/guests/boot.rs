@@ -18,7 +18,7 @@ crate::tests![
     an_elf_kernel_boots_through_its_64_bit_entry_and_reboots,
     a_bzimage_boots_and_a_triple_fault_ends_it,
     ram_above_4_gib_holds_data,
-    the_last_of_256_vcpus_runs_and_takes_interrupts,
+    the_last_of_256_vcpus_runs_and_takes_interrupts[Time],
     the_library_runs_a_guest_and_leaves_nothing_behind,
 ];
 

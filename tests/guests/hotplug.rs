@@ -9,7 +9,7 @@ use crate::lab::{Guest, MIB, boot_source, config, sized, with_balloon};
 
 crate::tests![
     i1_data_holds_while_faults_balloon_and_hotplug_race[Userfaultfd],
-    i1_data_holds_in_that_race_under_kernel_paging,
+    i1_data_holds_in_that_race_under_kernel_paging[Time],
     i5_touching_unplugged_memory_stops_the_vm[Userfaultfd],
     i5_touching_an_empty_slot_stops_the_vm_under_kernel_paging,
 ];

@@ -53,7 +53,7 @@ fn i1_a_busy_guest_moves_back_and_forth_with_its_memory_its_disk_and_its_clock()
             .collect()
     };
     let (mut seen, mut figures) = (Vec::<u32>::new(), Vec::new());
-    for (trip, [from, to]) in (0..10).zip([["a", "b"], ["b", "a"]].into_iter().cycle()) {
+    for (trip, [from, to]) in (0..sized(4, 10)).zip([["a", "b"], ["b", "a"]].into_iter().cycle()) {
         let (address, mode) = (
             if trip % 3 == 0 { "127.0.0.1:4000" } else { "./door" },
             if trip % 4 > 1 && has_userfaultfd() { " --post-copy" } else { "" },
