@@ -8,7 +8,7 @@
 //! | [`relay`] | Sockets, FIFOs and locks that work from outside the emulated host too |
 //! | [`socket`], [`folders`] | Unix sockets, the cache and the runtime folder |
 //! | [`process`] | Signals, the terminal, the log, and what is removed at the end |
-//! | [`files`], [`content`] | What is known of a file, and of a memory file's content |
+//! | [`files`], [`content`], [`poll`] | What is known of a file, of a memory file's content, and of a descriptor's readiness |
 //!
 //! Each module uses only those below it. This package serves the `bellows` command, and promises no stable API.
 
@@ -19,6 +19,7 @@ pub mod broker;
 pub mod content;
 pub mod files;
 pub mod folders;
+pub mod poll;
 pub mod process;
 pub mod relay;
 pub mod roles;

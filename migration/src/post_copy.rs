@@ -29,6 +29,8 @@ struct Lanes {
     counts: [usize; 2],
     /// Those that wait for a stream go before the background copy.
     faults: usize,
+    /// What earlier faults have read into.
+    rooms: Vec<Held>,
 }
 
 pub(crate) struct Remote {
@@ -154,7 +156,7 @@ impl Remote {
     /// Closes the streams.
     pub(crate) fn clear(&self) {
         let lanes = &mut *self.lanes.lock();
-        (lanes.bulk, lanes.express) = Default::default();
+        (lanes.bulk, lanes.express, lanes.rooms) = Default::default();
     }
 }
 
@@ -171,11 +173,17 @@ impl Source for RemoteSource {
             state.custody == Custody::Dropped || !state.lacks_memory()
         };
         into.fill(0);
+        let mut held = remote.lanes.lock().rooms.pop().unwrap_or_default();
         for pages in remote.awaited.get().into_iter().flat_map(|awaited| awaited.within(range)) {
             let part = pages.block().intersect(range).expect("its pages lie there");
             let into = &mut into[(part.start().get() - at.get()) as usize..][..part.size().bytes() as usize];
             let read = |parcel: &Parcel<'_>| parcel.read(part.start(), into);
-            remote.fetch((pages, true), &mut Held::default(), is_pointless, read).transpose()?;
+            remote.fetch((pages, true), &mut held, is_pointless, read).transpose()?;
+        }
+        // A fault that outlasts the streams leaves nothing behind.
+        let lanes = &mut *remote.lanes.lock();
+        if lanes.rooms.len() < lanes.express.len() + lanes.bulk.len() {
+            lanes.rooms.push(held);
         }
         Ok(())
     }

@@ -83,28 +83,37 @@ impl Rounds<'_> {
         let wanted = |pages| if copies_memory { pages } else { PageSet::default() };
         guest.take_written()?;
         let mut pages = wanted(space.occupied()?);
+        // The first round also covers what need not be sent, which says nothing of later ones.
+        let mut due = 0;
         loop {
-            self.round(&pages, guest, false)?;
+            self.round((&pages, due), guest, false)?;
             pages = wanted(guest.take_written()?);
-            let mut left = pages.size().bytes() + self.disks.backlog();
-            if self.pace.is_time(left) {
+            due = self.due(&pages);
+            let mut is_late = false;
+            if self.pace.is_time(due) {
                 pages.unite(&wanted(guest.pause()?));
-                left = pages.size().bytes() + self.disks.backlog();
-                if !self.pace.fits(left) {
+                due = self.due(&pages);
+                if !self.pace.fits(due) {
                     guest.resume();
-                } else if self.round(&pages, guest, true)? {
+                } else if self.round((&pages, due), guest, true)? {
                     return Ok(());
                 } else {
-                    (pages, left) = (wanted(guest.take_written()?), u64::MAX);
+                    pages = wanted(guest.take_written()?);
+                    (due, is_late) = (self.due(&pages), true);
                 }
             }
-            self.pace.go_on(left)?;
+            self.pace.go_on(if is_late { u64::MAX } else { due })?;
             self.migration.lock().status.throttle_percent = self.pace.throttle_percent();
         }
     }
 
+    /// The bytes that a round with these `pages` has before it.
+    fn due(&self, pages: &PageSet) -> u64 {
+        pages.size().bytes() + self.disks.backlog()
+    }
+
     /// Says whether the guest has stayed paused. If it `is_paused`, it goes on once the round is late.
-    fn round(&mut self, pages: &PageSet, guest: &mut dyn Guest, mut is_paused: bool) -> Result<bool> {
+    fn round(&mut self, (pages, due): (&PageSet, u64), guest: &mut dyn Guest, mut is_paused: bool) -> Result<bool> {
         let Self { migration, control, lanes, disks, pace, stocked, parcels } = self;
         let sent = || {
             let status = &migration.lock().status;
@@ -114,7 +123,6 @@ impl Rounds<'_> {
             (state.status.rounds, state.status.remaining_bytes) = (state.status.rounds + 1, pages.size().bytes());
             state.status.rounds == 1
         });
-        let due = pages.size().bytes() + disks.backlog();
         let (start, before, queue) = (Instant::now(), sent(), Mutex::new(pages.by_block()));
         let next = || queue.lock().next();
         scope(|scope| {
@@ -144,8 +152,7 @@ impl Rounds<'_> {
                 guest.brake(false);
             }
         });
-        // The first one also covers what need not be sent, which says nothing of later ones.
-        pace.note_round(sent() - before, if is_first { 0 } else { due }, start.elapsed());
+        pace.note_round(sent() - before, due, start.elapsed());
         if migration.is_halted() { Err(migration.cause()) } else { Ok(is_paused) }
     }
 }

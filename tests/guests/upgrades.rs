@@ -55,8 +55,17 @@ fn i13_an_upgrade_keeps_the_guest_its_sockets_and_its_disks_and_one_that_fails_k
     fs::write(cgroup.0.join("memory.max"), "max").unwrap();
     assert_eq!((check(&mut vm), monitors()), ("1".into(), vec![shelved("bellows")]));
 
-    // A raw image stays the guest's own, and locked.
-    upgrade("new", true, "upgraded");
+    // A limit that is set meanwhile goes with the guest. A raw image stays the guest's own, and locked.
+    let [begun, go, new] = ["begun", "go", "new"].map(|name| at(name).display().to_string());
+    program("late", &format!(": >{begun}; until [ -e {go} ]; do sleep 0.1; done; exec {new} \"$@\""));
+    std::thread::scope(|scope| {
+        scope.spawn(|| upgrade("late", true, "upgraded"));
+        eventually("the new binary has begun", || at("begun").exists());
+        expect(&folder, "resize --limit 200M", true, "");
+        fs::write(&go, "").unwrap();
+    });
+    assert_eq!(Api::connect(&at("vm1.sock")).get("/memory")["limit_mib"], 200);
+    expect(&folder, "resize --limit 0", true, "");
     eventually("the old one has let go", || monitors() == [at("new")]);
     assert_eq!((check(&mut vm), entries(folder.path(), "data")), ("2".into(), vec![at("data")]));
     assert!(fs::File::open(at("data")).unwrap().try_lock().is_err());
@@ -103,7 +112,6 @@ fn i13_a_replaced_disk_or_a_command_that_ends_gives_an_upgrade_up() {
         let upgrade =
             scope.spawn(|| expect(&folder, "upgrade --downtime 600000 --binary slow", false, "command has ended"));
         eventually("the new binary has begun", || at("begun").exists());
-        expect(&folder, "resize --limit 100M", false, "change them afterwards");
         // The guest may end before it answers.
         bellows(&folder, &format!("exec -- kill -KILL {shell}")).output().unwrap();
         upgrade.join().unwrap();

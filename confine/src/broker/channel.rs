@@ -5,11 +5,13 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::event::PollFlags;
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::*;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+
+use crate::poll::is_ready_within;
 
 /// Enough for the longest path that the kernel takes, as JSON.
 const LONGEST: usize = 20 << 10;
@@ -64,9 +66,7 @@ impl Channel {
 
     /// Waits for no longer than `time` until the other end is closed, and says whether it is.
     pub fn is_closed_within(&self, time: Duration) -> bool {
-        // With no events asked for, only its end counts.
-        retry_on_intr(|| poll(&mut [PollFd::new(&self.0, PollFlags::empty())], Timespec::try_from(time).ok().as_ref()))
-            == Ok(1)
+        is_ready_within(&self.0, PollFlags::empty(), time)
     }
 
     /// Fails once the other end is closed.

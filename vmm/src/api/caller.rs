@@ -8,8 +8,9 @@ use std::task::{Context, Poll};
 
 use anyhow::Context as _;
 use bellows_confine::broker;
+use bellows_confine::poll::is_ready;
 use parking_lot::Mutex;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::event::PollFlags;
 use rustix::io::{Errno, ioctl_fionread};
 use tokio::io::Interest;
 use tokio::net::UnixStream;
@@ -28,7 +29,7 @@ pub(super) struct Caller(Arc<Shared>);
 /// How many bytes wait behind the first `unread`. None mean the stream's end, and `WouldBlock` that more may come.
 pub(super) fn count_news(stream: &UnixStream, unread: usize) -> io::Result<usize> {
     // In this order, no byte comes after an end that has been seen.
-    let has_ended = poll(&mut [PollFd::new(stream, PollFlags::RDHUP)], Some(&Timespec::default())) == Ok(1);
+    let has_ended = is_ready(stream, PollFlags::RDHUP);
     match (ioctl_fionread(stream)? as usize).saturating_sub(unread) {
         0 if !has_ended => Err(io::ErrorKind::WouldBlock.into()),
         count => Ok(count),

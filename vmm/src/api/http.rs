@@ -10,6 +10,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use bellows_confine::poll::is_ready;
 use bellows_confine::process::{self, one_line};
 use bellows_confine::roles::{self, Role};
 use http_body_util::{BodyExt, Full};
@@ -19,7 +20,7 @@ use hyper::server::conn::http1;
 use hyper::upgrade::OnUpgrade;
 use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::event::PollFlags;
 use serde_json::json;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::oneshot;
@@ -157,7 +158,7 @@ async fn accept(listener: UnixListener, server: Arc<Server>) {
 }
 
 fn has_caller(listener: &UnixListener) -> bool {
-    poll(&mut [PollFd::new(listener, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
+    is_ready(listener, PollFlags::IN)
 }
 
 fn admit(stream: UnixStream, server: &Arc<Server>) {

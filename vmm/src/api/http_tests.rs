@@ -5,6 +5,8 @@ use std::sync::mpsc;
 use parking_lot::Mutex;
 use tempfile::TempDir;
 
+use rustix::event::{PollFd, poll};
+
 use super::*;
 use crate::api::clients::MOST_CONNECTIONS;
 use crate::api::threads::MOST_CALLS;

@@ -32,7 +32,7 @@ pub(super) fn send(call: Call<MigrationSend>) -> Result<Json<Status>> {
     let ((dial, security), departure) = (way.out()?, vm.depart(request.mode == Mode::PreCopy)?);
     call.monitor.begin_migration(&migration)?;
     let sent = migration::send((&vm, departure), &migration, ((&dial, security), plan), &|| !call.caller.has_gone());
-    let refusal = || format!("cannot move the guest{}", if vm.has_ended() { "" } else { ", so it stays here" });
+    let refusal = || format!("cannot move the guest{}", if vm.goes_on() { ", so it stays here" } else { "" });
     sent.with_context(refusal)?.leave(|| ());
     Ok(Json(migration.status()))
 }

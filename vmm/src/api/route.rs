@@ -45,7 +45,19 @@ pub(super) struct Route {
     /// Only reads a body, and does nothing.
     #[cfg(any(test, feature = "fuzzing"))]
     pub(super) parser: Option<Parser>,
+    pub(super) bearing: Bearing,
     pub(super) about: About,
+}
+
+/// How a call that is no read bears on a migration.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Bearing {
+    /// What it changes must go with the guest, so the last pause waits for it.
+    Changes,
+    /// It moves the guest, and takes turns with others by the VM's history.
+    Moves,
+    /// It acts on the migration alone, even while that holds the setup or hands the guest over.
+    Steers,
 }
 
 type Describe = fn(&mut SchemaGenerator) -> Schema;
@@ -125,6 +137,7 @@ impl Route {
             handler: Box::new(move |monitor, caller, id, body| act(monitor, caller, id, body).map(A::into_content)),
             #[cfg(any(test, feature = "fuzzing"))]
             parser: None,
+            bearing: Bearing::Changes,
             about: About { reply: A::MEDIA_TYPE.zip(Some(A::schema as Describe)), ..About::default() },
         }
     }
@@ -145,6 +158,10 @@ impl Route {
     pub(super) fn example(mut self, json: &'static str) -> Self {
         self.about.example = json;
         self
+    }
+
+    pub(super) fn bearing(self, bearing: Bearing) -> Self {
+        Self { bearing, ..self }
     }
 
     pub(super) fn body_optional(mut self) -> Self {

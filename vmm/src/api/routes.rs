@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use super::caller::Caller;
 use super::content::Content;
+use super::route::Bearing;
 use super::table::ROUTES;
 use super::{Monitor, controls, guest};
 use crate::config::{MmdsConfig, MmdsVersion, from_json};
@@ -72,22 +73,22 @@ pub(super) fn call(monitor: &Monitor, method: &str, path: &str, body: &[u8]) -> 
 pub(super) fn call_for(caller: &Caller, monitor: &Monitor, method: &str, path: &str, body: &[u8]) -> Reply {
     let path = format!("/{}", path.trim_matches('/'));
     let kind = kind(method, &path, body);
-    // A guest that is being received holds the setup, and its migration can be cancelled meanwhile.
-    let acts_on_the_vm = matches!(kind, Kind::Call | Kind::OfTheGuest) && path != "/migration";
+    let found = ROUTES.iter().filter(|route| route.method == method).find_map(|it| Some((it, it.id_in(&path)?)));
+    let bearing = found.map_or(Bearing::Changes, |(route, _)| route.bearing);
+    let acts_on_the_vm = matches!(kind, Kind::Call | Kind::OfTheGuest) && bearing != Bearing::Steers;
     if acts_on_the_vm {
         monitor.await_setup();
     }
     // Before the start the broker needs no client's word.
     let shown = (kind == Kind::Call && monitor.vm().is_ok()).then(|| caller.show_to_the_broker()).transpose();
-    // The calls that move it take turns by its history, and a command in the guest may last for ever.
-    let must_travel = kind == Kind::Call && !path.starts_with("/migration") && path != "/upgrade";
+    // A command in the guest may last for ever, so the last pause waits for none.
+    let must_travel = kind == Kind::Call && bearing == Bearing::Changes;
     let vm = monitor.vm().ok().filter(|_| must_travel);
     let _departure_waits = vm.as_ref().and_then(|vm| {
         let tries = std::iter::repeat_with(|| vm.hold_departure(TURN));
         tries.take_while(|_| !monitor.is_handing_over()).flatten().next()
     });
     let deprecated = deprecated_in(&path, body);
-    let found = ROUTES.iter().filter(|route| route.method == method).find_map(|it| Some((it, it.id_in(&path)?)));
     let body = match found {
         None => Err(unknown(method, &path)),
         Some(_) if acts_on_the_vm && monitor.is_handing_over() => Err(anyhow!(

@@ -1,7 +1,6 @@
 //! The calls that set a section of the configuration, or change one.
 
 use anyhow::{Result, ensure};
-use bellows_migration::{Migration, Phase};
 
 use super::route::Call;
 use crate::config::*;
@@ -45,13 +44,6 @@ pub(super) fn patch_memory(call: Call<MemoryUpdate>) -> Result<()> {
     let update = call.body()?;
     match call.monitor.vm() {
         Ok(vm) => {
-            // A pool sets its share anew in whichever monitor it finds.
-            let is_a_pools = MemoryUpdate { share_mib: None, ..update } == MemoryUpdate::default();
-            let is_leaving = |migration: Migration| matches!(migration.status().state, Phase::Waiting | Phase::Copying);
-            ensure!(
-                is_a_pools || !call.monitor.migration().is_some_and(is_leaving),
-                "the guest is moving, and its next monitor has these settings already: change them afterwards"
-            );
             vm.update_memory(&update)?;
             update.hibernate_after_s.inspect(|_| call.monitor.idle_time_changed.notify_one());
             Ok(())

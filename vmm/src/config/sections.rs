@@ -307,6 +307,22 @@ pub struct MemoryUpdate {
 }
 
 impl MemoryUpdate {
+    /// The one that turns `before` into `after`, if they differ in what it can change.
+    pub(crate) fn between(before: MemoryConfig, after: MemoryConfig) -> Option<Self> {
+        fn changed<T: PartialEq>(before: T, after: T) -> Option<T> {
+            (before != after).then_some(after)
+        }
+        let update = Self {
+            limit_mib: changed(before.limit_mib, after.limit_mib).map(Option::unwrap_or_default),
+            auto_size: changed(before.auto_size, after.auto_size),
+            evict_ahead: changed(before.evict_ahead, after.evict_ahead),
+            hibernate_after_s: changed(before.hibernate_after_s, after.hibernate_after_s)
+                .map(Option::unwrap_or_default),
+            share_mib: changed(before.share_mib, after.share_mib).map(Option::unwrap_or_default),
+        };
+        changed(Self::default(), update)
+    }
+
     pub(crate) fn apply(self, memory: &mut MemoryConfig) -> Result<(), ConfigError> {
         if self == Self::default() {
             return Err(ConfigError::Value(

@@ -86,7 +86,8 @@ impl Reception {
         let (extras, state) = receiver.converse(|_| note::decode(&state))?;
         receiver.lay_out(shell.space(), &state.manifest)?;
         let (vm, lasting) = receiver.converse(|_| {
-            let (config, digests) = (site.readmit(state.moment.config, &config)?, state.moment.disks.digests());
+            let (config, update) = site.readmit(state.moment.config, &config)?;
+            let digests = state.moment.disks.digests();
             let open =
                 |drive: &DriveConfig| match site.places.remove(&drive.drive_id).context("two drives have one id")? {
                     Place::Inherited(_, file, outside) => Ok(Image::Raw(RawImage::inherit(drive, file, outside)?)),
@@ -112,6 +113,8 @@ impl Reception {
             let resume = |job| Ports::resume(job, pipes, options.on_console_error, on_status);
             options.job = state.moment.job.as_ref().map(resume).transpose()?;
             let vm = Vm::from_shell(&config, options, (shell, images), &state.moment.machine)?;
+            let updated = update.map(|update| vm.update_memory(&update)).transpose();
+            updated.context("cannot follow a change of the guest's memory settings")?;
 
             let made_for =
                 config.drives.iter().filter(|drive| new.contains_key(&drive.drive_id) && site.stem.is_some());

@@ -93,14 +93,16 @@ impl Site {
         self.localise(VmConfig { memory, ..offered })
     }
 
-    /// The same for the one of the last pause. Its memory keeps the settings of the `earlier`, which has been admitted.
-    pub(super) fn readmit(&self, last: VmConfig, earlier: &VmConfig) -> Result<VmConfig> {
+    /// The same for the one of the last pause. Its memory has the settings of the `earlier`, for which the shell was built, and
+    /// the update brings those up to date.
+    pub(super) fn readmit(&self, last: VmConfig, earlier: &VmConfig) -> Result<(VmConfig, Option<MemoryUpdate>)> {
+        let update = MemoryUpdate::between(earlier.memory, memory_settings(&last, self.settings.memory)?);
         let last = VmConfig { memory: earlier.memory, numa: earlier.numa.clone(), ..last };
         ensure!(
             last.check_whole().is_ok() && shape(&last) == shape(earlier),
             "the guest is not the one that was offered"
         );
-        self.localise(VmConfig { pmem: earlier.pmem.clone(), ..last })
+        Ok((self.localise(VmConfig { pmem: earlier.pmem.clone(), ..last })?, update))
     }
 
     fn localise(&self, mut config: VmConfig) -> Result<VmConfig> {

@@ -8,7 +8,8 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use bellows_confine::poll::is_ready;
+use rustix::event::PollFlags;
 
 use crate::config::{ConfigError, NetworkConfig, PublishedPort, VmConfig};
 use crate::resources::{Link, Resources};
@@ -102,5 +103,5 @@ impl Backends {
 
 /// Whether the program at its other end has.
 fn has_ended(socket: &impl AsFd) -> bool {
-    poll(&mut [PollFd::new(socket, PollFlags::empty())], Some(&Timespec::default())) == Ok(1)
+    is_ready(socket, PollFlags::empty())
 }

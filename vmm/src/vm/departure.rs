@@ -89,7 +89,7 @@ impl bellows_migration::Guest for Departure<'_> {
     fn take_written(&mut self) -> Result<PageSet> {
         let has_grown =
             |(_, image): &(String, Image)| image.layered().is_some_and(|it| it.private_bytes() >= WORTH_A_LAYER);
-        let (vm, grown) = (self.vm, self.images.clone().into_iter().filter(has_grown).collect());
+        let (vm, grown) = (self.vm, self.travelling().filter(has_grown).collect());
         let (disks, log) = (vm.prepare_disks(&grown)?, &mut vm.lineage().log);
         Ok(vm.at_rest(|_| vm.fix_disks(disks).and_then(|_| vm.take_for_migration(log)))??)
     }

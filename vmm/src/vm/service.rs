@@ -65,7 +65,12 @@ impl Vm {
         self.control.has_ended()
     }
 
-    /// Whether that was the guest's own doing.
+    /// Neither it nor its command has ended.
+    pub(crate) fn goes_on(&self) -> bool {
+        !self.has_ended() && self.check_job_goes_on().is_ok()
+    }
+
+    /// Whether its end was the guest's own doing.
     pub(crate) fn has_ended_itself(&self) -> bool {
         self.control.has_ended_itself()
     }

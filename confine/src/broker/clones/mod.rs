@@ -9,7 +9,7 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::event::PollFlags;
 use rustix::process::{Pid, PidfdFlags, Signal, kill_process_group, pidfd_open};
 use serde::{Deserialize, Serialize};
 
@@ -102,7 +102,7 @@ pub(super) struct Successor(Pid, OwnedFd);
 impl Successor {
     /// With what it has started. The id of one that has ended may be another's.
     pub(super) fn kill(self) {
-        if poll(&mut [PollFd::new(&self.1, PollFlags::IN)], Some(&Timespec::default())) == Ok(0) {
+        if !crate::poll::is_ready(&self.1, PollFlags::IN) {
             let _ = kill_process_group(self.0, Signal::KILL);
         }
     }

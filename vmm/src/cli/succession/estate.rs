@@ -33,10 +33,9 @@ pub(super) struct Estate {
     scratch_disks: Vec<OsString>,
     pub(super) limit_mib: Option<u64>,
     share_mib: Option<u64>,
-    evicts_ahead: bool,
+    pub(super) evicts_ahead: bool,
     pub(super) hibernate_after_s: Option<u32>,
-    has_pagers: bool,
-    pub(super) wants_kernel_paging: bool,
+    paging: config::Paging,
     host_nodes: Vec<u16>,
     pub(super) traits: Traits,
     pub(super) first_mac: Option<[u8; 6]>,
@@ -89,8 +88,10 @@ impl Estate {
             share_mib: config.memory.share_mib,
             evicts_ahead: config.memory.evict_ahead,
             hibernate_after_s: config.memory.hibernate_after_s,
-            has_pagers: matches!(vm.space().paging(), Paging::Managed | Paging::SharedImage),
-            wants_kernel_paging: config.memory.paging == config::Paging::Kernel,
+            paging: match vm.space().paging() {
+                Paging::Managed | Paging::SharedImage => config::Paging::Managed,
+                _ => config.memory.paging,
+            },
             host_nodes: config.numa.iter().flat_map(|numa| numa.host_nodes.clone()).collect(),
             traits,
             first_mac: config.network_interfaces.first().and_then(|it| it.guest_mac).map(|mac| mac.0),
@@ -130,10 +131,7 @@ impl Estate {
         let mut settings =
             VmConfig { cold_path: rights.fixtures.cold_path.clone().map(Into::into), ..VmConfig::default() };
         settings.numa = Some(NumaConfig::bound_to(self.host_nodes.clone()));
-        let memory = &mut settings.memory;
-        (memory.limit_mib, memory.hibernate_after_s) = (self.limit_mib, self.hibernate_after_s);
-        (memory.share_mib, memory.evict_ahead) = (self.share_mib, self.evicts_ahead);
-        memory.paging = if self.has_pagers { config::Paging::Managed } else { config::Paging::Auto };
+        (settings.memory.share_mib, settings.memory.paging) = (self.share_mib, self.paging);
         settings
     }
 }

@@ -144,7 +144,7 @@ impl Succeed for Succession {
 
     fn upgrade(&self, request: &Upgrade, migration: &Migration, is_awaited: &(dyn Fn() -> bool + Sync)) -> Result<()> {
         let (vm, plan) = (self.vm()?, migration::plan(Mode::PreCopy, request.downtime_ms, None)?);
-        let fate = || if vm.has_ended() || vm.check_job_goes_on().is_err() { "" } else { ", so the guest goes on" };
+        let fate = || if vm.goes_on() { ", so the guest goes on" } else { "" };
         let refusal = || format!("cannot upgrade to {:?}{}", request.binary_path, fate());
         let departure = vm.depart(true)?;
         upgrade::check_room(&vm).with_context(refusal)?;

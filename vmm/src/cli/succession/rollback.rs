@@ -115,6 +115,7 @@ pub(super) fn plan(
 
     let mut settings = estate.settings(rights);
     settings.memory.limit_mib = estate.limit_mib.or(saved.memory.limit_mib.and(Some(0)));
+    settings.memory.evict_ahead = estate.evicts_ahead;
     settings.memory.hibernate_after_s = estate.hibernate_after_s.or(saved.memory.hibernate_after_s.and(Some(0)));
     // A guest with other nodes than this one keeps the binding of its snapshot.
     settings.numa.take_if(|numa| numa.stated_count().is_some_and(|count| count != saved.nodes().get()));

@@ -18,7 +18,6 @@ use serde::{Deserialize, Serialize};
 use super::estate::{Estate, receive_with};
 use super::rollback::{DiskPlan, Replacement, folder_at};
 use crate::Vm;
-use crate::config::Paging;
 use crate::disk::PmemImage;
 use crate::migration::{Door, Place, Site};
 use crate::random::suffix;
@@ -67,9 +66,6 @@ pub(super) fn inherit(link: &Channel, estate: &Estate, rights: &Rights) -> Resul
         vsock: rights.fixtures.vsock.clone().map(Into::into),
         ..Site::default()
     };
-    if estate.wants_kernel_paging {
-        site.settings.memory.paging = Paging::Kernel;
-    }
     for (id, has_lock) in raw {
         let path =
             rights.disks.iter().find(|disk| disk.id == id).context("the broker knows no such drive")?.path.clone();
