@@ -6,7 +6,6 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use oci_client::Reference;
 
 use super::archive::{Archive, inside};
 use super::digest::Digest;
@@ -33,7 +32,7 @@ fn open_plain_file(path: &Path) -> Result<File> {
 
 /// `tag` is a whole name, or the part after its colon.
 fn is_called(names: &[String], tag: &str) -> bool {
-    let whole = |name: &str| name.parse::<Reference>().ok().map(|reference| reference.whole());
+    let whole = |name: &str| super::reference::parse(name).ok().map(|reference| reference.whole());
     let wanted = whole(tag);
     let has_tag = |name: &str| name.rsplit_once(':').is_some_and(|(_, last)| last == tag);
     names

@@ -7,6 +7,7 @@ mod documents;
 mod image;
 mod local;
 mod origin;
+mod reference;
 mod registry;
 
 use std::ffi::OsStr;

@@ -10,6 +10,7 @@ use bellows_confine::folders;
 use oci_client::Reference;
 
 use super::local::Local;
+use super::reference;
 
 pub enum Origin {
     Registry(Reference),
@@ -35,7 +36,7 @@ impl Origin {
         }
         ensure!(!is_path || error.kind() != ErrorKind::NotFound, "{name:?} does not exist");
         ensure!(!is_path, "cannot read {name:?}: {error}");
-        let reference = name.to_string_lossy().parse();
+        let reference = reference::parse(&name.to_string_lossy());
         reference.map(Self::Registry).with_context(|| format!("{name:?} is neither a file nor a reference to an image"))
     }
 
@@ -52,7 +53,7 @@ impl Origin {
 /// What the cache may call an image or a folder, even one that is gone, with the likeliest first.
 pub fn whole_names(name: &str) -> Vec<String> {
     let present = Origin::of(name.as_ref()).ok().map(|origin| origin.whole_name());
-    let reference = name.parse().ok().map(|reference| Origin::Registry(reference).whole_name());
+    let reference = reference::parse(name).ok().map(|reference| Origin::Registry(reference).whole_name());
     let path = folders::absolute(name.trim_end_matches('/').as_ref()).to_string_lossy().into();
     [Some(name.into()), present, reference, Some(path)].into_iter().flatten().collect()
 }
