@@ -31,13 +31,16 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use bellows_layers::Operation;
+use bellows_on_call::PATIENCE;
 use parking_lot::Mutex;
+use rustix::event::PollFlags;
 use rustix::fs::{OFlags, SealFlags, fcntl_get_seals, fcntl_getfl};
 use rustix::io::Errno;
 use rustix::process::{Pid, WaitOptions, waitpid};
 use serde::{Deserialize, Serialize};
 
 use crate::content::Stamp;
+use crate::poll::is_ready_within;
 use crate::process;
 use request::Action;
 
@@ -114,6 +117,11 @@ pub(crate) fn start(ours_alone: &[BorrowedFd<'_>], rights: Rights, flags: &[OsSt
 fn serve(monitor: &Channel, mut rights: Rights, flags: &[OsString]) -> io::Result<()> {
     let mut successor = None;
     loop {
+        let has_message = |within| is_ready_within(monitor, PollFlags::IN, within);
+        if !has_message(PATIENCE) {
+            process::trim_first_thread();
+            has_message(Duration::MAX);
+        }
         let (message, descriptor) = monitor.receive()?;
         match message {
             Message::Reopen => give(monitor, descriptor.ok_or(Errno::MFILE.into()).and_then(reopen_memfd))?,

@@ -87,7 +87,7 @@ pub fn sacrifice_first(command: &mut Command) -> &mut Command {
 /// takes no signal but `SIGKILL`, so that it is still there when one ends its parent.
 pub fn fork_helper(name: &CStr, unwanted: &[BorrowedFd<'_>], body: impl FnOnce()) -> io::Result<Pid> {
     // Both would keep what parsing the arguments has left.
-    super::trim::trim_heap();
+    super::trim_first_thread();
     // SAFETY: with one thread no lock is held, so the child may do anything.
     match unsafe { libc::fork() } {
         ..0 => Err(io::Error::last_os_error()),

@@ -11,44 +11,61 @@ use std::sync::{Arc, LazyLock};
 use bellows_devices::{Count, Output, Overflow};
 use parking_lot::Mutex;
 use tracing::level_filters::LevelFilter;
+use tracing::span::{Attributes, Id, Record};
 use tracing::{Event, Metadata, Subscriber};
-use tracing_subscriber::fmt::format::Writer;
-use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
-use tracing_subscriber::registry::LookupSpan;
+use tracing_subscriber::fmt::FormatFields;
+use tracing_subscriber::fmt::format::{DefaultFields, Writer};
 
 use super::local_time;
 
-/// Puts what its function returns before each message, and drops those for which it returns nothing.
-struct Prefixed<F>(F);
+/// Writes a line for each event. Nothing here opens a span, and the usual subscriber's table for them takes 32 KiB.
+struct Logger {
+    level: LevelFilter,
+    /// What comes before the message. Without that there is no line.
+    prefix: fn(&Metadata<'_>) -> Option<String>,
+    sink: fn(&[u8]),
+}
 
-impl<S, N, F> FormatEvent<S, N> for Prefixed<F>
-where
-    S: Subscriber + for<'a> LookupSpan<'a>,
-    N: for<'a> FormatFields<'a> + 'static,
-    F: Fn(&Metadata<'_>) -> Option<String>,
-{
-    fn format_event(&self, context: &FmtContext<'_, S, N>, mut line: Writer<'_>, event: &Event<'_>) -> fmt::Result {
-        let Some(prefix) = (self.0)(event.metadata()) else { return Ok(()) };
-        write!(line, "{prefix} ")?;
-        context.format_fields(line.by_ref(), event)?;
-        writeln!(line)
+impl Logger {
+    fn install(self) {
+        tracing::subscriber::set_global_default(self).expect("a process has one log");
     }
 }
 
-fn install<W: Write + 'static>(
-    level: LevelFilter,
-    sink: fn() -> W,
-    prefix: impl Fn(&Metadata<'_>) -> Option<String> + Send + Sync + 'static,
-) {
-    // That crate's messages repeat errors that it also returns, without bounds and in its own terms.
-    let prefix = move |about: &Metadata<'_>| prefix(about).filter(|_| !about.target().starts_with("imago"));
-    let format = tracing_subscriber::fmt().log_internal_errors(false).event_format(Prefixed(prefix));
-    format.with_max_level(level).with_writer(sink).init();
+impl Subscriber for Logger {
+    fn enabled(&self, about: &Metadata<'_>) -> bool {
+        // That crate's messages repeat errors that it also returns, without bounds and in its own terms.
+        about.is_event() && *about.level() <= self.level && !about.target().starts_with("imago")
+    }
+
+    fn max_level_hint(&self) -> Option<LevelFilter> {
+        Some(self.level)
+    }
+
+    fn event(&self, event: &Event<'_>) {
+        let Some(mut line) = (self.prefix)(event.metadata()).map(|prefix| prefix + " ") else { return };
+        if DefaultFields::new().format_fields(Writer::new(&mut line), event).is_ok() {
+            (self.sink)((line + "\n").as_bytes());
+        }
+    }
+
+    fn new_span(&self, _: &Attributes<'_>) -> Id {
+        Id::from_u64(1)
+    }
+
+    fn record(&self, _: &Id, _: &Record<'_>) {}
+
+    fn record_follows_from(&self, _: &Id, _: &Id) {}
+
+    fn enter(&self, _: &Id) {}
+
+    fn exit(&self, _: &Id) {}
 }
 
 /// Warnings only, as plain notices.
 pub fn log_for_people() {
-    install(LevelFilter::WARN, io::stderr, |_| Some("bellows:".into()));
+    let sink = |line: &[u8]| _ = io::stderr().write_all(line);
+    Logger { level: LevelFilter::WARN, prefix: |_| Some("bellows:".into()), sink }.install();
 }
 
 /// Which lines the log in Firecracker's format has, and what each tells.
@@ -80,19 +97,10 @@ static LOG: LazyLock<Mutex<Log>> = LazyLock::new(Mutex::default);
 static DESCRIPTOR: AtomicI32 = AtomicI32::new(-1);
 static MISSED: LazyLock<Count> = LazyLock::new(Count::default);
 
-struct Queued;
-
-impl Write for Queued {
-    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        match &mut *LOG.lock() {
-            Log { queue: Some(queue), .. } => MISSED.add((!queue.offer(line)).into()),
-            Log { early, .. } => early.extend(line),
-        }
-        Ok(line.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
+fn enqueue(line: &[u8]) {
+    match &mut *LOG.lock() {
+        Log { queue: Some(queue), .. } => MISSED.add((!queue.offer(line)).into()),
+        Log { early, .. } => early.extend(line),
     }
 }
 
@@ -153,7 +161,7 @@ fn prefix(about: &Metadata<'_>) -> Option<String> {
 pub fn log_like_firecracker(id: String, style: LogStyle, file: Option<File>) {
     DESCRIPTOR.store(file.as_ref().map_or(-1, AsRawFd::as_raw_fd), Relaxed);
     *LOG.lock() = Log { id, style, file: file.map(Arc::new), ..Log::default() };
-    install(LevelFilter::TRACE, || Queued, prefix);
+    Logger { level: LevelFilter::TRACE, prefix, sink: enqueue }.install();
 }
 
 pub fn start_log() -> io::Result<()> {

@@ -34,7 +34,7 @@ pub use replacement::Replacement;
 pub use sender::{peer, receive, suspended_peer};
 pub use signals::{alone, die_of, intercept_signals, outlive_file_size_limit};
 pub use sink::{Lossy, open_sink};
-pub use trim::{trim, trim_heap};
+pub use trim::{trim, trim_first_thread, trim_heap};
 
 /// Enough for the most vCPUs, devices and connections, which the usual soft limit of 1,024 is not.
 const DESCRIPTORS: u64 = 8192;

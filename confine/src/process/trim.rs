@@ -60,6 +60,21 @@ pub fn trim_heap() {
     }
 }
 
+/// The same for the heap, and for what deeper calls have left on the stack. It is for the process's first thread.
+#[inline(never)]
+pub fn trim_first_thread() {
+    /// Less than the gap that Linux keeps below that stack.
+    const DEPTH: u64 = 512 << 10;
+    trim_heap();
+    if rustix::thread::gettid() == rustix::process::getpid() {
+        let here = 0u8;
+        let end = (&raw const here) as u64 / PAGE * PAGE - PAGE;
+        // SAFETY: a whole page lies between this frame and the range, which is more than the call needs. What lies in the range is
+        // dead stack, or not mapped.
+        unsafe { libc::madvise((end - DEPTH) as *mut c_void, DEPTH as usize, libc::MADV_DONTNEED) };
+    }
+}
+
 fn trim_now() {
     trim_heap();
     // SAFETY: it has no precondition, and the callback ignores its argument.

@@ -68,12 +68,14 @@ fn around(program: &[sock_filter], role: Role) -> BpfProgram {
 }
 
 /// One for each role. They are made all at once, since a thread that compiled its own would keep tens of KiB in its heap.
-pub(super) struct Filters(Vec<BpfProgram>);
+pub(super) struct Filters(Vec<Box<[sock_filter]>>);
 
 impl Filters {
     pub(super) fn new(custom: Option<&CustomFilters>) -> Result<Self> {
         let of = |role| custom.and_then(|it| it.of(role)).map_or_else(|| compile(role), |it| Ok(around(it, role)));
-        Role::ALL.into_iter().map(of).collect::<Result<_>>().map(Self)
+        // Copies that are made afterwards lie close together, and not among what compiling has freed.
+        let programs = Role::ALL.into_iter().map(of).collect::<Result<Vec<_>>>()?;
+        Ok(Self(programs.iter().map(|program| program[..].into()).collect()))
     }
 
     /// On this thread, on top of what it has.

@@ -82,6 +82,6 @@ pub(super) fn tighten(vm: &Vm, own: Fixtures) -> io::Result<()> {
     })?;
     roles::assume(Role::Control);
     vm.start_watching();
-    process::trim_heap();
+    process::trim_first_thread();
     Ok(())
 }
