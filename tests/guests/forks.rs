@@ -17,11 +17,12 @@ use tempfile::TempDir;
 use crate::conditions::{has_userfaultfd, linux};
 use crate::lab::*;
 use crate::layered::{content, make_ext4};
-use crate::saved::{assert_refused, with};
+use crate::saved::{Saved, assert_refused, with};
 
 crate::tests![
     i4_i11_both_sides_keep_their_data_through_a_fork_under_writes_and_an_inflate[Userfaultfd],
     ten_clones_share_what_their_parent_wrote,
+    i1_a_clone_and_a_restored_guest_share_their_unchanged_copies_again_once_they_idle[Userfaultfd],
     a_clone_is_its_own_machine_before_its_next_command,
     i13_a_clone_that_never_answers_or_dies_meanwhile_is_named_and_fails_no_fork,
     people_fork_a_command_with_its_disk,
@@ -115,6 +116,31 @@ fn ten_clones_share_what_their_parent_wrote() {
     let charged = cgroup.figure("memory.current");
     println!("emulated: ten clones cost {} MiB, of which the image is {}", charged / MIB, image / MIB);
     assert!(image > data * MIB && (image..=sized(image + 5 * data * MIB, 512 * MIB)).contains(&charged));
+}
+
+fn i1_a_clone_and_a_restored_guest_share_their_unchanged_copies_again_once_they_idle() {
+    let (folder, mut parent) = (scratch(), Guest::boot(&config(1, 128)));
+    let rewrite = "dd if=/tmp/data of=/tmp/data bs=64k conv=notrunc 2>/dev/null";
+    parent.shell(&format!("pattern fill /tmp/data 16; (until [ -e /tmp/stop ]; do {rewrite}; done) & true"));
+    let saved = Saved::at(&folder, "saved");
+    parent.set_state("Paused");
+    saved.write(&parent, "Full");
+    parent.api.call("PUT /fork", &json!({ "api_socks": [entry(&folder, "clone")], "resume_vm": false }).to_string());
+    drop(parent);
+
+    let settles = |api: &Api, console: &mut Process| {
+        let own = || api.figure("private_bytes");
+        api.send("PATCH /vm", json!({ "state": "Resumed" }));
+        eventually("it has copied all of the data", || own() > 16 * MIB);
+        console.shell("touch /tmp/stop; wait");
+        eventually(std::fmt::from_fn(|out| write!(out, "it has less than {}", own())), || own() < 8 * MIB);
+        console.shell("pattern check /tmp/data 16");
+    };
+    let mut clone = Clone::find(&folder, "clone");
+    settles(&clone.api, &mut clone.console);
+    drop(clone);
+    let mut restored = saved.restore("auto", json!({ "resume_vm": false }));
+    settles(&restored.api, &mut restored.console);
 }
 
 /// The host name, the machine id, both MAC addresses, random numbers, VMClock's generation, and the time.

@@ -1,11 +1,11 @@
 //! Telling a clone's own pages from those that it shares with its siblings.
 
 use super::Backing;
-use crate::Error;
 use crate::addr::BlockId;
 use crate::error::host_call;
 use crate::host::{PAGE, Pagemap, Wanted, install};
 use crate::mask::Mask;
+use crate::{Error, Paging};
 
 impl Backing {
     fn found(&self, block: BlockId, wanted: Wanted) -> Result<Mask, Error> {
@@ -17,6 +17,19 @@ impl Backing {
     /// The pages of `block` that the host has mapped from a file just now, as far as it tells.
     pub(crate) fn of_a_file(&self, block: BlockId) -> Result<Mask, Error> {
         if self.shared.has_pagemap { self.found(block, Wanted::OfAFile) } else { Ok(Mask::NONE) }
+    }
+
+    /// Whether it is a private mapping of an image, of which the host tells what has been copied.
+    pub(crate) fn maps_an_image(&self) -> bool {
+        matches!(self.mode().paging, Paging::File | Paging::SharedImage) && self.shared.has_pagemap
+    }
+
+    /// Those of `mask` that are copies in memory, and without which the mapping would show what the image has there.
+    pub(crate) fn copies(&self, block: BlockId, mask: Mask) -> Result<Mask, Error> {
+        let Some(image) = self.image().filter(|_| self.maps_an_image()) else { return Ok(Mask::NONE) };
+        // Only a plain file's holes are the image's zeros. A pager fills those, and a higher layer may have made them.
+        let shown = if image.layers().is_none() && !self.is_trapped() { mask } else { mask & image.mappable(block) };
+        if shown.any() { Ok(shown & self.found(block, Wanted::Copied)?) } else { Ok(Mask::NONE) }
     }
 
     /// Those of `claimed`, which are resident and write-protected, that are still the shared image's.

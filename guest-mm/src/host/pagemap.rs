@@ -22,6 +22,8 @@ pub(crate) enum Wanted {
     Private,
     /// The mapped ones that are.
     OfAFile,
+    /// The mapped ones that are not.
+    Copied,
 }
 
 /// With the process that opened it, since a forked child would read its parent's.
@@ -47,15 +49,18 @@ impl Pagemap {
 
     /// Calls `found` with the index of each `wanted` page.
     pub(crate) fn for_each(self, span: Span<'_>, wanted: Wanted, mut found: impl FnMut(usize)) -> io::Result<()> {
-        let (mut entries, pages) = ([[0u8; 8]; 4096], span.len() / PAGE);
+        let pages = span.len() / PAGE;
+        // On the stack, these would stay with each thread that has ever asked.
+        let mut entries = vec![[0u8; 8]; pages.clamp(1, 4096)];
         let is_wanted = |entry: u64| match wanted {
             Wanted::Mapped => entry & PRESENT != 0,
             Wanted::Touched => entry & (PRESENT | SWAPPED) != 0,
             Wanted::Private => entry & (PRESENT | SWAPPED) != 0 && entry & OF_A_FILE == 0,
             Wanted::OfAFile => entry & (PRESENT | OF_A_FILE) == PRESENT | OF_A_FILE,
+            Wanted::Copied => entry & (PRESENT | OF_A_FILE) == PRESENT,
         };
         for first in (0..pages).step_by(entries.len()) {
-            let entries = &mut entries[..4096.min(pages - first)];
+            let entries = &mut entries[..(pages - first).min(4096)];
             self.0.read_exact_at(entries.as_flattened_mut(), (span.address() / PAGE + first) as u64 * 8)?;
             let pages = (first..).zip(entries).filter(|(_, entry)| is_wanted(u64::from_ne_bytes(**entry)));
             pages.for_each(|(page, _)| found(page));

@@ -5,6 +5,7 @@ mod arena;
 mod arrival;
 mod audit;
 mod balloon;
+mod copies;
 mod cursor;
 mod departure;
 mod limit;

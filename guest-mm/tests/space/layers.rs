@@ -118,6 +118,21 @@ fn i12_generations_of_clones_and_their_parents_keep_their_own_memory_on_a_bounde
 }
 
 #[test]
+fn i1_a_page_that_is_the_lowest_layers_again_is_not_shared_from_under_a_higher_one() {
+    for paging in [Paging::SharedImage, Paging::File] {
+        let mut parent = Vm::new(8);
+        let _first = parent.fork(paging);
+        parent.write(mib(0, 1).iter().take(10), 2);
+        let mut second = parent.fork(paging);
+        assert_eq!(second.latest.depth(), 2);
+        second.write(mib(0, 1).iter(), 1);
+        assert_eq!(super::sharing::share_again(&second.space, || ()), 256 - 10);
+        check(&super::snapshots::save(&second.space).restore(Paging::Managed), mib(0, 8).iter(), 1);
+        second.check();
+    }
+}
+
+#[test]
 fn a_second_fork_stores_only_what_differs_however_much_was_logged() {
     let mut parent = Vm::new(48);
     let _first = parent.fork(Paging::SharedImage);

@@ -24,6 +24,64 @@ fn own_pages(space: &AddressSpace) -> u64 {
     entries.into_iter().filter(|entry| u64::from_ne_bytes(*entry) >> 61 == 0b100).count() as u64
 }
 
+/// Returns how many pages that has freed. `meanwhile` comes after the search.
+pub fn share_again(space: &AddressSpace, meanwhile: impl FnOnce()) -> u64 {
+    let found = Vec::from_iter(space.needless_copies().map(Result::unwrap));
+    meanwhile();
+    found.into_iter().map(|pages| space.share_again(pages).unwrap().pages()).sum()
+}
+
+#[test]
+fn i1_copies_that_hold_the_images_bytes_are_shared_again_and_no_others() {
+    let saved = parent();
+    for paging in [Paging::File, Paging::SharedImage] {
+        let space = saved.restore(paging);
+        let last_byte = || vm_memory::GuestAddress(mib(2, 1).start().get() + 4095);
+        write_noise(&space, mib(0, 8).iter(), 1);
+        write_noise(&space, mib(0, 1).iter(), 2);
+        let flipped = !space.host_memory().read_obj::<u8>(last_byte()).unwrap();
+        space.host_memory().write_obj(flipped, last_byte()).unwrap();
+        assert_eq!(own_pages(&space), 8 * 256);
+        assert_eq!(share_again(&space, || write_noise(&space, mib(1, 1).iter(), 3)), 6 * 256 - 1);
+        assert_eq!((own_pages(&space), share_again(&space, || ())), (2 * 256 + 1, 0));
+
+        let check = |space: &AddressSpace| {
+            check_noise(space, mib(0, 1).iter(), 2);
+            check_noise(space, mib(1, 1).iter(), 3);
+            assert_eq!(space.host_memory().read_obj::<u8>(last_byte()).unwrap(), flipped);
+            check_noise(space, mib(2, 62).iter().skip(1), 1);
+        };
+        check(&save(&space).restore(Paging::Managed));
+        check(&space);
+        assert_eq!(space.stats().unwrap().shared.pages(), 62 * 256 - 1);
+        write_noise(&space, mib(4, 1).iter(), 4);
+        check_noise(&saved.restore(paging), mib(4, 1).iter(), 1);
+        check_noise(&space, mib(4, 1).iter(), 4);
+    }
+}
+
+#[test]
+fn i4_i7_i11_a_copy_stays_while_it_is_protected_given_back_evicted_or_awaited_by_a_live_copy() {
+    let space = parent().restore(Paging::SharedImage);
+    attach_store(&space);
+    write_noise(&space, mib(0, 8).iter(), 1);
+    let mut capture = None;
+    assert_eq!(share_again(&space, || capture = Some(space.capture(Pace::Live).unwrap())), 0);
+    check_noise(&write_out(capture.unwrap()).restore(Paging::File), mib(0, 64).iter(), 1);
+    let disturb = || {
+        space.arena(A).protect(mib(0, 1)).unwrap();
+        space.arena(A).inflate(&Vec::from_iter(mib(1, 1).iter()));
+    };
+    assert_eq!(share_again(&space, disturb), 6 * 256);
+    space.arena(A).unprotect(mib(0, 1)).unwrap();
+    space.reclaim().unwrap();
+
+    // What has been shared again is not the limit's to evict.
+    assert_eq!(share_again(&space, || _ = space.evict_all(drop).unwrap()), 0);
+    assert_eq!(space.stats().unwrap().cold.mib(), 1);
+    check_noise(&space, mib(0, 1).iter().chain(mib(2, 62).iter()), 1);
+}
+
 #[test]
 fn i7_a_clone_takes_a_limit_at_any_time_and_goes_on_sharing() {
     let (saved, limit) = (parent(), ByteSize::from_mib(8));

@@ -44,6 +44,8 @@ const LONGEST_HEAD: usize = 16 << 10;
 const TIMEOUT: Duration = Duration::from_secs(30);
 /// The pause while there is no room for a connection.
 const RETRY: Duration = Duration::from_millis(50);
+/// How many ready connections one turn learns of. The default takes 12 KiB.
+const EVENTS: usize = 64;
 
 struct Server {
     monitor: Arc<Monitor>,
@@ -87,7 +89,7 @@ pub(crate) fn serve(
     longest_body: usize,
     first: impl FnOnce() + Send + 'static,
 ) -> io::Result<(Serving, Acceptors)> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let runtime = tokio::runtime::Builder::new_current_thread().max_io_events_per_tick(EVENTS).enable_all().build()?;
     let listeners = register(listeners, &runtime)?;
     let server = Server {
         monitor: monitor.clone(),
@@ -120,6 +122,8 @@ fn start(
     let acceptors = Acceptors(acceptors.collect());
     let idling = server.clone();
     runtime.spawn(async move { idle::watch(&idling.monitor, &idling.threads).await });
+    let idling = server.clone();
+    runtime.spawn(async move { idle::lighten(&idling.monitor, &idling.threads).await });
     let body = move || {
         // Whichever thread let go of the VM last would stop it, and few have the rights for that.
         let _kept = server;

@@ -1,9 +1,9 @@
-//! Hibernates a guest that has had no input, and has hardly run, for its `hibernate_after_s`. It is a task of the API's thread.
+//! What is done for a guest that hardly runs. Both are tasks of the API's thread.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use bellows_confine::process::one_line;
+use bellows_confine::process::{self, one_line};
 
 use super::threads::Threads;
 use super::{Monitor, controls};
@@ -13,6 +13,38 @@ const LOOKS: u32 = 4;
 /// A guest idles if it runs for less than one part in so many of the time.
 const IDLING: u32 = 20;
 
+/// The first stretch in which a guest may be found idle. Each further one is twice as long.
+const FIRST_LOOK: Duration = Duration::from_millis(250);
+
+/// Frees what the start has left behind, once the guest first idles.
+pub(super) async fn lighten(monitor: &Arc<Monitor>, threads: &Threads) {
+    monitor.has_started.notified().await;
+    let vcpu_time = || monitor.vm().map_or(Duration::ZERO, |vm| vm.vcpu_time());
+    let mut next = FIRST_LOOK;
+    loop {
+        let (look, before) = (next, vcpu_time());
+        tokio::time::sleep(look).await;
+        next = look.saturating_mul(2);
+        if let Some(resumed) = monitor.vm().ok().and_then(|vm| vm.end_of_pause()) {
+            resumed.await;
+            next = FIRST_LOOK;
+            continue;
+        }
+        if vcpu_time().saturating_sub(before) * IDLING > look {
+            continue;
+        }
+        let monitor = monitor.clone();
+        let work = move || Ok(monitor.vm()?.share_again().inspect(|_| process::trim_heap())?);
+        match threads.call(work).await.flatten() {
+            Ok(None) => {}
+            Ok(Some(freed)) => return tracing::debug!("the idle guest shares {} pages again", freed.pages()),
+            Err(error) => return tracing::warn!("the idle guest keeps its copies of pages: {}", one_line(&*error)),
+        }
+    }
+}
+
+/// Hibernates a guest that has had no input, and has hardly run, for its `hibernate_after_s`.
+///
 /// It sets no timer while there is no idle time, nor while the memory of a hibernating guest stays away.
 pub(super) async fn watch(monitor: &Arc<Monitor>, threads: &Threads) {
     let vcpu_time = || monitor.vm().map_or(Duration::ZERO, |vm| vm.vcpu_time());

@@ -58,6 +58,7 @@ pub(crate) struct Monitor {
     pub(super) metadata: Arc<Metadata>,
     pub(super) metrics: Metrics,
     pub(super) idle_time_changed: tokio::sync::Notify,
+    pub(super) has_started: tokio::sync::Notify,
 }
 
 impl Monitor {
@@ -86,6 +87,7 @@ impl Monitor {
             vm.stop();
         }
         self.idle_time_changed.notify_one();
+        self.has_started.notify_one();
     }
 
     fn with(id: String, metadata: Arc<Metadata>, setup: Option<(Backends, Launch)>) -> Arc<Self> {
@@ -100,6 +102,7 @@ impl Monitor {
             metadata,
             metrics: Metrics::default(),
             idle_time_changed: Default::default(),
+            has_started: Default::default(),
         })
     }
 

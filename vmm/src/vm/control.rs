@@ -110,10 +110,14 @@ impl Control {
         self.state.lock().give(Order::Run, &self.changed);
     }
 
-    pub(super) fn pause(&self) -> Result<(), Error> {
+    pub(super) fn pause(&self, patience: Duration) -> Result<(), Error> {
         let mut state = self.state.lock();
         state.give(Order::Pause, &self.changed);
-        if self.rested.wait_while_for(&mut state, |state| !state.running.is_empty(), VCPU_TIMEOUT).timed_out() {
+        if self
+            .rested
+            .wait_while_for(&mut state, |state| !state.running.is_empty(), patience.min(VCPU_TIMEOUT))
+            .timed_out()
+        {
             state.give(Order::Run, &self.changed);
             return Err(Error::Busy);
         }

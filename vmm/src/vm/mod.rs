@@ -3,6 +3,7 @@
 mod backends;
 mod boot_timer;
 mod control;
+mod copies;
 mod demand;
 mod departure;
 mod devices;

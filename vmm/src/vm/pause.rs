@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
+use tokio::sync::Notify;
 
 use super::control::Control;
 use super::job::Ports;
@@ -32,11 +33,13 @@ pub(super) struct RunState {
     job: Option<Arc<Ports>>,
     /// The governor's, which rests during a pause.
     pub(super) alarm: Arc<Alarm>,
+    gone_on: Arc<Notify>,
 }
 
 impl RunState {
     pub(super) fn new(control: Arc<Control>, virtio: Arc<Virtio>, job: Option<Arc<Ports>>, alarm: Arc<Alarm>) -> Self {
-        Self { order: Mutex::new(()), resumes: 0.into(), is_final: false.into(), control, virtio, job, alarm }
+        let gone_on = Arc::default();
+        Self { order: Mutex::new(()), resumes: 0.into(), is_final: false.into(), control, virtio, job, alarm, gone_on }
     }
 
     pub(super) fn is_final(&self) -> bool {
@@ -50,8 +53,12 @@ impl RunState {
 
     /// For a caller that holds `order`. After an error some devices may be held back.
     pub(super) fn halt(&self) -> Result<(), Error> {
-        self.control.pause()?;
-        let (all, deadline) = (self.virtio.all(), Instant::now() + PAUSE_TIMEOUT);
+        self.halt_within(PAUSE_TIMEOUT)
+    }
+
+    fn halt_within(&self, patience: Duration) -> Result<(), Error> {
+        self.control.pause(patience)?;
+        let (all, deadline) = (self.virtio.all(), Instant::now() + patience);
         all.iter().for_each(|attached| attached.device.begin_pause());
         let Some(stuck) = all.iter().find(|attached| !attached.device.await_pause(deadline)) else {
             return Ok(());
@@ -69,6 +76,7 @@ impl RunState {
         self.virtio.all().iter().for_each(|attached| attached.device.set_paused(false));
         self.control.resume();
         self.alarm.ring();
+        self.gone_on.notify_waiters();
     }
 
     /// Its holder has yet to halt the VM.
@@ -156,6 +164,12 @@ impl Vm {
         self.halt(hold.was_running).map(|()| hold)
     }
 
+    /// The same, unless it is at rest already, or its vCPUs or its devices take longer than `patience`.
+    pub(super) fn hold_within(&self, patience: Duration) -> Option<Hold<'_>> {
+        let order = self.run_state.order.try_lock().filter(|_| self.control.is_running())?;
+        Some(self.run_state.hold(order)).filter(|_| self.run_state.halt_within(patience).is_ok())
+    }
+
     /// Does `work` in a hold, and tells it whether the VM was running.
     pub(super) fn at_rest<T>(&self, work: impl FnOnce(bool) -> T) -> Result<T, Error> {
         self.hold(self.lock_run_state()?).map(|hold| work(hold.was_running))
@@ -167,7 +181,12 @@ impl Vm {
         self.run_state.proceed();
     }
 
-    /// The same, unless a save or a fork holds the VM and stands still.
+    /// If the VM is paused, what ends when it goes on. That does not keep the VM.
+    pub(crate) fn end_of_pause(&self) -> Option<impl Future<Output = ()> + use<>> {
+        Some(self.run_state.gone_on.clone().notified_owned()).filter(|_| self.is_paused())
+    }
+
+    /// As [`Self::resume`], unless a save or a fork holds the VM and stands still.
     pub(crate) fn try_resume(&self) -> Result<(), Error> {
         self.lock_run_state().map(|_order| self.run_state.proceed())
     }
