@@ -123,6 +123,12 @@ impl Migration {
         !matches!(state.custody, Custody::Sending | Custody::Kept | Custody::Taken)
     }
 
+    /// Whether the guest may run on the other side, and would be lost without this side's memory.
+    pub fn is_needed_there(&self) -> bool {
+        let state = self.lock();
+        matches!(state.custody, Custody::Promised | Custody::Released) && state.lacks_memory() && !state.is_over
+    }
+
     /// Whether all that is known of its failure is that the other side has closed a stream.
     pub fn has_lost_its_peer(&self) -> bool {
         self.lock().is_cause_vague
@@ -159,7 +165,7 @@ impl Migration {
                     bail!("the source still has this guest's memory: bring the connection back, or stop this side and settle it there")
                 }
                 (Phase::InDoubt | Phase::Interrupted, Custody::Promised | Custody::Released, Side::There) if state.lacks_memory() => {
-                    bail!("the destination still needs this side's memory: bring the connection back, or stop both")
+                    bail!("the destination still needs this side's memory: bring the connection back, or kill both")
                 }
                 (Phase::InDoubt, custody, _) => custody.after(Event::Told(side)),
                 (Phase::Interrupted, Custody::Released, Side::Here) => Custody::Kept,

@@ -346,6 +346,7 @@ fn i12_post_copy_goes_on_after_a_broken_connection() {
         (&to, "PATCH /migration", json!({ "settle": "Here" })),
         (&from, "PATCH /migration", json!({ "settle": "There" })),
         (&from, "PATCH /vm", json!({ "state": "Resumed" })),
+        (&from, "PUT /actions", json!({ "action_type": "Stop" })),
         (&to, "PUT /snapshot/create", json!({ "snapshot_path": "s", "mem_file_path": "m", "pause": true })),
     ] {
         assert_eq!(guest.api.call(route, &body.to_string()).0, 400, "{route} {body}");

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use bellows_confine::process;
 use guest_mm::ByteSize;
 use schemars::JsonSchema;
@@ -68,6 +68,11 @@ pub(super) fn act(call: Call<Act>) -> Result<()> {
     match call.body()?.action_type {
         Action::InstanceStart => monitor.start(),
         Action::Stop => {
+            ensure!(
+                !monitor.migration().is_some_and(|migration| migration.is_needed_there()),
+                "the guest has moved, and would be lost without the memory that is still here. This monitor ends by itself once \
+                 that is copied: see `bellows migrate --status`, or kill it to give the guest up"
+            );
             monitor.stop();
             Ok(())
         }

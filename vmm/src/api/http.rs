@@ -202,12 +202,15 @@ async fn call(server: Arc<Server>, progress: &Progress, request: Request<Incomin
     let work = move || routes::call_for(&caller, &monitor, head.method.as_str(), head.uri.path(), &body);
     match kind {
         Kind::Stop => {
-            let end = stop::await_end(server.monitor.clone(), progress.answered());
-            tokio::spawn(async move {
-                let status = end.await;
-                (server.exit)(status)
-            });
-            Ok(work())
+            let reply = work();
+            if reply.body.is_ok() {
+                let end = stop::await_end(server.monitor.clone(), progress.answered());
+                tokio::spawn(async move {
+                    let status = end.await;
+                    (server.exit)(status)
+                });
+            }
+            Ok(reply)
         }
         Kind::QuickRead => {
             server.threads.await_start().await;

@@ -16,12 +16,12 @@ const IDLING: u32 = 20;
 /// The first stretch in which a guest may be found idle. Each further one is twice as long.
 const FIRST_LOOK: Duration = Duration::from_millis(250);
 
-/// Frees what the start has left behind, once the guest first idles.
+/// Frees what a restore or a fork has left behind, once the guest first idles.
 pub(super) async fn lighten(monitor: &Arc<Monitor>, threads: &Threads) {
     monitor.has_started.notified().await;
     let vcpu_time = || monitor.vm().map_or(Duration::ZERO, |vm| vm.vcpu_time());
     let mut next = FIRST_LOOK;
-    loop {
+    while monitor.vm().is_ok_and(|vm| vm.maps_an_image()) {
         let (look, before) = (next, vcpu_time());
         tokio::time::sleep(look).await;
         next = look.saturating_mul(2);

@@ -80,6 +80,10 @@ impl Scenarios<'_> {
             .into_iter()
             .chain(RESTORED.into_iter().zip(units))
             .chain(FORKED.into_iter().zip(units));
-        Ok(rows.map(|(name, unit)| self.row(&runs, name, 1, (unit, Better::Lower))).collect())
+        let row = |(name, unit)| {
+            let row = self.row(&runs, name, 1, (unit, Better::Lower));
+            if unit == "MiB" { self.at_least(row, 1.0) } else { row }
+        };
+        Ok(rows.map(row).collect())
     }
 }
