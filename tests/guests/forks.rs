@@ -122,15 +122,15 @@ fn i1_a_clone_and_a_restored_guest_share_their_unchanged_copies_again_once_they_
     let (folder, mut parent) = (scratch(), Guest::boot(&config(1, 128)));
     let rewrite = "dd if=/tmp/data of=/tmp/data bs=64k conv=notrunc 2>/dev/null";
     parent.shell(&format!("pattern fill /tmp/data 16; (until [ -e /tmp/stop ]; do {rewrite}; done) & true"));
+    // It seems idle at first, while it waits for its parent's pages.
+    assert_eq!(fork(&parent.api, vec![entry(&folder, "clone")])["clones"][0]["identity"], "taken");
     let saved = Saved::at(&folder, "saved");
     parent.set_state("Paused");
     saved.write(&parent, "Full");
-    parent.api.call("PUT /fork", &json!({ "api_socks": [entry(&folder, "clone")], "resume_vm": false }).to_string());
     drop(parent);
 
     let settles = |api: &Api, console: &mut Process| {
         let own = || api.figure("private_bytes");
-        api.send("PATCH /vm", json!({ "state": "Resumed" }));
         eventually("it has copied all of the data", || own() > 16 * MIB);
         console.shell("touch /tmp/stop; wait");
         eventually(std::fmt::from_fn(|out| write!(out, "it has less than {}", own())), || own() < 8 * MIB);
@@ -140,6 +140,7 @@ fn i1_a_clone_and_a_restored_guest_share_their_unchanged_copies_again_once_they_
     settles(&clone.api, &mut clone.console);
     drop(clone);
     let mut restored = saved.restore("auto", json!({ "resume_vm": false }));
+    restored.set_state("Resumed");
     settles(&restored.api, &mut restored.console);
 }
 

@@ -56,12 +56,17 @@ impl Loans {
 
     /// For what needs every fault trapped.
     pub(crate) fn require_none(&self) -> Result<(), Error> {
-        if self.any() {
-            Err(Error::Unsupported("blocks are lent to the host's cache: recall them first"))
-        } else {
-            Ok(())
-        }
+        refuse_if(self.any())
     }
+
+    /// The same, for what can wait for a recall, and can bear one that begins later.
+    pub(crate) fn await_none(&self) -> Result<(), Error> {
+        refuse_if(self.await_recall())
+    }
+}
+
+fn refuse_if(are_lent: bool) -> Result<(), Error> {
+    if are_lent { Err(Error::Unsupported("blocks are lent to the host's cache: recall them first")) } else { Ok(()) }
 }
 
 impl Faults {

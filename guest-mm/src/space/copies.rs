@@ -1,15 +1,11 @@
 //! Private copies of an image's pages that still hold the image's bytes.
 //!
-//! Many a copy is made for no write at all. The processor walks a guest's page tables as a writer, and so do KVM's workers fault.
+//! Many are made without any write, since the processor's walks of a guest's page tables and KVM's workers fault as writers.
 //! Other writes are undone, as those to a lock are.
-
-use std::os::unix::fs::FileExt;
-
-use vm_memory::Bytes;
 
 use crate::addr::BlockId;
 use crate::error::host_call;
-use crate::host::PAGE;
+use crate::host::{BLOCK, PAGE};
 use crate::mask::Mask;
 use crate::table::CopyState;
 use crate::{AddressSpace, ArenaId, BlockPages, ByteSize, Error};
@@ -22,26 +18,25 @@ impl AddressSpace {
     pub fn needless_copies(&self) -> impl Iterator<Item = Result<BlockPages, Error>> {
         let mapped = self.backings.iter().filter(|backing| backing.maps_an_image());
         let blocks = mapped.flat_map(|backing| backing.range().blocks());
-        let found = blocks.map(|block| Ok(BlockPages { block, mask: self.unchanged(block, Mask::ALL)? }));
-        found.filter(|found| !found.as_ref().is_ok_and(|pages| !pages.mask.any()))
+        let found = blocks.map(|block| self.with_unchanged(block, Mask::ALL, |mask| Ok(BlockPages { block, mask })));
+        found.filter_map(Result::transpose)
     }
 
     /// Puts the image's own pages in the place of those of `pages` that are still such copies, and returns how much that frees.
     /// Nobody may touch or change guest memory during the call, and the contents stay as they are.
     pub fn share_again(&self, BlockPages { block, mask }: BlockPages) -> Result<ByteSize, Error> {
-        let (unchanged, _no_drain) = (self.unchanged(block, mask)?, self.reclaim.hold_drains());
-        let (backing, mask) = (self.backings.of_block(block), unchanged & self.undisturbed(block));
-        if !mask.any() {
-            return Ok(ByteSize::ZERO);
-        }
-        self.reclaim.in_turn(|| backing.discard(&Vec::from_iter(mask.ranges(block))))?;
-        if backing.is_trapped() {
-            // They stay charged, as they were before their first write.
-            self.table.update(ARENA, block, |_, flags| flags.has_credit = true);
-            self.budget.note_credit();
-            backing.map_shared(block, mask, false)?;
-        }
-        Ok(ByteSize::from_pages(mask.count()))
+        let backing = self.backings.of_block(block);
+        let share = |mask: Mask| {
+            self.reclaim.in_turn(|| backing.discard(&Vec::from_iter(mask.ranges(block))))?;
+            if backing.is_trapped() {
+                // They stay charged, as they were before their first write.
+                self.table.update(ARENA, block, |_, flags| flags.has_credit = true);
+                self.budget.note_credit();
+                backing.map_shared(block, mask, false)?;
+            }
+            Ok(ByteSize::from_pages(mask.count()))
+        };
+        self.with_unchanged(block, mask, share).map(Option::unwrap_or_default)
     }
 
     /// The pages of `block` that nobody works on, and that are neither write-protected nor given back.
@@ -52,18 +47,33 @@ impl AddressSpace {
         if is_steady { self.backings.of_block(block).maybe_resident(pages.resident) & !taken } else { Mask::NONE }
     }
 
-    fn unchanged(&self, block: BlockId, mask: Mask) -> Result<Mask, Error> {
+    /// Gives `work` those of `mask` that are such copies, if there are any. They stay in memory until it returns.
+    fn with_unchanged<T>(
+        &self,
+        block: BlockId,
+        mask: Mask,
+        work: impl FnOnce(Mask) -> Result<T, Error>,
+    ) -> Result<Option<T>, Error> {
         let backing = self.backings.of_block(block);
-        let (copies, mut found) = (backing.copies(block, mask & self.undisturbed(block))?, Mask::NONE);
-        let Some(image) = backing.image() else { return Ok(found) };
-        let (mut held, mut saved) = ([0; PAGE], [0; PAGE]);
-        for page in copies.runs().flatten().map(|offset| block.page(offset)) {
-            let read = image.file().read_exact_at(&mut saved, image.layout.offset(page));
-            read.map_err(host_call("read the image of", page.range()))?;
-            if self.arena(ARENA).access().read_slice(&mut held, page.gpa().into()).is_ok() && held == saved {
-                found.insert(page.offset());
+        let (range, copies) = (backing.clip(block), backing.copies(block, mask & self.undisturbed(block))?);
+        let Some(image) = backing.image().filter(|_| copies.any()) else { return Ok(None) };
+        let mut saved = vec![0; BLOCK];
+        image
+            .layout
+            .read_block(&image.file(), block, copies, &mut saved)
+            .map_err(host_call("read the image of", range))?;
+
+        // These keep an unplug, a discard, an eviction and a change of the mapping away, so no pager hears of a read (I10).
+        let (_plugged, _no_drain) = (self.map.gate.hold(ARENA, range), self.reclaim.hold_drains());
+        let copies =
+            backing.copies(block, copies & self.map.plugged_in(ARENA, block, range) & self.undisturbed(block))?;
+        let (mut held, mut unchanged) = ([0; PAGE], Mask::NONE);
+        for offset in copies.runs().flatten() {
+            backing.span(block.page(offset).range()).volatile().copy_to(&mut held);
+            if held == saved[offset * PAGE..][..PAGE] {
+                unchanged.insert(offset);
             }
         }
-        Ok(found)
+        unchanged.any().then(|| work(unchanged)).transpose()
     }
 }

@@ -22,12 +22,13 @@ pub struct Packer<'s> {
 
 impl AddressSpace {
     /// The pages that may hold data: none that is unplugged, given back or untouched. The guest may run meanwhile.
+    /// It waits for a recall that is under way.
     ///
     /// # Errors
     /// While blocks are [lent](Self::has_loans), if another process maps the memory, or if the host fails.
     pub fn occupied(&self) -> Result<PageSet, Error> {
         self.backings.check_capture().and_then(|()| self.backings.await_image())?;
-        self.faults.loans.require_none()?;
+        self.faults.loans.await_none()?;
         let mut occupied = PageSet::default();
         for (block, mask) in self.extents().into_iter().flat_map(|(range, _)| Mask::per_block(range)) {
             occupied.add(block, self.locate(block, mask)?.0.pages());

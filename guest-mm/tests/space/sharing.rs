@@ -1,6 +1,6 @@
 //! Limits and hibernation on memory that starts as an image's or a file's.
 
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::thread::scope;
 
 use guest_mm::Pace;
@@ -80,6 +80,29 @@ fn i4_i7_i11_a_copy_stays_while_it_is_protected_given_back_evicted_or_awaited_by
     assert_eq!(share_again(&space, || _ = space.evict_all(drop).unwrap()), 0);
     assert_eq!(space.stats().unwrap().cold.mib(), 1);
     check_noise(&space, mib(0, 1).iter().chain(mib(2, 62).iter()), 1);
+}
+
+#[test]
+fn i9_a_search_for_copies_and_a_departure_bear_a_takeover_beside_them() {
+    let saved = parent();
+    for _ in 0..200 {
+        let (space, searches) = (saved.restore(Paging::File), AtomicUsize::new(0));
+        write_noise(&space, mib(0, 4).iter(), 1);
+        scope(|scope| {
+            scope.spawn(|| {
+                while space.needless_copies().map(Result::unwrap).count() > 0 {
+                    searches.fetch_add(1, SeqCst);
+                }
+            });
+            eventually("the search runs", || searches.load(SeqCst) > 0);
+            let recall = space.trap_all_faults().unwrap();
+            let departure = scope.spawn(|| space.occupied().unwrap().size().mib());
+            std::thread::sleep(Duration::from_millis(2));
+            drop(recall);
+            assert_eq!(departure.join().unwrap(), 64);
+        });
+        check_noise(&space, mib(0, 4).iter(), 1);
+    }
 }
 
 #[test]

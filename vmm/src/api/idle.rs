@@ -13,32 +13,41 @@ const LOOKS: u32 = 4;
 /// A guest idles if it runs for less than one part in so many of the time.
 const IDLING: u32 = 20;
 
-/// The first stretch in which a guest may be found idle. Each further one is twice as long.
+/// The first stretch in which a guest may be found idle. Each further one is twice as long, up to the second of these.
 const FIRST_LOOK: Duration = Duration::from_millis(250);
+/// A guest that waits for its memory or for a core seems idle too, but hardly for so long.
+const LONGEST_LOOK: Duration = Duration::from_secs(4);
+/// Each may read all of the guest's private memory.
+const MOST_PASSES: u32 = 8;
 
-/// Frees what a restore or a fork has left behind, once the guest first idles.
+/// Frees what a restore or a fork has left behind, whenever the guest comes to rest. That ends with its first long rest.
 pub(super) async fn lighten(monitor: &Arc<Monitor>, threads: &Threads) {
     monitor.has_started.notified().await;
     let vcpu_time = || monitor.vm().map_or(Duration::ZERO, |vm| vm.vcpu_time());
-    let mut next = FIRST_LOOK;
-    while monitor.vm().is_ok_and(|vm| vm.maps_an_image()) {
+    let (mut next, mut passes, mut is_due) = (FIRST_LOOK, 0, true);
+    while passes < MOST_PASSES && monitor.vm().is_ok_and(|vm| vm.maps_an_image()) {
         let (look, before) = (next, vcpu_time());
         tokio::time::sleep(look).await;
-        next = look.saturating_mul(2);
+        next = LONGEST_LOOK.min(2 * look);
         if let Some(resumed) = monitor.vm().ok().and_then(|vm| vm.end_of_pause()) {
             resumed.await;
             next = FIRST_LOOK;
-            continue;
-        }
-        if vcpu_time().saturating_sub(before) * IDLING > look {
-            continue;
-        }
-        let monitor = monitor.clone();
-        let work = move || Ok(monitor.vm()?.share_again().inspect(|_| process::trim_heap())?);
-        match threads.call(work).await.flatten() {
-            Ok(None) => {}
-            Ok(Some(freed)) => return tracing::debug!("the idle guest shares {} pages again", freed.pages()),
-            Err(error) => return tracing::warn!("the idle guest keeps its copies of pages: {}", one_line(&*error)),
+        } else if vcpu_time().saturating_sub(before) * IDLING > look {
+            is_due = true;
+        } else if is_due {
+            passes += 1;
+            let monitor = monitor.clone();
+            let work = move || Ok(monitor.vm()?.share_again().inspect(|_| process::trim_heap())?);
+            match threads.call(work).await.flatten() {
+                Ok(None) => {}
+                Ok(Some(freed)) => {
+                    tracing::debug!("the idle guest shares {} pages again", freed.pages());
+                    is_due = false;
+                }
+                Err(error) => return tracing::warn!("the idle guest keeps its copies of pages: {}", one_line(&*error)),
+            }
+        } else if look == LONGEST_LOOK {
+            return;
         }
     }
 }

@@ -251,12 +251,12 @@ pub(super) static ROUTES: LazyLock<Vec<Route>> = LazyLock::new(|| {
             .when("After boot. If one clone cannot start, none does.")
             .example(r#"{"api_socks": ["a.sock", {"api_sock": "b.sock", "console_sock": "b.console"}]}"#),
         Route::put("/migration/send", moves::send)
-.bearing(Bearing::Moves)
+            .bearing(Bearing::Moves)
             .named("sendVm", "Move the VM to another monitor, and end this one")
             .when("After boot. Closing the connection cancels it, until the hand-over.")
             .example(r#"{"address": "host2:4000", "tls_path": "/etc/bellows/tls", "downtime_ms": 100}"#),
         Route::put("/migration/receive", moves::receive)
-.bearing(Bearing::Moves)
+            .bearing(Bearing::Moves)
             .named("receiveVm", "Wait for a VM from another monitor, and go on with it")
             .when("In the place of a boot. Only /memory, /serial, /logger and /metrics may come before.")
             .example(r#"{"address": "0.0.0.0:4000", "tls_path": "/etc/bellows/tls", "disks_path": "/var/lib/disks"}"#),
@@ -264,12 +264,12 @@ pub(super) static ROUTES: LazyLock<Vec<Route>> = LazyLock::new(|| {
             .named("getMigration", "Show how far the latest migration or upgrade has come")
             .when("Once one has begun."),
         Route::patch("/migration", moves::update)
-.bearing(Bearing::Steers)
+            .bearing(Bearing::Steers)
             .named("patchMigration", "Cancel it, or say where a guest that is in doubt is to run")
             .when("While one is under way.")
             .example(r#"{"cancel": true}"#),
         Route::put("/upgrade", moves::upgrade)
-.bearing(Bearing::Moves)
+            .bearing(Bearing::Moves)
             .named("upgrade", "Hand the VM to another binary on this host")
             .when("On a VM that can be rolled back. It closes every connection after its answer.")
             .example(r#"{"binary_path": "/usr/local/bin/bellows"}"#),

@@ -159,6 +159,12 @@ impl Control {
         state.order == Order::Run && !state.is_stalled
     }
 
+    /// The same, or it is only held.
+    pub(super) fn is_to_run(&self) -> bool {
+        let state = self.state.lock();
+        (state.order == Order::Run || state.order == Order::Pause && state.is_held) && !state.is_stalled
+    }
+
     pub(super) fn has_ended(&self) -> bool {
         !matches!(self.state.lock().order, Order::Run | Order::Pause)
     }

@@ -7,8 +7,9 @@ use guest_mm::{BlockPages, ByteSize, Paging};
 use super::Vm;
 use crate::Error;
 
-/// A pause takes about a millisecond for so much.
+/// A pause ends after the block with which it reaches either.
 const BATCH: ByteSize = ByteSize::from_mib(1);
+const MOST_BLOCKS: usize = 32;
 /// Nobody has asked for these pauses, so none waits longer for a vCPU or a device.
 const PATIENCE: Duration = Duration::from_millis(50);
 /// Between two, the guest runs for so many times as long.
@@ -26,7 +27,7 @@ impl Vm {
         let (mut freed, mut next) = (ByteSize::ZERO, Instant::now());
         loop {
             let mut batch = Vec::<BlockPages>::new();
-            while batch.iter().map(|pages| pages.size()).sum::<ByteSize>() < BATCH {
+            while batch.len() < MOST_BLOCKS && batch.iter().map(|pages| pages.size()).sum::<ByteSize>() < BATCH {
                 let Some(pages) = found.next() else { break };
                 batch.push(pages?);
             }

@@ -185,12 +185,12 @@ impl Vm {
             && self.identity.taken.wait_while_for(&mut state, |state| state.offer.is_some(), patience).timed_out()
     }
 
-    /// Waits until that is over, or until the guest does not run.
+    /// Waits until that is over, or until the guest has been paused, has stalled or has ended. It outlasts a hold.
     pub(crate) fn await_identity(&self) -> IdentityStatus {
         loop {
-            let is_running = self.control.is_running();
+            let (is_running, is_to_run) = (self.control.is_running(), self.control.is_to_run());
             let mut state = self.identity.state.lock();
-            if !(is_running && self.identity.is_awaited(&mut state, true)) {
+            if !(is_to_run && self.identity.is_awaited(&mut state, is_running)) {
                 return match *state {
                     State { has_had_offer: false, .. } => IdentityStatus::Unsupported,
                     State { offer: Some(_), .. } => IdentityStatus::Pending,
