@@ -84,8 +84,8 @@ fn the_cold_stores_rows_run_beside_their_baselines() {
 fn guests_in_a_pool_keep_their_data_beside_their_baselines() {
     let mut command = bellows(&format!("bench density pool-shift wake {BRIEFLY} --quick --scratch"));
     let rows = Rows::new(&json_of(command.arg(env!("CARGO_TARGET_TMPDIR"))));
-    // How many clones are quick enough depends on the machine.
-    assert!(rows.figure("density", "baseline") >= 16.0 && rows.figure("pool-shift", "ratio") > 0.0);
+    assert!(rows.figure("density", "value") >= 20.0 && rows.figure("density", "baseline") >= 16.0);
+    assert!(rows.figure("pool-shift", "ratio") > 0.0);
     assert!(rows.figure("wake", "resident_mib") >= 8.0 && rows.figure("wake", "baseline_resident_mib") == 8.0);
 }
 

@@ -253,6 +253,7 @@ impl Family {
     }
 
     /// Adds ten clones at a time, until they pass the budget, the pool refuses one, or the busy ones are too slow.
+    /// A quick run has no target, and so demands no speed.
     fn pooled(&self, settings: &Settings) -> Result<Sample> {
         let (before, pool) = (own_memory()?, Pool::new(self.budget, Vec::new())?);
         let (mut clones, mut best) = (Vec::<Arc<Monitor>>::new(), Sample::from(0.0));
@@ -273,7 +274,7 @@ impl Family {
             let (fits, used) =
                 (self.fits(before, cached)?, own_memory()?.saturating_sub(before) + size(self.ram).bytes());
             let speed = speed / self.free_speed(busy.len())?;
-            if !fits || speed < LEAST_SPEED {
+            if !fits || speed < LEAST_SPEED && !settings.quick {
                 best = best.with("next_speed", speed).with("next_used_mib", (used >> 20) as f64);
                 break;
             }
