@@ -1,6 +1,6 @@
 //! The emulated host's side: runs the command, and carries its streams and requests.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::OwnedFd;
@@ -12,12 +12,14 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use bellows_confine::process;
 use bellows_confine::process::terminal::WindowSize;
 use bellows_confine::relay::protocol::{CLONES, RELAY_VARIABLE, Refusal, RelayRequest, Reply, receive, send};
 use parking_lot::RwLock;
+use rustix::io::Errno;
 use rustix::mount::{UnmountFlags, mount_bind, unmount};
 use rustix::process::{Pid, Signal, kill_process_group};
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
@@ -156,6 +158,14 @@ fn pass_orders_on(mut orders: Receiver, group: Pid, terminal: Option<File>) {
     }
 }
 
+/// Lays `inner` over a file that the outside has just made. 9p finds no file for as long as another process, such as a pool, holds
+/// the answer of an earlier lookup. That one needs the processor to let go.
+fn cover(path: &OsStr, inner: &OsStr) -> rustix::io::Result<()> {
+    let pauses = [0].into_iter().chain([20; 250]).map(Duration::from_millis);
+    let mut tries = pauses.inspect(|&pause| thread::sleep(pause)).map(|_| mount_bind(inner, path));
+    tries.find(|tried| *tried != Err(Errno::NOENT)).unwrap_or(Err(Errno::NOENT))
+}
+
 /// Takes a request to the outside, and keeps it up for as long as the client is there.
 fn pass_on(mux: &Arc<Mux>, client: &UnixStream) -> io::Result<()> {
     let serving = SERVING.read();
@@ -165,7 +175,7 @@ fn pass_on(mux: &Arc<Mux>, client: &UnixStream) -> io::Result<()> {
     // The outside's socket is a dead file in here, so the real one is laid over it.
     let mut covered = None;
     if let (Ok(()), RelayRequest::Listen { path, inner, .. }) = (&reply, &request) {
-        reply = mount_bind(inner, path)
+        reply = cover(path, inner)
             .map_err(|errno| Refusal::Other(format!("it cannot be shared with the emulated host ({errno})")));
         covered = reply.is_ok().then_some((path, inner));
     }
