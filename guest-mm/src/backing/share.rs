@@ -1,11 +1,11 @@
 //! Telling a clone's own pages from those that it shares with its siblings.
 
 use super::Backing;
+use crate::Error;
 use crate::addr::BlockId;
 use crate::error::host_call;
 use crate::host::{PAGE, Pagemap, Wanted, install};
 use crate::mask::Mask;
-use crate::{Error, Paging};
 
 impl Backing {
     fn found(&self, block: BlockId, wanted: Wanted) -> Result<Mask, Error> {
@@ -21,7 +21,7 @@ impl Backing {
 
     /// Whether it is a private mapping of an image, of which the host tells what has been copied.
     pub(crate) fn maps_an_image(&self) -> bool {
-        matches!(self.mode().paging, Paging::File | Paging::SharedImage) && self.shared.has_pagemap
+        self.mode().maps_a_file() && self.shared.has_pagemap
     }
 
     /// Those of `mask` that are copies in memory, and without which the mapping would show what the image has there.

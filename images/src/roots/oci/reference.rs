@@ -2,6 +2,8 @@
 //!
 //! `Reference` can parse itself, but that links `regex` in. Its Unicode tables would cost every monitor 140 KiB of relocated memory.
 
+use std::sync::LazyLock;
+
 use anyhow::{Context, Result, ensure};
 use oci_client::Reference;
 use regex_lite::Regex;
@@ -9,15 +11,15 @@ use regex_lite::Regex;
 const HUB: &str = "docker.io";
 const LONGEST_REPOSITORY: usize = 255;
 
-fn grammar() -> Regex {
+static GRAMMAR: LazyLock<Regex> = LazyLock::new(|| {
     let (label, folder) = ("[[:alnum:]](?:[[:alnum:]-]*[[:alnum:]])?", "[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*");
     let name = format!(r"(?:{label}(?:\.{label})*(?::\d+)?/)?{folder}(?:/{folder})*");
     let digest = "sha256:[[:xdigit:]]{64}|sha384:[[:xdigit:]]{96}|sha512:[[:xdigit:]]{128}";
     Regex::new(&format!(r"^({name})(?::(\w[\w.-]{{0,127}}))?(?:@({digest}))?$")).expect("the pattern is sound")
-}
+});
 
 pub fn parse(text: &str) -> Result<Reference> {
-    let parts = grammar().captures(text).context("one has the form [HOST/]lower-case/name[:TAG][@sha256:64 DIGITS]")?;
+    let parts = GRAMMAR.captures(text).context("one has the form [HOST/]lower-case/name[:TAG][@sha256:64 DIGITS]")?;
     let is_a_host = |first: &str| first == "localhost" || first.contains(['.', ':']);
     let (registry, repository) = match parts[1].split_once('/').filter(|(first, _)| is_a_host(first)) {
         Some(("index.docker.io", rest)) => (HUB, rest),
