@@ -75,6 +75,11 @@ impl State {
         self.status.mode == Mode::PostCopy && self.status.remaining_bytes > 0
     }
 
+    /// Whether the guest may run on the other side, and some of its memory is only here.
+    fn has_memory_for_the_other(&self) -> bool {
+        matches!(self.custody, Custody::Promised | Custody::Released) && self.lacks_memory()
+    }
+
     fn phase(&self) -> Phase {
         match (self.custody, self.lines > 0) {
             (Custody::Sending | Custody::Receiving, true) => Phase::Copying,
@@ -126,7 +131,7 @@ impl Migration {
     /// Whether the guest may run on the other side, and would be lost without this side's memory.
     pub fn is_needed_there(&self) -> bool {
         let state = self.lock();
-        matches!(state.custody, Custody::Promised | Custody::Released) && state.lacks_memory() && !state.is_over
+        state.has_memory_for_the_other() && !state.is_over
     }
 
     /// Whether all that is known of its failure is that the other side has closed a stream.
@@ -164,7 +169,7 @@ impl Migration {
                 (Phase::InDoubt | Phase::Interrupted, Custody::Ready | Custody::Taken, Side::Here) if state.lacks_memory() => {
                     bail!("the source still has this guest's memory: bring the connection back, or stop this side and settle it there")
                 }
-                (Phase::InDoubt | Phase::Interrupted, Custody::Promised | Custody::Released, Side::There) if state.lacks_memory() => {
+                (Phase::InDoubt | Phase::Interrupted, _, Side::There) if state.has_memory_for_the_other() => {
                     bail!("the destination still needs this side's memory: bring the connection back, or kill both")
                 }
                 (Phase::InDoubt, custody, _) => custody.after(Event::Told(side)),

@@ -83,37 +83,28 @@ impl Rounds<'_> {
         let wanted = |pages| if copies_memory { pages } else { PageSet::default() };
         guest.take_written()?;
         let mut pages = wanted(space.occupied()?);
-        // The first round also covers what need not be sent, which says nothing of later ones.
-        let mut due = 0;
         loop {
-            self.round((&pages, due), guest, false)?;
+            self.round(&pages, guest, false)?;
             pages = wanted(guest.take_written()?);
-            due = self.due(&pages);
-            let mut is_late = false;
-            if self.pace.is_time(due) {
+            let mut left = pages.size().bytes() + self.disks.backlog();
+            if self.pace.is_time(left) {
                 pages.unite(&wanted(guest.pause()?));
-                due = self.due(&pages);
-                if !self.pace.fits(due) {
+                left = pages.size().bytes() + self.disks.backlog();
+                if !self.pace.fits(left) {
                     guest.resume();
-                } else if self.round((&pages, due), guest, true)? {
+                } else if self.round(&pages, guest, true)? {
                     return Ok(());
                 } else {
-                    pages = wanted(guest.take_written()?);
-                    (due, is_late) = (self.due(&pages), true);
+                    (pages, left) = (wanted(guest.take_written()?), u64::MAX);
                 }
             }
-            self.pace.go_on(if is_late { u64::MAX } else { due })?;
+            self.pace.go_on(left)?;
             self.migration.lock().status.throttle_percent = self.pace.throttle_percent();
         }
     }
 
-    /// The bytes that a round with these `pages` has before it.
-    fn due(&self, pages: &PageSet) -> u64 {
-        pages.size().bytes() + self.disks.backlog()
-    }
-
     /// Says whether the guest has stayed paused. If it `is_paused`, it goes on once the round is late.
-    fn round(&mut self, (pages, due): (&PageSet, u64), guest: &mut dyn Guest, mut is_paused: bool) -> Result<bool> {
+    fn round(&mut self, pages: &PageSet, guest: &mut dyn Guest, mut is_paused: bool) -> Result<bool> {
         let Self { migration, control, lanes, disks, pace, stocked, parcels } = self;
         let sent = || {
             let status = &migration.lock().status;
@@ -123,6 +114,7 @@ impl Rounds<'_> {
             (state.status.rounds, state.status.remaining_bytes) = (state.status.rounds + 1, pages.size().bytes());
             state.status.rounds == 1
         });
+        let due = pages.size().bytes() + disks.backlog();
         let (start, before, queue) = (Instant::now(), sent(), Mutex::new(pages.by_block()));
         let next = || queue.lock().next();
         scope(|scope| {
@@ -152,7 +144,8 @@ impl Rounds<'_> {
                 guest.brake(false);
             }
         });
-        pace.note_round(sent() - before, due, start.elapsed());
+        // The first one also covers what need not be sent, which says nothing of later ones.
+        pace.note_round(sent() - before, if is_first { 0 } else { due }, start.elapsed());
         if migration.is_halted() { Err(migration.cause()) } else { Ok(is_paused) }
     }
 }

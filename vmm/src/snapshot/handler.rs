@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use bellows_arch::layout::SNAPSHOT_STAMP;
 use bellows_confine::content::Stamp;
+use bellows_confine::poll::is_ready;
 use bellows_confine::{process, relay, socket};
 use guest_mm::handler::MappedRegion;
 use guest_mm::{AddressSpace, ByteSize, Damage, Gfn, Gpa};
@@ -48,10 +49,6 @@ pub(super) struct Handler {
     /// Since when faults have lain unread, and how much memory was resident then.
     unread: Option<(Instant, ByteSize)>,
     faults_repeated: Option<Instant>,
-}
-
-fn is_ready(descriptor: PollFd<'_>) -> bool {
-    poll(&mut [descriptor], Some(&Timespec::default())) == Ok(1)
 }
 
 impl Handler {
@@ -171,7 +168,7 @@ impl Handler {
     /// Takes what the handler has sent, if anything.
     fn listen(&mut self) {
         let mut text = [0; HERE_IS_FILE.len()];
-        if is_ready(PollFd::new(&self.socket, PollFlags::IN))
+        if is_ready(&self.socket, PollFlags::IN)
             && let Ok(mut received) = process::receive(&self.socket, &mut text)
             && text[..received.len] == *HERE_IS_FILE
         {
@@ -182,16 +179,17 @@ impl Handler {
 
     /// What must be readable or hung up before the handler can have gone. Other handlers than the pager may close
     /// the connection and serve on.
-    fn signs_of_end(&self) -> impl Iterator<Item = PollFd<'_>> {
-        let process = self.process.iter().filter(|_| !self.is_pager).map(|it| PollFd::new(it, PollFlags::IN));
-        [PollFd::new(&self.socket, PollFlags::empty())].into_iter().chain(process)
+    fn signs_of_end(&self) -> impl Iterator<Item = (BorrowedFd<'_>, PollFlags)> {
+        let process = self.process.iter().filter(|_| !self.is_pager).map(|it| (it.as_fd(), PollFlags::IN));
+        [(self.socket.as_fd(), PollFlags::empty())].into_iter().chain(process)
     }
 
     /// Returns when `stop` is hung up, or fails as [`Self::check_alive`] does. It sleeps while the handler is there.
     pub(super) fn watch(&mut self, space: &AddressSpace, stop: &UnixStream) -> Result<(), Error> {
         let tick = Timespec::try_from(TICK).expect("it is short");
         loop {
-            let awaited = self.signs_of_end().find(|sign| !is_ready(sign.clone()));
+            let awaited = self.signs_of_end().find(|&(sign, events)| !is_ready(sign, events));
+            let awaited = awaited.map(|(sign, events)| PollFd::from_borrowed_fd(sign, events));
             let timeout = awaited.is_none().then_some(&tick);
             let mut events = Vec::from_iter([PollFd::new(stop, PollFlags::empty())].into_iter().chain(awaited));
             if poll(&mut events, timeout).is_ok() && !events[0].revents().is_empty() {
@@ -203,7 +201,7 @@ impl Handler {
 
     /// Fails once the handler has gone and the guest waits for it. Call it every [`TICK`].
     fn check_alive(&mut self, space: &AddressSpace) -> Result<(), Error> {
-        if !self.signs_of_end().all(is_ready) {
+        if !self.signs_of_end().all(|(sign, events)| is_ready(sign, events)) {
             return Ok(());
         }
         if !space.has_unread_events()? {

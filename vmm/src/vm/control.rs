@@ -75,6 +75,15 @@ pub(super) struct Control {
     pub(super) precondition: OnceLock<Precondition>,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Motion {
+    Running,
+    /// It will run on by itself.
+    Held,
+    /// It has been paused, has stalled or has ended.
+    Stopped,
+}
+
 impl Control {
     /// The vCPUs start paused.
     pub(super) fn new(on_exit: Box<dyn FnOnce(Exit) + Send>) -> Self {
@@ -154,15 +163,18 @@ impl Control {
         }
     }
 
-    pub(super) fn is_running(&self) -> bool {
+    pub(super) fn motion(&self) -> Motion {
         let state = self.state.lock();
-        state.order == Order::Run && !state.is_stalled
+        match state.order {
+            _ if state.is_stalled => Motion::Stopped,
+            Order::Run => Motion::Running,
+            Order::Pause if state.is_held => Motion::Held,
+            _ => Motion::Stopped,
+        }
     }
 
-    /// The same, or it is only held.
-    pub(super) fn is_to_run(&self) -> bool {
-        let state = self.state.lock();
-        (state.order == Order::Run || state.order == Order::Pause && state.is_held) && !state.is_stalled
+    pub(super) fn is_running(&self) -> bool {
+        self.motion() == Motion::Running
     }
 
     pub(super) fn has_ended(&self) -> bool {

@@ -15,6 +15,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::Vm;
+use super::control::Motion;
 use crate::config::{MacAddress, VmConfig};
 use crate::random::random;
 
@@ -188,9 +189,8 @@ impl Vm {
     /// Waits until that is over, or until the guest has been paused, has stalled or has ended. It outlasts a hold.
     pub(crate) fn await_identity(&self) -> IdentityStatus {
         loop {
-            let (is_running, is_to_run) = (self.control.is_running(), self.control.is_to_run());
-            let mut state = self.identity.state.lock();
-            if !(is_to_run && self.identity.is_awaited(&mut state, is_running)) {
+            let (motion, mut state) = (self.control.motion(), self.identity.state.lock());
+            if motion == Motion::Stopped || !self.identity.is_awaited(&mut state, motion == Motion::Running) {
                 return match *state {
                     State { has_had_offer: false, .. } => IdentityStatus::Unsupported,
                     State { offer: Some(_), .. } => IdentityStatus::Pending,
