@@ -30,12 +30,13 @@ pub enum Paging {
     /// The host kernel. Unplugged memory is then inaccessible only in empty slots, and write
     /// protection is refused.
     Kernel,
-    /// As `Managed`, but on a private mapping of a memory file that is a memfd, whose pages all users
+    /// As `Managed`, but on a private mapping of a memory file that is a memfd or lies on a tmpfs, whose pages all users
     /// share until they write. There are no huge frames, and shared pages count as resident, but towards no limit. Where the
     /// host cannot do that, the mode is `File`.
     SharedImage,
     /// The host kernel, on a private mapping of the memory file, shared through its page cache. A
-    /// discard brings the file's bytes back, and unplugged memory is accessible. It can [become](crate::AddressSpace::trap_all_faults) `Managed`.
+    /// discard brings the file's bytes back, and unplugged memory is accessible. A tmpfs fills each hole of the file that is touched,
+    /// and raises `SIGBUS` if it has no room. It can [become](crate::AddressSpace::trap_all_faults) `Managed`.
     File,
     /// Another process, which is given [`AddressSpace::handlers_userfaultfd`](crate::AddressSpace::handlers_userfaultfd).
     /// It decides what a touch of unplugged memory does.

@@ -16,12 +16,14 @@ use vm_memory::{FileOffset, MmapRegion, VolatileMemory};
 use crate::counter::{FIRST_PAGE, MEMORY_MIB};
 use crate::injector::Injector;
 use crate::lab::*;
-use crate::saved::{Saved, assert_refused, pager};
+use crate::saved::{OnDisk, Saved, assert_refused, pager, paging_in_memory};
 
 crate::tests![
     i12_a_wrong_memory_file_is_refused_by_every_way_in[Userfaultfd],
     i12_a_known_file_costs_no_pass_and_any_other_costs_one,
     i12_a_file_that_changes_under_a_guest_leaves_it_as_it_was[Userfaultfd],
+    i7_i12_a_guest_with_a_limit_outlives_its_file_on_a_disk_or_in_memory[Userfaultfd],
+    i13_a_restored_guest_needs_no_room_on_the_tmpfs_of_its_file[Userfaultfd],
     i12_a_guest_that_could_not_leave_its_file_in_time_is_stopped,
     i12_another_handler_is_checked_by_a_few_pages[Userfaultfd],
     i6_a_guest_whose_handler_has_gone_is_stopped[Userfaultfd],
@@ -158,9 +160,15 @@ fn i12_a_file_that_changes_under_a_guest_leaves_it_as_it_was() {
         let _pager = pager(&folder, &saved, "");
         let handled = Guest::unstarted(|command| command);
         handled.api.send(LOAD, saved.through_handler(&folder, json!({})));
-        let mut guests = [saved.restore("auto", json!({})), saved.restore("managed", json!({})), handled];
+        let mut guests = [
+            saved.restore("auto", json!({})),
+            saved.restore("kernel", json!({})),
+            saved.restore("managed", json!({})),
+            handled,
+        ];
         // These have yet to read their pages.
-        let mut sleepers = ["auto", "managed"].map(|paging| saved.restore(paging, json!({ "resume_vm": false })));
+        let mut sleepers =
+            ["auto", "kernel", "managed"].map(|paging| saved.restore(paging, json!({ "resume_vm": false })));
         guests.iter_mut().for_each(|guest| assert_eq!(guest.count_up(), 2));
         let maps = fs::read_to_string(format!("/proc/{}/maps", guests[0].console.id())).unwrap();
         assert_eq!(maps.contains(saved.memory.to_str().unwrap()), place.path() == folder.path() && !has_writer);
@@ -181,6 +189,45 @@ fn i12_a_file_that_changes_under_a_guest_leaves_it_as_it_was() {
             assert_eq!(next.restore("auto", json!({})).count(), 3);
         }
     }
+}
+
+fn i7_i12_a_guest_with_a_limit_outlives_its_file_on_a_disk_or_in_memory() {
+    let (folder, cache, disk) = (scratch(), scratch(), OnDisk::new());
+    let (_guest, backup) = saved_counter(&folder, &cache);
+    let used = |place, name| Saved { state: backup.state.clone(), ..Saved::at(place, name) };
+    let in_memory = if paging_in_memory() == "file" { "managed" } else { "shared-image" };
+    // The copy of the third cannot lie beside its link.
+    std::os::unix::fs::symlink(used(&folder, "linked").memory, used(&disk.folder, "link").memory).unwrap();
+    File::create(used(&folder, "linked").memory).unwrap();
+    let places = [(&folder, "used", in_memory), (&disk.folder, "used", "managed"), (&disk.folder, "link", in_memory)];
+    for (saved, paging) in places.map(|(place, name, paging)| (used(place, name), paging)) {
+        copy(&backup.memory, &saved.memory);
+        let (early, late, limit) =
+            (Guest::unstarted(|it| it), saved.restore("auto", json!({})), json!({ "limit_mib": 4 }));
+        early.api.send("PUT /memory", limit.clone());
+        early.api.send(LOAD, saved.load(json!({})));
+        late.api.send("PATCH /memory", limit);
+        let mut guests = [early, late];
+        for guest in &mut guests {
+            assert_eq!((guest.count_up(), &guest.api.get("/memory")["paging"]), (2, &json!(paging)));
+            assert_eq!(guest.api.figure("shared_bytes") > 0, paging == "shared-image");
+        }
+        assert_eq!(guests[0].api.call("PUT /memory/hibernate", "").0, 200);
+        File::create(&saved.memory).unwrap();
+        guests.iter_mut().for_each(|guest| assert_eq!((guest.count_up(), guest.count()), (3, 3)));
+    }
+}
+
+/// Its first count writes to pages that were zeros, and so are holes.
+fn i13_a_restored_guest_needs_no_room_on_the_tmpfs_of_its_file() {
+    let (small, cache) = (scratch(), scratch());
+    busybox(&format!("mount -t tmpfs -o size=4m small {}", small.path().display()));
+    let (_guest, saved) = saved_counter(&small, &cache);
+    let size = saved.on_disk();
+    fs::write(small.path().join("rest"), vec![1; 4 * MIB as usize]).unwrap_err();
+    let paging = if paging_in_memory() == "file" { "managed" } else { "auto" };
+    assert_eq!((saved.restore(paging, json!({})).count_up(), saved.on_disk()), (2, size));
+    busybox(&format!("umount -l {}", small.path().display()));
 }
 
 fn i12_a_guest_that_could_not_leave_its_file_in_time_is_stopped() {

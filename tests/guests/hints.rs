@@ -4,8 +4,8 @@ use bellows_tests::eventually;
 use serde_json::{Value, json};
 use virtio_bindings::virtio_mmio::*;
 
-use crate::lab::{Guest, MIB, boot_source, config, scratch, with_balloon};
-use crate::saved::{Saved, assert_refused};
+use crate::lab::{Guest, MIB, boot_source, config, with_balloon};
+use crate::saved::{OnDisk, Saved, assert_refused};
 
 crate::tests![
     hints_free_memory_and_shrink_a_snapshot,
@@ -34,10 +34,11 @@ fn await_status(guest: &Guest, host: u64, of_the_guest: u64) {
 }
 
 fn hints_free_memory_and_shrink_a_snapshot() {
-    let (mut guest, folder) = (Guest::boot(&hinting(256, "init_on_alloc=0")), scratch());
+    // Hints make pagers take a restore from a disk over.
+    let (mut guest, disk) = (Guest::boot(&hinting(256, "init_on_alloc=0")), OnDisk::new());
     assert_eq!(guest.api.get("/balloon/hinting/status"), json!({ "host_cmd": 0, "guest_cmd": null }));
     guest.shell("pattern fill /tmp/kept 8 && pattern fill /tmp/scratch 96 && rm /tmp/scratch");
-    let [before, diff, after] = ["before", "diff", "after"].map(|name| Saved::at(&folder, name));
+    let [before, diff, after] = ["before", "diff", "after"].map(|name| Saved::at(&disk.folder, name));
     guest.api.send("PUT /snapshot/create", before.create(json!({ "pause": true })));
     let (size, resident) = (before.on_disk(), guest.host_bytes());
 

@@ -12,7 +12,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::lab::*;
-use crate::saved::{Saved, assert_refused, with};
+use crate::saved::{OnDisk, Saved, assert_refused, with};
 
 crate::tests![
     i7_a_guest_holds_more_than_its_limit[Userfaultfd],
@@ -66,19 +66,15 @@ fn ring_reads(guest: &Guest) -> u64 {
 
 fn a_confined_pager_reads_a_cold_store_and_a_memory_file_through_io_uring() {
     // Neither 9p nor a tmpfs suits a ring.
-    let (folder, disk) = (scratch(), scratch());
-    let image = folder.path().join("image");
-    fs::File::create(&image).unwrap().set_len(512 * MIB).unwrap();
-    busybox(&format!("mke2fs -F -b 4096 -i 1048576 {}", image.display()));
-    busybox(&format!("mount -t ext4 -o loop {} {}", image.display(), disk.path().display()));
+    let disk = OnDisk::new();
     let hibernate = |guest: &Guest| assert_eq!(guest.api.call("PUT /memory/hibernate", "").0, 200);
 
-    let mut guest = Guest::boot(&with_memory(config(1, 128), json!({ "cold_path": disk.path() })));
+    let mut guest = Guest::boot(&with_memory(config(1, 128), json!({ "cold_path": disk.folder.path() })));
     guest.shell("pattern fill /tmp/data 8");
     hibernate(&guest);
     guest.shell("pattern check /tmp/data 8");
     assert!(ring_reads(&guest) > 0);
-    let saved = Saved::at(&disk, "saved");
+    let saved = Saved::at(&disk.folder, "saved");
     guest.api.send("PUT /snapshot/create", saved.create(json!({ "pause": true })));
     drop(guest);
 
@@ -87,7 +83,6 @@ fn a_confined_pager_reads_a_cold_store_and_a_memory_file_through_io_uring() {
     assert!(ring_reads(&guest) > 0);
     hibernate(&guest);
     guest.shell("pattern check /tmp/data 8");
-    busybox(&format!("umount -l {}", disk.path().display()));
 }
 
 fn a_guest_sizes_itself_up_and_down() {

@@ -137,18 +137,19 @@ fn a_restored_guest_and_a_clone_take_a_limit_and_hibernate() {
     sandbox.say("fork");
     sandbox.say("stop --id parent");
     sandbox.say("restore saved --detach --id restored");
+    let can_share = guest_mm::can_limit_clones(guest_mm::FaultScope::Kernel);
     for id in ["restored", "vm1"] {
         let (api, check) =
             (sandbox.api(id), format!("exec --id {id} $ pattern check /tmp/old 16 && pattern check /tmp/new 12"));
         sandbox.say(&format!("exec --id {id} pattern fill /tmp/new 12"));
-        if id == "vm1" && !guest_mm::can_limit_clones(guest_mm::FaultScope::Kernel) {
+        if id == "vm1" && !can_share {
             sandbox.assert_fails("resize --id vm1 --limit 24M", 1, "fork it with a limit");
             continue;
         }
         sandbox.say(&format!("resize --id {id} --limit 24M"));
         sandbox.say(&check);
         assert!(api.figure("private_bytes") <= 24 * MIB);
-        assert_eq!(api.figure("shared_bytes") >= 16 * MIB, id == "vm1");
+        assert_eq!(api.figure("shared_bytes") >= 16 * MIB, can_share);
 
         sandbox.say(&format!("resize --id {id} --limit none"));
         sandbox.say(&check);

@@ -9,7 +9,7 @@ use rustix::fs::{SeekFrom, seek};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::lab::{Guest, bellows};
+use crate::lab::{Guest, MIB, bellows, busybox, scratch};
 
 #[derive(Clone)]
 pub struct Saved {
@@ -103,4 +103,32 @@ impl Saved {
         };
         data(&ours).all(|run| is_in(&theirs, run)) && data(&theirs).all(|run| is_in(&ours, run))
     }
+}
+
+/// A folder on an ext4 of the emulated host's own. A scratch folder lies on a tmpfs, and any other on 9p.
+pub struct OnDisk {
+    pub folder: TempDir,
+    _image: TempDir,
+}
+
+impl OnDisk {
+    pub fn new() -> Self {
+        let (folder, beneath) = (scratch(), scratch());
+        let image = beneath.path().join("image");
+        File::create(&image).unwrap().set_len(1024 * MIB).unwrap();
+        busybox(&format!("mke2fs -F -b 4096 -i 1048576 {}", image.display()));
+        busybox(&format!("mount -t ext4 -o loop {} {}", image.display(), folder.path().display()));
+        Self { folder, _image: beneath }
+    }
+}
+
+impl Drop for OnDisk {
+    fn drop(&mut self) {
+        busybox(&format!("umount -l {}", self.folder.path().display()));
+    }
+}
+
+/// The paging that `auto` gives a restore from a tmpfs.
+pub fn paging_in_memory() -> &'static str {
+    if guest_mm::can_limit_clones(guest_mm::FaultScope::Kernel) { "shared-image" } else { "file" }
 }

@@ -9,7 +9,7 @@ use rustix::process::Signal;
 use serde_json::json;
 
 use crate::lab::*;
-use crate::saved::{Saved, assert_refused};
+use crate::saved::{Saved, assert_refused, paging_in_memory};
 
 crate::tests![
     data_holds_through_inflates_diffs_and_saves_over_the_file_in_use[Userfaultfd],
@@ -42,7 +42,8 @@ fn data_holds_through_inflates_diffs_and_saves_over_the_file_in_use() {
     assert!(base.on_disk() <= resident + MIB && guest.api.figure("resident_bytes") <= resident + MIB);
     guest.set_state("Resumed");
 
-    for (round, (paging, mode)) in (1..).zip([("auto", "file"), ("managed", "managed"), ("auto", "file")]) {
+    for (round, (paging, mode)) in (1..).zip([("kernel", "file"), ("managed", "managed"), ("auto", paging_in_memory())])
+    {
         guest.ask_hotplug(if round % 2 == 1 { 32 } else { 0 });
         guest.ask_balloon(if round % 2 == 1 { 24 } else { 0 });
         guest.shell(&format!("pattern check /tmp/{0} 8 && rm /tmp/{0} && pattern fill /tmp/{round} 8", round - 1));

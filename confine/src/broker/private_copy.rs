@@ -8,6 +8,7 @@ use std::sync::Arc;
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::Request;
+use crate::files::FileSystem;
 
 /// An unnamed file beside the original, if that folder takes one. The copy is then as private as the original, and
 /// the host can drop its pages as it can the original's.
@@ -16,6 +17,11 @@ pub struct PrivateCopy(Option<File>);
 impl PrivateCopy {
     pub fn beside(original: &Path) -> Self {
         Self(super::open(Request::Unnamed(original.into())).ok())
+    }
+
+    /// Gives up a place that is on no tmpfs, as that beside a link to one may be.
+    pub fn keep_in_memory(&mut self) {
+        self.0.take_if(|file| FileSystem::of(file) != FileSystem::Tmpfs);
     }
 
     /// Has `copy` fill an empty file, which lies in the host's memory if there is no room beside the original.

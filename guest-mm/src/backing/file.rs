@@ -14,12 +14,13 @@ use crate::helpers::{share_out, shares};
 use crate::host::{Advice, BLOCK, PAGE};
 use crate::mask::Mask;
 use crate::memory_file::{Image, differing};
+use crate::table::Pages;
 use crate::{Error, Layers, PageRange, PageSet, Paging, source};
 
 impl Backings {
-    /// The memory file of a restore, unless it is an image that clones share.
+    /// The memory file of a restore, unless it is a fork's layers that pagers map.
     pub(crate) fn memory_file(&self) -> Option<&Arc<Image>> {
-        self.image().filter(|_| self.mode().paging != Paging::SharedImage)
+        self.image().filter(|image| image.layers().is_none() || self.mode().paging != Paging::SharedImage)
     }
 
     fn layers(&self) -> Option<&Layers> {
@@ -52,18 +53,19 @@ impl Backings {
         Ok(())
     }
 
-    /// Goes on from `copy`. `at_rest` gives what keeps changes and drains away, for as long as a mapping is replaced.
-    pub(crate) fn replace_memory_file<G>(&self, copy: Arc<File>, at_rest: impl FnOnce() -> G) -> Result<(), Error> {
+    /// Has reads and new mappings use `copy`, and says whether there is a mapping of the earlier file.
+    pub(crate) fn replace_memory_file(&self, copy: Arc<File>) -> Result<bool, Error> {
         let image = self.memory_file().ok_or(Error::Unsupported("the memory was not restored from a memory file"))?;
-        image.replace(copy);
-        if !self.mode().maps_a_file() {
-            return Ok(());
+        if self.mode().paging == Paging::SharedImage {
+            if !(self.shared.has_pagemap && self.mode().features.write_protect) {
+                return Err(Error::Unsupported(
+                    "a shared image can move to a copy only with /proc and write protection",
+                ));
+            }
+            image.check_for_sharing(&copy)?;
         }
-        let _at_rest = at_rest();
-        let mut buffers = [(); 2].map(|()| vec![0; BLOCK]);
-        self.iter().try_for_each(|backing| {
-            backing.range().blocks().try_for_each(|block| remap(backing, image, block, &mut buffers))
-        })
+        image.replace(copy);
+        Ok(self.mode().maps_a_file())
     }
 
     /// Reads these `pages` of a mapped file into the host's cache, and maps them. `hold` gives what keeps a range plugged, if it is.
@@ -102,23 +104,39 @@ impl Backings {
     }
 }
 
-/// A page that the guest has written must move too, since truncating a file also drops the private copies of its pages.
-fn remap(backing: &Backing, image: &Image, block: BlockId, [held, saved]: &mut [Vec<u8>; 2]) -> Result<(), Error> {
-    let (pages, touched) = (backing.clip(block), backing.touched(block)?);
-    let (span, file) = (backing.span(pages), image.file());
-    for run in touched.runs() {
-        let part = &mut held[run.start * PAGE..run.end * PAGE];
-        span.after(run.start * PAGE).volatile().copy_to(part);
-    }
-    image.layout.read_block(&file, block, touched, saved).map_err(host_call("read the image of", pages))?;
-    span.map_file(&file, image.layout.offset(pages.first())).map_err(host_call("map", pages))?;
-    // As for the mapping that this replaces, with whose other blocks it must merge again.
-    backing.mode().advice.inspect(|&advice| _ = span.advise(advice));
-    // The guest gets its pages back even if this fails.
-    let bound = backing.bind(pages);
+/// Each maps a block from the file that has replaced its own. A page that the guest has written must move too, since truncating a
+/// file also drops the private copies of its pages.
+impl Backing {
+    /// Where the host kernel does the paging.
+    pub(crate) fn remap(&self, block: BlockId, [held, saved]: &mut [Vec<u8>; 2]) -> Result<(), Error> {
+        let image = self.image().expect("it is mapped");
+        let (pages, touched) = (self.clip(block), self.touched(block)?);
+        let (span, file) = (self.span(pages), image.file());
+        self.copy_out(block, touched, held);
+        image.layout.read_block(&file, block, touched, saved).map_err(host_call("read the image of", pages))?;
+        span.map_file(&file, image.layout.offset(pages.first())).map_err(host_call("map", pages))?;
+        // As for the mapping that this replaces, with whose other blocks it must merge again.
+        self.mode().advice.inspect(|&advice| _ = span.advise(advice));
+        // The guest gets its pages back even if this fails.
+        let bound = self.bind(pages);
 
-    for run in differing(held, saved, touched).runs() {
-        span.after(run.start * PAGE).volatile().copy_from(&held[run.start * PAGE..run.end * PAGE]);
+        for run in differing(held, saved, touched).runs() {
+            span.after(run.start * PAGE).volatile().copy_from(&held[run.start * PAGE..run.end * PAGE]);
+        }
+        bound
     }
-    bound
+
+    /// Where pagers do, for a caller that has claimed the block. Its `pages` keep their state, but no bar stays.
+    pub(crate) fn remap_trapped(&self, block: BlockId, pages: &Pages, held: &mut [u8]) -> Result<(), Error> {
+        let own = pages.private() & !self.unwritten(block, pages.private())?;
+        self.copy_out(block, own, held);
+        self.map_afresh(self.clip(block))?;
+        for (alike, protected) in [(pages.unwritable(), true), (!pages.unwritable(), false)] {
+            for run in (own & alike).runs() {
+                self.copy_in(block.pages(run.clone()), protected, |offset| held[run.start * PAGE + offset..].into())?;
+            }
+            self.map_shared(block, pages.resident & !own & alike, protected)?;
+        }
+        Ok(())
+    }
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Release;
 use super::{Backing, Backings};
 use crate::addr::{BLOCK_PAGES, BlockId};
 use crate::error::host_call;
-use crate::host::{Advice, BLOCK, Mapping, PAGE, Pagemap, Protection, Span, Wanted};
+use crate::host::{Advice, BLOCK, Mapping, PAGE, Pagemap, Span, Wanted};
 use crate::mask::Mask;
 use crate::memory_file::Image;
 use crate::{Error, PageRange, PageSize, Paging, RegionKind};
@@ -63,18 +63,11 @@ impl Backing {
 
     /// Moves the page tables of lent blocks of one stripe away, and traps their faults again. It copies no page.
     pub(crate) fn set_aside(&self, run: PageRange) -> Result<Vec<SetAside>, Error> {
-        let span = self.span(run);
         let move_away = |range| self.span(range).set_aside().map(|mapping| SetAside { range, mapping });
         // One call moves one host mapping, and a change of the memory file may have left one for each block.
         let moved = move_away(run).map(|all| vec![all]).or_else(|_| run.chunks(BLOCK_PAGES).map(move_away).collect());
         let moved = moved.map_err(host_call("move", run))?;
-        // One of KVM's workers may still fault here, and must not get zeros before the trap is set.
-        span.map_closed().map_err(host_call("map", run))?;
-        // As for the rest of the stripe, with which it must merge again.
-        self.mode().advice.inspect(|&advice| _ = span.advise(advice));
-        self.bind(run)?;
-        self.set_up_stripe(run)?;
-        self.protect(run, Protection::ReadWrite).map(|()| moved)
+        self.map_afresh(run).map(|()| moved)
     }
 
     /// Moves the pages that the guest has written among the `plugged` ones of `block` back to it, and says which they are.

@@ -11,7 +11,7 @@
 //! | `fill` | faults |
 //! | `delegate` | leaving a block's faults to the host kernel, and trapping them again |
 //! | `lend` | the same with a mapping of the memory file |
-//! | `share` | telling a clone's own pages from shared ones |
+//! | `share` | telling a guest's own pages from a shared image's |
 //! | `discard` | drains and evictions |
 //! | `plug` | keeping a guest off memory that it does not have |
 //! | `holes`, `exhaustion` | kernel paging with huge pages |
@@ -83,6 +83,10 @@ impl Backings {
         let restore = config.restore.as_ref();
         let handled = restore.filter(|_| mode.paging == Paging::External);
         let may_protect_huge_pages = mode.has_pagers() && mode.transparent && mode.features.write_protect;
+        let mut image = restore.and_then(|restore| restore.image(&config.regions));
+        if let Some(image) = image.as_mut().filter(|image| mode.paging == Paging::SharedImage && image.is_raw()) {
+            image.prepare_for_sharing()?;
+        }
         let shared = Arc::new(Shared {
             modes: Modes { first: mode, later, is_later: false.into() },
             uffds,
@@ -93,7 +97,7 @@ impl Backings {
             #[cfg(test)]
             is_blind: false.into(),
             zeros: Mapping::zeros().map_err(Error::Thread)?,
-            image: restore.and_then(|restore| restore.image(&config.regions)).map(Arc::new),
+            image: image.map(Arc::new),
             handlers_data: handled.map_or_else(PageSet::default, |restore| restore.manifest.data.clone()),
         });
         let regions = Backing::of_all(&config.regions, mode, &shared)?;

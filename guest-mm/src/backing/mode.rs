@@ -254,7 +254,7 @@ impl Backings {
     }
 }
 
-/// Whether a clone on this host can have a limit and still share its image.
+/// Whether memory with [`Paging::SharedImage`] can have a limit on this host, and move to a copy of its memory file.
 pub fn can_limit_clones(scope: FaultScope) -> bool {
     let has_all = |uffd: Uffd| uffd.has(UFFD_FEATURE_MINOR_SHMEM | WRITE_PROTECT_SHMEM);
     Pagemap::get().is_some() && Uffd::open(scope).is_ok_and(has_all)

@@ -9,7 +9,8 @@ use super::mode::{Mode, Modes};
 use super::placement::Placement;
 use crate::addr::BlockId;
 use crate::error::host_call;
-use crate::host::{Advice, Mapping, Protection, Span, SplitProbe, Uffd, across_mappings};
+use crate::host::{Advice, Mapping, PAGE, Protection, Span, SplitProbe, Uffd, across_mappings};
+use crate::mask::Mask;
 use crate::memory_file::Image;
 use crate::table::{Attachment, PageTable};
 use crate::{ArenaId, ByteSize, Error, Gfn, HostRegion, PageRange, PageSet, Paging, Region, RegionKind};
@@ -115,6 +116,22 @@ impl Backing {
         self.uffd(pages.first()).register(self.span(pages), self.mode().traps()).map_err(host_call("register", pages))
     }
 
+    /// Gives `pages` of one stripe a trapped mapping that holds nothing, whatever they had. For a moment a touch raises a signal.
+    pub(super) fn map_afresh(&self, pages: PageRange) -> Result<(), Error> {
+        let span = self.span(pages);
+        // One of KVM's workers may still fault here, and must get no page before the trap is set.
+        let mapped = match self.image().filter(|_| self.mode().maps_a_file()) {
+            Some(image) => span.map_file_closed(&image.file(), image.layout.offset(pages.first())),
+            None => span.map_closed(),
+        };
+        mapped.map_err(host_call("map", pages))?;
+        // As for the rest of the stripe, with which it must merge again.
+        self.mode().advice.inspect(|&advice| _ = span.advise(advice));
+        self.bind(pages)?;
+        self.set_up_stripe(pages)?;
+        self.protect(pages, Protection::ReadWrite)
+    }
+
     #[inline]
     pub(super) fn mode(&self) -> Mode {
         self.shared.modes.now()
@@ -128,6 +145,13 @@ impl Backing {
     /// The host memory behind `pages`.
     pub(crate) fn span(&self, pages: PageRange) -> Span<'_> {
         self.host.span(pages)
+    }
+
+    /// Copies the pages of `mask`, which the host backs, to their places in a block's worth of bytes.
+    pub(crate) fn copy_out(&self, block: BlockId, mask: Mask, into: &mut [u8]) {
+        for run in mask.runs() {
+            self.span(block.pages(run.clone())).volatile().copy_to(&mut into[run.start * PAGE..run.end * PAGE]);
+        }
     }
 
     /// The pages of `block` that lie in the region.

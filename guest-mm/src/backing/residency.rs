@@ -117,7 +117,7 @@ impl Backing {
         self.mode().paging == Paging::File
     }
 
-    /// The pages of `block` that are mapped from an image that clones share. The host may unmap them at any time.
+    /// The pages of `block` that pagers map from a shared image. The host may unmap them at any time.
     /// `None` if there is no such image.
     pub(crate) fn shared_pages(&self, block: BlockId) -> Option<Mask> {
         self.image().filter(|_| self.mode().paging == Paging::SharedImage).map(|image| image.mappable(block))

@@ -1,4 +1,4 @@
-//! Telling a clone's own pages from those that it shares with its siblings.
+//! Telling a guest's own pages from those of an image that it shares.
 
 use super::Backing;
 use crate::Error;

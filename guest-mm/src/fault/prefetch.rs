@@ -11,6 +11,7 @@ use crate::host::{BLOCK, PAGE};
 use crate::map::Origin;
 use crate::mask::Mask;
 use crate::memory_file::{Image, Piece};
+use crate::table::Pages;
 use crate::{ArenaId, Error, PageRange, PageSet, WorkingSet};
 
 impl Faults {
@@ -29,9 +30,13 @@ impl Faults {
 }
 
 impl Pager<'_> {
-    fn prefetch(&self, image: &Image, set: &WorkingSet, pieces: &[&Piece]) -> Result<PageSet, Error> {
+    fn prefetch(&mut self, image: &Image, set: &WorkingSet, pieces: &[&Piece]) -> Result<PageSet, Error> {
         let (mut bytes, mut filled) = (vec![0; BLOCK], PageSet::default());
         for piece in pieces {
+            if let Some(shared) = self.faults.backings.of_block(piece.block).shared_pages(piece.block) {
+                filled.add(piece.block, self.map_block(piece.block, piece.pages & shared)?);
+                continue;
+            }
             let packed = if set.is_trusted {
                 set.read(piece, &mut bytes).map_err(Error::WorkingSet)?
             } else {
@@ -57,13 +62,26 @@ impl Pager<'_> {
         mask
     }
 
+    /// Those of a block's `wanted` pages that are absent, and may be filled from the memory file. Call it under the block's lock.
+    fn fillable(&self, block: BlockId, wanted: Mask, pages: &Pages) -> Mask {
+        let free = pages.vacant() & !pages.ballooned & !pages.protected;
+        wanted & free & self.of_image(block, self.faults.backings.of_block(block).clip(block))
+    }
+
+    /// Maps a shared image's pages as a fault on the first `wanted` one would, which brings the rest. Returns those that have come.
+    fn map_block(&mut self, block: BlockId, wanted: Mask) -> Result<Mask, Error> {
+        let table = &self.faults.table;
+        let absent = table.update(self.arena, block, |pages, _| self.fillable(block, wanted, pages));
+        absent.ranges(block).take(1).try_for_each(|run| self.serve(run.first(), false))?;
+        Ok(absent & table.read(block).0.resident)
+    }
+
     /// `packed` holds the `wanted` pages side by side. Returns those that it has filled.
     fn prefetch_block(&self, block: BlockId, wanted: Mask, packed: &[u8]) -> Result<Mask, Error> {
         let Faults { table, backings, budget, .. } = self.faults;
         let backing = backings.of_block(block);
         let claimed = table.update(self.arena, block, |pages, flags| {
-            let free = pages.vacant() & !pages.ballooned & !pages.protected;
-            let claimed = wanted & free & self.of_image(block, backing.clip(block));
+            let claimed = self.fillable(block, wanted, pages);
             // Under a limit, it would only push out what came before it.
             let fits = claimed.any() && !budget.is_pressed() && self.mark(pages, flags, claimed, false);
             if fits { claimed } else { Mask::NONE }

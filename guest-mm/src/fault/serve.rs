@@ -38,7 +38,6 @@ pub(crate) enum Step<'f> {
 
 impl<'f> Pager<'f> {
     /// All of it on this thread.
-    #[cfg(any(traced, all(test, not(model))))]
     pub(crate) fn serve(&mut self, page: Gfn, write_protected: bool) -> Result<(), Error> {
         self.begin(page, write_protected, |_| {})?;
         std::mem::take(&mut self.reads).into_iter().try_for_each(|read| self.read(read))

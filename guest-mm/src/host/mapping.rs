@@ -214,6 +214,11 @@ impl<'m> Span<'m> {
         self.map(file, offset, libc::MAP_PRIVATE, Protection::ReadWrite)
     }
 
+    /// The same, and it cannot be touched yet.
+    pub(crate) fn map_file_closed(self, file: &File, offset: u64) -> io::Result<()> {
+        self.map(file, offset, libc::MAP_PRIVATE, Protection::None)
+    }
+
     /// Makes it the start of `file` itself.
     pub(crate) fn share_file(self, file: &File, protection: Protection) -> io::Result<()> {
         self.map(file, 0, libc::MAP_SHARED, protection)

@@ -6,12 +6,15 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::{Arc, OnceLock, PoisonError, RwLock, RwLockReadGuard, Weak};
 
+use rustix::fs::{fcntl_get_seals, fstatfs};
+
 use super::Layers;
 use super::frames::Frames;
 use crate::addr::BlockId;
+use crate::error::host_call;
 use crate::host::{FilePart, PAGE, Span, reads_async};
 use crate::mask::Mask;
-use crate::{ByteSize, Gfn, Gpa, PageRange, PageSet, Region, Source};
+use crate::{ByteSize, Error, Gfn, Gpa, PageRange, PageSet, Region, Source};
 
 /// Where the regions lie in a memory file: end to end, ascending.
 #[derive(Clone, Debug)]
@@ -98,11 +101,13 @@ pub(crate) struct Image {
     pub(crate) layout: FileLayout,
     /// The other pages are zeros, and are never read. Layers know that themselves.
     pub(crate) data: PageSet,
+    /// Those of the data, all zeros, for which a shared file has no page that could be mapped.
+    holes: PageSet,
 }
 
 impl Image {
     pub(crate) fn new(file: Arc<File>, layout: FileLayout, data: PageSet, encoding: Encoding) -> Self {
-        Self { file: file.into(), async_file: OnceLock::new(), encoding, layout, data }
+        Self { file: file.into(), async_file: OnceLock::new(), encoding, layout, data, holes: PageSet::default() }
     }
 
     pub(crate) fn file(&self) -> RwLockReadGuard<'_, Arc<File>> {
@@ -125,7 +130,32 @@ impl Image {
 
     /// Those of them that a mapping of the file shows.
     pub(crate) fn mappable(&self, block: BlockId) -> Mask {
-        self.layers().map_or_else(|| self.data.of(block), |layers| layers.lowest_of(block))
+        self.layers().map_or_else(|| self.data.of(block) & !self.holes.of(block), |layers| layers.lowest_of(block))
+    }
+
+    /// The pages of data that lie in holes of `file`, which a pager must be able to map from.
+    fn holes_in(&self, file: &File) -> Result<PageSet, Error> {
+        // 9p claims its server's kind, but knows no seals.
+        let is_shmem = fstatfs(file).is_ok_and(|it| it.f_type == libc::TMPFS_MAGIC) && fcntl_get_seals(file).is_ok();
+        if !is_shmem {
+            return Err(Error::Unsupported("pagers can share only a memory file that is a memfd, or lies on a tmpfs"));
+        }
+        let stored = PageSet::stored_in(file).map_err(host_call("read the image of", self.layout.0[0]))?;
+        let places = self.layout.places(&self.data);
+        let absent = places.blocks().flat_map(|(block, mask)| (mask & !stored.of(block)).ranges(block));
+        Ok(absent.flat_map(PageRange::iter).map(|place| self.layout.address(place.gpa().get()).gfn().range()).collect())
+    }
+
+    /// Checks that pagers can map the file's own pages, and has [`Self::mappable`] say which.
+    pub(crate) fn prepare_for_sharing(&mut self) -> Result<(), Error> {
+        let holes = self.holes_in(&self.file());
+        holes.map(|holes| self.holes = holes)
+    }
+
+    /// Checks that they could map the same pages from `copy`.
+    pub(crate) fn check_for_sharing(&self, copy: &File) -> Result<(), Error> {
+        let lacks_some = self.holes_in(copy)?.blocks().any(|(block, holes)| (holes & self.mappable(block)).any());
+        if lacks_some { Err(Error::Unsupported("the copy has holes where the memory file has pages")) } else { Ok(()) }
     }
 
     /// Says whether io_uring suits the file, and has [`Self::file_part`] answer if so.

@@ -4,15 +4,22 @@
 //! Other writes are undone, as those to a lock are.
 
 use crate::addr::BlockId;
+use crate::backing::Backing;
 use crate::error::host_call;
-use crate::host::{BLOCK, PAGE};
+use crate::host::BLOCK;
 use crate::mask::Mask;
+use crate::memory_file::differing;
 use crate::table::CopyState;
 use crate::{AddressSpace, ArenaId, BlockPages, ByteSize, Error};
 
 const ARENA: ArenaId = ArenaId(0);
 
 impl AddressSpace {
+    /// Whether there can be such copies, and the host tells of them.
+    pub fn may_have_copies(&self) -> bool {
+        self.backings.iter().any(Backing::maps_an_image)
+    }
+
     /// Looks for such copies, a block at a time, where memory is [`Paging::File`](crate::Paging::File) or
     /// [`Paging::SharedImage`](crate::Paging::SharedImage). The guest may run. It reads each page that is private.
     pub fn needless_copies(&self) -> impl Iterator<Item = Result<BlockPages, Error>> {
@@ -57,7 +64,7 @@ impl AddressSpace {
         let backing = self.backings.of_block(block);
         let (range, copies) = (backing.clip(block), backing.copies(block, mask & self.undisturbed(block))?);
         let Some(image) = backing.image().filter(|_| copies.any()) else { return Ok(None) };
-        let mut saved = vec![0; BLOCK];
+        let [mut held, mut saved] = [(); 2].map(|()| vec![0; BLOCK]);
         image
             .layout
             .read_block(&image.file(), block, copies, &mut saved)
@@ -67,13 +74,8 @@ impl AddressSpace {
         let (_plugged, _no_drain) = (self.map.gate.hold(ARENA, range), self.reclaim.hold_drains());
         let copies =
             backing.copies(block, copies & self.map.plugged_in(ARENA, block, range) & self.undisturbed(block))?;
-        let (mut held, mut unchanged) = ([0; PAGE], Mask::NONE);
-        for offset in copies.runs().flatten() {
-            backing.span(block.page(offset).range()).volatile().copy_to(&mut held);
-            if held == saved[offset * PAGE..][..PAGE] {
-                unchanged.insert(offset);
-            }
-        }
+        backing.copy_out(block, copies, &mut held);
+        let unchanged = copies & !differing(&held, &saved, copies);
         unchanged.any().then(|| work(unchanged)).transpose()
     }
 }

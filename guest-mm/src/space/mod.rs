@@ -13,6 +13,7 @@ mod occupancy;
 mod parts;
 #[cfg(traced)]
 mod played;
+mod replacement;
 mod saves;
 mod stats;
 

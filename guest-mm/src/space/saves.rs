@@ -90,7 +90,7 @@ impl AddressSpace {
     }
 
     /// Brings in the pages of a working set that still read as the memory file, and returns them. The guest may run
-    /// meanwhile. With [`Paging::File`](crate::Paging::File) they are read from that file, so that they stay shared.
+    /// meanwhile. Where memory is a mapping of that file, its own pages are mapped, so that they stay shared.
     ///
     /// # Errors
     /// After [`Error::WorkingSet`] the guest is unharmed, and faults on the rest.
@@ -150,23 +150,13 @@ impl AddressSpace {
     }
 
     /// For a caller that has the guest at rest.
-    fn end_loans(&self) -> Result<(), Error> {
+    pub(super) fn end_loans(&self) -> Result<(), Error> {
         drop(self.recall_loans());
         self.faults.loans.require_none()
     }
 
     fn captures(&self) -> Result<&Captures, Error> {
         self.end_loans().map(|()| &self.captures)
-    }
-
-    /// Goes on from `copy`, which must equal the memory file of the restore. That file may change or shrink
-    /// afterwards. Nobody may touch guest memory during the call, and the contents stay as they are.
-    ///
-    /// # Errors
-    /// After [`Error::Host`] memory may have been lost, and the guest must not run again.
-    pub fn replace_memory_file(&self, copy: Arc<File>) -> Result<(), Error> {
-        self.end_loans()?;
-        self.backings.replace_memory_file(copy, || (self.map.two_level.global_write(), self.reclaim.hold_drains()))
     }
 
     /// With [`Paging::External`](crate::Paging::External), what the handler serves. It also tells of discards, each of which waits

@@ -1,6 +1,5 @@
 //! Short reads from a disk, with and without io_uring.
 
-use std::fs::File;
 use std::io::IoSliceMut;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
@@ -11,12 +10,8 @@ use rustix::fs::{Advice, fadvise};
 use rustix::io::{Errno, ReadWriteFlags, preadv2};
 
 use super::cold::{check_noise, with_store, write_noise};
-use super::snapshots::Saved;
+use super::snapshots::{Saved, file_on_disk};
 use super::*;
-
-fn file_on_disk() -> File {
-    tempfile::tempfile_in(env!("CARGO_TARGET_TMPDIR")).unwrap()
-}
 
 /// Some containers have no io_uring, and some file systems cannot read without waiting.
 fn host_reads_async() -> bool {

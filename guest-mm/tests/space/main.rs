@@ -16,6 +16,7 @@ mod page_sizes;
 mod paging;
 mod populate;
 mod reclaim;
+mod shared_files;
 mod sharing;
 mod signals;
 mod snapshots;

@@ -9,14 +9,14 @@ use super::cold::{attach_store, check_noise, with_store, write_noise};
 use super::snapshots::{Saved, save, write_out};
 use super::*;
 
-fn parent() -> Saved {
+pub fn parent() -> Saved {
     let space = build(&config());
     write_noise(&space, mib(0, 64).iter(), 1);
     save(&space)
 }
 
 /// By the host's count.
-fn own_pages(space: &AddressSpace) -> u64 {
+pub fn own_pages(space: &AddressSpace) -> u64 {
     use std::os::unix::fs::FileExt;
     let (start, mut entries) = (space.mapped_regions()[0].address, vec![[0; 8]; 65_536]);
     let pagemap = std::fs::File::open("/proc/self/pagemap").unwrap();

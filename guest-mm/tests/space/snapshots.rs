@@ -23,6 +23,10 @@ pub fn empty_file() -> File {
     file
 }
 
+pub fn file_on_disk() -> File {
+    tempfile::tempfile_in(env!("CARGO_TARGET_TMPDIR")).unwrap()
+}
+
 pub fn write_out(capture: guest_mm::Capture<'_>) -> Saved {
     let file = empty_file();
     Saved { manifest: capture.write(&file, drop).unwrap().into(), file: file.into() }
@@ -44,6 +48,11 @@ impl Saved {
         let space = build(&self.config(paging));
         assert_eq!(space.paging(), paging);
         space
+    }
+
+    pub fn copied_to(&self, file: File) -> Self {
+        self.manifest.copy(&self.file, &file, &config().regions).unwrap();
+        Self { file: file.into(), manifest: self.manifest.clone() }
     }
 
     fn on_disk(&self) -> ByteSize {
@@ -262,14 +271,13 @@ fn i12_a_flipped_bit_is_found_in_data_and_in_holes_and_never_copied() {
 
 #[test]
 fn i12_a_space_that_has_moved_to_a_copy_outlives_its_file() {
-    for paging in [Paging::File, Paging::Managed] {
-        let (saved, copy) = (furnished(), tempfile::tempfile().unwrap());
+    for paging in RESTORED {
+        let (saved, copy) = (furnished(), if paging == Paging::SharedImage { empty_file() } else { file_on_disk() });
         let (space, written) = (saved.restore(paging), || mib(1, 2).iter().chain(mib(33, 4).iter().step_by(3)));
         check(&space, mib(0, 1).iter().step_by(2), 1);
         write(&space, written(), 2);
         let before = mappings(&space);
-        saved.manifest.copy(&saved.file, &copy, &config().regions).unwrap();
-        space.replace_memory_file(copy.into()).unwrap();
+        space.replace_memory_file(saved.copied_to(copy).file).unwrap();
         saved.file.set_len(0).unwrap();
         assert_eq!(mappings(&space), before);
         for space in [save(&space).restore(Paging::File), space] {

@@ -20,19 +20,35 @@ const LONGEST_LOOK: Duration = Duration::from_secs(4);
 /// Each may read all of the guest's private memory.
 const MOST_PASSES: u32 = 8;
 
+/// How long the vCPUs had run at the start of a look.
+struct Activity<'m> {
+    monitor: &'m Monitor,
+    vcpu_time: Duration,
+}
+
+impl<'m> Activity<'m> {
+    fn from_now_on(monitor: &'m Monitor) -> Self {
+        Self { monitor, vcpu_time: monitor.vm().map_or(Duration::ZERO, |vm| vm.vcpu_time()) }
+    }
+
+    /// Whether it has done more than idle, in a `stretch` that ends now.
+    fn has_run_in(self, stretch: Duration) -> bool {
+        Self::from_now_on(self.monitor).vcpu_time.saturating_sub(self.vcpu_time) * IDLING > stretch
+    }
+}
+
 /// Frees what a restore or a fork has left behind, whenever the guest comes to rest. That ends with its first long rest.
 pub(super) async fn lighten(monitor: &Arc<Monitor>, threads: &Threads) {
     monitor.has_started.notified().await;
-    let vcpu_time = || monitor.vm().map_or(Duration::ZERO, |vm| vm.vcpu_time());
     let (mut next, mut passes, mut is_due) = (FIRST_LOOK, 0, true);
-    while passes < MOST_PASSES && monitor.vm().is_ok_and(|vm| vm.maps_an_image()) {
-        let (look, before) = (next, vcpu_time());
+    while passes < MOST_PASSES && monitor.vm().is_ok_and(|vm| vm.space().may_have_copies()) {
+        let (look, activity) = (next, Activity::from_now_on(monitor));
         tokio::time::sleep(look).await;
         next = LONGEST_LOOK.min(2 * look);
         if let Some(resumed) = monitor.vm().ok().and_then(|vm| vm.end_of_pause()) {
             resumed.await;
             next = FIRST_LOOK;
-        } else if vcpu_time().saturating_sub(before) * IDLING > look {
+        } else if activity.has_run_in(look) {
             is_due = true;
         } else if is_due {
             passes += 1;
@@ -56,18 +72,16 @@ pub(super) async fn lighten(monitor: &Arc<Monitor>, threads: &Threads) {
 ///
 /// It sets no timer while there is no idle time, nor while the memory of a hibernating guest stays away.
 pub(super) async fn watch(monitor: &Arc<Monitor>, threads: &Threads) {
-    let vcpu_time = || monitor.vm().map_or(Duration::ZERO, |vm| vm.vcpu_time());
-    let (mut idle_looks, mut cpu) = (0, vcpu_time());
+    let mut idle_looks = 0;
     loop {
         if let Some(filled) = monitor.vm().ok().filter(|_| idle_looks > LOOKS).map(|vm| vm.next_fill()) {
             filled.await;
-            cpu = vcpu_time();
         }
         let after = monitor.config().memory.hibernate_after_s.filter(|&it| it > 0 && monitor.vm().is_ok());
         let look = after.map_or(Duration::MAX, |seconds| Duration::from_secs(seconds.into()) / LOOKS);
+        let activity = Activity::from_now_on(monitor);
         let is_changed = tokio::time::timeout(look, monitor.idle_time_changed.notified()).await.is_ok();
-        let before = std::mem::replace(&mut cpu, vcpu_time());
-        let has_run = cpu.saturating_sub(before) * IDLING > look;
+        let has_run = activity.has_run_in(look);
         let had_input = monitor.vm().is_ok_and(|vm| vm.space().take_input());
         idle_looks = if is_changed || has_run || had_input { 0 } else { (idle_looks + 1).min(LOOKS + 1) };
         if idle_looks == LOOKS {
@@ -77,7 +91,6 @@ pub(super) async fn watch(monitor: &Arc<Monitor>, threads: &Threads) {
             }
             // What its timers bring back at once is no sign of work.
             tokio::time::sleep(look).await;
-            cpu = vcpu_time();
         }
     }
 }

@@ -351,7 +351,7 @@ pub enum Paging {
     Managed,
     /// The host kernel
     Kernel,
-    /// Only reported: the pager threads of a clone, on its fork's image
+    /// Only reported: pager threads, on a fork's image or on a memory file that lies in memory
     #[value(skip)]
     SharedImage,
     /// Only reported: the host kernel, on a restore's memory file

@@ -5,6 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use bellows_confine::broker::{self, Request};
+use bellows_confine::files::FileSystem;
 use guest_mm::{AddressSpace, Extent, Layers, PageSet, Restore, WorkingSet};
 
 use super::handler::Handler;
@@ -92,6 +93,14 @@ pub(crate) fn memory_settings(config: &VmConfig, wanted: MemoryConfig) -> Result
 fn scratch_disks(config: &VmConfig, removes_all: bool, is_made: impl Fn(&DriveConfig) -> bool) -> Vec<PathBuf> {
     let scratch = config.drives.iter().filter(|drive| (removes_all || drive.is_read_only) && is_made(drive));
     scratch.map(|drive| drive.path_on_host.clone()).collect()
+}
+
+/// That is better for a file in memory than either other mode. The host kernel would fill each hole of it that the guest touches,
+/// and end the guest once the tmpfs is full. Managed paging would copy what is in memory already.
+fn can_be_shared_by_pagers(restore: &Restore) -> bool {
+    restore.manifest.frames.is_none()
+        && restore.file.as_ref().is_some_and(|file| FileSystem::of(file) == FileSystem::Tmpfs)
+        && guest_mm::can_limit_clones(guest_mm::FaultScope::Kernel)
 }
 
 impl Load {
@@ -284,6 +293,12 @@ impl Load {
         }
     }
 
+    /// Whether pagers may map a memory file that lies in memory. A recording must see each page, and such a mapping has no huge ones.
+    fn may_share_by_pagers(&self) -> bool {
+        let config = self.config();
+        config.memory.paging == Paging::Auto && !self.records && config.machine.huge_pages != HugePages::Transparent
+    }
+
     /// [`Self::restore`], and ties the command that the guest runs, if there is one, to `pipes` and `on_status`.
     pub(crate) fn restore_with_job(
         self,
@@ -298,8 +313,8 @@ impl Load {
 
     /// The VM is paused.
     fn restore(self, mut options: Options) -> Result<Vm, Error> {
-        let paging = self.paging(|| guest_mm::probe_userfaultfd(guest_mm::FaultScope::Kernel).is_ok())?;
-        let state = &self.state;
+        let mut paging = self.paging(|| guest_mm::probe_userfaultfd(guest_mm::FaultScope::Kernel).is_ok())?;
+        let (state, may_share) = (&self.state, self.may_share_by_pagers());
         let State { moment, manifest, .. } = state;
         let is_clone = matches!(self.memory, Memory::Layers(_));
         let (increment, mut own_file) = (state.increment(), None);
@@ -318,6 +333,9 @@ impl Load {
             }
             Memory::Handler(path) => (Restore::new(manifest.clone(), None), None, Some(Handler::connect(&path)?)),
         };
+        if may_share && !is_clone && can_be_shared_by_pagers(&restore) {
+            paging = guest_mm::Paging::SharedImage;
+        }
         options.is_clone |= is_clone;
         (options.saved_disks, options.pmem) = (moment.disks.clone(), Some(self.pmem));
         let (made_disks, keeps_new_disks) = (self.new_disks.make()?, options.keeps_new_disks);

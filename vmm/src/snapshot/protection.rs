@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use bellows_confine::broker::PrivateCopy;
 use bellows_confine::files::Lease;
-use guest_mm::{AddressSpace, Damage};
+use guest_mm::{AddressSpace, Damage, Paging};
 
 use super::content::Content;
 use crate::error::unusable;
@@ -80,7 +80,10 @@ impl CopyPlan {
     }
 
     /// For a VM at rest, which must not run again after an error.
-    pub(super) fn perform(self, space: &AddressSpace) -> Result<(), Error> {
+    pub(super) fn perform(mut self, space: &AddressSpace) -> Result<(), Error> {
+        if space.paging() == Paging::SharedImage {
+            self.room.keep_in_memory();
+        }
         let path = self.path.clone();
         let flaw = |damage| format!("another process is changing it, and the guest cannot move to a copy: {damage}");
         let copy = self.copy().map_err(|damage| unusable("memory file", &path, flaw(damage)))?;

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use guest_mm::{BlockPages, ByteSize, Paging};
+use guest_mm::{BlockPages, ByteSize};
 
 use super::Vm;
 use crate::Error;
@@ -16,11 +16,6 @@ const PATIENCE: Duration = Duration::from_millis(50);
 const RESPITE: u32 = 9;
 
 impl Vm {
-    /// Otherwise it has nothing to share again.
-    pub(crate) fn maps_an_image(&self) -> bool {
-        matches!(self.space.paging(), Paging::File | Paging::SharedImage)
-    }
-
     /// Returns how much it has freed. `None` if the VM would not pause at once, which leaves the rest as it is.
     pub(crate) fn share_again(&self) -> Result<Option<ByteSize>, Error> {
         let mut found = self.space.needless_copies().take_while(|_| !self.has_ended());

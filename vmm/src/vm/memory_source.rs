@@ -61,7 +61,7 @@ impl Vm {
         let on_break = move |lease: &Lease| {
             let (path, hold) = (watched, run_state.hold(run_state.order.lock()));
             // Pagers can change files under a guest that will not come to rest, as a mapping cannot.
-            let is_mapped = || space.paging() == Paging::File || space.has_loans();
+            let is_mapped = || matches!(space.paging(), Paging::File | Paging::SharedImage) || space.has_loans();
             let is_ready = || run_state.halt().is_ok() || !is_mapped();
             while lease.has_held() && !is_ready() {}
             let moved = if lease.has_held() { move_to_copy(&space) } else { Err(changed_under_guest(&path)) };

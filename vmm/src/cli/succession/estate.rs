@@ -89,6 +89,9 @@ impl Estate {
             evicts_ahead: config.memory.evict_ahead,
             hibernate_after_s: config.memory.hibernate_after_s,
             paging: match vm.space().paging() {
+                // `auto` brings pagers too for a limit and for a file in memory, and lets them share that.
+                _ if config.memory.needs_a_cold_store() => config.memory.paging,
+                Paging::SharedImage if vm.space().has_memory_file() => config.memory.paging,
                 Paging::Managed | Paging::SharedImage => config::Paging::Managed,
                 _ => config.memory.paging,
             },
