@@ -40,8 +40,14 @@ impl Arrival {
     ) -> std::io::Result<()> {
         let body = move || {
             let (migration, no_copy) = (self.migration.clone(), vm.history());
-            // The source of a guest that has run to its end is let go as any other, so that nobody runs that again.
-            let look = || _ = (vm.has_ended() && !vm.has_ended_itself()).then(|| migration.end());
+            let mut remaining = None;
+            let look = || {
+                // The source of a guest that has run to its end is let go as any other, so that nobody runs that again. The end of this
+                // process waits for that as long as memory comes.
+                (vm.has_ended() && !vm.has_ended_itself()).then(|| migration.end());
+                let now = Some(migration.status().remaining_bytes);
+                (std::mem::replace(&mut remaining, now) != now).then(|| vm.note_step_of_a_copy());
+            };
             let concluded = watched(look, || {
                 self.await_verdict(&vm)?;
                 self.is_running.then(|| vm.resume());

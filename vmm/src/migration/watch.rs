@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 const PERIOD: Duration = Duration::from_millis(50);
 
 /// Does `work`, and meanwhile has another thread `look` at what may end that.
-pub(crate) fn watched<T>(look: impl Fn() + Send, work: impl FnOnce() -> Result<T>) -> Result<T> {
+pub(crate) fn watched<T>(mut look: impl FnMut() + Send, work: impl FnOnce() -> Result<T>) -> Result<T> {
     scope(|scope| {
         let (_working, is_done) = mpsc::channel::<()>();
         let watch = move || {

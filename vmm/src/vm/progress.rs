@@ -11,7 +11,7 @@ use super::Vm;
 struct State {
     done: ByteSize,
     total: ByteSize,
-    /// When either last changed.
+    /// When the copy last got on.
     moved: Option<Instant>,
 }
 
@@ -24,6 +24,10 @@ impl Progress {
         if (state.done, state.total) != (done, total) {
             *state = State { done, total, moved: Some(Instant::now()) };
         }
+    }
+
+    fn note_step(&self) {
+        self.0.lock().moved = Some(Instant::now());
     }
 
     /// Waits with `wait_until` for something that the copy holds. Gives up once the copy has stood still for `timeout`.
@@ -45,6 +49,11 @@ impl Vm {
         move |done| self.progress.set(done, total)
     }
 
+    /// Says that a copy which has no figures here has got on.
+    pub(crate) fn note_step_of_a_copy(&self) {
+        self.progress.note_step();
+    }
+
     /// How much of its memory the latest save or fork has copied, and how much that is in all.
     pub fn copy_progress(&self) -> (ByteSize, ByteSize) {
         let state = self.progress.0.lock();
@@ -61,12 +70,13 @@ mod tests {
         let (progress, timeout, mut deadlines) = (Progress::default(), Duration::from_secs(10), Vec::new());
         let got = progress.wait::<()>(timeout, |deadline| {
             while Instant::now() + timeout <= deadline {}
-            // The copy takes two steps, and then only repeats itself.
+            // The copy takes two steps, and then only repeats its figures, once with a step beside them.
             progress.set(ByteSize::from_pages(deadlines.len().min(1) as u64), ByteSize::from_mib(1));
             deadlines.push(deadline);
+            (deadlines.len() == 3).then(|| progress.note_step());
             None
         });
-        assert_eq!((got, deadlines.len()), (None, 3));
-        assert_eq!(deadlines[2], progress.0.lock().moved.unwrap() + timeout);
+        assert_eq!((got, deadlines.len()), (None, 4));
+        assert_eq!(deadlines[3], progress.0.lock().moved.unwrap() + timeout);
     }
 }
