@@ -23,6 +23,7 @@ crate::tests![
     i12_a_known_file_costs_no_pass_and_any_other_costs_one,
     i12_a_file_that_changes_under_a_guest_leaves_it_as_it_was[Userfaultfd],
     i7_i12_a_guest_with_a_limit_outlives_its_file_on_a_disk_or_in_memory[Userfaultfd],
+    i12_a_guest_whose_disk_waits_for_a_full_store_outlives_its_file[Userfaultfd],
     i13_a_restored_guest_needs_no_room_on_the_tmpfs_of_its_file[Userfaultfd],
     i12_a_guest_that_could_not_leave_its_file_in_time_is_stopped,
     i12_another_handler_is_checked_by_a_few_pages[Userfaultfd],
@@ -216,6 +217,35 @@ fn i7_i12_a_guest_with_a_limit_outlives_its_file_on_a_disk_or_in_memory() {
         File::create(&saved.memory).unwrap();
         guests.iter_mut().for_each(|guest| assert_eq!((guest.count_up(), guest.count()), (3, 3)));
     }
+}
+
+/// The guest leaves its buffer untouched, so the faults are the device's.
+fn i12_a_guest_whose_disk_waits_for_a_full_store_outlives_its_file() {
+    let (folder, small) = (scratch(), scratch());
+    let (disk, saved) = (folder.path().join("disk"), Saved::at(&folder, "saved"));
+    busybox(&format!("mount -t tmpfs -o size=6m small {}", small.path().display()));
+    fs::write(&disk, noise(48 * MIB)).unwrap();
+    let mut config = config(1, 192);
+    config["boot-source"] = boot_source("init_on_alloc=0");
+    config["drives"] =
+        json!([{ "drive_id": "d", "path_on_host": disk, "is_root_device": false, "is_read_only": true }]);
+    let mut guest = Guest::boot(&config);
+    guest.shell("pattern fill /tmp/data 4");
+    guest.api.send("PUT /snapshot/create", saved.create(json!({ "pause": true })));
+    drop(guest);
+
+    let mut guest = Guest::unstarted(|it| it);
+    guest.api.send("PUT /memory", json!({ "limit_mib": 24, "cold_path": small.path() }));
+    guest.api.send(LOAD, saved.load(json!({})));
+    guest.console.send("dd if=/dev/vda bs=48M count=1 iflag=direct | cmp - /dev/vda; echo \"<same>$?\"\n");
+    guest.console.expect_message("the cold store is full");
+    File::create(&saved.memory).unwrap();
+    guest.console.expect_message("now runs from a private copy");
+    guest.api.send("PATCH /memory", json!({ "limit_mib": 256 }));
+    guest.console.expect("<same>");
+    assert_eq!(guest.console.expect("\n"), "0");
+    guest.shell("pattern check /tmp/data 4");
+    busybox(&format!("umount -l {}", small.path().display()));
 }
 
 /// Its first count writes to pages that were zeros, and so are holes.

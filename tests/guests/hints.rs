@@ -34,7 +34,6 @@ fn await_status(guest: &Guest, host: u64, of_the_guest: u64) {
 }
 
 fn hints_free_memory_and_shrink_a_snapshot() {
-    // Hints make pagers take a restore from a disk over.
     let (mut guest, disk) = (Guest::boot(&hinting(256, "init_on_alloc=0")), OnDisk::new());
     assert_eq!(guest.api.get("/balloon/hinting/status"), json!({ "host_cmd": 0, "guest_cmd": null }));
     guest.shell("pattern fill /tmp/kept 8 && pattern fill /tmp/scratch 96 && rm /tmp/scratch");
@@ -57,16 +56,18 @@ fn hints_free_memory_and_shrink_a_snapshot() {
     await_status(&guest, DONE, 0);
     drop(guest);
 
-    // It was saved while it held the pages, and gets them back.
-    let mut guest = after.restore("auto", json!({}));
-    guest.shell("pattern fill /tmp/scratch 96 && rm /tmp/scratch");
-    if guest.api.get("/memory")["paging"] == "file" && !crate::conditions::has_userfaultfd() {
-        return assert_refused(&guest, START, json!({}), "would read as the snapshot's");
+    // It was saved while it held the pages, and gets them back. Pagers must take `file` paging over for that.
+    for paging in ["kernel", "auto"] {
+        let mut guest = after.restore(paging, json!({}));
+        guest.shell("pattern fill /tmp/scratch 96 && rm /tmp/scratch");
+        if guest.api.get("/memory")["paging"] == "file" && !crate::conditions::has_userfaultfd() {
+            return assert_refused(&guest, START, json!({}), "would read as the snapshot's");
+        }
+        assert_eq!(guest.api.call(START, "").0, 204);
+        await_status(&guest, DONE, 0);
+        assert!(guest.host_bytes() < 96 * MIB, "{} MiB", guest.host_bytes() / MIB);
+        guest.shell("pattern check /tmp/kept 8 && pattern check /tmp/later 4");
     }
-    assert_eq!(guest.api.call(START, "").0, 204);
-    await_status(&guest, DONE, 0);
-    assert!(guest.host_bytes() < 96 * MIB, "{} MiB", guest.host_bytes() / MIB);
-    guest.shell("pattern check /tmp/kept 8 && pattern check /tmp/later 4");
 }
 
 /// It writes to each page as it hints it, and so has all of its memory backed unless that is seen through.

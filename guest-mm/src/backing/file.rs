@@ -126,7 +126,7 @@ impl Backing {
         bound
     }
 
-    /// Where pagers do, for a caller that has claimed the block. Its `pages` keep their state, but no bar stays.
+    /// Where pagers do, for a caller that has claimed and write-protected the block. Its `pages` keep their state, but no bar stays.
     pub(crate) fn remap_trapped(&self, block: BlockId, pages: &Pages, held: &mut [u8]) -> Result<(), Error> {
         let own = pages.private() & !self.unwritten(block, pages.private())?;
         self.copy_out(block, own, held);

@@ -116,8 +116,8 @@ impl Backing {
         self.uffd(pages.first()).register(self.span(pages), self.mode().traps()).map_err(host_call("register", pages))
     }
 
-    /// Gives `pages` of one stripe a trapped mapping that holds nothing, whatever they had. For a moment a touch raises a signal.
-    pub(super) fn map_afresh(&self, pages: PageRange) -> Result<(), Error> {
+    /// Gives `pages` of one stripe a mapping that holds nothing of its own, whatever they had. For a moment a touch raises a signal.
+    pub(crate) fn map_afresh(&self, pages: PageRange) -> Result<(), Error> {
         let span = self.span(pages);
         // One of KVM's workers may still fault here, and must get no page before the trap is set.
         let mapped = match self.image().filter(|_| self.mode().maps_a_file()) {

@@ -123,6 +123,11 @@ impl Map {
         self.index.intervals(arena, pages).fold(Mask::NONE, |mask, (range, _)| mask | Mask::of(block, range))
     }
 
+    /// Whether any of `pages` is plugged. It waits for no transaction.
+    pub(crate) fn has_plugged(&self, arena: ArenaId, pages: PageRange) -> bool {
+        self.index.intervals(arena, pages).next().is_some()
+    }
+
     /// The plugged pages of a whole block, if all are writable and start as zeros. It waits for no transaction.
     pub(crate) fn plain_memory_in(&self, arena: ArenaId, block: BlockId) -> Option<Mask> {
         self.index.intervals(arena, block.range()).try_fold(Mask::NONE, |mask, (range, value)| {

@@ -2,15 +2,20 @@
 
 use std::fs::File;
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::addr::BlockId;
 use crate::backing::Backing;
 use crate::host::BLOCK;
 use crate::mask::Mask;
 use crate::table::{Flags, Pages};
-use crate::{AddressSpace, ArenaId, Error};
+use crate::{AddressSpace, ArenaId, ByteSize, Error, PageRange};
 
 const ARENA: ArenaId = ArenaId(0);
+/// So much moves at once where none of it is plugged.
+const PART: ByteSize = ByteSize::from_mib(128);
+/// For each block during a stall. A hold that outlasts it is that of a thread whose fault has been put off.
+const PATIENCE: Duration = Duration::from_millis(10);
 
 impl AddressSpace {
     /// Whether it has been restored from one. The layers that a clone's pagers map are none.
@@ -19,7 +24,8 @@ impl AddressSpace {
     }
 
     /// Goes on from `copy`, which must equal the memory file of the restore. That file may change or shrink
-    /// afterwards. Nobody may touch guest memory during the call, and the contents stay as they are.
+    /// afterwards. Nobody may touch guest memory during the call, and the contents stay as they are. An [`Access`](crate::Access)
+    /// whose fault waits for the cold store may go on waiting: the move is an eviction to it. If it is served just then, it may fail.
     ///
     /// # Errors
     /// With [`Paging::SharedImage`](crate::Paging::SharedImage), that the copy is no memfd and on no tmpfs, or has holes that
@@ -30,20 +36,33 @@ impl AddressSpace {
             return Ok(());
         }
         let mut buffers = [(); 2].map(|()| vec![0; BLOCK]);
-        if self.pager_threads() == 0 {
-            let _at_rest = (self.map.two_level.global_write(), self.reclaim.hold_drains());
-            return self.blocks().try_for_each(|(backing, block)| backing.remap(block, &mut buffers));
+        for backing in self.backings.iter() {
+            for part in backing.stripes(backing.range()).flat_map(|stripe| stripe.chunks(PART.pages())) {
+                let at_rest = (self.map.two_level.global_write(), self.reclaim.hold_drains());
+                if self.is_unused(part) {
+                    backing.map_afresh(part)?;
+                } else if self.pager_threads() == 0 {
+                    part.blocks().try_for_each(|block| backing.remap(block, &mut buffers))?;
+                } else {
+                    drop(at_rest);
+                    part.blocks().try_for_each(|block| self.remap_trapped(backing, block, &mut buffers[0]))?;
+                }
+            }
         }
-        self.blocks().try_for_each(|(backing, block)| self.remap_trapped(backing, block, &mut buffers[0]))
+        Ok(())
     }
 
-    fn blocks(&self) -> impl Iterator<Item = (&Backing, BlockId)> {
-        self.backings.iter().flat_map(|backing| backing.range().blocks().map(move |block| (backing, block)))
+    /// No pager fills or bars a page there for as long as the caller has the whole map locked.
+    fn is_unused(&self, part: PageRange) -> bool {
+        !self.map.has_plugged(ARENA, part) && self.table.existing(part).next().is_none()
     }
 
     /// The evictor, a wake, a departure and faults from before the pause may all be at work.
     fn remap_trapped(&self, backing: &Backing, block: BlockId, held: &mut [u8]) -> Result<(), Error> {
-        let _closed = self.map.gate.close(backing.clip(block), self.map.access_wait)?;
+        let (range, gate) = (backing.clip(block), &self.map.gate);
+        let closed = gate.close(range, if self.stall().is_some() { PATIENCE } else { self.map.access_wait });
+        // With a cold store, holders bear with losing their pages.
+        let _closed = if self.has_cold_store() { closed.ok() } else { Some(closed?) };
         // A live copy may fault, so it is awaited before the lock that its pager may need.
         let no_drain = self.reclaim.hold_drains();
         self.captures.copy.wait_for(ARENA, &[block]);
@@ -55,7 +74,9 @@ impl AddressSpace {
             (pages.discarding, pages.barred, flags.protection_locked) = (Mask::ALL, Mask::NONE, true);
             *pages
         });
-        let moved = backing.remap_trapped(block, &pages, held);
+        let protected = if pages.private().any() { backing.write_protect(range, true) } else { Ok(()) };
+        gate.note_eviction(range);
+        let moved = protected.and_then(|()| backing.remap_trapped(block, &pages, held));
         self.table.update(ARENA, block, |pages, _| pages.discarding = Mask::NONE);
         moved.and(backing.unlock_protection(&self.table, ARENA, block))
     }

@@ -23,7 +23,7 @@ pub fn with_store(config: &Config) -> Checked {
     space
 }
 
-fn noise(page: Gfn, stamp: u64) -> [u8; 4096] {
+pub fn noise(page: Gfn, stamp: u64) -> [u8; 4096] {
     let mut bytes = [0; 4096];
     fastrand::Rng::with_seed(page.get() << 24 | stamp).fill(&mut bytes);
     bytes

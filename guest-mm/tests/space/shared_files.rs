@@ -4,9 +4,9 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread::scope;
 
 use guest_mm::{Error, Pace, PageSet, WorkingSet};
-use rustix::fs::{FallocateFlags, fallocate};
+use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags, fallocate, fcntl_add_seals, memfd_create};
 
-use super::cold::{attach_store, check_noise, write_noise};
+use super::cold::{attach_store, check_noise, noise, write_noise};
 use super::sharing::{own_pages, parent};
 use super::snapshots::{empty_file, file_on_disk, write_out};
 use super::*;
@@ -130,5 +130,48 @@ fn i1_i12_a_move_to_a_copy_bears_evictions_wakes_departures_and_live_copies_besi
         result.unwrap();
     });
     space.evict_all(drop).unwrap();
+    assert_eq!(space.audit().unwrap(), None);
+}
+
+#[test]
+fn i6_i12_a_move_to_a_copy_waits_for_no_device_that_a_full_store_holds_up() {
+    let (saved, (tell, told)) = (parent(), std::sync::mpsc::channel());
+    let (space, transfer) = (saved.restore(Paging::SharedImage), mib(32, 48));
+    let store = std::fs::File::from(memfd_create("cold", MemfdFlags::ALLOW_SEALING).unwrap());
+    space.attach_cold_store(store.try_clone().unwrap(), move |stall| tell.send(stall).unwrap()).unwrap();
+    space.set_limit(Some(ByteSize::from_mib(16))).unwrap();
+    write_noise(&space, mib(0, 20).iter(), 2);
+    fcntl_add_seals(&store, SealFlags::GROW).unwrap();
+    let bytes = Vec::from_iter(transfer.iter().flat_map(|page| noise(page, 3)));
+    scope(|scope| {
+        let device = scope.spawn(|| space.arena(A).access().write_slice(&bytes, transfer.start().into()).unwrap());
+        assert!(told.recv().unwrap().is_some());
+        // The first stalls may end by themselves, as the store's last segment fills.
+        while told.recv_timeout(Duration::from_secs(2)).is_ok() {}
+        let moved = space.replace_memory_file(saved.copied_to(empty_file()).file);
+        moved.is_ok().then(|| saved.file.set_len(0).unwrap());
+        let was_held_up = !device.is_finished() && own_pages(&space) <= ByteSize::from_mib(16).pages();
+        space.set_limit(None).unwrap();
+        assert!(moved.is_ok() && was_held_up, "{moved:?}");
+    });
+    check_noise(&space, mib(0, 20).iter(), 2);
+    check_noise(&space, mib(20, 12).iter(), 1);
+    check_noise(&space, transfer.iter(), 3);
+    assert_eq!(space.audit().unwrap(), None);
+}
+
+#[test]
+fn a_move_to_a_copy_keeps_no_state_for_memory_that_was_never_plugged() {
+    let (saved, later) = (parent(), mib(HOTPLUG, 2));
+    let space = saved.restore(Paging::SharedImage);
+    check_noise(&space, mib(0, 1).iter().chain(mib(63, 1).iter()), 1);
+    assert_eq!(read(&space, mib(255, 1).first()), 0);
+    let before = space.page_table_size();
+    space.replace_memory_file(saved.copied_to(empty_file()).file).unwrap();
+    assert_eq!(space.page_table_size(), before);
+    saved.file.set_len(0).unwrap();
+    space.arena(A).plug(later).unwrap();
+    write_noise(&space, later.iter(), 2);
+    check_noise(&space, later.iter(), 2);
     assert_eq!(space.audit().unwrap(), None);
 }

@@ -296,7 +296,10 @@ impl Load {
     /// Whether pagers may map a memory file that lies in memory. A recording must see each page, and such a mapping has no huge ones.
     fn may_share_by_pagers(&self) -> bool {
         let config = self.config();
-        config.memory.paging == Paging::Auto && !self.records && config.machine.huge_pages != HugePages::Transparent
+        config.memory.paging == Paging::Auto
+            && !self.records
+            && self.state.manifest.frames.is_none()
+            && config.machine.huge_pages != HugePages::Transparent
     }
 
     /// [`Self::restore`], and ties the command that the guest runs, if there is one, to `pipes` and `on_status`.

@@ -133,6 +133,11 @@ impl Control {
         Ok(())
     }
 
+    /// Gives the same order, which stays, and returns at once.
+    pub(super) fn begin_pause(&self) {
+        self.state.lock().give(Order::Pause, &self.changed);
+    }
+
     /// Returns at once: a vCPU may be waiting for a page.
     pub(super) fn set_stalled(&self, is_stalled: bool) {
         self.hold_all(|state| &mut state.is_stalled, is_stalled);

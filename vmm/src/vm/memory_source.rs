@@ -60,10 +60,12 @@ impl Vm {
         let (run_state, space, watched) = (self.run_state.clone(), self.space.clone(), path.clone());
         let on_break = move |lease: &Lease| {
             let (path, hold) = (watched, run_state.hold(run_state.order.lock()));
-            // Pagers can change files under a guest that will not come to rest, as a mapping cannot.
+            // Pagers can change files under a guest that will not come to rest, as a mapping cannot. But whoever keeps a stalled guest from
+            // its rest waits in a fault, and so touches nothing.
             let is_mapped = || matches!(space.paging(), Paging::File | Paging::SharedImage) || space.has_loans();
-            let is_ready = || run_state.halt().is_ok() || !is_mapped();
+            let is_ready = || run_state.halt().is_ok() || !is_mapped() || space.stall().is_some();
             while lease.has_held() && !is_ready() {}
+            run_state.begin_halt();
             let moved = if lease.has_held() { move_to_copy(&space) } else { Err(changed_under_guest(&path)) };
             if let Err(error) = moved.and_then(|()| lease.end().then_some(()).ok_or_else(|| changed_under_guest(&path)))
             {

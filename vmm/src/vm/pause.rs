@@ -56,6 +56,12 @@ impl RunState {
         self.halt_within(PAUSE_TIMEOUT)
     }
 
+    /// For the same caller. Whatever waits for a page just now rests as soon as that has come.
+    pub(super) fn begin_halt(&self) {
+        self.control.begin_pause();
+        self.virtio.all().iter().for_each(|attached| attached.device.begin_pause());
+    }
+
     fn halt_within(&self, patience: Duration) -> Result<(), Error> {
         self.control.pause(patience)?;
         let (all, deadline) = (self.virtio.all(), Instant::now() + patience);

@@ -43,7 +43,7 @@ pub(in crate::cli) struct Flags {
     /// Keep the pages that the guest touches in so many seconds, for later restores to prefetch
     #[arg(long, value_name = "SECONDS", value_parser = seconds::parse)]
     record: Option<Duration>,
-    /// Who fills a page on first touch. Only `managed` gives live snapshots and forks; the others share the file's pages
+    /// Who fills a page on first touch. All but `managed` share the file's pages. Live snapshots and forks need `managed`, or `auto` and a file on a tmpfs
     #[arg(long, value_enum, default_value_t)]
     paging: Paging,
     /// Go on in these images, in the order of the drives. Each must be as at the save; may be repeated

@@ -93,7 +93,7 @@ impl Report {
         of_each("guest_floor_bytes", "The least of that.", |it| it.floor_bytes);
         of_each("guest_weight", "Its part beside other guests that stall.", |it| it.weight);
         of_each("guest_private_bytes", "What it takes.", |it| it.private_bytes);
-        of_each("guest_shared_bytes", "What it has mapped of shared layers.", |it| it.shared_bytes);
+        of_each("guest_shared_bytes", "What it has mapped of shared layers or of a memory file.", |it| it.shared_bytes);
         of_each("guest_cold_bytes", "Its memory in the cold store.", |it| it.cold_bytes);
         of_each("guest_stall_us_total", "How long it has waited for memory.", |it| it.stall_us);
         of_each("guest_stalled", "1 while its cold store has it paused.", |it| it.stalled.into());
