@@ -15,7 +15,7 @@ use crate::lab::*;
 crate::tests![
     an_idle_guest_gives_up_its_threads_and_works_on_where_the_host_refuses_new_ones,
     i9_an_unread_console_holds_up_no_device_where_the_host_refuses_threads,
-    nothing_polls_an_idle_guest_and_all_that_rests_goes_on_when_it_is_needed,
+    nothing_polls_an_idle_guest_and_all_that_rests_goes_on_when_it_is_needed[Userfaultfd],
 ];
 
 /// How the names of the threads start that stay.

@@ -11,6 +11,7 @@ use rustix::net::sockopt::socket_peercred;
 use serde_json::json;
 use vm_memory::{Bytes, GuestAddress};
 
+use crate::conditions::linux;
 use crate::lab::*;
 use crate::sandbox::Sandbox;
 
@@ -76,7 +77,7 @@ fn of_an_address_space() {
         pages.for_each(|at| space.host_memory().write_obj(at, GuestAddress(at)).unwrap());
     };
     touch(mib(0, 96));
-    assert!(space.stats().unwrap().huge_frames > 0);
+    assert_eq!(space.stats().unwrap().huge_frames > 0, linux() >= (6, 8), "huge frames need page moves");
     // The pagers' pools are bound too, until they go.
     eventually("only the regions are bound", || bound_mib("/proc/self") == [54, 42]);
     for (arena, size) in [(0, 4), (1, 10)] {

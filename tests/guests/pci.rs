@@ -9,6 +9,7 @@ use bellows_devices::net::Tap;
 use bellows_tests::{Api, eventually};
 use serde_json::{Value, json};
 
+use crate::conditions::has_userfaultfd;
 use crate::lab::*;
 use crate::layered::make_ext4;
 use crate::sandbox::Sandbox;
@@ -111,7 +112,7 @@ fn every_device_works_with_its_queues_and_a_snapshot_keeps_those_that_came_and_w
         &guest,
         "PUT /drives/a",
         json!({ "drive_id": "a", "socket": "s", "is_root_device": false }),
-        "paging",
+        if has_userfaultfd() { "paging" } else { "needs shared memory" },
     );
     guest.api.send("PUT /drives/added", drive("added", at("added")));
     guest.api.send("PUT /pmem/late", pmem("late"));

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use bellows_layers::{Local, View};
 use bellows_tests::{Api, Process, eventually};
 
+use crate::conditions::has_userfaultfd;
 use crate::lab::*;
 use crate::layered::*;
 
@@ -61,10 +62,12 @@ fn i13_an_upgrade_keeps_the_guest_its_sockets_and_its_disks_and_one_that_fails_k
     std::thread::scope(|scope| {
         scope.spawn(|| upgrade("late", true, "upgraded"));
         eventually("the new binary has begun", || at("begun").exists());
-        expect(&folder, "resize --limit 200M", true, "");
+        let says = if has_userfaultfd() { "" } else { "needs managed paging" };
+        expect(&folder, "resize --limit 200M", has_userfaultfd(), says);
         fs::write(&go, "").unwrap();
     });
-    assert_eq!(Api::connect(&at("vm1.sock")).get("/memory")["limit_mib"], 200);
+    let limit = Api::connect(&at("vm1.sock")).get("/memory")["limit_mib"].as_u64();
+    assert_eq!(limit, has_userfaultfd().then_some(200));
     expect(&folder, "resize --limit 0", true, "");
     eventually("the old one has let go", || monitors() == [at("new")]);
     assert_eq!((check(&mut vm), entries(folder.path(), "data")), ("2".into(), vec![at("data")]));
