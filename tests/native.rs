@@ -57,9 +57,9 @@ fn i7_64_vcpus_press_on_a_limit_beside_saves_and_forks() {
 }
 
 #[test]
-fn the_shortest_run_of_one_vcpu_reaches_its_limit() {
+fn the_shortest_run_of_one_vcpu_reaches_its_limit_and_every_operation() {
     let (status, report) = json_of(&mut bellows("stress --guest native --cpus 1 --limit 80M --seconds 0.001 --json"));
-    assert!(report["refaults"].as_u64() > Some(0), "{status}: {report:#}");
+    assert!(status == 0 && report["refaults"].as_u64() > Some(0), "{status}: {report:#}");
 }
 
 #[test]

@@ -39,7 +39,7 @@ pub struct Settings {
     pub cpus: usize,
     /// The structure that maps guest-physical ranges.
     pub index: Design,
-    /// How long new work is begun.
+    /// How long new work is begun, at least.
     pub duration: Duration,
     /// For every random choice.
     pub seed: u64,
@@ -174,6 +174,7 @@ impl Run {
 
 impl Watch {
     /// Lets the threads go, and waits for the end. Each of `required` must have run by then.
+    /// On a slow host a rare one may not come up in time, so the run goes on for it, for up to [`Settings::timeout`].
     /// `progress` hears the fraction of the time that has passed, and the operations so far.
     pub fn finish(self, guest: &'static str, required: &[Action], progress: impl Fn(f64, u64)) -> Report {
         let (run, start, mut ended) = (&*self.run, Instant::now(), 0);
@@ -181,7 +182,9 @@ impl Watch {
         run.begun.get_or_init(|| ());
         let failure = loop {
             let left = run.settings.duration.checked_sub(start.elapsed());
-            run.over.store(left.is_none(), Relaxed);
+            let is_covered = || required.iter().all(|&action| run.recorder.has_run(action));
+            let is_late = start.elapsed().saturating_sub(run.settings.duration) > run.settings.timeout;
+            run.over.store(left.is_none() && (is_late || is_covered()), Relaxed);
             match self.ends.recv_timeout(left.map_or(TICK, |left| left.min(TICK))) {
                 Ok(Err(failure)) => break Some(failure),
                 Ok(Ok(())) => ended += 1,

@@ -136,9 +136,13 @@ impl Recorder {
         all
     }
 
+    pub(super) fn has_run(&self, action: Action) -> bool {
+        self.sheets.iter().any(|sheet| sheet.lock().latencies.contains_key(&action))
+    }
+
     /// An action that never ran, or a vCPU that never checked anything.
     pub(super) fn missing(&self, required: &[Action]) -> Option<Failure> {
-        let never = required.iter().filter(|&&action| self.latencies(action).is_empty()).map(Action::to_string);
+        let never = required.iter().filter(|&&action| !self.has_run(action)).map(Action::to_string);
         let idle = (0..self.cpus).find(|&cpu| !self.sheets[cpu].lock().latencies.contains_key(&Action::Check));
         let mut never: Vec<_> = never.collect();
         never.extend(idle.filter(|_| never.is_empty()).map(|cpu| format!("a check on vCPU {cpu}")));

@@ -38,10 +38,25 @@ fn an_operation_that_never_ran_fails_the_run() {
     let (run, watch) = run();
     run.spawn("lazy".into(), |run| {
         run.recorder.record(0, Action::Check, Vec::new(), Duration::ZERO);
+        while run.pause(TICK) {}
         Ok(())
     });
     let report = watch.finish("native", &[Action::Check, Action::Device(Operation::Unplug)], |_, _| {});
     assert!(!report.passed && report.failure.unwrap().cause.starts_with("never ran: unplug;"));
+}
+
+#[test]
+fn a_run_goes_on_past_its_time_for_an_operation_that_has_yet_to_run() {
+    let (run, watch) = Run::new(Settings { timeout: Duration::MAX, ..run().0.settings });
+    run.spawn("slow".into(), |run| {
+        if run.pause(run.settings.duration + 2 * TICK) {
+            run.recorder.record(0, Action::Check, Vec::new(), Duration::ZERO);
+        }
+        while run.pause(TICK) {}
+        Ok(())
+    });
+    let report = watch.finish("native", &[Action::Check], |_, _| {});
+    assert!(report.passed, "{report}");
 }
 
 #[test]
