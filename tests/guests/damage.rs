@@ -221,9 +221,8 @@ fn i7_i12_a_guest_with_a_limit_outlives_its_file_on_a_disk_or_in_memory() {
 
 /// The guest leaves its buffer untouched, so the faults are the device's.
 fn i12_a_guest_whose_disk_waits_for_a_full_store_outlives_its_file() {
-    let (folder, small) = (scratch(), scratch());
+    let (folder, small) = (scratch(), Tmpfs::new("6m"));
     let (disk, saved) = (folder.path().join("disk"), Saved::at(&folder, "saved"));
-    busybox(&format!("mount -t tmpfs -o size=6m small {}", small.path().display()));
     fs::write(&disk, noise(48 * MIB)).unwrap();
     let mut config = config(1, 192);
     config["boot-source"] = boot_source("init_on_alloc=0");
@@ -245,19 +244,16 @@ fn i12_a_guest_whose_disk_waits_for_a_full_store_outlives_its_file() {
     guest.console.expect("<same>");
     assert_eq!(guest.console.expect("\n"), "0");
     guest.shell("pattern check /tmp/data 4");
-    busybox(&format!("umount -l {}", small.path().display()));
 }
 
 /// Its first count writes to pages that were zeros, and so are holes.
 fn i13_a_restored_guest_needs_no_room_on_the_tmpfs_of_its_file() {
-    let (small, cache) = (scratch(), scratch());
-    busybox(&format!("mount -t tmpfs -o size=4m small {}", small.path().display()));
+    let (small, cache) = (Tmpfs::new("4m"), scratch());
     let (_guest, saved) = saved_counter(&small, &cache);
     let size = saved.on_disk();
     fs::write(small.path().join("rest"), vec![1; 4 * MIB as usize]).unwrap_err();
     let paging = if paging_in_memory() == "file" { "managed" } else { "auto" };
     assert_eq!((saved.restore(paging, json!({})).count_up(), saved.on_disk()), (2, size));
-    busybox(&format!("umount -l {}", small.path().display()));
 }
 
 fn i12_a_guest_that_could_not_leave_its_file_in_time_is_stopped() {
@@ -344,9 +340,8 @@ fn i6_a_guest_whose_handler_has_gone_is_stopped() {
 }
 
 fn i13_a_full_file_system_costs_no_snapshot() {
-    let [of_state, of_memory] = [scratch(), scratch()];
-    let both = [&of_state, &of_memory];
-    both.iter().for_each(|folder| busybox(&format!("mount -t tmpfs -o size=1m small {}", folder.path().display())));
+    let [of_state, of_memory] = ["1m"; 2].map(Tmpfs::new);
+    let both = [&*of_state, &*of_memory];
     let saved = Saved { state: of_state.path().join("state"), memory: of_memory.path().join("memory") };
     let mut guest = Guest::counter(|command| command, &[]);
     save(&guest, &saved, "Full");
@@ -378,7 +373,6 @@ fn i13_a_full_file_system_costs_no_snapshot() {
     prlimit(Pid::from_raw(guest.console.id() as i32), Resource::Fsize, limit).unwrap();
     assert_refused(&guest, CREATE, saved.create(json!({ "pause": true })), "File too large");
     assert_eq!(guest.count(), saved.restore("auto", json!({})).count());
-    both.iter().for_each(|folder| busybox(&format!("umount -l {}", folder.path().display())));
 }
 
 fn i12_no_write_beside_a_merge_or_a_check_is_taken_for_checked() {

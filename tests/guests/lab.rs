@@ -80,6 +80,35 @@ pub fn busybox(words: &str) {
     assert!(Command::new("/proc/1/root/bin/busybox").args(words.split(' ')).status().unwrap().success(), "{words}");
 }
 
+/// A scratch folder with a file system of its own, for a test to fill. Sizes are written as for `mount`.
+pub struct Tmpfs(TempDir);
+
+impl Tmpfs {
+    pub fn new(size: &str) -> Self {
+        let folder = scratch();
+        busybox(&format!("mount -t tmpfs -o size={size} small {}", folder.path().display()));
+        Self(folder)
+    }
+
+    pub fn resize(&self, size: &str) {
+        busybox(&format!("mount -o remount,size={size} {}", self.path().display()));
+    }
+}
+
+impl std::ops::Deref for Tmpfs {
+    type Target = TempDir;
+
+    fn deref(&self) -> &TempDir {
+        &self.0
+    }
+}
+
+impl Drop for Tmpfs {
+    fn drop(&mut self) {
+        busybox(&format!("umount -l {}", self.path().display()));
+    }
+}
+
 /// Counts and limits the memory of what runs in it.
 pub struct Cgroup(pub PathBuf);
 

@@ -291,14 +291,12 @@ fn a_hibernated_guest_wakes_with_its_data_and_is_saved_and_forked_cold() {
 }
 
 fn a_full_store_pauses_the_guest_and_loses_nothing() {
-    let small = scratch();
-    let mount = |options: &str| busybox(&format!("mount -t tmpfs -o {options} small {}", small.path().display()));
-    mount("size=32m");
+    let small = Tmpfs::new("32m");
     let mut guest = Guest::boot(&with_memory(config(2, 256), json!({ "limit_mib": 112, "cold_path": small.path() })));
     let stall = |guest: &Guest| guest.api.get("/memory")["stall"].as_str().map(String::from);
     // Once there is space again, and once the limit is raised.
     let remedies: [&dyn Fn(&Guest); 2] =
-        [&|_| mount("remount,size=64m"), &|guest| guest.api.send("PATCH /memory", json!({ "limit_mib": 240 }))];
+        [&|_| small.resize("64m"), &|guest| guest.api.send("PATCH /memory", json!({ "limit_mib": 240 }))];
     guest.console.send("pattern fill /tmp/data 144; echo \"<filled>$?\"\n");
     for remedy in remedies {
         guest.console.expect_message("the guest is paused, since the cold store is full (No space left on device");
@@ -349,7 +347,6 @@ fn a_full_store_pauses_the_guest_and_loses_nothing() {
     guest.console.expect_message("the guest is paused");
     guest.console.signal(Signal::TERM);
     assert!(!guest.console.wait().success() && !guest.path("api").exists());
-    busybox(&format!("umount -l {}", small.path().display()));
 }
 
 fn people_limit_a_running_guest_and_watch_it() {

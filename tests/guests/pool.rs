@@ -10,7 +10,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::lab::{Cgroup, Guest, MIB, busybox, config, scratch, sized};
+use crate::lab::{Cgroup, Guest, MIB, Tmpfs, busybox, config, sized};
 use crate::sandbox::{Sandbox, finish};
 
 crate::tests![
@@ -80,9 +80,7 @@ fn i7_clones_take_turns_in_a_pool_that_is_killed_and_started_again() {
 }
 
 fn a_pool_takes_an_orchestrators_guest_and_one_with_a_full_store_loses_nothing() {
-    let (sandbox, small) = (Sandbox::new(), scratch());
-    let mount = |options: &str| busybox(&format!("mount -t tmpfs -o {options} small {}", small.path().display()));
-    mount("size=2m");
+    let (sandbox, small) = (Sandbox::new(), Tmpfs::new("2m"));
     busybox("ip link set lo up");
     sandbox.assert_fails("run --pool -- true", 1, "no pool is running");
     let pool = start_pool(&sandbox, sandbox.command("pool --memory 96M --metrics 127.0.0.1:9418"), 0);
@@ -103,7 +101,7 @@ fn a_pool_takes_an_orchestrators_guest_and_one_with_a_full_store_loses_nothing()
     // The guest has more than the pool, and its store takes next to none of that.
     guest.console.expect_message("the guest is paused, since the cold store is full");
     eventually("the pool shows that", || report(&sandbox)["guests"][0]["stalled"] == true);
-    mount("remount,size=256m");
+    small.resize("256m");
     guest.shell("pattern check /tmp/data 16");
     eventually("it is within the budget", || report(&sandbox)["used_bytes"].as_u64() <= Some(96 * MIB));
     assert!((64..96).contains(&guest.api.figure("share_mib")));
@@ -126,7 +124,6 @@ fn a_pool_takes_an_orchestrators_guest_and_one_with_a_full_store_loses_nothing()
     let _pool = start_pool(&sandbox, sandbox.command("pool --memory 96M"), 0);
     assert!(fs::read_to_string(sandbox.at("pool.guests")).unwrap().contains(r#""sponsor":0"#));
     guest.shell("pattern check /tmp/data 16");
-    busybox(&format!("umount -l {}", small.path().display()));
 }
 
 fn a_restored_guest_and_a_clone_take_a_limit_and_hibernate() {

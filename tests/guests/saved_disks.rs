@@ -29,10 +29,8 @@ const DEVICE: &str = "/dev/loop1";
 
 /// One writable drive for each engine, and a read-only one. The first is a block device that can run out of room.
 fn i12_i13_a_load_takes_only_the_disks_of_the_save_and_no_failed_flush_is_forgotten() {
-    let (folder, small) = (scratch(), scratch());
+    let (folder, small) = (scratch(), Tmpfs::new("1m"));
     let at = |name: &str| folder.path().join(name);
-    let resize = |size: &str| busybox(&format!("mount -o remount,size={size} {}", small.path().display()));
-    busybox(&format!("mount -t tmpfs -o size=1m small {}", small.path().display()));
     File::create(small.path().join("image")).unwrap().set_len(4 * MIB).unwrap();
     busybox(&format!("losetup {DEVICE} {}/image", small.path().display()));
     File::create(at("async")).unwrap().set_len(4 * MIB).unwrap();
@@ -51,7 +49,7 @@ fn i12_i13_a_load_takes_only_the_disks_of_the_save_and_no_failed_flush_is_forgot
     guest.shell("dd if=/dev/zero of=/dev/vda bs=1M count=2 oflag=direct");
     let save = saved.create(json!({ "live": true }));
     assert_refused(&guest, "PUT /snapshot/create", save.clone(), "cannot flush the disk");
-    resize("8m");
+    small.resize("8m");
     assert_refused(&guest, "PUT /snapshot/create", save.clone(), "the guest has not yet been told");
     assert_eq!([(); 2].map(|()| guest.console.try_shell("dd of=/dev/vda count=0 conv=fsync").0), [1, 0]);
 
@@ -96,7 +94,6 @@ fn i12_i13_a_load_takes_only_the_disks_of_the_save_and_no_failed_flush_is_forgot
     assert_refused(&next, "PUT /fork", fork, "File exists");
     drop(next);
     busybox(&format!("losetup -d {DEVICE}"));
-    busybox(&format!("umount -l {}", small.path().display()));
 }
 
 /// `bellows run` on the tiny guest, with two disks in `disks`.

@@ -127,21 +127,19 @@ fn memory_that_the_host_has_swapped_out_is_saved() {
 }
 
 fn a_save_that_fails_or_is_killed_leaves_the_earlier_one() {
-    let (folder, mut guest) = (scratch(), Guest::boot(&config(1, 128)));
-    let (saved, mount) = (Saved::at(&folder, "only"), folder.path().display());
-    let files = || fs::read_dir(&folder).unwrap().count();
-    let resize = |size: &str| busybox(&format!("mount -o remount,size={size} {mount}"));
-    busybox(&format!("mount -t tmpfs small {mount}"));
+    let (folder, mut guest) = (Tmpfs::new("50%"), Guest::boot(&config(1, 128)));
+    let saved = Saved::at(&folder, "only");
+    let files = || fs::read_dir(folder.path()).unwrap().count();
     guest.shell("pattern fill /tmp/kept 8");
     guest.api.send("PUT /snapshot/create", saved.create(json!({ "pause": true })));
 
-    resize(&(saved.on_disk() + 4 * MIB).to_string());
+    folder.resize(&(saved.on_disk() + 4 * MIB).to_string());
     for how in [json!({ "pause": true }), json!({ "live": true })] {
         assert_refused(&guest, "PUT /snapshot/create", saved.create(how), "No space left");
         guest.shell(CHECK);
         assert_eq!(files(), 2);
     }
-    resize("1g");
+    folder.resize("1g");
     // A guest on another emulated host may run from a file of this machine, so no diff goes into that.
     let (shared, file) = (tempfile::tempdir().unwrap(), |saved: &Saved| saved.memory.metadata().unwrap().ino());
     let outside = Saved::at(&shared, "outside");
@@ -179,7 +177,6 @@ fn a_save_that_fails_or_is_killed_leaves_the_earlier_one() {
     next.api.send("PUT /snapshot/load", saved.load(json!({})));
     next.shell("test -e /tmp/newer");
     assert_eq!(files(), 2);
-    busybox(&format!("umount -l {mount}"));
 }
 
 fn people_save_inspect_and_restore_with_a_working_set() {
